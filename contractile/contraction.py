@@ -1,0 +1,78 @@
+"""The one description that every operation is turned into."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+Label = str
+Term = tuple[Label, ...]
+Shape = tuple[int, ...]
+Region = tuple[tuple[int, int], ...]
+"""A box of an array: ``(start, stop)`` for each axis."""
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """What to compute, with no word on how.
+
+    A label has one length. An axis of length 1 that broadcasts against a longer
+    one therefore carries a label of its own, of length 1. Labels of length 1 may
+    stand anywhere, also in the output alone. A label repeated within an input
+    takes its diagonal.
+    """
+
+    inputs: tuple[Term, ...]
+    output: Term
+    sizes: tuple[tuple[Label, int], ...]
+    dtype: np.dtype
+    conjugate: frozenset[int] = frozenset()
+    """Positions of the inputs that are conjugated."""
+    bias: Term | None = None
+    """Labels of one more operand, after the inputs, that is added to the result."""
+    kind: Literal["product", "cross", "skipna"] = "product"
+    """``product`` multiplies the inputs and sums the labels not in the output.
+
+    ``cross`` is the cross product of two inputs along ``component``.
+
+    ``skipna`` takes data and weights, and gives two sums over the entries where the
+    data is not NaN: of data times weight, and of the weights. They lie along
+    ``component``, which has length 2 and stands first in the output and nowhere else.
+    """
+    component: Label | None = None
+    unroll: Label | None = None
+    """A label that the caller wants cut up and looped over."""
+    batch_limit: int | None = None
+    """The most matrices per kernel call; the output's last two labels are a matrix."""
+
+    @cached_property
+    def size(self) -> dict[Label, int]:
+        return dict(self.sizes)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.size[label] for label in self.output)
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        """The labels of every operand, the bias included."""
+        return self.inputs if self.bias is None else (*self.inputs, self.bias)
+
+    @property
+    def work_dtype(self) -> np.dtype:
+        """The dtype of intermediates: half precision is rounded only at the end."""
+        return np.dtype("float32") if self.dtype == np.float16 else self.dtype
+
+    def __str__(self) -> str:
+        return equation(self.inputs, self.output)
+
+
+def equation(inputs: tuple[Term, ...], output: Term) -> str:
+    """Write terms as subscripts, with spaces if any label is longer than a letter."""
+    terms = (*inputs, output)
+    gap = " " if any(len(label) > 1 for term in terms for label in term) else ""
+    *left, right = (gap.join(term) for term in terms)
+    return f"{','.join(left)}->{right}"
