@@ -1,0 +1,21 @@
+"""Optional packages, imported when first needed."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import ``module``, or raise an ImportError that says how to install it."""
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != package:
+            raise  # It is installed but broken, and installing again would not help.
+        raise ImportError(
+            f"this needs the package {package}, which is not installed: run "
+            f"'pip install {package}' (it is part of contractile's extra '{extra}')",
+            name=package,
+        ) from None
