@@ -1,0 +1,61 @@
+# Every target sets up what it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+SUITE ?= all
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint test-system test-install test-lowest test-newest bench
+
+demo: $(VENV)/.has-core
+	$(BIN)/python examples/demo_inputs.py demo
+	$(BIN)/contractile einsum 'ik,kj->ij' demo/A.npy demo/B.zarr -o demo/C.zarr \
+		--memory 500MB --overwrite --html demo/plan.html
+
+test: $(VENV)/.has-dev
+	$(BIN)/python -m pytest --ignore=tests/system
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Network namespaces and a real Slurm: needs root.
+test-system: $(VENV)/.has-dev
+	$(BIN)/python -m pytest tests/system
+
+# A built wheel and a git URL, each with no extras, outside the checkout.
+test-install: $(VENV)/.has-dev
+	$(BIN)/python -m pytest tests/check_install.py
+
+test-lowest: $(VENV)/.has-uv
+	$(call test-with,lowest,3.11,lowest-direct)
+
+test-newest: $(VENV)/.has-uv
+	$(call test-with,newest,3.12,highest)
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(SUITE)
+
+# Arguments: a name, the Python (override it with TEST_PYTHON), uv's resolution.
+define test-with
+	$(BIN)/uv venv --clear --python $(or $(TEST_PYTHON),$(2)) .venv-$(1)
+	$(BIN)/uv pip install --python .venv-$(1) --resolution $(3) -e ".[test]"
+	PATH="$(CURDIR)/.venv-$(1)/bin:$$PATH" python -m pytest --ignore=tests/system
+endef
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e .
+	touch $@
+
+$(VENV)/.has-uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	touch $@
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e ".[$*]"
+	touch $@

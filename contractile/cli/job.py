@@ -1,0 +1,146 @@
+"""Run one command line, and turn its outcome into an exit status."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import dask.array
+import dask.config
+
+import contractile as ct
+from contractile.cli.arguments import parse
+from contractile.execution import Stopped, explain_store
+from contractile.scheduler_config import connect
+
+BAD_INPUT = 2
+RESUMABLE = 75  # EX_TEMPFAIL
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _run(parse(sys.argv[1:] if argv is None else argv))
+    except Stopped:
+        _say("stopped; run the same command with --resume to continue")
+        return RESUMABLE
+    except KeyboardInterrupt:
+        _say("interrupted")
+        return INTERRUPTED
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        _say(f"error: {str(error) or type(error).__name__}")
+        return BAD_INPUT
+    return 0
+
+
+def _run(args: Namespace) -> None:
+    page = _page_path(args)
+    with dask.config.set(_settings(args)):
+        # Before any worker starts, so that bad input is refused at once.
+        result = _result(args)
+        with _workers(args):
+            _report(_plan(result, args), page, args)
+            if not args.dry_run:
+                ct.store(
+                    result,
+                    args.output,
+                    memory=args.memory,
+                    overwrite=args.overwrite,
+                    resume=args.resume,
+                    job_id=args.job_id,
+                    progress=not args.quiet,
+                )
+
+
+def _settings(args: Namespace) -> dict[str, Any]:
+    settings = {"contractile.scratch": args.scratch}
+    if args.output is None:  # ct.explain takes its budget from here.
+        settings["contractile.memory"] = args.memory
+    if not (args.workers or args.slurm):
+        settings["num_workers"] = args.threads
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _result(args: Namespace) -> dask.array.Array:
+    # A path given twice is one operand, which a Gram matrix then reads only once.
+    opened = {path: ct.open(path) for path in dict.fromkeys(args.inputs)}
+    operands = [opened[path] for path in args.inputs]
+    leading = [args.subscripts] if args.operation == "einsum" else []
+    operation = getattr(ct, args.operation)
+    return operation(*leading, *operands, dtype=args.dtype, **args.keywords)
+
+
+def _workers(args: Namespace) -> AbstractContextManager[object]:
+    if args.scheduler or args.scheduler_file:
+        return connect(address=args.scheduler, scheduler_file=args.scheduler_file)
+    if args.workers or args.slurm:
+        return ct.cluster(
+            workers=args.workers,
+            threads=args.threads,
+            memory=args.memory,
+            slurm=args.slurm,
+        )
+    return nullcontext()
+
+
+def _plan(result: dask.array.Array, args: Namespace) -> ct.Plan:
+    if args.output is None:
+        return ct.explain(result)
+    return explain_store(
+        result,
+        args.output,
+        memory=args.memory,
+        overwrite=args.overwrite,
+        resume=args.resume,
+    )
+
+
+def _page_path(args: Namespace) -> Path | None:
+    if args.html is None:
+        return None
+    page = Path(args.html).expanduser()
+    # The page replaces its file, and `--html A.npy` is an easy slip.
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--html takes a file ending in .html, not {args.html!r}")
+    return page
+
+
+def _report(plan: ct.Plan, page: Path | None, args: Namespace) -> None:
+    if page is not None:
+        page.write_text(plan._html_page(), encoding="utf-8")
+    if args.json:
+        print(json.dumps(plan._as_dict(), indent=2), flush=True)
+    elif not args.quiet:
+        print(plan, flush=True)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    _say(f"warning: {' '.join(str(message).split())}")
+
+
+def _say(message: str) -> None:
+    print(f"contractile: {_with_flags(message)}", file=sys.stderr, flush=True)
+
+
+def _with_flags(message: str) -> str:
+    """Name a remedy as the command spells it.
+
+    >>> _with_flags("pass overwrite=True, job_id= or memory='2GB'")
+    "pass --overwrite, --job-id or --memory='2GB'"
+    """
+    keyword = r"(?<![\w/.-])(overwrite|resume|job_id|memory|dtype|casting)="
+    return re.sub(
+        keyword + r"(?:True\b|(?![\w'\"])|(?=(.)))",
+        lambda found: f"--{found[1].replace('_', '-')}{'=' if found[2] else ''}",
+        message,
+    )
