@@ -1,0 +1,76 @@
+"""What Slurm granted, as its environment variables tell it."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+
+_MEBIBYTE = 2**20  # Slurm's unit of memory
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """A whole job. Where nodes differ, ``cores`` is that of the smallest."""
+
+    node_list: str
+    nodes: int
+    cores: int
+    cores_per_task: int | None
+    is_this_machine: bool
+
+
+def whole_job() -> Allocation:
+    """The allocation that this process runs in."""
+    node_list = os.environ.get("SLURM_JOB_NODELIST")
+    # "16(x2),8" stands for two nodes of 16 cores and one of 8.
+    groups = re.findall(
+        r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")
+    )
+    if not (node_list and groups and "SLURM_JOB_ID" in os.environ):
+        raise ValueError(
+            "this is not a Slurm allocation (SLURM_JOB_ID, SLURM_JOB_NODELIST or "
+            "SLURM_JOB_CPUS_PER_NODE is not set): run it under sbatch or salloc"
+        )
+    return Allocation(
+        node_list=node_list,
+        nodes=sum(int(repeats or 1) for _, repeats in groups),
+        cores=min(int(cores) for cores, _ in groups),
+        cores_per_task=_number("SLURM_CPUS_PER_TASK"),
+        is_this_machine=node_list == os.environ.get("SLURMD_NODENAME"),
+    )
+
+
+def node_memory(cores: int) -> int | None:
+    """The bytes granted on a node to a step of ``cores`` cores, if Slurm says."""
+    if per_core := _number("SLURM_MEM_PER_CPU"):
+        return per_core * cores * _MEBIBYTE
+    if per_node := _number("SLURM_MEM_PER_NODE"):
+        return per_node * _MEBIBYTE
+    return None
+
+
+def own_cores() -> int | None:
+    """The cores granted to this process; ``None`` outside Slurm."""
+    if per_task := _number("SLURM_CPUS_PER_TASK"):
+        return per_task
+    on_node = _number("SLURM_CPUS_ON_NODE")
+    return on_node and max(1, on_node // _tasks_on_node())
+
+
+def own_memory() -> int | None:
+    """The bytes granted to this process; ``None`` outside Slurm."""
+    granted = node_memory(_number("SLURM_CPUS_ON_NODE") or own_cores() or 1)
+    return granted and granted // _tasks_on_node()
+
+
+def _tasks_on_node() -> int:
+    """How many copies of this program srun started on a node, at most."""
+    counts = os.environ.get("SLURM_STEP_TASKS_PER_NODE")
+    return max(map(int, re.findall(r"(?:^|,)(\d+)", counts))) if counts else 1
+
+
+def _number(variable: str) -> int | None:
+    """A positive value. Slurm writes 0 for "all that the node has"."""
+    text = os.environ.get(variable, "")
+    return (int(text) or None) if text.isdigit() else None

@@ -1,0 +1,158 @@
+"""The workers, threads and memory budget that a plan may count on."""
+
+from __future__ import annotations
+
+import ipaddress
+from collections import Counter
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+import dask
+
+from contractile.scheduler_config import machine
+from contractile.scheduler_config.clients import active_client
+from contractile.scheduler_config.sizes import parse_count, parse_memory
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+# A worker with NumPy, Dask and Zarr imported. An allowance, not a measurement, so
+# that the same job on the same cluster always gets the same plan.
+IDLE_WORKER = 150_000_000
+
+# Dask's default for the share of its memory limit at which a worker spills.
+_SPILL_SHARE = 0.6
+
+# Assumed of a worker that has not started and of which nothing is known.
+_UNSEEN_WORKER_LIMIT = 2_000_000_000
+
+_SYNCHRONOUS = ("sync", "synchronous", "single-threaded")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a job runs on.
+
+    ``threads`` and ``memory`` (the budget, in bytes) are those of one worker process.
+    Where workers differ they are the most threads and the least memory, so that the
+    tasks of any worker fit.
+    """
+
+    workers: int
+    threads: int
+    memory: int
+    hosts: int
+    distributed: bool
+
+
+def find_resources(memory: int | str | None = None) -> Resources:
+    """The resources of the active client's cluster, or else of the local threads."""
+    budget = chosen_budget(memory)
+    client = active_client()
+    if client is not None:
+        return _cluster_resources(client, budget)
+    return Resources(
+        workers=1,
+        threads=_local_threads(),
+        memory=budget or machine.memory_limit() // 2,
+        hosts=1,
+        distributed=False,
+    )
+
+
+def chosen_budget(memory: int | str | None) -> int | None:
+    """The budget that the user set, by argument or in Dask's configuration."""
+    if memory is not None:
+        return parse_memory(memory)
+    setting = dask.config.get("contractile.memory", None)
+    try:
+        return None if setting is None else parse_memory(setting)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"contractile.memory in Dask's configuration: {error}"
+        ) from None
+
+
+def budget_within(limit: int) -> int:
+    """The budget that keeps a worker with this memory limit from spilling."""
+    return max(round(limit * _spill_share()) - IDLE_WORKER, limit // 10)
+
+
+def limit_around(budget: int) -> int:
+    """The memory limit under which a worker can use this budget without spilling."""
+    return round((budget + IDLE_WORKER) / _spill_share())
+
+
+def _spill_share() -> float:
+    return dask.config.get("distributed.worker.memory.target", None) or _SPILL_SHARE
+
+
+def _local_threads() -> int:
+    scheduler = dask.config.get("scheduler", None)
+    if scheduler is dask.get or str(scheduler).lower() in _SYNCHRONOUS:
+        return 1
+    pool = scheduler if isinstance(scheduler, Executor) else dask.config.get("pool", 0)
+    # Dask sizes its own work by this attribute of a pool.
+    count = getattr(pool, "_max_workers", None) or dask.config.get("num_workers", None)
+    return parse_count("num_workers", count or None) or machine.cores()
+
+
+def _cluster_resources(client: Client, budget: int | None) -> Resources:
+    info = client.scheduler_info(n_workers=-1)
+    workers = list(info.get("workers", {}).values())
+    on_host = Counter(worker["host"] for worker in workers)
+    count = max(len(workers), len(getattr(client.cluster, "plan", ())), 1)
+    if workers:
+        threads = max(worker["nthreads"] for worker in workers)
+        # Without a limit, the best guess at a worker's host is this machine.
+        limit = min(
+            worker["memory_limit"] or machine.memory_limit() // on_host[worker["host"]]
+            for worker in workers
+        )
+    else:
+        threads, limit = _expected_worker(client.cluster)
+    # Workers still to come may each start on another host.
+    to_come = 0 if _is_local(info.get("address", "")) else count - len(workers)
+    return Resources(
+        workers=count,
+        threads=threads,
+        memory=budget or budget_within(limit),
+        hosts=max(len(on_host) + to_come, 2 if to_come else 1),
+        distributed=True,
+    )
+
+
+def _expected_worker(cluster: Any) -> tuple[int, int]:
+    """Threads and memory limit of the workers that a cluster manager will start."""
+    from distributed.deploy.utils import nprocesses_nthreads
+
+    options = (getattr(cluster, "new_spec", None) or {}).get("options", {})
+    if "config_name" in options:  # dask-jobqueue, which describes a whole batch job
+        job = dask.config.get(f"jobqueue.{options['config_name']}", {})
+        job = job | {key: value for key, value in options.items() if value is not None}
+        cores = job.get("cores") or 1
+        processes = job.get("processes") or nprocesses_nthreads(cores)[0]
+        return max(1, cores // processes), _limit(job.get("memory")) // processes
+    return options.get("nthreads") or 1, _limit(options.get("memory_limit"))
+
+
+def _limit(setting: Any) -> int:
+    try:
+        limit = parse_memory(setting)
+    except (TypeError, ValueError):  # Dask also takes None, "auto" and fractions.
+        return _UNSEEN_WORKER_LIMIT
+    return limit if limit > 1 else _UNSEEN_WORKER_LIMIT
+
+
+def _is_local(address: str) -> bool:
+    """Whether only this machine can reach a scheduler."""
+    url = urlsplit(address)
+    try:
+        return (
+            url.scheme == "inproc"
+            or ipaddress.ip_address(url.hostname or "").is_loopback
+        )
+    except ValueError:
+        return url.hostname == "localhost"
