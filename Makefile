@@ -38,9 +38,9 @@ test-newest: $(VENV)/.has-uv
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(SUITE)
 
-# Arguments: a name, the Python (override it with TEST_PYTHON), uv's resolution.
+# Arguments: a name, the Python (which pyenv, if in use, must be told), the resolution.
 define test-with
-	$(BIN)/uv venv --clear --python $(or $(TEST_PYTHON),$(2)) .venv-$(1)
+	PYENV_VERSION=$(2) $(BIN)/uv venv --clear --python $(2) .venv-$(1)
 	$(BIN)/uv pip install --python .venv-$(1) --resolution $(3) -e ".[test]"
 	PATH="$(CURDIR)/.venv-$(1)/bin:$$PATH" python -m pytest --ignore=tests/system
 endef
