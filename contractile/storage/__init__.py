@@ -1,0 +1,23 @@
+"""Sources and targets: read a region, write a tile, resume."""
+
+from contractile.storage.base import Source, Target, extent, slices
+from contractile.storage.journal import Journal, Partial
+from contractile.storage.opening import open_source, wrap_source
+from contractile.storage.output import Output
+from contractile.storage.regions import intersect, subtract
+from contractile.storage.scratch import Scratch
+
+__all__ = [
+    "Journal",
+    "Output",
+    "Partial",
+    "Scratch",
+    "Source",
+    "Target",
+    "extent",
+    "intersect",
+    "open_source",
+    "slices",
+    "subtract",
+    "wrap_source",
+]

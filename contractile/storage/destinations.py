@@ -1,0 +1,266 @@
+"""The kinds of output, and how each is built and put in place."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import math
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.storage import targets, zarr_io
+from contractile.storage.base import Target
+from contractile.storage.checks import BadFileError
+from contractile.storage.numpy_files import npy_header
+from contractile.storage.places import Local, Place, digest
+from contractile.storage.raw import RawTarget
+
+GUARD = "alive"
+"""A file of each attempt. Tasks that no longer find it must not write."""
+_RECEIPT = "user.contractile.job"
+
+
+class Destination(ABC):
+    """``work`` is the folder of one attempt, and ``job`` names its fingerprint."""
+
+    place: Place | None
+    cells: Shape
+    overhead: int
+    contiguous = False
+
+    def exists(self) -> bool:
+        """Whether there is an output that must not be replaced without leave."""
+        return False
+
+    def check_replaceable(self) -> None:
+        """Raise if what is there is not an output of this kind."""
+        return
+
+    def holds(self, job: str) -> bool:
+        """Whether the output is there, whole, from that job."""
+        return False
+
+    def identity(self) -> str:
+        """What must stay the same for finished tiles to count."""
+        return f"chunks {self.cells}"
+
+    def begin(self, work: Place) -> None:
+        """Set up a new attempt."""
+        return
+
+    def intact(self, work: Place) -> bool:
+        """Whether the values that an earlier run wrote are still there."""
+        return True
+
+    @abstractmethod
+    def target(self, work: Place) -> Target: ...
+
+    def assembly(self, work: Place) -> Callable[[], None] | None:
+        return None
+
+    def seal(self, work: Place, job: str) -> None:
+        """Turn the written values into a whole array, still out of sight."""
+        return
+
+    def publish(self, work: Place, job: str) -> None:
+        """Put it in place. After an interruption, calling again finishes that."""
+        return
+
+
+class NpyFile(Destination):
+    place: Local
+    contiguous = True
+
+    def __init__(self, place: Local, shape: Shape, dtype: np.dtype, tiled: bool):
+        self.place, self.shape, self.dtype, self.tiled = place, shape, dtype, tiled
+        self.header = npy_header(shape, dtype)
+        self.cells = (1,) * len(shape)
+        # Even on one host, tiles that an earlier run staged may have to be assembled.
+        self.overhead = targets.TileTarget.overhead
+        folder, name = os.path.split(place.path)
+        self._receipt = Local(os.path.join(folder, f".{name}.job"))
+
+    def exists(self) -> bool:
+        return self.place.exists()
+
+    def check_replaceable(self) -> None:
+        if self.exists() and not os.path.isfile(self.place.path):
+            raise IsADirectoryError(f"cannot write {self.place}: it is not a file")
+
+    def holds(self, job: str) -> bool:
+        if not self.exists():
+            return False
+        receipts = [self._receipt.read()]
+        with contextlib.suppress(OSError, AttributeError):
+            receipts.append(os.getxattr(self.place.path, _RECEIPT))
+        return digest(job, self.place.state()).encode() in receipts
+
+    def begin(self, work: Place) -> None:
+        needed = math.prod(self.shape) * self.dtype.itemsize * (1 + self.tiled)
+        free = shutil.disk_usage(work.path).free
+        if needed > free:
+            raise OSError(
+                errno.ENOSPC,
+                f"no space left on device: it needs {needed:,} bytes, and {free:,} "
+                "are free",
+            )
+        self._raw(work).allocate()
+        (work / "tiles").make_folder()
+
+    def intact(self, work: Place) -> bool:
+        raw = self._raw(work)
+        return raw.place.exists() and os.path.getsize(raw.place.path) >= raw.layout.end
+
+    def target(self, work: Place) -> Target:
+        if self.tiled:
+            return targets.TileTarget(
+                Local(work.path) / "tiles", self.shape, self.dtype
+            )
+        return self._raw(work)
+
+    def assembly(self, work: Place) -> Callable[[], None] | None:
+        tiles = Local(work.path) / "tiles"
+        if self.tiled or tiles.names():
+            return targets.Assembly(tiles, self._raw(work))
+        return None
+
+    def seal(self, work: Place, job: str) -> None:
+        data = work / "data"
+        with open(data.path, "r+b") as file:
+            file.write(self.header)
+        # The format has no room for a note of which job wrote the file.
+        receipt = digest(job, data.state()).encode()
+        try:
+            os.setxattr(data.path, _RECEIPT, receipt)
+        except (OSError, AttributeError):
+            self._receipt.write(receipt)
+
+    def publish(self, work: Place, job: str) -> None:
+        if (work / "data").exists():
+            os.replace((work / "data").path, self.place.path)
+
+    def _raw(self, work: Place) -> RawTarget:
+        data = Local(work.path) / "data"
+        return RawTarget(data, len(self.header), self.shape, self.dtype)
+
+
+class _NewZarr(Destination):
+    place: Place
+
+    def __init__(self, place: Place, shape: Shape, dtype: np.dtype, cells: Shape):
+        self.place, self.shape, self.dtype, self.cells = place, shape, dtype, cells
+        self.overhead = zarr_io.overhead(cells, dtype, place)
+
+    def check_replaceable(self) -> None:
+        is_array = self._stored().get("node_type") == "array"
+        if self.exists() and not (is_array or (self.place / ".zarray").exists()):
+            raise FileExistsError(
+                f"cannot write {self.place}: it exists and is not a Zarr array, so it "
+                "is never replaced. Remove it, or choose another output"
+            )
+
+    def holds(self, job: str) -> bool:
+        return self._stored().get("attributes", {}).get("contractile_job") == job
+
+    def metadata(self, job: str | None = None) -> bytes:
+        # Sums of floats hardly compress, and trying costs as much as a fast kernel.
+        compressed = self.dtype.kind in "biu"
+        attributes = {"contractile_job": job} if job else None
+        return targets.zarr_metadata(
+            self.shape, self.dtype, self.cells, compressed, attributes
+        )
+
+    def _stored(self) -> dict[str, Any]:
+        try:
+            stored = json.loads((self.place / "zarr.json").read() or b"{}")
+        except ValueError:
+            return {}
+        return stored if isinstance(stored, dict) else {}
+
+
+class ZarrFolder(_NewZarr):
+    """Built under another name, and renamed."""
+
+    def exists(self) -> bool:
+        return os.path.isfile(self.place.path) or bool(self.place.names())
+
+    def begin(self, work: Place) -> None:
+        (work / "data").make_folder()
+
+    def intact(self, work: Place) -> bool:
+        return (work / "data").exists()
+
+    def target(self, work: Place) -> Target:
+        return targets.NewZarrTarget(work / "data", self.metadata(), work / GUARD)
+
+    def seal(self, work: Place, job: str) -> None:
+        for folder, _, names in os.walk((work / "data").path):
+            for name in names:
+                if name.endswith(".partial"):  # A chunk whose writer was killed.
+                    (Local(folder) / name).remove()
+        (work / "data" / "zarr.json").write(self.metadata(job))
+
+    def publish(self, work: Place, job: str) -> None:
+        if not (work / "data" / "zarr.json").exists():
+            return
+        if self.place.exists():
+            os.rename(self.place.path, (work / "old").path)
+        os.rename((work / "data").path, self.place.path)
+
+
+class ZarrObjects(_NewZarr):
+    """On an object store, which has no rename: built in place, the metadata last."""
+
+    def exists(self) -> bool:
+        # Chunks alone are what an unfinished attempt leaves.
+        return bool(set(self.place.names()) - {"c"})
+
+    def begin(self, work: Place) -> None:
+        for name in ("zarr.json", ".zarray"):
+            (self.place / name).remove()
+        self.place.remove()
+
+    def target(self, work: Place) -> Target:
+        return targets.NewZarrTarget(self.place, self.metadata(), work / GUARD)
+
+    def publish(self, work: Place, job: str) -> None:
+        (self.place / "zarr.json").write(self.metadata(job))
+
+
+class ExistingZarr(Destination):
+    """An array of the user's, written in place."""
+
+    def __init__(self, array: Any, shape: Shape, dtype: np.dtype) -> None:
+        self.array, self.place = array, zarr_io.place_of(array)
+        probe = targets.ExistingZarrTarget(array, None)
+        self.cells, self.overhead = probe.cells, probe.overhead
+        name = f"the Zarr array {probe.location}"
+        if array.shape != shape:
+            raise BadFileError(
+                f"{name} has shape {array.shape}, but the result {shape}"
+            )
+        if probe.dtype != dtype:
+            raise TypeError(
+                f"{name} has dtype {array.dtype}, but the result {dtype}: pass dtype= "
+                "to the operation, or cast the result with astype"
+            )
+        if array.read_only:
+            raise PermissionError(f"{name} is read-only: open it with mode='r+'")
+
+    def identity(self) -> str:
+        """An array that was made anew has lost the finished tiles."""
+        if self.place is None:
+            return super().identity()
+        name = "zarr.json" if self.array.metadata.zarr_format == 3 else ".zarray"
+        return f"{super().identity()}, metadata {(self.place / name).state()}"
+
+    def target(self, work: Place) -> Target:
+        guard = None if self.place is None else work / GUARD
+        return targets.ExistingZarrTarget(self.array, guard)

@@ -1,0 +1,169 @@
+"""What tasks leave behind, so that a later run need not repeat their work."""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from contractile.contraction import Region
+from contractile.storage.base import Source, extent, slices
+from contractile.storage.checks import changed, explained, truncated
+from contractile.storage.places import Local, Place, digest
+from contractile.storage.raw import RawSource
+from contractile.storage.regions import batches, volume, whole
+from contractile.storage.strided import BUFFER_BYTES, Layout
+
+_REMOTE_POLL_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Partial:
+    """The sum over ``boxes`` of the iteration space, for ``region`` of the output."""
+
+    region: Region
+    boxes: tuple[Region, ...]
+    source: Source
+
+
+class Journal:
+    """A folder of small files, each written atomically by one task.
+
+    Each instance, with its pickled copies, is one run. A run replaces and drops only
+    its own partial sums, since its tasks may be reading those of earlier runs.
+    """
+
+    def __init__(self, folder: Place) -> None:
+        self.folder = folder
+        self._run = uuid.uuid4().hex[:12]
+        self._asked = 0.0
+        self._stopped = False
+
+    def has_work(self) -> bool:
+        return any(name.startswith(("done-", "sum-")) for name in self.folder.names())
+
+    def mark(self, regions: Sequence[Region]) -> None:
+        """Record that ``regions`` have been written."""
+        if regions:
+            text = json.dumps(list(regions), default=int)
+            with explained(f"write to {self.folder}"):
+                (self.folder / f"done-{digest(text)}").write(text.encode())
+
+    def finished(self) -> list[Region]:
+        with explained(f"read {self.folder}"):
+            names = [name for name in self.folder.names() if name.startswith("done-")]
+            # A crash of the host can leave an empty file; its work is done again.
+            entries = [
+                json.loads(data) for data in self.folder.read_each(names) if data
+            ]
+        return sorted({_region(item) for entry in entries for item in entry})
+
+    def save_partial(
+        self,
+        key: str,
+        task: str,
+        region: Region,
+        boxes: Sequence[Region],
+        values: np.ndarray,
+    ) -> None:
+        """Keep a task's running sum over ``boxes``, in place of its earlier one."""
+        fields = {"region": region, "boxes": list(boxes), "dtype": values.dtype.str}
+        with (
+            explained(f"write to {self.folder}"),
+            self._sum(key, task).create() as file,
+        ):
+            write_block(file, fields, values)
+
+    def partials(self, key: str) -> list[Partial]:
+        """Saved sums whose boxes are all disjoint, the larger ones preferred."""
+        prefix = f"sum-{digest(key)}-"
+        names = [name for name in self.folder.names() if name.startswith(prefix)]
+        saves = []
+        for name in names:
+            try:
+                source = BlockSource(self.folder / name)
+            except (FileNotFoundError, ValueError):
+                continue  # Dropped just now, or cut short by a crash of the host.
+            boxes = tuple(map(_region, source.fields["boxes"]))
+            saves.append(Partial(source.region, boxes, source))
+        return _disjoint(saves)
+
+    def drop_partials(self, key: str, tasks: Sequence[str]) -> None:
+        with explained(f"write to {self.folder}"):
+            for task in tasks:
+                self._sum(key, task).remove()
+
+    def request_stop(self) -> None:
+        """Ask this run's tasks, wherever they are, to save their work and return."""
+        self._stopped = True
+        with explained(f"write to {self.folder}"):
+            (self.folder / f"stop-{self._run}").write(b"")
+
+    def stop_requested(self) -> bool:
+        pause = 0.0 if isinstance(self.folder, Local) else _REMOTE_POLL_SECONDS
+        if not self._stopped and abs(time.time() - self._asked) >= pause:
+            self._asked = time.time()
+            if (self.folder / f"stop-{self._run}").exists():
+                self._stopped = True
+        return self._stopped
+
+    def _sum(self, key: str, task: str) -> Place:
+        return self.folder / f"sum-{digest(key)}-{self._run}-{digest(task)}"
+
+
+def write_block(file: BinaryIO, fields: dict[str, Any], values: np.ndarray) -> None:
+    """Write the length of a JSON header, the header, and the values in C order."""
+    header = json.dumps(fields, default=int).encode()
+    file.write(len(header).to_bytes(8, "little") + header)
+    count = BUFFER_BYTES // values.itemsize
+    for part in batches(whole(values.shape), (1,) * values.ndim, count):
+        piece = np.ascontiguousarray(values[slices(part)])
+        file.write(piece.reshape(-1).view(np.uint8).data)
+
+
+class BlockSource(RawSource):
+    """The values that ``write_block`` wrote for one region."""
+
+    fields: dict[str, Any]
+
+    @property
+    def region(self) -> Region:
+        return _region(self.fields["region"])
+
+    def locate(self, file: BinaryIO) -> Layout:
+        file.seek(0)
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length)
+        if not 0 < len(header) == length:
+            raise truncated(str(self), self.size(file), 8 + length)
+        fields = json.loads(header)
+        if vars(self).setdefault("fields", fields) != fields:
+            raise changed(str(self))
+        return Layout.dense(8 + length, extent(self.region), np.dtype(fields["dtype"]))
+
+
+def _region(pairs: Sequence[Sequence[int]]) -> Region:
+    return tuple((start, stop) for start, stop in pairs)
+
+
+def _disjoint(saves: list[Partial]) -> list[Partial]:
+    saves = [save for save in saves if save.boxes]
+    if not saves:
+        return []
+    rank = len(saves[0].boxes[0])
+    taken = np.empty((sum(len(save.boxes) for save in saves), rank, 2), np.int64)
+    chosen, count = [], 0
+    for save in sorted(saves, key=lambda save: -sum(map(volume, save.boxes))):
+        boxes = np.array(save.boxes, np.int64).reshape(len(save.boxes), rank, 2)
+        starts, stops = taken[:count, :, 0], taken[:count, :, 1]
+        meets = (((box[:, 0] < stops) & (starts < box[:, 1])).all(1) for box in boxes)
+        if not any(meeting.any() for meeting in meets):
+            chosen.append(save)
+            taken[count : count + len(boxes)] = boxes
+            count += len(boxes)
+    return chosen

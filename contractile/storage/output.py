@@ -1,0 +1,280 @@
+"""The life of an output: checked, locked, staged, perhaps resumed, and published."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from contractile.contraction import Shape
+from contractile.storage import destinations, zarr_io
+from contractile.storage.base import Source, Target
+from contractile.storage.checks import BadFileError, explained, numeric
+from contractile.storage.destinations import GUARD, Destination
+from contractile.storage.journal import Journal
+from contractile.storage.places import Local, Remote, digest, is_url, place
+from contractile.storage.staging import SCRATCH, SUFFIX, Record, Staging
+from contractile.storage.targets import default_cells
+
+if TYPE_CHECKING:
+    import zarr
+
+
+class Output:
+    """Where one result goes. Nothing is touched before ``open``."""
+
+    target: Target
+    journal: Journal
+    attempt: str
+    """Names the staged work; it stays the same when the job is resumed."""
+    assemble: Callable[[], None] | None = None
+    """What one task must run after all writes, before ``commit``."""
+    complete = False
+    """Whether ``open`` found that this job has already published the output."""
+
+    def __init__(
+        self,
+        target: str | os.PathLike[str] | zarr.Array[Any],
+        shape: Shape,
+        dtype: npt.DTypeLike,
+        *,
+        overwrite: bool,
+        resume: bool,
+        several_hosts: bool = False,
+        chunks: Shape | None = None,
+    ) -> None:
+        self.shape = tuple(int(length) for length in shape)
+        self.dtype = numeric(np.dtype(dtype), "the result")
+        self._overwrite, self._resume = overwrite, resume
+        self._staging: Staging | None = None
+        self._record: Record | None = None
+        if isinstance(target, str | os.PathLike):
+            self._kind = self._at_path(os.fsdecode(target), several_hosts, chunks)
+            self._name = str(self._kind.place)
+            self.portable = self._kind.place is not None and self._kind.place.portable
+        else:
+            self._kind = self._in_array(target)
+            self._name = zarr_io.location_of(target)
+            self.portable = zarr_io.is_portable(target)
+        where = self._kind.place
+        self.cells, self.overhead = self._kind.cells, self._kind.overhead
+        self.contiguous = self._kind.contiguous
+        self.location = None if where is None else str(where)
+        self.default_scratch: str | None = None
+        if isinstance(where, Local):
+            self.default_scratch = (where.suffixed(SUFFIX) / SCRATCH).path
+        self._check_free(allowed=overwrite or resume)
+
+    def __str__(self) -> str:
+        return self._name
+
+    def touches(self, source: Source) -> bool:
+        """Whether writing this output would change what ``source`` reads."""
+        ours = _canonical(self._name)
+        return any(
+            theirs.startswith(ours) or ours.startswith(theirs)
+            for theirs in map(_canonical, source.locations())
+        )
+
+    def open(self, fingerprint: dict[str, str]) -> None:
+        """Take the lock, and start the job with this fingerprint or continue it."""
+        where = self._kind.place
+        with explained(f"write {self}"):
+            if where is None:
+                staging = Staging(Local(tempfile.mkdtemp(prefix="contractile-")))
+            else:
+                staging = Staging(where.suffixed(SUFFIX))
+            staging.acquire(self._name)
+            self._staging = staging
+            try:
+                layout = f"{self.shape} {self.dtype}, {self._kind.identity()}"
+                self._attach(staging, {**fingerprint, "output layout": layout})
+            except BaseException:
+                self.close()
+                raise
+
+    def commit(self) -> None:
+        """Publish the output, all of which must have been written."""
+        if self._staging is not None and self._record is not None:
+            staging, record = self._staging, self._record
+            with explained(f"write {self}"):
+                if staging.load() != record:
+                    raise OSError("another job has taken over the output")
+                self._check_free(allowed=record.overwrite)
+                self._kind.seal(staging.work(record.attempt), _job(record.fingerprint))
+                self._record = None  # From here on, closing must keep everything.
+                staging.save(replace(record, state="publishing"))
+                self._publish(staging, record)
+        elif not self.complete:
+            raise ValueError(f"{self} is not open")
+        self.complete = True
+        self.close()
+
+    def close(self, keep: bool = False) -> None:
+        """Unlock. The staging stays if it holds finished work, or with ``keep``."""
+        staging, record = self._staging, self._record
+        self._staging = self._record = None
+        if staging is None:
+            return
+        # This runs after errors, which a failure to tidy up must not hide.
+        with contextlib.suppress(OSError, ValueError), explained(f"close {self}"):
+            if self._kind.place is None:
+                staging.clear()
+            elif record is not None and not keep and staging.load() == record:
+                if not staging.has_work(record.attempt):
+                    staging.clear()
+        staging.release()
+
+    def _at_path(
+        self, text: str, several_hosts: bool, chunks: Shape | None
+    ) -> Destination:
+        where = place(text)
+        suffix = os.path.splitext(text.rstrip("/"))[1].lower()
+        if suffix not in (".npy", ".zarr"):
+            raise ValueError(f"the output {text} must end in .npy or .zarr")
+        if isinstance(where, Local):
+            _check_parent(where)
+            if suffix == ".npy":
+                return destinations.NpyFile(
+                    where, self.shape, self.dtype, several_hosts
+                )
+        elif suffix == ".npy":
+            raise ValueError(
+                f"the output {text} is on an object store, where tasks cannot write "
+                "parts of one file: use .zarr"
+            )
+        cells = default_cells(self.shape, self.dtype)
+        if chunks is not None:
+            if len(chunks) != len(self.shape):
+                raise ValueError(f"chunks {chunks} do not fit the shape {self.shape}")
+            cells = tuple(max(1, int(side)) for side in chunks)
+        if isinstance(where, Remote):
+            return destinations.ZarrObjects(where, self.shape, self.dtype, cells)
+        return destinations.ZarrFolder(where, self.shape, self.dtype, cells)
+
+    def _in_array(self, target: object) -> Destination:
+        import zarr
+
+        if not isinstance(target, zarr.Array):
+            raise TypeError(
+                "the target must be a .npy or .zarr path or a Zarr array, not "
+                f"{type(target).__name__}"
+            )
+        return destinations.ExistingZarr(target, self.shape, self.dtype)
+
+    def _check_free(self, allowed: bool) -> None:
+        with explained(f"write {self}"):
+            self._kind.check_replaceable()
+            if not allowed and self._kind.exists():
+                other = ", and is not this job's output" if self._resume else ""
+                raise FileExistsError(
+                    f"cannot write {self}: it already exists{other}. Pass "
+                    "overwrite=True (--overwrite) to replace it"
+                )
+
+    def _attach(self, staging: Staging, fingerprint: dict[str, str]) -> None:
+        record = self._resumable(staging, fingerprint)
+        if record is not None:
+            record = replace(record, overwrite=record.overwrite or self._overwrite)
+            self._check_free(allowed=record.overwrite)
+            staging.save(record)
+            self._record = record
+        else:
+            record = Record(uuid.uuid4().hex[:16], fingerprint, self._overwrite)
+            self.complete = self._resume and self._kind.holds(_job(fingerprint))
+            self._check_free(allowed=self._overwrite or self.complete)
+            staging.clear()
+            if not self.complete:
+                self._begin(staging, record)
+        work = staging.work(record.attempt)
+        self.attempt, self.journal = record.attempt, staging.journal(record.attempt)
+        self.target = self._kind.target(work)
+        self.assemble = None if self.complete else self._kind.assembly(work)
+
+    def _resumable(
+        self, staging: Staging, fingerprint: dict[str, str]
+    ) -> Record | None:
+        """The record to continue from. None if the staging may be cleared."""
+        try:
+            record = staging.load()
+        except BadFileError:
+            if self._overwrite and not self._resume:
+                return None
+            raise
+        if record is None:
+            return None
+        if record.state == "publishing":
+            self._publish(staging, record)
+            return None
+        if self._resume:
+            self._check_same(record.fingerprint, fingerprint)
+            work = staging.work(record.attempt)
+            return (
+                record if (work / GUARD).exists() and self._kind.intact(work) else None
+            )
+        if not self._overwrite and staging.has_work(record.attempt):
+            raise FileExistsError(
+                f"cannot write {self}: {staging.folder} holds an unfinished job. Pass "
+                "resume=True (--resume) to continue it, or overwrite=True "
+                "(--overwrite) to start again"
+            )
+        return None
+
+    def _check_same(self, before: dict[str, str], now: dict[str, str]) -> None:
+        changes = [
+            f"{key} has changed from {before.get(key)!r} to {now.get(key)!r}"
+            for key in {**now, **before}
+            if before.get(key) != now.get(key)
+        ]
+        if changes:
+            raise BadFileError(
+                f"cannot resume {self}, since it is not the same job: "
+                f"{'; '.join(changes)}. The finished work is kept; to discard it, pass "
+                "overwrite=True (--overwrite) without resume"
+            )
+
+    def _begin(self, staging: Staging, record: Record) -> None:
+        work = staging.work(record.attempt)
+        try:
+            work.make_folder()
+            staging.journal(record.attempt).folder.make_folder()
+            (work / GUARD).write(b"")
+            self._kind.begin(work)
+            staging.save(record)
+        except BaseException:
+            staging.clear()
+            raise
+        self._record = record
+
+    def _publish(self, staging: Staging, record: Record) -> None:
+        work = staging.work(record.attempt)
+        (work / GUARD).remove()
+        self._kind.publish(work, _job(record.fingerprint))
+        staging.clear()
+
+
+def _job(fingerprint: dict[str, str]) -> str:
+    return digest(sorted(fingerprint.items()))
+
+
+def _canonical(location: str) -> str:
+    return (location if is_url(location) else str(place(location))).rstrip("/") + "/"
+
+
+def _check_parent(where: Local) -> None:
+    parent = os.path.dirname(where.path)
+    if not os.path.isdir(parent):
+        raise FileNotFoundError(
+            f"cannot write {where}: the folder {parent} does not exist"
+        )
+    if not os.access(parent, os.W_OK | os.X_OK):
+        raise PermissionError(
+            f"cannot write {where}: no permission to write in the folder {parent}"
+        )

@@ -1,0 +1,248 @@
+"""Files and folders, on a file system or on an object store."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO, Self
+
+from contractile.extras import require
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)(::.*)?://")
+_UPLOAD_BYTES = 5 * 2**20
+_SAMPLE_BYTES = 2**16
+
+
+def digest(*parts: object) -> str:
+    """A short name for ``parts`` that is the same in every process."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def place(path: str | os.PathLike[str]) -> Place:
+    """The place for a path or URL as a user would type it."""
+    text = os.fsdecode(path)
+    if not text:
+        raise ValueError("the path is empty")
+    match = _URL.match(text)
+    if match is None or text.startswith("file://"):
+        text = os.path.expanduser(text.removeprefix("file://"))
+        return Local(os.path.realpath(text))
+    if match[1] in ("s3", "s3a"):
+        require("s3fs", "s3")
+    from fsspec.core import url_to_fs
+
+    fs, inner = url_to_fs(text.rstrip("/"))
+    return Remote(inner, fs)
+
+
+def is_url(text: str) -> bool:
+    return _URL.match(text) is not None and not text.startswith("file://")
+
+
+@dataclass(frozen=True)
+class Place(ABC):
+    """A file or folder that need not exist. Its ``str`` is its path or URL."""
+
+    path: str
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, path=f"{self.path}/{name}")
+
+    def __str__(self) -> str:
+        return self.path
+
+    def suffixed(self, suffix: str) -> Self:
+        return replace(self, path=self.path + suffix)
+
+    @property
+    def portable(self) -> bool:
+        """Whether other processes see it too."""
+        return True
+
+    def read(self) -> bytes | None:
+        """The contents of a small file, or None if there is none."""
+        try:
+            with self.open() as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read_each(self, names: Sequence[str]) -> list[bytes]:
+        """The contents of those of this folder's small files that exist."""
+        return [data for name in names if (data := (self / name).read()) is not None]
+
+    def write(self, data: bytes) -> None:
+        with self.create() as file:
+            file.write(data)
+
+    @abstractmethod
+    def open(self) -> BinaryIO:
+        """Open for reading, with no buffer."""
+
+    @abstractmethod
+    def create(self) -> contextlib.AbstractContextManager[BinaryIO]:
+        """Open for writing. The file appears, whole, only if no error is raised."""
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What the folder holds, without files still being written."""
+
+    @abstractmethod
+    def make_folder(self) -> None:
+        """Make the folder in its parent, unless it is there."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Remove the file or the whole folder, if it is there."""
+
+    @abstractmethod
+    def state(self) -> str:
+        """Text that changes when the file, or any file in the folder, does."""
+
+
+@dataclass(frozen=True)
+class Local(Place):
+    """A place on a file system, which may be shared between hosts."""
+
+    def open(self) -> BinaryIO:
+        return open(self.path, "rb", buffering=0)
+
+    @contextlib.contextmanager
+    def create(self) -> Iterator[BinaryIO]:
+        draft = os.path.join(os.path.dirname(self.path), f".{uuid.uuid4().hex}.draft")
+        try:
+            with open(draft, "wb") as file:
+                yield file
+            os.replace(draft, self.path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def names(self) -> list[str]:
+        try:
+            names = os.listdir(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(name for name in names if not name.endswith(".draft"))
+
+    def make_folder(self) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self.path)
+
+    def remove(self) -> None:
+        if os.path.isdir(self.path) and not os.path.islink(self.path):
+            # A task that is still running may add files; it must not fail the job.
+            shutil.rmtree(self.path, ignore_errors=True)
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.path)
+
+    def state(self) -> str:
+        if os.path.isdir(self.path):
+            return self._folder_state()
+        # The clock of a file system ticks too slowly to tell two quick writes apart.
+        with self.open() as file:
+            stat = os.fstat(file.fileno())
+            head = file.read(_SAMPLE_BYTES)
+            file.seek(max(0, stat.st_size - _SAMPLE_BYTES))
+            sample = hashlib.sha256(head + file.read(_SAMPLE_BYTES)).hexdigest()
+        return digest(stat.st_size, stat.st_mtime_ns, sample)
+
+    def _folder_state(self) -> str:
+        state = hashlib.sha256()
+        for folder, subfolders, names in os.walk(self.path, followlinks=True):
+            subfolders.sort()
+            for name in sorted(names):
+                stat = os.stat(os.path.join(folder, name))
+                facts = (folder, name, stat.st_size, stat.st_mtime_ns, stat.st_ino)
+                state.update(repr(facts).encode())
+        return digest(state.hexdigest())
+
+
+@dataclass(frozen=True)
+class Remote(Place):
+    """A place behind fsspec. Listings are never cached: other hosts write too."""
+
+    fs: Any
+
+    def __str__(self) -> str:
+        return self.fs.unstrip_protocol(self.path)
+
+    @property
+    def portable(self) -> bool:
+        return not str(self).startswith("memory://")
+
+    def open(self) -> BinaryIO:
+        self.fs.invalidate_cache()
+        return self.fs.open(self.path, "rb", cache_type="none")
+
+    def read(self) -> bytes | None:
+        try:
+            return self.fs.cat_file(self.path)
+        except FileNotFoundError:
+            return None
+
+    def read_each(self, names: Sequence[str]) -> list[bytes]:
+        paths = [(self / name).path for name in names]
+        whole = [None] * len(paths)
+        results = self.fs.cat_ranges(paths, whole, whole) if paths else []
+        for result in results:
+            if not isinstance(result, bytes | FileNotFoundError):
+                raise result
+        return [result for result in results if isinstance(result, bytes)]
+
+    def write(self, data: bytes) -> None:
+        self.fs.pipe_file(self.path, data)
+
+    @contextlib.contextmanager
+    def create(self) -> Iterator[BinaryIO]:
+        file = self.fs.open(self.path, "wb", block_size=_UPLOAD_BYTES, autocommit=False)
+        try:
+            with file:
+                yield file
+        except BaseException:
+            file.discard()
+            raise
+        file.commit()
+
+    def exists(self) -> bool:
+        self.fs.invalidate_cache()
+        return self.fs.exists(self.path)
+
+    def names(self) -> list[str]:
+        self.fs.invalidate_cache()
+        try:
+            paths = self.fs.ls(self.path, detail=False)
+        except FileNotFoundError:
+            return []
+        inside = (path.rstrip("/") for path in paths)
+        return sorted(path.rpartition("/")[2] for path in inside if path != self.path)
+
+    def make_folder(self) -> None:
+        """An object store has no folders, only names with slashes."""
+
+    def remove(self) -> None:
+        self.fs.invalidate_cache()
+        with contextlib.suppress(FileNotFoundError):
+            self.fs.rm(self.path, recursive=True)
+
+    def state(self) -> str:
+        self.fs.invalidate_cache()
+        files = self.fs.find(self.path, detail=True)
+        if not files:
+            raise FileNotFoundError("there is no such file")
+        keys = ("size", "ETag", "etag", "generation", "mtime", "created")
+        return digest([(name, *map(files[name].get, keys)) for name in sorted(files)])

@@ -1,0 +1,155 @@
+"""Arrays that lie uncut in one file, whatever header comes before them."""
+
+from __future__ import annotations
+
+import os
+import time
+from abc import abstractmethod
+from typing import BinaryIO
+
+import numpy as np
+
+from contractile.contraction import Region, Shape
+from contractile.storage import strided
+from contractile.storage.base import Source, Target
+from contractile.storage.checks import changed, explained, truncated
+from contractile.storage.places import Local, Place
+from contractile.storage.strided import BUFFER_BYTES, Fill, Layout
+
+RAW_OVERHEAD = 2 * BUFFER_BYTES + 2**19
+REMOTE_OVERHEAD = 16 * 2**20
+"""What an HTTP client holds of requests in flight."""
+REMOTE_RATE = 1e8
+REMOTE_SECONDS = 2e-2
+_LOCAL_GAP = 2**13
+_SETTLED_SECONDS = 2
+
+
+class RawSource(Source):
+    """A subclass says where in the file its array lies."""
+
+    def __init__(self, place: Place, name: str | None = None) -> None:
+        self.place = place
+        self.name = name
+        with explained(f"read {self}"), place.open() as file:
+            self._stamp = self._settled_stamp(file)
+            self.layout = self._checked_layout(file)
+        self.shape, self.dtype = self.layout.shape, self.layout.dtype
+        self.chunks = (1,) * len(self.shape)
+        self.order = self.layout.order
+        self.portable = place.portable
+        self.overhead, self._gap = RAW_OVERHEAD, _LOCAL_GAP
+        if not isinstance(place, Local):
+            self.overhead, self._gap = RAW_OVERHEAD + REMOTE_OVERHEAD, BUFFER_BYTES
+            self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
+
+    def __str__(self) -> str:
+        return f"{self.place}:{self.name}" if self.name else str(self.place)
+
+    @abstractmethod
+    def locate(self, file: BinaryIO) -> Layout:
+        """Find the array in the file as it is now."""
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        with explained(f"read {self}"), self.place.open() as file:
+            layout = self._present_layout(file)
+            strided.read(self.filler(file), layout, region, out, self._gap)
+
+    def locations(self) -> tuple[str, ...]:
+        return (str(self.place),)
+
+    def check(self) -> None:
+        with explained(f"read {self}"), self.place.open() as file:
+            self._present_layout(file)
+
+    def fingerprint(self) -> str | None:
+        with explained(f"read {self}"):
+            return f"{self} {self.place.state()}"
+
+    def size(self, file: BinaryIO) -> int:
+        """How many bytes the layout may refer to."""
+        return file.seek(0, os.SEEK_END)
+
+    def filler(self, file: BinaryIO) -> Fill:
+        """The way to get those bytes."""
+        descriptor = file.fileno() if isinstance(self.place, Local) else None
+
+        def fill(buffer: memoryview, offset: int) -> None:
+            if descriptor is None:
+                file.seek(offset)
+                done = file.readinto(buffer)  # type: ignore[attr-defined]
+            else:
+                done = os.preadv(descriptor, (buffer,), offset)
+            if not done:
+                raise truncated(str(self), self.size(file), offset + len(buffer))
+            if done < len(buffer):
+                fill(buffer[done:], offset + done)
+
+        return fill
+
+    def _checked_layout(self, file: BinaryIO) -> Layout:
+        layout = self.locate(file)
+        if (size := self.size(file)) < layout.end:
+            raise truncated(str(self), size, layout.end)
+        return layout
+
+    def _present_layout(self, file: BinaryIO) -> Layout:
+        if self._stamp is not None and self._stamp == self._settled_stamp(file):
+            return self.layout
+        layout = self._checked_layout(file)
+        if (layout.shape, layout.dtype) != (self.shape, self.dtype):
+            raise changed(str(self))
+        return layout
+
+    def _settled_stamp(self, file: BinaryIO) -> tuple[int, ...] | None:
+        """Facts that any later write changes; None while the clock cannot tell."""
+        if not isinstance(self.place, Local):
+            return None
+        stat = os.fstat(file.fileno())
+        if time.time() - stat.st_ctime < _SETTLED_SECONDS:
+            return None
+        return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+class PlainSource(RawSource):
+    """An array whose layout is known from elsewhere, for as long as the file lasts."""
+
+    def __init__(self, place: Local, layout: Layout) -> None:
+        self.layout = layout
+        with explained(f"read {place}"):
+            self._inode = os.stat(place.path).st_ino
+        super().__init__(place)
+
+    def locate(self, file: BinaryIO) -> Layout:
+        if os.fstat(file.fileno()).st_ino != self._inode:
+            raise changed(str(self))
+        return self.layout
+
+    def fingerprint(self) -> str | None:
+        # Two views of one file differ only here.
+        return f"{super().fingerprint()} {self.layout}"
+
+
+class RawTarget(Target):
+    """A C-ordered array in a file that only the processes of one host write to."""
+
+    overhead = RAW_OVERHEAD
+
+    def __init__(self, place: Local, offset: int, shape: Shape, dtype: np.dtype):
+        self.place = place
+        self.layout = Layout.dense(offset, shape, dtype)
+        self.shape, self.dtype, self.cells = shape, dtype, (1,) * len(shape)
+
+    def allocate(self) -> None:
+        """Make the file at its full size, keeping what it holds."""
+        with explained(f"write {self.place}"), open(self.place.path, "ab") as file:
+            file.truncate(max(self.layout.end, self.layout.offset))
+
+    def write(self, region: Region, values: np.ndarray) -> None:
+        # Never create it here: a task that outlives its job must leave no trace.
+        with explained(f"write {self.place}"), open(self.place.path, "r+b", 0) as file:
+            strided.write(file.fileno(), self.layout, region, values)
+
+    def check(self) -> None:
+        with explained(f"write {self.place}"):
+            open(self.place.path, "r+b", 0).close()

@@ -1,0 +1,64 @@
+"""Storage for intermediates that do not fit in memory."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+import numpy.typing as npt
+
+from contractile.contraction import Shape
+from contractile.storage import zarr_io
+from contractile.storage.base import Source, Target
+from contractile.storage.checks import explained
+from contractile.storage.journal import Journal
+from contractile.storage.places import Local, digest, place
+from contractile.storage.raw import RAW_OVERHEAD, PlainSource, RawTarget
+from contractile.storage.targets import NewZarrTarget, default_cells, zarr_metadata
+from contractile.storage.zarr_files import open_zarr
+
+
+class Scratch:
+    """The private folder ``folder/contractile-<name>``, made on first use."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        parent = place(folder)
+        if not isinstance(parent, Local):
+            raise ValueError(f"scratch storage must be a folder, not the URL {folder}")
+        self.folder = parent / f"contractile-{name}"
+
+    @staticmethod
+    def layout(
+        shape: Shape, dtype: npt.DTypeLike, several_hosts: bool
+    ) -> tuple[Shape, int]:
+        """The cells, and the overhead of reading or writing, that ``array`` gives."""
+        if not several_hosts:
+            return (1,) * len(shape), RAW_OVERHEAD
+        cells = default_cells(shape, np.dtype(dtype))
+        return cells, zarr_io.overhead(cells, np.dtype(dtype), Local(os.curdir))
+
+    def array(
+        self, key: str, shape: Shape, dtype: npt.DTypeLike, several_hosts: bool
+    ) -> tuple[Target, Source, Journal]:
+        """An uncompressed array, with what an earlier run has put in it."""
+        shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
+        home = self.folder / digest(key, shape, dtype.str, several_hosts)
+        data, journal = home / "data", Journal(home / "journal")
+        with explained(f"write scratch storage in {self.folder}"):
+            os.makedirs(self.folder.path, mode=0o700, exist_ok=True)
+            home.make_folder()
+            if not data.exists():
+                journal.folder.remove()  # What it vouches for has been purged.
+            journal.folder.make_folder()
+            if not several_hosts:
+                raw = RawTarget(data, 0, shape, dtype)
+                raw.allocate()
+                return raw, PlainSource(data, raw.layout), journal
+            metadata = zarr_metadata(shape, dtype, default_cells(shape, dtype), False)
+            data.make_folder()
+            (data / "zarr.json").write(metadata)
+            target = NewZarrTarget(data, metadata, guard=data / "zarr.json")
+            return target, open_zarr(data), journal
+
+    def remove(self) -> None:
+        self.folder.remove()

@@ -1,0 +1,128 @@
+"""The folder beside an unfinished output: its lock, its record and its attempts."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import re
+import warnings
+from dataclasses import asdict, dataclass
+from typing import BinaryIO
+
+from contractile.storage.checks import BadFileError
+from contractile.storage.journal import Journal
+from contractile.storage.places import Local, Place
+
+SUFFIX = ".partial"
+RECORD = "contractile-record.json"
+SCRATCH = "contractile-scratch"
+VERSION = 1
+_LOCK = "contractile-lock"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_OURS = re.compile(rf"attempt-[0-9a-f]+|{SCRATCH}|\.[0-9a-f]{{32}}\.draft")
+
+
+@dataclass(frozen=True)
+class Record:
+    """Which job the staged work belongs to."""
+
+    attempt: str
+    fingerprint: dict[str, str]
+    overwrite: bool
+    """Whether the job was allowed to replace an older output."""
+    state: str = "writing"
+    """``publishing`` once the output is whole and only has to be put in place."""
+    version: int = VERSION
+
+
+class Staging:
+    def __init__(self, folder: Place) -> None:
+        self.folder = folder
+        self._lock: BinaryIO | None = None
+
+    def acquire(self, output: str) -> None:
+        """Make the folder and, on a file system, lock it until this process ends."""
+        while isinstance(self.folder, Local) and self._lock is None:
+            self.folder.make_folder()
+            # Its last holder may remove the file while we are waiting to lock it.
+            with contextlib.suppress(FileNotFoundError):
+                self._lock = _try_lock((self.folder / _LOCK).path, output)
+
+    def release(self) -> None:
+        """Unlock, and remove the folder if it holds nothing else."""
+        if self._lock is None:
+            return
+        with contextlib.suppress(OSError):
+            (self.folder / _LOCK).remove()
+        self._lock.close()
+        self._lock = None
+        with contextlib.suppress(OSError):
+            os.rmdir(self.folder.path)
+
+    def load(self) -> Record | None:
+        data = (self.folder / RECORD).read()
+        if data is None:
+            return None
+        remedy = "pass overwrite=True (--overwrite), without resume, to start again"
+        try:
+            fields = json.loads(data)
+            if fields["version"] == VERSION:
+                record = Record(**fields)
+                int(record.attempt, 16)
+                return record
+        except (ValueError, KeyError, TypeError):
+            raise BadFileError(f"{self.folder / RECORD} is damaged: {remedy}") from None
+        raise BadFileError(
+            f"{self.folder / RECORD} has version {fields['version']}, but this "
+            f"contractile reads version {VERSION}: use the one that wrote it, or {remedy}"
+        )
+
+    def save(self, record: Record) -> None:
+        (self.folder / RECORD).write(json.dumps(asdict(record), indent=2).encode())
+
+    def work(self, attempt: str) -> Place:
+        return self.folder / f"attempt-{attempt}"
+
+    def journal(self, attempt: str) -> Journal:
+        return Journal(self.work(attempt) / "journal")
+
+    def has_work(self, attempt: str) -> bool:
+        """Whether a task has finished something, of the output or on the way to it."""
+        scratch = self.folder / SCRATCH
+        return self.journal(attempt).has_work() or any(
+            Journal(scratch / job / array / "journal").has_work()
+            for job in scratch.names()
+            for array in (scratch / job).names()
+        )
+
+    def clear(self) -> None:
+        """Remove the record first, so that nothing half removed is ever resumed."""
+        (self.folder / RECORD).remove()
+        local = isinstance(self.folder, Local)
+        for name in os.listdir(self.folder.path) if local else self.folder.names():
+            if _OURS.fullmatch(name):
+                (self.folder / name).remove()
+
+
+def _try_lock(path: str, output: str) -> BinaryIO | None:
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(open(path, "ab"))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BlockingIOError(
+                f"cannot write {output}: another job is writing it. Wait for that job, "
+                "stop it, or choose another output"
+            ) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            message = f"the file system has no locks: run one job at a time on {output}"
+            warnings.warn(message, stacklevel=2)
+        if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+            return None
+        stack.pop_all()
+        return file

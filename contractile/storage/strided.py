@@ -1,0 +1,187 @@
+"""Move a box of an array that lies uncut in a file, with few calls and no mapping."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from contractile.contraction import Region, Shape
+from contractile.storage.base import extent, slices
+from contractile.storage.regions import cut, whole
+
+BUFFER_BYTES = 2**20
+"""The most that passes through memory at a time: it should stay in the cache."""
+_MOST_RUNS = 4096
+
+Fill = Callable[[memoryview, int], None]
+"""Fills a buffer with the bytes at an offset. Offsets rise from call to call."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each element of an array lies in a file, in bytes."""
+
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+    stored: np.dtype
+    bfloat16: bool = False
+    """Whether the stored 16-bit integers are the upper halves of float32 values."""
+
+    @classmethod
+    def dense(
+        cls, offset: int, shape: Shape, stored: np.dtype, fortran: bool = False
+    ) -> Layout:
+        strides = tuple(
+            stored.itemsize * math.prod(shape[:axis] if fortran else shape[axis + 1 :])
+            for axis in range(len(shape))
+        )
+        return cls(offset, shape, strides, stored)
+
+    @property
+    def dtype(self) -> np.dtype:
+        native = np.dtype(self.stored.newbyteorder("=").str)
+        return np.dtype("float32") if self.bfloat16 else native
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        axes = range(len(self.shape))
+        return tuple(sorted(axes, key=lambda axis: -abs(self.strides[axis])))
+
+    @property
+    def end(self) -> int:
+        """The size that the file must have."""
+        if 0 in self.shape:
+            return 0
+        steps = zip(self.shape, self.strides, strict=True)
+        reach = sum((length - 1) * max(stride, 0) for length, stride in steps)
+        return self.offset + reach + self.stored.itemsize
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Equally long runs of a file that together fit the buffer."""
+
+    values: np.ndarray
+    offsets: list[int]
+    run_bytes: int
+    strides: tuple[int, ...]
+    """Of the elements when the runs are laid end to end."""
+
+    def is_verbatim(self, stored: np.dtype) -> bool:
+        """Whether the runs, end to end, are exactly the memory of the values."""
+        if self.values.dtype != stored or not self.values.flags.c_contiguous:
+            return False
+        axes = zip(self.values.shape, self.values.strides, self.strides, strict=True)
+        return all(length == 1 or ours == theirs for length, ours, theirs in axes)
+
+    def runs(self, memory: np.ndarray) -> Iterator[tuple[memoryview, int]]:
+        flat, size = memory.reshape(-1).view(np.uint8).data, self.run_bytes
+        for index, offset in enumerate(self.offsets):
+            yield flat[index * size : (index + 1) * size], offset
+
+
+def read(fill: Fill, layout: Layout, region: Region, out: np.ndarray, gap: int) -> None:
+    """Fill ``out``, reading across unwanted stretches of up to ``gap`` bytes."""
+    buffer = np.empty(BUFFER_BYTES, np.uint8)
+    for piece in _pieces(layout, region, out, gap):
+        verbatim = piece.is_verbatim(layout.stored)
+        for run, offset in piece.runs(piece.values if verbatim else buffer):
+            fill(run, offset)
+        if verbatim:
+            continue
+        picked = np.ndarray(piece.values.shape, layout.stored, buffer, 0, piece.strides)
+        if layout.bfloat16:
+            np.left_shift(picked, 16, out=piece.values.view(np.uint32), dtype=np.uint32)
+        else:
+            piece.values[...] = picked
+
+
+def write(descriptor: int, layout: Layout, region: Region, values: np.ndarray) -> None:
+    """Write ``values`` and no byte besides: the neighbours belong to other tasks."""
+    for piece in _pieces(layout, region, values, gap=0):
+        memory = np.ascontiguousarray(piece.values, layout.stored)
+        for run, offset in piece.runs(memory):
+            done = os.pwrite(descriptor, run, offset)
+            while done < len(run):
+                done += os.pwrite(descriptor, run[done:], offset + done)
+
+
+def _pieces(
+    layout: Layout, region: Region, values: np.ndarray, gap: int
+) -> Iterator[_Piece]:
+    if values.shape != extent(region):
+        raise ValueError(f"region {region} does not have the shape {values.shape}")
+    if not values.size:
+        return
+    offset, strides, values = _in_file_order(layout, region, values)
+    itemsize = layout.stored.itemsize
+    outer = _outer_axes(values.shape, strides, itemsize, gap)
+    steps = _piece_shape(values.shape, strides, itemsize, outer)
+    for box in cut(whole(values.shape), steps):
+        shape = extent(box)
+        corner = sum(
+            start * step for (start, _), step in zip(box, strides, strict=True)
+        )
+        offsets = np.array([offset + corner])
+        for length, stride in zip(shape[:outer], strides, strict=False):
+            offsets = np.add.outer(offsets, np.arange(length) * stride)
+        inner = zip(shape[outer:], strides[outer:], strict=True)
+        run = itemsize + sum((length - 1) * stride for length, stride in inner)
+        packed = (run * math.prod(shape[axis + 1 : outer]) for axis in range(outer))
+        yield _Piece(
+            values[slices(box)],
+            offsets.ravel().tolist(),
+            run,
+            (*packed, *strides[outer:]),
+        )
+
+
+def _in_file_order(
+    layout: Layout, region: Region, values: np.ndarray
+) -> tuple[int, tuple[int, ...], np.ndarray]:
+    """View ``values`` so that C order walks the file forwards, with no idle axis."""
+    offset = layout.offset
+    for axis, (start, stop) in enumerate(region):
+        stride = layout.strides[axis]
+        offset += stride * (start if stride >= 0 else stop - 1)
+        if stride < 0:
+            values = np.flip(values, axis)
+    order = layout.order
+    strides = tuple(abs(layout.strides[a]) for a in order if values.shape[a] > 1)
+    if not strides:
+        return offset, (layout.stored.itemsize,), values.squeeze()[np.newaxis]
+    return offset, strides, values.transpose(order).squeeze()
+
+
+def _outer_axes(shape: Shape, strides: tuple[int, ...], itemsize: int, gap: int) -> int:
+    """How many leading axes step from run to run; the others lie within a run."""
+    run = itemsize
+    for axis in reversed(range(len(shape))):
+        if strides[axis] - run > gap:
+            return axis + 1
+        run += (shape[axis] - 1) * strides[axis]
+    return 0
+
+
+def _piece_shape(
+    shape: Shape, strides: tuple[int, ...], itemsize: int, outer: int
+) -> Shape:
+    steps = [1] * len(shape)
+    size, runs = itemsize, 1
+    for axis in reversed(range(len(shape))):
+        if axis >= outer:
+            room = (BUFFER_BYTES - size) // max(strides[axis], 1) + 1
+            steps[axis] = min(shape[axis], room)
+            size += (steps[axis] - 1) * strides[axis]
+        else:
+            steps[axis] = min(shape[axis], BUFFER_BYTES // size, _MOST_RUNS // runs)
+            size *= steps[axis]
+            runs *= steps[axis]
+        if steps[axis] < shape[axis]:
+            break
+    return tuple(steps)

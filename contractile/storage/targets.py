@@ -1,0 +1,169 @@
+"""Targets that several hosts can write to at once, each file having one writer."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Region, Shape
+from contractile.storage import zarr_io
+from contractile.storage.base import Target, extent
+from contractile.storage.checks import explained
+from contractile.storage.journal import BlockSource, write_block
+from contractile.storage.places import Local, Place, digest
+from contractile.storage.raw import RAW_OVERHEAD, RawTarget
+from contractile.storage.regions import batches, whole
+from contractile.storage.strided import BUFFER_BYTES
+
+_CELL_BYTES = 2**21
+
+
+def default_cells(shape: Shape, dtype: np.dtype) -> Shape:
+    """Squarish cells of a few MB, with equal sides on axes of equal length."""
+    cells = [1] * len(shape)
+    growing = sorted({length for length in shape if length > 1})
+    while growing:
+        # Among equals the later axes go first, which lengthens the contiguous runs.
+        axis = min(
+            (axis for axis in range(len(shape)) if shape[axis] in growing),
+            key=lambda axis: (cells[axis], -axis),
+        )
+        length, side = shape[axis], min(2 * cells[axis], shape[axis])
+        grown = [side if n == length else c for n, c in zip(shape, cells, strict=True)]
+        size = math.prod(cells) * dtype.itemsize
+        limit = _CELL_BYTES if 2 * size >= _CELL_BYTES else 2 * _CELL_BYTES
+        fits = math.prod(grown) * dtype.itemsize <= limit
+        if fits:
+            cells = grown
+        if not fits or side == length:
+            growing.remove(length)
+    return tuple(cells)
+
+
+def zarr_metadata(
+    shape: Shape,
+    dtype: np.dtype,
+    cells: Shape,
+    compressed: bool,
+    attributes: dict[str, Any] | None = None,
+) -> bytes:
+    """The contents of ``zarr.json`` for a new array."""
+    import zarr
+    from zarr.codecs import ZstdCodec
+    from zarr.core.buffer import default_buffer_prototype
+
+    array = zarr.create_array(
+        {},
+        shape=shape,
+        dtype=dtype,
+        chunks=cells,
+        compressors=ZstdCodec(level=1) if compressed else None,
+        attributes=attributes,
+        zarr_format=3,
+    )
+    files = array.metadata.to_buffer_dict(default_buffer_prototype())
+    return files["zarr.json"].to_bytes()
+
+
+@functools.lru_cache(maxsize=16)
+def _unlisted_array(folder: Place, metadata: bytes) -> Any:
+    """An array over chunks whose metadata need not be in the store yet."""
+    import zarr
+    from zarr.storage import StorePath
+
+    path = StorePath(zarr_io.store_at(folder, read_only=False))
+    config: Any = {"write_empty_chunks": True}
+    return zarr.Array(zarr.AsyncArray(json.loads(metadata), path, config))
+
+
+def _require(guard: Place, name: object) -> None:
+    if not guard.exists():
+        raise FileNotFoundError(
+            f"cannot write {name}: {guard} is missing. Either this process does not "
+            "see that storage, or another job has taken over the output"
+        )
+
+
+class NewZarrTarget(Target):
+    """The chunks of a new array. Writing fails once ``guard`` has been removed."""
+
+    def __init__(self, folder: Place, metadata: bytes, guard: Place) -> None:
+        self.folder, self.metadata, self.guard = folder, metadata, guard
+        array = _unlisted_array(folder, metadata)
+        self.shape, self.dtype, self.cells = array.shape, array.dtype, array.chunks
+        self.overhead = zarr_io.overhead(self.cells, self.dtype, folder)
+
+    def write(self, region: Region, values: np.ndarray) -> None:
+        self.check()
+        with explained(f"write {self.folder}"):
+            zarr_io.write(_unlisted_array(self.folder, self.metadata), region, values)
+
+    def check(self) -> None:
+        with explained(f"write {self.folder}"):
+            _require(self.guard, self.folder)
+
+
+class ExistingZarrTarget(Target):
+    """An array of the user's, with whole shards as cells."""
+
+    def __init__(self, array: Any, guard: Place | None) -> None:
+        self.array, self.guard = array, guard
+        self.location = zarr_io.location_of(array)
+        self.shape, self.cells = array.shape, array.shards or array.chunks
+        self.dtype = array.dtype.newbyteorder("=")
+        where = zarr_io.place_of(array)
+        self.overhead = zarr_io.overhead(self.cells, self.dtype, where)
+
+    def write(self, region: Region, values: np.ndarray) -> None:
+        self.check()
+        with explained(f"write {self.location}"):
+            zarr_io.write(self.array, region, values)
+
+    def check(self) -> None:
+        if self.guard is not None:
+            with explained(f"write {self.location}"):
+                _require(self.guard, self.location)
+
+
+class TileTarget(Target):
+    """Each region goes into a file of its own, for ``Assembly`` to collect."""
+
+    overhead = RAW_OVERHEAD + 2 * BUFFER_BYTES
+
+    def __init__(self, folder: Local, shape: Shape, dtype: np.dtype) -> None:
+        self.folder = folder
+        self.shape, self.dtype, self.cells = shape, dtype, (1,) * len(shape)
+
+    def write(self, region: Region, values: np.ndarray) -> None:
+        fields = {"region": region, "dtype": values.dtype.str}
+        tile = self.folder / digest(region)
+        with explained(f"write to {self.folder}"), tile.create() as file:
+            write_block(file, fields, values)
+
+    def check(self) -> None:
+        _require(self.folder, "tiles")
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """Copies staged tiles into one file, a small piece at a time."""
+
+    folder: Local
+    target: RawTarget
+
+    def __call__(self) -> None:
+        _require(self.folder, self.target.place)
+        count = BUFFER_BYTES // self.target.dtype.itemsize
+        for name in self.folder.names():
+            tile = BlockSource(self.folder / name)
+            for part in batches(whole(tile.shape), tile.chunks, count):
+                values = np.empty(extent(part), tile.dtype)
+                tile.read(part, values)
+                pairs = zip(part, tile.region, strict=True)
+                moved = tuple((a + origin, b + origin) for (a, b), (origin, _) in pairs)
+                self.target.write(moved, values)

@@ -1,0 +1,154 @@
+"""Move regions in and out of Zarr arrays, a few chunks at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Region, Shape
+from contractile.storage.base import slices
+from contractile.storage.places import Local, Place, Remote, place
+from contractile.storage.raw import REMOTE_OVERHEAD
+from contractile.storage.regions import batches, within
+
+_LOCAL_BATCH_BYTES = 2**20
+_REMOTE_BATCH_BYTES = 2**22
+_BATCH_CHUNKS = 32
+
+
+def store_at(where: Place, read_only: bool) -> Any:
+    from zarr.storage import FsspecStore, LocalStore
+
+    if isinstance(where, Remote):
+        mapper = where.fs.get_mapper(where.path)
+        return FsspecStore.from_mapper(mapper, read_only=read_only)
+    return LocalStore(where.path, read_only=read_only)
+
+
+def place_of(array: Any) -> Place | None:
+    """Where an open array lies, if that is a folder or an fsspec URL."""
+    from zarr.storage import FsspecStore, LocalStore, WrapperStore
+
+    store = array.store
+    while isinstance(store, WrapperStore):
+        store = store._store
+    if isinstance(store, LocalStore):
+        return place((store.root / array.path).absolute())
+    if not isinstance(store, FsspecStore):
+        return None
+    # Zarr's own file system object answers only on Zarr's event loop.
+    fs = getattr(store.fs, "sync_fs", None) or type(store.fs)(
+        *store.fs.storage_args, **{**store.fs.storage_options, "asynchronous": False}
+    )
+    path = f"{store.path}/{array.path}".rstrip("/")
+    return place(path) if "file" in fs.protocol else Remote(path, fs)
+
+
+def location_of(array: Any) -> str:
+    return str(place_of(array) or array.store_path).rstrip("/")
+
+
+def is_portable(array: Any) -> bool:
+    """Whether a pickled copy of the array is the same array, in any process."""
+    from zarr.storage import ObjectStore
+
+    where = place_of(array)
+    return where.portable if where else isinstance(array.store, ObjectStore)
+
+
+def overhead(chunks: Shape, dtype: np.dtype, where: Place | None) -> int:
+    """Chunks as stored, as decoded and in between, and what malloc keeps of them."""
+    local = isinstance(where, Local)
+    batch = _LOCAL_BATCH_BYTES if local else _REMOTE_BATCH_BYTES
+    batch = max(batch, math.prod(chunks) * dtype.itemsize)
+    if local:
+        return 2 * 2**20 + 5 * batch
+    return REMOTE_OVERHEAD + 8 * batch
+
+
+def read(array: Any, region: Region, out: np.ndarray) -> None:
+    from zarr.core.buffer.cpu import NDBuffer
+
+    if not region:
+        out[...] = array[()]
+        return
+    inline = _runs_inline(array)
+    parts = _batches(region, array.chunks, array.dtype, inline)
+    views = (
+        (slices(part), NDBuffer.from_numpy_array(out[within(part, region)]))
+        for part in parts
+    )
+    if not inline:
+        for selection, view in views:
+            array.get_basic_selection(selection, out=view)
+        return
+
+    async def copy() -> None:
+        for selection, view in views:
+            await array.async_array.get_orthogonal_selection(selection, out=view)
+
+    _run(copy())
+
+
+def write(array: Any, region: Region, values: np.ndarray) -> None:
+    inline = _runs_inline(array)
+    parts = _batches(region, array.shards or array.chunks, array.dtype, inline)
+    views = ((slices(part), values[within(part, region)]) for part in parts)
+    if not inline:
+        for selection, view in views:
+            array[selection] = view
+        return
+
+    async def copy() -> None:
+        for selection, view in views:
+            await array.async_array.setitem(selection, view)
+
+    _run(copy())
+
+
+def _batches(region: Region, cells: Shape, dtype: np.dtype, inline: bool) -> Any:
+    room = _LOCAL_BATCH_BYTES if inline else _REMOTE_BATCH_BYTES
+    count = room // (math.prod(cells) * dtype.itemsize)
+    return batches(region, cells, max(1, min(count, _BATCH_CHUNKS)))
+
+
+class _InlineLoop(asyncio.SelectorEventLoop):
+    """Decodes in the thread of the task.
+
+    Zarr's shared loop hands chunks to a pool of up to 32 threads. Each of them keeps
+    a few chunks in a malloc arena of its own, outside any budget, and together they
+    take cores that the plan has given to other tasks.
+    """
+
+    def run_in_executor(  # type: ignore[override]
+        self, executor: Any, func: Callable[..., Any], *args: Any
+    ) -> asyncio.Future[Any]:
+        future = self.create_future()
+        future.set_result(func(*args))
+        return future
+
+
+def _runs_inline(array: Any) -> bool:
+    """Network clients are tied to Zarr's loop, and a thread runs one loop at most."""
+    from zarr.storage import LocalStore, MemoryStore
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return isinstance(array.store, LocalStore | MemoryStore)
+    return False
+
+
+def _run(work: Coroutine[Any, Any, None]) -> None:
+    loop = _InlineLoop()
+    try:
+        loop.run_until_complete(work)
+    finally:
+        # After an error, the other chunks of the batch are still under way.
+        if pending := asyncio.all_tasks(loop):
+            loop.run_until_complete(asyncio.gather(*pending, return_exceptions=True))
+        loop.close()
