@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -60,8 +61,13 @@ def _torch_ways(case: Case, torch: Any) -> list[Callable[..., Any]]:
 
 
 def tuned_dask(case: Case, operands: list[da.Array]) -> Iterator[Side]:
+    def run(way: Callable[..., da.Array]) -> np.ndarray:
+        with warnings.catch_warnings(action="ignore", category=da.PerformanceWarning):
+            result = way(*operands).compute()
+        return result.astype(case.dtype, copy=False)  # Dask sums int32 in int64.
+
     for way in _dask_ways(case):
-        yield Side("dask", on_one_blas_thread(lambda w=way: w(*operands).compute()))
+        yield Side("dask", on_one_blas_thread(partial(run, way)))
 
 
 def on_one_blas_thread(run: Callable[[], Any]) -> Callable[[], Any]:
