@@ -1,0 +1,96 @@
+"""Numba loops for work that BLAS does not serve. Importing this loads Numba."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+
+
+def _compile(**options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        try:
+            return numba.njit(nogil=True, cache=True, **options)(function)
+        except RuntimeError:  # no folder to cache in, as in a read-only container
+            return numba.njit(nogil=True, **options)(function)
+
+    return decorate
+
+
+@_compile()
+def cross_packed(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """Cross products of vectors that lie one after another in flat arrays."""
+    for vector in range(out.size // 3):
+        i = 3 * vector
+        a0, a1, a2 = a[i], a[i + 1], a[i + 2]
+        b0, b1, b2 = b[i], b[i + 1], b[i + 2]
+        out[i] = a1 * b2 - a2 * b1
+        out[i + 1] = a2 * b0 - a0 * b2
+        out[i + 2] = a0 * b1 - a1 * b0
+
+
+@_compile()
+def cross_strided(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """Cross products of the rows of arrays with any strides."""
+    for i in range(out.shape[0]):
+        a0, a1, a2 = a[i, 0], a[i, 1], a[i, 2]
+        b0, b1, b2 = b[i, 0], b[i, 1], b[i, 2]
+        out[i, 0] = a1 * b2 - a2 * b1
+        out[i, 1] = a2 * b0 - a0 * b2
+        out[i, 2] = a0 * b1 - a1 * b0
+
+
+@cache
+def tiny_products(rows: int, inner: int, columns: int) -> Callable[..., None]:
+    """A loop over a stack of products, whose fixed sides let LLVM unroll it."""
+
+    def products(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+        for matrix in range(out.shape[0]):
+            for i in range(rows):
+                for j in range(columns):
+                    total = a[matrix, i, 0] * b[matrix, 0, j]
+                    for k in range(1, inner):
+                        total += a[matrix, i, k] * b[matrix, k, j]
+                    out[matrix, i, j] = total
+
+    return _compile()(products)
+
+
+@cache
+def tiny_products_packed(rows: int, inner: int, columns: int) -> Callable[..., None]:
+    """The same on flat arrays, where the strides are constants too."""
+
+    def products(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+        for matrix in range(out.size // (rows * columns)):
+            left, right = matrix * rows * inner, matrix * inner * columns
+            for i in range(rows):
+                for j in range(columns):
+                    total = a[left + i * inner] * b[right + j]
+                    for k in range(1, inner):
+                        total += a[left + i * inner + k] * b[right + k * columns + j]
+                    out[(matrix * rows + i) * columns + j] = total
+
+    return _compile()(products)
+
+
+# Reassociation lets the sums be vectorised. NaN keeps its meaning.
+@_compile(fastmath={"reassoc"})
+def skipna_rows(data: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """``out[0]`` and ``out[1]``: each row's weighted sum and weight, NaN left out."""
+    zero = out.dtype.type(0)
+    out[:] = zero
+    # In runs, so that the weights stay in cache and rounding errors stay small.
+    for start in range(0, weights.size, 4096):
+        run = weights[start : start + 4096]
+        for i in range(data.shape[0]):
+            values = data[i, start : start + 4096]
+            total = weight = zero
+            for k in range(run.size):
+                present = values[k] == values[k]
+                total += (values[k] if present else zero) * run[k]
+                weight += run[k] if present else zero
+            out[0, i] += total
+            out[1, i] += weight

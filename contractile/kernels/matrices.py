@@ -1,0 +1,98 @@
+"""A pairwise step as a stack of matrix products, on views where strides allow."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from math import prod
+
+import numpy as np
+
+from contractile.contraction import Term
+from contractile.kernels.copying import copy
+from contractile.kernels.workspace import Workspace
+
+
+class Stacking:
+    """Reads arrays labelled ``term`` as stacks of ``first`` by ``second`` matrices."""
+
+    def __init__(self, term: Term, loops: Term, first: Term, second: Term) -> None:
+        grouped = [label for label in (*loops, *first, *second) if label in term]
+        # What the planner left out of the groups has length 1 in every slice.
+        spare = [label for label in term if label not in grouped]
+        self._axes = [term.index(label) for label in (*spare, *grouped)]
+        self._loops = [term.index(x) if x in term else None for x in loops]
+        self._first = [term.index(label) for label in first]
+        self._second = [term.index(label) for label in second]
+
+    def view(self, array: np.ndarray) -> np.ndarray | None:
+        """The stack as a view that BLAS can use, or None if there is none."""
+        try:
+            stack = array.transpose(self._axes).reshape(self._shape(array), copy=False)
+        except ValueError:
+            return None
+        return stack if _suits_blas(stack) else None
+
+    def buffer(
+        self, array: np.ndarray, workspace: Workspace, name: Hashable
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Room for a stand-in for ``array``: as such an array, and as the stack."""
+        sides = [self._first, self._second]
+        # Keeping the fastest axis fastest turns a transposition into block copies.
+        if _least_stride(array, self._first) < _least_stride(array, self._second):
+            sides.reverse()
+        inner = sides[0] + sides[1]
+        order = [axis for axis in self._axes if axis not in inner] + inner
+        room = workspace.take(name, array.shape, array.dtype, order)
+        return room, room.transpose(self._axes).reshape(self._shape(array), copy=False)
+
+    def read(
+        self, array: np.ndarray, workspace: Workspace, name: Hashable
+    ) -> np.ndarray:
+        """The stack, copied only if it must be."""
+        stack = self.view(array)
+        if stack is None:
+            room, stack = self.buffer(array, workspace, name)
+            copy(room, array)
+        return stack
+
+    def _shape(self, array: np.ndarray) -> list[int]:
+        shape = array.shape
+        return [
+            *[1 if axis is None else shape[axis] for axis in self._loops],
+            prod([shape[axis] for axis in self._first]),
+            prod([shape[axis] for axis in self._second]),
+        ]
+
+
+def _least_stride(array: np.ndarray, axes: list[int]) -> float:
+    strides = (abs(array.strides[axis]) for axis in axes if array.shape[axis] > 1)
+    return min(strides, default=float("inf"))
+
+
+def _suits_blas(stack: np.ndarray) -> bool:
+    *_, rows, columns = stack.shape
+    *_, down, across = stack.strides
+    item = stack.itemsize
+    if not stack.flags.aligned or down % item or across % item:
+        return False
+    if rows == 1 or columns == 1:
+        return (rows == 1 or down > 0) and (columns == 1 or across > 0)
+    return (across == item and down >= columns * item) or (
+        down == item and across >= rows * item
+    )
+
+
+def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """``np.matmul(a, b, out=out)``, letting other threads run meanwhile."""
+    rows, columns = out.shape[-2:]
+    # matmul holds the GIL for an output of up to 500 elements, however long the
+    # sum. dot does not, but takes one matrix at a time and copies strided ones.
+    if out.size <= 500 and rows * columns * a.shape[-1] >= 2**14:
+        first = (0,) * (out.ndim - 2)
+        if a[first].flags.forc and b[first].flags.forc:
+            a = np.broadcast_to(a, out.shape[:-2] + a.shape[-2:])
+            b = np.broadcast_to(b, out.shape[:-2] + b.shape[-2:])
+            for index in np.ndindex(out.shape[:-2]):
+                out[index] = np.dot(a[index], b[index])
+            return
+    np.matmul(a, b, out=out)

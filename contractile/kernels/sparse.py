@@ -1,0 +1,87 @@
+"""A contraction with one sparse operand, which is never made dense."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Label, Term
+from contractile.kernels.copying import copy
+from contractile.kernels.special import aligned
+
+_ENTRY = "stored entry"
+
+
+@dataclass
+class Entries:
+    """The stored entries of a slice of a sparse array."""
+
+    coords: dict[Label, np.ndarray]
+    values: np.ndarray
+    matrix: Any = field(default=None, init=False)
+    """The entries in the form that the step multiplies, kept while the slice is."""
+
+    def position(self, labels: Term, size: Mapping[Label, int]) -> np.ndarray:
+        """Each entry's place in the flattened grid of ``labels``."""
+        flat = np.zeros(len(self.values), np.intp)
+        for label in labels:
+            flat *= size[label]
+            flat += self.coords[label]
+        return flat
+
+
+def contract(
+    operands: Sequence[Any],
+    terms: Sequence[Term],
+    out: np.ndarray,
+    result: Term,
+    size: Mapping[Label, int],
+) -> None:
+    """Sum over the stored entries only, so an absent one gives 0 even against NaN."""
+    from scipy.sparse import csr_array
+
+    (entries,) = (x for x in operands if isinstance(x, Entries))
+    dense = [(x, t) for x, t in zip(operands, terms, strict=True) if x is not entries]
+    rows = tuple(label for label in result if label in entries.coords)
+    free = tuple(label for label in result if label not in entries.coords)
+    # One dense operand is a matrix for SciPy to multiply. Otherwise each stored
+    # entry gets a row of its own.
+    plain = len(dense) == 1 and set(dense[0][1]) <= {*entries.coords, *free}
+    if plain:
+        shared = tuple(label for label in dense[0][1] if label in entries.coords)
+        factors = aligned(*dense[0], shared + free)
+    else:
+        factors = _factors(entries, dense, free, out.dtype)
+    factors = factors.reshape(-1, prod(size[label] for label in free))
+    if entries.matrix is None:
+        columns = entries.position(shared, size) if plain else np.arange(len(factors))
+        entries.matrix = csr_array(
+            (entries.values, (entries.position(rows, size), columns)),
+            shape=(prod(size[label] for label in rows), len(factors)),
+        )
+    moved = aligned(out, result, rows + free)
+    copy(moved, (entries.matrix @ factors).reshape(moved.shape))
+
+
+def _factors(
+    entries: Entries,
+    dense: Sequence[tuple[np.ndarray, Term]],
+    free: Term,
+    dtype: np.dtype,
+) -> np.ndarray:
+    """For each stored entry, the contraction of what it meets in the dense operands."""
+    labels = [_ENTRY, *dict.fromkeys(label for _, term in dense for label in term)]
+    arguments: list[object] = [np.ones(len(entries.values), dtype), [0]]
+    for array, term in dense:
+        met = tuple(label for label in term if label in entries.coords)
+        rest = tuple(label for label in term if label not in entries.coords)
+        if met:
+            index = tuple(entries.coords[label] for label in met)
+            array, term = aligned(array, term, met + rest)[index], (_ENTRY, *rest)
+        arguments += [array, [labels.index(label) for label in term]]
+    output = [labels.index(label) for label in (_ENTRY, *free)]
+    return np.asarray(np.einsum(*arguments, output))  # type: ignore[call-overload]

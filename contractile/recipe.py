@@ -1,0 +1,70 @@
+"""The planner's instructions to the kernels.
+
+Terms here are bare: they name each label once, and no label of length 1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from contractile.contraction import Label, Term
+
+Kernel = Literal["matmul", "tiny", "loop", "cross", "skipna", "sparse"]
+Box = dict[Label, tuple[int, int]]
+"""A part of a contraction's work: ``(start, stop)`` for each label."""
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """How a pairwise step is read as a stack of matrix products."""
+
+    loops: Term
+    rows: Term
+    columns: Term
+    inner: Term
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel call on a slice."""
+
+    kernel: Kernel
+    slots: tuple[int, ...]
+    """Its inputs. The operands are numbered first, then the steps' results."""
+    result: Term
+    matrices: Matrices | None = None
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How the loop over slices divides one label."""
+
+    label: Label
+    length: int
+    edges: tuple[int, ...] = ()
+    """Positions that no slice crosses, so that it is a view of one chunk."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A loop over slices, and the steps to run on each."""
+
+    terms: tuple[Term, ...]
+    steps: tuple[Step, ...]
+    cuts: tuple[Cut, ...]
+    """One for each label, outermost loop first."""
+    casts: tuple[np.dtype, ...]
+    """The dtype that each operand is rounded to before anything else."""
+    dtype: np.dtype
+    conjugate: frozenset[int] = frozenset()
+    twins: tuple[int, ...] = ()
+    """For each operand, the first that is the same array."""
+    component: Label | None = None
+    compiled: bool = False
+
+    @property
+    def output(self) -> Term:
+        return self.steps[-1].result
