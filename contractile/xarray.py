@@ -1,0 +1,286 @@
+"""Contractions of labelled xarray arrays, by dimension name.
+
+Coordinates are aligned as xarray aligns them, and results keep theirs. The data of a
+result is a lazy contractile result: use ``.compute()``, or hand ``.data`` to
+`contractile.compute` or `contractile.store`.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from dask.array.core import normalize_chunks
+
+from contractile.contraction import Label, Term
+from contractile.extras import require
+from contractile.notation import spare_labels
+from contractile.operations.arguments import Memory
+from contractile.operations.call import Call, numbered
+from contractile.operations.vectors import state_cross
+
+if TYPE_CHECKING:
+    import xarray as xr
+    from dask.array import Array
+    from numpy.typing import DTypeLike
+else:
+    xr = require("xarray", "xarray")
+
+__all__ = ["cross", "dot", "weighted_mean"]
+
+_Dims = Hashable | Iterable[Hashable] | EllipsisType | None
+_Join = Literal["inner", "outer", "left", "right", "exact", "override"]
+
+_FILE_CHUNK_BYTES = 16 * 2**20
+"""Dask's default of 128 MiB a chunk would not fit small memory budgets."""
+
+
+def dot(
+    *arrays: xr.DataArray,
+    dim: _Dims = None,
+    join: _Join | None = None,
+    optimize: Any = "auto",
+    dtype: DTypeLike | None = None,
+    memory: Memory = None,
+) -> xr.DataArray:
+    """Multiply labelled arrays and sum over dimensions, as ``xr.dot`` does, lazily.
+
+    Parameters
+    ----------
+    *arrays
+        The DataArrays.
+    dim
+        The dimensions to sum, or ``...`` for all. By default those that occur in
+        more than one array.
+    join
+        How coordinates are aligned, as in ``xr.align``. By default ``"inner"``, or
+        ``"exact"`` if that is xarray's ``arithmetic_join`` option.
+    optimize, dtype, memory
+        As for `contractile.einsum`.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> from contractile.xarray import dot
+    >>> x = xr.DataArray([1, 10], coords={"site": ["a", "b"]})
+    >>> y = xr.DataArray([2, 30], coords={"site": ["b", "a"]})
+    >>> int(dot(x, y))
+    50
+    """
+    if not arrays:
+        raise TypeError("dot: needs at least one DataArray")
+    lazy = _lazy_arrays("dot", numbered(*arrays))
+    labels = _labels(lazy)
+    if dim is None:
+        counts = Counter(name for array in lazy for name in array.dims)
+        dim = [name for name, count in counts.items() if count > 1]
+    kept = _kept_dims("dot", dim, labels)
+
+    def contract(*data: object) -> Array:
+        call = Call("dot", numbered(*data), dtype)
+        terms = [_term(array.dims, labels) for array in lazy]
+        contraction = call.state(terms, _term(kept, labels))
+        return call.result(contraction, memory, optimize=optimize)
+
+    return _apply(contract, lazy, kept, join or _default_join())
+
+
+def weighted_mean(
+    data: xr.DataArray,
+    weights: xr.DataArray,
+    dim: _Dims = None,
+    *,
+    memory: Memory = None,
+) -> xr.DataArray:
+    """``data.weighted(weights).mean(dim)``, lazily and in one read of the data.
+
+    Parameters
+    ----------
+    data
+        The values. NaN is skipped, and so is its weight.
+    weights
+        The weights, without NaN. Where they sum to zero the mean is NaN.
+    dim
+        The dimensions to average over. By default all.
+    memory
+        As for `contractile.einsum`.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> from contractile.xarray import weighted_mean
+    >>> data = xr.DataArray([1.0, float("nan"), 5.0], dims="site")
+    >>> float(weighted_mean(data, xr.DataArray([3, 7, 1], dims="site")))
+    2.0
+    """
+    lazy = _lazy_arrays("weighted_mean", {"data": data, "weights": weights})
+    # xarray refuses NaN weights here or, if they are lazy, when they are computed.
+    lazy[1] = xr.DataArray(lazy[0]).weighted(xr.DataArray(lazy[1])).weights
+    labels = _labels(lazy)
+    kept = _kept_dims("weighted_mean", ... if dim is None else dim, labels)
+    terms = [_term(array.dims, labels) for array in lazy]
+
+    def average(values: object, factors: object) -> Array:
+        call = Call("weighted_mean", {"data": values, "weights": factors}, None)
+        return _mean(call, terms, _term(kept, labels), memory)
+
+    mean = _apply(average, lazy, kept, _default_join())
+    mean.name = getattr(data, "name", None)
+    return mean
+
+
+def cross(
+    a: xr.DataArray,
+    b: xr.DataArray,
+    *,
+    dim: Hashable,
+    dtype: DTypeLike | None = None,
+    memory: Memory = None,
+) -> xr.DataArray:
+    """The cross product of labelled 3-vectors, as ``xr.cross`` gives it, lazily.
+
+    Parameters
+    ----------
+    a, b
+        The DataArrays. Coordinates that they share must be equal.
+    dim
+        The dimension of length 3. It may be chunked.
+    dtype, memory
+        As for `contractile.einsum`.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> from contractile.xarray import cross
+    >>> east = xr.DataArray([1, 0, 0], dims="xyz").chunk(1)
+    >>> cross(east, xr.DataArray([0, 1, 0], dims="xyz"), dim="xyz").values
+    array([0, 0, 1])
+    """
+    lazy = _lazy_arrays("cross", numbered(a, b))
+    for position, array in enumerate(lazy):
+        if array.sizes.get(dim) != 3:
+            raise ValueError(
+                f"cross: operand {position} needs a dimension {dim!r} of length 3, "
+                f"but has {dict(array.sizes)}"
+            )
+    labels = _labels(lazy)
+
+    def multiply(*data: object) -> Array:
+        call = Call("cross", numbered(*data), dtype)
+        terms = [_term(array.dims, labels) for array in lazy]
+        output = tuple(labels.values())
+        return call.result(state_cross(call, terms, output, labels[dim]), memory)
+
+    return _apply(multiply, lazy, list(labels), "exact")
+
+
+def _mean(call: Call, terms: Sequence[Term], output: Term, memory: Memory) -> Array:
+    dtype = call.dtype if call.dtype.kind in "fc" else np.dtype("float64")
+    product = call.state(terms, output)
+    (component,) = spare_labels(1, product.size)
+    both_sums = replace(
+        product,
+        output=(component, *output),
+        sizes=(*product.sizes, (component, 2)),
+        # The sums may overflow half precision where their quotient does not.
+        dtype=np.promote_types(dtype, "float32"),
+        kind="skipna",
+        component=component,
+    )
+    sums = call.result(both_sums, memory)
+    meta = np.empty((0,) * len(output), dtype)
+    return sums.map_blocks(_divide, dtype, drop_axis=0, dtype=dtype, meta=meta)
+
+
+def _divide(sums: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    total, weight = sums
+    mean = np.full(sums.shape[1:], np.nan, dtype)
+    return np.divide(total, weight, out=mean, where=weight != 0)
+
+
+def _lazy_arrays(operation: str, values: Mapping[str, Any]) -> list[xr.DataArray]:
+    for name, value in values.items():
+        if not isinstance(value, xr.DataArray | xr.Variable):
+            remedy = "; pick a variable" if isinstance(value, xr.Dataset) else ""
+            raise TypeError(
+                f"{operation}: {name} must be a DataArray, "
+                f"not {type(value).__name__}{remedy}"
+            )
+    return [_chunk_if_on_disk(value) for value in values.values()]
+
+
+def _chunk_if_on_disk(array: xr.DataArray) -> xr.DataArray:
+    """Put Dask over a file that was opened without it: ``.data`` would load it all."""
+    # xarray has no public way to tell loaded data from data that is still on disk.
+    if array.chunks is not None or array._in_memory or array.size == 0:
+        return array
+    stored = array.encoding.get("preferred_chunks", {})
+    chunks = normalize_chunks(
+        "auto",
+        array.shape,
+        limit=_FILE_CHUNK_BYTES,
+        dtype=array.dtype,
+        previous_chunks=tuple(stored.get(name, 1) for name in array.dims)
+        if stored
+        else None,
+    )
+    # A name made from the path would give stale values once the file is rewritten.
+    name = f"open-{uuid.uuid4().hex}"
+    variable = array if isinstance(array, xr.Variable) else array.variable
+    by_dim = dict(zip(array.dims, chunks, strict=True))
+    return array.copy(deep=False, data=variable.chunk(by_dim, name=name).data)
+
+
+def _labels(arrays: Sequence[xr.DataArray]) -> dict[Hashable, Label]:
+    """A label for each dimension, in order of appearance: its name, if that will do."""
+    dims = list(dict.fromkeys(name for array in arrays for name in array.dims))
+    names = [name for name in dims if isinstance(name, str) and name]
+    labels = names if len(names) == len(dims) else spare_labels(len(dims))
+    return dict(zip(dims, labels, strict=True))
+
+
+def _term(dims: Iterable[Hashable], labels: Mapping[Hashable, Label]) -> Term:
+    return tuple(labels[name] for name in dims)
+
+
+def _kept_dims(
+    operation: str, dim: Any, labels: Mapping[Hashable, Label]
+) -> list[Hashable]:
+    if dim is ...:
+        return []
+    summed = [dim] if isinstance(dim, str) or not np.iterable(dim) else list(dim)
+    for name in summed:
+        if name not in labels:
+            raise ValueError(
+                f"{operation}: dimension {name!r} is in no operand; "
+                f"the dimensions are {tuple(labels)}"
+            )
+    return [name for name in labels if name not in summed]
+
+
+def _default_join() -> _Join:
+    return "exact" if xr.get_options()["arithmetic_join"] == "exact" else "inner"
+
+
+def _apply(
+    function: Callable[..., Array],
+    arrays: Sequence[xr.DataArray],
+    kept: Sequence[Hashable],
+    join: _Join,
+) -> xr.DataArray:
+    """Let xarray align the arrays and label the result of ``function``."""
+    # With every dimension a core dimension, xarray transposes and broadcasts nothing.
+    result: xr.DataArray = xr.apply_ufunc(
+        function,
+        *arrays,
+        input_core_dims=[array.dims for array in arrays],
+        output_core_dims=[kept],
+        join=join,
+        dask="allowed",
+    )
+    return result
