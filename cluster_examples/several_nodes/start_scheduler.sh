@@ -1,0 +1,13 @@
+#!/bin/bash
+# Run on one node. KEYS is the folder from make_keys.py, and ADDRESS is this node's
+# address as the other nodes see it. Further arguments go to `dask scheduler`.
+set -eu
+usage="usage: start_scheduler.sh KEYS ADDRESS [OPTION...]"
+keys=${1:?$usage} address=${2:?$usage}
+shift 2
+
+# The dashboard has no authentication, so it stays on loopback: use an SSH tunnel.
+DASK_CONFIG="$keys/dask.json" exec dask scheduler \
+    --protocol tls --host "$address" --port 0 \
+    --scheduler-file "$keys/scheduler-file" \
+    --dashboard-address 127.0.0.1:0 "$@"
