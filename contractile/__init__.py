@@ -1,0 +1,51 @@
+"""Tensor contractions on arrays of any size, inside a memory budget.
+
+The names in ``__all__``, and those of ``contractile.xarray``, are the public interface.
+
+>>> import contractile as ct
+>>> ct.compute(ct.einsum("ik,kj->ij", [[1, 2]], [[3], [4]]))
+array([[11]])
+"""
+
+from importlib.metadata import version as _version
+
+from contractile.execution import compute, explain, plan, store
+from contractile.graph import open_array as open
+from contractile.operations import (
+    batch_dot,
+    batch_matmul,
+    bilinear,
+    bilinear_backward,
+    cross,
+    einsum,
+    linear,
+    matmul,
+    sumproduct_pair,
+    tensordot,
+    trilinear,
+)
+from contractile.partition import Plan
+from contractile.scheduler_config import cluster
+
+__version__ = _version("contractile")
+
+__all__ = [
+    "Plan",
+    "batch_dot",
+    "batch_matmul",
+    "bilinear",
+    "bilinear_backward",
+    "cluster",
+    "compute",
+    "cross",
+    "einsum",
+    "explain",
+    "linear",
+    "matmul",
+    "open",
+    "plan",
+    "store",
+    "sumproduct_pair",
+    "tensordot",
+    "trilinear",
+]

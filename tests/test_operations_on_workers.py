@@ -36,7 +36,7 @@ def test_a_long_sum_is_shared_by_the_workers_and_reduced(client, compute, tmp_pa
     np.save(tmp_path / "b.npy", b)
     # Paths, so that no task is there just to read: each one does part of the sum.
     result = ct.einsum("ki,kj->ij", tmp_path / "a.npy", tmp_path / "b.npy", dtype="f4")
-    (stage,) = ct.explain(result).stages
+    (stage,) = ct.explain(result)._stages
     assert stage.schedule == "reduce"
     with get_task_stream(client) as stream:
         computed = compute(result)

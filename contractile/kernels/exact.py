@@ -24,7 +24,9 @@ def multiply_exactly(
     if bound > 2**53:
         _multiply_digits(a, b, out, (largest_a, largest_b), workspace)
         return
-    product = _product(a, b, out, np.float32 if bound <= 2**24 else np.float64, workspace)
+    product = _product(
+        a, b, out, np.float32 if bound <= 2**24 else np.float64, workspace
+    )
     if bound > np.iinfo(out.dtype).max or out.dtype.kind == "u":
         product = _as_int64(product, workspace)  # only integer casts wrap reliably
     np.copyto(out, product, casting="unsafe")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +13,10 @@ import numpy as np
 from contractile.contraction import Region
 from contractile.storage.base import Source, extent, slices
 from contractile.storage.checks import changed, explained, truncated
-from contractile.storage.places import Local, Place, digest
+from contractile.storage.places import Place, digest
 from contractile.storage.raw import RawSource
 from contractile.storage.regions import batches, volume, whole
 from contractile.storage.strided import BUFFER_BYTES, Layout
-
-_REMOTE_POLL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,6 @@ class Journal:
     def __init__(self, folder: Place) -> None:
         self.folder = folder
         self._run = uuid.uuid4().hex[:12]
-        self._asked = 0.0
-        self._stopped = False
 
     def has_work(self) -> bool:
         return any(name.startswith(("done-", "sum-")) for name in self.folder.names())
@@ -97,20 +92,6 @@ class Journal:
         with explained(f"write to {self.folder}"):
             for task in tasks:
                 self._sum(key, task).remove()
-
-    def request_stop(self) -> None:
-        """Ask this run's tasks, wherever they are, to save their work and return."""
-        self._stopped = True
-        with explained(f"write to {self.folder}"):
-            (self.folder / f"stop-{self._run}").write(b"")
-
-    def stop_requested(self) -> bool:
-        pause = 0.0 if isinstance(self.folder, Local) else _REMOTE_POLL_SECONDS
-        if not self._stopped and abs(time.time() - self._asked) >= pause:
-            self._asked = time.time()
-            if (self.folder / f"stop-{self._run}").exists():
-                self._stopped = True
-        return self._stopped
 
     def _sum(self, key: str, task: str) -> Place:
         return self.folder / f"sum-{digest(key)}-{self._run}-{digest(task)}"

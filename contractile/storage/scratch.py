@@ -60,5 +60,9 @@ class Scratch:
             target = NewZarrTarget(data, metadata, guard=data / "zarr.json")
             return target, open_zarr(data), journal
 
+    def has_work(self) -> bool:
+        homes = self.folder.names()
+        return any(Journal(self.folder / name / "journal").has_work() for name in homes)
+
     def remove(self) -> None:
         self.folder.remove()

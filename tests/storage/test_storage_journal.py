@@ -97,15 +97,6 @@ def test_failed_write_keeps_the_earlier_file(tmp_path):
     assert (file.read(), os.listdir(tmp_path)) == (b"earlier", ["sum"])
 
 
-def test_a_stop_reaches_this_run_alone(journal):
-    worker = copied(journal)
-    assert not worker.stop_requested()
-    journal.request_stop()
-    assert worker.stop_requested()
-    assert not Journal(journal.folder).stop_requested()
-    assert not journal.has_work()
-
-
 @pytest.mark.parametrize("several_hosts", [False, True])
 @pytest.mark.parametrize("shape", [(), (0, 2), (5, 6), (600, 700)], ids=str)
 def test_scratch_array_lasts_until_removed(several_hosts, shape, tmp_path):

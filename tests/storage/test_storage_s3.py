@@ -157,7 +157,7 @@ def test_interrupted_publishing_keeps_its_own_metadata(folder, monkeypatch):
     assert_same(stored(url), VALUES)
 
 
-def test_partial_sums_and_stop_requests(folder):
+def test_partial_sums(folder):
     journal = start(f"{folder}/out.zarr", VALUES).journal
     worker, region = copied(journal), ((0, 3), (0, 10))
     worker.save_partial("tile", "task", region, [((0, 5),)], VALUES)
@@ -165,8 +165,6 @@ def test_partial_sums_and_stop_requests(folder):
     assert_same(read(partial.source), VALUES)
     worker.drop_partials("tile", ["task", "absent"])
     assert journal.partials("tile") == []
-    journal.request_stop()
-    assert worker.stop_requested()
 
 
 def test_existing_array(folder):

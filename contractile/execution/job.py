@@ -1,0 +1,121 @@
+"""The arrays that one call of the driver is asked for, planned together."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import dask
+
+from contractile.execution.shipping import Shipping
+from contractile.graph import as_operand
+from contractile.graph.builder import Destination
+from contractile.graph.operands import Blocks, Job, Operand, Readable, Result
+from contractile.graph.program import (
+    Program,
+    copying,
+    in_order,
+    machine_of,
+    scratch_sink,
+)
+from contractile.partition import Driver, Plan, Sink, plan_job
+from contractile.scheduler_config import active_client, find_resources
+from contractile.storage import Scratch, Source
+
+
+class Outputs:
+    """Each output is a job of its own, which no other job reads."""
+
+    def __init__(
+        self, caller: str, values: Sequence[Any], memory: int | str | None
+    ) -> None:
+        operands = [as_operand(x, f"{caller}: array {n}") for n, x in enumerate(values)]
+        jobs = [x.job if isinstance(x, Result) else copying(x) for x in operands]
+        read = {
+            x.job
+            for job in in_order(jobs)
+            for x in job.leaves()
+            if isinstance(x, Result)
+        }
+        self.jobs = [
+            copying(operand) if job in read or jobs.count(job) > 1 else job
+            for job, operand in zip(jobs, operands, strict=True)
+        ]
+        self.program = Program(in_order(self.jobs))
+        self.leaves = list(
+            dict.fromkeys(x for job in self.program.jobs for x in job.leaves())
+        )
+        if memory is None:
+            memory = min(
+                (x.memory for x in self.program.jobs if x.memory), default=None
+            )
+        try:
+            self.resources = find_resources(memory)
+        except ValueError as error:
+            raise ValueError(f"{caller}: {error}") from None
+        self.client = active_client() if self.resources.distributed else None
+        self.several_hosts = self.resources.hosts > 1
+        self.shipping = Shipping(self.leaves, self.resources)
+        self._caller = caller
+
+    @property
+    def sources(self) -> list[Source]:
+        return [leaf.source for leaf in self.leaves if isinstance(leaf, Readable)]
+
+    def plan(self, sinks: Sequence[Sink], *, resumable: bool = False) -> Plan:
+        self.program.describe(
+            dict(zip(self.jobs, sinks, strict=True)), self.shipping.layout
+        )
+        scratch = partial(scratch_sink, self.several_hosts)
+        driver = Driver(scratch, resumable, self.shipping.resident)
+        try:
+            plan = plan_job(self.program.requests, machine_of(self.resources), driver)
+        except ValueError as error:
+            raise ValueError(f"{self._caller}: {error}") from None
+        notes = [
+            f"{describe(job, position, operand)} is outside the memory promise: Dask "
+            f"computes the blocks of {leaf.name}"
+            for job in self.program.jobs
+            for position, operand in enumerate(job.operands)
+            for leaf in operand.leaves()
+            if isinstance(leaf, Blocks) and not leaf.held
+        ]
+        if plan._machine.threads < self.resources.threads:
+            notes.append(
+                f"the budget is too small for all {self.resources.threads} threads"
+            )
+        return replace(plan, _notes=tuple(notes))
+
+    def stage_of(self, plan: Plan, job: Job) -> int:
+        number = self.program.numbers[job]
+        return max(n for n, stage in enumerate(plan._stages) if stage.request == number)
+
+    def in_scratch(
+        self, plan: Plan, scratch: Scratch, *, resumable: bool
+    ) -> dict[int, Destination]:
+        destinations = {}
+        for number, stage in enumerate(plan._stages):
+            if stage.keeping == "scratch":
+                target, source, journal = scratch.array(
+                    stage.key, stage.shape, stage.work.result_dtype, self.several_hosts
+                )
+                destinations[number] = Destination(
+                    target, journal if resumable else None, source
+                )
+        return destinations
+
+
+def describe(job: Job, position: int, operand: Operand) -> str:
+    return f"operand {position} of {job.operation}, shape {operand.shape},"
+
+
+def scratch_folder(default: str | None = None) -> str:
+    chosen = dask.config.get("contractile.scratch", None) or default
+    chosen = (
+        chosen or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+    )
+    return os.fspath(chosen) if isinstance(chosen, os.PathLike) else str(chosen)

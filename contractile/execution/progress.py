@@ -1,0 +1,84 @@
+"""A bar on a terminal or in a notebook, plain lines in a log, and a summary."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from types import TracebackType
+
+from contractile.execution.watching import Report
+from contractile.partition import amount
+
+BAR_SECONDS = 0.5
+LOG_SECONDS = 60.0
+_QUIET_SECONDS = 2.0
+_BAR_WIDTH = 24
+
+Poll = Callable[[], Mapping[str, Report]]
+
+
+class Progress:
+    """Shows a running job on standard error; unless ``forced``, only a long one."""
+
+    def __init__(
+        self, poll: Poll, total: float, before: float, *, forced: bool
+    ) -> None:
+        self._poll, self._total, self._before = poll, max(total, 1), before
+        self._forced = forced
+        self._bar = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._shown = False
+        # Kept for each worker, so that one that has left still counts.
+        self._reports: dict[str, Report] = {}
+        self._ended = threading.Event()
+        self._began = time.monotonic()
+
+    def __enter__(self) -> None:
+        threading.Thread(
+            target=self._show, name="contractile-progress", daemon=True
+        ).start()
+
+    def __exit__(
+        self, kind: type | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        self._ended.set()
+        seconds = time.monotonic() - self._began
+        if self._shown and self._bar:
+            _write(f"\r{'':79}\r")
+        if kind is None and (self._shown or self._forced):
+            self._reports.update(self._poll())
+            rate = amount((self._total - self._before) / seconds, "FLOP/s")
+            peak = max((report.peak for report in self._reports.values()), default=0)
+            memory = f", peak memory {amount(peak, 'B')} per process" if peak else ""
+            took = f"{seconds:.3g} s" if seconds < 100 else _clock(seconds)
+            _write(f"contractile: done in {took}, {rate}{memory}\n")
+
+    def _show(self) -> None:
+        pause = BAR_SECONDS if self._bar else LOG_SECONDS
+        waiting = pause if self._forced else max(pause, _QUIET_SECONDS)
+        while not self._ended.wait(waiting):
+            self._reports.update(self._poll())
+            if not self._ended.is_set():
+                self._shown, waiting = True, pause
+                _write(self._line())
+
+    def _line(self) -> str:
+        done = sum(report.flops for report in self._reports.values())
+        share = min(1.0, (self._before + done) / self._total)
+        rate = done / (time.monotonic() - self._began)
+        words = f"{share:4.0%}, {amount(rate, 'FLOP/s')}"
+        if rate:
+            words += f", {_clock((1 - share) * self._total / rate)} left"
+        if not self._bar:
+            return f"contractile: {words.lstrip()}\n"
+        return f"\r[{'#' * round(share * _BAR_WIDTH):{_BAR_WIDTH}}] {words:52}"
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e9))))
+
+
+def _write(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)

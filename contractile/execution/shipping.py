@@ -1,0 +1,129 @@
+"""Getting operands that only this process has to a cluster's workers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from dask.array.core import normalize_chunks
+
+from contractile.graph.arrays import ArraySource, Chunks, Grid
+from contractile.graph.builder import Handle, blocks_handle, held_handle
+from contractile.graph.inputs import read_block
+from contractile.graph.operands import LocalBlocks, Operand, Readable, Sparse
+from contractile.graph.program import scratch_sink
+from contractile.partition import Layout, in_blocks
+from contractile.scheduler_config import Resources
+from contractile.storage import Scratch, Source, Target
+from contractile.storage.regions import batches, whole
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_SMALL_BYTES = 2**25
+_RESIDENT_SHARE = 0.3
+_PIECE_BYTES = 2**24
+
+
+class Shipping:
+    """A small operand goes to every worker. A large one is spread over them in
+    blocks or, if their budgets have no room for it, written to scratch storage."""
+
+    def __init__(self, leaves: Sequence[Operand], resources: Resources) -> None:
+        self.resident = 0
+        self._several_hosts, self._workers = resources.hosts > 1, resources.workers
+        self._layouts: dict[Operand, Layout | None] = {}
+        self._chunks: dict[Operand, Chunks] = {}
+        self._first: dict[Operand, Operand] = {}
+        self.futures: list[Any] = []
+        self.staged: list[Source] = []
+        seen: dict[object, Operand] = {}
+        for leaf in leaves if resources.distributed else ():
+            if isinstance(leaf, Sparse):
+                matrix = leaf.source.matrix
+                self.resident += (
+                    2 * matrix.nnz * (leaf.dtype.itemsize + 8 * matrix.ndim)
+                )
+                self._first[leaf], self._layouts[leaf] = leaf, None
+            elif isinstance(leaf, Readable) and not leaf.source.portable:
+                first = seen.setdefault(_identity(leaf), leaf)
+                self._first[leaf] = first
+                if first is leaf:
+                    self._layouts[leaf] = self._place(leaf, resources.memory)
+
+    def layout(self, operand: Operand) -> Layout | None:
+        return self._layouts[self._first[operand]] if operand in self._first else None
+
+    def send(self, client: Client, scratch: Scratch) -> dict[Operand, Handle]:
+        handles = {
+            operand: self._send(operand, f"operand {number}", client, scratch)
+            for number, operand in enumerate(self._layouts)
+        }
+        return {operand: handles[first] for operand, first in self._first.items()}
+
+    def _place(self, operand: Readable, budget: int) -> Layout:
+        shape, dtype = operand.shape, operand.dtype
+        nbytes, room = (
+            prod(shape) * dtype.itemsize,
+            _RESIDENT_SHARE * budget - self.resident,
+        )
+        layout = Layout("memory", dtype, tuple(range(len(shape))))
+        if nbytes <= max(2**16, min(_SMALL_BYTES, room / 2)):
+            self.resident += nbytes
+            return layout
+        block = max(dtype.itemsize, min(_SMALL_BYTES, budget // 32))
+        if (share := nbytes // self._workers + 2 * block) <= room:
+            self.resident += share
+            self._chunks[operand] = normalize_chunks("auto", shape, block, dtype)
+            return in_blocks("tasks", self._chunks[operand], dtype)
+        sink = scratch_sink(self._several_hosts, shape, dtype)
+        return replace(layout, home="stored", chunks=sink.cells, overhead=sink.overhead)
+
+    def _send(
+        self, operand: Operand, key: str, client: Client, scratch: Scratch
+    ) -> Handle:
+        layout = self._layouts[operand]
+        if isinstance(operand, Sparse):
+            return held_handle(*self._scatter(client, [operand.source], broadcast=True))
+        assert isinstance(operand, Readable)
+        assert layout is not None
+        if layout.home == "memory":
+            values = ArraySource(read_block(operand.source, whole(operand.shape)))
+            return held_handle(*self._scatter(client, [values], broadcast=True))
+        if layout.home == "tasks":
+            grid, futures = Grid(self._chunks[operand]), {}
+            indices = iter(grid)
+            while batch := list(islice(indices, self._workers)):
+                blocks = [read_block(operand.source, grid.region(x)) for x in batch]
+                futures.update(zip(batch, self._scatter(client, blocks), strict=True))
+            return blocks_handle(grid, operand.dtype, futures.__getitem__)
+        target, source, _ = scratch.array(
+            key, operand.shape, operand.dtype, self._several_hosts
+        )
+        _write(operand.source, target)
+        self.staged.append(source)
+        return lambda _: source
+
+    def _scatter(
+        self, client: Client, values: list[Any], broadcast: bool = False
+    ) -> list[Any]:
+        futures = client.scatter(values, broadcast=broadcast, hash=False)
+        self.futures += futures
+        return [future.key for future in futures]
+
+
+def _identity(leaf: Readable) -> object:
+    if isinstance(leaf, LocalBlocks):
+        return leaf.blocks.name
+    return id(
+        leaf.source.array if isinstance(leaf.source, ArraySource) else leaf.source
+    )
+
+
+def _write(source: Source, target: Target) -> None:
+    cells = max(1, _PIECE_BYTES // (prod(target.cells) * source.dtype.itemsize))
+    for region in batches(whole(source.shape), target.cells, cells):
+        target.write(region, read_block(source, region))

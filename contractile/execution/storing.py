@@ -1,0 +1,161 @@
+"""Results written to files, by a job that can be stopped and resumed."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from contractile.execution.fingerprints import fingerprint
+from contractile.execution.job import Outputs, scratch_folder
+from contractile.execution.running import require_visible, run
+from contractile.graph.builder import Destination
+from contractile.graph.operands import Blocks
+from contractile.graph.recognition import sources_beneath
+from contractile.partition import Plan, Sink
+from contractile.storage import Output, Scratch
+
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1")
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal has ended the job, and ``resume=True`` will continue it."""
+
+
+def store(
+    x: Any,
+    target: Any,
+    *,
+    memory: int | str | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    job_id: str | None = None,
+    progress: bool | None = None,
+) -> None:
+    """Compute a lazy array into a file, inside a memory budget.
+
+    Parameters
+    ----------
+    x
+        A result or any other Dask array, or a list of them.
+    target
+        A ``.zarr`` or ``.npy`` path, the URL of a ``.zarr`` on an object store, or an
+        existing Zarr array; a list if ``x`` is one.
+    memory, progress
+        As for ``compute``.
+    overwrite
+        Whether to replace an output that exists. It stays until the new one is whole.
+    resume
+        Whether to continue what an earlier run of the same job has left, if anything.
+        The budget and the workers may differ.
+    job_id
+        Stands for the inputs whose state cannot be derived, such as Dask arrays that
+        are computed on the fly. Change it whenever they change.
+
+    Raises
+    ------
+    KeyboardInterrupt
+        After Ctrl-C, SIGTERM or SIGUSR1, once the tasks have saved their work.
+    """
+    if job_id is not None and not isinstance(job_id, str):
+        raise TypeError(f"store: job_id must be a string, not {job_id!r}")
+    outputs, files, plan = _prepare(x, target, memory, overwrite, resume)
+    if not files:
+        return
+    for source in outputs.sources:
+        source.check()
+    if outputs.client is not None:
+        require_visible(outputs.client, [x for x in outputs.sources if x.portable])
+    job = fingerprint(outputs, job_id, resume)
+    with _stopping_on_signals(), ExitStack() as stack:
+        for file in files:
+            file.open(job)
+            stack.callback(file.close)
+        scratch = Scratch(scratch_folder(files[0].default_scratch), files[0].attempt)
+        destinations = [
+            Destination(file.target, file.journal, complete=file.complete)
+            for file in files
+        ]
+        try:
+            run(outputs, plan, destinations, scratch, progress)
+        except BaseException:
+            keep = scratch.has_work()
+            if not keep:
+                scratch.remove()
+            for file in files:
+                file.close(keep=keep)
+            raise
+        scratch.remove()
+        for file in files:
+            if file.assemble is not None:
+                file.assemble()
+        for file in files:
+            file.commit()
+
+
+def explain_store(
+    x: Any, target: Any, *, memory: int | str | None, overwrite: bool, resume: bool
+) -> Plan:
+    """The plan that ``store`` would run now, after the same checks."""
+    return _prepare(x, target, memory, overwrite, resume)[2]
+
+
+def _prepare(
+    x: Any, target: Any, memory: int | str | None, overwrite: bool, resume: bool
+) -> tuple[Outputs, list[Output], Plan]:
+    several = isinstance(target, list | tuple)
+    if several and not (isinstance(x, list | tuple) and len(x) == len(target)):
+        raise ValueError(f"store: {len(target)} targets need a list of as many arrays")
+    outputs = Outputs("store", x if several else [x], memory)
+    files = [
+        Output(
+            each,
+            job.contraction.shape,
+            job.contraction.dtype,
+            overwrite=overwrite,
+            resume=resume,
+            several_hosts=outputs.several_hosts,
+            chunks=job.cells,
+        )
+        for job, each in zip(outputs.jobs, target if several else [target], strict=True)
+    ]
+    sources = outputs.sources
+    for leaf in outputs.leaves:
+        sources += sources_beneath(leaf.graph) if isinstance(leaf, Blocks) else ()
+    for number, file in enumerate(files):
+        if any(map(file.touches, sources)):
+            raise ValueError(f"store: cannot write {file}, which the result reads")
+        if str(file) in map(str, files[:number]):
+            raise ValueError(f"store: {file} is the target of two arrays")
+    sinks = [
+        Sink("stored", file.cells, file.overhead, file.contiguous)
+        if file.portable or outputs.client is None
+        else Sink("blocks", file.cells)
+        for file in files
+    ]
+    return outputs, files, outputs.plan(sinks, resumable=True)
+
+
+@contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    """The first signal stops the job. After it, only another Ctrl-C is heeded."""
+    stopping = False
+
+    def stop(number: int, _: object) -> None:
+        nonlocal stopping
+        if not stopping or number == signal.SIGINT:
+            stopping = True
+            raise Stopped("the job has stopped; store it with resume=True to continue")
+
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (getattr(signal, x) for x in _SIGNALS if hasattr(signal, x)):
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                before[number] = signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,78 @@
+"""What a job's tasks and its driver tell each other, in each process that runs them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+import psutil
+
+from contractile.graph.tasks import Watch
+
+
+class Report(NamedTuple):
+    running: int
+    flops: float
+    peak: int
+    """The most resident bytes that the process had at the end of a panel."""
+
+
+@dataclass
+class _State:
+    running: int = 0
+    flops: float = 0.0
+    peak: int = 0
+    stopping: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+_LOOKUP = threading.Lock()
+
+
+@lru_cache(256)
+def _states(job: str) -> _State:
+    return _State()
+
+
+def _state(job: str) -> _State:
+    with _LOOKUP:  # or two first callers would each make their own
+        return _states(job)
+
+
+@dataclass(frozen=True)
+class JobWatch(Watch):
+    job: str
+    interval: float
+    measuring: bool = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        state = _state(self.job)
+        with state.lock:
+            state.running += 1
+        try:
+            yield
+        finally:
+            with state.lock:
+                state.running -= 1
+
+    def advance(self, flops: float) -> None:
+        if self.measuring:
+            state, resident = _state(self.job), psutil.Process().memory_info().rss
+            with state.lock:
+                state.flops += flops
+                state.peak = max(state.peak, resident)
+
+    def stopping(self) -> bool:
+        return _state(self.job).stopping
+
+
+def report(job: str, stop: bool = False) -> Report:
+    """This process's part in a job, whose tasks here are first told to ``stop``."""
+    state = _state(job)
+    state.stopping |= stop
+    return Report(state.running, state.flops, state.peak)

@@ -1,0 +1,193 @@
+"""Sources and targets over arrays that a task's process holds."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Region, Term
+from contractile.kernels import copy
+from contractile.kernels.sparse import Entries
+from contractile.kernels.workspace import memory_order
+from contractile.storage import Source, Target, extent, intersect, slices
+from contractile.storage.regions import batches, whole, within
+
+Chunks = tuple[tuple[int, ...], ...]
+Index = tuple[int, ...]
+
+# A larger array takes long enough to hash that its job needs a job_id to resume.
+_MOST_HASHED_BYTES = 2**28
+
+
+class Grid:
+    """The blocks of an array with Dask's ``chunks``."""
+
+    def __init__(self, chunks: Sequence[Sequence[int]]) -> None:
+        self.marks = [list(accumulate(axis, initial=0)) for axis in chunks]
+        self.shape = tuple(marks[-1] for marks in self.marks)
+
+    def __iter__(self) -> Iterator[Index]:
+        return product(*(range(len(marks) - 1) for marks in self.marks))
+
+    def region(self, index: Index) -> Region:
+        return tuple((m[n], m[n + 1]) for m, n in zip(self.marks, index, strict=True))
+
+    def touching(self, region: Region) -> Iterator[Index]:
+        """The blocks that hold some of ``region``."""
+        return product(
+            *(
+                [
+                    n
+                    for n in range(
+                        bisect_right(marks, start) - 1, bisect_left(marks, stop)
+                    )
+                    if marks[n] < marks[n + 1]
+                ]
+                for marks, (start, stop) in zip(self.marks, region, strict=True)
+            )
+        )
+
+
+class Viewable(Source):
+    """A source that can give a region without copying it."""
+
+    portable = False
+    read_rate = 5e9
+    request_seconds = 1e-8
+
+    @abstractmethod
+    def view(self, region: Region) -> np.ndarray | None:
+        """None if the region lies in several blocks."""
+
+    def fingerprint(self) -> str | None:
+        if prod(self.shape) * self.dtype.itemsize > _MOST_HASHED_BYTES:
+            return None
+        digest = hashlib.sha256()
+        for region in batches(whole(self.shape), (1,) * len(self.shape), 2**16):
+            piece = np.empty(extent(region), self.dtype)
+            self.read(region, piece)
+            digest.update(piece.data)
+        return f"values {digest.hexdigest()}"
+
+
+class ArraySource(Viewable):
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
+        self.chunks = (1,) * array.ndim
+        self.order = tuple(memory_order(array))
+
+    def view(self, region: Region) -> np.ndarray:
+        return self.array[(*slices(region), ...)]
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        copy(out, self.view(region))
+
+
+class BlockSource(Viewable):
+    """Some or all of an array's blocks."""
+
+    def __init__(
+        self, grid: Grid, dtype: np.dtype, blocks: Mapping[Index, np.ndarray]
+    ) -> None:
+        self._grid, self._blocks = grid, blocks
+        self.shape, self.dtype = grid.shape, dtype.newbyteorder("=")
+        self.chunks = (1,) * len(self.shape)
+        first = next(iter(blocks.values()), None)
+        rank = len(self.shape)
+        self.order = tuple(range(rank) if first is None else memory_order(first))
+
+    def view(self, region: Region) -> np.ndarray | None:
+        index, local = [], []
+        for marks, (start, stop) in zip(self._grid.marks, region, strict=True):
+            n = bisect_right(marks, start) - 1
+            if stop > marks[n + 1]:
+                return None
+            index.append(n)
+            local.append(slice(start - marks[n], stop - marks[n]))
+        return self._blocks[tuple(index)][(*local, ...)]
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        for index in self._grid.touching(region):
+            held = self._grid.region(index)
+            if (part := intersect(held, region)) is not None:
+                copy(out[within(part, region)], self._blocks[index][within(part, held)])
+
+
+def delivered(
+    grid: Grid, dtype: np.dtype, indices: Sequence[Index], *blocks: Any
+) -> BlockSource:
+    """A source over blocks from Dask, which need not be what their array claims."""
+    checked = {}
+    for index, block in zip(indices, blocks, strict=True):
+        plain = isinstance(block, np.ndarray | np.generic | int | float | complex)
+        if not plain or isinstance(block, np.ma.MaskedArray):
+            kind = (
+                "masked"
+                if plain
+                else f"{type(block).__module__}.{type(block).__name__}"
+            )
+            raise TypeError(f"an operand has {kind} blocks, which are not supported")
+        checked[index] = np.asarray(block)
+        if checked[index].shape != (expected := extent(grid.region(index))):
+            raise ValueError(
+                f"block {index} of a Dask operand has shape {checked[index].shape}, "
+                f"but its chunks say {expected}"
+            )
+    return BlockSource(grid, dtype, checked)
+
+
+class ArrayTarget(Target):
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.shape, self.dtype, self.cells = array.shape, array.dtype, (1,) * array.ndim
+
+    def write(self, region: Region, values: np.ndarray) -> None:
+        copy(self.array[(*slices(region), ...)], values)
+
+
+class SparseSource:
+    """A SciPy sparse array in COO, CSR or CSC format."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix = matrix
+
+    def entries(self, region: Region, term: Term) -> Entries:
+        """The entries in a region, on the diagonal where ``term`` repeats a label."""
+        matrix, starts = self.matrix, [0] * len(term)
+        if matrix.format == "coo":
+            inside = np.ones(matrix.nnz, bool)
+            for axis, (start, stop) in zip(matrix.coords, region, strict=True):
+                inside &= axis >= start
+                inside &= axis < stop
+            starts = [start for start, _ in region]
+        else:
+            matrix = matrix[slices(region)].tocoo(copy=False)
+            inside = np.ones(matrix.nnz, bool)
+        first: dict[str, np.ndarray] = {}
+        for label, axis in zip(term, matrix.coords, strict=True):
+            if label in first:
+                inside &= axis == first[label]
+            first[label] = axis
+        lengths = dict(zip(term, self.matrix.shape, strict=True))
+        coords = {
+            label: axis[inside] - starts[term.index(label)]
+            for label, axis in first.items()
+            if lengths[label] > 1
+        }
+        return Entries(coords, matrix.data[inside])
+
+    def fingerprint(self) -> str | None:
+        matrix = self.matrix
+        places = (
+            matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
+        )
+        prints = [ArraySource(part).fingerprint() for part in (matrix.data, *places)]
+        return None if None in prints else f"{matrix.format} {prints}"

@@ -1,0 +1,270 @@
+"""One step on one slice: which kernel, which matrices, and what must be copied."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from contractile.contraction import Label, Term
+from contractile.partition import rates
+from contractile.recipe import Kernel, Matrices
+
+Lengths = Mapping[Label, int]
+
+_TINY_SIDE = 8
+_BLAS_BUFFERS = 34 * 2**20
+
+
+class Lying(NamedTuple):
+    """How a slice lies in memory. Labels of length 1 are left out."""
+
+    runs: tuple[Term, ...]
+    """Its labels from slowest to fastest, grouped where they merge into one axis."""
+    unit: bool
+    """Whether the fastest label steps from one element to the next."""
+
+
+class Lowered(NamedTuple):
+    seconds: float
+    kernel: Kernel
+    matrices: Matrices | None
+    buffers: tuple[int, ...]
+    """The bytes of its copy of each input, of the result, and of all else."""
+    copies: tuple[float, ...] = (0.0, 0.0)
+    """Seconds to copy each input, paid only when that input has changed."""
+
+
+class _Option(NamedTuple):
+    matrices: Matrices
+    copied: tuple[bool, ...]
+    runs: tuple[Term, ...]
+    """For each array, the labels of one inner loop of its copy, or of a view's run."""
+    transposed: tuple[bool, ...]
+
+
+def volume(term: Term, lengths: Lengths) -> int:
+    total = 1
+    for label in term:
+        total *= lengths[label]
+    return total
+
+
+def lying(order: Term, lengths: Lengths, held: Lengths) -> Lying:
+    """A slice of ``lengths`` out of a dense array whose lengths are ``held``."""
+    runs: list[Term] = []
+    joined = False
+    for label in order:
+        length = lengths[label]
+        if length > 1:
+            if joined and length >= held[label]:
+                runs[-1] += (label,)
+            else:
+                runs.append((label,))
+            joined = True
+        elif held[label] > 1:
+            joined = False
+    return Lying(tuple(runs), joined or not runs)
+
+
+def lower(
+    arrays: Sequence[Lying], lengths: Lengths, dtype: np.dtype, compiled: bool
+) -> Lowered:
+    """The cheapest way from all ``arrays`` but the last to the last."""
+    terms = [sum(array.runs, ()) for array in arrays]
+    sizes = [volume(term, lengths) for term in terms]
+    best = _loop(arrays, terms, sizes, lengths, dtype)
+    if len(arrays) == 3:
+        for option in _options(*arrays):
+            found = _products(option, sizes, lengths, dtype, compiled)
+            if found.seconds + sum(found.copies) < best.seconds + sum(best.copies):
+                best = found
+    return best
+
+
+def _loop(
+    arrays: Sequence[Lying],
+    terms: list[Term],
+    sizes: list[int],
+    lengths: Lengths,
+    dtype: np.dtype,
+) -> Lowered:
+    """NumPy's own loops, whose inner one runs along the largest array."""
+    work = volume(tuple({label: 0 for term in terms for label in term}), lengths)
+    runs = arrays[sizes.index(max(sizes))].runs
+    run: Term = runs[-1] if runs else ()
+    element = rates.LOOP_ELEMENT * (3 if dtype.kind == "c" else 1)
+    for array, term, size in zip(arrays, terms, sizes, strict=True):
+        if run and run[-1] in term:
+            theirs = next(each for each in array.runs if run[-1] in each)
+            run = _common_end(run, theirs[: theirs.index(run[-1]) + 1])
+            if run[-1] != term[-1] or not array.unit:
+                element += rates.LOOP_ELEMENT + 32 * rates.reach(size * dtype.itemsize)
+        elif run:
+            met = [n for n, label in enumerate(run) if label in term]
+            run = run[met[-1] + 1 :] if met else run
+    seconds = work * (element + rates.SHORT_RUN / volume(run, lengths))
+    # Its buffers for casting and gathering hold 8192 elements of each array.
+    spare = 3 * min(work, 8192) * dtype.itemsize
+    return Lowered(seconds, "loop", None, (0,) * len(arrays) + (spare,))
+
+
+def _products(
+    option: _Option, sizes: list[int], lengths: Lengths, dtype: np.dtype, compiled: bool
+) -> Lowered:
+    groups, item = option.matrices, dtype.itemsize
+    count = volume(groups.loops, lengths)
+    m, n = volume(groups.rows, lengths), volume(groups.columns, lengths)
+    k = volume(groups.inner, lengths)
+    kernel: Kernel = "matmul"
+    spare = 0
+    if compiled and dtype.kind in "fc" and max(m, n, k) <= _TINY_SIDE and count > 256:
+        kernel, each = "tiny", 1e-9 + m * n * k * 2e-10
+    elif m == 1 or n == 1:
+        each = rates.BLAS_CALL / 3 + m * n * k * item * rates.PACK_BYTE
+        each += max(m, n) * 5e-10
+        spare = min(2 * max(m, n, k) * item, _BLAS_BUFFERS)
+    else:
+        each = rates.BLAS_CALL + (m + 2) * (n + 2) * k * rates.multiply_add(dtype)
+        each += (m * k + k * n + m * n) * item * rates.PACK_BYTE
+        # BLAS clears the result and then adds to it, in two passes.
+        each += m * n * item * rates.reach(m * n * item)
+        panels = (max(m, n) + min(m, n, 1024)) * min(k, 512) * max(item, 8)
+        spare = min(panels + 2**17, _BLAS_BUFFERS)
+    seconds = count * each
+    if dtype.kind in "biu":
+        seconds += 3 * rates.PYTHON
+        seconds += sum(size * (1e-9 + 16 * rates.reach(8 * size)) for size in sizes)
+        spare += 16 * sum(sizes)
+    copies, buffers = [], []
+    for size, used, copied, run, transposed in zip(
+        sizes, (m * k, k * n, m * n), *option[1:], strict=True
+    ):
+        nbytes = size * item
+        far, length = rates.reach(nbytes), volume(run, lengths)
+        seconds += (count * used - size) * item * far
+        buffers.append(nbytes if copied else 0)
+        if copied:
+            element = item * (rates.COPY_BYTE + 2 * far) + rates.SHORT_RUN / length
+            element += transposed * (rates.TRANSPOSE_ELEMENT + item * far)
+            copies.append(rates.PYTHON + size * element)
+        else:
+            seconds += size * far * rates.SCATTER / length
+            copies.append(0.0)
+    seconds += copies.pop()
+    return Lowered(seconds, kernel, groups, (*buffers, spare), tuple(copies))
+
+
+@lru_cache(4096)
+def _options(a: Lying, b: Lying, c: Lying) -> tuple[_Option, ...]:
+    """For each choice of arrays to copy, the largest matrices that the rest allow."""
+    arrays = (a, b, c)
+    terms = [sum(array.runs, ()) for array in arrays]
+    in_a, in_b, in_c = map(set, terms)
+    inner = in_a & in_b - in_c
+    if not inner:
+        return ()
+    sides = (
+        ((0, 2), in_a & in_c - in_b),
+        ((1, 2), in_b & in_c - in_a),
+        ((0, 1), inner),
+    )
+    groups = [_groups(arrays, terms, pair, labels) for pair, labels in sides]
+    found: dict[Matrices, _Option] = {}
+    for copied in product((False, True), repeat=3):
+        choices = [
+            each[copied[first], copied[second]]
+            for each, ((first, second), _) in zip(groups, sides, strict=True)
+        ]
+        for rows, columns, summed in product(*choices):
+            if len(summed) < len(inner):
+                continue
+            held = ((rows, summed), (summed, columns), (rows, columns))
+            viewed = [_is_view(x, *pair) for x, pair in zip(arrays, held, strict=True)]
+            if all(map(max, viewed, copied)):
+                loops = tuple(x for x in terms[2] if x not in rows + columns)
+                matrices = Matrices(loops, rows, columns, summed)
+                if matrices not in found:
+                    found[matrices] = _option(matrices, arrays, held, viewed)
+    return tuple(found.values())
+
+
+def _groups(
+    arrays: Sequence[Lying],
+    terms: list[Term],
+    pair: tuple[int, int],
+    labels: set[Label],
+) -> dict[tuple[bool, bool], list[Term]]:
+    """The candidates for one matrix side, by which of its two arrays are copied."""
+    first, second = (_pieces(arrays[n].runs, labels) for n in pair)
+    after = {run[n]: run[n + 1] for run in second for n in range(len(run) - 1)}
+    both: list[Term] = []
+    for run in first:
+        both.append(run[:1])
+        for label in run[1:]:
+            if after.get(both[-1][-1]) == label:
+                both[-1] += (label,)
+            else:
+                both.append((label,))
+    orders = (tuple(x for x in terms[n] if x in labels) for n in pair)
+    return {
+        (False, False): both or [()],
+        (False, True): first or [()],
+        (True, False): second or [()],
+        (True, True): list(dict.fromkeys(orders)),
+    }
+
+
+def _pieces(runs: tuple[Term, ...], labels: set[Label]) -> list[Term]:
+    pieces: list[Term] = []
+    for run in runs:
+        for n, label in enumerate(run):
+            if label in labels and n and run[n - 1] in labels:
+                pieces[-1] += (label,)
+            elif label in labels:
+                pieces.append((label,))
+    return pieces
+
+
+def _is_view(array: Lying, first: Term, second: Term) -> bool:
+    for side in (first, second):
+        if len(side) > 1:
+            run = next(run for run in array.runs if side[0] in run)
+            start = run.index(side[0])
+            if run[start : start + len(side)] != side:
+                return False
+    if not first or not second:
+        return True
+    return array.unit and array.runs[-1][-1] in (first[-1], second[-1])
+
+
+def _option(
+    matrices: Matrices,
+    arrays: Sequence[Lying],
+    held: Sequence[tuple[Term, Term]],
+    viewed: list[bool],
+) -> _Option:
+    runs, transposed = [], []
+    for array, (first, second), view in zip(arrays, held, viewed, strict=True):
+        term = sum(array.runs, ())
+        speed = [max(map(term.index, side), default=-1) for side in (first, second)]
+        laid = second + first if speed[0] > speed[1] else first + second
+        run = _common_end(laid, array.runs[-1]) if laid and array.unit else ()
+        transposed.append(not run)
+        runs.append(run if run or view else laid[-1:])
+    copied = tuple(not view for view in viewed)
+    return _Option(matrices, copied, tuple(runs), tuple(transposed))
+
+
+def _common_end(one: Term, other: Term) -> Term:
+    count = 0
+    while count < min(len(one), len(other)) and one[-count - 1] == other[-count - 1]:
+        count += 1
+    return one[len(one) - count :]
+
+
+def forget_options() -> None:
+    _options.cache_clear()

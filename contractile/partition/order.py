@@ -1,0 +1,167 @@
+"""The order of pairwise steps."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+from numbers import Integral
+from typing import Any
+
+from opt_einsum import get_symbol
+from opt_einsum.paths import get_path_fn
+
+from contractile.contraction import Contraction, Label, Term
+from contractile.partition.facts import Path
+
+# Orders this close in arithmetic are told apart by the layouts they lead to.
+_NEAR_TIE = 1.2
+_WORTH_COMPARING = 1e8
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """A step on one or two slots. Operands are numbered first, then steps."""
+
+    slots: tuple[int, ...]
+    labels: frozenset[Label]
+    result: frozenset[Label]
+
+
+def bare(term: Term, size: Mapping[Label, int]) -> Term:
+    """The labels longer than 1, each once."""
+    return tuple(dict.fromkeys(label for label in term if size[label] > 1))
+
+
+def find_paths(contraction: Contraction, optimize: Any) -> tuple[Path, ...]:
+    """The orders that ``optimize`` allows. Raises ValueError if it is not valid."""
+    count = len(contraction.inputs)
+    if optimize is False or optimize is None:
+        return (_left_to_right(count),)
+    if optimize is True or isinstance(optimize, str):
+        return _named(contraction, "auto" if optimize is True else optimize)
+    if callable(optimize):
+        return (_checked(_ask(optimize, contraction), count),)
+    if not isinstance(optimize, list | tuple):
+        raise ValueError(
+            "optimize must be True, False, the name of a strategy, a path or an "
+            f"optimizer, not {optimize!r}"
+        )
+    return (_checked([step for step in optimize if step != "einsum_path"], count),)
+
+
+def pairings(contraction: Contraction, path: Path) -> list[Pairing]:
+    """The path's steps, with labels that one operand alone has summed beforehand."""
+    size = contraction.size
+    terms = [frozenset(bare(term, size)) for term in contraction.inputs]
+    uses = Counter(label for term in terms for label in term)
+    uses.update(contraction.output)
+    steps: list[Pairing] = []
+
+    def add(*slots: int) -> int:
+        uses.subtract(label for slot in slots for label in terms[slot])
+        labels = frozenset().union(*(terms[slot] for slot in slots))
+        terms.append(frozenset(label for label in labels if uses[label]))
+        uses.update(terms[-1])
+        steps.append(Pairing(slots, labels, terms[-1]))
+        return len(terms) - 1
+
+    waiting = [
+        add(slot) if any(uses[label] == 1 for label in terms[slot]) else slot
+        for slot in range(len(terms))
+    ]
+    for positions in path:
+        made, *others = (waiting[position] for position in positions)
+        waiting = [slot for n, slot in enumerate(waiting) if n not in positions]
+        for other in others:
+            made = add(made, other)
+        waiting.append(made)
+    if not steps:
+        add(0)
+    return steps
+
+
+def flops(step: Pairing, size: Mapping[Label, int]) -> int:
+    return len(step.slots) * prod(size[label] for label in step.labels)
+
+
+@lru_cache(256)
+def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
+    try:
+        strategy = get_path_fn(name)
+    except KeyError as error:
+        raise ValueError(f"optimize={name!r}: {error.args[0]}") from None
+    count = len(contraction.inputs)
+    best = _checked(_ask(strategy, contraction), count)
+    if name != "auto" or not 3 <= count <= 6:
+        return (best,)
+
+    def cost(path: Path) -> int:
+        return sum(flops(x, contraction.size) for x in pairings(contraction, path))
+
+    least = cost(best)
+    if least < _WORTH_COMPARING:
+        return (best,)
+    if count == 3:
+        others = [(pair, (0, 1)) for pair in ((0, 1), (0, 2), (1, 2))]
+    else:
+        others = [_absorbing(contraction, backwards) for backwards in (False, True)]
+        if min(map(cost, others)) <= least:
+            best = min(others, key=cost)
+    near = (path for path in others if cost(path) <= _NEAR_TIE * least)
+    return tuple(dict.fromkeys((best, *near)))
+
+
+def _absorbing(contraction: Contraction, backwards: bool) -> Path:
+    """The largest operand takes in the others, in the order of its own axes."""
+    terms, size = contraction.inputs, contraction.size
+    waiting = list(range(len(terms)))
+    held = max(waiting, key=lambda n: prod(size[label] for label in terms[n]))
+    place = {label: axis for axis, label in enumerate(terms[held])}
+    others = sorted(
+        (n for n in waiting if n != held),
+        key=lambda n: max((place.get(label, -1) for label in terms[n]), default=-1),
+        reverse=backwards,
+    )
+    path = []
+    for other in others:
+        path.append(tuple(sorted((waiting.index(held), waiting.index(other)))))
+        waiting = [*(n for n in waiting if n not in (held, other)), held]
+    return tuple(path)
+
+
+def _left_to_right(count: int) -> Path:
+    return (tuple(range(count)),)
+
+
+def _ask(optimizer: Any, contraction: Contraction) -> Sequence[Sequence[int]]:
+    if len(contraction.inputs) < 3:
+        return _left_to_right(len(contraction.inputs))
+    symbol = {label: get_symbol(n) for n, label in enumerate(contraction.size)}
+    inputs = [frozenset(symbol[x] for x in term) for term in contraction.inputs]
+    output = frozenset(symbol[x] for x in contraction.output) & set().union(*inputs)
+    sizes = {symbol[label]: max(length, 1) for label, length in contraction.sizes}
+    return optimizer(inputs, output, sizes, None)
+
+
+def _checked(path: Sequence[Any], count: int) -> Path:
+    left = count
+    for step in path:
+        valid = isinstance(step, list | tuple) and all(
+            isinstance(n, Integral) and 0 <= int(n) < left for n in step
+        )
+        if not valid or not 0 < len(step) == len(set(step)):
+            raise ValueError(
+                f"the path's step {step!r} must name different positions among the "
+                f"{left} operands that are left"
+            )
+        left -= len(step) - 1
+    if left != 1:
+        raise ValueError(f"the path leaves {left} operands, but must leave 1")
+    return tuple(tuple(map(int, step)) for step in path)
+
+
+def forget_paths() -> None:
+    _named.cache_clear()

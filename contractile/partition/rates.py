@@ -1,0 +1,54 @@
+"""What one core costs, in seconds.
+
+The figures lie between those measured on AVX2 and on AVX-512 cores. Plans depend
+on their ratios, which differ little between machines, so nothing is calibrated.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from math import log2
+
+import numpy as np
+
+PYTHON = 12e-6
+"""Handling one array in one kernel call, with the GIL held."""
+BLAS_CALL = 1.2e-7
+PACK_BYTE = 2.5e-11
+"""BLAS rearranging its input, in cache."""
+COPY_BYTE = 5e-11
+TRANSPOSE_ELEMENT = 7e-10
+LOOP_ELEMENT = 4e-10
+SHORT_RUN = 8e-9
+"""Starting one of NumPy's inner loops."""
+MEMORY_BYTE = 8e-11
+"""Bringing a byte from main memory."""
+SCATTER = 192
+"""Bytes' worth of time that jumping to another place in memory loses."""
+FRESH_BYTE = 1e-10
+"""The first touch of newly mapped memory."""
+WRITE_BYTE = 1e-9
+NETWORK_BYTE = 2e-9
+LOCAL_TASK = 2e-4
+CLUSTER_TASK = 1e-2
+SCHEDULER_TASK = 5e-4
+"""A cluster's scheduler spends this on each task, however many workers there are."""
+
+
+@lru_cache(64)
+def multiply_add(dtype: np.dtype) -> float:
+    """One multiplication and addition inside a large matrix product."""
+    if dtype.char in "gG":
+        return 4e-9
+    width = dtype.itemsize if dtype.kind in "fc" else 8
+    return width * (2 if dtype.kind == "c" else 1) / 1.8e11
+
+
+def reach(nbytes: float) -> float:
+    """The cost per byte of coming back to a buffer, which grows as caches fail."""
+    if nbytes <= 2**18:
+        return 0.0
+    doublings = log2(nbytes) - 18
+    if doublings <= 5:
+        return doublings * 5e-12
+    return min(2.5e-11 + (doublings - 5) * 2e-11, MEMORY_BYTE + doublings * 2e-13)

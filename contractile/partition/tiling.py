@@ -1,0 +1,192 @@
+"""The time, memory and traffic of a stage that is cut into tiles, panels and slices.
+
+A tile is one task's share of the work. A panel is what a task reads from storage
+at once, and the unit after which it reports progress and may stop. A slice is
+what one round of kernel calls sees.
+"""
+
+from __future__ import annotations
+
+from math import ceil, gcd, log2, prod
+from typing import NamedTuple
+
+from contractile.contraction import Label, Shape, Term
+from contractile.partition import rates
+from contractile.partition.facts import Machine
+from contractile.partition.lowering import Lengths, volume
+from contractile.partition.slicing import Sliced, SliceModel, repeats
+from contractile.partition.work import Input, Work
+
+THREAD_BYTES = 3 * 2**19
+"""A thread's stack and heap, and the rounding of buffers to pages."""
+_GRAPH_BYTES_PER_TASK = 2500
+_MOST_DEPENDENCIES = 512
+
+
+class Cutting(NamedTuple):
+    """Lengths at each level, in the order of ``Work.labels``."""
+
+    tile: Shape
+    panel: Shape
+    slice: Shape
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    memory: int
+    """Bytes in one worker, all its threads together."""
+    tasks: int
+    bytes_moved: int
+    panel_seconds: float
+    sliced: Sliced
+
+
+class TileModel:
+    def __init__(self, work: Work, machine: Machine) -> None:
+        self.work, self.machine = work, machine
+        self.slices = SliceModel(work, machine.compiled)
+        self._inputs = (*work.inputs, *([work.bias] if work.bias else []))
+        self._sliced: dict[object, Sliced] = {}
+
+    def sliced(self, cutting: Cutting) -> Sliced:
+        if cutting not in self._sliced:
+            self._sliced[cutting] = self.slices.estimate(*map(self._named, cutting))
+        return self._sliced[cutting]
+
+    def estimate(self, cutting: Cutting) -> Estimate:
+        work, machine, size = self.work, self.machine, self.work.size
+        tile, panel = ({**size, **self._named(x)} for x in cutting[:2])
+        sliced = self.sliced(cutting)
+        parts = {label: -(-size[label] // tile[label]) for label in work.labels}
+        shares = prod(parts[label] for label in work.summed)
+        tiles = prod(parts[label] for label in work.kept)
+        computing = sliced.seconds
+        if work.mirror:
+            side = prod(parts[x] for x, y in work.mirror.items() if x < y)
+            tiles = tiles // side * (side + 1) // 2
+            if sliced.halved and all(panel[x] == tile[x] for x in work.mirror):
+                computing *= 1 - 0.45 * 2 / (side + 1) * (1 if side == 1 else 0.5)
+        tasks = tiles * shares
+        panels = {label: tile[label] / panel[label] for label in work.labels}
+        seconds = computing * prod(panels.values())
+        seconds += 4 * rates.PYTHON * prod(map(ceil, panels.values()))
+
+        memory, moved, overhead = sliced.memory, 0.0, 0
+        for each in self._inputs:
+            if each.layout.home == "stored":
+                cost, buffer, read = self._reading(each, tile, panel, panels)
+                twin = work.mirror and each is work.inputs[1]
+                if twin and all(panel[x] == size[x] for x in work.mirror):
+                    continue
+                seconds, memory, moved = seconds + cost, memory + buffer, moved + read
+                overhead = max(overhead, each.layout.overhead)
+                if machine.distributed and each.layout.after:
+                    memory += 2 * volume(each.term, tile) * work.dtype.itemsize
+            elif each.layout.home == "tasks":
+                cost, held, sent = self._receiving(each, tile, tasks)
+                seconds, memory, moved = seconds + cost, memory + held, moved + sent
+        if work.bias is not None:
+            memory += 2 * volume(work.bias.term, tile) * max(8, work.dtype.itemsize)
+
+        item, points = work.dtype.itemsize, volume(work.kept, tile)
+        rounded = work.dtype != work.result_dtype
+        if work.sink.kind != "memory" or shares > 1 or rounded:
+            memory += points * (item + rounded * work.result_dtype.itemsize)
+        seconds += memory * rates.FRESH_BYTE
+        finishing, written = self._writing(tile)
+
+        slots = machine.workers * machine.threads
+        busy = min(machine.threads, tasks)
+        per_task = rates.CLUSTER_TASK if machine.distributed else rates.LOCAL_TASK
+        total = (ceil(tasks / slots) + 0.02) * (seconds + per_task)
+        total += ceil(tiles / slots) * finishing
+        moved = moved * tasks + written * tiles
+        memory = busy * (memory + max(overhead, work.sink.overhead) + THREAD_BYTES)
+        if shares > 1:
+            levels, sums = ceil(log2(shares)), tiles * (shares - 1)
+            byte = rates.FRESH_BYTE + 3 * rates.reach(points * item) + rates.COPY_BYTE
+            if machine.workers > 1:
+                byte += rates.NETWORK_BYTE
+                moved += sums * points * item
+            total += (levels + sums / slots) * (points * item * byte + per_task)
+            # A sum holds its two parts, and finished parts wait for their partners.
+            memory += (2 * busy + levels - 1) * points * item
+            tasks += sums
+        if machine.distributed:
+            total += tasks * rates.SCHEDULER_TASK
+        else:
+            total += tasks * rates.LOCAL_TASK / 2
+            memory += tasks * _GRAPH_BYTES_PER_TASK
+        return Estimate(total, memory, tasks, int(moved), computing, sliced)
+
+    def _named(self, lengths: Shape) -> dict[Label, int]:
+        return dict(zip(self.work.labels, lengths, strict=True))
+
+    def _reading(
+        self, each: Input, tile: Lengths, panel: Lengths, panels: dict[Label, float]
+    ) -> tuple[float, int, float]:
+        """One task's time, buffer and bytes for reading an input from storage."""
+        work, layout = self.work, each.layout
+        item = layout.dtype.itemsize
+        loads = repeats(work.labels, panels, set(each.term))
+        buffer = volume(each.term, panel) * item
+        if prod(layout.chunks) > 1:
+            decoded, requests = item, 1.0
+            for label, chunk in zip(each.term, layout.chunks, strict=True):
+                step = panel[label]
+                if step < tile[label] < work.size[label]:
+                    step = gcd(step, tile[label])
+                touched = _touched(panel[label], step, chunk, work.size[label])
+                decoded, requests = (
+                    decoded * touched,
+                    requests * max(1, touched / chunk),
+                )
+        else:
+            order = tuple(each.term[axis] for axis in layout.order)
+            decoded, requests = buffer, _runs(order, panel, work.size)
+        seconds = decoded / layout.read_rate + requests * layout.request_seconds
+        if self.machine.distributed and self.machine.workers > 1:
+            # A worker's threads share its link to the storage.
+            seconds += decoded * rates.NETWORK_BYTE * (self.machine.threads - 1) / 4
+        return loads * (seconds + 10 * rates.PYTHON), buffer, loads * decoded
+
+    def _receiving(
+        self, each: Input, tile: Lengths, tasks: int
+    ) -> tuple[float, int, float]:
+        """One task's time, memory and traffic for the blocks that it depends on."""
+        size, layout, workers = self.work.size, each.layout, self.machine.workers
+        nbytes = block = layout.dtype.itemsize
+        count = 1.0
+        for label, chunk in zip(each.term, layout.chunks, strict=True):
+            touched = _touched(tile[label], tile[label], chunk, size[label])
+            nbytes, block = nbytes * touched, block * chunk
+            count *= max(1, touched / chunk)
+        seconds = count * rates.PYTHON * max(1, count / _MOST_DEPENDENCIES) ** 4
+        # A task goes to one of its blocks, and a worker keeps what it has fetched.
+        whole = volume(each.term, size) * layout.dtype.itemsize
+        sent = max(0, nbytes - block) * (workers - 1) / workers
+        sent = min(sent, whole * (workers - 1) / tasks)
+        return seconds + sent * rates.NETWORK_BYTE, max(0, nbytes - block), sent
+
+    def _writing(self, tile: Lengths) -> tuple[float, int]:
+        work, sink = self.work, self.work.sink
+        nbytes = volume(work.kept, tile) * work.result_dtype.itemsize
+        if work.mirror and any(tile[x] < work.size[x] for x in work.mirror):
+            nbytes *= 2
+        if sink.kind != "stored":
+            return nbytes * rates.FRESH_BYTE, 0
+        runs = _runs(work.kept, tile, work.size) if sink.contiguous else 1
+        return nbytes * rates.WRITE_BYTE + runs * 3e-6 + 3e-4, nbytes
+
+
+def _touched(length: int, step: int, chunk: int, size: int) -> int:
+    """The mean length of the chunks met by a span that starts at multiples of step."""
+    if length >= size:
+        return size
+    return min(size, max(chunk, length + chunk - gcd(step, chunk)))
+
+
+def _runs(order: Term, lengths: Lengths, size: Lengths) -> int:
+    """The contiguous runs in a box of a dense array."""
+    cut = [n for n, label in enumerate(order) if lengths[label] < size[label]]
+    return volume(order[: cut[-1]], lengths) if cut else 1

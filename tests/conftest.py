@@ -1,0 +1,19 @@
+import pytest
+from forcing import smallest_tiles
+
+import contractile as ct
+
+pytest_plugins = ["s3_fixture"]
+
+
+@pytest.fixture
+def client():
+    """Two real worker processes."""
+    with ct.cluster(workers=2, threads=1) as client:
+        yield client
+
+
+@pytest.fixture
+def small_tiles():
+    with smallest_tiles():
+        yield
