@@ -93,6 +93,10 @@ def unnamed(
     )
 
 
+def needless_name(file: str, name: str) -> BadFileError:
+    return BadFileError(f"{file} holds one array, without a name: drop ':{name}'")
+
+
 def refuse_packed(attributes: Mapping[str, Any], name: str) -> None:
     """Raise if the stored numbers are codes for other values, or for none."""
     found = [

@@ -18,6 +18,7 @@ from contractile.contraction import Shape
 from contractile.storage import targets, zarr_io
 from contractile.storage.base import Target
 from contractile.storage.checks import BadFileError
+from contractile.storage.journal import DONE, DONE_AS_TILE, Journal
 from contractile.storage.numpy_files import npy_header
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RawTarget
@@ -34,6 +35,8 @@ class Destination(ABC):
     cells: Shape
     overhead: int
     contiguous = False
+    marks = DONE
+    """How this run's entries in the journal are named."""
 
     def exists(self) -> bool:
         """Whether there is an output that must not be replaced without leave."""
@@ -56,8 +59,12 @@ class Destination(ABC):
         return
 
     def intact(self, work: Place) -> bool:
-        """Whether the values that an earlier run wrote are still there."""
+        """Whether what ``begin`` set up is still there."""
         return True
+
+    def forget_lost(self, work: Place, journal: Journal) -> bool:
+        """Strike from the journal what has been purged, and tell if anything was."""
+        return False
 
     @abstractmethod
     def target(self, work: Place) -> Target: ...
@@ -69,7 +76,7 @@ class Destination(ABC):
         """Turn the written values into a whole array, still out of sight."""
         return
 
-    def publish(self, work: Place, job: str) -> None:
+    def publish(self, work: Place) -> None:
         """Put it in place. After an interruption, calling again finishes that."""
         return
 
@@ -81,6 +88,7 @@ class NpyFile(Destination):
     def __init__(self, place: Local, shape: Shape, dtype: np.dtype, tiled: bool):
         self.place, self.shape, self.dtype, self.tiled = place, shape, dtype, tiled
         self.header = npy_header(shape, dtype)
+        self.marks = DONE_AS_TILE if tiled else DONE
         self.cells = (1,) * len(shape)
         # Even on one host, tiles that an earlier run staged may have to be assembled.
         self.overhead = targets.TileTarget.overhead
@@ -115,18 +123,16 @@ class NpyFile(Destination):
         (work / "tiles").make_folder()
 
     def intact(self, work: Place) -> bool:
-        raw = self._raw(work)
-        return raw.place.exists() and os.path.getsize(raw.place.path) >= raw.layout.end
+        return self._raw(work).is_allocated()
+
+    def forget_lost(self, work: Place, journal: Journal) -> bool:
+        return journal.forget_lost(self._tiles(work).survey(), DONE_AS_TILE)
 
     def target(self, work: Place) -> Target:
-        if self.tiled:
-            return targets.TileTarget(
-                Local(work.path) / "tiles", self.shape, self.dtype
-            )
-        return self._raw(work)
+        return self._tiles(work) if self.tiled else self._raw(work)
 
     def assembly(self, work: Place) -> Callable[[], None] | None:
-        tiles = Local(work.path) / "tiles"
+        tiles = self._tiles(work).folder
         if self.tiled or tiles.names():
             return targets.Assembly(tiles, self._raw(work))
         return None
@@ -142,9 +148,12 @@ class NpyFile(Destination):
         except (OSError, AttributeError):
             self._receipt.write(receipt)
 
-    def publish(self, work: Place, job: str) -> None:
+    def publish(self, work: Place) -> None:
         if (work / "data").exists():
             os.replace((work / "data").path, self.place.path)
+
+    def _tiles(self, work: Place) -> targets.TileTarget:
+        return targets.TileTarget(Local(work.path) / "tiles", self.shape, self.dtype)
 
     def _raw(self, work: Place) -> RawTarget:
         data = Local(work.path) / "data"
@@ -155,6 +164,11 @@ class _NewZarr(Destination):
     place: Place
 
     def __init__(self, place: Place, shape: Shape, dtype: np.dtype, cells: Shape):
+        if dtype.kind in "fc" and np.finfo(dtype).bits > 64:
+            raise TypeError(
+                f"cannot write {place}: Zarr has no dtype {dtype}. Write a .npy file, "
+                "or cast the result with astype"
+            )
         self.place, self.shape, self.dtype, self.cells = place, shape, dtype, cells
         self.overhead = zarr_io.overhead(cells, dtype, place)
 
@@ -168,6 +182,12 @@ class _NewZarr(Destination):
 
     def holds(self, job: str) -> bool:
         return self._stored().get("attributes", {}).get("contractile_job") == job
+
+    @abstractmethod
+    def target(self, work: Place) -> targets.NewZarrTarget: ...
+
+    def forget_lost(self, work: Place, journal: Journal) -> bool:
+        return journal.forget_lost(self.target(work).survey())
 
     def metadata(self, job: str | None = None) -> bytes:
         # Sums of floats hardly compress, and trying costs as much as a fast kernel.
@@ -197,7 +217,7 @@ class ZarrFolder(_NewZarr):
     def intact(self, work: Place) -> bool:
         return (work / "data").exists()
 
-    def target(self, work: Place) -> Target:
+    def target(self, work: Place) -> targets.NewZarrTarget:
         return targets.NewZarrTarget(work / "data", self.metadata(), work / GUARD)
 
     def seal(self, work: Place, job: str) -> None:
@@ -207,7 +227,7 @@ class ZarrFolder(_NewZarr):
                     (Local(folder) / name).remove()
         (work / "data" / "zarr.json").write(self.metadata(job))
 
-    def publish(self, work: Place, job: str) -> None:
+    def publish(self, work: Place) -> None:
         if not (work / "data" / "zarr.json").exists():
             return
         if self.place.exists():
@@ -227,11 +247,16 @@ class ZarrObjects(_NewZarr):
             (self.place / name).remove()
         self.place.remove()
 
-    def target(self, work: Place) -> Target:
+    def target(self, work: Place) -> targets.NewZarrTarget:
         return targets.NewZarrTarget(self.place, self.metadata(), work / GUARD)
 
-    def publish(self, work: Place, job: str) -> None:
-        (self.place / "zarr.json").write(self.metadata(job))
+    def seal(self, work: Place, job: str) -> None:
+        # A later job, of another shape, may be the one that has to publish this.
+        (work / "zarr.json").write(self.metadata(job))
+
+    def publish(self, work: Place) -> None:
+        if (metadata := (work / "zarr.json").read()) is not None:
+            (self.place / "zarr.json").write(metadata)
 
 
 class ExistingZarr(Destination):

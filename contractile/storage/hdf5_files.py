@@ -114,6 +114,25 @@ def _check(dataset: Any, name: str) -> None:
         raise BadFileError(f"{name} has a null dataspace: it holds no array")
     checks.numeric(dataset.dtype, name)
     checks.refuse_packed(dataset.attrs, name)
+    for axis, length in enumerate(dataset.shape):
+        if length < (full := _dimension_length(dataset, axis)):
+            raise BadFileError(
+                f"{name} has only {length} of the {full} steps of its unlimited "
+                "dimension. Let xarray fill in the others: pass "
+                "xarray.open_dataset(path, chunks={})[name].data"
+            )
+
+
+def _dimension_length(dataset: Any, axis: int) -> int:
+    """An unlimited dimension of NetCDF is as long as its longest variable. Else 0."""
+    if dataset.maxshape[axis] is not None:
+        return 0
+    own = dataset.is_scale and axis == 0
+    for scale in [dataset] if own else dataset.dims[axis].values():
+        if "_Netcdf4Dimid" in scale.attrs or "_NCProperties" in scale.file.attrs:
+            users = scale.attrs.get("REFERENCE_LIST", ())
+            return max([len(scale), *(scale.file[x].shape[n] for x, n in users)])
+    return 0
 
 
 def _lies_in(dataset: Any, place: Place) -> bool:

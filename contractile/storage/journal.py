@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -12,11 +13,15 @@ import numpy as np
 
 from contractile.contraction import Region
 from contractile.storage.base import Source, extent, slices
-from contractile.storage.checks import changed, explained, truncated
+from contractile.storage.checks import BadFileError, changed, explained
 from contractile.storage.places import Place, digest
 from contractile.storage.raw import RawSource
 from contractile.storage.regions import batches, volume, whole
 from contractile.storage.strided import BUFFER_BYTES, Layout
+
+DONE = "done-"
+DONE_AS_TILE = "done-tile-"
+"""Marks regions whose values lie in tile files, and not yet in the output."""
 
 
 @dataclass(frozen=True)
@@ -35,28 +40,30 @@ class Journal:
     its own partial sums, since its tasks may be reading those of earlier runs.
     """
 
-    def __init__(self, folder: Place) -> None:
-        self.folder = folder
+    def __init__(self, folder: Place, prefix: str = DONE) -> None:
+        self.folder, self._prefix = folder, prefix
         self._run = uuid.uuid4().hex[:12]
 
     def has_work(self) -> bool:
-        return any(name.startswith(("done-", "sum-")) for name in self.folder.names())
+        return any(name.startswith((DONE, "sum-")) for name in self.folder.names())
 
     def mark(self, regions: Sequence[Region]) -> None:
         """Record that ``regions`` have been written."""
         if regions:
             text = json.dumps(list(regions), default=int)
             with explained(f"write to {self.folder}"):
-                (self.folder / f"done-{digest(text)}").write(text.encode())
+                (self.folder / f"{self._prefix}{digest(text)}").write(text.encode())
 
     def finished(self) -> list[Region]:
-        with explained(f"read {self.folder}"):
-            names = [name for name in self.folder.names() if name.startswith("done-")]
-            # A crash of the host can leave an empty file; its work is done again.
-            entries = [
-                json.loads(data) for data in self.folder.read_each(names) if data
-            ]
-        return sorted({_region(item) for entry in entries for item in entry})
+        return sorted({x for regions in self._marks(DONE).values() for x in regions})
+
+    def forget_lost(self, kept: Callable[[Region], bool], prefix: str = DONE) -> bool:
+        """Withdraw the marks whose values are gone, and tell if there were any."""
+        marks = self._marks(prefix)
+        lost = [name for name, regions in marks.items() if not all(map(kept, regions))]
+        for name in lost:
+            (self.folder / name).remove()
+        return bool(lost)
 
     def save_partial(
         self,
@@ -93,6 +100,16 @@ class Journal:
             for task in tasks:
                 self._sum(key, task).remove()
 
+    def _marks(self, prefix: str) -> dict[str, list[Region]]:
+        marks = {}
+        with explained(f"read {self.folder}"):
+            names = [name for name in self.folder.names() if name.startswith(prefix)]
+            for name, data in self.folder.read_each(names).items():
+                # A crash of the host can damage a file; its work is done again.
+                with contextlib.suppress(ValueError, TypeError):
+                    marks[name] = list(map(_region, json.loads(data)))
+        return marks
+
     def _sum(self, key: str, task: str) -> Place:
         return self.folder / f"sum-{digest(key)}-{self._run}-{digest(task)}"
 
@@ -117,12 +134,13 @@ class BlockSource(RawSource):
         return _region(self.fields["region"])
 
     def locate(self, file: BinaryIO) -> Layout:
+        size = self.size(file)
         file.seek(0)
         length = int.from_bytes(file.read(8), "little")
-        header = file.read(length)
-        if not 0 < len(header) == length:
-            raise truncated(str(self), self.size(file), 8 + length)
-        fields = json.loads(header)
+        try:
+            fields = json.loads(file.read(length) if length < size else b"")
+        except ValueError:
+            raise BadFileError(f"{self} is truncated or damaged") from None
         if vars(self).setdefault("fields", fields) != fields:
             raise changed(str(self))
         return Layout.dense(8 + length, extent(self.region), np.dtype(fields["dtype"]))

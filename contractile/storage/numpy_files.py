@@ -20,6 +20,7 @@ from contractile.storage.checks import (
     BadFileError,
     changed,
     explained,
+    needless_name,
     numeric,
     unnamed,
 )
@@ -62,7 +63,7 @@ class NpySource(RawSource):
 
 def open_npy(place: Place, name: str | None) -> Source:
     if name:
-        raise BadFileError(f"{place} holds one array, without a name: drop ':{name}'")
+        raise needless_name(str(place), name)
     return NpySource(place)
 
 

@@ -67,7 +67,7 @@ def _split(text: str) -> tuple[Place, str | None]:
         file = place(path)
         with explained(f"read {file}"):
             if file.exists() and (path == text or _is_container(file)):
-                return file, name or None
+                return file, name.rstrip("/") or None
     raise _missing(text)
 
 
@@ -117,11 +117,11 @@ def _opener(file: Place) -> Opener:
     if _suffix(file) in _BY_SUFFIX:
         return _BY_SUFFIX[_suffix(file)]
     # Behind a symbolic link, as in a model cache, the name may say nothing.
+    if head[4:] == b"\0\0\0\0{":  # First, as the length before it can be any magic.
+        return open_safetensors
     for magic, opener in _BY_MAGIC.items():
         if head.startswith(magic):
             return opener
-    if head[4:] == b"\0\0\0\0{":
-        return open_safetensors
     raise BadFileError(
         f"{file} is in no supported format: .npy, .npz, Zarr, HDF5, NetCDF-4 or "
         "safetensors"

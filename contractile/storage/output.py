@@ -108,7 +108,13 @@ class Output:
                 if staging.load() != record:
                     raise OSError("another job has taken over the output")
                 self._check_free(allowed=record.overwrite)
-                self._kind.seal(staging.work(record.attempt), _job(record.fingerprint))
+                work = staging.work(record.attempt)
+                if self._kind.forget_lost(work, self.journal):
+                    raise OSError(
+                        "some of its files were removed during the run. Pass "
+                        "resume=True (--resume) to compute them again"
+                    )
+                self._kind.seal(work, _job(record.fingerprint))
                 self._record = None  # From here on, closing must keep everything.
                 staging.save(replace(record, state="publishing"))
                 self._publish(staging, record)
@@ -125,11 +131,13 @@ class Output:
             return
         # This runs after errors, which a failure to tidy up must not hide.
         with contextlib.suppress(OSError, ValueError), explained(f"close {self}"):
-            if self._kind.place is None:
+            if self._kind.place is None or (
+                record is not None
+                and not keep
+                and staging.load() == record
+                and not staging.has_work(record.attempt)
+            ):
                 staging.clear()
-            elif record is not None and not keep and staging.load() == record:
-                if not staging.has_work(record.attempt):
-                    staging.clear()
         staging.release()
 
     def _at_path(
@@ -186,6 +194,9 @@ class Output:
             self._check_free(allowed=record.overwrite)
             staging.save(record)
             self._record = record
+            self._kind.forget_lost(
+                staging.work(record.attempt), staging.journal(record.attempt)
+            )
         else:
             record = Record(uuid.uuid4().hex[:16], fingerprint, self._overwrite)
             self.complete = self._resume and self._kind.holds(_job(fingerprint))
@@ -194,7 +205,8 @@ class Output:
             if not self.complete:
                 self._begin(staging, record)
         work = staging.work(record.attempt)
-        self.attempt, self.journal = record.attempt, staging.journal(record.attempt)
+        self.attempt = record.attempt
+        self.journal = staging.journal(record.attempt, self._kind.marks)
         self.target = self._kind.target(work)
         self.assemble = None if self.complete else self._kind.assembly(work)
 
@@ -256,7 +268,7 @@ class Output:
     def _publish(self, staging: Staging, record: Record) -> None:
         work = staging.work(record.attempt)
         (work / GUARD).remove()
-        self._kind.publish(work, _job(record.fingerprint))
+        self._kind.publish(work)
         staging.clear()
 
 

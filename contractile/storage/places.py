@@ -16,6 +16,8 @@ from typing import Any, BinaryIO, Self
 from contractile.extras import require
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)(::.*)?://")
+DRAFT = re.compile(r"\.[0-9a-f]{32}\.draft")
+"""The name of a file that is still being written."""
 _UPLOAD_BYTES = 5 * 2**20
 _SAMPLE_BYTES = 2**16
 
@@ -74,9 +76,9 @@ class Place(ABC):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def read_each(self, names: Sequence[str]) -> list[bytes]:
+    def read_each(self, names: Sequence[str]) -> dict[str, bytes]:
         """The contents of those of this folder's small files that exist."""
-        return [data for name in names if (data := (self / name).read()) is not None]
+        return {x: data for x in names if (data := (self / x).read()) is not None}
 
     def write(self, data: bytes) -> None:
         with self.create() as file:
@@ -96,6 +98,10 @@ class Place(ABC):
     @abstractmethod
     def names(self) -> list[str]:
         """What the folder holds, without files still being written."""
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """The size of every file beneath the folder, by its whole path."""
 
     @abstractmethod
     def make_folder(self) -> None:
@@ -136,7 +142,15 @@ class Local(Place):
             names = os.listdir(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted(name for name in names if not name.endswith(".draft"))
+        return sorted(name for name in names if not DRAFT.fullmatch(name))
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        for folder, _, names in os.walk(self.path):
+            for path in (f"{folder}/{name}" for name in names):
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[path] = os.path.getsize(path)
+        return sizes
 
     def make_folder(self) -> None:
         with contextlib.suppress(FileExistsError):
@@ -195,14 +209,15 @@ class Remote(Place):
         except FileNotFoundError:
             return None
 
-    def read_each(self, names: Sequence[str]) -> list[bytes]:
+    def read_each(self, names: Sequence[str]) -> dict[str, bytes]:
         paths = [(self / name).path for name in names]
         whole = [None] * len(paths)
         results = self.fs.cat_ranges(paths, whole, whole) if paths else []
         for result in results:
             if not isinstance(result, bytes | FileNotFoundError):
                 raise result
-        return [result for result in results if isinstance(result, bytes)]
+        pairs = zip(names, results, strict=True)
+        return {name: data for name, data in pairs if isinstance(data, bytes)}
 
     def write(self, data: bytes) -> None:
         self.fs.pipe_file(self.path, data)
@@ -231,13 +246,22 @@ class Remote(Place):
         inside = (path.rstrip("/") for path in paths)
         return sorted(path.rpartition("/")[2] for path in inside if path != self.path)
 
+    def sizes(self) -> dict[str, int]:
+        self.fs.invalidate_cache()
+        files = self.fs.find(self.path, detail=True)
+        return {path: facts["size"] for path, facts in files.items()}
+
     def make_folder(self) -> None:
         """An object store has no folders, only names with slashes."""
 
     def remove(self) -> None:
         self.fs.invalidate_cache()
         with contextlib.suppress(FileNotFoundError):
-            self.fs.rm(self.path, recursive=True)
+            if not set(self.path) & set("*?["):
+                self.fs.rm(self.path, recursive=True)
+            else:  # ``rm`` would take it for a pattern, and remove what that matches.
+                for path in self.sizes():
+                    self.fs.rm_file(path)
 
     def state(self) -> str:
         self.fs.invalidate_cache()

@@ -145,6 +145,10 @@ class RawTarget(Target):
         with explained(f"write {self.place}"), open(self.place.path, "ab") as file:
             file.truncate(max(self.layout.end, self.layout.offset))
 
+    def is_allocated(self) -> bool:
+        place = self.place
+        return place.exists() and os.path.getsize(place.path) >= self.layout.end
+
     def write(self, region: Region, values: np.ndarray) -> None:
         # Never create it here: a task that outlives its job must leave no trace.
         with explained(f"write {self.place}"), open(self.place.path, "r+b", 0) as file:

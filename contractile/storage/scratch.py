@@ -47,17 +47,18 @@ class Scratch:
         with explained(f"write scratch storage in {self.folder}"):
             os.makedirs(self.folder.path, mode=0o700, exist_ok=True)
             home.make_folder()
-            if not data.exists():
-                journal.folder.remove()  # What it vouches for has been purged.
             journal.folder.make_folder()
             if not several_hosts:
                 raw = RawTarget(data, 0, shape, dtype)
+                if not raw.is_allocated():
+                    journal.forget_lost(lambda _: False)
                 raw.allocate()
                 return raw, PlainSource(data, raw.layout), journal
             metadata = zarr_metadata(shape, dtype, default_cells(shape, dtype), False)
             data.make_folder()
             (data / "zarr.json").write(metadata)
             target = NewZarrTarget(data, metadata, guard=data / "zarr.json")
+            journal.forget_lost(target.survey())
             return target, open_zarr(data), journal
 
     def has_work(self) -> bool:

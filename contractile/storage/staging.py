@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass
 from typing import BinaryIO
 
 from contractile.storage.checks import BadFileError
-from contractile.storage.journal import Journal
-from contractile.storage.places import Local, Place
+from contractile.storage.journal import DONE, Journal
+from contractile.storage.places import DRAFT, Local, Place
 
 SUFFIX = ".partial"
 RECORD = "contractile-record.json"
@@ -22,7 +22,7 @@ SCRATCH = "contractile-scratch"
 VERSION = 1
 _LOCK = "contractile-lock"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_OURS = re.compile(rf"attempt-[0-9a-f]+|{SCRATCH}|\.[0-9a-f]{{32}}\.draft")
+_OURS = re.compile(rf"attempt-[0-9a-f]+|{SCRATCH}|{DRAFT.pattern}")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,15 @@ class Record:
     """``publishing`` once the output is whole and only has to be put in place."""
     version: int = VERSION
 
+    def __post_init__(self) -> None:
+        if not (
+            re.fullmatch("[0-9a-f]+", self.attempt)
+            and isinstance(self.fingerprint, dict)
+            and isinstance(self.overwrite, bool)
+            and self.state in ("writing", "publishing")
+        ):
+            raise ValueError(f"{self} is not valid")
+
 
 class Staging:
     def __init__(self, folder: Place) -> None:
@@ -47,6 +56,9 @@ class Staging:
         """Make the folder and, on a file system, lock it until this process ends."""
         while isinstance(self.folder, Local) and self._lock is None:
             self.folder.make_folder()
+            path = self.folder.path
+            if not os.path.isdir(path) and os.path.lexists(path):
+                raise NotADirectoryError(f"{path} is not a folder: move it away")
             # Its last holder may remove the file while we are waiting to lock it.
             with contextlib.suppress(FileNotFoundError):
                 self._lock = _try_lock((self.folder / _LOCK).path, output)
@@ -70,14 +82,13 @@ class Staging:
         try:
             fields = json.loads(data)
             if fields["version"] == VERSION:
-                record = Record(**fields)
-                int(record.attempt, 16)
-                return record
+                return Record(**fields)
         except (ValueError, KeyError, TypeError):
             raise BadFileError(f"{self.folder / RECORD} is damaged: {remedy}") from None
         raise BadFileError(
             f"{self.folder / RECORD} has version {fields['version']}, but this "
-            f"contractile reads version {VERSION}: use the one that wrote it, or {remedy}"
+            f"contractile reads version {VERSION}: use the one that wrote it, or "
+            f"{remedy}"
         )
 
     def save(self, record: Record) -> None:
@@ -86,8 +97,8 @@ class Staging:
     def work(self, attempt: str) -> Place:
         return self.folder / f"attempt-{attempt}"
 
-    def journal(self, attempt: str) -> Journal:
-        return Journal(self.work(attempt) / "journal")
+    def journal(self, attempt: str, prefix: str = DONE) -> Journal:
+        return Journal(self.work(attempt) / "journal", prefix)
 
     def has_work(self, attempt: str) -> bool:
         """Whether a task has finished something, of the output or on the way to it."""
@@ -109,7 +120,8 @@ class Staging:
 
 def _try_lock(path: str, output: str) -> BinaryIO | None:
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(open(path, "ab"))
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+        file = stack.enter_context(open(os.open(path, flags, 0o666), "wb"))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

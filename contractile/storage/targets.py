@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from contractile.storage.checks import explained
 from contractile.storage.journal import BlockSource, write_block
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RAW_OVERHEAD, RawTarget
-from contractile.storage.regions import batches, whole
+from contractile.storage.regions import batches, cut, whole
 from contractile.storage.strided import BUFFER_BYTES
 
 _CELL_BYTES = 2**21
@@ -36,7 +37,7 @@ def default_cells(shape: Shape, dtype: np.dtype) -> Shape:
         length, side = shape[axis], min(2 * cells[axis], shape[axis])
         grown = [side if n == length else c for n, c in zip(shape, cells, strict=True)]
         size = math.prod(cells) * dtype.itemsize
-        limit = _CELL_BYTES if 2 * size >= _CELL_BYTES else 2 * _CELL_BYTES
+        limit = _CELL_BYTES if 2 * size > _CELL_BYTES else 2 * _CELL_BYTES
         fits = math.prod(grown) * dtype.itemsize <= limit
         if fits:
             cells = grown
@@ -107,6 +108,18 @@ class NewZarrTarget(Target):
         with explained(f"write {self.folder}"):
             _require(self.guard, self.folder)
 
+    def survey(self) -> Callable[[Region], bool]:
+        """A test of whether a region's chunks are there. Zarr reads zeros if not."""
+        array, sizes = _unlisted_array(self.folder, self.metadata), self.folder.sizes()
+        least = 1 if array.compressors else math.prod(self.cells) * self.dtype.itemsize
+
+        def stored(cell: Region) -> bool:
+            index = tuple(a // n for (a, _), n in zip(cell, self.cells, strict=True))
+            chunk = self.folder / array.metadata.encode_chunk_key(index)
+            return sizes.get(chunk.path, 0) >= least
+
+        return lambda region: all(map(stored, cut(region, self.cells)))
+
 
 class ExistingZarrTarget(Target):
     """An array of the user's, with whole shards as cells."""
@@ -147,6 +160,17 @@ class TileTarget(Target):
 
     def check(self) -> None:
         _require(self.folder, "tiles")
+
+    def survey(self) -> Callable[[Region], bool]:
+        """A test of whether a region's tile is there. Damaged tiles are removed."""
+        self.folder.make_folder()
+        regions = set()
+        for name in self.folder.names():
+            try:
+                regions.add(BlockSource(self.folder / name).region)
+            except (FileNotFoundError, ValueError):
+                (self.folder / name).remove()
+        return regions.__contains__
 
 
 @dataclass(frozen=True)

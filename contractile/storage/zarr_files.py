@@ -21,7 +21,8 @@ _METADATA = {2: (".zarray", ".zattrs"), 3: ("zarr.json",)}
 def open_zarr(place: Place, name: str | None = None) -> Source:
     import zarr
 
-    place = place / name.strip("/") if name else place
+    if name and (inner := place / name.strip("/")).exists():
+        place, name = inner, None
     with explained(f"read {place}"):
         try:
             node = zarr.open(zarr_io.store_at(place, read_only=True), mode="r")
@@ -33,7 +34,9 @@ def open_zarr(place: Place, name: str | None = None) -> Source:
         if isinstance(node, zarr.Group):
             members = node.members(max_depth=None)
             arrays = (path for path, item in members if isinstance(item, zarr.Array))
-            raise checks.unnamed(str(place), None, arrays, separator="/")
+            raise checks.unnamed(str(place), name, arrays, separator="/")
+        if name:
+            raise checks.needless_name(str(place), name)
         return StoredZarrSource(node, place)
 
 

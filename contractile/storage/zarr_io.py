@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import math
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -77,6 +78,8 @@ def read(array: Any, region: Region, out: np.ndarray) -> None:
         out[...] = array[()]
         return
     inline = _runs_inline(array)
+    if array.shards:
+        array = _refusing_empty_reads(array)
     parts = _batches(region, array.chunks, array.dtype, inline)
     views = (
         (slices(part), NDBuffer.from_numpy_array(out[within(part, region)]))
@@ -108,6 +111,29 @@ def write(array: Any, region: Region, values: np.ndarray) -> None:
             await array.async_array.setitem(selection, view)
 
     _run(copy())
+
+
+def _refusing_empty_reads(array: Any) -> Any:
+    """Zarr takes a shard, or a chunk in it, that gives no bytes for one left out."""
+    import zarr
+    from zarr.storage import StorePath
+
+    path = StorePath(_strict_store()(array.store), array.path)
+    return zarr.Array(zarr.AsyncArray(array.metadata, path))
+
+
+@functools.cache
+def _strict_store() -> Any:
+    from zarr.storage import WrapperStore
+
+    class StrictStore(WrapperStore[Any]):
+        async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+            data = await super().get(key, prototype, byte_range)
+            if data is not None and not len(data):
+                raise OSError(f"the shard {key} is truncated")
+            return data
+
+    return StrictStore
 
 
 def _batches(region: Region, cells: Shape, dtype: np.dtype, inline: bool) -> Any:

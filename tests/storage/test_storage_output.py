@@ -148,7 +148,7 @@ def test_zarr_group_is_never_replaced(tmp_path):
         start(path, NEW, overwrite=True)
 
 
-@pytest.mark.timeout(20)
+@pytest.mark.timeout(5)
 def test_staging_name_taken_by_a_broken_link(path):
     staging(path).symlink_to(path.parent / "nowhere")
     with pytest.raises(OSError, match=r"\.partial is not a folder"):
@@ -326,6 +326,22 @@ def test_purged_values_are_computed_again(name, several_hosts, lost, tmp_path):
     victim = next(staging(path).glob(f"attempt-*/{lost}"))
     shutil.rmtree(victim) if victim.is_dir() else victim.unlink()
     finish(start(path, NEW, resume=True, several_hosts=several_hosts), NEW)
+    assert_same(stored(path), NEW)
+
+
+@pytest.mark.parametrize(
+    ("name", "victims"), [("a.npy", "tiles/*"), ("a.zarr", "data/c/0/*")]
+)
+@pytest.mark.parametrize("purge", [os.unlink, lambda path: os.truncate(path, 20)])
+def test_values_lost_in_mid_run_are_not_published(name, victims, purge, tmp_path):
+    path = tmp_path / name
+    output = start(path, NEW, several_hosts=True)
+    write_tiles(output, NEW, tiles(NEW))
+    purge(next(staging(path).glob(f"attempt-*/{victims}")))
+    with pytest.raises(OSError, match="removed during the run"):
+        output.commit()
+    output.close()
+    assert len(finish(start(path, NEW, resume=True), NEW)) == 1
     assert_same(stored(path), NEW)
 
 
