@@ -78,6 +78,8 @@ def _unlisted_array(folder: Place, metadata: bytes) -> Any:
     from zarr.storage import StorePath
 
     path = StorePath(zarr_io.store_at(folder, read_only=False))
+    # Else each thread's first write opens the store, and all but one of them fail.
+    path.store._is_open = True
     config: Any = {"write_empty_chunks": True}
     return zarr.Array(zarr.AsyncArray(json.loads(metadata), path, config))
 

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -78,9 +79,14 @@ def test_names_as_people_type_them(name, tmp_path, monkeypatch):
     assert_same(stored(tmp_path / name), NEW)
 
 
-def test_threads_write_neighbouring_tiles(path):
+def test_threads_write_neighbouring_tiles(path, monkeypatch):
+    def slow_mkdir(*args, mkdir=Path.mkdir, **options):
+        time.sleep(0.01)  # So that the threads' first writes meet.
+        mkdir(*args, **options)
+
     values = sample((20, 22))
     output = start(path, values)
+    monkeypatch.setattr(Path, "mkdir", slow_mkdir)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda tile: write_tiles(output, values, [tile]), tiles(values)))
     output.commit()
