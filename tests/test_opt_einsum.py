@@ -54,7 +54,9 @@ def test_a_reusable_expression_on_files(tmp_path):
 
 def test_the_backend_passes_keywords_on():
     x = np.full((2, 4), 10, "int8")
-    result = oe.contract("ik,jk->ij", x, x, backend="contractile", dtype="int32")
+    # opt_einsum gives keywords to einsum only, which use_blas=False makes it call.
+    options = {"backend": "contractile", "use_blas": False, "dtype": "int32"}
+    result = oe.contract("ik,jk->ij", x, x, **options)
     assert_same(ct.compute(result), np.full((2, 2), 400, "int32"))
 
 

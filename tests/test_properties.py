@@ -316,7 +316,8 @@ def test_building_a_result_computes_nothing(name):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_operation_takes_dtype(name):
     build, expected = every_operation()[name]
-    assert_same(build(dtype="float32").compute(), expected.astype("float32"))
+    rule = {"casting": "same_kind"} if name == "einsum" else {}
+    assert_same(build(dtype="float32", **rule).compute(), expected.astype("float32"))
 
 
 @pytest.mark.parametrize("name", sorted(set(OPERATIONS) - {"bilinear_backward"}))

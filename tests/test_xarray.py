@@ -99,7 +99,7 @@ def test_dot_warns_of_small_integers_and_takes_dtype():
     with pytest.warns(RuntimeWarning, match="dot: .*dtype=") as caught:
         dot(a, a)
     assert caught[0].filename == __file__
-    assert_matches(dot(a, a, dtype="int32"), xr.dot(a, a, dtype="int32"))
+    assert_matches(dot(a, a, dtype="int32"), xr.dot(a.astype("int32"), a))
 
 
 @pytest.mark.parametrize("dim", [None, "lat", ["lat", "lon"], "time", ()])

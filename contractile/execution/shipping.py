@@ -94,7 +94,8 @@ class Shipping:
             values = ArraySource(read_block(operand.source, whole(operand.shape)))
             return held_handle(*self._scatter(client, [values], broadcast=True))
         if layout.home == "tasks":
-            grid, futures = Grid(self._chunks[operand]), {}
+            grid = Grid(self._chunks[operand])
+            futures: dict[Any, Any] = {}
             indices = iter(grid)
             while batch := list(islice(indices, self._workers)):
                 blocks = [read_block(operand.source, grid.region(x)) for x in batch]

@@ -26,6 +26,11 @@ Index = tuple[int, ...]
 _MOST_HASHED_BYTES = 2**28
 
 
+def index_of(region: Region) -> tuple[Any, ...]:
+    """The index that views a region, even at rank 0."""
+    return (*slices(region), ...)
+
+
 class Grid:
     """The blocks of an array with Dask's ``chunks``."""
 
@@ -85,7 +90,7 @@ class ArraySource(Viewable):
         self.order = tuple(memory_order(array))
 
     def view(self, region: Region) -> np.ndarray:
-        return self.array[(*slices(region), ...)]
+        return self.array[index_of(region)]
 
     def read(self, region: Region, out: np.ndarray) -> None:
         copy(out, self.view(region))
@@ -105,7 +110,8 @@ class BlockSource(Viewable):
         self.order = tuple(range(rank) if first is None else memory_order(first))
 
     def view(self, region: Region) -> np.ndarray | None:
-        index, local = [], []
+        index: list[int] = []
+        local: list[Any] = []
         for marks, (start, stop) in zip(self._grid.marks, region, strict=True):
             n = bisect_right(marks, start) - 1
             if stop > marks[n + 1]:
@@ -150,7 +156,7 @@ class ArrayTarget(Target):
         self.shape, self.dtype, self.cells = array.shape, array.dtype, (1,) * array.ndim
 
     def write(self, region: Region, values: np.ndarray) -> None:
-        copy(self.array[(*slices(region), ...)], values)
+        copy(self.array[index_of(region)], values)
 
 
 class SparseSource:

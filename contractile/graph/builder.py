@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import dask.array as da
 import numpy as np
@@ -121,7 +121,7 @@ class Builder:
         for index in grid:
             key, region = (name, *index), grid.region(index)
             if region in same:
-                self.tasks[key] = Alias(key, same[region])
+                self.tasks[key] = Alias(cast(Any, key), same[region])
             else:
                 self._add(key, read_block, self._made[number](region), region)
 
@@ -162,7 +162,7 @@ class Builder:
         target: Any = destination and destination.target
         if stage.keeping == "memory":
             target = self._add(named("buffer"), _room, stage.shape, dtype)
-        keys = {}
+        keys: dict[Any, Region] = {}
         for index in grid:
             key, region = (named("tile"), *index), grid.region(index)
             image = tasks.mirrored(stage, region)
@@ -174,7 +174,7 @@ class Builder:
                 keys[key] = region
                 spans = dict(zip(stage.work.output, region, strict=True))
                 box = {label: spans[label] for label in stage.work.kept}
-                journal = destination and destination.journal
+                journal = destination.journal if destination else None
                 tile = Tile(stage, box, self._watch, journal, *left)
                 self._tile(key, tile, target, named, previous)
         if target is None:
@@ -276,7 +276,7 @@ class Builder:
             return blocks_handle(blocks.grid, blocks.dtype, blocks.key)
         assert isinstance(operand, Readable | Sparse)
         argument: Any = operand.source
-        # Data stands in the graph once. A file's source is a path, and goes in each task.
+        # Data stands in the graph once. A file is only a path, and goes in each task.
         if isinstance(operand, Sparse) or not operand.source.portable:
             key = f"operand-{self._token}{len(self._handles):04x}"
             self.tasks[key] = DataNode(key, operand.source)

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic on views of sources, evaluated inside the task that reads it."""
+"""Elementwise arithmetic on views of sources, evaluated in the task that reads it."""
 
 from __future__ import annotations
 

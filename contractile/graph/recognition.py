@@ -48,7 +48,7 @@ View = tuple[Pick, ...]
 
 
 def recognise(array: da.Array) -> Operand:
-    graph = array.__dask_graph__()
+    graph = array.dask
     top = Blocks(array.shape, array.dtype, array.name, array.chunks, graph)
     found = _plain(top)
     if found is None and array.size:
@@ -115,7 +115,7 @@ def _persisted(blocks: Blocks, layer: MaterializedLayer) -> Operand | None:
 
 
 def _from_array(blocks: Blocks, layer: Blockwise) -> Operand | None:
-    """``da.from_array`` or ``da.from_zarr``, with no lock and no getter of the user's."""
+    """``da.from_array`` or ``da.from_zarr``, with no lock or getter of its own."""
     name, task = f"original-{blocks.name}", layer.task
     original = blocks.graph.layers.get(name)
     if (
@@ -227,7 +227,7 @@ class _Rewriting:
                     return None
                 arguments.append(name)
                 continue
-            below = self._described(name)
+            below = self._described(str(name))
             if transposes:
                 fits = tuple(labels[n] for n in task.kwargs["axes"]) == output
             else:
@@ -277,7 +277,7 @@ def _is_elementwise(task: Task) -> bool:
 
 
 def _slicing(blocks: Blocks, layer: MaterializedLayer, below: Blocks) -> View | None:
-    """The basic index that a ``getitem`` layer applies, if all its tasks agree on one."""
+    """The basic index that a ``getitem`` layer applies, if its tasks agree on one."""
     rank = len(below.shape)
     axes: list[int | None] = [None] * rank
     ranges: list[set[tuple[int, range]]] = [set() for _ in range(rank)]

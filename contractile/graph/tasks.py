@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Region, Term
-from contractile.graph.arrays import ArrayTarget
+from contractile.graph.arrays import ArrayTarget, index_of
 from contractile.graph.panels import Panels, bare_view, region_of
 from contractile.kernels import SliceLoop, Workspace, copy
 from contractile.kernels.special import aligned
@@ -39,7 +39,7 @@ class StoppingError(Exception):
 
 
 class Watch:
-    """A task's line to the driver. This one, for a result's own graph, leads nowhere."""
+    """A task's line to the driver. In a result's own graph it leads nowhere."""
 
     interval: float = inf
     """Seconds between saves of a running sum."""
@@ -99,7 +99,7 @@ def whole_tile(
     with _running(tile):
         in_place = isinstance(target, ArrayTarget) and target.dtype == work.dtype
         if isinstance(target, ArrayTarget) and in_place:
-            values = target.array[(*slices(tile.region), ...)]
+            values = target.array[index_of(tile.region)]
             total = bare_view(values, work.output, work.size)
         else:
             total = allocate(extent(tile.kept), work.dtype)

@@ -52,7 +52,7 @@ class SliceLoop:
             here = dict(zip(labels, spans, strict=True))
             for slot in range(last):
                 self._refresh(slot, fetches, here)
-            index = [
+            index: list[Any] = [
                 slice(here[x][0] - box[x][0], here[x][1] - box[x][0])
                 for x in recipe.output
             ]

@@ -41,7 +41,7 @@ def loop(
         summed = tuple(label for label in labels if label not in result)
         moved = aligned(arrays[0], terms[0], summed + result)
         if summed:
-            np.add.reduce(moved, tuple(range(len(summed))), out.dtype, out)
+            np.add.reduce(moved, tuple(range(len(summed))), out.dtype, out=out)
         else:
             np.copyto(out, moved)
     else:

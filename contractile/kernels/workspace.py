@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from math import prod
 
 import numpy as np
@@ -23,10 +24,8 @@ def allocate(shape: Shape, dtype: DTypeLike) -> np.ndarray:
         return np.zeros(shape, dtype)
     pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     if hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= 2**21:
-        try:
+        with suppress(OSError):  # a kernel built without huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)
-        except OSError:  # a kernel built without huge pages
-            pass
     return np.frombuffer(pages, dtype).reshape(shape)
 
 

@@ -104,6 +104,7 @@ def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
     least = cost(best)
     if least < _WORTH_COMPARING:
         return (best,)
+    others: list[Path]
     if count == 3:
         others = [(pair, (0, 1)) for pair in ((0, 1), (0, 2), (1, 2))]
     else:
@@ -143,7 +144,7 @@ def _ask(optimizer: Any, contraction: Contraction) -> Sequence[Sequence[int]]:
     inputs = [frozenset(symbol[x] for x in term) for term in contraction.inputs]
     output = frozenset(symbol[x] for x in contraction.output) & set().union(*inputs)
     sizes = {symbol[label]: max(length, 1) for label, length in contraction.sizes}
-    return optimizer(inputs, output, sizes, None)
+    return optimizer(inputs, output, sizes)
 
 
 def _checked(path: Sequence[Any], count: int) -> Path:

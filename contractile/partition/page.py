@@ -16,14 +16,16 @@ _STYLE = """<style>
 .ct-plan h3, .ct-plan h4 { margin: 0 0 .4em; overflow-wrap: anywhere; }
 .ct-plan section { border-top: 1px solid #8886; margin-top: 1em; padding-top: .8em; }
 .ct-plan .ct-row { display: flex; flex-wrap: wrap; gap: 1em 2em; align-items: start; }
-.ct-plan dl { display: grid; grid-template-columns: 5.5em 1fr; flex: 1 1 20em; margin: 0; }
+.ct-plan dl { display: grid; grid-template-columns: 5.5em 1fr; flex: 1 1 20em;
+  margin: 0; }
 .ct-plan dt { opacity: .75; font-weight: normal; float: none; width: auto; }
 .ct-plan dd { margin: 0; float: none; width: auto; overflow-wrap: anywhere; }
 .ct-plan p { overflow-wrap: anywhere; }
 .ct-plan svg { flex: none; }
 .ct-plan svg text { fill: currentColor; font-size: 12px; }
 .ct-plan .ct-budget { background: #8884; border-radius: 4px; margin-top: .5em; }
-.ct-plan .ct-peak { background: #3b82d6; border-radius: 4px; height: 12px; min-width: 3px; }
+.ct-plan .ct-peak { background: #3b82d6; border-radius: 4px; height: 12px;
+  min-width: 3px; }
 </style>"""
 _SIDE = 150
 _MOST_LINES = 40

@@ -147,7 +147,7 @@ class TileModel:
         seconds = decoded / layout.read_rate + requests * layout.request_seconds
         if self.machine.distributed and self.machine.workers > 1:
             # A worker's threads share its link to the storage.
-            seconds += decoded * rates.NETWORK_BYTE * (self.machine.threads - 1) / 4
+            seconds += decoded * rates.NETWORK_BYTE * (self.machine.threads - 1)
         return loads * (seconds + 10 * rates.PYTHON), buffer, loads * decoded
 
     def _receiving(

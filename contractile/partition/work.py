@@ -100,7 +100,7 @@ class Work:
 
     @cached_property
     def mirror(self) -> dict[Label, Label]:
-        """Output labels whose exchange leaves the result as it is, as in ``x.T @ x``."""
+        """Output labels whose exchange changes nothing, as in ``x.T @ x``."""
         if len(self.inputs) != 2 or len(self.links) != 1 or self.bias is not None:
             return {}
         a, b = self.inputs

@@ -97,7 +97,7 @@ def _nanny(layout: Layout) -> dict[str, Any]:
     return {"cls": "distributed.Nanny", "opts": options}
 
 
-def _environment(security: Security) -> dict[str, str]:
+def _environment(security: Any) -> dict[str, str]:
     """This process's environment, import path and Dask settings, with the keys.
 
     Only its owner can read a process's environment, whereas anyone can read its

@@ -1,0 +1,123 @@
+"""Exact integer products, and compiled kernels against NumPy's."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import dask
+import numpy as np
+import pytest
+import xarray as xr
+from strategies import assert_same
+
+import contractile as ct
+from contractile.kernels import Workspace, copy, exact, special
+from contractile.partition import forget_plans
+from contractile.xarray import weighted_mean
+
+
+def exactly(a, b):
+    out = np.empty((len(a), b.shape[1]), a.dtype)
+    with mock.patch.object(exact, "multiply", side_effect=exact.multiply) as multiply:
+        exact.multiply_exactly(a, b, out, Workspace())
+    assert_same(out, a @ b)
+    return [call.args[0].dtype.name for call in multiply.call_args_list]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("bits", "below", "above"),
+    [(24, ["float32"], ["float64"]), (53, ["float64"], ["float64"] * 2)],
+)
+def test_both_sides_of_what_a_float_holds(bits, below, above, sign):
+    a, b = np.full((2, 2), sign * 2 ** (bits - 1)), np.ones((2, 2), "int64")
+    a[0, 0] -= sign
+    assert exactly(a, b) == below
+    a[0, 0] += 2 * sign  # The sum is one more than the power of two.
+    assert exactly(a, b)[:2] == above
+
+
+@pytest.mark.parametrize("dtype", [f"{kind}{n}" for kind in "iu" for n in (1, 2, 4, 8)])
+def test_integers_wrap_as_in_numpy(dtype):
+    rng, info = np.random.default_rng(0), np.iinfo(dtype)
+    a, b = rng.integers(info.min, info.max, (2, 150, 150), dtype, endpoint=True)
+    a[0], b[:, 0], a[1] = info.min, info.min, info.max
+    exactly(a, b)
+    result = ct.matmul(a, b, dtype=dtype)
+    assert "BLAS, exact" in str(ct.explain(result))
+    assert_same(ct.compute(result), a @ b)
+
+
+def test_booleans_are_or_and():
+    a, b = np.random.default_rng(0).random((2, 200, 200)) < 0.05
+    assert exactly(a, b) == ["float32"]
+    assert_same(ct.compute(ct.matmul(a, b)), a @ b)
+
+
+def test_a_large_transposing_copy():
+    values = np.arange(2.0**18).reshape(16, 128, 128).transpose(2, 0, 1)
+    out = np.ones(values.shape)
+    copy(out, values, add=True)
+    assert_same(out, values + 1)
+
+
+@pytest.fixture(params=[True, False], ids=["numba", "numpy"])
+def compiled(request):
+    forget_plans()
+    with (
+        mock.patch("contractile.partition.planner._WORTH_COMPILING", 0),
+        mock.patch.object(
+            special, "_compiled", side_effect=special._compiled
+        ) as loader,
+        dask.config.set({"contractile.compiled": request.param}),
+    ):
+        yield request.param
+    assert loader.called == request.param
+    forget_plans()
+
+
+LAYOUTS = {"c": np.asarray, "fortran": np.asfortranarray, "gaps": lambda x: x[::2]}
+
+
+def pair(shapes, layout, dtype):
+    rng = np.random.default_rng(0)
+    unit = 1 + 1j if dtype == "c16" else 1
+    return [
+        LAYOUTS[layout]((rng.integers(-9, 9, x) * unit).astype(dtype)) for x in shapes
+    ]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("other", [(5000, 3), (1, 3)])
+def test_cross(compiled, layout, dtype, other):
+    a, b = pair([(5000, 3), other], layout, dtype)
+    assert ("Numba" in str(ct.explain(ct.cross(a, b)))) == compiled
+    assert_same(ct.compute(ct.cross(a, b)), np.cross(a, b))
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+@pytest.mark.parametrize("layout", ["c", "gaps"])
+def test_tiny_matrices(compiled, layout, dtype):
+    a, b = pair([(5000, 2, 3), (5000, 3, 4)], layout, dtype)
+    assert ("Numba" in str(ct.explain(ct.matmul(a, b)))) == compiled
+    assert_same(ct.compute(ct.matmul(a, b)), a @ b)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_skipping_nan(compiled, layout):
+    (values,) = pair([(6, 70, 80)], layout, "f8")
+    values[values % 3 == 0] = np.nan
+    data = xr.DataArray(values, dims=("t", "y", "x"))
+    weights = xr.DataArray(np.arange(70.0), dims="y")
+    found = weighted_mean(data, weights, ("y", "x")).compute()
+    xr.testing.assert_allclose(found, data.weighted(weights).mean(("y", "x")))
+
+
+def test_a_small_job_imports_neither_numba_nor_distributed():
+    code = (
+        "import sys, numpy as np, contractile as ct\n"
+        "ct.compute(ct.cross(np.ones((1000, 3)), np.ones(3)))\n"
+        "print(sorted({'numba', 'distributed'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

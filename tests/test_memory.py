@@ -1,0 +1,158 @@
+"""The memory promise, by measuring a process."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+from strategies import assert_same
+
+import contractile as ct
+
+BUDGET = 48_000_000
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def values(*shape, dtype="f8"):
+    return np.random.default_rng(shape).integers(-2, 3, shape, "int8").astype(dtype)
+
+
+def standardised(g, mean, sd):
+    z = (g - mean) / sd
+    return z.T @ z
+
+
+def transformed(v, c):
+    return np.einsum("pqrs,pi,qj,rk,sl->ijkl", v, c, c, c, c, optimize=True)
+
+
+# The operands, whose values are small integers so that results are exact, and NumPy.
+CASES = {
+    "product": (lambda: [values(2000, 8000), values(8000, 1900)], np.matmul),
+    "gram": (lambda: [values(250_000, 256, dtype="f4")], lambda x: x.T @ x),
+    "transform": (lambda: [values(75, 75, 75, 75), values(75, 60)], transformed),
+    "bilinear": (
+        lambda: [values(500_000, 32), values(500_000, 30), values(6, 32, 30)],
+        lambda x, y, w: np.stack([((x @ each) * y).sum(1) for each in w], 1),
+    ),
+    "cross": (lambda: [values(5_100_000, 3), values(5_100_001, 3)[1:]], np.cross),
+    "narrow": (
+        lambda: [values(1_900_000, 128, dtype="i1"), *np.full((2, 128), 2, "f4")],
+        standardised,
+    ),
+    "integer": (
+        lambda: [values(950_000, 64, dtype="i4")],
+        lambda x: (x.T * 1.0 @ x).astype("int64"),
+    ),
+    "scaled": (lambda: [values(6000, 40), values(40, 5100)], lambda a, b: a @ b / 4),
+    "chained": (lambda: [values(6000, 40), values(40, 5100)], lambda a, b: a @ b @ b.T),
+    "sparse": (
+        lambda: [values(8000, 4000), np.eye(100, 4000) + np.eye(100, 4000, 2000)],
+        lambda x, w: x @ w.T,
+    ),
+}
+FROM_EVERY_FORM = ("product", "gram", "transform", "bilinear", "cross", "narrow")
+
+
+def saved(array, form, path):
+    if form == "zarr":
+        side = max(1, round((2**20 / array.itemsize) ** (1 / array.ndim)))
+        chunks = [min(side, n) for n in array.shape]
+        chunks[0] = max(1, 2**20 // array.itemsize // int(np.prod(chunks[1:])))
+        zarr.create_array(path.with_suffix(".zarr"), data=array, chunks=chunks)
+        return str(path.with_suffix(".zarr"))
+    np.save(path, np.asfortranarray(array) if form == "fortran" else array)
+    return f"{'=' * (form == 'memory')}{path}.npy"
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *(
+            (name, form)
+            for name in FROM_EVERY_FORM
+            for form in ("c", "fortran", "zarr")
+        ),
+        *((name, "c") for name in CASES if name not in FROM_EVERY_FORM),
+        ("transform", "memory"),
+    ],
+)
+def test_a_job_of_five_times_the_budget_stays_inside_it(name, form, tmp_path):
+    make, reference = CASES[name]
+    arrays = make()
+    paths = [saved(x, form, tmp_path / str(n)) for n, x in enumerate(arrays)]
+    output = tmp_path / ("out.zarr" if form == "zarr" else "out.npy")
+    script = Path(__file__).with_name("measured.py")
+    command = [sys.executable, script, name, str(BUDGET), output, *paths]
+    found = json.loads(subprocess.check_output(command))
+    assert found["peak"] <= found["planned"] <= BUDGET, found["plan"]
+    assert_same(ct.compute(ct.open(output)), reference(*arrays))
+    # These two are large only on the way.
+    data = (
+        6000 * 5100 * 8
+        if name in ("scaled", "chained")
+        else sum(x.nbytes for x in arrays)
+    )
+    assert data >= 5 * BUDGET
+    assert not list(tmp_path.glob("*contractile*")), "scratch storage is left"
+    shutil.rmtree(tmp_path)  # pytest would keep gigabytes
+
+
+def test_a_budget_that_is_too_small_is_refused_with_the_smallest(tmp_path):
+    a = values(1200, 1200)
+    zarr.create_array(tmp_path / "a.zarr", data=a, chunks=(600, 600))
+    result = ct.matmul(tmp_path / "a.zarr", a)
+    with pytest.raises(ValueError, match="store: .*1 MB is too small") as refusal:
+        ct.store(result, tmp_path / "out.npy", memory="1MB")
+    smallest = int(re.search(r"memory='(\d+)MB'", str(refusal.value))[1])
+    assert [path.name for path in tmp_path.iterdir()] == ["a.zarr"]
+    with pytest.raises(ValueError, match="too small"):
+        ct.store(result, tmp_path / "out.npy", memory=f"{smallest - 1}MB")
+    ct.store(result, tmp_path / "out.npy", memory=f"{smallest}MB")
+    assert_same(np.load(tmp_path / "out.npy"), a @ a)
+
+
+def test_the_budget_of_the_call_holds_for_the_driver():
+    x = np.ones((3000, 3000), "int8")
+    assert ct.explain(ct.matmul(x, x.T, dtype="f8")).peak_memory > 60e6
+    assert ct.explain(ct.matmul(x, x.T, dtype="f8", memory="30MB")).peak_memory <= 30e6
+    with dask.config.set({"contractile.memory": "20MB"}):
+        assert ct.explain(ct.matmul(x, x.T, dtype="f8")).peak_memory <= 20e6
+
+
+def test_numba_is_left_out_of_a_small_budget():
+    a = np.broadcast_to(1.0, (10**7, 3))
+    assert "cross (Numba)" in str(ct.explain(ct.cross(a, a, memory="2GB")))
+    assert "cross (NumPy)" in str(ct.explain(ct.cross(a, a, memory="100MB")))
+
+
+def test_a_result_too_large_for_the_machine_points_to_store():
+    x = np.ones(10**7)
+    with pytest.raises(MemoryError, match=r"800 TB.*contractile\.store"):
+        ct.compute(ct.einsum("i,j->ij", x, x))
+
+
+def test_the_plan_names_an_operand_outside_the_promise():
+    x = da.from_array(np.ones((4, 4)), chunks=2)
+    assert "promise" not in str(ct.explain(ct.matmul(x, (x + 1).T)))
+    words = " ".join(str(ct.explain(ct.matmul(x, x.cumsum(0)))).split())
+    assert "operand 1 of matmul, shape (4, 4), is outside the memory promise" in words
+
+
+def test_scratch_storage_is_used_and_removed(tmp_path):
+    a, b = values(2000, 20), values(20, 2000)
+    result = ct.matmul(ct.matmul(a, b), a, memory="20MB")
+    assert "scratch" in str(ct.explain(result))
+    with dask.config.set({"contractile.scratch": tmp_path}):
+        before = tmp_path.stat().st_mtime_ns
+        assert_same(ct.compute(result), a @ b @ a)
+    assert tmp_path.stat().st_mtime_ns > before
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,173 @@
+"""Each kind of operand: narrow Dask arrays, files, results and sparse arrays."""
+
+import pickle
+from contextlib import nullcontext
+
+import dask
+import dask.array as da
+import h5py
+import numpy as np
+import pytest
+import scipy.sparse
+import zarr
+from forcing import forced_plans
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import basic_indices
+from safetensors.numpy import save_file
+from strategies import assert_same, chunkings, equations, seeded
+
+import contractile as ct
+from contractile.graph import as_operand
+from contractile.graph.operands import Blocks, Narrow
+
+
+def values(*shape):
+    return np.asarray(np.random.default_rng(shape).integers(-3, 4, shape) * 1.0)
+
+
+ARITHMETIC = [
+    lambda x: x * x - 1,
+    lambda x: 2 - x,
+    lambda x: abs(x).astype("f4"),
+    lambda x: np.where(x > 0, x, 5),
+    lambda x: x.clip(-1, 2),
+    lambda x: np.add(x, 1, dtype="f8"),
+    lambda x: x + values(*x.shape[1:]),
+    lambda x: x - x.max(axis=0, keepdims=True) if x.ndim and x.size else x,
+    lambda x: x.T,
+    lambda x: x.rechunk(2) if isinstance(x, da.Array) and x.size else x,
+]
+
+
+@seeded(250)
+@given(st.data(), st.sampled_from(["memory", "zarr", "result"]))
+def test_slices_transposes_and_arithmetic(data, source):
+    expected = values(7, 6, 5)
+    chunks = data.draw(chunkings(expected.shape))
+    lazy = {
+        "memory": lambda: da.from_array(expected, chunks),
+        "zarr": lambda: da.from_zarr(zarr.array(expected, chunks=(3, 4, 2))),
+        "result": lambda: ct.matmul(expected, np.eye(5), chunks=chunks),
+    }[source]()
+    for _ in range(data.draw(st.integers(1, 4))):
+        if data.draw(st.booleans()):
+            index = data.draw(basic_indices(expected.shape, allow_newaxis=True))
+            lazy, expected = lazy[index], np.asarray(expected[index])
+        else:
+            function = data.draw(st.sampled_from(ARITHMETIC))
+            lazy, expected = function(lazy), np.asarray(function(expected))
+    with forced_plans(data.draw(st.integers(0, 99))):
+        assert_same(ct.compute(lazy), expected)
+        assert_same(ct.einsum("...,", lazy, 2.0).compute(), expected.astype("f8") * 2)
+
+
+def test_what_counts_as_narrow(tmp_path):
+    np.save(tmp_path / "g.npy", values(8, 6))
+    g = ct.open(tmp_path / "g.npy").rechunk(3)
+    for x in (g, g[1:, ::-2].T, g[2], (g - g.mean(0)) / 2, ct.matmul(g, g.T) / 8):
+        assert isinstance(as_operand(x, "x"), Narrow)
+    for x in (g[[0, 2, 3]], g.cumsum(0) + 1, g.map_blocks(np.sort), g.reshape(2, 4, 6)):
+        assert isinstance(as_operand(x, "x"), Blocks)
+        assert_same(ct.compute(x), x.compute())
+
+
+def test_a_getter_of_the_users_is_obeyed():
+    stored = zarr.array(values(4, 4))
+    x = da.from_array(stored, 2, getitem=lambda a, index, *_, **__: a[index] + 1)
+    assert_same(ct.compute(ct.matmul(x, np.eye(4))), values(4, 4) + 1)
+
+
+@pytest.mark.parametrize(
+    ("block", "error", "words"),
+    [
+        (lambda x: np.ma.masked_less(x, 0), TypeError, "masked blocks"),
+        (lambda x: x[:1], ValueError, r"shape \(1, 2\), but its chunks say \(2, 2\)"),
+    ],
+)
+def test_blocks_that_are_not_what_dask_claims(block, error, words):
+    x = da.from_array(values(4, 4), 2).map_blocks(block, meta=np.empty((0, 0)))
+    with pytest.raises(error, match=words):
+        ct.compute(ct.matmul(x, np.eye(4)))
+
+
+def test_any_dask_array_can_be_computed():
+    x = da.arange(6, chunks=2)
+    strings, unknown, plain = ct.compute(x.astype("U1"), x[x > 2], x.cumsum(0))
+    assert ("".join(strings), unknown.tolist()) == ("012345", [3, 4, 5])
+    assert_same(plain, np.arange(6).cumsum())
+
+
+def test_a_persisted_result_is_not_computed_again():
+    a = values(5, 5)
+    result = ct.matmul(a, np.eye(5)).persist()
+    a[:] = 0
+    assert_same(ct.compute(result), values(5, 5))
+
+
+def test_a_result_survives_pickling_and_other_schedulers():
+    result = ct.matmul(values(5, 4), values(4, 3))
+    expected = values(5, 4) @ values(4, 3)
+    assert_same(pickle.loads(pickle.dumps(result)).compute(), expected)
+    with dask.config.set(scheduler="processes", num_workers=1):
+        assert_same(result.compute(), expected)
+        assert_same(ct.compute(result), expected)
+
+
+def every_format(folder, a):
+    np.save(folder / "a.npy", np.asfortranarray(a.astype(">f8")))
+    np.savez_compressed(folder / "a.npz", x=a)
+    zarr.create_array(folder / "2.zarr", data=a, chunks=(4, 5), zarr_format=2)
+    zarr.create_array(
+        folder / "3.zarr", name="g/x", data=a, chunks=(2, 2), shards=(4, 4)
+    )
+    with h5py.File(folder / "a.h5", "w") as file:
+        file.create_dataset("g/x", data=a, chunks=(3, 3), compression="gzip")
+    save_file({"x": a}, folder / "a.safetensors")
+    names = "a.npy a.npz:x 2.zarr 3.zarr/g/x a.h5:/g/x a.safetensors:x"
+    with h5py.File(folder / "a.h5") as file:
+        yield from (f"{folder}/{name}" for name in names.split())
+        yield file["g/x"]
+    yield np.load(folder / "a.npy", mmap_mode="r")
+    yield zarr.open_array(folder / "2.zarr")
+    yield zarr.array(a)
+
+
+@pytest.mark.parametrize("where", ["threads", "client"])
+def test_every_format(where, request, tmp_path):
+    if where == "client":
+        request.getfixturevalue("client")
+    a, b = values(11, 9), values(9, 4)
+    for seed, operand in enumerate(every_format(tmp_path, a)):
+        with forced_plans(seed):
+            ct.store(ct.matmul(operand, b), tmp_path / f"out{seed}.npy")
+        assert_same(np.load(tmp_path / f"out{seed}.npy"), a @ b)
+
+
+def test_a_rewritten_file_gives_its_new_values(tmp_path):
+    for number in range(2):
+        zarr.create_array(tmp_path / "a.zarr", data=np.full(3, number), overwrite=True)
+        assert ct.einsum("i->", ct.open(tmp_path / "a.zarr")).compute() == 3 * number
+
+
+@seeded(150)
+@given(st.data(), equations())
+def test_a_sparse_operand_in_any_position(data, equation):
+    subscripts, shapes = equation
+    arrays = [values(*shape) * (values(*shape) > 0) for shape in shapes]
+    operands, position = list(arrays), data.draw(st.integers(0, len(arrays) - 1))
+    if arrays[position].ndim and arrays[position].size:
+        forms = ["coo", "csr", "csc", "lil"] if arrays[position].ndim == 2 else ["coo"]
+        form = data.draw(st.sampled_from(forms))
+        operands[position] = scipy.sparse.coo_array(arrays[position]).asformat(form)
+    seed = data.draw(st.none() | st.integers(0, 99))
+    with nullcontext() if seed is None else forced_plans(seed):
+        result = ct.einsum(subscripts, *operands)
+        assert_same(ct.compute(result), np.einsum(subscripts, *arrays))
+        assert_same(result.compute(), np.einsum(subscripts, *arrays))
+
+
+def test_a_sparse_operand_is_never_made_dense_and_skips_nan():
+    weights = scipy.sparse.eye_array(10**6, format="csr")[::2]
+    x = np.tile([1.0, np.nan], (3, 10**6 // 2))
+    assert_same(ct.compute(ct.linear(x, weights), memory="300MB"), x[:, ::2])

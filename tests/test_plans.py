@@ -1,0 +1,190 @@
+"""What plans say, and the tasks and kernel calls that follow from them."""
+
+import json
+import re
+import shutil
+import subprocess
+from dataclasses import FrozenInstanceError
+from math import sqrt
+from unittest import mock
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from dask.core import flatten
+from dask.optimization import cull
+from strategies import assert_same
+
+import contractile as ct
+from contractile.kernels import SliceLoop, slices
+
+
+@pytest.fixture(autouse=True)
+def four_threads():
+    with dask.config.set(num_workers=4):
+        yield
+
+
+def values(*shape):
+    return np.random.default_rng(shape).integers(-3, 4, shape) * 1.0
+
+
+def trilinear(n, **keywords):
+    operands = values(n, 32), values(24, 32, 30), values(n, 30)
+    result = ct.trilinear(*operands, [1, 3], [0], [1, 2], [2, 3], **keywords)
+    return result, np.einsum("bi,oij,bj->bo", *operands, optimize=True)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: ct.batch_matmul(values(400, 64, 60), values(400, 60, 64)),
+        lambda: trilinear(20_000, unroll_dim=0)[0],
+        lambda: ct.cross(values(10**6, 3), values(10**6, 3)),
+    ],
+    ids=["batch_matmul", "trilinear", "cross"],
+)
+def test_the_batch_axis_is_mapped_over_independent_tasks(build):
+    result = build()
+    assert result.numblocks[0] >= 4
+    assert set(result.numblocks[1:]) == {1}
+    graph = dict(result.dask)
+    needs = [
+        {key for key in cull(graph, [block])[0] if not str(key).startswith("operand-")}
+        for block in flatten(result.__dask_keys__())
+    ]
+    assert len(set().union(*needs)) == sum(map(len, needs))
+
+
+def products_made(result, expected):
+    """The shapes of the stacks of matrices in each call to BLAS."""
+    with mock.patch.object(slices, "multiply", side_effect=slices.multiply) as multiply:
+        assert_same(ct.compute(result), expected)
+    return [tuple(x.shape for x in call.args) for call in multiply.call_args_list]
+
+
+@pytest.mark.parametrize(("unroll", "calls"), [(None, 1), (1, 12), (4, 3), (8, 2)])
+def test_unroll_limits_the_matrices_in_a_kernel_call(unroll, calls):
+    x, y = values(3, 4, 20, 30), values(3, 4, 30, 20)
+    shapes = products_made(ct.batch_matmul(x, y, unroll=unroll), x @ y)
+    assert len(shapes) == calls
+    assert max(np.prod(shape[:-2]) for *_, shape in shapes) <= (unroll or 12)
+
+
+def test_unroll_dim_is_the_axis_that_the_kernel_calls_cut():
+    made = {x: products_made(*trilinear(16, unroll_dim=x)) for x in (None, 0, 1, 2, 3)}
+    assert len(set(map(tuple, made.values()))) == len(made)
+    assert all(len(made[axis]) > len(made[None]) for axis in range(4))
+
+
+def test_a_large_intermediate_is_fused_away():
+    x, w = np.broadcast_to(1.0, (10**5, 128)), np.ones((128, 128, 128))
+    plan = ct.explain(ct.bilinear(x, x + 1, w))
+    assert len(plan._stages) == 1
+    assert plan.peak_memory < 10**5 * 128 * 128 * 8 / 50
+
+
+def test_tasks_follow_the_work_and_not_the_chunks():
+    x = da.from_array(np.ones((1000, 1000)), chunks=10)
+    assert ct.explain(ct.matmul(x, x)).tasks <= 16
+
+
+def test_a_gram_matrix_computes_only_its_upper_tiles():
+    x = values(1500, 50)
+    result = ct.einsum("ik,jk->ij", x, x)
+    spy = mock.patch.object(SliceLoop, "run", autospec=True, side_effect=SliceLoop.run)
+    with spy as run:
+        assert_same(ct.compute(result), x @ x.T)
+    boxes = [call.args[2] for call in run.call_args_list]
+    assert all(box["i"] <= box["j"] for box in boxes)
+    assert any(box["i"] < box["j"] for box in boxes)
+
+
+def test_a_product_of_a_million_squared_on_a_thousand_workers():
+    n, memory = 10**6, 64 * 10**9
+    plan = ct.plan("ik,kj->ij", (n, n), (n, n), workers=1000, threads=16, memory=memory)
+    (stage,) = plan._stages
+    assert 16_000 <= np.prod([stage.parts(label) for label in "ijk"]) <= plan.tasks
+    assert plan.tasks < 10**6
+    assert plan.peak_memory <= memory
+    assert plan.bytes_moved <= 2 * 8 * 2 * n**3 / sqrt(memory / 16 / 8)
+
+
+def test_a_hundred_operands():
+    labels = [chr(0x100 + n) for n in range(101)]
+    subscripts = ",".join(labels[n] + labels[n + 1] for n in range(100))
+    shift = np.roll(np.eye(130), 1, axis=1)
+    result = ct.einsum(f"{subscripts}->{labels[0]}{labels[-1]}", *[shift] * 100)
+    assert_same(ct.compute(result), np.roll(np.eye(130), 100, axis=1))
+    assert "more stages" in str(ct.explain(result))
+
+
+def test_a_long_chain_of_results():
+    x = np.array([1, 0])
+    for _ in range(1500):
+        x = ct.matmul([[1, 0], [1, 1]], x)
+    assert ct.compute(x).tolist() == [1, 1500]
+
+
+def test_a_plan_prints_in_80_columns_and_cannot_be_changed():
+    shapes = [(300,) * 4, *[(300, 300)] * 4]
+    plan = ct.plan("pqrs,pi,qj,rk,sl->ijkl", *shapes, workers=8, memory="2GB")
+    assert max(map(len, str(plan).splitlines())) <= 80
+    assert "8 workers of 4 threads" in str(plan)
+    assert plan.flops == 4 * 2 * 300**5
+    assert json.loads(json.dumps(plan._as_dict()))["peak_memory"] <= 2e9
+    with pytest.raises(FrozenInstanceError):
+        plan.tasks = 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "words"),
+    [
+        (("ij,jk", (2, 3), (4, 5)), {}, "plan .*3.*4"),
+        (("ij", (2, -3)), {}, "shape 0"),
+        (("ij", (2, 3)), {"workers": 0}, "workers"),
+        (("ij", (2, 3)), {"memory": "1kB"}, "smallest"),
+    ],
+)
+def test_a_bad_imagined_job_is_refused(arguments, keywords, words):
+    with pytest.raises(ValueError, match=words):
+        ct.plan(*arguments, **keywords)
+
+
+PROBE = """<script>
+const page = document.querySelector('.ct-plan'), bar = page.querySelector('.ct-peak');
+document.title = JSON.stringify({
+  text: page.innerText, images: page.querySelectorAll('img').length,
+  grids: [...page.querySelectorAll('svg')].map(x => x.getBBox().width),
+  share: bar.getBoundingClientRect().width / bar.parentNode.offsetWidth,
+  overflow: document.documentElement.scrollWidth > innerWidth,
+  colour: getComputedStyle(page).color,
+});
+</script>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@pytest.mark.parametrize(("scheme", "colour"), [(1, "0, 0, 0"), (0, "255, 255, 255")])
+def test_the_page_in_a_browser(scheme, colour, tmp_path):
+    x = da.ones((4000, 4000), chunks=1000).map_blocks(np.copy, name="<img src=x>")
+    plan = ct.explain(ct.matmul(x, x, memory="500MB"))
+    (tmp_path / "plan.html").write_text(plan._html_page() + PROBE, encoding="utf-8")
+    flags = (
+        "--headless --no-sandbox --disable-gpu --disable-background-networking "
+        f"--dump-dom --blink-settings=preferredColorScheme={scheme}"
+    )
+    offline = "--host-resolver-rules=MAP * ~NOTFOUND"
+    command = ["chromium", *flags.split(), offline, f"--user-data-dir={tmp_path}"]
+    dom = subprocess.check_output(
+        [*command, (tmp_path / "plan.html").as_uri()], text=True
+    )
+    title = re.search("<title>(.*)</title>", dom)[1]
+    seen = json.loads(title.replace("&lt;", "<").replace("&gt;", ">"))
+    assert "ik,kj->ij" in seen["text"]
+    assert ("<img src=x>" in seen["text"], seen["images"]) == (True, 0)
+    assert seen["share"] == pytest.approx(plan.peak_memory / 500e6, abs=0.01)
+    assert [width > 100 for width in seen["grids"]] == [True]
+    assert not seen["overflow"]
+    assert seen["colour"] == f"rgb({colour})"
+    assert plan._repr_html_() in plan._html_page()
