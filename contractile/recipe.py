@@ -68,3 +68,14 @@ class Recipe:
     @property
     def output(self) -> Term:
         return self.steps[-1].result
+
+
+def strip_height(inner: int, columns: int) -> int:
+    """The rows of a tall matrix to multiply at once by a small one; 0 for all.
+
+    On AVX-512, OpenBLAS has a kernel for products of up to a million points that does
+    not rearrange its input first, which is most of the cost when one side is narrow.
+    Without that kernel, strips cost about the same as the whole.
+    """
+    height = min(256, 10**6 // (inner * columns) // 16 * 16)
+    return height if 1 < columns <= 64 and height >= 32 else 0

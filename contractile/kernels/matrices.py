@@ -10,6 +10,7 @@ import numpy as np
 from contractile.contraction import Term
 from contractile.kernels.copying import copy
 from contractile.kernels.workspace import Workspace
+from contractile.recipe import strip_height
 
 
 class Stacking:
@@ -95,4 +96,26 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
             for index in np.ndindex(out.shape[:-2]):
                 out[index] = np.dot(a[index], b[index])
             return
-    np.matmul(a, b, out=out)
+    if columns > rows:
+        a, b, out = b.mT, a.mT, out.mT
+    height = strip_height(*b.shape[-2:]) if out.dtype.char in "fd" else 0
+    by_columns = a.strides[-1] != a.itemsize and out.strides[-1] != out.itemsize
+    if 0 < 2 * height <= a.shape[-2] and 8 * b.size <= a.size and not by_columns:
+        _multiply_in_strips(a, np.ascontiguousarray(b), out, height)
+    else:
+        np.matmul(a, b, out=out)
+
+
+def _multiply_in_strips(
+    a: np.ndarray, b: np.ndarray, out: np.ndarray, height: int
+) -> None:
+    count, rest = divmod(a.shape[-2], height)
+    top, out_top = (
+        x[..., : count * height, :].reshape(
+            *x.shape[:-2], count, height, -1, copy=False
+        )
+        for x in (a, out)
+    )
+    np.matmul(top, b[..., None, :, :], out=out_top)
+    if rest:
+        np.matmul(a[..., -rest:, :], b, out=out[..., -rest:, :])

@@ -11,7 +11,7 @@ import numpy as np
 
 from contractile.contraction import Label, Term
 from contractile.partition import rates
-from contractile.recipe import Kernel, Matrices
+from contractile.recipe import Kernel, Matrices, strip_height
 
 Lengths = Mapping[Label, int]
 
@@ -124,12 +124,15 @@ def _products(
     if compiled and dtype.kind in "fc" and max(m, n, k) <= _TINY_SIDE and count > 256:
         kernel, each = "tiny", 1e-9 + m * n * k * 2e-10
     elif m == 1 or n == 1:
-        each = rates.BLAS_CALL / 3 + m * n * k * item * rates.PACK_BYTE
+        each = rates.BLAS_CALL / 3 + m * n * k * item * rates.READ_BYTE
         each += max(m, n) * 5e-10
         spare = min(2 * max(m, n, k) * item, _BLAS_BUFFERS)
     else:
         each = rates.BLAS_CALL + (m + 2) * (n + 2) * k * rates.multiply_add(dtype)
-        each += (m * k + k * n + m * n) * item * rates.PACK_BYTE
+        each += ((m + n) * k * rates.PACK_BYTE + m * n * rates.READ_BYTE) * item
+        tall = 0 if m >= n else 1
+        if strip_height(k, min(m, n)) and set(option.runs[tall][-1:]) & {*groups.inner}:
+            each -= max(m, n) * k * item * rates.PACK_BYTE / 2
         # BLAS clears the result and then adds to it, in two passes.
         each += m * n * item * rates.reach(m * n * item)
         panels = (max(m, n) + min(m, n, 1024)) * min(k, 512) * max(item, 8)
@@ -254,6 +257,8 @@ def _option(
         laid = second + first if speed[0] > speed[1] else first + second
         run = _common_end(laid, array.runs[-1]) if laid and array.unit else ()
         transposed.append(not run)
+        if view and run and len(run) == len(laid):  # The matrices follow each other.
+            run = array.runs[-1]
         runs.append(run if run or view else laid[-1:])
     copied = tuple(not view for view in viewed)
     return _Option(matrices, copied, tuple(runs), tuple(transposed))

@@ -19,6 +19,7 @@ from contractile.partition.order import forget_paths
 from contractile.partition.plan import Keeping, Origin, Plan, Stage
 from contractile.partition.tiling import Cutting, Estimate, TileModel
 from contractile.partition.work import Work
+from contractile.recipe import Recipe
 
 # Python objects, library pages touched for the first time, and the driver's threads.
 _FIXED_BYTES = 4 * 10**6
@@ -171,7 +172,7 @@ class _Planner:
             held = sum(self._kept.values())
             if self._machine.distributed and self._driver is not None:
                 held = 0 if alone and len(groups) == 1 else self._allowance
-            model, cutting, estimate = self._cut(work, held, 1 / len(groups) ** 0.5)
+            recipe, cutting, estimate = self._cut(work, held, 1 / len(groups) ** 0.5)
             self._peak = max(self._peak, held + estimate.memory)
             blocked = (n for n, x in enumerate(work.inputs) if x.layout.edges)
             self._stages.append(
@@ -183,7 +184,7 @@ class _Planner:
                     work=work,
                     shape=tree.shape(slot),
                     keeping=keeping,
-                    recipe=model.slices.recipe(estimate.sliced),
+                    recipe=recipe,
                     gathered=frozenset(blocked) - set(estimate.sliced.viewed),
                     tile=dict(zip(work.labels, cutting.tile, strict=True)),
                     panel=dict(zip(work.labels, cutting.panel, strict=True)),
@@ -275,14 +276,14 @@ class _Planner:
 
     def _cut(
         self, work: Work, held: int, effort: float
-    ) -> tuple[TileModel, Cutting, Estimate]:
+    ) -> tuple[Recipe, Cutting, Estimate]:
         machine = self._for(work, held)
-        model, cutting, estimate = _cut(work, machine, effort, search.rank.get())
+        recipe, cutting, estimate = _cut(work, machine, effort, search.rank.get())
         if estimate.memory > machine.memory:
             share = 1 - held / max(1, self._machine.memory - self._reserved)
             share = share if self._machine.distributed else 1
             raise _OverBudgetError(self._reserved + ceil(estimate.memory / share))
-        return model, cutting, estimate
+        return recipe, cutting, estimate
 
 
 def in_blocks(home: str, chunks: Sequence[Sequence[int]], dtype: np.dtype) -> Layout:
@@ -299,10 +300,11 @@ def in_blocks(home: str, chunks: Sequence[Sequence[int]], dtype: np.dtype) -> La
 @lru_cache(512)
 def _cut(
     work: Work, machine: Machine, effort: float, rank: int
-) -> tuple[TileModel, Cutting, Estimate]:
-    cutting = search.choose(TileModel(work, machine), effort)
-    model = TileModel(work, machine)  # a new one, without all that the search tried
-    return model, cutting, model.estimate(cutting)
+) -> tuple[Recipe, Cutting, Estimate]:
+    model = TileModel(work, machine)
+    cutting = search.choose(model, effort)
+    estimate = model.estimate(cutting)
+    return model.slices.recipe(estimate.sliced), cutting, estimate
 
 
 @lru_cache(512)

@@ -11,10 +11,11 @@ from math import log2
 
 import numpy as np
 
-PYTHON = 12e-6
+PYTHON = 15e-6
 """Handling one array in one kernel call, with the GIL held."""
 BLAS_CALL = 1.2e-7
-PACK_BYTE = 2.5e-11
+READ_BYTE = 2.5e-11
+PACK_BYTE = 6e-11
 """BLAS rearranging its input, in cache."""
 COPY_BYTE = 5e-11
 TRANSPOSE_ELEMENT = 7e-10
@@ -25,7 +26,7 @@ MEMORY_BYTE = 8e-11
 """Bringing a byte from main memory."""
 SCATTER = 192
 """Bytes' worth of time that jumping to another place in memory loses."""
-FRESH_BYTE = 1e-10
+FRESH_BYTE = 3e-10
 """The first touch of newly mapped memory."""
 WRITE_BYTE = 1e-9
 NETWORK_BYTE = 2e-9
@@ -49,6 +50,4 @@ def reach(nbytes: float) -> float:
     if nbytes <= 2**18:
         return 0.0
     doublings = log2(nbytes) - 18
-    if doublings <= 5:
-        return doublings * 5e-12
-    return min(2.5e-11 + (doublings - 5) * 2e-11, MEMORY_BYTE + doublings * 2e-13)
+    return min(doublings * (doublings + 1) * 1.5e-12, MEMORY_BYTE + doublings * 2e-13)

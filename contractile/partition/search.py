@@ -15,11 +15,13 @@ from contractile.partition.tiling import Cutting, TileModel
 TILE, PANEL, SLICE = range(3)
 
 _SMALL_SECONDS = 1e-3
-_PANEL_SECONDS = 4.0
+_PANEL_SECONDS = 8.0
 # Plans tried for each second of work. One takes about 0.1 ms.
-_TRIES_PER_SECOND = 150
-_MOST_TRIES = 2500
+_TRIES_PER_SECOND = 200
+_MOST_TRIES = 1200
 _LEAST_GAIN = 0.003
+# BLAS gains nothing from longer sides.
+_LONG_SIDE = 2048
 
 Cost = Callable[[Cutting], float]
 
@@ -64,9 +66,10 @@ class Search:
                     self._grains[work.labels.index(label)].append(chunk)
         self._partners = [work.labels.index(work.mirror.get(x, x)) for x in work.labels]
         self._whole = self.valid(Cutting(self._sizes, self._sizes, self._sizes))
+        self._slots = model.machine.workers * model.machine.threads
         self._effort, self._tries = effort, 0
-        self._seen: dict[Cutting, tuple[float, int]] = {}
-        self._strictness = 3.0
+        self._seen = model.estimates
+        self._strictness, self._smooth = 3.0, False
 
     def valid(self, cutting: Cutting) -> Cutting:
         """The nearest cutting that keeps the rules of the work."""
@@ -99,23 +102,85 @@ class Search:
             return self._whole
         start = min(self.seeds(), key=self.slice_cost)
         seconds = self.slice_cost(start)
-        tries = min(seconds * _TRIES_PER_SECOND * self._effort, _MOST_TRIES)
+        tries = seconds / self._slots * _TRIES_PER_SECOND * self._effort
+        tries = min(tries, _MOST_TRIES)
         self._tries = ceil(tries)
         start = self._sweep(start, lambda x: log(self.slice_cost(x)))
 
         stored = any(each.layout.home == "stored" for each in self._work.inputs)
         levels = [TILE, PANEL] if stored or seconds > _PANEL_SECONDS else [TILE]
+        cutting, self._tries = start, int(tries / 3)
+        if model.estimate(start).memory > budget:
+            levels = [TILE, PANEL]
+            cutting, self._tries = self._fitted(start, levels, tries), ceil(tries)
+        cutting = self._sweep(self._descend(cutting, levels), self._cost)
+        return self._ranked(self._traded(cutting, levels))
+
+    def _fitted(self, start: Cutting, levels: list[int], tries: float) -> Cutting:
+        """Get inside the budget, ignoring how tasks come out in waves.
+
+        Waves make the cost so jagged that a descent would stop at any shape of tile.
+        """
+        self._smooth = True
         cutting = self._descend(start, levels)
-        while self._seen[cutting][1] > budget and self._strictness < 1e4:
-            levels = [TILE, PANEL, SLICE]
-            cutting = self._descend(cutting, levels)
+        budget = self._model.machine.memory
+        while self._seen[cutting].memory > budget and self._strictness < 1e4:
+            cutting = self._descend(cutting, [TILE, PANEL, SLICE])
             self._strictness *= 6
-        self._tries = ceil(tries / 2)
-        cutting = self._sweep(cutting, self._cost)
+        squarish = (self._squarish(start, ratio) for ratio in (1 / 12, 1 / 3, 1))
+        cutting = min(cutting, *squarish, key=self._cost)
         self._tries = ceil(tries)
+        cutting = self._traded(self._sweep(cutting, self._cost), levels)
+        self._smooth = False
+        return min(self._recounted(cutting), key=self._cost)
+
+    def _recounted(self, cutting: Cutting) -> Iterator[Cutting]:
+        """A few more tiles along one label, which may fill the last wave."""
+        yield cutting
+        for n in self._free:
+            count = -(-self._sizes[n] // cutting.tile[n])
+            for parts in range(count + 1, count + min(self._slots, 24)):
+                yield self._set(cutting, TILE, n, -(-self._sizes[n] // parts))
+
+    def _squarish(self, start: Cutting, ratio: float) -> Cutting:
+        """The largest tile of equal sides that fits, which reads a product least.
+
+        Panels and slices are ``ratio`` times as long along summed labels.
+        """
+        work, model = self._work, self._model
+        summed = [work.labels.index(label) for label in work.summed]
+
+        def capped(n: int, limit: float) -> int:
+            grain = lcm(self._cells[n], *self._grains[n][:1])
+            grain = grain if grain <= limit else self._cells[n]
+            if limit >= self._sizes[n]:
+                return self._sizes[n]
+            return max(1, int(limit) // grain) * grain
+
+        def with_side(side: float) -> Cutting:
+            sides = [
+                side * ratio if n in summed else side for n in range(len(self._sizes))
+            ]
+            panel = [capped(n, limit) for n, limit in enumerate(sides)]
+            tile = [self._sizes[n] if n in summed else x for n, x in enumerate(panel)]
+            tiles = prod(-(-n // x) for n, x in zip(self._sizes, tile, strict=True))
+            if summed and tiles < self._slots:
+                n = max(summed, key=self._sizes.__getitem__)
+                tile[n] = -(-tile[n] // ceil(self._slots / tiles))
+            lengths = tuple(min(x, _LONG_SIDE) for x in start.slice)
+            return self.valid(Cutting(tuple(tile), tuple(panel), lengths))
+
+        low, high = 1.0, max(self._sizes, default=1) / ratio
+        while high > 1.05 * low:
+            middle = (low * high) ** 0.5
+            fits = model.estimate(with_side(middle)).memory <= model.machine.memory
+            low, high = (middle, high) if fits else (low, middle)
+        return with_side(low)
+
+    def _traded(self, cutting: Cutting, levels: list[int]) -> Cutting:
         while (traded := self._trade(cutting)) != cutting:
             cutting = self._descend(traded, levels)
-        return self._ranked(cutting)
+        return cutting
 
     def seeds(self) -> list[Cutting]:
         """Slices of the largest array, cut from its slow end to a few sizes."""
@@ -144,6 +209,13 @@ class Search:
                     if label in everywhere and nbytes > limit:
                         lengths[label] = max(1, lengths[label] * limit // nbytes)
                 found.append(tuple(lengths.values()))
+            if len(work.links) > 1:  # Shrinking all kept labels alike keeps sides long.
+                cut = [x for x in largest if x in everywhere and x in work.kept]
+                nbytes = prod(start[x] for x in largest) * work.dtype.itemsize
+                share = min(1, 2**21 / nbytes) ** (1 / max(1, len(cut)))
+                found.append(
+                    tuple(ceil(n * share) if x in cut else n for x, n in start.items())
+                )
         return [self.valid(self._whole._replace(slice=x)) for x in dict.fromkeys(found)]
 
     def slice_cost(self, cutting: Cutting) -> float:
@@ -165,12 +237,10 @@ class Search:
         )
 
     def _cost(self, cutting: Cutting) -> float:
-        if cutting not in self._seen:
-            estimate = self._model.estimate(cutting)
-            slow = max(0.0, log(estimate.panel_seconds / _PANEL_SECONDS))
-            self._seen[cutting] = (log(estimate.seconds) + slow / 10, estimate.memory)
-        cost, memory = self._seen[cutting]
-        excess = log(memory / self._model.machine.memory)
+        estimate = self._model.estimate(cutting)
+        slow = max(0.0, log(estimate.panel_seconds / _PANEL_SECONDS))
+        cost = log(estimate.seconds - self._smooth * estimate.idle_seconds) + slow / 10
+        excess = log(estimate.memory / self._model.machine.memory)
         return cost + self._strictness * (excess + 0.1) if excess > 0 else cost
 
     def _sweep(self, cutting: Cutting, cost: Cost) -> Cutting:
@@ -189,11 +259,10 @@ class Search:
         return cutting
 
     def _descend(self, cutting: Cutting, levels: list[int]) -> Cutting:
-        machine = self._model.machine
-        slots = machine.workers * machine.threads
+        machine, slots = self._model.machine, self._slots
         while True:
             least = self._cost(cutting)
-            over = self._seen[cutting][1] > machine.memory
+            over = self._seen[cutting].memory > machine.memory
             factors = (0.5,) if over else tuple({0.5, 2, 1 / max(slots, 2)})
             moves = (
                 move
@@ -205,6 +274,14 @@ class Search:
             if self._cost(move) >= least - _LEAST_GAIN:
                 return cutting
             cutting = move
+            if levels == [TILE] and self._tries <= 0 and self._is_enough(cutting):
+                return cutting
+
+    def _is_enough(self, cutting: Cutting) -> bool:
+        """Whether it fits and gives each thread as many tasks."""
+        tasks = prod(-(-n // x) for n, x in zip(self._sizes, cutting.tile, strict=True))
+        fits = self._seen[cutting].memory <= self._model.machine.memory
+        return fits and tasks % self._slots == 0 and not self._work.mirror
 
     def _trade(self, cutting: Cutting) -> Cutting:
         """A better cutting with one length grown and another shrunk, or by a little."""
@@ -268,8 +345,8 @@ class Search:
 
     def _ranked(self, best: Cutting) -> Cutting:
         """The best cutting or, for ``runner_up``, one that the model thinks slower."""
-        if self._seen[best][1] > self._model.machine.memory:
-            return min(self._seen, key=lambda x: self._seen[x][1])
+        if self._seen[best].memory > self._model.machine.memory:
+            return min(self._seen, key=lambda x: self._seen[x].memory)
         for _ in range(rank.get()):
             slower = (x for x in self._seen if self._cost(x) > self._cost(best) + 0.01)
             best = min(slower, key=self._cost, default=best)

@@ -38,6 +38,8 @@ class Estimate(NamedTuple):
     tasks: int
     bytes_moved: int
     panel_seconds: float
+    idle_seconds: float
+    """The part of ``seconds`` that is due to a short last tile or last wave."""
     sliced: Sliced
 
 
@@ -47,6 +49,7 @@ class TileModel:
         self.slices = SliceModel(work, machine.compiled)
         self._inputs = (*work.inputs, *([work.bias] if work.bias else []))
         self._sliced: dict[object, Sliced] = {}
+        self.estimates: dict[Cutting, Estimate] = {}
 
     def sliced(self, cutting: Cutting) -> Sliced:
         if cutting not in self._sliced:
@@ -54,6 +57,11 @@ class TileModel:
         return self._sliced[cutting]
 
     def estimate(self, cutting: Cutting) -> Estimate:
+        if cutting not in self.estimates:
+            self.estimates[cutting] = self._estimate(cutting)
+        return self.estimates[cutting]
+
+    def _estimate(self, cutting: Cutting) -> Estimate:
         work, machine, size = self.work, self.machine, self.work.size
         tile, panel = ({**size, **self._named(x)} for x in cutting[:2])
         sliced = self.sliced(cutting)
@@ -68,7 +76,7 @@ class TileModel:
                 computing *= 1 - 0.45 * 2 / (side + 1) * (1 if side == 1 else 0.5)
         tasks = tiles * shares
         panels = {label: tile[label] / panel[label] for label in work.labels}
-        seconds = computing * prod(panels.values())
+        seconds = computing * prod(0.95 * n + 0.05 * ceil(n) for n in panels.values())
         seconds += 4 * rates.PYTHON * prod(map(ceil, panels.values()))
 
         memory, moved, overhead = sliced.memory, 0.0, 0
@@ -98,26 +106,33 @@ class TileModel:
         slots = machine.workers * machine.threads
         busy = min(machine.threads, tasks)
         per_task = rates.CLUSTER_TASK if machine.distributed else rates.LOCAL_TASK
-        total = (ceil(tasks / slots) + 0.02) * (seconds + per_task)
+        # The slowest of many threads finishes well after the mean.
+        total = (ceil(tasks / slots) + 0.03 + 0.005 * log2(slots)) * (
+            seconds + per_task
+        )
         total += ceil(tiles / slots) * finishing
-        moved = moved * tasks + written * tiles
+        full = prod(size[x] / (parts[x] * tile[x]) for x in work.labels)
+        idle = (ceil(tasks / slots) - max(1, full * tasks / slots)) * seconds
+        moved = (moved * tasks + written * tiles) * full
+        if shares > 1:
+            # A thread holds a share or a sum's three arrays; parts wait for partners.
+            memory = max(memory, (2 + rounded) * points * item) + points * item
         memory = busy * (memory + max(overhead, work.sink.overhead) + THREAD_BYTES)
         if shares > 1:
             levels, sums = ceil(log2(shares)), tiles * (shares - 1)
             byte = rates.FRESH_BYTE + 3 * rates.reach(points * item) + rates.COPY_BYTE
             if machine.workers > 1:
-                byte += rates.NETWORK_BYTE
+                byte += 2 * rates.NETWORK_BYTE * machine.threads  # in and out
                 moved += sums * points * item
             total += (levels + sums / slots) * (points * item * byte + per_task)
-            # A sum holds its two parts, and finished parts wait for their partners.
-            memory += (2 * busy + levels - 1) * points * item
+            memory += (levels - 1) * points * item
             tasks += sums
         if machine.distributed:
             total += tasks * rates.SCHEDULER_TASK
         else:
             total += tasks * rates.LOCAL_TASK / 2
             memory += tasks * _GRAPH_BYTES_PER_TASK
-        return Estimate(total, memory, tasks, int(moved), computing, sliced)
+        return Estimate(total, memory, tasks, int(moved), computing, idle, sliced)
 
     def _named(self, lengths: Shape) -> dict[Label, int]:
         return dict(zip(self.work.labels, lengths, strict=True))
@@ -128,7 +143,9 @@ class TileModel:
         """One task's time, buffer and bytes for reading an input from storage."""
         work, layout = self.work, each.layout
         item = layout.dtype.itemsize
-        loads = repeats(work.labels, panels, set(each.term))
+        # A short last panel reads less only of the inputs that have its label.
+        counts = {x: n if x in each.term else ceil(n) for x, n in panels.items()}
+        loads = repeats(work.labels, counts, set(each.term))
         buffer = volume(each.term, panel) * item
         if prod(layout.chunks) > 1:
             decoded, requests = item, 1.0

@@ -37,7 +37,7 @@ def default_cells(shape: Shape, dtype: np.dtype) -> Shape:
         length, side = shape[axis], min(2 * cells[axis], shape[axis])
         grown = [side if n == length else c for n, c in zip(shape, cells, strict=True)]
         size = math.prod(cells) * dtype.itemsize
-        limit = _CELL_BYTES if 2 * size > _CELL_BYTES else 2 * _CELL_BYTES
+        limit = _CELL_BYTES if 2 * size >= _CELL_BYTES else 2 * _CELL_BYTES
         fits = math.prod(grown) * dtype.itemsize <= limit
         if fits:
             cells = grown

@@ -70,6 +70,9 @@ class _ZarrSource(Source):
         fortran = self.format == 2 and array.order == "F"
         self.order = tuple(range(array.ndim))[:: -1 if fortran else 1]
         self.overhead = zarr_io.overhead(self.chunks, self.dtype, place)
+        if isinstance(place, Local) and not (array.compressors or array.filters):
+            # Such a chunk is used as it was read, with no stages of decoding.
+            self.overhead -= 2 * int(np.prod(self.chunks)) * self.dtype.itemsize
         if array.shards:
             # Each request holds a shard's index, and a copy of what it takes.
             entries = np.prod(array.shards) // np.prod(self.chunks)
