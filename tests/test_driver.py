@@ -65,7 +65,7 @@ def test_chains_sparse_operands_and_every_target_on_workers(client, tmp_path):
 
 @pytest.mark.parametrize("hidden", ["a.npy", "out.zarr"])
 def test_a_path_that_workers_cannot_see_is_refused(client, hidden, tmp_path):
-    """/proc/self/cwd names another folder in each process, as /tmp does on each host."""
+    """/proc/self/cwd is another folder in each process, as /tmp is on each host."""
     if sys.platform != "linux":
         pytest.skip("needs /proc")
     np.save(tmp_path / "a.npy", values(5, 5))

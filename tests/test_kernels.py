@@ -12,16 +12,17 @@ from strategies import assert_same
 
 import contractile as ct
 from contractile.kernels import Workspace, copy, exact, special
+from contractile.kernels.matrices import multiply
 from contractile.partition import forget_plans
 from contractile.xarray import weighted_mean
 
 
 def exactly(a, b):
     out = np.empty((len(a), b.shape[1]), a.dtype)
-    with mock.patch.object(exact, "multiply", side_effect=exact.multiply) as multiply:
+    with mock.patch.object(exact, "multiply", side_effect=exact.multiply) as spy:
         exact.multiply_exactly(a, b, out, Workspace())
     assert_same(out, a @ b)
-    return [call.args[0].dtype.name for call in multiply.call_args_list]
+    return [call.args[0].dtype.name for call in spy.call_args_list]
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -97,9 +98,9 @@ def test_cross(compiled, layout, dtype, other):
 
 
 @pytest.mark.parametrize("dtype", ["f8", "c16"])
-@pytest.mark.parametrize("layout", ["c", "gaps"])
-def test_tiny_matrices(compiled, layout, dtype):
-    a, b = pair([(5000, 2, 3), (5000, 3, 4)], layout, dtype)
+@pytest.mark.parametrize("batch", [(5000,), (2, 1)], ids=["stack", "broadcast"])
+def test_tiny_matrices(compiled, batch, dtype):
+    a, b = pair([(*batch, 2, 3), (5000, 3, 4)], "c", dtype)
     assert ("Numba" in str(ct.explain(ct.matmul(a, b)))) == compiled
     assert_same(ct.compute(ct.matmul(a, b)), a @ b)
 
@@ -121,3 +122,15 @@ def test_a_small_job_imports_neither_numba_nor_distributed():
         "print(sorted({'numba', 'distributed'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("flipped", range(8))
+@pytest.mark.parametrize("shape", [(1000, 40, 7), (7, 40, 1000)])
+def test_a_narrow_product_in_strips(shape, flipped):
+    m, k, n = shape
+    a, b, out = pair([(2, m, k), (2, k, n), (2, m, n)], "c", "f8")
+    a, b, out = (
+        x.mT.copy().mT if flipped >> bit & 1 else x for bit, x in enumerate((a, b, out))
+    )
+    multiply(a, b, out)
+    assert_same(out, np.einsum("bik,bkj->bij", a, b))

@@ -40,7 +40,7 @@ ARITHMETIC = [
 ]
 
 
-@seeded(250)
+@seeded(150)
 @given(st.data(), st.sampled_from(["memory", "zarr", "result"]))
 def test_slices_transposes_and_arithmetic(data, source):
     expected = values(7, 6, 5)

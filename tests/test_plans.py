@@ -72,10 +72,26 @@ def test_unroll_limits_the_matrices_in_a_kernel_call(unroll, calls):
     assert max(np.prod(shape[:-2]) for *_, shape in shapes) <= (unroll or 12)
 
 
-def test_unroll_dim_is_the_axis_that_the_kernel_calls_cut():
-    made = {x: products_made(*trilinear(16, unroll_dim=x)) for x in (None, 0, 1, 2, 3)}
-    assert len(set(map(tuple, made.values()))) == len(made)
-    assert all(len(made[axis]) > len(made[None]) for axis in range(4))
+@pytest.mark.parametrize(
+    ("unroll_dim", "lengths"),
+    [
+        (None, [[16, 24, 30, 32]]),
+        (0, [[8, 24, 30, 32]] * 2),
+        (1, [[12, 16, 30, 32]] * 2),
+        (2, [[16, 16, 24, 30]] * 2),
+        (3, [[15, 16, 24, 32]] * 2),
+    ],
+)
+def test_unroll_dim_is_the_axis_that_the_kernel_calls_cut(unroll_dim, lengths):
+    result, expected = trilinear(16, unroll_dim=unroll_dim)
+    spy = mock.patch.object(
+        SliceLoop, "_step", autospec=True, side_effect=SliceLoop._step
+    )
+    with spy as step:
+        assert len(products_made(result, expected)) >= len(lengths)
+    last = max(call.args[1] for call in step.call_args_list)
+    boxes = [call.args[2] for call in step.call_args_list if call.args[1] == last]
+    assert [sorted(b - a for a, b in box.values()) for box in boxes] == lengths
 
 
 def test_a_large_intermediate_is_fused_away():

@@ -91,8 +91,8 @@ def run(
 
 def require_visible(client: Client, places: Sequence[Source | Target]) -> None:
     """Refuse, before any work, files that a worker does not see as we do."""
-    if not client.nthreads():
-        client.submit(int, pure=False).result()  # starts an adaptive cluster
+    if not client.nthreads():  # An adaptive cluster starts a worker for this.
+        client.submit(int, pure=False).result()
     if places:
         found = _within(_POLL_SECONDS * 6, client, _problem, places)
         for worker, problem in sorted(found.items()):

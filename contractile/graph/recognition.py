@@ -20,7 +20,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, Task, TaskRef
 
-from contractile.graph.arrays import Grid, delivered
+from contractile.graph.arrays import delivered
 from contractile.graph.expressions import Expression, Operation, Pick, Slot
 from contractile.graph.layers import LazyLayer
 from contractile.graph.operands import (

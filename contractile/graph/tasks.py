@@ -28,7 +28,6 @@ from contractile.storage import (
     Target,
     extent,
     intersect,
-    slices,
     subtract,
 )
 from contractile.storage.regions import batches, volume, within

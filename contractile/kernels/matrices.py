@@ -24,14 +24,18 @@ class Stacking:
         self._loops = [term.index(x) if x in term else None for x in loops]
         self._first = [term.index(label) for label in first]
         self._second = [term.index(label) for label in second]
+        self._last: tuple[np.ndarray | None, np.ndarray | None] = (None, None)
 
     def view(self, array: np.ndarray) -> np.ndarray | None:
         """The stack as a view that BLAS can use, or None if there is none."""
-        try:
-            stack = array.transpose(self._axes).reshape(self._shape(array), copy=False)
-        except ValueError:
-            return None
-        return stack if _suits_blas(stack) else None
+        if array is not self._last[0]:  # A reused buffer comes again and again.
+            moved = array.transpose(self._axes)
+            try:
+                stack = moved.reshape(self._shape(array), copy=False)
+            except ValueError:
+                return None
+            self._last = (array, stack if _suits_blas(stack) else None)
+        return self._last[1]
 
     def buffer(
         self, array: np.ndarray, workspace: Workspace, name: Hashable

@@ -70,9 +70,11 @@ class SliceLoop:
             self._values[slot] = self._operand(slot, fetches[slot], key)
         else:
             shape = tuple([here[x][1] - here[x][0] for x in self._terms[slot]])
-            result = self._workspace.take(slot, shape, self._recipe.dtype)
-            self._step(slot, here, result, add=False)
-            self._values[slot] = result
+            if self._values[slot] is None or self._values[slot].shape != shape:
+                self._values[slot] = self._workspace.take(
+                    slot, shape, self._recipe.dtype
+                )
+            self._step(slot, here, self._values[slot], add=False)
 
     def _operand(self, slot: int, fetch: Fetch, region: Region) -> Any:
         recipe = self._recipe
@@ -113,7 +115,7 @@ class SliceLoop:
                 room, stack = stackings[2].buffer(out, self._workspace, ("out", slot))
             a, b = (self._read(step.slots[i], stackings[i]) for i in (0, 1))
             if step.kernel == "tiny":
-                special.tiny(a, b, stack)
+                special.tiny(a, b, stack, self._recipe.compiled)
             elif out.dtype.kind in "biu":
                 multiply_exactly(a, b, stack, self._workspace)
             else:

@@ -51,9 +51,9 @@ def loop(
         np.einsum(*arguments, [labels.index(x) for x in result], out=out)  # type: ignore[call-overload]
 
 
-def tiny(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+def tiny(a: np.ndarray, b: np.ndarray, out: np.ndarray, compile_: bool) -> None:
     """``np.matmul`` for a long stack of very small matrices."""
-    compiled = _compiled()
+    compiled = _compiled() if compile_ else None
     if compiled is None or out.ndim == 2:
         np.matmul(a, b, out=out)
         return

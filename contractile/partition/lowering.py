@@ -123,6 +123,8 @@ def _products(
     spare = 0
     if compiled and dtype.kind in "fc" and max(m, n, k) <= _TINY_SIDE and count > 256:
         kernel, each = "tiny", 1e-9 + m * n * k * 2e-10
+    elif dtype.kind in "iu" and max(m, n, k) <= _TINY_SIDE:
+        kernel, each = "tiny", 5e-9 + m * n * k * 6e-10
     elif m == 1 or n == 1:
         each = rates.BLAS_CALL / 3 + m * n * k * item * rates.READ_BYTE
         each += max(m, n) * 5e-10
@@ -138,7 +140,7 @@ def _products(
         panels = (max(m, n) + min(m, n, 1024)) * min(k, 512) * max(item, 8)
         spare = min(panels + 2**17, _BLAS_BUFFERS)
     seconds = count * each
-    if dtype.kind in "biu":
+    if dtype.kind in "biu" and kernel == "matmul":
         seconds += 3 * rates.PYTHON
         seconds += sum(size * (1e-9 + 16 * rates.reach(8 * size)) for size in sizes)
         spare += 16 * sum(sizes)

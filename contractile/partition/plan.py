@@ -79,17 +79,17 @@ class Stage:
     @property
     def kernels(self) -> list[str]:
         """The kernel of each step, in words."""
-        work, names = self.work, []
-        for step in self.recipe.steps:
-            name = {"matmul": "BLAS", "tiny": "Numba", "loop": "NumPy loop"}.get(
-                step.kernel, step.kernel
-            )
-            if step.kernel in ("cross", "skipna"):
-                name += " (Numba)" if self.recipe.compiled else " (NumPy)"
-            elif step.kernel == "matmul" and work.dtype.kind in "biu":
-                name = "BLAS, exact"
-            names.append(name + (", symmetric" if work.mirror else ""))
-        return names or ["none"]
+        work, library = self.work, "Numba" if self.recipe.compiled else "NumPy"
+        names = {
+            "matmul": "BLAS, exact" if work.dtype.kind in "biu" else "BLAS",
+            "tiny": f"tiny matrices ({library})",
+            "loop": "NumPy loop",
+            "cross": f"cross ({library})",
+            "skipna": f"sums without NaN ({library})",
+            "sparse": "sparse (SciPy)",
+        }
+        half = ", symmetric" if work.mirror else ""
+        return [names[step.kernel] + half for step in self.recipe.steps] or ["none"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

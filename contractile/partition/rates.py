@@ -31,7 +31,7 @@ FRESH_BYTE = 3e-10
 WRITE_BYTE = 1e-9
 NETWORK_BYTE = 2e-9
 LOCAL_TASK = 2e-4
-CLUSTER_TASK = 1e-2
+CLUSTER_TASK = 3e-3
 SCHEDULER_TASK = 5e-4
 """A cluster's scheduler spends this on each task, however many workers there are."""
 

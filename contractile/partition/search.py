@@ -14,7 +14,7 @@ from contractile.partition.tiling import Cutting, TileModel
 
 TILE, PANEL, SLICE = range(3)
 
-_SMALL_SECONDS = 1e-3
+_SMALL_SECONDS = 2.5e-3
 _PANEL_SECONDS = 8.0
 # Plans tried for each second of work. One takes about 0.1 ms.
 _TRIES_PER_SECOND = 200
@@ -274,7 +274,8 @@ class Search:
             if self._cost(move) >= least - _LEAST_GAIN:
                 return cutting
             cutting = move
-            if levels == [TILE] and self._tries <= 0 and self._is_enough(cutting):
+            hurried = self._tries <= 0 and not machine.distributed
+            if hurried and levels == [TILE] and self._is_enough(cutting):
                 return cutting
 
     def _is_enough(self, cutting: Cutting) -> bool:

@@ -11,7 +11,18 @@ import pytest
 import zarr
 from hosts import Host, join, wait_until
 
-PROGRAMS = "unshare nsenter ip ss nft munged mungekey slurmctld slurmd sbatch".split()
+PROGRAMS = [
+    "unshare",
+    "nsenter",
+    "ip",
+    "ss",
+    "nft",
+    "munged",
+    "mungekey",
+    "slurmctld",
+    "slurmd",
+    "sbatch",
+]
 
 SLURM_CONF = """
 ClusterName=test

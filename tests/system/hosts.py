@@ -23,7 +23,16 @@ INIT = (
     "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN);"
     "print('up', flush=True); sys.stdin.read()"
 )
-UNSHARE = "unshare --net --uts --mount --pid --fork --mount-proc --kill-child".split()
+UNSHARE = [
+    "unshare",
+    "--net",
+    "--uts",
+    "--mount",
+    "--pid",
+    "--fork",
+    "--mount-proc",
+    "--kill-child",
+]
 KEYLESS = """
 import socket, ssl, sys
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

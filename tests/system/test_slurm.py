@@ -102,7 +102,15 @@ def test_workers_end_when_the_driver_is_killed(slurm, tmp_path):
 def test_sbatch_example_requeues_and_resumes(slurm, examples, make_product, tmp_path):
     head, *nodes = slurm
     product = make_product(head, 6144)
-    command = "matmul data/A.npy data/B.npy -o data/C.zarr --memory 100MB".split()
+    command = [
+        "matmul",
+        "data/A.npy",
+        "data/B.npy",
+        "-o",
+        "data/C.zarr",
+        "--memory",
+        "100MB",
+    ]
     job = submit(head, examples / "requeue.sbatch", *command)
     wait_until(product.cells_written, "the first tile")
 
@@ -125,7 +133,15 @@ def test_sbatch_example_requeues_and_resumes(slurm, examples, make_product, tmp_
 def test_cancelled_job_is_not_requeued_but_resumes(slurm, examples, make_product):
     head, *nodes = slurm
     product = make_product(head, 6144)
-    command = "matmul data/A.npy data/B.npy -o data/C.zarr --memory 100MB".split()
+    command = [
+        "matmul",
+        "data/A.npy",
+        "data/B.npy",
+        "-o",
+        "data/C.zarr",
+        "--memory",
+        "100MB",
+    ]
     job = submit(head, examples / "requeue.sbatch", *command)
     wait_until(product.cells_written, "the first tile")
 
