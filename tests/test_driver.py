@@ -110,9 +110,7 @@ def test_a_log_gets_plain_lines_and_a_summary(slow_job, capsys):
     ct.compute(slow_job, progress=True)
     *lines, summary = capsys.readouterr().err.splitlines()
     assert re.match(SUMMARY, summary)
-    assert re.fullmatch(
-        r"contractile: \d+%, [\d.]+ k?FLOP/s, 0:00:\d\d left", lines[-1]
-    )
+    assert re.fullmatch(r"contractile: \d+%, [\d.]+k?FLOP/s, 00:\d\d left", lines[-1])
     shares = [int(re.search(r"(\d+)%", line)[1]) for line in lines]
     assert shares == sorted(shares)
     assert shares[-1] > 40
@@ -122,7 +120,7 @@ def test_a_terminal_gets_a_bar(slow_job, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     ct.compute(slow_job, progress=True)
     shown = capsys.readouterr().err
-    assert re.search(r"\r\[#+ +\] +\d+%, .*FLOP/s, 0:00:\d\d left", shown)
+    assert re.search(r"\r\[#+ +\] +\d+%, .*FLOP/s, 00:\d\d left", shown)
     assert shown.count("\n") == 1
 
 

@@ -117,6 +117,26 @@ def test_a_gram_matrix_computes_only_its_upper_tiles():
     assert any(box["i"] < box["j"] for box in boxes)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.asarray,
+        da.from_array,
+        lambda x: da.from_array(x) * 1,
+        lambda x: da.from_array(x).map_blocks(np.copy),
+    ],
+    ids=["numpy", "persisted", "narrow", "computed"],
+)
+def test_a_transpose_is_the_same_operand(form):
+    a = values(4, 5, 6)
+    x = form(a)
+    result = ct.einsum("kin,njk->ij", x.transpose(2, 1, 0), x)
+    assert "symmetric" in str(ct.explain(result))
+    assert_same(ct.compute(result), np.einsum("nik,njk->ij", a, a))
+    turned = ct.einsum("kni,nik->ki", x.transpose(2, 0, 1), x)
+    assert_same(ct.compute(turned), (a * a).sum(0).T)
+
+
 def test_a_product_of_a_million_squared_on_a_thousand_workers():
     n, memory = 10**6, 64 * 10**9
     plan = ct.plan("ik,kj->ij", (n, n), (n, n), workers=1000, threads=16, memory=memory)

@@ -6,8 +6,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from types import TracebackType
+
+from tqdm import tqdm
 
 from contractile.execution.watching import Report
 from contractile.partition import amount
@@ -15,7 +16,6 @@ from contractile.partition import amount
 BAR_SECONDS = 0.5
 LOG_SECONDS = 60.0
 _QUIET_SECONDS = 2.0
-_BAR_WIDTH = 24
 
 Poll = Callable[[], Mapping[str, Report]]
 
@@ -52,7 +52,9 @@ class Progress:
             rate = amount((self._total - self._before) / seconds, "FLOP/s")
             peak = max((report.peak for report in self._reports.values()), default=0)
             memory = f", peak memory {amount(peak, 'B')} per process" if peak else ""
-            took = f"{seconds:.3g} s" if seconds < 100 else _clock(seconds)
+            took = (
+                f"{seconds:.3g} s" if seconds < 100 else tqdm.format_interval(seconds)
+            )
             _write(f"contractile: done in {took}, {rate}{memory}\n")
 
     def _show(self) -> None:
@@ -66,18 +68,20 @@ class Progress:
 
     def _line(self) -> str:
         done = sum(report.flops for report in self._reports.values())
-        share = min(1.0, (self._before + done) / self._total)
-        rate = done / (time.monotonic() - self._began)
-        words = f"{share:4.0%}, {amount(rate, 'FLOP/s')}"
-        if rate:
-            words += f", {_clock((1 - share) * self._total / rate)} left"
-        if not self._bar:
-            return f"contractile: {words.lstrip()}\n"
-        return f"\r[{'#' * round(share * _BAR_WIDTH):{_BAR_WIDTH}}] {words:52}"
-
-
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(min(seconds, 1e9))))
+        words = "{percentage:.0f}%, {rate_noinv_fmt}, {remaining} left"
+        meter = tqdm.format_meter(
+            min(self._before + done, self._total),
+            self._total,
+            time.monotonic() - self._began,
+            unit="FLOP",
+            unit_scale=True,
+            initial=self._before,
+            ascii=" #",
+            bar_format=f"[{{bar:24}}] {words}"
+            if self._bar
+            else f"contractile: {words}",
+        )
+        return f"\r{meter:79}" if self._bar else f"{meter}\n"
 
 
 def _write(text: str) -> None:

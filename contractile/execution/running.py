@@ -98,7 +98,7 @@ def require_visible(client: Client, places: Sequence[Source | Target]) -> None:
         for worker, problem in sorted(found.items()):
             if problem:
                 raise FileNotFoundError(
-                    f"the worker {worker} cannot see what this process sees: {problem}. "
+                    f"the worker {worker} cannot see a path: {problem}. "
                     "Inputs, outputs and contractile.scratch (--scratch) must be on "
                     "storage that all workers share, under the same path"
                 )

@@ -23,6 +23,10 @@ class Operand:
     dtype: np.dtype
     identity: Hashable = field(default=None, kw_only=True)
     """Equal for two operands of one call that are the same array."""
+    transposes: tuple[Operand, tuple[int, ...]] | None = field(
+        default=None, kw_only=True
+    )
+    """If known, another operand and the axes by which this is its transpose."""
 
     def leaves(self) -> Iterator[Operand]:
         yield self

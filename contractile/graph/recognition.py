@@ -48,13 +48,22 @@ View = tuple[Pick, ...]
 
 
 def recognise(array: da.Array) -> Operand:
-    graph = array.dask
-    top = Blocks(array.shape, array.dtype, array.name, array.chunks, graph)
+    top = Blocks(array.shape, array.dtype, array.name, array.chunks, array.dask)
+    found = _recognised(top)
+    layer = top.graph.layers.get(top.name)
+    if isinstance(layer, Blockwise) and (axes := _transposition(layer)) is not None:
+        below = _described(top.graph, str(layer.indices[0][0]))
+        if below is not None and below.dtype == top.dtype:
+            found.transposes = (_recognised(below), axes)
+    return found
+
+
+def _recognised(top: Blocks) -> Operand:
     found = _plain(top)
-    if found is None and array.size:
-        found = _Rewriting(graph).narrow(top)
+    if found is None and all(top.shape):
+        found = _Rewriting(top.graph).narrow(top)
     found = found or top
-    found.identity = array.name
+    found.identity = top.name
     return found
 
 
@@ -183,7 +192,7 @@ class _Rewriting:
         if isinstance(layer, Blockwise):
             return self._blockwise(blocks, layer, view)
         names = self._graph.dependencies.get(blocks.name, ())
-        below = self._described(*names) if len(names) == 1 else None
+        below = _described(self._graph, *names) if len(names) == 1 else None
         if below is None or not isinstance(layer, MaterializedLayer):
             return None
         if blocks.name.startswith("rechunk-merge-") and below.shape == blocks.shape:
@@ -217,7 +226,7 @@ class _Rewriting:
             or layer.io_deps
         ):
             return None
-        transposes = task.func is np.transpose and set(task.kwargs) == {"axes"}
+        transposes = _transposition(layer) is not None
         if not transposes and not _is_elementwise(task):
             return None
         arguments: list[Any] = []
@@ -227,11 +236,8 @@ class _Rewriting:
                     return None
                 arguments.append(name)
                 continue
-            below = self._described(str(name))
-            if transposes:
-                fits = tuple(labels[n] for n in task.kwargs["axes"]) == output
-            else:
-                fits = tuple(labels) == output[len(output) - len(labels) :]
+            below = _described(self._graph, str(name))
+            fits = transposes or tuple(labels) == output[len(output) - len(labels) :]
             if below is None or not fits:
                 return None
             picks = []
@@ -247,16 +253,25 @@ class _Rewriting:
         self._operations.append(Operation(task.func, tuple(given), dict(task.kwargs)))
         return Slot(len(self._operations) - 1)
 
-    def _described(self, name: str) -> Blocks | None:
-        layer = self._graph.layers.get(name)
-        notes = getattr(layer, "collection_annotations", None) or {}
-        if notes.get("chunk_type") != "numpy.ndarray" or "chunks" not in notes:
-            return None
-        if notes["dtype"].kind not in "biufc" or not prod(notes["shape"]) > 0:
-            return None
-        return Blocks(
-            notes["shape"], notes["dtype"], name, notes["chunks"], self._graph
-        )
+
+def _described(graph: HighLevelGraph, name: str) -> Blocks | None:
+    layer = graph.layers.get(name)
+    notes = getattr(layer, "collection_annotations", None) or {}
+    if notes.get("chunk_type") != "numpy.ndarray" or "chunks" not in notes:
+        return None
+    if notes["dtype"].kind not in "biufc" or not prod(notes["shape"]) > 0:
+        return None
+    return Blocks(notes["shape"], notes["dtype"], name, notes["chunks"], graph)
+
+
+def _transposition(layer: Blockwise) -> tuple[int, ...] | None:
+    task = layer.task
+    if not isinstance(task, Task) or task.func is not np.transpose:
+        return None
+    if set(task.kwargs) != {"axes"} or len(layer.indices) != 1:
+        return None
+    axes, labels = tuple(task.kwargs["axes"]), layer.indices[0][1] or ()
+    return axes if tuple(labels[n] for n in axes) == layer.output_indices else None
 
 
 def _is_elementwise(task: Task) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -12,10 +13,10 @@ import dask.array as da
 from dask.array.core import normalize_chunks
 
 from contractile.contraction import Contraction
-from contractile.graph.arrays import Chunks
+from contractile.graph.arrays import ArraySource, Chunks
 from contractile.graph.builder import Builder
 from contractile.graph.layers import LazyLayer, lazy_array
-from contractile.graph.operands import Blocks, Job, Operand, Result, Sparse
+from contractile.graph.operands import Blocks, Job, Operand, Readable, Result, Sparse
 from contractile.graph.program import Program, machine_of, scratch_sink
 from contractile.graph.tasks import Watch
 from contractile.partition import Driver, Machine, Plan, Sink, find_paths, plan_job
@@ -34,8 +35,9 @@ def lazy_result(
     try:
         _check_sparse(contraction, operands)
         budget = None if memory is None else parse_memory(memory)
+        contraction, operands = _untransposed(contraction, operands)
         paths = find_paths(contraction, optimize)
-        job = Job(operation, contraction, tuple(operands), paths, budget)
+        job = Job(operation, contraction, operands, paths, budget)
         machine = machine_of(find_resources(budget))
         planned = _planned_chunks(job, machine)
         if chunks is None:
@@ -65,6 +67,27 @@ def _check_sparse(contraction: Contraction, operands: Sequence[Operand]) -> None
         raise ValueError(
             f"operand {sparse[0]} is sparse, which only a factor of a product may be"
         )
+
+
+def _untransposed(
+    contraction: Contraction, operands: Sequence[Operand]
+) -> tuple[Contraction, tuple[Operand, ...]]:
+    """Transposes as facts about labels, so that ``x.T`` and ``x`` are one array."""
+    terms, plain = list(contraction.terms), list(operands)
+    views: dict[object, tuple[Operand, tuple[int, ...]]] = {}
+    for n, operand in enumerate(operands):
+        found = operand.transposes
+        if isinstance(operand, Readable) and isinstance(operand.source, ArraySource):
+            order = operand.source.order
+            memory = str(operand.source.array.transpose(order).__array_interface__)
+            first, its = views.setdefault(memory, (operand, order))
+            found = first, tuple(its[order.index(axis)] for axis in range(len(order)))
+        if found is not None:
+            plain[n], axes = found
+            terms[n] = tuple(terms[n][axes.index(axis)] for axis in range(len(axes)))
+    count = len(contraction.inputs)
+    bias = None if contraction.bias is None else terms[count]
+    return replace(contraction, inputs=tuple(terms[:count]), bias=bias), tuple(plain)
 
 
 def _asked_chunks(chunks: Any, contraction: Contraction) -> Chunks:

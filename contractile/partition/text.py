@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from math import prod
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -67,7 +68,14 @@ def details(stage: Stage) -> dict[str, str]:
         )
     slices = {cut.label: cut.length for cut in stage.recipe.cuts}
     shape = " x ".join(f"{length:,}" for length in stage.shape) or "scalar"
+    fused = ""
+    if between := [prod(work.size[x] for x in link.result) for link in work.links[:-1]]:
+        nbytes = amount(max(between) * work.dtype.itemsize, "B")
+        fused = (
+            f"{len(work.links)} steps, whose largest intermediate would take {nbytes}"
+        )
     rows = {
+        "fused": fused,
         "schedule": schedule,
         "tile": lengths(stage.tile, work.size) or "the whole",
         "panel": lengths(stage.panel, stage.tile),
