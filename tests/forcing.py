@@ -56,7 +56,8 @@ def forced_plans(seed):
     def groups(tree, weighing, chains):
         stages = {}
         for slot, step in tree.steps.items():
-            fused = [x for x in step.slots if x in stages and rng.random() < 0.5]
+            fusable = [] if tree._kernel else [x for x in step.slots if x in stages]
+            fused = [x for x in fusable if rng.random() < 0.5]
             stages[slot] = (*sorted(x for n in fused for x in stages.pop(n)), slot)
         return 0.0, list(stages.values())
 

@@ -11,6 +11,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 import zarr
 from strategies import assert_same
 
@@ -156,3 +157,30 @@ def test_scratch_storage_is_used_and_removed(tmp_path):
         assert_same(ct.compute(result), a @ b @ a)
     assert tmp_path.stat().st_mtime_ns > before
     assert not list(tmp_path.iterdir())
+
+
+def test_the_smallest_budget_on_a_cluster_is_enough_for_a_sane_plan(client):
+    a, b = values(1001, 1001), values(1001, 300)
+    result = ct.matmul(ct.matmul(a, b), b[0])
+    with pytest.raises(ValueError, match="too small") as refusal:
+        ct.compute(result, memory="1MB")
+    smallest = re.search(r"memory='(\d+MB)'", str(refusal.value))[1]
+    with dask.config.set({"contractile.memory": smallest}):
+        assert ct.explain(result).tasks < 1000
+        assert_same(ct.compute(result), a @ b @ b[0])
+
+
+def test_a_zarr_array_in_memory_needs_no_room_for_requests():
+    result = ct.matmul(zarr.array(np.ones((10, 10))), np.ones(10), memory="20MB")
+    assert_same(ct.compute(result), np.full(10, 10.0))
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "coo"])
+def test_crowded_sparse_entries_are_cut_to_fit(form):
+    weights = scipy.sparse.csr_array(np.ones((1000, 1000)))
+    weights.resize((100_000, 20_000))
+    result = ct.matmul(weights.asformat(form), np.ones((20_000, 2)), memory="30MB")
+    (stage,) = ct.explain(result)._stages
+    lengths = {cut.label: min(cut.length, 1000) for cut in stage.recipe.cuts}
+    assert lengths["i"] * lengths["k"] * 60 < 30e6
+    assert ct.compute(result).sum() == 2e6

@@ -82,6 +82,11 @@ def test_a_getter_of_the_users_is_obeyed():
     ("block", "error", "words"),
     [
         (lambda x: np.ma.masked_less(x, 0), TypeError, "masked blocks"),
+        (
+            lambda x: x * 1j,
+            TypeError,
+            "blocks of complex128, but its dtype says float64",
+        ),
         (lambda x: x[:1], ValueError, r"shape \(1, 2\), but its chunks say \(2, 2\)"),
     ],
 )
@@ -171,3 +176,58 @@ def test_a_sparse_operand_is_never_made_dense_and_skips_nan():
     weights = scipy.sparse.eye_array(10**6, format="csr")[::2]
     x = np.tile([1.0, np.nan], (3, 10**6 // 2))
     assert_same(ct.compute(ct.linear(x, weights), memory="300MB"), x[:, ::2])
+
+
+def test_dense_operands_beside_a_sparse_one_are_multiplied_pairwise():
+    weights, x, y = scipy.sparse.eye_array(200, k=1), values(200, 50), values(50, 50)
+    y[0, 0] = np.nan
+    result = ct.einsum("ij,jk,kl,lm->im", weights, x, y, y)
+    assert ct.explain(result).flops == 2 * (50**3 + 200 * 50 * 50 + 199 * 50)
+    assert_same(ct.compute(result), np.vstack([(x @ y @ y)[1:], np.zeros(50)]))
+
+
+@pytest.mark.parametrize(
+    ("data", "total"), [([True, True], 1), (np.int8([100, 100]), -56)]
+)
+def test_sparse_duplicates_are_summed_before_the_cast(data, total):
+    weights = scipy.sparse.coo_array((data, ([0, 0], [1, 1])), shape=(2, 2))
+    assert ct.compute(ct.matmul(weights, np.ones(2))).tolist() == [total, 0]
+    assert weights.nnz == 2
+
+
+def test_arithmetic_that_is_not_of_the_dtype_dask_claims():
+    x = da.from_array(np.arange(4.0)).map_blocks(np.sqrt, dtype="i8")
+    with pytest.raises(TypeError, match="float64, but its dtype says int64"):
+        ct.compute(x)
+
+
+def test_an_operand_on_a_cluster_that_is_not_in_use(client):
+    x = da.ones((4, 4), chunks=2).persist()
+    with (
+        dask.config.set(scheduler="threads"),
+        pytest.raises(ValueError, match="persisted"),
+    ):
+        ct.compute(ct.matmul(x, x))
+
+
+@seeded(100)
+@given(st.data(), equations())
+def test_any_part_of_a_result(data, equation):
+    subscripts, shapes = equation
+    arrays = [values(*shape) for shape in shapes]
+    forms = [np.asarray, lambda x: da.from_array(x, 2), lambda x: -da.from_array(-x, 2)]
+    operands = [data.draw(st.sampled_from(forms))(array) for array in arrays]
+    expected = np.einsum(subscripts, *arrays)
+    index = data.draw(basic_indices(expected.shape))
+    assert_same(ct.compute(ct.einsum(subscripts, *operands)[index]), expected[index])
+
+
+def test_files_that_dask_has_opened_are_read_in_the_task(tmp_path):
+    np.save(tmp_path / "a.npy", a := values(6, 6))
+    zarr.create_array(tmp_path / "a.zarr", data=a)
+    mapped = da.from_array(np.load(tmp_path / "a.npy", mmap_mode="r"), 2)
+    result = ct.matmul(
+        mapped * 2, da.from_zarr(str(tmp_path / "a.zarr")), memory="30MB"
+    )
+    assert "promise" not in str(ct.explain(result))
+    assert_same(ct.compute(result), 2 * a @ a)

@@ -224,3 +224,19 @@ def test_the_page_in_a_browser(scheme, colour, tmp_path):
     assert not seen["overflow"]
     assert seen["colour"] == f"rgb({colour})"
     assert plan._repr_html_() in plan._html_page()
+
+
+@pytest.mark.parametrize(
+    ("side", "memory", "threads"), [(64, 30, 2), (64, 100, 8), (64, 50, 4), (80, 48, 2)]
+)
+def test_steps_are_not_fused_where_the_budget_would_repeat_them(side, memory, threads):
+    shapes = [(side,) * 4, *[(side, side)] * 4]
+    plan = ct.plan("pqrs,pi,qj,rk,sl", *shapes, threads=threads, memory=f"{memory}MB")
+    assert plan.bytes_moved <= 8 * 8 * side**4
+
+
+def test_a_corner_of_a_result_computes_only_itself(tmp_path):
+    np.save(tmp_path / "a.npy", a := values(4000, 50))
+    corner = (ct.matmul(tmp_path / "a.npy", a.T) + 1)[5:15, 20:10:-1]
+    assert ct.explain(corner).flops <= 2 * 10 * 10 * 50 + 100
+    assert_same(ct.compute(corner), (a[5:15] @ a.T + 1)[:, 20:10:-1])

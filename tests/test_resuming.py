@@ -17,6 +17,7 @@ from unittest import mock
 import dask
 import dask.array as da
 import numpy as np
+import psutil
 import pytest
 import zarr
 from forcing import forced_plans
@@ -276,3 +277,31 @@ def test_reading_writing_and_resuming_on_an_object_store(files, s3_bucket):
         ct.open(c)
     ct.store(build(), c, resume=True)
     assert_same(zarr.open_array(c)[:], files)
+
+
+@pytest.mark.parametrize("again", [{"overwrite": True}, {"resume": True}])
+def test_scratch_storage_elsewhere_is_not_left_behind(files, again):
+    def build():
+        return ct.matmul(product(), np.eye(110))
+
+    os.mkdir("elsewhere")
+    with (
+        mock.patch("contractile.partition.planner._WORTH_SAVING_SECONDS", -1),
+        dask.config.set({"contractile.scratch": "elsewhere"}),
+    ):
+        interrupted(build, "c.npy")
+    assert os.listdir("elsewhere")
+    ct.store(build(), "c.npy", **again)
+    assert_same(np.load("c.npy"), files)
+    assert not os.listdir("elsewhere")
+
+
+def test_a_signal_while_workers_start_is_a_clean_stop(files):
+    job = ["matmul", "a.npy", "b.npy", "-o", "c.npy", "--workers", "2"]
+    command = [sys.executable, "-m", "contractile", *job]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    while len(psutil.Process(process.pid).children(recursive=True)) < 2:
+        time.sleep(0.01)
+    process.terminate()
+    assert len(process.communicate()[1].splitlines()) == 1
+    assert process.returncode == 75

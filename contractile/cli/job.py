@@ -17,26 +17,22 @@ import dask.config
 
 import contractile as ct
 from contractile.cli.arguments import parse
-from contractile.execution import Stopped, explain_store
+from contractile.execution import explain_store, stopping_on_signals
 from contractile.scheduler_config import connect
 
 BAD_INPUT = 2
 RESUMABLE = 75  # EX_TEMPFAIL
-INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     try:
-        with warnings.catch_warnings():
+        with stopping_on_signals(), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             _run(parse(sys.argv[1:] if argv is None else argv))
-    except Stopped:
+    except KeyboardInterrupt:
         _say("stopped; run the same command with --resume to continue")
         return RESUMABLE
-    except KeyboardInterrupt:
-        _say("interrupted")
-        return INTERRUPTED
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
         _say(f"error: {str(error) or type(error).__name__}")
         return BAD_INPUT

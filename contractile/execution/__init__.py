@@ -1,6 +1,14 @@
 """The driver: plan for the resources at hand, run, keep scratch, resume, report."""
 
 from contractile.execution.computing import compute, explain, plan
-from contractile.execution.storing import Stopped, explain_store, store
+from contractile.execution.signals import stopping_on_signals
+from contractile.execution.storing import explain_store, store
 
-__all__ = ["Stopped", "compute", "explain", "explain_store", "plan", "store"]
+__all__ = [
+    "compute",
+    "explain",
+    "explain_store",
+    "plan",
+    "stopping_on_signals",
+    "store",
+]

@@ -22,7 +22,8 @@ from contractile.graph.program import (
     machine_of,
     scratch_sink,
 )
-from contractile.partition import Driver, Plan, Sink, plan_job
+from contractile.graph.windows import windowed
+from contractile.partition import Driver, Plan, Request, Sink, plan_for_budget
 from contractile.scheduler_config import active_client, find_resources
 from contractile.storage import Scratch, Source
 
@@ -30,11 +31,16 @@ from contractile.storage import Scratch, Source
 class Outputs:
     """Each output is a job of its own, which no other job reads."""
 
+    shipping: Shipping
+    """Set by ``plan``."""
+
     def __init__(
         self, caller: str, values: Sequence[Any], memory: int | str | None
     ) -> None:
         operands = [as_operand(x, f"{caller}: array {n}") for n, x in enumerate(values)]
-        jobs = [x.job if isinstance(x, Result) else copying(x) for x in operands]
+        jobs = [
+            x.job if isinstance(x, Result) else copying(windowed(x)) for x in operands
+        ]
         read = {
             x.job
             for job in in_order(jobs)
@@ -59,7 +65,12 @@ class Outputs:
             raise ValueError(f"{caller}: {error}") from None
         self.client = active_client() if self.resources.distributed else None
         self.several_hosts = self.resources.hosts > 1
-        self.shipping = Shipping(self.leaves, self.resources)
+        for leaf in self.leaves if self.client is None else ():
+            if isinstance(leaf, Blocks) and leaf.held:
+                raise ValueError(
+                    f"{caller}: the operand {leaf.name} is persisted on a cluster "
+                    "whose client is closed or is not Dask's current scheduler"
+                )
         self._caller = caller
 
     @property
@@ -67,13 +78,20 @@ class Outputs:
         return [leaf.source for leaf in self.leaves if isinstance(leaf, Readable)]
 
     def plan(self, sinks: Sequence[Sink], *, resumable: bool = False) -> Plan:
-        self.program.describe(
-            dict(zip(self.jobs, sinks, strict=True)), self.shipping.layout
-        )
+        ends = dict(zip(self.jobs, sinks, strict=True))
         scratch = partial(scratch_sink, self.several_hosts)
-        driver = Driver(scratch, resumable, self.shipping.resident)
+
+        def placed(budget: int) -> tuple[list[Request], Driver]:
+            self.shipping = Shipping(
+                self.leaves, replace(self.resources, memory=budget)
+            )
+            self.program.describe(ends, self.shipping.layout)
+            return self.program.requests, Driver(
+                scratch, resumable, self.shipping.resident
+            )
+
         try:
-            plan = plan_job(self.program.requests, machine_of(self.resources), driver)
+            plan = plan_for_budget(placed, machine_of(self.resources))
         except ValueError as error:
             raise ValueError(f"{self._caller}: {error}") from None
         notes = [

@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from contractile.execution.fingerprints import fingerprint
 from contractile.execution.job import Outputs, scratch_folder
 from contractile.execution.running import require_visible, run
+from contractile.execution.signals import stopping_on_signals
 from contractile.graph.builder import Destination
 from contractile.graph.operands import Blocks
 from contractile.graph.recognition import sources_beneath
 from contractile.partition import Plan, Sink
 from contractile.storage import Output, Scratch
-
-_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1")
-
-
-class Stopped(KeyboardInterrupt):
-    """A signal has ended the job, and ``resume=True`` will continue it."""
 
 
 def store(
@@ -69,11 +61,12 @@ def store(
     if outputs.client is not None:
         require_visible(outputs.client, [x for x in outputs.sources if x.portable])
     job = fingerprint(outputs, job_id, resume)
-    with _stopping_on_signals(), ExitStack() as stack:
+    with stopping_on_signals(), ExitStack() as stack:
         for file in files:
             file.open(job)
             stack.callback(file.close)
         scratch = Scratch(scratch_folder(files[0].default_scratch), files[0].attempt)
+        files[0].use_scratch(scratch)
         destinations = [
             Destination(file.target, file.journal, complete=file.complete)
             for file in files
@@ -136,26 +129,3 @@ def _prepare(
         for file in files
     ]
     return outputs, files, outputs.plan(sinks, resumable=True)
-
-
-@contextmanager
-def _stopping_on_signals() -> Iterator[None]:
-    """The first signal stops the job. After it, only another Ctrl-C is heeded."""
-    stopping = False
-
-    def stop(number: int, _: object) -> None:
-        nonlocal stopping
-        if not stopping or number == signal.SIGINT:
-            stopping = True
-            raise Stopped("the job has stopped; store it with resume=True to continue")
-
-    before = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (getattr(signal, x) for x in _SIGNALS if hasattr(signal, x)):
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                before[number] = signal.signal(number, stop)
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -24,6 +24,7 @@ Index = tuple[int, ...]
 
 # A larger array takes long enough to hash that its job needs a job_id to resume.
 _MOST_HASHED_BYTES = 2**28
+_BINS = 4096
 
 
 def index_of(region: Region) -> tuple[Any, ...]:
@@ -142,12 +143,20 @@ def delivered(
             )
             raise TypeError(f"an operand has {kind} blocks, which are not supported")
         checked[index] = np.asarray(block)
+        require_dtype(checked[index].dtype, dtype)
         if checked[index].shape != (expected := extent(grid.region(index))):
             raise ValueError(
                 f"block {index} of a Dask operand has shape {checked[index].shape}, "
                 f"but its chunks say {expected}"
             )
     return BlockSource(grid, dtype, checked)
+
+
+def require_dtype(found: np.dtype, claimed: np.dtype) -> None:
+    if found != claimed and not np.can_cast(found, claimed, "same_kind"):
+        raise TypeError(
+            f"a Dask operand has blocks of {found}, but its dtype says {claimed}"
+        )
 
 
 class ArrayTarget(Target):
@@ -165,7 +174,7 @@ class SparseSource:
     def __init__(self, matrix: Any) -> None:
         self.matrix = matrix
 
-    def entries(self, region: Region, term: Term) -> Entries:
+    def entries(self, region: Region, term: Term, cast: np.dtype) -> Entries:
         """The entries in a region, on the diagonal where ``term`` repeats a label."""
         matrix, starts = self.matrix, [0] * len(term)
         if matrix.format == "coo":
@@ -182,13 +191,38 @@ class SparseSource:
             if label in first:
                 inside &= axis == first[label]
             first[label] = axis
-        lengths = dict(zip(term, self.matrix.shape, strict=True))
+        values, axes = matrix.data[inside], tuple(x[inside] for x in matrix.coords)
+        if matrix.dtype != cast and not {matrix.dtype.kind, cast.kind} <= {"f", "c"}:
+            # Duplicates stand for their sum, and it is the sum that is to be cast.
+            own = type(matrix)((values, axes), shape=matrix.shape)
+            own.sum_duplicates()
+            values, axes = own.data, own.coords
         coords = {
-            label: axis[inside] - starts[term.index(label)]
-            for label, axis in first.items()
-            if lengths[label] > 1
+            label: axes[n] - starts[n]
+            for n, label in enumerate(term)
+            if self.matrix.shape[n] > 1
         }
-        return Entries(coords, matrix.data[inside])
+        return Entries(coords, values)
+
+    def crowding(self, axis: int) -> tuple[tuple[int, int], ...]:
+        """Ever longer spans of an axis, and a bound on the entries in any such span."""
+        matrix, length = self.matrix, self.matrix.shape[axis]
+        width = max(1, -(-length // _BINS))
+        if matrix.format == ("csr", "csc")[axis % 2] and matrix.ndim == 2:
+            before = np.append(matrix.indptr[:-1:width], matrix.nnz)
+        else:
+            places = matrix.coords[axis] if matrix.format == "coo" else matrix.indices
+            counts = np.zeros(_BINS, np.int64)
+            for start in range(0, matrix.nnz, 2**16):
+                counts += np.bincount(
+                    places[start : start + 2**16] // width, None, _BINS
+                )
+            before = np.append(0, counts.cumsum())
+        # A span of so many bins touches one more.
+        spans = (2**n for n in range(_BINS.bit_length()) if 2**n + 1 < len(before))
+        return tuple(
+            (n * width, int((before[n + 1 :] - before[: -n - 1]).max())) for n in spans
+        )
 
     def fingerprint(self) -> str | None:
         matrix = self.matrix

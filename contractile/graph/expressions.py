@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.graph.arrays import Viewable
+from contractile.graph.arrays import Viewable, require_dtype
 from contractile.kernels import Workspace, copy
 from contractile.kernels.special import aligned
 from contractile.partition import Layout
@@ -18,7 +18,7 @@ from contractile.storage import Source, extent
 from contractile.storage.regions import batches, within
 
 _PIECE = 2**17
-"""Elements evaluated at once, so that temporaries stay in cache."""
+"""The most elements evaluated at once, so that temporaries stay in cache."""
 
 
 class Pick(NamedTuple):
@@ -71,6 +71,8 @@ class Pieces(NamedTuple):
     cells: Shape
     offsets: Shape
     limit: int
+    at_once: int = 0
+    """The elements of a piece that are evaluated together."""
 
     def of(self, region: Region) -> Iterator[Region]:
         order, offsets = self.order, self.offsets
@@ -103,7 +105,9 @@ def arrange(expression: Expression, leaves: Sequence[Layout]) -> tuple[Pieces, L
             cells[pick.axis] = max(1, min(shape[pick.axis], chunk // abs(pick.step)))
             offsets[pick.axis] = pick.start % cells[pick.axis] if pick.step == 1 else 0
     stride = max(prod(abs(x.step) or 1 for x in each) for each in expression.views)
-    limit = max(1, 4 * _PIECE // stride // prod(cells))
+    count = len(expression.operations)
+    at_once = _PIECE * 4 // max(4, count + len(leaves))
+    limit = max(1, 4 * at_once // stride // prod(cells))
     met = [view[axis].axis for axis in main.order]
     order = (
         *(n for n in range(len(shape)) if n not in met),
@@ -111,8 +115,7 @@ def arrange(expression: Expression, leaves: Sequence[Layout]) -> tuple[Pieces, L
     )
 
     width = max(8, expression.dtype.itemsize, *(leaf.dtype.itemsize for leaf in leaves))
-    count = len(expression.operations)
-    overhead = (count + 1) * min(_PIECE, prod(shape)) * width
+    overhead = (count + 1) * min(at_once, prod(shape)) * width
     overhead += max(leaf.overhead for leaf in leaves)
     byte_seconds = count / 8e9
     for each, leaf in zip(expression.views, leaves, strict=True):
@@ -131,7 +134,7 @@ def arrange(expression: Expression, leaves: Sequence[Layout]) -> tuple[Pieces, L
         read_rate=1 / (byte_seconds + 1e-10),
         request_seconds=main.request_seconds if main.home == "stored" else 1e-8,
     )
-    return Pieces(order, tuple(cells), tuple(offsets), limit), layout
+    return Pieces(order, tuple(cells), tuple(offsets), limit, at_once), layout
 
 
 class ExpressionSource(Source):
@@ -143,7 +146,7 @@ class ExpressionSource(Source):
     def read(self, region: Region, out: np.ndarray) -> None:
         expression, workspace = self._expression, Workspace()
         ones = (1,) * len(region)
-        fine = Pieces(self.order, ones, (0,) * len(region), _PIECE)
+        fine = Pieces(self.order, ones, (0,) * len(region), self._pieces.at_once)
         for piece in self._pieces.of(region):
             leaves = [
                 self._leaf(n, span, workspace)
@@ -155,6 +158,7 @@ class ExpressionSource(Source):
                 for function, arguments, keywords in expression.operations:
                     given = (values[x] if isinstance(x, Slot) else x for x in arguments)
                     values.append(function(*given, **keywords))
+                require_dtype(np.result_type(values[-1]), self.dtype)
                 copy(
                     out[within(part, region)], np.broadcast_to(values[-1], extent(part))
                 )

@@ -89,8 +89,8 @@ class Panels:
         return values if plain else bare_view(values, term, stage.work.size)
 
     def _entries(self, slot: int, bare: Region) -> Any:
-        term = self._stage.work.inputs[slot].term
-        return self._sources[slot].entries(self._region(slot, bare), term)
+        each, region = self._stage.work.inputs[slot], self._region(slot, bare)
+        return self._sources[slot].entries(region, each.term, each.cast)
 
 
 def _part(values: np.ndarray, held: Region, region: Region) -> np.ndarray:

@@ -69,7 +69,17 @@ def layout_of(operand: Operand) -> Layout:
     if isinstance(operand, Blocks):
         return in_blocks("tasks", operand.chunks, operand.dtype)
     if isinstance(operand, Sparse):
-        return Layout("sparse", operand.dtype, rank, entries=operand.source.matrix.nnz)
+        matrix = operand.source.matrix
+        return Layout(
+            "sparse",
+            operand.dtype,
+            rank,
+            overhead=2
+            * matrix.nnz
+            * (matrix.format == "coo"),  # masks over all entries
+            entries=matrix.nnz,
+            crowding=tuple(map(operand.source.crowding, rank)),
+        )
     assert isinstance(operand, Readable)
     source = operand.source
     if isinstance(operand, LocalBlocks):

@@ -20,7 +20,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, Task, TaskRef
 
-from contractile.graph.arrays import delivered
+from contractile.graph.arrays import ArraySource, delivered
 from contractile.graph.expressions import Expression, Operation, Pick, Slot
 from contractile.graph.layers import LazyLayer
 from contractile.graph.operands import (
@@ -136,7 +136,10 @@ def _from_array(blocks: Blocks, layer: Blockwise) -> Operand | None:
         or [type(x) for x in layer.io_deps.values()] != [ArraySliceDep]
     ):
         return None
-    source = _wrapped(original.get(name))
+    value = original.get(name)
+    source = _wrapped(value)
+    if source is None and type(value) in (np.ndarray, np.memmap):
+        source = ArraySource(np.asarray(value))
     if source is None or (source.shape, source.dtype) != (blocks.shape, blocks.dtype):
         return None
     return Readable(blocks.shape, blocks.dtype, source)
@@ -257,7 +260,10 @@ class _Rewriting:
 def _described(graph: HighLevelGraph, name: str) -> Blocks | None:
     layer = graph.layers.get(name)
     notes = getattr(layer, "collection_annotations", None) or {}
-    if notes.get("chunk_type") != "numpy.ndarray" or "chunks" not in notes:
+    if (
+        notes.get("chunk_type") not in ("numpy.ndarray", "numpy.memmap")
+        or "chunks" not in notes
+    ):
         return None
     if notes["dtype"].kind not in "biufc" or not prod(notes["shape"]) > 0:
         return None

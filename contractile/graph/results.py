@@ -107,7 +107,12 @@ def _plan(
     job: Job, machine: Machine, sink: Sink, driver: Driver | None
 ) -> tuple[Program, Plan]:
     program = Program([job]).describe({job: sink}, lambda _: None)
-    return program, plan_job(program.requests, machine, driver)
+    try:
+        return program, plan_job(program.requests, machine, driver)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}, or more to store it or to run it with others"
+        ) from None
 
 
 def _planned_chunks(job: Job, machine: Machine) -> Chunks:

@@ -3,7 +3,13 @@
 from contractile.partition.facts import Layout, Machine, Path, Request, Sink
 from contractile.partition.order import find_paths
 from contractile.partition.plan import Origin, Plan, Stage
-from contractile.partition.planner import Driver, forget_plans, in_blocks, plan_job
+from contractile.partition.planner import (
+    Driver,
+    forget_plans,
+    in_blocks,
+    plan_for_budget,
+    plan_job,
+)
 from contractile.partition.search import runner_up
 from contractile.partition.text import amount
 
@@ -21,6 +27,7 @@ __all__ = [
     "find_paths",
     "forget_plans",
     "in_blocks",
+    "plan_for_budget",
     "plan_job",
     "runner_up",
 ]

@@ -48,6 +48,8 @@ class Layout:
     request_seconds: float = 2e-6
     entries: int = 0
     """How many values a sparse array stores."""
+    crowding: tuple[tuple[tuple[int, int], ...], ...] = ()
+    """For each axis of a sparse array, ever longer spans and their most entries."""
     after: tuple[int, ...] = ()
     """The requests whose results reading it needs."""
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
 from contractile.contraction import Contraction, Shape, Term
-from contractile.partition import rates
 from contractile.partition.facts import Layout, Path, Sink
-from contractile.partition.order import Pairing, bare, flops, pairings
+from contractile.partition.order import Pairing, around_sparse, bare, flops, pairings
 from contractile.partition.work import Input, Link, Work
 from contractile.recipe import Kernel
 
@@ -27,12 +25,8 @@ def in_memory(rank: int, dtype: np.dtype) -> Layout:
     return Layout("memory", dtype, tuple(range(rank)))
 
 
-@dataclass(frozen=True)
-class Weighing:
-    """What the planner says a stage and an intermediate would cost, in seconds."""
-
-    stage: Callable[[Work], float]
-    keeping: Callable[[int], float]
+Weighing = Callable[["Tree", Group], float]
+"""The seconds that a stage would take, with those of keeping its result."""
 
 
 class Tree:
@@ -49,15 +43,16 @@ class Tree:
         self._layouts, self._twins = layouts, twins
         self._first = count = len(contraction.inputs)
         size = contraction.size
+        sparse = [n for n, x in enumerate(layouts[:count]) if x.home == "sparse"]
         self._kernel: Kernel | None = None
-        if contraction.kind != "product":
-            self._kernel = contraction.kind
-        elif any(layout.home == "sparse" for layout in layouts[:count]):
-            self._kernel = "sparse"
-        if self._kernel is None and all(size.values()):
-            steps = pairings(contraction, path)
-        else:
+        """Of the last step, if the cost model has no choice."""
+        if contraction.kind != "product" or not all(size.values()):
+            self._kernel = None if contraction.kind == "product" else contraction.kind
             steps = [Pairing(tuple(range(count)), frozenset(size), frozenset())]
+        elif sparse:
+            self._kernel, steps = "sparse", around_sparse(contraction, *sparse)
+        else:
+            steps = pairings(contraction, path)
         self.steps = dict(enumerate(steps, count))
         self.root = count + len(steps) - 1
         self.flops = sum(flops(step, size) for step in steps)
@@ -101,6 +96,8 @@ class Tree:
 
     def groups(self, weighing: Weighing, chains: int) -> tuple[float, list[Group]]:
         """The cheapest division into stages, each a chain of at most ``chains``."""
+        if self._kernel is not None:
+            return 0.0, [(slot,) for slot in self.steps]
         small = self.flops < _SMALL_FLOPS and all(
             self.nbytes(slot) < _WORTH_FUSING for slot in self.steps
         )
@@ -113,8 +110,7 @@ class Tree:
                 earlier = [best[x] for x in self.sources(group) if x in best]
                 seconds = sum(cost for cost, _ in earlier)
                 if chains > 1:
-                    seconds += weighing.stage(self.work(group, Sink("memory"), {}))
-                    seconds += weighing.keeping(self.nbytes(slot)) + rates.LOCAL_TASK
+                    seconds += weighing(self, group)
                 stages = [stage for _, stages in earlier for stage in stages]
                 choices.append((seconds, [*stages, group]))
             best[slot] = min(choices)
@@ -130,7 +126,7 @@ class Tree:
             Link(
                 tuple(number[source] for source in self.steps[slot].slots),
                 bare(self.terms[slot], contraction.size),
-                self._kernel,
+                self._kernel if slot == self.root else None,
             )
             for slot in (group if sources else ())
         )
@@ -166,8 +162,6 @@ class Tree:
             if self._twins[other] == self._twins[slot]
             and _pattern(self.terms[other]) == _pattern(term)
         )
-        if layout.home == "sparse":
-            twin, layout = sources.index(slot), replace(layout, chunks=())
         return Input(
             term, layout, contraction.dtype, slot in contraction.conjugate, twin
         )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import combinations
 from math import prod
 from numbers import Integral
 from typing import Any
@@ -52,35 +53,70 @@ def find_paths(contraction: Contraction, optimize: Any) -> tuple[Path, ...]:
     return (_checked([step for step in optimize if step != "einsum_path"], count),)
 
 
+class _Steps:
+    """Collects steps, each of which sums the labels that nothing else needs."""
+
+    def __init__(self, contraction: Contraction) -> None:
+        size = contraction.size
+        self.terms = [frozenset(bare(term, size)) for term in contraction.inputs]
+        self.steps: list[Pairing] = []
+        self._uses = Counter(label for term in self.terms for label in term)
+        self._uses.update(contraction.output)
+
+    def result(self, *slots: int) -> frozenset[Label]:
+        used = Counter(label for slot in slots for label in self.terms[slot])
+        return frozenset(label for label, n in used.items() if self._uses[label] > n)
+
+    def add(self, *slots: int) -> int:
+        labels = frozenset().union(*(self.terms[slot] for slot in slots))
+        self.terms.append(self.result(*slots))
+        self._uses.subtract(label for slot in slots for label in self.terms[slot])
+        self._uses.update(self.terms[-1])
+        self.steps.append(Pairing(slots, labels, self.terms[-1]))
+        return len(self.terms) - 1
+
+    def summed_alone(self, slot: int) -> int:
+        return slot if self.result(slot) == self.terms[slot] else self.add(slot)
+
+
 def pairings(contraction: Contraction, path: Path) -> list[Pairing]:
     """The path's steps, with labels that one operand alone has summed beforehand."""
-    size = contraction.size
-    terms = [frozenset(bare(term, size)) for term in contraction.inputs]
-    uses = Counter(label for term in terms for label in term)
-    uses.update(contraction.output)
-    steps: list[Pairing] = []
-
-    def add(*slots: int) -> int:
-        uses.subtract(label for slot in slots for label in terms[slot])
-        labels = frozenset().union(*(terms[slot] for slot in slots))
-        terms.append(frozenset(label for label in labels if uses[label]))
-        uses.update(terms[-1])
-        steps.append(Pairing(slots, labels, terms[-1]))
-        return len(terms) - 1
-
-    waiting = [
-        add(slot) if any(uses[label] == 1 for label in terms[slot]) else slot
-        for slot in range(len(terms))
-    ]
+    made = _Steps(contraction)
+    waiting = [made.summed_alone(slot) for slot in range(len(contraction.inputs))]
     for positions in path:
-        made, *others = (waiting[position] for position in positions)
-        waiting = [slot for n, slot in enumerate(waiting) if n not in positions]
+        slot, *others = (waiting[position] for position in positions)
+        waiting = [each for n, each in enumerate(waiting) if n not in positions]
         for other in others:
-            made = add(made, other)
-        waiting.append(made)
-    if not steps:
-        add(0)
-    return steps
+            slot = made.add(slot, other)
+        waiting.append(slot)
+    if not made.steps:
+        made.add(0)
+    return made.steps
+
+
+def around_sparse(contraction: Contraction, sparse: int) -> list[Pairing]:
+    """Steps among the dense operands, and a last one that takes the sparse one.
+
+    Any earlier, and its absent entries would be zeros that meet NaN. Dense operands
+    whose product would be larger than any array of the job are left to that step.
+    """
+    made, count = _Steps(contraction), len(contraction.inputs)
+
+    def points(labels: Iterable[Label]) -> int:
+        return prod(contraction.size[label] for label in labels)
+
+    dense = [slot for slot in range(count) if slot != sparse]
+    limit = max(map(points, [contraction.output, *(made.terms[n] for n in dense)]))
+    dense = [made.summed_alone(slot) for slot in dense]
+    while pairs := [
+        (points(made.terms[a] | made.terms[b]), a, b)
+        for a, b in combinations(dense, 2)
+        if made.terms[a] & made.terms[b] and points(made.result(a, b)) <= limit
+    ]:
+        _, a, b = min(pairs)
+        dense = [*(slot for slot in dense if slot not in (a, b)), made.add(a, b)]
+    made.add(sparse, *dense)
+    return made.steps
 
 
 def flops(step: Pairing, size: Mapping[Label, int]) -> int:

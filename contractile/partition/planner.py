@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from math import ceil, prod
 
@@ -51,21 +51,30 @@ def plan_job(
     requests: Sequence[Request], machine: Machine, driver: Driver | None
 ) -> Plan:
     """Raises ValueError, with the smallest budget that would do, if none fits."""
-    try:
-        return _plan_on_any_threads(requests, machine, driver)
-    except _OverBudgetError as over:
-        needed = over.needed
+    return plan_for_budget(lambda _: (requests, driver), machine)
+
+
+def plan_for_budget(
+    job: Callable[[int], tuple[Sequence[Request], Driver | None]], machine: Machine
+) -> Plan:
+    """As ``plan_job``, for a job whose operands are placed to suit the budget."""
+    budget, growth = machine.memory, 0.01
     while True:
-        needed = ceil(needed / 1e6) * 10**6
+        requests, driver = job(budget)
         try:
-            _plan_on_any_threads(requests, replace(machine, memory=needed), driver)
-        except _OverBudgetError as over:
-            needed = max(over.needed, ceil(needed * 1.02))
-        else:
-            raise ValueError(
-                f"the memory budget of {machine.memory / 1e6:g} MB is too small for "
-                f"this job: the smallest that would do is memory='{needed // 10**6}MB'"
+            plan = _plan_on_any_threads(
+                requests, replace(machine, memory=budget), driver
             )
+        except _OverBudgetError as over:
+            budget = ceil(max(over.needed, budget * (1 + growth)) / 1e6) * 10**6
+            growth *= 2
+            continue
+        if budget == machine.memory:
+            return plan
+        raise ValueError(
+            f"the memory budget of {machine.memory / 1e6:g} MB is too small for this "
+            f"job: the smallest that would do is memory='{budget // 10**6}MB'"
+        )
 
 
 def forget_plans() -> None:
@@ -151,23 +160,70 @@ class _Planner:
         )
 
     def _request(self, number: int, request: Request, alone: bool) -> None:
-        origins = {
-            slot: Origin(self._results[x]) if isinstance(x, int) else Origin(None, slot)
-            for slot, x in enumerate(request.operands)
-        }
+        """Fuse by rough costs and, if the budget proves them wrong, by full ones."""
         layouts = [
             self._layout(self._results[x]) if isinstance(x, int) else x
             for x in request.operands
         ]
-        tree, groups = self._grouped(request, layouts)
-        bias = [] if request.contraction.bias is None else [origins[len(layouts) - 1]]
+        count, kept, peak = len(self._stages), dict(self._kept), self._peak
+        expected, tree, groups = _grouped(request, layouts, self._roughly)
+        try:
+            self._add_stages(number, request, tree, groups, alone)
+            seconds = sum(stage.seconds for stage in self._stages[count:])
+            slots = self._machine.workers * self._machine.threads
+            if not expected or seconds < 3 * expected / slots + 0.2:
+                return
+        except _OverBudgetError:
+            if not expected:
+                raise
+        self._stages[count:], self._kept, self._peak = [], kept, peak
+        _, tree, groups = _grouped(request, layouts, partial(self._fully, request.sink))
+        self._add_stages(number, request, tree, groups, alone)
+
+    def _roughly(self, tree: Tree, group: Group) -> float:
+        work, nbytes = tree.work(group, Sink("memory"), {}), tree.nbytes(group[-1])
+        byte = rates.FRESH_BYTE + (self._machine.workers > 1) * rates.NETWORK_BYTE / 2
+        byte = byte if self._fits(nbytes, 0) else 2 * rates.WRITE_BYTE
+        return (
+            _rough_seconds(work, self._for(work, 0)) + nbytes * byte + rates.LOCAL_TASK
+        )
+
+    def _fully(self, end: Sink | None, tree: Tree, group: Group) -> float:
+        def sink(slot: int) -> Sink:
+            return self._destination(tree, slot, end if slot == tree.root else None)[1]
+
+        made = {
+            slot: _read_back(sink(slot), len(tree.shape(slot)), tree.dtype(slot))
+            for slot in tree.sources(group)
+            if slot in tree.steps
+        }
+        work = tree.work(group, sink(group[-1]), made)
+        machine = self._for(work, self._allowance if self._machine.distributed else 0)
+        estimate = _cut(work, machine, 0.1, 0)[2]
+        return estimate.seconds + 1e12 * max(0, estimate.memory - machine.memory)
+
+    def _add_stages(
+        self,
+        number: int,
+        request: Request,
+        tree: Tree,
+        groups: list[Group],
+        alone: bool,
+    ) -> None:
+        origins = {
+            slot: Origin(self._results[x]) if isinstance(x, int) else Origin(None, slot)
+            for slot, x in enumerate(request.operands)
+        }
+        bias = [] if request.contraction.bias is None else [origins[len(origins) - 1]]
         made: dict[int, Layout] = {}
         for group in groups:
             slot, sources = group[-1], tree.sources(group)
             final = slot == tree.root
             keeping, sink = self._destination(
-                tree, group, request.sink if final else None
+                tree, slot, request.sink if final else None
             )
+            if keeping in ("memory", "blocks") and self._driver is not None:
+                self._kept[len(self._stages)] = self._per_worker(tree.nbytes(slot))
             work = tree.work(group, sink, made)
             held = sum(self._kept.values())
             if self._machine.distributed and self._driver is not None:
@@ -200,32 +256,10 @@ class _Planner:
                 made[slot] = self._layout(len(self._stages) - 1)
         self._results[number] = len(self._stages) - 1
 
-    def _grouped(
-        self, request: Request, layouts: list[Layout]
-    ) -> tuple[Tree, list[Group]]:
-        def keeping(nbytes: int) -> float:
-            if self._fits(nbytes, 0):
-                sent = self._machine.workers > 1
-                return nbytes * (rates.FRESH_BYTE + sent * rates.NETWORK_BYTE / 2)
-            return nbytes * 2 * rates.WRITE_BYTE
-
-        weighing = Weighing(lambda x: _rough_seconds(x, self._for(x, 0)), keeping)
-        choices = []
-        for path in request.paths:
-            tree = Tree(request.contraction, layouts, request.twins, path)
-            chains = 4 if len(tree.steps) <= 12 else 2
-            if len(request.paths) == 1 and all(
-                tree.nbytes(slot) < 2**20 for slot in tree.steps if slot != tree.root
-            ):
-                chains = 1
-            choices.append((*tree.groups(weighing, chains), tree))
-        _, groups, tree = min(choices, key=lambda choice: choice[0])
-        return tree, groups
-
     def _destination(
-        self, tree: Tree, group: Group, sink: Sink | None
+        self, tree: Tree, slot: int, sink: Sink | None
     ) -> tuple[Keeping, Sink]:
-        machine, driver, slot = self._machine, self._driver, group[-1]
+        machine, driver = self._machine, self._driver
         if sink is not None:
             return "output", sink
         if driver is None:
@@ -236,7 +270,6 @@ class _Planner:
         precious = driver.resumable and seconds > _WORTH_SAVING_SECONDS
         if nbytes and (precious or not self._fits(nbytes, sum(self._kept.values()))):
             return "scratch", driver.scratch(tree.shape(slot), tree.dtype(slot))
-        self._kept[len(self._stages)] = self._per_worker(nbytes)
         kind: Keeping = "blocks" if machine.distributed else "memory"
         return kind, Sink("blocks" if machine.distributed else "memory")
 
@@ -253,15 +286,9 @@ class _Planner:
     def _layout(self, number: int) -> Layout:
         """Where a stage's result lies, for the stages that read it."""
         stage = self._stages[number]
-        layout = in_memory(len(stage.shape), stage.work.result_dtype)
-        if stage.keeping == "scratch":
-            sink = stage.work.sink
-            return replace(
-                layout, home="stored", chunks=sink.cells, overhead=sink.overhead
-            )
         if stage.keeping == "blocks":
-            return in_blocks("tasks", stage.chunks, layout.dtype)
-        return layout
+            return in_blocks("tasks", stage.chunks, stage.work.result_dtype)
+        return _read_back(stage.work.sink, len(stage.shape), stage.work.result_dtype)
 
     def _for(self, work: Work, held: int) -> Machine:
         """The machine as one stage sees it."""
@@ -284,6 +311,30 @@ class _Planner:
             share = share if self._machine.distributed else 1
             raise _OverBudgetError(self._reserved + ceil(estimate.memory / share))
         return recipe, cutting, estimate
+
+
+def _grouped(
+    request: Request, layouts: list[Layout], weighing: Weighing
+) -> tuple[float, Tree, list[Group]]:
+    """The best order and stages, and their seconds; 0 if there was no choice."""
+    choices = []
+    for path in request.paths:
+        tree = Tree(request.contraction, layouts, request.twins, path)
+        chains = 4 if len(tree.steps) <= 12 else 2
+        if len(request.paths) == 1 and all(
+            tree.nbytes(slot) < 2**20 for slot in tree.steps if slot != tree.root
+        ):
+            chains = 1
+        seconds, groups = tree.groups(weighing, chains)
+        choices.append((seconds, tree, groups))
+    return min(choices, key=lambda choice: choice[0])
+
+
+def _read_back(sink: Sink, rank: int, dtype: np.dtype) -> Layout:
+    layout = in_memory(rank, dtype)
+    if sink.kind != "stored":
+        return layout
+    return replace(layout, home="stored", chunks=sink.cells, overhead=sink.overhead)
 
 
 def in_blocks(home: str, chunks: Sequence[Sequence[int]], dtype: np.dtype) -> Layout:

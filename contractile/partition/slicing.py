@@ -9,7 +9,7 @@ from typing import NamedTuple
 from contractile.contraction import Label, Term
 from contractile.partition import rates
 from contractile.partition.lowering import Lengths, Lowered, Lying, lower, lying, volume
-from contractile.partition.work import Link, Work
+from contractile.partition.work import Input, Link, Work
 from contractile.recipe import Cut, Recipe, Step
 
 _BYTES_PER_ENTRY = 72
@@ -162,11 +162,10 @@ class SliceModel:
         each, order = work.inputs[slot], work.orders[slot]
         layout, count = each.layout, volume(order, lengths)
         if layout.home == "sparse":
-            # Taken as at most four times as dense in any slice as on average.
-            share = min(1.0, 4 * count / volume(order, work.size))
-            entries = ceil(layout.entries * share)
-            seconds = 1e-3 + entries * 4e-8 + layout.entries * 2e-9
-            return Lying((), True), seconds, entries * _BYTES_PER_ENTRY
+            mean = layout.entries * count / volume(order, work.size)
+            seconds = 1e-3 + mean * 4e-8 + layout.entries * 2e-9
+            memory = _most_entries(each, lengths) * _BYTES_PER_ENTRY + layout.overhead
+            return Lying((), True), seconds, memory
         item = layout.dtype.itemsize
         whole = panel if layout.home == "stored" else work.size
         chunk = self._chunks.get(slot)
@@ -226,8 +225,8 @@ class SliceModel:
             spare = sum(volume(x, lengths) for x in work.orders if x is not order)
             dense = [x for x in work.orders[:-1] if x is not order]
             if len(dense) != 1 or not set(dense[0]) <= {*order, *link.result}:
-                most = work.inputs[slot].layout.entries / volume(order, lengths)
-                spare += ceil(points * min(most, 4 * density)) * (len(dense) + 1)
+                most = _most_entries(work.inputs[slot], lengths)
+                spare += most * points // volume(order, lengths) * (len(dense) + 1)
             entries = density * volume(order, lengths)
             seconds = 1e-4 + entries * 3e-9 + points * density * 5e-10
             seconds += spare * (
@@ -254,6 +253,12 @@ def repeats(loops: Term, counts: dict[Label, float], labels: set[Label]) -> floa
             if label in labels:
                 changes = total
     return changes
+
+
+def _most_entries(sparse: Input, lengths: Lengths) -> int:
+    axes = zip(sparse.term, sparse.layout.crowding, strict=True)
+    bounds = [n for x, spans in axes for span, n in spans if span >= lengths.get(x, 1)]
+    return min([sparse.layout.entries, *bounds])
 
 
 def _scatter(array: Lying, lengths: Lengths, item: int) -> float:

@@ -17,8 +17,10 @@ from contractile.partition.lowering import Lengths, volume
 from contractile.partition.slicing import Sliced, SliceModel, repeats
 from contractile.partition.work import Input, Work
 
-THREAD_BYTES = 3 * 2**19
+_THREAD_BYTES = 3 * 2**19
 """A thread's stack and heap, and the rounding of buffers to pages."""
+# In less room, tiles are so small that a job takes thousands of times as long.
+_LEAST_ROOM = 2**20
 _GRAPH_BYTES_PER_TASK = 2500
 _MOST_DEPENDENCIES = 512
 
@@ -117,7 +119,8 @@ class TileModel:
         if shares > 1:
             # A thread holds a share or a sum's three arrays; parts wait for partners.
             memory = max(memory, (2 + rounded) * points * item) + points * item
-        memory = busy * (memory + max(overhead, work.sink.overhead) + THREAD_BYTES)
+        memory = max(memory, _LEAST_ROOM)
+        memory = busy * (memory + max(overhead, work.sink.overhead) + _THREAD_BYTES)
         if shares > 1:
             levels, sums = ceil(log2(shares)), tiles * (shares - 1)
             byte = rates.FRESH_BYTE + 3 * rates.reach(points * item) + rates.COPY_BYTE

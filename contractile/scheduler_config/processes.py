@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -43,7 +44,12 @@ def running(layout: Layout) -> Iterator[Client]:
         _launcher(layout, scheduler.scheduler_address, security) as launcher,
         Client(scheduler.scheduler_address, security=security) as client,
     ):
-        _wait_for_workers(client, launcher, layout.workers)
+        try:
+            _wait_for_workers(client, launcher, layout.workers)
+        except KeyboardInterrupt:
+            if not layout.prefix:  # Half-started nannies would close with tracebacks.
+                os.killpg(launcher.pid, signal.SIGKILL)
+            raise
         yield client
 
 
@@ -107,7 +113,8 @@ def _environment(security: Any) -> dict[str, str]:
     settings = json.loads(json.dumps(chosen, default=str))
     dask.config.set(
         {
-            "logging": {"distributed": "error"},
+            # A task's error reaches the driver, so the worker need not print it too.
+            "logging": {"distributed": "error", "distributed.worker": "critical"},
             "distributed.comm.require-encryption": security.require_encryption,
             "distributed.comm.tls.ca-file": security.tls_ca_file,
             "distributed.comm.tls.worker.cert": security.tls_worker_cert,

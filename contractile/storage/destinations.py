@@ -170,7 +170,7 @@ class _NewZarr(Destination):
                 "or cast the result with astype"
             )
         self.place, self.shape, self.dtype, self.cells = place, shape, dtype, cells
-        self.overhead = zarr_io.overhead(cells, dtype, place)
+        self.overhead = zarr_io.overhead(cells, dtype, isinstance(place, Local))
 
     def check_replaceable(self) -> None:
         is_array = self._stored().get("node_type") == "array"

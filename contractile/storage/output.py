@@ -20,6 +20,7 @@ from contractile.storage.checks import BadFileError, explained, numeric
 from contractile.storage.destinations import GUARD, Destination
 from contractile.storage.journal import Journal
 from contractile.storage.places import Local, Remote, digest, is_url, place
+from contractile.storage.scratch import Scratch
 from contractile.storage.staging import SCRATCH, SUFFIX, Record, Staging
 from contractile.storage.targets import default_cells
 
@@ -99,6 +100,12 @@ class Output:
             except BaseException:
                 self.close()
                 raise
+
+    def use_scratch(self, scratch: Scratch) -> None:
+        """Have ``scratch`` removed if the staged work is ever discarded."""
+        if self._staging is not None and self._record is not None:
+            with explained(f"write {self}"):
+                self._staging.use_scratch(scratch.folder)
 
     def commit(self) -> None:
         """Publish the output, all of which must have been written."""

@@ -35,7 +35,7 @@ class Scratch:
         if not several_hosts:
             return (1,) * len(shape), RAW_OVERHEAD
         cells = default_cells(shape, np.dtype(dtype))
-        return cells, zarr_io.overhead(cells, np.dtype(dtype), Local(os.curdir))
+        return cells, zarr_io.overhead(cells, np.dtype(dtype), local=True)
 
     def array(
         self, key: str, shape: Shape, dtype: npt.DTypeLike, several_hosts: bool

@@ -22,7 +22,8 @@ SCRATCH = "contractile-scratch"
 VERSION = 1
 _LOCK = "contractile-lock"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_OURS = re.compile(rf"attempt-[0-9a-f]+|{SCRATCH}|{DRAFT.pattern}")
+_POINTER = "contractile-scratch-at"
+_OURS = re.compile(rf"attempt-[0-9a-f]+|{SCRATCH}|{_POINTER}|{DRAFT.pattern}")
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,20 @@ class Staging:
             for array in (scratch / job).names()
         )
 
+    def use_scratch(self, folder: Local | None) -> None:
+        """Note the attempt's scratch folder, and remove another that it used before."""
+        before = (self.folder / _POINTER).read() or b""
+        now = b"" if folder is None else os.fsencode(folder.path)
+        if before != now:
+            if re.fullmatch(rb"/.*/contractile-[0-9a-f]{16}", before, re.S):
+                Local(os.fsdecode(before)).remove()
+            if now:
+                (self.folder / _POINTER).write(now)
+
     def clear(self) -> None:
         """Remove the record first, so that nothing half removed is ever resumed."""
         (self.folder / RECORD).remove()
+        self.use_scratch(None)
         local = isinstance(self.folder, Local)
         for name in os.listdir(self.folder.path) if local else self.folder.names():
             if _OURS.fullmatch(name):

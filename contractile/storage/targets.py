@@ -99,7 +99,9 @@ class NewZarrTarget(Target):
         self.folder, self.metadata, self.guard = folder, metadata, guard
         array = _unlisted_array(folder, metadata)
         self.shape, self.dtype, self.cells = array.shape, array.dtype, array.chunks
-        self.overhead = zarr_io.overhead(self.cells, self.dtype, folder)
+        self.overhead = zarr_io.overhead(
+            self.cells, self.dtype, isinstance(folder, Local)
+        )
 
     def write(self, region: Region, values: np.ndarray) -> None:
         self.check()
@@ -131,8 +133,9 @@ class ExistingZarrTarget(Target):
         self.location = zarr_io.location_of(array)
         self.shape, self.cells = array.shape, array.shards or array.chunks
         self.dtype = array.dtype.newbyteorder("=")
-        where = zarr_io.place_of(array)
-        self.overhead = zarr_io.overhead(self.cells, self.dtype, where)
+        self.overhead = zarr_io.overhead(
+            self.cells, self.dtype, zarr_io.is_local(array)
+        )
 
     def write(self, region: Region, values: np.ndarray) -> None:
         self.check()

@@ -41,9 +41,11 @@ def open_zarr(place: Place, name: str | None = None) -> Source:
 
 
 def wrap_zarr(array: Any) -> Source:
-    from zarr.storage import LocalStore
+    from zarr.storage import FsspecStore, LocalStore
 
     place = zarr_io.place_of(array)
+    if isinstance(place, Local) and type(array.store) is FsspecStore:
+        return open_zarr(place)  # as from da.from_zarr; our own store needs less memory
     if place is not None and type(array.store) is LocalStore:
         return StoredZarrSource(array, place)
     return HeldZarrSource(array, place)
@@ -69,8 +71,9 @@ class _ZarrSource(Source):
         self.format = array.metadata.zarr_format
         fortran = self.format == 2 and array.order == "F"
         self.order = tuple(range(array.ndim))[:: -1 if fortran else 1]
-        self.overhead = zarr_io.overhead(self.chunks, self.dtype, place)
-        if isinstance(place, Local) and not (array.compressors or array.filters):
+        local = zarr_io.is_local(array)
+        self.overhead = zarr_io.overhead(self.chunks, self.dtype, local)
+        if local and not (array.compressors or array.filters):
             # Such a chunk is used as it was read, with no stages of decoding.
             self.overhead -= 2 * int(np.prod(self.chunks)) * self.dtype.itemsize
         if array.shards:

@@ -12,7 +12,7 @@ import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.storage.base import slices
-from contractile.storage.places import Local, Place, Remote, place
+from contractile.storage.places import Place, Remote, place
 from contractile.storage.raw import REMOTE_OVERHEAD
 from contractile.storage.regions import batches, within
 
@@ -61,9 +61,15 @@ def is_portable(array: Any) -> bool:
     return where.portable if where else isinstance(array.store, ObjectStore)
 
 
-def overhead(chunks: Shape, dtype: np.dtype, where: Place | None) -> int:
+def is_local(array: Any) -> bool:
+    """Whether its store needs no network client, nor Zarr's threads."""
+    from zarr.storage import LocalStore, MemoryStore
+
+    return isinstance(array.store, LocalStore | MemoryStore)
+
+
+def overhead(chunks: Shape, dtype: np.dtype, local: bool) -> int:
     """Chunks as stored, as decoded and in between, and what malloc keeps of them."""
-    local = isinstance(where, Local)
     batch = _LOCAL_BATCH_BYTES if local else _REMOTE_BATCH_BYTES
     batch = max(batch, math.prod(chunks) * dtype.itemsize)
     if local:
@@ -160,12 +166,10 @@ class _InlineLoop(asyncio.SelectorEventLoop):
 
 def _runs_inline(array: Any) -> bool:
     """Network clients are tied to Zarr's loop, and a thread runs one loop at most."""
-    from zarr.storage import LocalStore, MemoryStore
-
     try:
         asyncio.get_running_loop()
     except RuntimeError:
-        return isinstance(array.store, LocalStore | MemoryStore)
+        return is_local(array)
     return False
 
 
