@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 SUITE ?= all
+ORDINARY := --ignore=tests/system -n auto --maxprocesses 4
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test lint test-system test-install test-lowest test-newest bench
@@ -13,7 +14,7 @@ demo: $(VENV)/.has-core
 		--memory 500MB --overwrite --html demo/plan.html
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest --ignore=tests/system
+	$(BIN)/python -m pytest $(ORDINARY)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -42,7 +43,7 @@ bench: $(VENV)/.has-bench
 define test-with
 	PYENV_VERSION=$(2) $(BIN)/uv venv --clear --python $(2) .venv-$(1)
 	$(BIN)/uv pip install --python .venv-$(1) --resolution $(3) -e ".[test]"
-	PATH="$(CURDIR)/.venv-$(1)/bin:$$PATH" python -m pytest --ignore=tests/system
+	PATH="$(CURDIR)/.venv-$(1)/bin:$$PATH" python -m pytest $(ORDINARY)
 endef
 
 $(BIN)/python:

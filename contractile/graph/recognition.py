@@ -132,7 +132,7 @@ def _from_array(blocks: Blocks, layer: Blockwise) -> Operand | None:
         or not isinstance(task, Task)
         or task.func not in (core.getter, core.getter_nofancy, chunk.getitem)
         or len(task.args) != 2
-        or task.kwargs
+        or task.kwargs.get("lock")
         or [type(x) for x in layer.io_deps.values()] != [ArraySliceDep]
     ):
         return None
@@ -260,10 +260,7 @@ class _Rewriting:
 def _described(graph: HighLevelGraph, name: str) -> Blocks | None:
     layer = graph.layers.get(name)
     notes = getattr(layer, "collection_annotations", None) or {}
-    if (
-        notes.get("chunk_type") not in ("numpy.ndarray", "numpy.memmap")
-        or "chunks" not in notes
-    ):
+    if notes.get("chunk_type") != "numpy.ndarray" or "chunks" not in notes:
         return None
     if notes["dtype"].kind not in "biufc" or not prod(notes["shape"]) > 0:
         return None

@@ -13,7 +13,6 @@ from contractile.partition.order import Pairing, around_sparse, bare, flops, pai
 from contractile.partition.work import Input, Link, Work
 from contractile.recipe import Kernel
 
-_LONGEST_CHAIN = 4
 _WORTH_FUSING = 2**20
 _SMALL_FLOPS = 2e6
 
@@ -106,7 +105,7 @@ class Tree:
         best: dict[int, tuple[float, list[Group]]] = {}
         for slot in self.steps:
             choices = []
-            for group in self._chains(slot, min(chains, _LONGEST_CHAIN)):
+            for group in self._chains(slot, chains):
                 earlier = [best[x] for x in self.sources(group) if x in best]
                 seconds = sum(cost for cost, _ in earlier)
                 if chains > 1:

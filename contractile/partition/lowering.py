@@ -106,7 +106,10 @@ def _loop(
         elif run:
             met = [n for n, label in enumerate(run) if label in term]
             run = run[met[-1] + 1 :] if met else run
-    seconds = work * (element + rates.SHORT_RUN / volume(run, lengths))
+    start = (
+        rates.EINSUM_RUN if len(arrays) == 3 and work > sizes[-1] else rates.SHORT_RUN
+    )
+    seconds = work * (element + start / volume(run, lengths))
     # Its buffers for casting and gathering hold 8192 elements of each array.
     spare = 3 * min(work, 8192) * dtype.itemsize
     return Lowered(seconds, "loop", None, (0,) * len(arrays) + (spare,))

@@ -61,6 +61,8 @@ def plan_for_budget(
     budget, growth = machine.memory, 0.01
     while True:
         requests, driver = job(budget)
+        if budget != machine.memory and not machine.distributed:
+            machine = replace(machine, threads=1)  # which needs the least
         try:
             plan = _plan_on_any_threads(
                 requests, replace(machine, memory=budget), driver
@@ -167,17 +169,20 @@ class _Planner:
         ]
         count, kept, peak = len(self._stages), dict(self._kept), self._peak
         expected, tree, groups = _grouped(request, layouts, self._roughly)
+        slots = self._machine.workers * self._machine.threads
         try:
             self._add_stages(number, request, tree, groups, alone)
-            seconds = sum(stage.seconds for stage in self._stages[count:])
-            slots = self._machine.workers * self._machine.threads
-            if not expected or seconds < 3 * expected / slots + 0.2:
-                return
         except _OverBudgetError:
-            if not expected:
+            if len(groups) == len(tree.steps):
                 raise
+            groups = [(slot,) for slot in tree.steps]
+        else:
+            seconds = sum(stage.seconds for stage in self._stages[count:])
+            if not expected or seconds < 3 * expected / slots + 0.5:
+                return
+            self._kept = kept
+            _, groups = tree.groups(partial(self._fully, request.sink), _chains(tree))
         self._stages[count:], self._kept, self._peak = [], kept, peak
-        _, tree, groups = _grouped(request, layouts, partial(self._fully, request.sink))
         self._add_stages(number, request, tree, groups, alone)
 
     def _roughly(self, tree: Tree, group: Group) -> float:
@@ -320,7 +325,7 @@ def _grouped(
     choices = []
     for path in request.paths:
         tree = Tree(request.contraction, layouts, request.twins, path)
-        chains = 4 if len(tree.steps) <= 12 else 2
+        chains = _chains(tree)
         if len(request.paths) == 1 and all(
             tree.nbytes(slot) < 2**20 for slot in tree.steps if slot != tree.root
         ):
@@ -328,6 +333,11 @@ def _grouped(
         seconds, groups = tree.groups(weighing, chains)
         choices.append((seconds, tree, groups))
     return min(choices, key=lambda choice: choice[0])
+
+
+def _chains(tree: Tree) -> int:
+    """The most steps in a stage. With many operands, fewer choices are weighed."""
+    return 4 if len(tree.steps) <= 12 else 2
 
 
 def _read_back(sink: Sink, rank: int, dtype: np.dtype) -> Layout:

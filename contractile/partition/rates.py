@@ -13,7 +13,7 @@ import numpy as np
 
 PYTHON = 15e-6
 """Handling one array in one kernel call, with the GIL held."""
-BLAS_CALL = 1.2e-7
+BLAS_CALL = 9e-8
 READ_BYTE = 2.5e-11
 PACK_BYTE = 6e-11
 """BLAS rearranging its input, in cache."""
@@ -22,6 +22,7 @@ TRANSPOSE_ELEMENT = 7e-10
 LOOP_ELEMENT = 4e-10
 SHORT_RUN = 8e-9
 """Starting one of NumPy's inner loops."""
+EINSUM_RUN = 2e-8
 MEMORY_BYTE = 8e-11
 """Bringing a byte from main memory."""
 SCATTER = 192
