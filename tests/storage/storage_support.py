@@ -47,7 +47,7 @@ def _npz(save):
 def _zarr(version, inner=None, sharded=False, **options):
     def write(path, values):
         zarr.create_array(
-            path,
+            zarr.storage.LocalStore(path),  # Zarr would take "#" for part of a URL.
             name=inner,
             shape=values.shape,
             dtype=values.dtype,
