@@ -88,9 +88,12 @@ def _read_address(path: Path) -> str:
 
 def _open_client(address: str) -> Client:
     from distributed import Client
+    from distributed.comm import get_address_host
 
     _check_keys(address)
     try:
+        # A client given a malformed address stays half open, and blocks when collected.
+        get_address_host(address)
         client = Client(address, timeout=_connect_timeout(), set_as_default=False)
     except (OSError, RuntimeError, ValueError) as error:
         advice = "check the address, and that the scheduler is running"
