@@ -150,7 +150,10 @@ class Host:
 def join(hosts: list[Host], folder: Path) -> None:
     """Plug the hosts into a bridge in the first, and teach them each other's names."""
     hub = hosts[0]
-    hub.run("ip", "link", "add", "switch", "up", "type", "bridge")
+    # Without a MAC address of its own, a bridge borrows its lowest port's, and losing
+    # that host would cut the hub off from all the others.
+    fixed = ["address", "02:00:00:00:00:01"]
+    hub.run("ip", "link", "add", "switch", *fixed, "up", "type", "bridge")
     names = folder / "hosts"
     rows = [f"{host.address} {host.name}\n" for host in hosts]
     names.write_text("".join(["127.0.0.1 localhost\n", *rows]))
