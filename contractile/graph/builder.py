@@ -14,6 +14,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
+from contractile.buffers import allocate
 from contractile.contraction import Region, Shape, Term
 from contractile.graph import tasks
 from contractile.graph.arrays import ArraySource, ArrayTarget, Chunks, Grid, delivered
@@ -24,7 +25,6 @@ from contractile.graph.operands import Blocks, Narrow, Operand, Readable, Result
 from contractile.graph.panels import region_of
 from contractile.graph.program import Program
 from contractile.graph.tasks import Tile, Watch
-from contractile.kernels.workspace import allocate
 from contractile.partition import Origin, Plan, Stage
 from contractile.recipe import Box
 from contractile.storage import Journal, Source, Target

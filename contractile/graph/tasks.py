@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from contractile.buffers import allocate
 from contractile.contraction import Region, Term
 from contractile.graph.arrays import ArrayTarget, index_of
 from contractile.graph.panels import Panels, bare_view, region_of
 from contractile.kernels import SliceLoop, Workspace, copy
 from contractile.kernels.special import aligned
-from contractile.kernels.workspace import allocate
 from contractile.partition import Stage
 from contractile.recipe import Box
 from contractile.scheduler_config import single_threaded_blas

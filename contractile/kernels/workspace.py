@@ -2,31 +2,14 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from math import prod
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from contractile.buffers import allocate
 from contractile.contraction import Shape
-
-# glibc keeps freed blocks of up to 32 MB in the heap of the thread that used them,
-# where they still count as resident. Memory mapped by hand goes back at once.
-_MAP_FROM = 2**18
-
-
-def allocate(shape: Shape, dtype: DTypeLike) -> np.ndarray:
-    """A zeroed C-ordered array whose memory returns to the system when dropped."""
-    nbytes = prod(shape) * np.dtype(dtype).itemsize
-    if nbytes < _MAP_FROM:
-        return np.zeros(shape, dtype)
-    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-    if hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= 2**21:
-        with suppress(OSError):  # a kernel built without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, dtype).reshape(shape)
 
 
 def memory_order(array: np.ndarray) -> list[int]:

@@ -21,8 +21,27 @@ REMOTE_OVERHEAD = 16 * 2**20
 """What an HTTP client holds of requests in flight."""
 REMOTE_RATE = 1e8
 REMOTE_SECONDS = 2e-2
-_LOCAL_GAP = 2**13
+LOCAL_GAP = 2**13
 _SETTLED_SECONDS = 2
+
+
+def filler(place: Place, file: BinaryIO) -> Fill:
+    """The way to get an open file's bytes."""
+    descriptor = file.fileno() if isinstance(place, Local) else None
+
+    def fill(buffer: memoryview, offset: int) -> None:
+        if descriptor is None:
+            file.seek(offset)
+            done = file.readinto(buffer)  # type: ignore[attr-defined]
+        else:
+            done = os.preadv(descriptor, (buffer,), offset)
+        if not done:
+            size = file.seek(0, os.SEEK_END)
+            raise truncated(str(place), size, offset + len(buffer))
+        if done < len(buffer):
+            fill(buffer[done:], offset + done)
+
+    return fill
 
 
 class RawSource(Source):
@@ -38,7 +57,7 @@ class RawSource(Source):
         self.chunks = (1,) * len(self.shape)
         self.order = self.layout.order
         self.portable = place.portable
-        self.overhead, self._gap = RAW_OVERHEAD, _LOCAL_GAP
+        self.overhead, self._gap = RAW_OVERHEAD, LOCAL_GAP
         if not isinstance(place, Local):
             self.overhead, self._gap = RAW_OVERHEAD + REMOTE_OVERHEAD, BUFFER_BYTES
             self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
@@ -72,20 +91,7 @@ class RawSource(Source):
 
     def filler(self, file: BinaryIO) -> Fill:
         """The way to get those bytes."""
-        descriptor = file.fileno() if isinstance(self.place, Local) else None
-
-        def fill(buffer: memoryview, offset: int) -> None:
-            if descriptor is None:
-                file.seek(offset)
-                done = file.readinto(buffer)  # type: ignore[attr-defined]
-            else:
-                done = os.preadv(descriptor, (buffer,), offset)
-            if not done:
-                raise truncated(str(self), self.size(file), offset + len(buffer))
-            if done < len(buffer):
-                fill(buffer[done:], offset + done)
-
-        return fill
+        return filler(self.place, file)
 
     def _checked_layout(self, file: BinaryIO) -> Layout:
         layout = self.locate(file)

@@ -14,6 +14,7 @@ from contractile.storage.base import Source
 from contractile.storage.checks import BadFileError, explained
 from contractile.storage.places import Local, Place, Remote
 from contractile.storage.raw import REMOTE_RATE, REMOTE_SECONDS
+from contractile.storage.zarr_chunks import chunk_files
 
 _METADATA = {2: (".zarray", ".zattrs"), 3: ("zarr.json",)}
 
@@ -73,9 +74,6 @@ class _ZarrSource(Source):
         self.order = tuple(range(array.ndim))[:: -1 if fortran else 1]
         local = zarr_io.is_local(array)
         self.overhead = zarr_io.overhead(self.chunks, self.dtype, local)
-        if local and not (array.compressors or array.filters):
-            # Such a chunk is used as it was read, with no stages of decoding.
-            self.overhead -= 2 * int(np.prod(self.chunks)) * self.dtype.itemsize
         if array.shards:
             # Each request holds a shard's index, and a copy of what it takes.
             entries = np.prod(array.shards) // np.prod(self.chunks)
@@ -95,7 +93,10 @@ class _ZarrSource(Source):
     def read(self, region: Region, out: np.ndarray) -> None:
         array = self._verified()
         with explained(f"read {self}, which may have a truncated or damaged chunk"):
-            zarr_io.read(array, region, out)
+            self._read(array, region, out)
+
+    def _read(self, array: Any, region: Region, out: np.ndarray) -> None:
+        zarr_io.read(array, region, out)
 
     def locations(self) -> tuple[str, ...]:
         return (self.location,)
@@ -126,6 +127,14 @@ class StoredZarrSource(_ZarrSource):
     def __init__(self, array: Any, place: Place) -> None:
         super().__init__(array, place)
         self.portable = place.portable
+        if (files := chunk_files(array, place)) is not None:
+            self.overhead, self.request_seconds = files.overhead, 6e-5
+
+    def _read(self, array: Any, region: Region, out: np.ndarray) -> None:
+        if (files := chunk_files(array, self.place)) is None:
+            zarr_io.read(array, region, out)
+        else:
+            files.read(region, out)
 
     def present(self) -> Any:
         metadata = tuple((self.place / name).read() for name in _METADATA[self.format])

@@ -15,6 +15,7 @@ from contractile.storage.base import slices
 from contractile.storage.places import Place, Remote, place
 from contractile.storage.raw import REMOTE_OVERHEAD
 from contractile.storage.regions import batches, within
+from contractile.storage.zarr_chunks import blosc_lengths, compressor_names
 
 _LOCAL_BATCH_BYTES = 2**20
 _REMOTE_BATCH_BYTES = 2**22
@@ -84,8 +85,8 @@ def read(array: Any, region: Region, out: np.ndarray) -> None:
         out[...] = array[()]
         return
     inline = _runs_inline(array)
-    if array.shards:
-        array = _refusing_empty_reads(array)
+    if array.shards or compressor_names(array)[-1:] == ["blosc"]:
+        array = _refusing_short_reads(array)
     parts = _batches(region, array.chunks, array.dtype, inline)
     views = (
         (slices(part), NDBuffer.from_numpy_array(out[within(part, region)]))
@@ -119,24 +120,26 @@ def write(array: Any, region: Region, values: np.ndarray) -> None:
     _run(copy())
 
 
-def _refusing_empty_reads(array: Any) -> Any:
-    """Zarr takes a shard, or a chunk in it, that gives no bytes for one left out."""
+def _refusing_short_reads(array: Any) -> Any:
+    """Zarr takes an empty shard for one left out, and decodes a cut Blosc chunk."""
     import zarr
     from zarr.storage import StorePath
 
-    path = StorePath(_strict_store()(array.store), array.path)
+    path = StorePath(_strict_store(blosc=not array.shards)(array.store), array.path)
     return zarr.Array(zarr.AsyncArray(array.metadata, path))
 
 
 @functools.cache
-def _strict_store() -> Any:
+def _strict_store(blosc: bool) -> Any:
     from zarr.storage import WrapperStore
 
     class StrictStore(WrapperStore[Any]):
         async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
             data = await super().get(key, prototype, byte_range)
-            if data is not None and not len(data):
-                raise OSError(f"the shard {key} is truncated")
+            if data is not None:
+                needed = blosc_lengths(data.as_numpy_array())[1] if blosc else 1
+                if len(data) < needed:
+                    raise OSError(f"{key} is truncated")
             return data
 
     return StrictStore

@@ -7,6 +7,7 @@ import uuid
 import fsspec
 import h5py
 import netCDF4
+import numcodecs
 import numpy as np
 import safetensors.numpy
 import zarr
@@ -97,8 +98,22 @@ FORMATS = {
     "zarr2": (".zarr", "", _zarr(2)),
     "zarr2-fortran": (".zarr", "", _zarr(2, order="F")),
     "zarr2-group": (".zarr", "/group/x", _zarr(2, "group/x")),
+    "zarr2-blosc": (".zarr", "", _zarr(2, compressors=numcodecs.Blosc())),
+    "zarr2-filtered": (
+        ".zarr",
+        "",
+        _zarr(2, filters=numcodecs.Shuffle(8), compressors=numcodecs.Blosc()),
+    ),
+    "zarr2-plain-fortran": (".zarr", "", _zarr(2, order="F", compressors=None)),
     "zarr3": (".zarr", "", _zarr(3)),
     "zarr3-plain": (".zarr", "", _zarr(3, compressors=None)),
+    "zarr3-blosc": (".zarr", "", _zarr(3, compressors=zarr.codecs.BloscCodec())),
+    "zarr3-gzip": (".zarr", "", _zarr(3, compressors=zarr.codecs.GzipCodec())),
+    "zarr3-big-endian": (
+        ".zarr",
+        "",
+        _zarr(3, serializer=zarr.codecs.BytesCodec(endian="big")),
+    ),
     "zarr3-group": (".zarr", "/group/x", _zarr(3, "group/x")),
     "zarr3-shards": (".zarr", "", _zarr(3, sharded=True)),
     "hdf5": (".h5", ":/group/x", _hdf5()),

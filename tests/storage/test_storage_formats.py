@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import h5py
 import ml_dtypes
 import netCDF4
+import numcodecs
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -49,7 +50,10 @@ def test_odd_shapes(kind, shape, tmp_path):
 
 @pytest.mark.parametrize(
     "kind",
-    ["npy", "npz-compressed", "zarr2", "zarr3", "hdf5", "hdf5-gzip", "safetensors"],
+    [
+        *("npy", "npz-compressed", "hdf5", "hdf5-gzip", "safetensors"),
+        *("zarr2", "zarr2-plain-fortran", "zarr3", "zarr3-blosc", "zarr3-big-endian"),
+    ],
 )
 def test_dtypes(kind, tmp_path):
     dtypes = ["?", "i1", "u2", "i8", "f2", "f4", "c8"]
@@ -141,8 +145,22 @@ def test_absent_zarr_chunks_give_the_fill_value(options, tmp_path):
     assert_reads(open_source(tmp_path / "a"), array[...])
 
 
+def test_zarr_chunks_that_end_in_any_byte(tmp_path):
+    values = np.arange(256, dtype="u1")
+    zarr.create_array(tmp_path / "a", data=values, chunks=(1,))
+    assert_same(load(tmp_path / "a"), values)
+
+
+def test_a_zarr_chunk_of_several_zstandard_frames(tmp_path):
+    values = sample((400,), "u1")
+    zarr.create_array(tmp_path / "a", data=values, chunks=values.shape)
+    frames = map(numcodecs.Zstd().encode, values.reshape(-1, 1))
+    (tmp_path / "a/c/0").write_bytes(b"".join(frames))
+    assert_same(load(tmp_path / "a"), values)
+
+
 def test_zarr_is_read_inside_a_running_event_loop(tmp_path):
-    _, text = save("zarr3", tmp_path / "a", sample())
+    _, text = save("zarr3-shards", tmp_path / "a", sample())
 
     async def notebook_cell():
         return load(text)

@@ -133,15 +133,28 @@ def test_file_truncated_after_opening(kind, tmp_path):
         read(source)
 
 
-@pytest.mark.parametrize("kind", ["zarr2", "zarr3", "zarr3-plain", "zarr3-shards"])
+ZARRS = [x for x in FORMATS if x.startswith("zarr") and not x.endswith("group")]
+
+
+@pytest.mark.parametrize("kind", ZARRS)
 @pytest.mark.parametrize("share", [0.9, 0.5, 0])
 @pytest.mark.parametrize("region", [None, ((0, 2), (0, 2))], ids=["whole", "part"])
 def test_truncated_zarr_chunk(kind, share, region, tmp_path):
     path, text = save(kind, tmp_path / "a", sample((8, 8)))
-    chunk = Path(path, "0.0" if kind == "zarr2" else "c/0/0")
+    chunk = Path(path, "0.0" if "zarr2" in kind else "c/0/0")
     os.truncate(chunk, int(chunk.stat().st_size * share))
     with pytest.raises(OSError, match=r"a\.zarr.*truncated"):
         read(open_source(text), region)
+
+
+@pytest.mark.parametrize("kind", ZARRS)
+@pytest.mark.parametrize("dtypes", [("f8", "f4"), ("f4", "f8")], ids=["short", "long"])
+def test_a_chunk_of_another_zarr_array(kind, dtypes, tmp_path):
+    path, other = (save(kind, tmp_path / x, sample((16, 16), x))[0] for x in dtypes)
+    chunk = "1.1" if "zarr2" in kind else "c/1/1"
+    os.replace(Path(other, chunk), Path(path, chunk))
+    with pytest.raises(OSError, match="damaged chunk"):
+        load(path)
 
 
 def test_damaged_compressed_npz(tmp_path):

@@ -1,0 +1,153 @@
+"""Read the chunk files of a local Zarr array in the common encodings.
+
+Zarr allocates each chunk anew at every stage of decoding. Dask's workers hand freed
+memory back to the system at once, so there the page faults cost more than the codec.
+Reusing two buffers is several times as fast, and needs less than half the memory.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from contractile.buffers import allocate
+from contractile.contraction import Region
+from contractile.storage import strided
+from contractile.storage.places import Local, Place
+from contractile.storage.raw import LOCAL_GAP, RAW_OVERHEAD, filler
+from contractile.storage.regions import cut, within
+from contractile.storage.strided import Layout
+
+# A codec's own buffers, and the rounding of ours to huge pages.
+_CODEC_BYTES = 4 * 2**20
+# Data that does not compress grows by less than this share, and a header.
+_GROWTH = 128
+
+Decode = Callable[[np.ndarray, np.ndarray], bool]
+"""Decodes bytes into a chunk's bytes, and tells whether they filled it exactly."""
+
+
+def _zstd(stored: np.ndarray, chunk: np.ndarray) -> bool:
+    from numcodecs import zstd
+
+    # Decoding too few bytes raises no error, so see whether the last was written.
+    for mark in (0xA5, 0x5A):
+        chunk[-1] = mark
+        zstd.decompress(stored, chunk)
+        if chunk[-1] != mark:
+            return True
+    return False
+
+
+def blosc_lengths(stored: np.ndarray) -> tuple[int, ...]:
+    """Decoded and stored bytes. Blosc trusts them, and reads on past a file's end."""
+    return struct.unpack_from("<4xI4xI", stored.data)
+
+
+def _blosc(stored: np.ndarray, chunk: np.ndarray) -> bool:
+    from numcodecs import blosc
+
+    if blosc_lengths(stored) != (chunk.size, stored.size):
+        return False
+    blosc.decompress(stored, chunk)
+    return True
+
+
+_DECODERS: dict[str, Decode] = {"zstd": _zstd, "blosc": _blosc}
+
+
+@dataclass(frozen=True)
+class ChunkFiles:
+    folder: Local
+    metadata: Any
+    layout: Layout
+    """Of one chunk, once it is decoded."""
+    decode: Decode | None
+
+    @property
+    def overhead(self) -> int:
+        if self.decode is None:
+            return RAW_OVERHEAD
+        return self.layout.end + self._most_stored + _CODEC_BYTES
+
+    @property
+    def _most_stored(self) -> int:
+        return self.layout.end + self.layout.end // _GROWTH + 1024
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        layout = self.layout
+        if self.decode is None:
+            for file, size, part, values in self._files(region, out):
+                if size != layout.end:
+                    raise _misfit(file)
+                strided.read(filler(self.folder, file), layout, part, values, LOCAL_GAP)
+            return
+        stored, chunk = (allocate((n,), "u1") for n in (self._most_stored, layout.end))
+        decoded = np.ndarray(layout.shape, layout.stored, chunk, 0, layout.strides)
+        for file, size, part, values in self._files(region, out):
+            if not size:
+                raise _misfit(file)
+            if size > stored.size:
+                stored = allocate((size,), "u1")
+            filler(self.folder, file)(stored[:size].data, 0)
+            if not self.decode(stored[:size], chunk):
+                raise _misfit(file)
+            values[...] = decoded[tuple(slice(*span) for span in part)]
+
+    def _files(
+        self, region: Region, out: np.ndarray
+    ) -> Iterator[tuple[BinaryIO, int, Region, np.ndarray]]:
+        """Each chunk's file and size, the part wanted of it, and where that goes."""
+        sides = self.layout.shape
+        for piece in cut(region, sides):
+            spans = list(zip(piece, sides, strict=True))
+            key = self.metadata.encode_chunk_key(tuple(a // n for (a, _), n in spans))
+            part = tuple((a % n, a % n + b - a) for (a, b), n in spans)
+            values = out[within(piece, region)]
+            try:
+                file = (self.folder / key).open()
+            except FileNotFoundError:
+                fill = self.metadata.fill_value
+                values[...] = 0 if fill is None else fill
+                continue
+            with file:
+                yield file, os.fstat(file.fileno()).st_size, part, values
+
+
+def chunk_files(array: Any, place: Place) -> ChunkFiles | None:
+    """None for what is left to Zarr: shards, filters, other codecs, other stores."""
+    if not isinstance(place, Local) or not array.size or not array.ndim:
+        return None
+    metadata, fortran = array.metadata, False
+    if metadata.zarr_format == 2:
+        if metadata.filters:
+            return None
+        stored, fortran = array.dtype, metadata.order == "F"
+    else:
+        first = metadata.codecs[0].to_dict()
+        if first["name"] != "bytes":
+            return None
+        endian = first.get("configuration", {}).get("endian", sys.byteorder)
+        stored = array.dtype.newbyteorder(endian)
+    names = compressor_names(array)
+    if len(names) > 1 or not set(names) <= set(_DECODERS):
+        return None
+    layout = Layout.dense(0, array.chunks, stored, fortran)
+    return ChunkFiles(place, metadata, layout, _DECODERS[names[0]] if names else None)
+
+
+def compressor_names(array: Any) -> list[str]:
+    if array.metadata.zarr_format == 2:
+        return [codec.codec_id for codec in array.compressors]
+    names = (codec.to_dict()["name"] for codec in array.compressors)
+    return [name.removeprefix("numcodecs.") for name in names]
+
+
+def _misfit(file: BinaryIO) -> OSError:
+    return OSError(f"{file.name} does not hold one whole chunk")
