@@ -1,6 +1,7 @@
 """Runs one job in this process, and prints its peak memory above a tiny job's."""
 
 import json
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -33,17 +34,25 @@ def status(field):
     raise LookupError(field)
 
 
+def reset_peak():
+    """Forget this process's peak, and give its resident bytes now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return status("VmRSS")
+
+
+def run_tiny_job(operand, output):
+    corner = operand[(slice(2),) * 2 + (0,) * (operand.ndim - 2)]
+    tiny = ct.matmul(corner, corner, dtype="f8")
+    ct.store(tiny, Path(output).with_stem(f"tiny-{os.getpid()}"))
+
+
 def main(name, budget, output, *paths):
     warnings.simplefilter("error")
     operands = [np.load(x[1:]) if x[0] == "=" else ct.open(x) for x in paths]
-    tiny = ct.matmul(
-        *[operands[0][(slice(2),) * 2 + (0,) * (operands[0].ndim - 2)]] * 2, dtype="f8"
-    )
-    ct.store(tiny, Path(output).with_stem("tiny"))
+    run_tiny_job(operands[0], output)
     result = JOBS[name](*operands)
     plan = explain_store(result, output, memory=budget, overwrite=False, resume=False)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
+    before = reset_peak()
     ct.store(result, output, memory=budget)
     peak = status("VmHWM") - before
     print(json.dumps({"peak": peak, "planned": plan.peak_memory, "plan": str(plan)}))

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import dask
@@ -13,9 +14,12 @@ import numpy as np
 import pytest
 import scipy.sparse
 import zarr
+from measured import JOBS, reset_peak, run_tiny_job, status
 from strategies import assert_same
 
 import contractile as ct
+from contractile.execution import explain_store
+from contractile.graph.arrays import ArrayTarget
 
 BUDGET = 48_000_000
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -105,6 +109,63 @@ def test_a_job_of_five_times_the_budget_stays_inside_it(name, form, tmp_path):
     assert data >= 5 * BUDGET
     assert not list(tmp_path.glob("*contractile*")), "scratch storage is left"
     shutil.rmtree(tmp_path)  # pytest would keep gigabytes
+
+
+def watch_workers(client, output):
+    """A function that gives the workers' highest peak, above a tiny job's."""
+    for worker in client.nthreads():
+        tiny = client.submit(
+            run_tiny_job, np.eye(2), output, workers=worker, pure=False
+        )
+        tiny.result()
+    before = client.run(reset_peak)
+    return lambda: max(n - before[x] for x, n in client.run(status, "VmHWM").items())
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *(("product", "zarr"), ("gram", "fortran"), ("transform", "c")),
+        *(("narrow", "zarr"), ("chained", "c"), ("bilinear", "memory")),
+    ],
+)
+def test_workers_stay_inside_the_budget(client, name, form, tmp_path):
+    make, reference = CASES[name]
+    arrays = operands = make()
+    if form != "memory":
+        paths = [saved(x, form, tmp_path / str(n)) for n, x in enumerate(arrays)]
+        operands = [ct.open(path) for path in paths]
+    result, output = JOBS[name](*operands), tmp_path / "out.zarr"
+    plan = explain_store(result, output, memory=BUDGET, overwrite=False, resume=False)
+    peak = watch_workers(client, output)
+    ct.store(result, output, memory=BUDGET)
+    assert peak() <= plan.peak_memory <= BUDGET, plan
+    assert_same(zarr.open_array(output)[...], reference(*arrays))
+    shutil.rmtree(tmp_path)
+
+
+@linux_only
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_tiles_do_not_pile_up_on_workers_for_a_slow_driver(
+    threads, symmetric, tmp_path, monkeypatch
+):
+    a, write = values(7800, 8), ArrayTarget.write
+    b = a if symmetric else a + 1
+
+    def slowly(target, region, tile):
+        time.sleep(tile.nbytes / 5e8)
+        write(target, region, tile)
+
+    monkeypatch.setattr(ArrayTarget, "write", slowly)
+    with ct.cluster(workers=2, threads=threads) as client:
+        peak = watch_workers(client, tmp_path / "out.npy")
+        result = ct.einsum("ik,jk->ij", a, b, memory=BUDGET)
+        found = ct.compute(result)
+        assert peak() <= ct.explain(result).peak_memory <= BUDGET
+    assert found.nbytes > 2 * 5 * BUDGET
+    assert np.array_equal(found, a @ b.T)
 
 
 def test_a_budget_that_is_too_small_is_refused_with_the_smallest(tmp_path):

@@ -17,7 +17,7 @@ import dask.config
 
 import contractile as ct
 from contractile.cli.arguments import parse
-from contractile.execution import explain_store, stopping_on_signals
+from contractile.execution import ClusterLostError, explain_store, stopping_on_signals
 from contractile.scheduler_config import connect
 
 BAD_INPUT = 2
@@ -32,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             _run(parse(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
         _say("stopped; run the same command with --resume to continue")
+        return RESUMABLE
+    except ClusterLostError as error:
+        _say(f"stopped: {error}. Run the same command with --resume to continue")
         return RESUMABLE
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
         _say(f"error: {str(error) or type(error).__name__}")

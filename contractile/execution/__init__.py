@@ -3,8 +3,10 @@
 from contractile.execution.computing import compute, explain, plan
 from contractile.execution.signals import stopping_on_signals
 from contractile.execution.storing import explain_store, store
+from contractile.execution.workers import ClusterLostError
 
 __all__ = [
+    "ClusterLostError",
     "compute",
     "explain",
     "explain_store",

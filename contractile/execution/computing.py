@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 
 from contractile.execution.job import Outputs, scratch_folder
-from contractile.execution.running import require_visible, run
+from contractile.execution.running import run
 from contractile.graph.arrays import ArrayTarget
 from contractile.graph.builder import Destination
 from contractile.graph.program import machine_of, scratch_sink
@@ -158,7 +158,7 @@ def _is_foreign(x: Any) -> bool:
 
 
 def _sink(outputs: Outputs) -> Sink:
-    return Sink("memory" if outputs.client is None else "blocks")
+    return Sink("memory" if outputs.client is None else "driver")
 
 
 def _compute(
@@ -174,10 +174,7 @@ def _compute(
             "contractile.store"
         )
     planned = outputs.plan([_sink(outputs)] * len(results))
-    for source in outputs.sources:
-        source.check()
-    if outputs.client is not None:
-        require_visible(outputs.client, [x for x in outputs.sources if x.portable])
+    outputs.check_sources()
     arrays = [np.empty(each.shape, each.dtype) for each in results]
     scratch = Scratch(scratch_folder(), uuid.uuid4().hex)
     try:

@@ -12,6 +12,7 @@ from typing import Any
 import dask
 
 from contractile.execution.shipping import Shipping
+from contractile.execution.workers import require_visible
 from contractile.graph import as_operand
 from contractile.graph.builder import Destination
 from contractile.graph.operands import Blocks, Job, Operand, Readable, Result
@@ -76,6 +77,13 @@ class Outputs:
     @property
     def sources(self) -> list[Source]:
         return [leaf.source for leaf in self.leaves if isinstance(leaf, Readable)]
+
+    def check_sources(self) -> None:
+        """Raise unless every process that will read a source is able to."""
+        for source in self.sources:
+            source.check()
+        if self.client is not None:
+            require_visible(self.client, [x for x in self.sources if x.portable])
 
     def plan(self, sinks: Sequence[Sink], *, resumable: bool = False) -> Plan:
         ends = dict(zip(self.jobs, sinks, strict=True))

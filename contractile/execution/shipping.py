@@ -38,8 +38,8 @@ class Shipping:
         self._layouts: dict[Operand, Layout | None] = {}
         self._chunks: dict[Operand, Chunks] = {}
         self._first: dict[Operand, Operand] = {}
-        self.futures: list[Any] = []
-        self.staged: list[Source] = []
+        self._futures: list[Any] = []
+        self._staged: dict[Operand, Source] = {}
         seen: dict[object, Operand] = {}
         for leaf in leaves if resources.distributed else ():
             if isinstance(leaf, Sparse):
@@ -57,7 +57,18 @@ class Shipping:
     def layout(self, operand: Operand) -> Layout | None:
         return self._layouts[self._first[operand]] if operand in self._first else None
 
+    @property
+    def staged(self) -> list[Source]:
+        """What has been written to scratch storage."""
+        return list(self._staged.values())
+
+    def is_lost(self) -> bool:
+        """Whether something that was sent lay only on workers that have gone."""
+        return any(future.status != "finished" for future in self._futures)
+
     def send(self, client: Client, scratch: Scratch) -> dict[Operand, Handle]:
+        """Send everything, in place of what was sent before."""
+        self._futures = []
         handles = {
             operand: self._send(operand, f"operand {number}", client, scratch)
             for number, operand in enumerate(self._layouts)
@@ -101,18 +112,18 @@ class Shipping:
                 blocks = [read_block(operand.source, grid.region(x)) for x in batch]
                 futures.update(zip(batch, self._scatter(client, blocks), strict=True))
             return blocks_handle(grid, operand.dtype, futures.__getitem__)
-        target, source, _ = scratch.array(
-            key, operand.shape, operand.dtype, self._several_hosts
-        )
-        _write(operand.source, target)
-        self.staged.append(source)
-        return lambda _: source
+        if operand not in self._staged:
+            target, self._staged[operand], _ = scratch.array(
+                key, operand.shape, operand.dtype, self._several_hosts
+            )
+            _write(operand.source, target)
+        return lambda _: self._staged[operand]
 
     def _scatter(
         self, client: Client, values: list[Any], broadcast: bool = False
     ) -> list[Any]:
         futures = client.scatter(values, broadcast=broadcast, hash=False)
-        self.futures += futures
+        self._futures += futures
         return [future.key for future in futures]
 
 

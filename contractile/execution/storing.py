@@ -7,7 +7,7 @@ from typing import Any
 
 from contractile.execution.fingerprints import fingerprint
 from contractile.execution.job import Outputs, scratch_folder
-from contractile.execution.running import require_visible, run
+from contractile.execution.running import run
 from contractile.execution.signals import stopping_on_signals
 from contractile.graph.builder import Destination
 from contractile.graph.operands import Blocks
@@ -56,10 +56,7 @@ def store(
     outputs, files, plan = _prepare(x, target, memory, overwrite, resume)
     if not files:
         return
-    for source in outputs.sources:
-        source.check()
-    if outputs.client is not None:
-        require_visible(outputs.client, [x for x in outputs.sources if x.portable])
+    outputs.check_sources()
     job = fingerprint(outputs, job_id, resume)
     with stopping_on_signals(), ExitStack() as stack:
         for file in files:
@@ -125,7 +122,7 @@ def _prepare(
     sinks = [
         Sink("stored", file.cells, file.overhead, file.contiguous)
         if file.portable or outputs.client is None
-        else Sink("blocks", file.cells)
+        else Sink("driver", file.cells)
         for file in files
     ]
     return outputs, files, outputs.plan(sinks, resumable=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from typing import NamedTuple
 import psutil
 
 from contractile.graph.tasks import Watch
+
+_WAIT_SECONDS = 0.002
 
 
 class Report(NamedTuple):
@@ -27,6 +30,8 @@ class _State:
     flops: float = 0.0
     peak: int = 0
     stopping: bool = False
+    unfetched: dict[str, set[object]] = field(default_factory=dict)
+    """For each worker in the process, the keys of tiles that it makes or holds."""
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -59,6 +64,23 @@ class JobWatch(Watch):
         finally:
             with state.lock:
                 state.running -= 1
+
+    def await_room(self) -> None:
+        """Dask counts tasks, not bytes, and would let tiles pile up for the driver.
+
+        Each thread may have one tile waiting while it computes the next.
+        """
+        from distributed import get_worker
+
+        worker, state = get_worker(), _state(self.job)
+        while not state.stopping:
+            with state.lock:
+                keys = state.unfetched.setdefault(worker.address, set())
+                keys -= {key for key in keys if key not in worker.state.tasks}
+                if len(keys) < 2 * worker.state.nthreads:
+                    keys.add(worker.get_current_task())
+                    return
+            time.sleep(_WAIT_SECONDS)
 
     def advance(self, flops: float) -> None:
         if self.measuring:

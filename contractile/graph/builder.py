@@ -83,8 +83,8 @@ class Builder:
         self.tasks: dict[Any, Any] = {}
         self.blocks: dict[int, dict[Any, Region]] = {}
         """For each stage left as blocks, their keys."""
-        self.ends: dict[int, str] = {}
-        """For each stage that writes, the key of a task that follows all of it."""
+        self.ends: list[str] = []
+        """For each output that tasks write, the key of a task that follows them all."""
         self.done_flops = 0.0
         """The work that earlier runs have done."""
         earlier = {
@@ -99,10 +99,10 @@ class Builder:
                 found.share if number in needed else 1
             )
             if number in needed:
-                self._stage(number, found, previous)
-            # Local stages run in turn, so that the plan knows what is alive.
-            if number in self.ends and not plan._machine.distributed:
-                previous = [TaskRef(self.ends[number])]
+                done = self._stage(number, found, previous)
+                # Local stages run in turn, so that the plan knows what is alive.
+                if done is not None and not plan._machine.distributed:
+                    previous = [done]
 
     def graph(self) -> dict[Any, Any]:
         """Our tasks, with those of the Dask operands that they use."""
@@ -150,7 +150,10 @@ class Builder:
         self.tasks[key] = Task(key, function, *arguments)
         return TaskRef(key)
 
-    def _stage(self, number: int, earlier: Earlier, previous: list[TaskRef]) -> None:
+    def _stage(
+        self, number: int, earlier: Earlier, previous: list[TaskRef]
+    ) -> TaskRef | None:
+        """Add a stage's tasks and, if they write, give one that follows them all."""
         stage = self._stages[number]
         operation = self._program.jobs[stage.request].operation
         dtype, grid = stage.work.result_dtype, Grid(stage.chunks)
@@ -167,7 +170,7 @@ class Builder:
             key, region = (named("tile"), *index), grid.region(index)
             image = tasks.mirrored(stage, region)
             if not prod(stage.shape) or region > image:
-                if target is None:
+                if target is None and stage.work.sink.kind != "driver":
                     keys[key] = region
                     self._derived(stage, key, image, grid)
             elif (left := earlier.left_of(region)) is not None:
@@ -182,14 +185,16 @@ class Builder:
             self._made[number] = blocks_handle(
                 grid, dtype, lambda x: (named("tile"), *x)
             )
-            return
-        self.ends[number] = named("done")
+            return None
+        if stage.keeping == "output":
+            self.ends.append(named("done"))
         done = self._add(named("done"), _first, None, *previous, *map(TaskRef, keys))
         if stage.keeping == "memory":
             ready = self._add(named("ready"), _filled, target, done)
             self._made[number] = lambda _: ready
         elif destination is not None:
             self._made[number] = lambda _: Task(None, _first, destination.source, done)
+        return done
 
     def _derived(self, stage: Stage, key: Any, image: Region, grid: Grid) -> None:
         """A block that takes no work: an empty one, or the mirror image of another."""

@@ -46,6 +46,10 @@ class Watch:
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def await_room(self) -> None:
+        """Wait until the driver has fetched enough of this worker's earlier tiles."""
+        return
+
     def advance(self, flops: float) -> None:
         return
 
@@ -73,6 +77,22 @@ class Tile:
     def kept(self) -> Region:
         return region_of(self.stage.work.kept, self.box)
 
+    @property
+    def parts(self) -> list[Region]:
+        """The regions that are left to write, without their mirror images."""
+        return subtract(self.region, self.finished)
+
+    @property
+    def marks(self) -> list[Region]:
+        """What it enters in the journal."""
+        if mirrored(self.stage, self.region) == self.region:
+            return self.parts
+        return [x for part in self.parts for x in (part, mirrored(self.stage, part))]
+
+    def is_written(self) -> bool:
+        """Dask runs again every task that a lost worker ran, even one that wrote."""
+        return self.journal is not None and self.journal.has_mark(self.marks)
+
 
 def sum_key(stage: Stage) -> str:
     """Partial sums fit any stage with the same inputs and labels, however it is cut."""
@@ -89,13 +109,23 @@ def mirror_block(stage: Stage, block: np.ndarray) -> np.ndarray:
     return block.transpose([output.index(mirror.get(x, x)) for x in output])
 
 
+def write_image(
+    stage: Stage, target: Target, tile: Region, part: Region, values: np.ndarray
+) -> None:
+    """Write the mirror image of part of a tile, unless the tile is its own image."""
+    if mirrored(stage, tile) != tile:
+        target.write(mirrored(stage, part), mirror_block(stage, values))
+
+
 def whole_tile(
     tile: Tile, target: Target | None, sources: Sequence[Any], *after: object
 ) -> np.ndarray | None:
     """Compute a tile and write it or, with no target, return it."""
     work = tile.stage.work
     box = {**tile.box, **{label: (0, work.size[label]) for label in work.summed}}
-    with _running(tile):
+    if tile.is_written():
+        return None
+    with _running(tile, last=True):
         in_place = isinstance(target, ArrayTarget) and target.dtype == work.dtype
         if isinstance(target, ArrayTarget) and in_place:
             values = target.array[index_of(tile.region)]
@@ -108,16 +138,22 @@ def whole_tile(
         )
 
 
-def share(tile: Tile, box: Box, sources: Sequence[Any], *after: object) -> np.ndarray:
-    """One task's part of a tile's sum."""
-    with _running(tile):
+def share(
+    tile: Tile, box: Box, sources: Sequence[Any], *after: object
+) -> np.ndarray | None:
+    """One task's part of a tile's sum, or None if the tile has been written."""
+    if tile.is_written():
+        return None
+    with _running(tile, last=False):
         total = allocate(extent(tile.kept), tile.stage.work.dtype)
         _accumulate(tile, box, sources, total, alone=False)
         return total
 
 
-def add(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def add(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
     """Into a new array, since Dask may hand the parts to a retried task again."""
+    if first is None or second is None:
+        return None
     return np.add(first, second, out=allocate(first.shape, first.dtype))
 
 
@@ -126,14 +162,18 @@ def last_sum(
     target: Target | None,
     bias: Sequence[Source],
     boxes: Sequence[Box],
-    *parts: np.ndarray,
+    *parts: np.ndarray | None,
 ) -> np.ndarray | None:
-    with _running(tile):
-        return _finish(tile, target, bias, add(*parts), boxes, False)
+    with _running(tile, last=True):
+        if (total := add(*parts)) is None:
+            return None
+        return _finish(tile, target, bias, total, boxes, False)
 
 
 @contextmanager
-def _running(tile: Tile) -> Iterator[None]:
+def _running(tile: Tile, last: bool) -> Iterator[None]:
+    if last and tile.stage.work.sink.kind == "driver":
+        tile.watch.await_room()
     with tile.watch.running(), single_threaded_blas(), np.errstate(all="ignore"):
         if tile.watch.stopping():
             raise StoppingError
@@ -224,16 +264,12 @@ def _finish(
         values = rounded
     if target is None:
         return values
-    written = []
-    for part in subtract(region, tile.finished):
+    for part in tile.parts:
         if not in_place:
             target.write(part, values[within(part, region)])
-        written.append(part)
-        if mirrored(stage, region) != region:
-            written.append(mirrored(stage, part))
-            target.write(written[-1], mirror_block(stage, values[within(part, region)]))
+        write_image(stage, target, region, part, values[within(part, region)])
     if tile.journal is not None:
-        tile.journal.mark(written)
+        tile.journal.mark(tile.marks)
         tile.journal.drop_partials(sum_key(stage), [_name(box) for box in boxes])
     return None
 

@@ -56,9 +56,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class Sink:
-    """Where a stage's tiles go: into one array, back to Dask, or to storage."""
+    """Where a stage's tiles go: into one array, back to Dask, to storage, or from a
+    cluster's workers to the driver, which fetches each as it is finished."""
 
-    kind: Literal["memory", "blocks", "stored"]
+    kind: Literal["memory", "blocks", "stored", "driver"]
     cells: Shape = ()
     """Tiles must be unions of cells of this shape; empty for any."""
     overhead: int = 0

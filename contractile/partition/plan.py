@@ -103,7 +103,7 @@ class Plan:
     tasks
         The Dask tasks that do the arithmetic.
     bytes_moved
-        Bytes read from storage, written to it, or sent between workers.
+        Bytes read from storage, written to it, or sent between processes.
     peak_memory
         The most bytes that one worker holds, beyond the idle interpreter, the arrays
         that the user holds and the array that ``compute`` returns.

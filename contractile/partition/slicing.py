@@ -9,6 +9,7 @@ from typing import NamedTuple
 from contractile.contraction import Label, Term
 from contractile.partition import rates
 from contractile.partition.lowering import Lengths, Lowered, Lying, lower, lying, volume
+from contractile.partition.order import bare
 from contractile.partition.work import Input, Link, Work
 from contractile.recipe import Cut, Recipe, Step
 
@@ -106,10 +107,7 @@ class SliceModel:
             for label in work.labels
         )
         return Recipe(
-            terms=tuple(
-                tuple(x for x in dict.fromkeys(each.term) if work.size[x] > 1)
-                for each in work.inputs
-            ),
+            terms=tuple(bare(each.term, work.size) for each in work.inputs),
             steps=steps,
             cuts=cuts,
             casts=tuple(each.cast for each in work.inputs),

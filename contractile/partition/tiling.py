@@ -119,6 +119,8 @@ class TileModel:
         if shares > 1:
             # A thread holds a share or a sum's three arrays; parts wait for partners.
             memory = max(memory, (2 + rounded) * points * item) + points * item
+        if work.sink.kind == "driver" and tiles > 1:  # One waits to be fetched.
+            memory += points * work.result_dtype.itemsize
         memory = max(memory, _LEAST_ROOM)
         memory = busy * (memory + max(overhead, work.sink.overhead) + _THREAD_BYTES)
         if shares > 1:
@@ -191,6 +193,8 @@ class TileModel:
     def _writing(self, tile: Lengths) -> tuple[float, int]:
         work, sink = self.work, self.work.sink
         nbytes = volume(work.kept, tile) * work.result_dtype.itemsize
+        if sink.kind == "driver":
+            return nbytes * rates.FRESH_BYTE, nbytes
         if work.mirror and any(tile[x] < work.size[x] for x in work.mirror):
             nbytes *= 2
         if sink.kind != "stored":

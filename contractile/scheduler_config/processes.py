@@ -28,6 +28,8 @@ from contractile.scheduler_config.layout import LOOPBACK, Layout
 # Importing from a busy shared file system can take minutes.
 _START_SECONDS = 600
 _STOP_SECONDS = 15
+_NO_WORKERS = "distributed.scheduler.no-workers-timeout"
+_NO_WORKERS_SECONDS = 300
 
 # Dask's HTTP servers have no authentication, even on a TLS cluster.
 _HTTP_ADDRESS = f"{LOOPBACK}:0"
@@ -61,13 +63,16 @@ def _security(layout: Layout) -> Security:
 
 
 def _scheduler(layout: Layout, security: Security) -> LocalCluster:
-    return LocalCluster(
-        n_workers=0,
-        host=layout.host,
-        security=security,
-        dashboard_address=_HTTP_ADDRESS,
-        silence_logs=logging.ERROR,
-    )
+    # Nobody adds workers to this cluster, so Dask must not wait for them for ever.
+    patience = dask.config.get(_NO_WORKERS, None) or _NO_WORKERS_SECONDS
+    with dask.config.set({_NO_WORKERS: patience}):
+        return LocalCluster(
+            n_workers=0,
+            host=layout.host,
+            security=security,
+            dashboard_address=_HTTP_ADDRESS,
+            silence_logs=logging.ERROR,
+        )
 
 
 @contextmanager

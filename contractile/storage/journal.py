@@ -44,15 +44,24 @@ class Journal:
         self.folder, self._prefix = folder, prefix
         self._run = uuid.uuid4().hex[:12]
 
+    def next_run(self) -> Journal:
+        return Journal(self.folder, self._prefix)
+
     def has_work(self) -> bool:
         return any(name.startswith((DONE, "sum-")) for name in self.folder.names())
 
     def mark(self, regions: Sequence[Region]) -> None:
         """Record that ``regions`` have been written."""
         if regions:
-            text = json.dumps(list(regions), default=int)
+            file, contents = self._mark(regions)
             with explained(f"write to {self.folder}"):
-                (self.folder / f"{self._prefix}{digest(text)}").write(text.encode())
+                file.write(contents)
+
+    def has_mark(self, regions: Sequence[Region]) -> bool:
+        """Whether one call of ``mark`` has recorded just these regions."""
+        file, contents = self._mark(regions)
+        with explained(f"read {self.folder}"):
+            return file.read() == contents
 
     def finished(self) -> list[Region]:
         return sorted({x for regions in self._marks(DONE).values() for x in regions})
@@ -99,6 +108,10 @@ class Journal:
         with explained(f"write to {self.folder}"):
             for task in tasks:
                 self._sum(key, task).remove()
+
+    def _mark(self, regions: Sequence[Region]) -> tuple[Place, bytes]:
+        text = json.dumps(list(regions), default=int)
+        return self.folder / f"{self._prefix}{digest(text)}", text.encode()
 
     def _marks(self, prefix: str) -> dict[str, list[Region]]:
         marks = {}

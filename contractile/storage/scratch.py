@@ -12,7 +12,7 @@ from contractile.storage import zarr_io
 from contractile.storage.base import Source, Target
 from contractile.storage.checks import explained
 from contractile.storage.journal import Journal
-from contractile.storage.places import Local, digest, place
+from contractile.storage.places import Local, Place, digest, place
 from contractile.storage.raw import RAW_OVERHEAD, PlainSource, RawTarget
 from contractile.storage.targets import NewZarrTarget, default_cells, zarr_metadata
 from contractile.storage.zarr_files import open_zarr
@@ -62,8 +62,12 @@ class Scratch:
             return target, open_zarr(data), journal
 
     def has_work(self) -> bool:
-        homes = self.folder.names()
-        return any(Journal(self.folder / name / "journal").has_work() for name in homes)
+        return holds_work(self.folder)
 
     def remove(self) -> None:
         self.folder.remove()
+
+
+def holds_work(folder: Place) -> bool:
+    """Whether a task has finished something in the folder of a ``Scratch``."""
+    return any(Journal(folder / name / "journal").has_work() for name in folder.names())

@@ -15,6 +15,7 @@ from typing import BinaryIO
 from contractile.storage.checks import BadFileError
 from contractile.storage.journal import DONE, Journal
 from contractile.storage.places import DRAFT, Local, Place
+from contractile.storage.scratch import holds_work
 
 SUFFIX = ".partial"
 RECORD = "contractile-record.json"
@@ -105,9 +106,7 @@ class Staging:
         """Whether a task has finished something, of the output or on the way to it."""
         scratch = self.folder / SCRATCH
         return self.journal(attempt).has_work() or any(
-            Journal(scratch / job / array / "journal").has_work()
-            for job in scratch.names()
-            for array in (scratch / job).names()
+            holds_work(scratch / name) for name in scratch.names()
         )
 
     def use_scratch(self, folder: Local | None) -> None:
