@@ -42,6 +42,10 @@ class Driver:
     """Bytes of operands that the driver puts on each worker."""
 
 
+_Planning = Callable[[Machine, int], Plan]
+"""Plans a job on a machine, of whose budget so many bytes are set aside."""
+
+
 class _OverBudgetError(Exception):
     def __init__(self, needed: int) -> None:
         self.needed = needed
@@ -61,17 +65,18 @@ def plan_for_budget(
     budget, growth = machine.memory, 0.01
     while True:
         requests, driver = job(budget)
-        if budget != machine.memory and not machine.distributed:
+        probing = budget != machine.memory
+        if probing and not machine.distributed:
             machine = replace(machine, threads=1)  # which needs the least
+        planning = partial(_plan_stages, requests, driver, probing)
+        reserved = _FIXED_BYTES + (driver.resident if driver else 0)
         try:
-            plan = _plan_on_any_threads(
-                requests, replace(machine, memory=budget), driver
-            )
+            plan = _on_any_threads(planning, replace(machine, memory=budget), reserved)
         except _OverBudgetError as over:
             budget = ceil(max(over.needed, budget * (1 + growth)) / 1e6) * 10**6
             growth *= 2
             continue
-        if budget == machine.memory:
+        if not probing:
             return plan
         raise ValueError(
             f"the memory budget of {machine.memory / 1e6:g} MB is too small for this "
@@ -87,36 +92,39 @@ def forget_plans() -> None:
     forget_paths()
 
 
-def _plan_on_any_threads(
-    requests: Sequence[Request], machine: Machine, driver: Driver | None
-) -> Plan:
+def _on_any_threads(planning: _Planning, machine: Machine, reserved: int) -> Plan:
     """A local job that does not fit on all threads runs on fewer."""
     while True:
         try:
-            return _plan_with_numba(requests, machine, driver)
+            return _with_numba(planning, machine, reserved)
         except _OverBudgetError:
             if machine.distributed or machine.threads == 1:
                 raise
             machine = replace(machine, threads=machine.threads // 2)
 
 
-def _plan_with_numba(
-    requests: Sequence[Request], machine: Machine, driver: Driver | None
-) -> Plan:
-    reserved = _FIXED_BYTES + (driver.resident if driver else 0)
+def _with_numba(planning: _Planning, machine: Machine, reserved: int) -> Plan:
     if machine.memory - reserved < 2 * _NUMBA_BYTES:
         machine = replace(machine, compiled=False)
-    plan = _Planner(machine, driver, reserved).plan(requests)
+    plan = planning(machine, reserved)
     if not any(map(_loads_numba, plan._stages)):
         return plan
     if plan.peak_memory + _NUMBA_BYTES <= machine.memory:
         return replace(plan, peak_memory=plan.peak_memory + _NUMBA_BYTES)
     try:
-        return _Planner(machine, driver, reserved + _NUMBA_BYTES).plan(requests)
+        return planning(machine, reserved + _NUMBA_BYTES)
     except _OverBudgetError:
-        return _Planner(replace(machine, compiled=False), driver, reserved).plan(
-            requests
-        )
+        return planning(replace(machine, compiled=False), reserved)
+
+
+def _plan_stages(
+    requests: Sequence[Request],
+    driver: Driver | None,
+    probing: bool,
+    machine: Machine,
+    reserved: int,
+) -> Plan:
+    return _Planner(machine, driver, reserved, probing).plan(requests)
 
 
 def _loads_numba(stage: Stage) -> bool:
@@ -127,7 +135,11 @@ def _loads_numba(stage: Stage) -> bool:
 class _Planner:
     """Plans stages in the order in which they run, counting what earlier ones keep."""
 
-    def __init__(self, machine: Machine, driver: Driver | None, reserved: int) -> None:
+    def __init__(
+        self, machine: Machine, driver: Driver | None, reserved: int, probing: bool
+    ) -> None:
+        """When ``probing``, it matters only whether a plan fits, not how fast it is."""
+        self._probing = probing
         self._machine, self._driver, self._reserved = machine, driver, reserved
         self._allowance = int(_KEPT_SHARE * max(0, machine.memory - reserved))
         self._stages: list[Stage] = []
@@ -169,21 +181,25 @@ class _Planner:
         ]
         count, kept, peak = len(self._stages), dict(self._kept), self._peak
         expected, tree, groups = _grouped(request, layouts, self._roughly)
+
+        def add(*choices: list[Group]) -> None:
+            """Add the stages of the first choice that fits."""
+            for choice in choices:
+                self._stages[count:], self._kept, self._peak = [], dict(kept), peak
+                try:
+                    return self._add_stages(number, request, tree, choice, alone)
+                except _OverBudgetError:
+                    if choice is choices[-1]:
+                        raise
+
+        unfused: list[Group] = [(slot,) for slot in tree.steps]
+        add(groups, unfused)
+        seconds = sum(stage.seconds for stage in self._stages[count:])
         slots = self._machine.workers * self._machine.threads
-        try:
-            self._add_stages(number, request, tree, groups, alone)
-        except _OverBudgetError:
-            if len(groups) == len(tree.steps):
-                raise
-            groups = [(slot,) for slot in tree.steps]
-        else:
-            seconds = sum(stage.seconds for stage in self._stages[count:])
-            if not expected or seconds < 3 * expected / slots + 0.5:
-                return
-            self._kept = kept
-            _, groups = tree.groups(partial(self._fully, request.sink), _chains(tree))
-        self._stages[count:], self._kept, self._peak = [], kept, peak
-        self._add_stages(number, request, tree, groups, alone)
+        if expected and seconds > 3 * expected / slots + 0.5 and not self._probing:
+            self._kept = dict(kept)
+            _, better = tree.groups(partial(self._fully, request.sink), _chains(tree))
+            add(better, groups, unfused)
 
     def _roughly(self, tree: Tree, group: Group) -> float:
         work, nbytes = tree.work(group, Sink("memory"), {}), tree.nbytes(group[-1])

@@ -36,6 +36,11 @@ def submit(head, *arguments):
     return head.run("sbatch", "--parsable", *SMALL_JOB, *arguments).stdout.strip()
 
 
+def submit_product(head, examples):
+    command = "matmul data/A.npy data/B.npy -o data/C.zarr --memory 100MB"
+    return submit(head, examples / "requeue.sbatch", *command.split())
+
+
 def job_field(head, job, name):
     shown = head.run("scontrol", "show", "job", job).stdout
     return re.search(rf"\b{name}=(\S+)", shown)[1]
@@ -102,16 +107,7 @@ def test_workers_end_when_the_driver_is_killed(slurm, tmp_path):
 def test_sbatch_example_requeues_and_resumes(slurm, examples, make_product, tmp_path):
     head, *nodes = slurm
     product = make_product(head, 6144)
-    command = [
-        "matmul",
-        "data/A.npy",
-        "data/B.npy",
-        "-o",
-        "data/C.zarr",
-        "--memory",
-        "100MB",
-    ]
-    job = submit(head, examples / "requeue.sbatch", *command)
+    job = submit_product(head, examples)
     wait_until(product.cells_written, "the first tile")
 
     head.run("scancel", "--batch", "--signal=USR1", job)  # as at the time limit
@@ -133,16 +129,7 @@ def test_sbatch_example_requeues_and_resumes(slurm, examples, make_product, tmp_
 def test_cancelled_job_is_not_requeued_but_resumes(slurm, examples, make_product):
     head, *nodes = slurm
     product = make_product(head, 6144)
-    command = [
-        "matmul",
-        "data/A.npy",
-        "data/B.npy",
-        "-o",
-        "data/C.zarr",
-        "--memory",
-        "100MB",
-    ]
-    job = submit(head, examples / "requeue.sbatch", *command)
+    job = submit_product(head, examples)
     wait_until(product.cells_written, "the first tile")
 
     head.run("scancel", job)
@@ -150,7 +137,7 @@ def test_cancelled_job_is_not_requeued_but_resumes(slurm, examples, make_product
     assert wait_for_end(head, job) == "CANCELLED"
     wait_for_idle(nodes)
     assert not (product.folder / "C.zarr").exists()
-    again = submit(head, examples / "requeue.sbatch", *command)
+    again = submit_product(head, examples)
     assert wait_for_end(head, again) == "COMPLETED"
     product.assert_right()
 
