@@ -1,188 +1,171 @@
 """A 12288 x 12288 float32 product, Zarr to Zarr, on two workers of 600 MB.
 
-The inputs are random, so they are stored without compression. Starting workers is
-outside the timing, except for Cubed, which starts its own. Every side runs once, or
-contractile ``--rounds`` times if that is more than three.
+Dask's time depends on how the inputs are chunked, so there are several layouts, and
+beside ``da.matmul`` on the stored chunks there is one on chunks tuned by hand.
+Starting workers and importing is outside the timing, except for Cubed, which starts
+its own. No side compresses its output.
 """
 
 from __future__ import annotations
 
-import logging
+import shutil
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import dask.array as da
-import dask.config
 import numpy as np
 import psutil
 import zarr
-from distributed import Client, KilledWorker, LocalCluster
+from distributed import KilledWorker
 
 import contractile as ct
+from benchmarks import workers
 from benchmarks.cases import random
-from benchmarks.measure import assert_close, ours, peak_memory, status_bytes
+from benchmarks.measure import assert_close, ours, peak_memory
 from benchmarks.options import Options
 from benchmarks.report import Row
 
+SIDE = 12288
 LIMIT = "600MB"
 RAISED_LIMIT = "4GB"
-STALL_SECONDS = 15
+# Chunks along each axis, and their compression. The first is what Zarr chooses.
+LAYOUTS = {"768-zstd": (16, "auto"), "1024": (12, None), "2048": (6, None)}
+# Blocks along the rows, the summed axis and the columns. The best of these counts.
+TUNINGS = [(6, 6, 6), (4, 4, 4), (6, 2, 6)]
+TARGETS = {"numpy": 1.25, "dask": 0.5, "dask, tuned": 0.5, "cubed": None}
+
+Run = Callable[[Path], Row]
 
 
 def rows(options: Options) -> Iterator[Row]:
-    chunk = max(16, round(2048 * options.scale ** (1 / 3)))
-    picks = np.linspace(0, 6 * chunk - 1, 48).astype(int)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        expected = _write_inputs(folder, chunk, picks)
-        sides = {"numpy": _numpy, "contractile": _ours, "dask": _dask, "cubed": _cubed}
-        for side, run in sides.items():
-            if side == "contractile" or side in options.peers:
-                target = folder / f"{side}.zarr"
-                row = run(folder, target, options)
-                assert_close(zarr.open_array(target, mode="r")[picks], expected)
-                yield {"name": side, **row}
+    side = 48 * max(1, round(SIDE / 48 * options.scale ** (1 / 3)))
+    for layout, (count, compressors) in LAYOUTS.items():
+        if options.wants(layout):
+            with tempfile.TemporaryDirectory() as name:
+                folder = Path(name)
+                check = _write_inputs(folder, side, side // count, compressors)
+                best = _race(_sides(options), folder, check, options.rounds)
+            for name, row in best.items():
+                yield {"name": f"{layout}: {name}", **row}
 
 
 def summary(rows: list[Row]) -> Row:
     seconds = {row["name"]: row["seconds"] for row in rows}
-    targets = {"numpy": 1.25, "dask": 0.5, "cubed": None}
     return {
-        f"contractile over {peer}" + (f" (target {target})" if target else ""): (
-            seconds["contractile"] / seconds[peer]
+        f"{layout}: contractile over {peer}"
+        + (f" (target {target})" if target else ""): (
+            seconds[f"{layout}: contractile"] / seconds[f"{layout}: {peer}"]
         )
-        for peer, target in targets.items()
-        if peer in seconds
+        for layout in LAYOUTS
+        for peer, target in TARGETS.items()
+        if f"{layout}: {peer}" in seconds
     }
 
 
-def _write_inputs(folder: Path, chunk: int, picks: np.ndarray) -> np.ndarray:
-    a, b = (random((6 * chunk, 6 * chunk), "float32") for _ in range(2))
+def _sides(options: Options) -> list[tuple[str, Run]]:
+    sides = [
+        ("numpy", _numpy),
+        ("contractile", partial(_ours, options)),
+        ("dask", partial(_dask, None)),
+        *(("dask, tuned", partial(_dask, counts)) for counts in TUNINGS),
+        ("cubed", _cubed),
+    ]
+    wanted = ("contractile", *options.peers)
+    return [(name, run) for name, run in sides if name.startswith(wanted)]
+
+
+def _race(
+    sides: list[tuple[str, Run]], folder: Path, check: Callable[[], None], rounds: int
+) -> dict[str, Row]:
+    """After the first round, Cubed and all but the best variant of a side drop out."""
+    best: dict[str, tuple[Row, Run]] = {}
+    for _ in range(rounds):
+        for name, run in sides:
+            row = run(folder)
+            check()
+            shutil.rmtree(folder / "c.zarr")
+            if name not in best or row["seconds"] < best[name][0]["seconds"]:
+                best[name] = row, run
+        sides = [(name, run) for name, (_, run) in best.items() if name != "cubed"]
+    return {name: row for name, (row, _) in best.items()}
+
+
+def _write_inputs(
+    folder: Path, side: int, chunk: int, compressors: str | None
+) -> Callable[[], None]:
+    """Gives a check of the output."""
+    a, b = (random((side, side), "float32") for _ in range(2))
     for name, data in [("a.zarr", a), ("b.zarr", b)]:
         zarr.create_array(
-            folder / name, data=data, chunks=(chunk, chunk), compressors=None
+            folder / name, data=data, chunks=(chunk, chunk), compressors=compressors
         )
-    return a[picks] @ b
+    picks = np.linspace(0, side - 1, 48).astype(int)
+    expected = a[picks] @ b
+    return lambda: assert_close(zarr.open_array(folder / "c.zarr")[picks], expected)
 
 
 def _inputs(folder: Path) -> list[zarr.Array]:
     return [zarr.open_array(folder / f"{name}.zarr", mode="r") for name in "ab"]
 
 
-def _empty(target: Path, like: zarr.Array) -> zarr.Array:
-    layout = {"shape": like.shape, "chunks": like.chunks, "dtype": like.dtype}
-    return zarr.create_array(target, **layout, compressors=None, overwrite=True)
+def _output(folder: Path, chunks: tuple[int, ...] | None = None) -> zarr.Array:
+    like = _inputs(folder)[0]
+    layout = {"shape": like.shape, "chunks": chunks or like.chunks, "dtype": like.dtype}
+    path = folder / "c.zarr"
+    return zarr.create_array(path, **layout, compressors=None, overwrite=True)
 
 
-def _counters(dask_worker=None) -> np.ndarray:
-    """Bytes that this process has read, written and sent to other workers."""
-    files = psutil.Process().io_counters()  # Includes children that have ended.
-    sent = dask_worker.transfer_outgoing_bytes_total if dask_worker else 0
-    return np.array([files.read_chars, files.write_chars, sent])
-
-
-def _row(seconds: float, moved: np.ndarray, peak: int | None, note: str) -> Row:
-    columns = ("read GB", "written GB", "between workers GB")
-    return {
-        "seconds": seconds,
-        **{c: round(n / 1e9, 2) for c, n in zip(columns, moved.tolist(), strict=True)},
-        "peak MB": peak and round(peak / 1e6),
-        "note": note,
-    }
-
-
-def _numpy(folder: Path, target: Path, options: Options) -> Row:
+def _numpy(folder: Path) -> Row:
     a, b = _inputs(folder)
-    before = _counters()
+    before = workers.counters()
     with peak_memory() as peak:
         start = time.perf_counter()
         left, right = a[...], b[...]
         loaded = time.perf_counter()
         product = left @ right
-        note = f"all in memory; the product alone {time.perf_counter() - loaded:.1f} s"
-        _empty(target, a)[...] = product
-        return _row(time.perf_counter() - start, _counters() - before, peak(), note)
+        note = f"the product alone {time.perf_counter() - loaded:.1f} s"
+        _output(folder)[...] = product
+        seconds = time.perf_counter() - start
+        return workers.row(seconds, workers.counters() - before, peak(), note)
 
 
-@contextmanager
-def _two_workers(limit: str) -> Iterator[Client]:
-    with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
-        LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            memory_limit=limit,
-            host="127.0.0.1",
-            protocol="tcp",
-            dashboard_address="127.0.0.1:0",
-            worker_dashboard_address="127.0.0.1:0",
-            silence_logs=logging.ERROR,
-        ) as cluster,
-        Client(cluster) as client,
-    ):
-        yield client
-
-
-def _on_workers(client: Client, run, note: str) -> Row:
-    before = sum(client.run(_counters).values())
-    start = time.perf_counter()
-    run()
-    seconds = time.perf_counter() - start
-    moved = sum(client.run(_counters).values()) - before
-    return _row(seconds, moved, max(client.run(status_bytes, "VmHWM").values()), note)
-
-
-def _ours(folder: Path, target: Path, options: Options) -> Row:
+def _ours(options: Options, folder: Path) -> Row:
     def run() -> None:
         product = ct.matmul(folder / "a.zarr", folder / "b.zarr")
-        ct.store(product, target, overwrite=True, progress=False)
+        ct.store(product, folder / "c.zarr", progress=False)
 
-    side, found = ours(run, options), []
-    with _two_workers(LIMIT) as client:
-        for _ in range(options.rounds if options.rounds > 3 else 1):
-            side.prepare()
-            found.append(_on_workers(client, side.run, f"limit {LIMIT}"))
-    return min(found, key=lambda row: row["seconds"])
+    side = ours(run, options)
+    with workers.two_workers(LIMIT) as client:
+        side.prepare()
+        return workers.measured(client, side.run)
 
 
-def _dask(folder: Path, target: Path, options: Options) -> Row:
+def _dask(counts: tuple[int, int, int] | None, folder: Path) -> Row:
     try:
-        return _dask_within(LIMIT, folder, target, f"limit {LIMIT}")
+        return _dask_within(LIMIT, counts, folder)
     except (KilledWorker, TimeoutError):
-        note = f"limit {RAISED_LIMIT}; did not finish in {LIMIT}"
-        return _dask_within(RAISED_LIMIT, folder, target, note)
+        return _dask_within(RAISED_LIMIT, counts, folder)
 
 
-def _dask_within(limit: str, folder: Path, target: Path, note: str) -> Row:
+def _dask_within(limit: str, counts: tuple[int, int, int] | None, folder: Path) -> Row:
     a, b = _inputs(folder)
+    i, k, j = (a.shape[0] // n for n in counts) if counts else a.chunks[:1] * 3
 
     def run() -> None:
-        product = da.matmul(da.from_zarr(a), da.from_zarr(b))
-        writes = da.store(product, _empty(target, a), lock=False, compute=False)
-        _wait_unless_stalled(client, client.compute(writes))
+        with warnings.catch_warnings(action="ignore", category=da.PerformanceWarning):
+            product = da.from_zarr(a, chunks=(i, k)) @ da.from_zarr(b, chunks=(k, j))
+        writes = da.store(product, _output(folder, (i, j)), lock=False, compute=False)
+        workers.wait_unless_stalled(client, client.compute(writes))
 
-    with _two_workers(limit) as client:
-        return _on_workers(client, run, note)
-
-
-def _wait_unless_stalled(client: Client, future) -> None:
-    """Workers that are paused at their memory limit would wait for ever."""
-    started = None
-    while True:
-        try:
-            future.result(timeout=STALL_SECONDS)
-        except TimeoutError:
-            earlier, started = started, client.cluster.scheduler.n_tasks
-            if started == earlier:
-                raise
-        else:
-            return
+    with workers.two_workers(limit) as client:
+        return workers.measured(client, run, f"blocks {i} x {k} x {j}, limit {limit}")
 
 
-def _cubed(folder: Path, target: Path, options: Options) -> Row:
+def _cubed(folder: Path) -> Row:
     import cubed
     import cubed.array_api
 
@@ -193,9 +176,9 @@ def _cubed(folder: Path, target: Path, options: Options) -> Row:
         executor_name="processes",
         executor_options={"max_workers": 2},
     )
-    before, start = _counters(), time.perf_counter()
+    before, start = workers.counters(), time.perf_counter()
     a, b = (cubed.from_zarr(str(folder / f"{n}.zarr"), spec=spec) for n in "ab")
-    cubed.to_zarr(cubed.array_api.matmul(a, b), _empty(target, _inputs(folder)[0]))
+    cubed.to_zarr(cubed.array_api.matmul(a, b), _output(folder))
     seconds = time.perf_counter() - start
     psutil.wait_procs(psutil.Process().children(), timeout=2)
-    return _row(seconds, _counters() - before, None, f"allowed_mem {LIMIT}")
+    return workers.row(seconds, workers.counters() - before, None)
