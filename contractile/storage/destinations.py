@@ -20,7 +20,7 @@ from contractile.storage.base import Target
 from contractile.storage.checks import BadFileError
 from contractile.storage.journal import DONE, DONE_AS_TILE, Journal
 from contractile.storage.numpy_files import npy_header
-from contractile.storage.places import Local, Place, digest
+from contractile.storage.places import DRAFT, Local, Place, digest
 from contractile.storage.raw import RawTarget
 
 GUARD = "alive"
@@ -170,7 +170,7 @@ class _NewZarr(Destination):
                 "or cast the result with astype"
             )
         self.place, self.shape, self.dtype, self.cells = place, shape, dtype, cells
-        self.overhead = zarr_io.overhead(cells, dtype, isinstance(place, Local))
+        self.overhead = targets.writing_overhead(place, self.metadata())
 
     def check_replaceable(self) -> None:
         is_array = self._stored().get("node_type") == "array"
@@ -223,7 +223,8 @@ class ZarrFolder(_NewZarr):
     def seal(self, work: Place, job: str) -> None:
         for folder, _, names in os.walk((work / "data").path):
             for name in names:
-                if name.endswith(".partial"):  # A chunk whose writer was killed.
+                # A chunk whose writer was killed.
+                if name.endswith(".partial") or DRAFT.fullmatch(name):
                     (Local(folder) / name).remove()
         (work / "data" / "zarr.json").write(self.metadata(job))
 

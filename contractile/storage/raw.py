@@ -72,7 +72,8 @@ class RawSource(Source):
     def read(self, region: Region, out: np.ndarray) -> None:
         with explained(f"read {self}"), self.place.open() as file:
             layout = self._present_layout(file)
-            strided.read(self.filler(file), layout, region, out, self._gap)
+            fill = self.filler(file)
+            strided.read(fill, layout, region, out, self._gap, strided.new_buffer())
 
     def locations(self) -> tuple[str, ...]:
         return (str(self.place),)
@@ -158,7 +159,9 @@ class RawTarget(Target):
     def write(self, region: Region, values: np.ndarray) -> None:
         # Never create it here: a task that outlives its job must leave no trace.
         with explained(f"write {self.place}"), open(self.place.path, "r+b", 0) as file:
-            strided.write(file.fileno(), self.layout, region, values)
+            strided.write(
+                file.fileno(), self.layout, region, values, strided.new_buffer()
+            )
 
     def check(self) -> None:
         with explained(f"write {self.place}"):

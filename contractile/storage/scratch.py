@@ -8,7 +8,6 @@ import numpy as np
 import numpy.typing as npt
 
 from contractile.contraction import Shape
-from contractile.storage import zarr_io
 from contractile.storage.base import Source, Target
 from contractile.storage.checks import explained
 from contractile.storage.journal import Journal
@@ -34,8 +33,7 @@ class Scratch:
         """The cells, and the overhead of reading or writing, that ``array`` gives."""
         if not several_hosts:
             return (1,) * len(shape), RAW_OVERHEAD
-        cells = default_cells(shape, np.dtype(dtype))
-        return cells, zarr_io.overhead(cells, np.dtype(dtype), local=True)
+        return default_cells(shape, np.dtype(dtype)), RAW_OVERHEAD
 
     def array(
         self, key: str, shape: Shape, dtype: npt.DTypeLike, several_hosts: bool

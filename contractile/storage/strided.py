@@ -85,9 +85,20 @@ class _Piece:
             yield flat[index * size : (index + 1) * size], offset
 
 
-def read(fill: Fill, layout: Layout, region: Region, out: np.ndarray, gap: int) -> None:
+def new_buffer() -> np.ndarray:
+    """For calls in a row to share, since its first touch costs more than a copy."""
+    return np.empty(BUFFER_BYTES, np.uint8)
+
+
+def read(
+    fill: Fill,
+    layout: Layout,
+    region: Region,
+    out: np.ndarray,
+    gap: int,
+    buffer: np.ndarray,
+) -> None:
     """Fill ``out``, reading across unwanted stretches of up to ``gap`` bytes."""
-    buffer = np.empty(BUFFER_BYTES, np.uint8)
     for piece in _pieces(layout, region, out, gap):
         verbatim = piece.is_verbatim(layout.stored)
         for run, offset in piece.runs(piece.values if verbatim else buffer):
@@ -101,10 +112,19 @@ def read(fill: Fill, layout: Layout, region: Region, out: np.ndarray, gap: int) 
             piece.values[...] = picked
 
 
-def write(descriptor: int, layout: Layout, region: Region, values: np.ndarray) -> None:
+def write(
+    descriptor: int,
+    layout: Layout,
+    region: Region,
+    values: np.ndarray,
+    buffer: np.ndarray,
+) -> None:
     """Write ``values`` and no byte besides: the neighbours belong to other tasks."""
     for piece in _pieces(layout, region, values, gap=0):
-        memory = np.ascontiguousarray(piece.values, layout.stored)
+        memory = piece.values
+        if not piece.is_verbatim(layout.stored):
+            memory = np.ndarray(memory.shape, layout.stored, buffer, 0, piece.strides)
+            memory[...] = piece.values
         for run, offset in piece.runs(memory):
             done = os.pwrite(descriptor, run, offset)
             while done < len(run):

@@ -20,6 +20,7 @@ from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RAW_OVERHEAD, RawTarget
 from contractile.storage.regions import batches, cut, whole
 from contractile.storage.strided import BUFFER_BYTES
+from contractile.storage.zarr_chunks import ChunkFiles, chunk_files
 
 _CELL_BYTES = 2**21
 
@@ -84,6 +85,18 @@ def _unlisted_array(folder: Place, metadata: bytes) -> Any:
     return zarr.Array(zarr.AsyncArray(json.loads(metadata), path, config))
 
 
+def _plain_files(array: Any, folder: Place) -> ChunkFiles | None:
+    return None if array.compressors else chunk_files(array, folder)
+
+
+def writing_overhead(folder: Place, metadata: bytes) -> int:
+    """The memory that writing to a new array takes beside the values."""
+    array = _unlisted_array(folder, metadata)
+    if (files := _plain_files(array, folder)) is not None:
+        return files.overhead
+    return zarr_io.overhead(array.chunks, array.dtype, isinstance(folder, Local))
+
+
 def _require(guard: Place, name: object) -> None:
     if not guard.exists():
         raise FileNotFoundError(
@@ -99,14 +112,16 @@ class NewZarrTarget(Target):
         self.folder, self.metadata, self.guard = folder, metadata, guard
         array = _unlisted_array(folder, metadata)
         self.shape, self.dtype, self.cells = array.shape, array.dtype, array.chunks
-        self.overhead = zarr_io.overhead(
-            self.cells, self.dtype, isinstance(folder, Local)
-        )
+        self.overhead = writing_overhead(folder, metadata)
 
     def write(self, region: Region, values: np.ndarray) -> None:
         self.check()
         with explained(f"write {self.folder}"):
-            zarr_io.write(_unlisted_array(self.folder, self.metadata), region, values)
+            array = _unlisted_array(self.folder, self.metadata)
+            if (files := _plain_files(array, self.folder)) is None:
+                zarr_io.write(array, region, values)
+            else:
+                files.write(region, values)
 
     def check(self) -> None:
         with explained(f"write {self.folder}"):

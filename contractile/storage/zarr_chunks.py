@@ -1,4 +1,4 @@
-"""Read the chunk files of a local Zarr array in the common encodings.
+"""Read and write the chunk files of a local Zarr array in the common encodings.
 
 Zarr allocates each chunk anew at every stage of decoding. Dask's workers hand freed
 memory back to the system at once, so there the page faults cost more than the codec.
@@ -19,6 +19,7 @@ import numpy as np
 from contractile.buffers import allocate
 from contractile.contraction import Region
 from contractile.storage import strided
+from contractile.storage.base import slices
 from contractile.storage.places import Local, Place
 from contractile.storage.raw import LOCAL_GAP, RAW_OVERHEAD, filler
 from contractile.storage.regions import cut, within
@@ -29,8 +30,10 @@ _CODEC_BYTES = 4 * 2**20
 # Data that does not compress grows by less than this share, and a header.
 _GROWTH = 128
 
-Decode = Callable[[np.ndarray, np.ndarray], bool]
+_Decode = Callable[[np.ndarray, np.ndarray], bool]
 """Decodes bytes into a chunk's bytes, and tells whether they filled it exactly."""
+_ReadPart = Callable[[BinaryIO, int, Region, np.ndarray], bool]
+"""Reads part of a file of this size, and tells whether that holds one whole chunk."""
 
 
 def _zstd(stored: np.ndarray, chunk: np.ndarray) -> bool:
@@ -59,7 +62,7 @@ def _blosc(stored: np.ndarray, chunk: np.ndarray) -> bool:
     return True
 
 
-_DECODERS: dict[str, Decode] = {"zstd": _zstd, "blosc": _blosc}
+_DECODERS: dict[str, _Decode] = {"zstd": _zstd, "blosc": _blosc}
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class ChunkFiles:
     metadata: Any
     layout: Layout
     """Of one chunk, once it is decoded."""
-    decode: Decode | None
+    decode: _Decode | None
 
     @property
     def overhead(self) -> int:
@@ -81,48 +84,74 @@ class ChunkFiles:
         return self.layout.end + self.layout.end // _GROWTH + 1024
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        layout = self.layout
-        if self.decode is None:
-            for file, size, part, values in self._files(region, out):
-                if size != layout.end:
-                    raise _misfit(file)
-                strided.read(filler(self.folder, file), layout, part, values, LOCAL_GAP)
-            return
-        stored, chunk = (allocate((n,), "u1") for n in (self._most_stored, layout.end))
-        decoded = np.ndarray(layout.shape, layout.stored, chunk, 0, layout.strides)
-        for file, size, part, values in self._files(region, out):
-            if not size:
-                raise _misfit(file)
-            if size > stored.size:
-                stored = allocate((size,), "u1")
-            filler(self.folder, file)(stored[:size].data, 0)
-            if not self.decode(stored[:size], chunk):
-                raise _misfit(file)
-            values[...] = decoded[tuple(slice(*span) for span in part)]
+        read_part = (
+            self._plain() if self.decode is None else self._decoding(self.decode)
+        )
+        fill = self.metadata.fill_value
+        for place, part, values in self._parts(region, out):
+            try:
+                file = place.open()
+            except FileNotFoundError:
+                values[...] = 0 if fill is None else fill
+                continue
+            with file:
+                if not read_part(file, os.fstat(file.fileno()).st_size, part, values):
+                    raise OSError(f"{place} does not hold one whole chunk")
 
-    def _files(
-        self, region: Region, out: np.ndarray
-    ) -> Iterator[tuple[BinaryIO, int, Region, np.ndarray]]:
-        """Each chunk's file and size, the part wanted of it, and where that goes."""
+    def write(self, region: Region, values: np.ndarray) -> None:
+        """Write whole chunks of an uncompressed array whose fill value is zero."""
+        buffer = strided.new_buffer()
+        for place, part, cell in self._parts(region, values):
+            os.makedirs(os.path.dirname(place.path), exist_ok=True)
+            with place.create() as file:
+                file.truncate(self.layout.end)  # A chunk at an edge is stored whole.
+                strided.write(file.fileno(), self.layout, part, cell, buffer)
+
+    def _plain(self) -> _ReadPart:
+        layout, buffer = self.layout, strided.new_buffer()
+
+        def read(file: BinaryIO, size: int, part: Region, out: np.ndarray) -> bool:
+            if size != layout.end:
+                return False
+            strided.read(
+                filler(self.folder, file), layout, part, out, LOCAL_GAP, buffer
+            )
+            return True
+
+        return read
+
+    def _decoding(self, decode: _Decode) -> _ReadPart:
+        layout = self.layout
+        room, chunk = (allocate((n,), "u1") for n in (self._most_stored, layout.end))
+        decoded = np.ndarray(layout.shape, layout.stored, chunk, 0, layout.strides)
+
+        def read(file: BinaryIO, size: int, part: Region, out: np.ndarray) -> bool:
+            if not size:
+                return False
+            stored = room[:size] if size <= room.size else allocate((size,), "u1")
+            filler(self.folder, file)(stored.data, 0)
+            if not decode(stored, chunk):
+                return False
+            out[...] = decoded[slices(part)]
+            return True
+
+        return read
+
+    def _parts(
+        self, region: Region, values: np.ndarray
+    ) -> Iterator[tuple[Local, Region, np.ndarray]]:
+        """Each chunk's file, its part in the region, and the values of that part."""
         sides = self.layout.shape
         for piece in cut(region, sides):
             spans = list(zip(piece, sides, strict=True))
             key = self.metadata.encode_chunk_key(tuple(a // n for (a, _), n in spans))
             part = tuple((a % n, a % n + b - a) for (a, b), n in spans)
-            values = out[within(piece, region)]
-            try:
-                file = (self.folder / key).open()
-            except FileNotFoundError:
-                fill = self.metadata.fill_value
-                values[...] = 0 if fill is None else fill
-                continue
-            with file:
-                yield file, os.fstat(file.fileno()).st_size, part, values
+            yield self.folder / key, part, values[within(piece, region)]
 
 
 def chunk_files(array: Any, place: Place) -> ChunkFiles | None:
     """None for what is left to Zarr: shards, filters, other codecs, other stores."""
-    if not isinstance(place, Local) or not array.size or not array.ndim:
+    if not isinstance(place, Local):
         return None
     metadata, fortran = array.metadata, False
     if metadata.zarr_format == 2:
@@ -147,7 +176,3 @@ def compressor_names(array: Any) -> list[str]:
         return [codec.codec_id for codec in array.compressors]
     names = (codec.to_dict()["name"] for codec in array.compressors)
     return [name.removeprefix("numcodecs.") for name in names]
-
-
-def _misfit(file: BinaryIO) -> OSError:
-    return OSError(f"{file.name} does not hold one whole chunk")

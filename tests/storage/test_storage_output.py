@@ -79,12 +79,13 @@ def test_names_as_people_type_them(name, tmp_path, monkeypatch):
     assert_same(stored(tmp_path / name), NEW)
 
 
-def test_threads_write_neighbouring_tiles(path, monkeypatch):
+@pytest.mark.parametrize("dtype", ["f8", "i8"])
+def test_threads_write_neighbouring_tiles(path, dtype, monkeypatch):
     def slow_mkdir(*args, mkdir=Path.mkdir, **options):
         time.sleep(0.01)  # So that the threads' first writes meet.
         mkdir(*args, **options)
 
-    values = sample((20, 22))
+    values = sample((20, 22), dtype)
     output = start(path, values)
     monkeypatch.setattr(Path, "mkdir", slow_mkdir)
     with ThreadPoolExecutor(4) as pool:
@@ -218,6 +219,23 @@ def test_several_hosts_never_write_into_one_npy_file(tmp_path):
     (attempt,) = staging(tmp_path / "a.npy").glob("attempt-*")
     assert not any((attempt / "data").read_bytes())
     assert len(os.listdir(attempt / "tiles")) == 2
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i8"])
+def test_a_chunk_whose_writer_was_killed_is_not_published(dtype, tmp_path):
+    path, values = tmp_path / "out.zarr", sample((4, 4), dtype)
+    code = f"""if True:
+        import os, numpy as np
+        from contractile.storage import Output
+        output = Output({str(path)!r}, (4, 4), {dtype!r}, overwrite=False, resume=True)
+        output.open({JOB!r})
+        os.replace = lambda *_: os.kill(os.getpid(), {int(signal.SIGKILL)})
+        output.target.write(((0, 4), (0, 4)), np.ones((4, 4), {dtype!r}))
+    """
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
+    assert list(staging(path).glob("*/data/c/0/*"))
+    finish(start(path, values, resume=True), values)
+    assert os.listdir(path / "c/0") == ["0"]
 
 
 def test_killed_job_leaves_no_lock_and_resumes(path):
