@@ -114,7 +114,6 @@ def test_a_block_that_kills_every_worker_ends_the_job():
 
 def test_the_command_stops_resumably_when_no_worker_is_left(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("DASK_DISTRIBUTED__SCHEDULER__NO_WORKERS_TIMEOUT", "1s")
     a = values(3000, 3000).astype("f4")
     np.save("a.npy", a)
     job = ["matmul", "a.npy", "a.npy", "-o", "c.npy", "--memory", "12MB", "--quiet"]

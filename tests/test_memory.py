@@ -6,7 +6,10 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -14,12 +17,14 @@ import numpy as np
 import pytest
 import scipy.sparse
 import zarr
+from distributed import wait
 from measured import JOBS, reset_peak, run_tiny_job, status
 from strategies import assert_same
 
 import contractile as ct
 from contractile.execution import explain_store
 from contractile.graph.arrays import ArrayTarget
+from contractile.scheduler_config import find_resources
 
 BUDGET = 48_000_000
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -166,6 +171,67 @@ def test_tiles_do_not_pile_up_on_workers_for_a_slow_driver(
         assert peak() <= ct.explain(result).peak_memory <= BUDGET
     assert found.nbytes > 2 * 5 * BUDGET
     assert np.array_equal(found, a @ b.T)
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("hosts", "memory", "home"),
+    [(1, BUDGET, "stored"), (2, BUDGET, "stored"), (1, 500_000_000, "tasks")],
+)
+def test_copies_of_persisted_blocks_count(client, hosts, memory, home, tmp_path):
+    a, b, output = values(3000, 3100), values(3100, 2900), tmp_path / "out.zarr"
+    x, y = (spread(client, each, (500, 400)) for each in (a, b))
+    result = ct.matmul(x, y)
+    with on_hosts(hosts):
+        plan = explain_store(
+            result, output, memory=memory, overwrite=False, resume=False
+        )
+        assert plan._stages[0].work.inputs[0].layout.home == home
+        peak = watch_workers(client, output)
+        ct.store(result, output, memory=memory)
+    assert peak() <= plan.peak_memory <= memory, plan
+    assert_same(zarr.open_array(output)[...], a @ b)
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+def test_persisted_blocks_on_hosts_that_share_no_scratch(client, narrow, tmp_path):
+    a, zeros = values(1800, 1400), tmp_path / "zeros.npy"
+    np.save(zeros, 0 * a)
+    x = spread(client, a, ((100, 200, *[150] * 10), (50, *[150] * 9)))  # uneven
+    left = x + ct.open(zeros) if narrow else x
+    result = ct.matmul(left, spread(client, a.T + 1, 200), memory="20MB")
+    with on_hosts(2):
+        assert "keep the blocks" in " ".join(str(ct.explain(result)).split())
+        assert_same(ct.compute(result), a @ (a.T + 1))
+        with dask.config.set({"contractile.scratch": tmp_path}):
+            assert "promise" not in str(ct.explain(result))
+            assert_same(ct.compute(result), a @ (a.T + 1))
+    assert list(tmp_path.iterdir()) == [zeros]
+
+
+def spread(client, array, chunks):
+    lazy = da.from_array(array.astype("i1"), chunks).astype(array.dtype)
+    with warnings.catch_warnings(action="ignore"):  # about a large graph
+        persisted = client.persist(lazy)
+    wait(persisted)
+    return persisted
+
+
+def on_hosts(count):
+    """Plan as if the workers were on so many hosts."""
+
+    def found(memory):
+        return replace(find_resources(memory), hosts=count)
+
+    return mock.patch("contractile.execution.job.find_resources", found)
+
+
+def test_the_call_accepts_a_budget_that_needs_scratch_storage(tmp_path):
+    v, c = values(64, 64, 64, 64), values(64, 64)
+    np.save(tmp_path / "v.npy", v)
+    with ct.cluster(workers=2, threads=4, memory="100MB"):
+        ct.store(JOBS["transform"](tmp_path / "v.npy", c), tmp_path / "out.npy")
+    assert_same(np.load(tmp_path / "out.npy"), transformed(v, c))
 
 
 def test_a_budget_that_is_too_small_is_refused_with_the_smallest(tmp_path):

@@ -36,6 +36,8 @@ ARITHMETIC = [
     lambda x: x + values(*x.shape[1:]),
     lambda x: x - x.max(axis=0, keepdims=True) if x.ndim and x.size else x,
     lambda x: x.T,
+    lambda x: x.swapaxes(0, -1) if x.ndim else x,
+    lambda x: x * np.array(2, "f4"),
     lambda x: x.rechunk(2) if isinstance(x, da.Array) and x.size else x,
 ]
 
@@ -70,6 +72,40 @@ def test_what_counts_as_narrow(tmp_path):
     for x in (g[[0, 2, 3]], g.cumsum(0) + 1, g.map_blocks(np.sort), g.reshape(2, 4, 6)):
         assert isinstance(as_operand(x, "x"), Blocks)
         assert_same(ct.compute(x), x.compute())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda z: da.from_zarr(z).swapaxes(0, 1),
+        lambda z: da.from_zarr(z) * np.array(2.0),
+        lambda z: da.from_zarr(z, inline_array=True) + 1,
+        lambda z: sum(range(1, 65), da.from_zarr(z)),
+    ],
+    ids=["swapaxes", "rank 0", "inline", "64 operations"],
+)
+def test_narrow_operands_are_inside_the_promise(build):
+    x = build(zarr.array(values(4, 6), chunks=(2, 3)))
+    assert "promise" not in str(ct.explain(ct.matmul(x, x.T)))
+    assert_same(ct.compute(x), x.compute())
+
+
+def test_a_view_of_a_memory_map_is_read_from_its_file(tmp_path):
+    np.save(tmp_path / "a.npy", values(4, 6))
+    view = np.asarray(np.load(tmp_path / "a.npy", mmap_mode="r"))[1:].T
+    assert as_operand(view, "x").source.locations() == (str(tmp_path / "a.npy"),)
+    assert_same(ct.compute(view), values(4, 6)[1:].T)
+    with pytest.raises(TypeError, match="masked"):
+        ct.matmul(np.ma.masked_less(view, 0), np.ones(3))
+
+
+def test_a_private_memory_map_keeps_its_changes_and_gets_a_note(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros((4, 6)))
+    private = np.load(tmp_path / "a.npy", mmap_mode="c")
+    private += 1
+    result = ct.matmul(private, np.ones(6))
+    assert "outside the memory promise" in " ".join(str(ct.explain(result)).split())
+    assert_same(ct.compute(result), np.full(4, 6.0))
 
 
 def test_a_getter_of_the_users_is_obeyed():

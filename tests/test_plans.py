@@ -240,3 +240,26 @@ def test_a_corner_of_a_result_computes_only_itself(tmp_path):
     corner = (ct.matmul(tmp_path / "a.npy", a.T) + 1)[5:15, 20:10:-1]
     assert ct.explain(corner).flops <= 2 * 10 * 10 * 50 + 100
     assert_same(ct.compute(corner), (a[5:15] @ a.T + 1)[:, 20:10:-1])
+
+
+@pytest.mark.parametrize(
+    ("side", "workers", "threads", "memories"),
+    [(500, 1000, 16, ["2GB", "8GB", "64GB"]), (150, 16, 8, ["1GB", "4GB"])],
+)
+def test_more_memory_never_makes_a_plan_far_worse(side, workers, threads, memories):
+    job = ["pqrs,pi,qj,rk,sl->ijkl", (side,) * 4, *[(side, side)] * 4]
+    plans = [
+        ct.plan(*job, workers=workers, threads=threads, memory=x) for x in memories
+    ]
+    first, *others = (sum(stage.seconds for stage in x._stages) for x in plans)
+    assert max(others) < 2 * first
+
+
+@pytest.mark.parametrize(
+    ("workers", "threads", "memory"),
+    [(100, 64, "1GB"), (4, 8, "100MB"), (None, 64, "60MB")],
+)
+def test_a_tight_budget_is_not_met_by_one_long_task(workers, threads, memory):
+    shapes = [(10**6, 10**6), (10**6,)]
+    plan = ct.plan("ij,j->i", *shapes, workers=workers, threads=threads, memory=memory)
+    assert plan.tasks >= (workers or 1) * plan._machine.threads > 4

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -20,13 +20,15 @@ import numpy as np
 import psutil
 import pytest
 import zarr
-from forcing import forced_plans
+from forcing import forced_plans, planning_with
+from slow_job import lengths_of
 from strategies import assert_same
 
 import contractile as ct
 from contractile.kernels import SliceLoop
 from contractile.storage import Journal, intersect
 from contractile.storage.places import place
+from contractile.storage.zarr_chunks import ChunkFiles
 
 
 def values(*shape):
@@ -192,6 +194,98 @@ def test_a_changed_job_is_refused_and_its_work_kept(files):
     assert_same(np.load("c.npy"), files)
 
 
+@contextmanager
+def after_panels(number, action):
+    calls, run = count(1), SliceLoop.run
+
+    def acting(*arguments, **keywords):
+        run(*arguments, **keywords)
+        if next(calls) == number:
+            action()
+
+    with (
+        mock.patch.object(SliceLoop, "run", acting),
+        planning_with(lengths_of(2, 4)),
+        dask.config.set(num_workers=1),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.zarr"])
+def test_an_input_replaced_during_a_job_spoils_none_of_its_work(files, name):
+    a = np.load("a.npy")
+    ct.store(a, name, overwrite=True)
+    ct.store(2 * a, f"new-{name}")
+    os.utime(name if name == "a.npy" else f"{name}/zarr.json", (0, 0))
+
+    def swap():
+        for old, new in pairwise(["spare", name, f"new-{name}", "spare"]):
+            os.rename(new, old)
+
+    for run in (ct.compute, lambda x: ct.store(x, "c.npy")):
+        with after_panels(20, swap), pytest.raises(OSError, match="changed during"):
+            run(ct.matmul(name, "b.npy"))
+        swap()
+    assert finished_regions()
+    ct.store(ct.matmul(name, "b.npy"), "c.npy", resume=True)
+    assert_same(np.load("c.npy"), files)
+
+
+def test_a_zarr_chunk_rewritten_during_a_job_is_not_published(files):
+    array = zarr.create_array("a.zarr", data=np.load("a.npy"), chunks=(30, 24))
+    with (
+        after_panels(20, lambda: array.__setitem__(..., 1)),
+        pytest.raises(OSError, match=r"a\.zarr has changed during"),
+    ):
+        ct.store(ct.matmul("a.zarr", "b.npy"), "c.npy")
+    assert not os.path.exists("c.npy")
+
+
+def test_a_zarr_array_that_vanishes_during_a_read_is_not_taken_for_zeros(files):
+    zarr.create_array("a.zarr", data=np.load("a.npy"), chunks=(30, 24))
+    lazy, read = ct.open("a.zarr"), ChunkFiles.read
+
+    def late(*arguments):
+        os.rename("a.zarr", "moved")
+        read(*arguments)
+
+    with (
+        mock.patch.object(ChunkFiles, "read", late),
+        pytest.raises(OSError, match="no such Zarr array"),
+    ):
+        lazy.compute()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda: ct.store(2 * product(), zarr.open_array("c.zarr")),
+        lambda: os.remove("c.zarr/c/0/0"),
+    ],
+    ids=["written in place", "purged"],
+)
+def test_a_finished_output_that_was_spoilt_is_not_this_jobs(files, spoil):
+    ct.store(product(), "c.zarr")
+    spoil()
+    with pytest.raises(FileExistsError, match="not this job's output"):
+        ct.store(product(), "c.zarr", resume=True)
+    ct.store(product(), "c.zarr", resume=True, overwrite=True)
+    assert_same(zarr.open_array("c.zarr")[:], files)
+
+
+def test_a_log_that_has_gone_does_not_cost_the_result(files):
+    reader, writer = os.pipe()
+    os.close(reader)
+    job = ["matmul", "a.npy", "b.npy", "-o", "c.npy"]
+    for status in (0, 2):  # The second time, the output exists.
+        done = subprocess.run(
+            [sys.executable, "-m", "contractile", *job], stderr=writer
+        )
+        assert done.returncode == status
+    os.close(writer)
+    assert_same(np.load("c.npy"), files)
+
+
 def test_an_array_changed_in_memory_is_noticed(files):
     a = np.load("a.npy")
     interrupted(lambda: ct.matmul(a, "b.npy"), "c.npy")
@@ -247,7 +341,8 @@ def test_a_write_that_the_system_refuses_loses_nothing(files, target):
 def test_a_target_that_the_result_reads_is_refused(files):
     ct.store(ct.open("a.npy"), "a.zarr")
     array = zarr.open_array("a.zarr", mode="r+")
-    for x in (ct.open("a.zarr") * 2, da.from_zarr(array).cumsum(0)):
+    computed = [da.from_zarr(array, inline_array=x).cumsum(0) for x in (False, True)]
+    for x in (ct.open("a.zarr") * 2, *computed):
         for target in ("a.zarr", array):
             with pytest.raises(ValueError, match="which the result reads"):
                 ct.store(x, target, overwrite=True)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
         _say(f"error: {str(error) or type(error).__name__}")
         return BAD_INPUT
+    finally:
+        try:
+            sys.stderr.flush()
+        except OSError:  # Or Python would fail to flush it too, and exit with 120.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     return 0
 
 
@@ -128,7 +134,8 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def _say(message: str) -> None:
-    print(f"contractile: {_with_flags(message)}", file=sys.stderr, flush=True)
+    with suppress(OSError):
+        print(f"contractile: {_with_flags(message)}", file=sys.stderr, flush=True)
 
 
 def _with_flags(message: str) -> str:

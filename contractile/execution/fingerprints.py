@@ -5,10 +5,37 @@ from __future__ import annotations
 import uuid
 
 from contractile.execution.job import Outputs, describe
+from contractile.graph.arrays import SparseSource
 from contractile.graph.operands import Narrow, Operand, Readable, Sparse
+from contractile.storage import Source
 
 
-def fingerprint(outputs: Outputs, job_id: str | None, resume: bool) -> dict[str, str]:
+class States:
+    """The state of each input, taken once."""
+
+    def __init__(self) -> None:
+        self._found: dict[Source | SparseSource, str | None] = {}
+
+    def of(self, source: Source | SparseSource) -> str | None:
+        if source not in self._found:
+            self._found[source] = source.fingerprint()
+        return self._found[source]
+
+    def require_unchanged(self) -> None:
+        """Tasks see a local file change, but not a Zarr chunk or a remote object."""
+        for source, before in self._found.items():
+            stored = isinstance(source, Source) and source.locations()
+            if stored and source.fingerprint() != before:
+                raise OSError(
+                    f"store: {source} has changed during the job, so the result may "
+                    "mix old and new values. Pass overwrite=True, without resume, to "
+                    "start again"
+                )
+
+
+def fingerprint(
+    outputs: Outputs, job_id: str | None, resume: bool, states: States
+) -> dict[str, str]:
     """The keys are words for the message that says what has changed."""
     program = outputs.program
     found = {"job_id": job_id or ""}
@@ -19,9 +46,7 @@ def fingerprint(outputs: Outputs, job_id: str | None, resume: bool) -> dict[str,
             return f"the result of contraction {number}"
         if leaf not in known:
             text = (
-                leaf.source.fingerprint()
-                if isinstance(leaf, Readable | Sparse)
-                else None
+                states.of(leaf.source) if isinstance(leaf, Readable | Sparse) else None
             )
             if text is None and not job_id:
                 if resume:

@@ -14,7 +14,8 @@ import dask
 from contractile.execution.shipping import Shipping
 from contractile.execution.workers import require_visible
 from contractile.graph import as_operand
-from contractile.graph.builder import Destination
+from contractile.graph.arrays import ArraySource
+from contractile.graph.builder import Destination, Handle, direct_handle
 from contractile.graph.operands import Blocks, Job, Operand, Readable, Result
 from contractile.graph.program import (
     Program,
@@ -27,6 +28,8 @@ from contractile.graph.windows import windowed
 from contractile.partition import Driver, Plan, Request, Sink, plan_for_budget
 from contractile.scheduler_config import active_client, find_resources
 from contractile.storage import Scratch, Source
+from contractile.storage.numpy_files import memmap_beneath
+from contractile.storage.pinning import pinned
 
 
 class Outputs:
@@ -72,6 +75,7 @@ class Outputs:
                     f"{caller}: the operand {leaf.name} is persisted on a cluster "
                     "whose client is closed or is not Dask's current scheduler"
                 )
+        self.pinned: dict[Operand, Handle] = {}
         self._caller = caller
 
     @property
@@ -79,42 +83,62 @@ class Outputs:
         return [leaf.source for leaf in self.leaves if isinstance(leaf, Readable)]
 
     def check_sources(self) -> None:
-        """Raise unless every process that will read a source is able to."""
-        for source in self.sources:
-            source.check()
+        """Raise unless every process that will read a source is able to, and hold
+        the tasks to the files as they are now."""
+        for leaf in self.leaves:
+            if isinstance(leaf, Readable):
+                leaf.source.check()
+                if (source := pinned(leaf.source)) is not leaf.source:
+                    self.pinned[leaf] = direct_handle(source)
         if self.client is not None:
             require_visible(self.client, [x for x in self.sources if x.portable])
 
-    def plan(self, sinks: Sequence[Sink], *, resumable: bool = False) -> Plan:
+    def plan(
+        self, sinks: Sequence[Sink], *, resumable: bool = False, beside: bool = False
+    ) -> Plan:
+        """``beside`` says that scratch storage can lie beside an output."""
+        shared = beside or not self.several_hosts or bool(_chosen_scratch())
         ends = dict(zip(self.jobs, sinks, strict=True))
         scratch = partial(scratch_sink, self.several_hosts)
 
-        def placed(budget: int) -> tuple[list[Request], Driver]:
-            self.shipping = Shipping(
-                self.leaves, replace(self.resources, memory=budget)
-            )
+        def placed(budget: int, frugal: bool) -> tuple[list[Request], Driver]:
+            resources = replace(self.resources, memory=budget)
+            self.shipping = Shipping(self.leaves, resources, frugal, shared)
             self.program.describe(ends, self.shipping.layout)
-            return self.program.requests, Driver(
-                scratch, resumable, self.shipping.resident
-            )
+            driver = Driver(scratch, resumable, self.shipping.resident, shared, frugal)
+            return self.program.requests, driver
 
         try:
             plan = plan_for_budget(placed, machine_of(self.resources))
         except ValueError as error:
             raise ValueError(f"{self._caller}: {error}") from None
+        if self.client is not None:  # The last placing tried need not be the best.
+            placed(self.resources.memory, plan._frugal)
         notes = [
-            f"{describe(job, position, operand)} is outside the memory promise: Dask "
-            f"computes the blocks of {leaf.name}"
+            f"{describe(job, position, operand)} is outside the memory promise: {why}"
             for job in self.program.jobs
             for position, operand in enumerate(job.operands)
             for leaf in operand.leaves()
-            if isinstance(leaf, Blocks) and not leaf.held
+            if (why := self._unbounded(leaf))
         ]
         if plan._machine.threads < self.resources.threads:
             notes.append(
                 f"the budget is too small for all {self.resources.threads} threads"
             )
         return replace(plan, _notes=tuple(notes))
+
+    def _unbounded(self, leaf: Operand) -> str | None:
+        if isinstance(leaf, Blocks) and not leaf.held:
+            return f"Dask computes the blocks of {leaf.name}"
+        if leaf in self.shipping.uncounted:
+            return (
+                "workers keep the blocks that they fetch, unless contractile.scratch "
+                "names a folder that they share"
+            )
+        source = leaf.source if isinstance(leaf, Readable) else None
+        if isinstance(source, ArraySource) and memmap_beneath(source.array) is not None:
+            return "its memory map may differ from the file, so its pages are read"
+        return None
 
     def stage_of(self, plan: Plan, job: Job) -> int:
         number = self.program.numbers[job]
@@ -139,8 +163,12 @@ def describe(job: Job, position: int, operand: Operand) -> str:
     return f"operand {position} of {job.operation}, shape {operand.shape},"
 
 
+def _chosen_scratch() -> Any:
+    return dask.config.get("contractile.scratch", None)
+
+
 def scratch_folder(default: str | None = None) -> str:
-    chosen = dask.config.get("contractile.scratch", None) or default
+    chosen = _chosen_scratch() or default
     chosen = (
         chosen or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
     )

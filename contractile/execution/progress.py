@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import TracebackType
 
 from tqdm import tqdm
@@ -85,4 +86,5 @@ class Progress:
 
 
 def _write(text: str) -> None:
-    print(text, end="", file=sys.stderr, flush=True)
+    with suppress(OSError):  # A log that has gone must not cost the job its result.
+        print(text, end="", file=sys.stderr, flush=True)

@@ -68,7 +68,7 @@ def _on_threads(
     if instant and not progress:
         progress = False
     watch = _new_watch(progress)
-    builder = Builder(outputs.program, plan, written, {}, watch)
+    builder = Builder(outputs.program, plan, written, outputs.pinned, watch)
     with _shown(lambda: {"": report(watch.job)}, plan, builder, progress):
         if instant and plan.tasks == 1:
             dask.local.get_sync(builder.graph(), builder.ends)
@@ -104,7 +104,8 @@ def _on_workers(
     require_visible(client, [x.target for x in written.values() if not x.complete])
     retries = dask.config.get("distributed.scheduler.allowed-failures")
     while True:
-        moved, watch = shipping.send(client, scratch), _new_watch(progress)
+        moved = outputs.pinned | shipping.send(client, scratch)
+        watch = _new_watch(progress)
         require_visible(client, shipping.staged)
         builder = Builder(outputs.program, plan, written, moved, watch)
         writers = {

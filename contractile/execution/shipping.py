@@ -1,7 +1,8 @@
-"""Getting operands that only this process has to a cluster's workers."""
+"""Getting operands that lie in memory to the tasks on a cluster's workers."""
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -10,11 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 from dask.array.core import normalize_chunks
 
+from contractile.execution.workers import on_cluster, require_visible
 from contractile.graph.arrays import ArraySource, Chunks, Grid
-from contractile.graph.builder import Handle, blocks_handle, held_handle
+from contractile.graph.builder import (
+    Handle,
+    blocks_handle,
+    direct_handle,
+    held_handle,
+    writing_graph,
+)
 from contractile.graph.inputs import read_block
-from contractile.graph.operands import LocalBlocks, Operand, Readable, Sparse
-from contractile.graph.program import scratch_sink
+from contractile.graph.operands import Blocks, LocalBlocks, Operand, Readable, Sparse
+from contractile.graph.program import layout_of, scratch_sink
 from contractile.partition import Layout, in_blocks
 from contractile.scheduler_config import Resources
 from contractile.storage import Scratch, Source, Target
@@ -30,10 +38,23 @@ _PIECE_BYTES = 2**24
 
 class Shipping:
     """A small operand goes to every worker. A large one is spread over them in
-    blocks or, if their budgets have no room for it, written to scratch storage."""
+    blocks or, if their budgets have no room for it, written to scratch storage.
 
-    def __init__(self, leaves: Sequence[Operand], resources: Resources) -> None:
+    A ``frugal`` plan leaves no blocks for workers to fetch. Persisted ones go to
+    scratch storage too, if that is ``shared``.
+    """
+
+    def __init__(
+        self,
+        leaves: Sequence[Operand],
+        resources: Resources,
+        frugal: bool,
+        shared: bool,
+    ) -> None:
         self.resident = 0
+        self.uncounted: set[Operand] = set()
+        """Persisted operands whose copies on the workers the plan leaves out."""
+        self._frugal = frugal
         self._several_hosts, self._workers = resources.hosts > 1, resources.workers
         self._layouts: dict[Operand, Layout | None] = {}
         self._chunks: dict[Operand, Chunks] = {}
@@ -49,10 +70,15 @@ class Shipping:
                 )
                 self._first[leaf], self._layouts[leaf] = leaf, None
             elif isinstance(leaf, Readable) and not leaf.source.portable:
-                first = seen.setdefault(_identity(leaf), leaf)
-                self._first[leaf] = first
-                if first is leaf:
+                self._first[leaf] = seen.setdefault(_identity(leaf), leaf)
+                if self._first[leaf] is leaf:
                     self._layouts[leaf] = self._place(leaf, resources.memory)
+            elif isinstance(leaf, Blocks) and leaf.held and all(leaf.shape):
+                if frugal and not shared:
+                    self.uncounted.add(leaf)
+                else:
+                    self._first[leaf] = seen.setdefault(leaf.name, leaf)
+                    self._layouts[self._first[leaf]] = self._place_persisted(leaf)
 
     def layout(self, operand: Operand) -> Layout | None:
         return self._layouts[self._first[operand]] if operand in self._first else None
@@ -72,8 +98,11 @@ class Shipping:
         handles = {
             operand: self._send(operand, f"operand {number}", client, scratch)
             for number, operand in enumerate(self._layouts)
+            if self._frugal or not isinstance(operand, Blocks)
         }
-        return {operand: handles[first] for operand, first in self._first.items()}
+        return {
+            x: handles[first] for x, first in self._first.items() if first in handles
+        }
 
     def _place(self, operand: Readable, budget: int) -> Layout:
         shape, dtype = operand.shape, operand.dtype
@@ -86,12 +115,25 @@ class Shipping:
             self.resident += nbytes
             return layout
         block = max(dtype.itemsize, min(_SMALL_BYTES, budget // 32))
-        if (share := nbytes // self._workers + 2 * block) <= room:
+        share = nbytes // self._workers + 2 * block
+        if share <= room and not self._frugal:
             self.resident += share
             self._chunks[operand] = normalize_chunks("auto", shape, block, dtype)
-            return in_blocks("tasks", self._chunks[operand], dtype)
+            layout = in_blocks("tasks", self._chunks[operand], dtype)
+            return replace(layout, copies=max(0, nbytes - share))
+        return self._in_scratch(operand)
+
+    def _place_persisted(self, blocks: Blocks) -> Layout:
+        if self._frugal:
+            return self._in_scratch(blocks)
+        nbytes = prod(blocks.shape) * blocks.dtype.itemsize
+        return replace(layout_of(blocks), copies=nbytes * (self._workers > 1))
+
+    def _in_scratch(self, operand: Operand) -> Layout:
+        shape, dtype = operand.shape, operand.dtype
         sink = scratch_sink(self._several_hosts, shape, dtype)
-        return replace(layout, home="stored", chunks=sink.cells, overhead=sink.overhead)
+        order = tuple(range(len(shape)))
+        return Layout("stored", dtype, order, sink.cells, overhead=sink.overhead)
 
     def _send(
         self, operand: Operand, key: str, client: Client, scratch: Scratch
@@ -99,25 +141,40 @@ class Shipping:
         layout = self._layouts[operand]
         if isinstance(operand, Sparse):
             return held_handle(*self._scatter(client, [operand.source], broadcast=True))
-        assert isinstance(operand, Readable)
         assert layout is not None
+        if layout.home == "stored":
+            if operand not in self._staged:
+                self._staged[operand] = self._stage(operand, key, client, scratch)
+            return direct_handle(self._staged[operand])
+        assert isinstance(operand, Readable)
         if layout.home == "memory":
             values = ArraySource(read_block(operand.source, whole(operand.shape)))
             return held_handle(*self._scatter(client, [values], broadcast=True))
-        if layout.home == "tasks":
-            grid = Grid(self._chunks[operand])
-            futures: dict[Any, Any] = {}
-            indices = iter(grid)
-            while batch := list(islice(indices, self._workers)):
-                blocks = [read_block(operand.source, grid.region(x)) for x in batch]
-                futures.update(zip(batch, self._scatter(client, blocks), strict=True))
-            return blocks_handle(grid, operand.dtype, futures.__getitem__)
-        if operand not in self._staged:
-            target, self._staged[operand], _ = scratch.array(
-                key, operand.shape, operand.dtype, self._several_hosts
-            )
+        grid = Grid(self._chunks[operand])
+        futures: dict[Any, Any] = {}
+        indices = iter(grid)
+        while batch := list(islice(indices, self._workers)):
+            blocks = [read_block(operand.source, grid.region(x)) for x in batch]
+            futures.update(zip(batch, self._scatter(client, blocks), strict=True))
+        return blocks_handle(grid, operand.dtype, futures.__getitem__)
+
+    def _stage(
+        self, operand: Operand, key: str, client: Client, scratch: Scratch
+    ) -> Source:
+        """Whoever holds the values writes them to scratch storage."""
+        cells = None
+        if isinstance(operand, Blocks):
+            cells = tuple(map(max, operand.chunks))
+        target, source, _ = scratch.array(
+            key, operand.shape, operand.dtype, self._several_hosts, cells
+        )
+        if isinstance(operand, Readable):
             _write(operand.source, target)
-        return lambda _: self._staged[operand]
+        elif isinstance(operand, Blocks):
+            require_visible(client, [target])
+            graph, keys = writing_graph(operand, target)
+            on_cluster(client, graph, keys, {}, uuid.uuid4().hex)
+        return source
 
     def _scatter(
         self, client: Client, values: list[Any], broadcast: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from contractile.execution.fingerprints import fingerprint
+from contractile.execution.fingerprints import States, fingerprint
 from contractile.execution.job import Outputs, scratch_folder
 from contractile.execution.running import run
 from contractile.execution.signals import stopping_on_signals
@@ -57,7 +57,8 @@ def store(
     if not files:
         return
     outputs.check_sources()
-    job = fingerprint(outputs, job_id, resume)
+    states = States()
+    job = fingerprint(outputs, job_id, resume, states)
     with stopping_on_signals(), ExitStack() as stack:
         for file in files:
             file.open(job)
@@ -70,6 +71,7 @@ def store(
         ]
         try:
             run(outputs, plan, destinations, scratch, progress)
+            states.require_unchanged()
         except BaseException:
             keep = scratch.has_work()
             if not keep:
@@ -125,4 +127,5 @@ def _prepare(
         else Sink("driver", file.cells)
         for file in files
     ]
-    return outputs, files, outputs.plan(sinks, resumable=True)
+    beside = bool(files and files[0].default_scratch)
+    return outputs, files, outputs.plan(sinks, resumable=True, beside=beside)

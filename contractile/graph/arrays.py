@@ -25,6 +25,7 @@ Index = tuple[int, ...]
 # A larger array takes long enough to hash that its job needs a job_id to resume.
 _MOST_HASHED_BYTES = 2**28
 _BINS = 4096
+_SCANNED = 2**17
 
 
 def index_of(region: Region) -> tuple[Any, ...]:
@@ -178,20 +179,13 @@ class SparseSource:
         """The entries in a region, on the diagonal where ``term`` repeats a label."""
         matrix, starts = self.matrix, [0] * len(term)
         if matrix.format == "coo":
-            inside = np.ones(matrix.nnz, bool)
-            for axis, (start, stop) in zip(matrix.coords, region, strict=True):
-                inside &= axis >= start
-                inside &= axis < stop
             starts = [start for start, _ in region]
         else:
             matrix = matrix[slices(region)].tocoo(copy=False)
-            inside = np.ones(matrix.nnz, bool)
-        first: dict[str, np.ndarray] = {}
-        for label, axis in zip(term, matrix.coords, strict=True):
-            if label in first:
-                inside &= axis == first[label]
-            first[label] = axis
+            region = whole(matrix.shape)
+        inside = _inside(matrix.coords, region, term)
         values, axes = matrix.data[inside], tuple(x[inside] for x in matrix.coords)
+        del inside
         if matrix.dtype != cast and not {matrix.dtype.kind, cast.kind} <= {"f", "c"}:
             # Duplicates stand for their sum, and it is the sum that is to be cast.
             own = type(matrix)((values, axes), shape=matrix.shape)
@@ -231,3 +225,18 @@ class SparseSource:
         )
         prints = [ArraySource(part).fingerprint() for part in (matrix.data, *places)]
         return None if None in prints else f"{matrix.format} {prints}"
+
+
+def _inside(coords: Sequence[np.ndarray], region: Region, term: Term) -> np.ndarray:
+    """The positions of a region's entries, found without a mask over all of them."""
+    found = [np.zeros(0, np.intp)]
+    for at in range(0, len(coords[0]), _SCANNED):
+        axes = [axis[at : at + _SCANNED] for axis in coords]
+        mask = np.ones(len(axes[0]), bool)
+        for n, (start, stop) in enumerate(region):
+            mask &= axes[n] >= start
+            mask &= axes[n] < stop
+            if (first := term.index(term[n])) != n:
+                mask &= axes[n] == axes[first]
+        found.append(at + np.flatnonzero(mask))
+    return np.concatenate(found)

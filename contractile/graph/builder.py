@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import dask.array as da
 import numpy as np
+from dask.array.core import normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
@@ -57,12 +58,37 @@ def held_handle(key: Any) -> Handle:
     return lambda _: TaskRef(key)
 
 
+def direct_handle(source: Source) -> Handle:
+    """For a source that is only a path, and goes in each task."""
+    return lambda _: source
+
+
+def writing_graph(blocks: Blocks, target: Target) -> tuple[dict[Any, Any], list[Any]]:
+    """Tasks that write persisted blocks where they lie, and their keys."""
+    chunks = blocks.chunks
+    if max(target.cells, default=1) > 1:  # Blocks of uneven lengths are regrouped.
+        chunks = normalize_chunks(target.cells, blocks.shape)
+    grid, name = Grid(chunks), f"stage-{uuid.uuid4().hex}"
+    handle = blocks_handle(blocks.grid, blocks.dtype, blocks.key)
+    writes = {
+        (name, *x): Task(
+            (name, *x),
+            tasks.write_blocks,
+            handle(grid.region(x)),
+            target,
+            grid.region(x),
+        )
+        for x in grid
+    }
+    return {**blocks.graph.layers[blocks.name], **writes}, list(writes)
+
+
 class Builder:
     """Builds a plan's tasks.
 
     ``destinations`` has an entry for each stage that writes to scratch storage or
     to an output, by its number; an output without one is left as blocks. ``moved``
-    has the operands that the driver has put elsewhere.
+    has the operands that the driver has pinned, or put elsewhere.
     """
 
     def __init__(
@@ -280,13 +306,13 @@ class Builder:
             self._upstream.append(blocks)
             return blocks_handle(blocks.grid, blocks.dtype, blocks.key)
         assert isinstance(operand, Readable | Sparse)
-        argument: Any = operand.source
-        # Data stands in the graph once. A file is only a path, and goes in each task.
-        if isinstance(operand, Sparse) or not operand.source.portable:
-            key = f"operand-{self._token}{len(self._handles):04x}"
-            self.tasks[key] = DataNode(key, operand.source)
-            argument = TaskRef(key)
-        return lambda _: argument
+        if isinstance(operand, Readable) and operand.source.portable:
+            return direct_handle(operand.source)
+        key = f"operand-{self._token}{len(self._handles):04x}"
+        self.tasks[key] = DataNode(
+            key, operand.source
+        )  # Data stands in the graph once.
+        return held_handle(key)
 
 
 def _shares(stage: Stage) -> Iterator[Box]:

@@ -133,6 +133,7 @@ def arrange(expression: Expression, leaves: Sequence[Layout]) -> tuple[Pieces, L
         overhead=overhead,
         read_rate=1 / (byte_seconds + 1e-10),
         request_seconds=main.request_seconds if main.home == "stored" else 1e-8,
+        copies=sum(leaf.copies for leaf in leaves),
     )
     return Pieces(order, tuple(cells), tuple(offsets), limit, at_once), layout
 

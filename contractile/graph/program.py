@@ -74,9 +74,6 @@ def layout_of(operand: Operand) -> Layout:
             "sparse",
             operand.dtype,
             rank,
-            overhead=2
-            * matrix.nnz
-            * (matrix.format == "coo"),  # masks over all entries
             entries=matrix.nnz,
             crowding=tuple(map(operand.source.crowding, rank)),
         )

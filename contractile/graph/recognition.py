@@ -75,10 +75,18 @@ def sources_beneath(graph: HighLevelGraph) -> Iterator[Source]:
             yield from (x.source for x in leaves if isinstance(x, Readable))
         elif isinstance(layer, LazyLayer) and isinstance(layer.origin, Source):
             yield layer.origin
-        elif str(name).startswith("original-") and (
-            source := _wrapped(layer.get(name))
-        ):
+        elif source := _wrapped(_original(graph, name)):
             yield source
+
+
+def _original(graph: HighLevelGraph, name: str) -> Any:
+    """What ``da.from_array`` was given, in a layer of its own or inline."""
+    layer, key = graph.layers[name], f"original-{name}"
+    if isinstance(own := graph.layers.get(key), MaterializedLayer):
+        return own.get(key)
+    if isinstance(layer, Blockwise) and layer.io_deps and layer.indices[0][1] is None:
+        return layer.indices[0][0]
+    return None
 
 
 def _wrapped(value: object) -> Source | None:
@@ -125,18 +133,15 @@ def _persisted(blocks: Blocks, layer: MaterializedLayer) -> Operand | None:
 
 def _from_array(blocks: Blocks, layer: Blockwise) -> Operand | None:
     """``da.from_array`` or ``da.from_zarr``, with no lock or getter of its own."""
-    name, task = f"original-{blocks.name}", layer.task
-    original = blocks.graph.layers.get(name)
+    task, value = layer.task, _original(blocks.graph, blocks.name)
     if (
-        not isinstance(original, MaterializedLayer)
-        or not isinstance(task, Task)
+        not isinstance(task, Task)
         or task.func not in (core.getter, core.getter_nofancy, chunk.getitem)
         or len(task.args) != 2
         or task.kwargs.get("lock")
         or [type(x) for x in layer.io_deps.values()] != [ArraySliceDep]
     ):
         return None
-    value = original.get(name)
     source = _wrapped(value)
     if source is None and type(value) in (np.ndarray, np.memmap):
         source = ArraySource(np.asarray(value))
@@ -153,7 +158,7 @@ class _Rewriting:
         self._leaves: list[tuple[Operand, View]] = []
         self._operations: list[Operation] = []
         self._known: dict[tuple[str, View], Slot] = {}
-        self._visits = 0
+        self._layers = 0
 
     def narrow(self, top: Blocks) -> Narrow | None:
         self._visit(top, tuple(Pick(axis, 0, 1) for axis in range(len(top.shape))))
@@ -180,9 +185,9 @@ class _Rewriting:
     def _visit(self, blocks: Blocks, view: View) -> Slot:
         """Leaves get the slots -1, -2, ... until it is known how many there are."""
         if (blocks.name, view) not in self._known:
-            self._visits += 1
             leaf, slot = _plain(blocks), None
-            if leaf is None and self._visits < _MOST_LAYERS:
+            if leaf is None and self._layers < _MOST_LAYERS:
+                self._layers += 1
                 slot = self._through(blocks, view)
             if slot is None:
                 self._leaves.append((leaf or blocks, view))
@@ -235,9 +240,11 @@ class _Rewriting:
         arguments: list[Any] = []
         for name, labels in layer.indices:
             if labels is None:
-                if not isinstance(name, Number | np.generic | None):
+                number: Any = name
+                number = number[()] if type(number) is np.ndarray else number
+                if not isinstance(number, Number | np.generic | None):
                     return None
-                arguments.append(name)
+                arguments.append(number)
                 continue
             below = _described(self._graph, str(name))
             fits = transposes or tuple(labels) == output[len(output) - len(labels) :]
@@ -269,11 +276,16 @@ def _described(graph: HighLevelGraph, name: str) -> Blocks | None:
 
 def _transposition(layer: Blockwise) -> tuple[int, ...] | None:
     task = layer.task
-    if not isinstance(task, Task) or task.func is not np.transpose:
+    if not isinstance(task, Task) or len(layer.indices) != 1:
         return None
-    if set(task.kwargs) != {"axes"} or len(layer.indices) != 1:
+    labels, given = layer.indices[0][1] or (), task.kwargs
+    if task.func is np.transpose and set(given) == {"axes"}:
+        axes = tuple(given["axes"])
+    elif task.func is np.swapaxes and set(given) == {"axis1", "axis2"}:
+        swap = {given["axis1"]: given["axis2"], given["axis2"]: given["axis1"]}
+        axes = tuple(swap.get(n, n) for n in range(len(labels)))
+    else:
         return None
-    axes, labels = tuple(task.kwargs["axes"]), layer.indices[0][1] or ()
     return axes if tuple(labels[n] for n in axes) == layer.output_indices else None
 
 

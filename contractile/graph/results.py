@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -107,27 +108,34 @@ def _plan(
     job: Job, machine: Machine, sink: Sink, driver: Driver | None
 ) -> tuple[Program, Plan]:
     program = Program([job]).describe({job: sink}, lambda _: None)
-    try:
-        return program, plan_job(program.requests, machine, driver)
-    except ValueError as error:
-        raise ValueError(
-            f"{error}, or more to store it or to run it with others"
-        ) from None
+    return program, plan_job(program.requests, machine, driver)
 
 
 def _planned_chunks(job: Job, machine: Machine) -> Chunks:
     """Where it can, this makes the plan that ``compute`` will find in the cache."""
     nbytes = prod(job.contraction.shape) * job.contraction.dtype.itemsize
-    if machine.distributed or nbytes > machine.memory // 8:
-        _, plan = _plan(job, machine, Sink("blocks"), None)
-    else:
-        _, plan = _plan(
-            job, machine, Sink("memory"), Driver(partial(scratch_sink, False))
-        )
+    large = machine.distributed or nbytes > machine.memory // 8
+    if large:
+        with suppress(ValueError):  # Scratch storage may yet make it fit.
+            return _plan(job, machine, Sink("blocks"), None)[1]._stages[-1].chunks
+    driver = Driver(partial(scratch_sink, False))
+    try:
+        _, plan = _plan(job, machine, Sink("blocks" if large else "memory"), driver)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}, or more to store it or to run it with others"
+        ) from None
     return plan._stages[-1].chunks
 
 
 def _own_tasks(job: Job, machine: Machine, name: str, chunks: Chunks) -> dict[Any, Any]:
-    builder = Builder(*_plan(job, machine, Sink("blocks"), None), {}, {}, Watch())
+    try:
+        program, plan = _plan(job, machine, Sink("blocks"), None)
+    except ValueError as error:
+        raise ValueError(
+            f"{job.operation}: {error}. contractile.compute and contractile.store, "
+            "which have scratch storage, need less"
+        ) from None
+    builder = Builder(program, plan, {}, {}, Watch())
     builder.rechunk(name, chunks)
     return builder.tasks

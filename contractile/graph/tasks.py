@@ -14,7 +14,8 @@ import numpy as np
 
 from contractile.buffers import allocate
 from contractile.contraction import Region, Term
-from contractile.graph.arrays import ArrayTarget, index_of
+from contractile.graph.arrays import ArrayTarget, BlockSource, index_of
+from contractile.graph.inputs import read_block
 from contractile.graph.panels import Panels, bare_view, region_of
 from contractile.kernels import SliceLoop, Workspace, copy
 from contractile.kernels.special import aligned
@@ -115,6 +116,11 @@ def write_image(
     """Write the mirror image of part of a tile, unless the tile is its own image."""
     if mirrored(stage, tile) != tile:
         target.write(mirrored(stage, part), mirror_block(stage, values))
+
+
+def write_blocks(source: BlockSource, target: Target, region: Region) -> None:
+    values = source.view(region)
+    target.write(region, read_block(source, region) if values is None else values)
 
 
 def whole_tile(

@@ -50,6 +50,9 @@ class Layout:
     """How many values a sparse array stores."""
     crowding: tuple[tuple[tuple[int, int], ...], ...] = ()
     """For each axis of a sparse array, ever longer spans and their most entries."""
+    copies: int = 0
+    """Of blocks on a cluster, the most bytes that a worker could fetch and that the
+    budget must count. Dask keeps them for longer than the task that needed them."""
     after: tuple[int, ...] = ()
     """The requests whose results reading it needs."""
 

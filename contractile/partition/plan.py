@@ -115,6 +115,7 @@ class Plan:
     peak_memory: int
     _stages: tuple[Stage, ...]
     _machine: Machine
+    _frugal: bool = False
     _notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:

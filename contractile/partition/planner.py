@@ -1,4 +1,4 @@
-"""From the contractions of a job to its stages, inside the budget."""
+"""From the contractions of a job to its stages, for one budget and machine."""
 
 from __future__ import annotations
 
@@ -21,10 +21,6 @@ from contractile.partition.tiling import Cutting, Estimate, TileModel
 from contractile.partition.work import Work
 from contractile.recipe import Recipe
 
-# Python objects, library pages touched for the first time, and the driver's threads.
-_FIXED_BYTES = 4 * 10**6
-# Importing Numba and compiling one loop.
-_NUMBA_BYTES = 240 * 10**6
 # Below this many points of work, loading Numba takes longer than it can save.
 _WORTH_COMPILING = 2**24
 _KEPT_SHARE = 0.4
@@ -40,48 +36,15 @@ class Driver:
     resumable: bool = False
     resident: int = 0
     """Bytes of operands that the driver puts on each worker."""
+    shared: bool = True
+    """Whether all workers can be expected to see the scratch storage."""
+    frugal: bool = False
+    """Whether a cluster's workers keep no intermediate, so that none is fetched."""
 
 
-_Planning = Callable[[Machine, int], Plan]
-"""Plans a job on a machine, of whose budget so many bytes are set aside."""
-
-
-class _OverBudgetError(Exception):
+class OverBudgetError(Exception):
     def __init__(self, needed: int) -> None:
         self.needed = needed
-
-
-def plan_job(
-    requests: Sequence[Request], machine: Machine, driver: Driver | None
-) -> Plan:
-    """Raises ValueError, with the smallest budget that would do, if none fits."""
-    return plan_for_budget(lambda _: (requests, driver), machine)
-
-
-def plan_for_budget(
-    job: Callable[[int], tuple[Sequence[Request], Driver | None]], machine: Machine
-) -> Plan:
-    """As ``plan_job``, for a job whose operands are placed to suit the budget."""
-    budget, growth = machine.memory, 0.01
-    while True:
-        requests, driver = job(budget)
-        probing = budget != machine.memory
-        if probing and not machine.distributed:
-            machine = replace(machine, threads=1)  # which needs the least
-        planning = partial(_plan_stages, requests, driver, probing)
-        reserved = _FIXED_BYTES + (driver.resident if driver else 0)
-        try:
-            plan = _on_any_threads(planning, replace(machine, memory=budget), reserved)
-        except _OverBudgetError as over:
-            budget = ceil(max(over.needed, budget * (1 + growth)) / 1e6) * 10**6
-            growth *= 2
-            continue
-        if not probing:
-            return plan
-        raise ValueError(
-            f"the memory budget of {machine.memory / 1e6:g} MB is too small for this "
-            f"job: the smallest that would do is memory='{budget // 10**6}MB'"
-        )
 
 
 def forget_plans() -> None:
@@ -92,47 +55,7 @@ def forget_plans() -> None:
     forget_paths()
 
 
-def _on_any_threads(planning: _Planning, machine: Machine, reserved: int) -> Plan:
-    """A local job that does not fit on all threads runs on fewer."""
-    while True:
-        try:
-            return _with_numba(planning, machine, reserved)
-        except _OverBudgetError:
-            if machine.distributed or machine.threads == 1:
-                raise
-            machine = replace(machine, threads=machine.threads // 2)
-
-
-def _with_numba(planning: _Planning, machine: Machine, reserved: int) -> Plan:
-    if machine.memory - reserved < 2 * _NUMBA_BYTES:
-        machine = replace(machine, compiled=False)
-    plan = planning(machine, reserved)
-    if not any(map(_loads_numba, plan._stages)):
-        return plan
-    if plan.peak_memory + _NUMBA_BYTES <= machine.memory:
-        return replace(plan, peak_memory=plan.peak_memory + _NUMBA_BYTES)
-    try:
-        return planning(machine, reserved + _NUMBA_BYTES)
-    except _OverBudgetError:
-        return planning(replace(machine, compiled=False), reserved)
-
-
-def _plan_stages(
-    requests: Sequence[Request],
-    driver: Driver | None,
-    probing: bool,
-    machine: Machine,
-    reserved: int,
-) -> Plan:
-    return _Planner(machine, driver, reserved, probing).plan(requests)
-
-
-def _loads_numba(stage: Stage) -> bool:
-    kernels = {step.kernel for step in stage.recipe.steps}
-    return stage.recipe.compiled and bool(kernels & {"tiny", "cross", "skipna"})
-
-
-class _Planner:
+class Planner:
     """Plans stages in the order in which they run, counting what earlier ones keep."""
 
     def __init__(
@@ -141,7 +64,8 @@ class _Planner:
         """When ``probing``, it matters only whether a plan fits, not how fast it is."""
         self._probing = probing
         self._machine, self._driver, self._reserved = machine, driver, reserved
-        self._allowance = int(_KEPT_SHARE * max(0, machine.memory - reserved))
+        share = 0 if driver is not None and driver.frugal else _KEPT_SHARE
+        self._allowance = int(share * max(0, machine.memory - reserved))
         self._stages: list[Stage] = []
         self._results: dict[int, int] = {}
         self._kept: dict[int, int] = {}
@@ -171,6 +95,7 @@ class _Planner:
             peak_memory=self._peak + self._reserved,
             _stages=stages,
             _machine=machine,
+            _frugal=self._driver is not None and self._driver.frugal,
         )
 
     def _request(self, number: int, request: Request, alone: bool) -> None:
@@ -188,7 +113,7 @@ class _Planner:
                 self._stages[count:], self._kept, self._peak = [], dict(kept), peak
                 try:
                     return self._add_stages(number, request, tree, choice, alone)
-                except _OverBudgetError:
+                except OverBudgetError:
                     if choice is choices[-1]:
                         raise
 
@@ -308,7 +233,10 @@ class _Planner:
         """Where a stage's result lies, for the stages that read it."""
         stage = self._stages[number]
         if stage.keeping == "blocks":
-            return in_blocks("tasks", stage.chunks, stage.work.result_dtype)
+            layout = in_blocks("tasks", stage.chunks, stage.work.result_dtype)
+            if self._driver is None:
+                return layout
+            return replace(layout, copies=stage.nbytes - self._per_worker(stage.nbytes))
         return _read_back(stage.work.sink, len(stage.shape), stage.work.result_dtype)
 
     def _for(self, work: Work, held: int) -> Machine:
@@ -330,7 +258,7 @@ class _Planner:
         if estimate.memory > machine.memory:
             share = 1 - held / max(1, self._machine.memory - self._reserved)
             share = share if self._machine.distributed else 1
-            raise _OverBudgetError(self._reserved + ceil(estimate.memory / share))
+            raise OverBudgetError(self._reserved + ceil(estimate.memory / share))
         return recipe, cutting, estimate
 
 

@@ -162,7 +162,7 @@ class SliceModel:
         if layout.home == "sparse":
             mean = layout.entries * count / volume(order, work.size)
             seconds = 1e-3 + mean * 4e-8 + layout.entries * 2e-9
-            memory = _most_entries(each, lengths) * _BYTES_PER_ENTRY + layout.overhead
+            memory = _most_entries(each, lengths) * _BYTES_PER_ENTRY
             return Lying((), True), seconds, memory
         item = layout.dtype.itemsize
         whole = panel if layout.home == "stored" else work.size

@@ -23,6 +23,9 @@ _THREAD_BYTES = 3 * 2**19
 _LEAST_ROOM = 2**20
 _GRAPH_BYTES_PER_TASK = 2500
 _MOST_DEPENDENCIES = 512
+_LONG_TASK = 2.0
+# The busiest worker's tasks, as a multiple of the mean.
+_IMBALANCE = 1.5
 
 
 class Cutting(NamedTuple):
@@ -43,6 +46,16 @@ class Estimate(NamedTuple):
     idle_seconds: float
     """The part of ``seconds`` that is due to a short last tile or last wave."""
     sliced: Sliced
+
+
+class _Received(NamedTuple):
+    """The blocks of one input that a task depends on."""
+
+    seconds: float
+    sent: float
+    nbytes: int
+    block: int
+    copies: int
 
 
 class TileModel:
@@ -82,6 +95,7 @@ class TileModel:
         seconds += 4 * rates.PYTHON * prod(map(ceil, panels.values()))
 
         memory, moved, overhead = sliced.memory, 0.0, 0
+        received: list[_Received] = []
         for each in self._inputs:
             if each.layout.home == "stored":
                 cost, buffer, read = self._reading(each, tile, panel, panels)
@@ -92,9 +106,11 @@ class TileModel:
                 overhead = max(overhead, each.layout.overhead)
                 if machine.distributed and each.layout.after:
                     memory += 2 * volume(each.term, tile) * work.dtype.itemsize
-            elif each.layout.home == "tasks":
-                cost, held, sent = self._receiving(each, tile, tasks)
-                seconds, memory, moved = seconds + cost, memory + held, moved + sent
+            elif each.layout.home == "tasks" and not self._repeats_blocks(each):
+                received.append(self._receiving(each, tile, tasks))
+        for blocks in received:
+            seconds, moved = seconds + blocks.seconds, moved + blocks.sent
+            memory += blocks.nbytes - blocks.block
         if work.bias is not None:
             memory += 2 * volume(work.bias.term, tile) * max(8, work.dtype.itemsize)
 
@@ -106,7 +122,8 @@ class TileModel:
         finishing, written = self._writing(tile)
 
         slots = machine.workers * machine.threads
-        busy = min(machine.threads, tasks)
+        # Or a tight budget would be met by one task that does everything.
+        busy = machine.threads if seconds > _LONG_TASK else min(machine.threads, tasks)
         per_task = rates.CLUSTER_TASK if machine.distributed else rates.LOCAL_TASK
         # The slowest of many threads finishes well after the mean.
         total = (ceil(tasks / slots) + 0.03 + 0.005 * log2(slots)) * (
@@ -123,6 +140,11 @@ class TileModel:
             memory += points * work.result_dtype.itemsize
         memory = max(memory, _LEAST_ROOM)
         memory = busy * (memory + max(overhead, work.sink.overhead) + _THREAD_BYTES)
+        memory += self._lingering(received, tasks, busy)
+        # Blocks beneath a narrow operand may all come to one worker.
+        memory += sum(
+            x.layout.copies for x in self._inputs if x.layout.home == "stored"
+        )
         if shares > 1:
             levels, sums = ceil(log2(shares)), tiles * (shares - 1)
             byte = rates.FRESH_BYTE + 3 * rates.reach(points * item) + rates.COPY_BYTE
@@ -172,10 +194,27 @@ class TileModel:
             seconds += decoded * rates.NETWORK_BYTE * (self.machine.threads - 1)
         return loads * (seconds + 10 * rates.PYTHON), buffer, loads * decoded
 
-    def _receiving(
-        self, each: Input, tile: Lengths, tasks: int
-    ) -> tuple[float, int, float]:
-        """One task's time, memory and traffic for the blocks that it depends on."""
+    def _repeats_blocks(self, each: Input) -> bool:
+        """Whether an earlier input brings each task the same blocks."""
+        first = self.work.inputs[each.twin]
+        if each is first or each is self.work.bias:
+            return False
+        axes = zip(each.term, first.term, each.layout.edges, strict=True)
+        return all(ours == theirs or len(edges) == 1 for ours, theirs, edges in axes)
+
+    def _lingering(self, received: list[_Received], tasks: int, busy: int) -> int:
+        """The blocks that a worker has fetched, beyond those of its running tasks."""
+        count = ceil(min(tasks, _IMBALANCE * tasks / self.machine.workers))
+        # A task goes to one block of its largest input.
+        largest = max(received, key=lambda x: x.nbytes, default=None)
+        total = 0
+        for each in received:
+            fetched = each.nbytes - each.block * (each is largest)
+            running = busy * (each.nbytes - each.block)
+            total += max(0, min(each.copies, count * fetched) - running)
+        return total
+
+    def _receiving(self, each: Input, tile: Lengths, tasks: int) -> _Received:
         size, layout, workers = self.work.size, each.layout, self.machine.workers
         nbytes = block = layout.dtype.itemsize
         count = 1.0
@@ -188,7 +227,8 @@ class TileModel:
         whole = volume(each.term, size) * layout.dtype.itemsize
         sent = max(0, nbytes - block) * (workers - 1) / workers
         sent = min(sent, whole * (workers - 1) / tasks)
-        return seconds + sent * rates.NETWORK_BYTE, max(0, nbytes - block), sent
+        seconds += sent * rates.NETWORK_BYTE
+        return _Received(seconds, sent, max(nbytes, block), block, layout.copies)
 
     def _writing(self, tile: Lengths) -> tuple[float, int]:
         work, sink = self.work, self.work.sink

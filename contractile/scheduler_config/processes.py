@@ -13,9 +13,11 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,16 @@ def running(layout: Layout) -> Iterator[Client]:
             if not layout.prefix:  # Half-started nannies would close with tracebacks.
                 os.killpg(launcher.pid, signal.SIGKILL)
             raise
+        watch = partial(_give_up_after, launcher, scheduler.scheduler)
+        threading.Thread(target=watch, name="contractile-launcher", daemon=True).start()
         yield client
+
+
+def _give_up_after(launcher: subprocess.Popen[bytes], scheduler: Any) -> None:
+    """Once the nannies have gone, no worker will come back."""
+    while launcher.poll() is None:
+        time.sleep(0.5)
+    scheduler.no_workers_timeout = 1
 
 
 def _security(layout: Layout) -> Security:

@@ -22,9 +22,11 @@ from contractile.storage.journal import DONE, DONE_AS_TILE, Journal
 from contractile.storage.numpy_files import npy_header
 from contractile.storage.places import DRAFT, Local, Place, digest
 from contractile.storage.raw import RawTarget
+from contractile.storage.regions import whole
 
 GUARD = "alive"
 """A file of each attempt. Tasks that no longer find it must not write."""
+_JOB_ATTRIBUTE = "contractile_job"
 _RECEIPT = "user.contractile.job"
 
 
@@ -49,6 +51,10 @@ class Destination(ABC):
     def holds(self, job: str) -> bool:
         """Whether the output is there, whole, from that job."""
         return False
+
+    def disown(self) -> None:
+        """Stop passing for an earlier job's output, before writing in place."""
+        return
 
     def identity(self) -> str:
         """What must stay the same for finished tiles to count."""
@@ -181,7 +187,10 @@ class _NewZarr(Destination):
             )
 
     def holds(self, job: str) -> bool:
-        return self._stored().get("attributes", {}).get("contractile_job") == job
+        if self._stored().get("attributes", {}).get(_JOB_ATTRIBUTE) != job:
+            return False
+        published = targets.NewZarrTarget(self.place, self.metadata(), self.place)
+        return published.survey()(whole(self.shape))
 
     @abstractmethod
     def target(self, work: Place) -> targets.NewZarrTarget: ...
@@ -192,7 +201,7 @@ class _NewZarr(Destination):
     def metadata(self, job: str | None = None) -> bytes:
         # Sums of floats hardly compress, and trying costs as much as a fast kernel.
         compressed = self.dtype.kind in "biu"
-        attributes = {"contractile_job": job} if job else None
+        attributes = {_JOB_ATTRIBUTE: job} if job else None
         return targets.zarr_metadata(
             self.shape, self.dtype, self.cells, compressed, attributes
         )
@@ -279,6 +288,10 @@ class ExistingZarr(Destination):
             )
         if array.read_only:
             raise PermissionError(f"{name} is read-only: open it with mode='r+'")
+
+    def disown(self) -> None:
+        if _JOB_ATTRIBUTE in self.array.attrs:
+            del self.array.attrs[_JOB_ATTRIBUTE]
 
     def identity(self) -> str:
         """An array that was made anew has lost the finished tiles."""

@@ -144,12 +144,18 @@ class DeflatedSource(RawSource):
         return Member(str(self.place), start, entry.file_size, entry.CRC)
 
 
-def wrap_memmap(array: np.memmap) -> Source | None:
-    """Read the file behind a map, whose pages would count as resident memory."""
+def memmap_beneath(array: np.ndarray) -> np.memmap | None:
+    """The map of a file that an array is a view of, as after ``np.asarray``."""
     root: object = array
     while isinstance(root, np.ndarray) and not isinstance(root.base, mmap.mmap):
         root = root.base
-    if not isinstance(root, np.memmap) or root.filename is None or root.mode == "c":
+    return root if isinstance(root, np.memmap) else None
+
+
+def wrap_memmap(array: np.ndarray) -> Source | None:
+    """Read the file behind a map, whose pages would count as resident memory."""
+    root = memmap_beneath(array)
+    if root is None or root.filename is None or root.mode == "c":
         return None
     path = os.path.realpath(root.filename)
     if not array.size or _mapped_path(root.ctypes.data) != path:

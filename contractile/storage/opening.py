@@ -46,7 +46,7 @@ def open_source(path: str | os.PathLike[str]) -> Source:
 
 def wrap_source(obj: object) -> Source | None:
     """A source for a memory map, a Zarr array or an h5py dataset; else None."""
-    if isinstance(obj, np.memmap):
+    if isinstance(obj, np.memmap) or type(obj) is np.ndarray:
         return wrap_memmap(obj)
     # Nobody can hold an object of a library that has not been imported.
     if isinstance(obj, getattr(sys.modules.get("zarr"), "Array", ())):

@@ -95,6 +95,7 @@ class Output:
             staging.acquire(self._name)
             self._staging = staging
             try:
+                self._kind.disown()
                 layout = f"{self.shape} {self.dtype}, {self._kind.identity()}"
                 self._attach(staging, {**fingerprint, "output layout": layout})
             except BaseException:
@@ -155,7 +156,7 @@ class Output:
         if suffix not in (".npy", ".zarr"):
             raise ValueError(f"the output {text} must end in .npy or .zarr")
         if isinstance(where, Local):
-            _check_parent(where)
+            _check_writable(where)
             if suffix == ".npy":
                 return destinations.NpyFile(
                     where, self.shape, self.dtype, several_hosts
@@ -287,11 +288,16 @@ def _canonical(location: str) -> str:
     return (location if is_url(location) else str(place(location))).rstrip("/") + "/"
 
 
-def _check_parent(where: Local) -> None:
+def _check_writable(where: Local) -> None:
     parent = os.path.dirname(where.path)
     if not os.path.isdir(parent):
         raise FileNotFoundError(
             f"cannot write {where}: the folder {parent} does not exist"
+        )
+    if os.path.ismount(where.path):
+        raise OSError(
+            f"cannot write {where}: it is a mount point, which no finished output can "
+            "be renamed to. Name a path inside it"
         )
     if not os.access(parent, os.W_OK | os.X_OK):
         raise PermissionError(

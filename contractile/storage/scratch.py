@@ -36,9 +36,17 @@ class Scratch:
         return default_cells(shape, np.dtype(dtype)), RAW_OVERHEAD
 
     def array(
-        self, key: str, shape: Shape, dtype: npt.DTypeLike, several_hosts: bool
+        self,
+        key: str,
+        shape: Shape,
+        dtype: npt.DTypeLike,
+        several_hosts: bool,
+        cells: Shape | None = None,
     ) -> tuple[Target, Source, Journal]:
-        """An uncompressed array, with what an earlier run has put in it."""
+        """An uncompressed array, with what an earlier run has put in it.
+
+        ``cells`` are what its writers on several hosts would like to own.
+        """
         shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
         home = self.folder / digest(key, shape, dtype.str, several_hosts)
         data, journal = home / "data", Journal(home / "journal")
@@ -52,7 +60,8 @@ class Scratch:
                     journal.forget_lost(lambda _: False)
                 raw.allocate()
                 return raw, PlainSource(data, raw.layout), journal
-            metadata = zarr_metadata(shape, dtype, default_cells(shape, dtype), False)
+            cells = cells or default_cells(shape, dtype)
+            metadata = zarr_metadata(shape, dtype, cells, False)
             data.make_folder()
             (data / "zarr.json").write(metadata)
             target = NewZarrTarget(data, metadata, guard=data / "zarr.json")

@@ -94,6 +94,7 @@ class _ZarrSource(Source):
         array = self._verified()
         with explained(f"read {self}, which may have a truncated or damaged chunk"):
             self._read(array, region, out)
+        self._verified()  # Had it gone meanwhile, its chunks would read as absent.
 
     def _read(self, array: Any, region: Region, out: np.ndarray) -> None:
         zarr_io.read(array, region, out)

@@ -1,4 +1,4 @@
-"""A job whose disk really fills up: a small tmpfs that only its host sees."""
+"""Outputs on a real disk of their own: a small tmpfs that only one host sees."""
 
 import sys
 from pathlib import Path
@@ -36,3 +36,12 @@ def test_a_full_disk_loses_nothing(make_hosts, make_product, output):
     host.run("contractile", *job)
     host.run(*COPY.split(), output)
     product.assert_right()
+
+
+def test_a_mount_point_is_refused_before_any_work(make_hosts, make_product):
+    (host,) = make_hosts("head")
+    make_product(host, 16)
+    host.run("mount", "--mkdir", "-t", "tmpfs", "tmpfs", "C.zarr")
+    refused = host.run("contractile", *JOB.split(), "C.zarr", "--dry-run", check=False)
+    assert refused.returncode == 2
+    assert "mount point" in refused.stderr
