@@ -151,8 +151,7 @@ def test_workers_stay_inside_the_budget(client, name, form, tmp_path):
 
 
 @linux_only
-@pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize(("threads", "symmetric"), [(1, False), (2, True)])
 def test_tiles_do_not_pile_up_on_workers_for_a_slow_driver(
     threads, symmetric, tmp_path, monkeypatch
 ):

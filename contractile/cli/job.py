@@ -18,8 +18,9 @@ import dask.config
 
 import contractile as ct
 from contractile.cli.arguments import parse
-from contractile.execution import ClusterLostError, explain_store, stopping_on_signals
+from contractile.execution import ClusterLostError, explain_store
 from contractile.scheduler_config import connect
+from contractile.scheduler_config.signals import stopping_on_signals
 
 BAD_INPUT = 2
 RESUMABLE = 75  # EX_TEMPFAIL

@@ -1,7 +1,6 @@
 """The driver: plan for the resources at hand, run, keep scratch, resume, report."""
 
 from contractile.execution.computing import compute, explain, plan
-from contractile.execution.signals import stopping_on_signals
 from contractile.execution.storing import explain_store, store
 from contractile.execution.workers import ClusterLostError
 
@@ -11,6 +10,5 @@ __all__ = [
     "explain",
     "explain_store",
     "plan",
-    "stopping_on_signals",
     "store",
 ]

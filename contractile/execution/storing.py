@@ -8,11 +8,11 @@ from typing import Any
 from contractile.execution.fingerprints import States, fingerprint
 from contractile.execution.job import Outputs, scratch_folder
 from contractile.execution.running import run
-from contractile.execution.signals import stopping_on_signals
 from contractile.graph.builder import Destination
 from contractile.graph.operands import Blocks
 from contractile.graph.recognition import sources_beneath
 from contractile.partition import Plan, Sink
+from contractile.scheduler_config.signals import stopping_on_signals
 from contractile.storage import Output, Scratch
 
 

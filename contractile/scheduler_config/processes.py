@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from distributed import Client, LocalCluster, Security
 
 from contractile.extras import require
 from contractile.scheduler_config.layout import LOOPBACK, Layout
+from contractile.scheduler_config.signals import signals_deferred
 
 # Importing from a busy shared file system can take minutes.
 _START_SECONDS = 600
@@ -43,15 +44,18 @@ _INHERITED_SETTINGS = ("array", "contractile", "distributed", "temporary-directo
 def running(layout: Layout) -> Iterator[Client]:
     """Run a cluster until the block is left, whichever way."""
     security = _security(layout)
-    with (
-        _scheduler(layout, security) as scheduler,
-        _launcher(layout, scheduler.scheduler_address, security) as launcher,
-        Client(scheduler.scheduler_address, security=security) as client,
-    ):
+    with ExitStack() as stack:
+        launcher = None
         try:
+            with signals_deferred():
+                scheduler = stack.enter_context(_scheduler(layout, security))
+                address = scheduler.scheduler_address
+                launcher = stack.enter_context(_launcher(layout, address, security))
+                client = stack.enter_context(Client(address, security=security))
             _wait_for_workers(client, launcher, layout.workers)
         except KeyboardInterrupt:
-            if not layout.prefix:  # Half-started nannies would close with tracebacks.
+            # Half-started nannies would close with tracebacks.
+            if launcher is not None and not layout.prefix:
                 os.killpg(launcher.pid, signal.SIGKILL)
             raise
         watch = partial(_give_up_after, launcher, scheduler.scheduler)
