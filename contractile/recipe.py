@@ -16,6 +16,8 @@ Kernel = Literal["matmul", "tiny", "loop", "cross", "skipna", "sparse"]
 Box = dict[Label, tuple[int, int]]
 """A part of a contraction's work: ``(start, stop)`` for each label."""
 
+_PAGE, _CACHE_LINE = 4096, 64
+
 
 @dataclass(frozen=True)
 class Matrices:
@@ -69,6 +71,14 @@ class Recipe:
     def output(self) -> Term:
         return self.steps[-1].result
 
+    @property
+    def writes_rows(self) -> bool:
+        """Whether the output's last label is, alone, one side of a matrix."""
+        groups = self.steps[-1].matrices if self.steps else None
+        if groups is None or not (groups.rows and groups.columns):
+            return False
+        return self.output[-1:] in (groups.rows, groups.columns)
+
 
 def strip_height(inner: int, columns: int) -> int:
     """The rows of a tall matrix to multiply at once by a small one; 0 for all.
@@ -79,3 +89,18 @@ def strip_height(inner: int, columns: int) -> int:
     """
     height = min(256, 10**6 // (inner * columns) // 16 * 16)
     return height if 1 < columns <= 64 and height >= 32 else 0
+
+
+def padded_row(length: int, dtype: np.dtype) -> int:
+    """The elements to set aside for each row of a matrix that BLAS writes.
+
+    Rows a whole number of pages apart share their lines of the cache, which costs a
+    product 2 to 5%.
+    """
+    crowded = length > 0 and length * dtype.itemsize % _PAGE == 0
+    return length + crowded * _CACHE_LINE // dtype.itemsize
+
+
+def with_padding(nbytes: int) -> int:
+    """The most that such a matrix takes."""
+    return nbytes + nbytes * _CACHE_LINE // _PAGE

@@ -8,10 +8,11 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
+from forcing import planning_with
 from strategies import assert_same
 
 import contractile as ct
-from contractile.kernels import Workspace, copy, exact, special
+from contractile.kernels import Workspace, copy, exact, slices, special
 from contractile.kernels.matrices import multiply
 from contractile.partition import forget_plans
 from contractile.xarray import weighted_mean
@@ -134,3 +135,34 @@ def test_a_narrow_product_in_strips(shape, flipped):
     )
     multiply(a, b, out)
     assert_same(out, np.einsum("bik,bkj->bij", a, b))
+
+
+@pytest.mark.parametrize("output", ["c.npy", "c.zarr"])
+@pytest.mark.parametrize("pieces", [1, 2])
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ik,kj->ij", [(48, 64), (64, 512)]),
+        ("ik,kj->ji", [(512, 64), (64, 48)]),
+        ("abk,kj->abj", [(6, 8, 64), (64, 512)]),
+        ("bik,bkj->ibj", [(4, 48, 64), (4, 64, 512)]),
+        ("ki,kj->ij", [(64, 512)]),
+    ],
+)
+def test_rows_of_whole_pages_are_written_apart(
+    tmp_path, subscripts, shapes, pieces, output
+):
+    operands = (pair(shapes, "c", "f8") * 2)[:2]
+
+    def lengths(sizes):
+        return sizes, sizes, [n // pieces if n == 64 else n for n in sizes]
+
+    with (
+        planning_with(lambda sizes: map(tuple, lengths(sizes))),
+        mock.patch.object(slices, "multiply", side_effect=multiply) as spy,
+    ):
+        ct.store(ct.einsum(subscripts, *operands), tmp_path / output)
+    assert_same(ct.open(tmp_path / output).compute(), np.einsum(subscripts, *operands))
+    steps = [max(call.args[2].strides[-2:]) for call in spy.call_args_list]
+    assert len(steps) >= pieces
+    assert all(step > 4096 and step % 4096 for step in steps)

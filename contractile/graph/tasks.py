@@ -20,7 +20,7 @@ from contractile.graph.panels import Panels, bare_view, region_of
 from contractile.kernels import SliceLoop, Workspace, copy
 from contractile.kernels.special import aligned
 from contractile.partition import Stage
-from contractile.recipe import Box
+from contractile.recipe import Box, padded_row
 from contractile.scheduler_config import single_threaded_blas
 from contractile.storage import (
     Journal,
@@ -136,6 +136,10 @@ def whole_tile(
         if isinstance(target, ArrayTarget) and in_place:
             values = target.array[index_of(tile.region)]
             total = bare_view(values, work.output, work.size)
+        elif target is not None and tile.stage.recipe.writes_rows:
+            *others, width = extent(tile.kept)
+            total = allocate((*others, padded_row(width, work.dtype)), work.dtype)
+            total = total[..., :width]
         else:
             total = allocate(extent(tile.kept), work.dtype)
         _accumulate(tile, box, sources, total, alone=True)

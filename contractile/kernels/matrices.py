@@ -10,7 +10,7 @@ import numpy as np
 from contractile.contraction import Term
 from contractile.kernels.copying import copy
 from contractile.kernels.workspace import Workspace
-from contractile.recipe import strip_height
+from contractile.recipe import padded_row, strip_height
 
 
 class Stacking:
@@ -21,6 +21,7 @@ class Stacking:
         # What the planner left out of the groups has length 1 in every slice.
         spare = [label for label in term if label not in grouped]
         self._axes = [term.index(label) for label in (*spare, *grouped)]
+        self._back = [self._axes.index(axis) for axis in range(len(term))]
         self._loops = [term.index(x) if x in term else None for x in loops]
         self._first = [term.index(label) for label in first]
         self._second = [term.index(label) for label in second]
@@ -38,17 +39,19 @@ class Stacking:
         return self._last[1]
 
     def buffer(
-        self, array: np.ndarray, workspace: Workspace, name: Hashable
+        self, array: np.ndarray, workspace: Workspace, name: Hashable, padded: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Room for a stand-in for ``array``: as such an array, and as the stack."""
-        sides = [self._first, self._second]
+        *loops, height, width = self._shape(array)
         # Keeping the fastest axis fastest turns a transposition into block copies.
-        if _least_stride(array, self._first) < _least_stride(array, self._second):
-            sides.reverse()
-        inner = sides[0] + sides[1]
-        order = [axis for axis in self._axes if axis not in inner] + inner
-        room = workspace.take(name, array.shape, array.dtype, order)
-        return room, room.transpose(self._axes).reshape(self._shape(array), copy=False)
+        turned = _least_stride(array, self._first) < _least_stride(array, self._second)
+        if turned:
+            height, width = width, height
+        row = padded_row(width, array.dtype) if padded else width
+        stack = workspace.take(name, (*loops, height, row), array.dtype)[..., :width]
+        stack = stack.mT if turned else stack
+        room = stack.reshape([array.shape[axis] for axis in self._axes], copy=False)
+        return room.transpose(self._back), stack
 
     def read(
         self, array: np.ndarray, workspace: Workspace, name: Hashable
@@ -56,7 +59,7 @@ class Stacking:
         """The stack, copied only if it must be."""
         stack = self.view(array)
         if stack is None:
-            room, stack = self.buffer(array, workspace, name)
+            room, stack = self.buffer(array, workspace, name, padded=False)
             copy(room, array)
         return stack
 

@@ -112,7 +112,9 @@ class SliceLoop:
             stack = None if add else stackings[2].view(out)
             room = out
             if stack is None:
-                room, stack = stackings[2].buffer(out, self._workspace, ("out", slot))
+                room, stack = stackings[2].buffer(
+                    out, self._workspace, ("out", slot), padded=True
+                )
             a, b = (self._read(step.slots[i], stackings[i]) for i in (0, 1))
             if step.kernel == "tiny":
                 special.tiny(a, b, stack, self._recipe.compiled)

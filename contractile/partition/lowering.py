@@ -11,7 +11,7 @@ import numpy as np
 
 from contractile.contraction import Label, Term
 from contractile.partition import rates
-from contractile.recipe import Kernel, Matrices, strip_height
+from contractile.recipe import Kernel, Matrices, strip_height, with_padding
 
 Lengths = Mapping[Label, int]
 
@@ -163,6 +163,7 @@ def _products(
             seconds += size * far * rates.SCATTER / length
             copies.append(0.0)
     seconds += copies.pop()
+    buffers[-1] = with_padding(buffers[-1])
     return Lowered(seconds, kernel, groups, (*buffers, spare), tuple(copies))
 
 

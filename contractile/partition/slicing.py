@@ -11,7 +11,7 @@ from contractile.partition import rates
 from contractile.partition.lowering import Lengths, Lowered, Lying, lower, lying, volume
 from contractile.partition.order import bare
 from contractile.partition.work import Input, Link, Work
-from contractile.recipe import Cut, Recipe, Step
+from contractile.recipe import Cut, Recipe, Step, with_padding
 
 _BYTES_PER_ENTRY = 72
 
@@ -86,7 +86,7 @@ class SliceModel:
                     lengths[x] < tile[x] or counts[x] > 1 for x in work.summed
                 ):
                     cost += nbytes * (rates.COPY_BYTE + 2 * rates.reach(nbytes))
-                    memory += nbytes
+                    memory += with_padding(nbytes)
             else:
                 cost += 2 * nbytes * rates.reach(nbytes)
                 memory += nbytes

@@ -16,6 +16,7 @@ from contractile.partition.facts import Machine
 from contractile.partition.lowering import Lengths, volume
 from contractile.partition.slicing import Sliced, SliceModel, repeats
 from contractile.partition.work import Input, Work
+from contractile.recipe import with_padding
 
 _THREAD_BYTES = 3 * 2**19
 """A thread's stack and heap, and the rounding of buffers to pages."""
@@ -117,7 +118,8 @@ class TileModel:
         item, points = work.dtype.itemsize, volume(work.kept, tile)
         rounded = work.dtype != work.result_dtype
         if work.sink.kind != "memory" or shares > 1 or rounded:
-            memory += points * (item + rounded * work.result_dtype.itemsize)
+            memory += with_padding(points * item) if shares == 1 else points * item
+            memory += points * rounded * work.result_dtype.itemsize
         seconds += memory * rates.FRESH_BYTE
         finishing, written = self._writing(tile)
 
