@@ -308,10 +308,9 @@ class Builder:
         assert isinstance(operand, Readable | Sparse)
         if isinstance(operand, Readable) and operand.source.portable:
             return direct_handle(operand.source)
+        # Data stands in the graph once.
         key = f"operand-{self._token}{len(self._handles):04x}"
-        self.tasks[key] = DataNode(
-            key, operand.source
-        )  # Data stands in the graph once.
+        self.tasks[key] = DataNode(key, operand.source)
         return held_handle(key)
 
 
