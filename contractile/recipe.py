@@ -6,9 +6,11 @@ Terms here are bare: they name each label once, and no label of length 1.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
+from threadpoolctl import get_cached_controller
 
 from contractile.contraction import Label, Term
 
@@ -17,6 +19,7 @@ Box = dict[Label, tuple[int, int]]
 """A part of a contraction's work: ``(start, stop)`` for each label."""
 
 _PAGE, _CACHE_LINE = 4096, 64
+_AVX512 = ("SkylakeX", "Cooperlake", "SapphireRapids")
 
 
 @dataclass(frozen=True)
@@ -80,15 +83,30 @@ class Recipe:
         return self.output[-1:] in (groups.rows, groups.columns)
 
 
-def strip_height(inner: int, columns: int) -> int:
+@cache
+def has_direct_kernel() -> bool:
+    """Whether BLAS multiplies small matrices without first rearranging them.
+
+    On AVX-512, OpenBLAS does so for real products of up to a million points.
+    """
+    libraries = get_cached_controller().select(internal_api="openblas").info()
+    return any(library["architecture"] in _AVX512 for library in libraries)
+
+
+def strip_height(inner: int, columns: int, dtype: np.dtype) -> int:
     """The rows of a tall matrix to multiply at once by a small one; 0 for all.
 
-    On AVX-512, OpenBLAS has a kernel for products of up to a million points that does
-    not rearrange its input first, which is most of the cost when one side is narrow.
-    Without that kernel, strips cost about the same as the whole.
+    Strips bring a product within reach of the direct kernel, which saves 10 to 40%.
+    Without that kernel they would cost up to a fifth more.
     """
     height = min(256, 10**6 // (inner * columns) // 16 * 16)
-    return height if 1 < columns <= 64 and height >= 32 else 0
+    suits = dtype.char in "fd" and 1 < columns <= 128 and height >= 32
+    return height if suits and has_direct_kernel() else 0
+
+
+def worth_copying(small: int, tall: int) -> bool:
+    """Whether strips repay a dense copy of the small matrices, by their elements."""
+    return 8 * small <= tall
 
 
 def padded_row(length: int, dtype: np.dtype) -> int:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 from unittest import mock
 
 import dask
@@ -12,6 +13,7 @@ from forcing import planning_with
 from strategies import assert_same
 
 import contractile as ct
+from contractile import recipe
 from contractile.kernels import Workspace, copy, exact, slices, special
 from contractile.kernels.matrices import multiply
 from contractile.partition import forget_plans
@@ -125,9 +127,20 @@ def test_a_small_job_imports_neither_numba_nor_distributed():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
+@pytest.fixture
+def direct_kernel():
+    """Strips on any processor."""
+    forget_plans()
+    with mock.patch.object(recipe, "has_direct_kernel", return_value=True):
+        yield
+    forget_plans()
+
+
 @pytest.mark.parametrize("flipped", range(8))
-@pytest.mark.parametrize("shape", [(1000, 40, 7), (7, 40, 1000)])
-def test_a_narrow_product_in_strips(shape, flipped):
+@pytest.mark.parametrize(
+    "shape", [(1000, 40, 7), (7, 40, 1000), (1056, 128, 128), (50, 160, 128)]
+)
+def test_a_narrow_product_in_strips(shape, flipped, direct_kernel):
     m, k, n = shape
     a, b, out = pair([(2, m, k), (2, k, n), (2, m, n)], "c", "f8")
     a, b, out = (
@@ -135,6 +148,32 @@ def test_a_narrow_product_in_strips(shape, flipped):
     )
     multiply(a, b, out)
     assert_same(out, np.einsum("bik,bkj->bij", a, b))
+
+
+@pytest.mark.parametrize("side", [65, 97])
+def test_a_small_gram_matrix_is_exactly_symmetric(side, direct_kernel):
+    x = np.random.default_rng(0).random((200, side))
+    gram = ct.compute(ct.einsum("ki,kj->ij", x, x))
+    np.testing.assert_array_equal(gram, gram.T)
+
+
+def test_a_product_stays_whole_without_the_direct_kernel():
+    with mock.patch.object(recipe, "has_direct_kernel", return_value=False):
+        assert recipe.strip_height(40, 7, np.dtype("f8")) == 0
+
+
+def test_the_plan_counts_what_strips_copy(direct_kernel):
+    a, b = np.ones((200, 512, 256), "f4"), np.ones((200, 60, 256), "f4")
+    with planning_with(lambda sizes: (sizes,) * 3), dask.config.set(num_workers=1):
+        product = ct.einsum("bik,bjk->bij", a, b)
+        planned = ct.explain(product).peak_memory
+        tracemalloc.start()
+        try:
+            result = ct.compute(product)
+            peak = tracemalloc.get_traced_memory()[1] - result.nbytes
+        finally:
+            tracemalloc.stop()
+    assert b.nbytes <= peak <= planned
 
 
 @pytest.mark.parametrize("output", ["c.npy", "c.zarr"])

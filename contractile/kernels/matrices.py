@@ -10,7 +10,7 @@ import numpy as np
 from contractile.contraction import Term
 from contractile.kernels.copying import copy
 from contractile.kernels.workspace import Workspace
-from contractile.recipe import padded_row, strip_height
+from contractile.recipe import padded_row, strip_height, worth_copying
 
 
 class Stacking:
@@ -105,10 +105,13 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
             return
     if columns > rows:
         a, b, out = b.mT, a.mT, out.mT
-    height = strip_height(*b.shape[-2:]) if out.dtype.char in "fd" else 0
+    height = strip_height(b.shape[-2], b.shape[-1], out.dtype)
     by_columns = a.strides[-1] != a.itemsize and out.strides[-1] != out.itemsize
-    if 0 < 2 * height <= a.shape[-2] and 8 * b.size <= a.size and not by_columns:
-        _multiply_in_strips(a, np.ascontiguousarray(b), out, height)
+    dense = b.strides[-2:] == (b.shape[-1] * b.itemsize, b.itemsize)
+    # A square result may be a matrix times its transpose, which BLAS does in half.
+    cheap = rows != columns and (dense or worth_copying(b.size, a.size))
+    if 0 < height < a.shape[-2] and cheap and not by_columns:
+        _multiply_in_strips(a, b if dense else np.ascontiguousarray(b), out, height)
     else:
         np.matmul(a, b, out=out)
 

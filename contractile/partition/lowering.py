@@ -11,7 +11,13 @@ import numpy as np
 
 from contractile.contraction import Label, Term
 from contractile.partition import rates
-from contractile.recipe import Kernel, Matrices, strip_height, with_padding
+from contractile.recipe import (
+    Kernel,
+    Matrices,
+    strip_height,
+    with_padding,
+    worth_copying,
+)
 
 Lengths = Mapping[Label, int]
 
@@ -134,14 +140,16 @@ def _products(
         spare = min(2 * max(m, n, k) * item, _BLAS_BUFFERS)
     else:
         each = rates.BLAS_CALL + (m + 2) * (n + 2) * k * rates.multiply_add(dtype)
-        each += ((m + n) * k * rates.PACK_BYTE + m * n * rates.READ_BYTE) * item
-        tall = 0 if m >= n else 1
-        if strip_height(k, min(m, n)) and set(option.runs[tall][-1:]) & {*groups.inner}:
-            each -= max(m, n) * k * item * rates.PACK_BYTE / 2
+        packing = ((m + n) * k * rates.PACK_BYTE + m * n * rates.READ_BYTE) * item
         # BLAS clears the result and then adds to it, in two passes.
-        each += m * n * item * rates.reach(m * n * item)
+        packing += m * n * item * rates.reach(m * n * item)
         panels = (max(m, n) + min(m, n, 1024)) * min(k, 512) * max(item, 8)
         spare = min(panels + 2**17, _BLAS_BUFFERS)
+        if strip_height(k, min(m, n), dtype):
+            saved, small_copy = _in_strips(option, sizes, m, n)
+            packing *= 1 - saved
+            spare += small_copy * item
+        each += packing
     seconds = count * each
     if dtype.kind in "biu" and kernel == "matmul":
         seconds += 3 * rates.PYTHON
@@ -165,6 +173,21 @@ def _products(
     seconds += copies.pop()
     buffers[-1] = with_padding(buffers[-1])
     return Lowered(seconds, kernel, groups, (*buffers, spare), tuple(copies))
+
+
+def _in_strips(option: _Option, sizes: list[int], m: int, n: int) -> tuple[float, int]:
+    """The share of BLAS's rearranging that strips save, and the elements they copy."""
+    groups = option.matrices
+    tall, small, side = (0, 1, groups.columns) if m >= n else (1, 0, groups.rows)
+    copied = sizes[small] if worth_copying(sizes[small], sizes[tall]) else 0
+    dense = option.runs[small][-len(groups.inner + side) :] == groups.inner + side
+    if not (dense or copied):
+        return 0.0, 0
+    if option.runs[2][-1:] == side[-1:]:
+        return 0.75, copied
+    # A result written column by column gains only if it is narrow.
+    gains = min(m, n) <= 64 and option.runs[tall][-1:] == groups.inner[-1:]
+    return 0.5 * gains, copied
 
 
 @lru_cache(4096)
