@@ -147,7 +147,9 @@ def _products(
         spare = min(panels + 2**17, _BLAS_BUFFERS)
         if strip_height(k, min(m, n), dtype):
             saved, small_copy = _in_strips(option, sizes, m, n)
-            packing *= 1 - saved
+            # Nothing fetches the result ahead of the direct kernel.
+            waiting = m * n * item * rates.reach(sizes[2] * item) / 2
+            packing += saved * (waiting - packing)
             spare += small_copy * item
         each += packing
     seconds = count * each
