@@ -361,6 +361,15 @@ def test_an_ellipsis_left_out_of_the_output_is_summed():
     assert_same(ct.einsum("...i->i", a).compute(), a.sum((0, 1)))
 
 
+@pytest.mark.parametrize(("batch", "width"), [(0, 2), (3, 0)])
+def test_an_empty_layer_with_a_lazy_bias(batch, width):
+    x, bias = np.ones((batch, width)), da.arange(4.0, chunks=2).map_blocks(np.copy)
+    expected = np.zeros((batch, 4)) + np.arange(4.0)
+    assert_same(ct.compute(ct.linear(x, np.ones((4, width)), bias)), expected)
+    weight = np.ones((4, width, width))
+    assert_same(ct.compute(ct.bilinear(x, x, weight, bias)), expected)
+
+
 def test_an_empty_sum_is_zero_even_against_nan():
     result = ct.einsum("i,j->j", np.ones(0), np.array([np.nan, np.inf]))
     assert_same(result.compute(), np.zeros(2))

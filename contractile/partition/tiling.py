@@ -198,8 +198,7 @@ class TileModel:
 
     def _repeats_blocks(self, each: Input) -> bool:
         """Whether an earlier input brings each task the same blocks."""
-        first = self.work.inputs[each.twin]
-        if each is first or each is self.work.bias:
+        if each is self.work.bias or each is (first := self.work.inputs[each.twin]):
             return False
         axes = zip(each.term, first.term, each.layout.edges, strict=True)
         return all(ours == theirs or len(edges) == 1 for ours, theirs, edges in axes)
