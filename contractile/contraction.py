@@ -13,6 +13,10 @@ Term = tuple[Label, ...]
 Shape = tuple[int, ...]
 Region = tuple[tuple[int, int], ...]
 """A box of an array: ``(start, stop)`` for each axis."""
+Chunks = tuple[tuple[int, ...], ...]
+"""The lengths of an array's blocks along each axis, as Dask writes them."""
+Path = tuple[tuple[int, ...], ...]
+"""An order of pairwise steps, written as opt_einsum writes it."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,44 @@
+"""The one representation of a program: its nodes, their rewrites and their digest."""
+
+from contractile.ir import build
+from contractile.ir.nodes import (
+    Call,
+    Combiner,
+    Concat,
+    Contract,
+    Load,
+    Map,
+    Node,
+    Pick,
+    Positions,
+    Reduce,
+    Reshape,
+    Select,
+    Slot,
+    View,
+    astype,
+)
+from contractile.ir.walking import Recursion, in_order, transform, unwind
+
+__all__ = [
+    "Call",
+    "Combiner",
+    "Concat",
+    "Contract",
+    "Load",
+    "Map",
+    "Node",
+    "Pick",
+    "Positions",
+    "Recursion",
+    "Reduce",
+    "Reshape",
+    "Select",
+    "Slot",
+    "View",
+    "astype",
+    "build",
+    "in_order",
+    "transform",
+    "unwind",
+]

@@ -1,0 +1,76 @@
+"""Ways through a graph that need no recursion, since programs can be very deep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Generator, Iterable, Sequence
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from contractile.ir.nodes import Node
+
+T = TypeVar("T")
+Recursion = Generator[Any, Any, T]
+"""A recursive function written as a generator, which yields the calls it makes."""
+
+
+def unwind(call: Recursion[T]) -> T:
+    """The value of such a function."""
+    stack: list[Recursion[Any]] = [call]
+    value = None
+    while stack:
+        try:
+            stack.append(stack[-1].send(value))
+            value = None
+        except StopIteration as done:
+            stack.pop()
+            value = done.value
+    return value  # type: ignore[return-value]
+
+
+def in_order(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
+    """The roots and all beneath them, each after its operands. Of ``ends`` that are
+    reached from above, the operands are not followed."""
+    done: dict[Node, None] = {}
+    waiting = [(node, False, True) for node in reversed(list(roots))]
+    while waiting:
+        node, ready, root = waiting.pop()
+        if ready:
+            done[node] = None
+        elif node not in done:
+            waiting.append((node, True, root))
+            if root or node not in ends:
+                waiting += [(x, False, False) for x in reversed(node.operands)]
+    return list(done)
+
+
+def transform(
+    roots: Sequence[Node], rule: Callable[[Node, tuple[Node, ...]], Node]
+) -> list[Node]:
+    """Give each node to ``rule`` with its new operands, from the loads upwards."""
+    new: dict[Node, Node] = {}
+    for node in in_order(roots):
+        new[node] = rule(node, tuple([new[x] for x in node.operands]))
+    return [new[root] for root in roots]
+
+
+Flat = list[tuple[type[Node], dict[str, Any]]]
+
+
+def flatten(root: Node) -> Flat:
+    """A form that pickles without recursion."""
+    number = {node: n for n, node in enumerate(in_order([root]))}
+    flat = []
+    for node in number:
+        state = {each.name: getattr(node, each.name) for each in fields(node)}
+        state.pop("key", None)  # It may be an address in this process.
+        state["operands"] = [number[x] for x in node.operands]
+        flat.append((type(node), state))
+    return flat
+
+
+def unflatten(flat: Flat) -> Node:
+    nodes: list[Node] = []
+    for kind, state in flat:
+        operands = tuple(nodes[n] for n in state["operands"])
+        nodes.append(kind(**state | {"operands": operands}))
+    return nodes[-1]
