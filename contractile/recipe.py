@@ -1,86 +1,138 @@
 """The planner's instructions to the kernels.
 
-Terms here are bare: they name each label once, and no label of length 1.
+Arrays here are bare: they have no axis of length 1, and no label twice.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from math import prod
+from typing import Literal, NamedTuple
 
 import numpy as np
 from threadpoolctl import get_cached_controller
 
-from contractile.contraction import Label, Term
+from contractile.contraction import Label, Shape, Term
+from contractile.ir import Combiner
+from contractile.ir.formula import Formula
 
-Kernel = Literal["matmul", "tiny", "loop", "cross", "skipna", "sparse"]
+Kernel = Literal["matmul", "tiny", "loop", "cross", "sparse", "formula", "select"]
 Box = dict[Label, tuple[int, int]]
-"""A part of a contraction's work: ``(start, stop)`` for each label."""
+"""A part of a stage's work: ``(start, stop)`` for each label."""
+Axes = tuple[int, ...]
+"""Positions among the labels of one step."""
 
+PIECE_POINTS = 2**18
+"""The most that an input which is made as it is read handles at once."""
+_WORTH_SKIPPING_BYTES = 2**16
 _PAGE, _CACHE_LINE = 4096, 64
 _AVX512 = ("SkylakeX", "Cooperlake", "SapphireRapids")
 
 
-@dataclass(frozen=True)
-class Matrices:
+class Matrices(NamedTuple):
     """How a pairwise step is read as a stack of matrix products."""
 
-    loops: Term
-    rows: Term
-    columns: Term
-    inner: Term
+    loops: Axes
+    rows: Axes
+    columns: Axes
+    inner: Axes
 
 
-@dataclass(frozen=True)
-class Step:
-    """One kernel call on a slice."""
-
-    kernel: Kernel
-    slots: tuple[int, ...]
-    """Its inputs. The operands are numbered first, then the steps' results."""
-    result: Term
-    matrices: Matrices | None = None
-
-
-@dataclass(frozen=True)
-class Cut:
-    """How the loop over slices divides one label."""
+class Cut(NamedTuple):
+    """How a loop over slices divides one label."""
 
     label: Label
     length: int
     edges: tuple[int, ...] = ()
-    """Positions that no slice crosses, so that it is a view of one chunk."""
+    """Positions that no slice crosses, so that it is a view of one block."""
+
+
+class Value(NamedTuple):
+    """An array that exists one slice at a time."""
+
+    labels: Term
+    dtype: np.dtype
+    order: Axes
+    """Its axes from slowest to fastest."""
+    depends: Term
+    """The labels whose next slice changes it."""
+    buffer: int | None
+    """Values that are never alive together share one. None for a view."""
+    twin: int | None = None
+    """An earlier step, whose value is this one's where their slices are equal."""
+
+
+class Read(NamedTuple):
+    """A step that takes a slice of an input. Without a buffer it is a view."""
+
+    value: Value
+    source: int
+    term: tuple[Label | None, ...]
+    """The label of each of the input's axes; None if its length is 1."""
+    panel: int | None = None
+    """The panel that it is a part of, if any."""
+
+
+class Panel(NamedTuple):
+    """What a task reads of a stored input at once."""
+
+    source: int
+    term: tuple[Label | None, ...]
+    """None for an axis that it covers whole."""
+    order: Axes
+
+
+class Step(NamedTuple):
+    """One kernel call on a slice, or a loop of them."""
+
+    value: Value
+    kernel: Kernel
+    slots: tuple[int, ...]
+    """The steps whose values it reads."""
+    reduced: Term
+    terms: tuple[Axes, ...]
+    """The axes of each operand, among the value's labels and then the reduced ones."""
+    head: int | None = None
+    """Which of the task's totals it goes into, if any."""
+    loops: tuple[Cut, ...] = ()
+    """Reduced labels that this step alone loops over."""
+    body: tuple[int, ...] = ()
+    """The steps that run before it in each turn of that loop."""
+    matrices: Matrices | None = None
+    kept_copies: tuple[bool, ...] = ()
+    """For each operand, whether a rearranged copy of it outlasts the call."""
+    formula: Formula | None = None
+    combiner: Combiner | None = None
+    component: int | None = None
+    conjugate: bool = False
+    """Of a sparse operand."""
+    compiled: bool = False
 
 
 @dataclass(frozen=True)
 class Recipe:
     """A loop over slices, and the steps to run on each."""
 
-    terms: tuple[Term, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Read | Step, ...]
+    body: tuple[int, ...]
+    """The steps that lie in no inner loop."""
     cuts: tuple[Cut, ...]
-    """One for each label, outermost loop first."""
-    casts: tuple[np.dtype, ...]
-    """The dtype that each operand is rounded to before anything else."""
-    dtype: np.dtype
-    conjugate: frozenset[int] = frozenset()
-    twins: tuple[int, ...] = ()
-    """For each operand, the first that is the same array."""
-    component: Label | None = None
-    compiled: bool = False
-
-    @property
-    def output(self) -> Term:
-        return self.steps[-1].result
+    """One for each label of the stage's box, outermost loop first."""
+    size: dict[Label, int]
+    panels: tuple[Panel, ...] = ()
+    symmetric: bool = False
+    strips: bool = False
+    """Whether BLAS has the direct kernel."""
 
     @property
     def writes_rows(self) -> bool:
-        """Whether the output's last label is, alone, one side of a matrix."""
-        groups = self.steps[-1].matrices if self.steps else None
+        """Whether the last step's last label is, alone, one side of a matrix."""
+        step = self.steps[-1]
+        groups = step.matrices if isinstance(step, Step) else None
         if groups is None or not (groups.rows and groups.columns):
             return False
-        return self.output[-1:] in (groups.rows, groups.columns)
+        return step.value.order[-1:] in (groups.rows, groups.columns)
 
 
 @cache
@@ -101,7 +153,7 @@ def strip_height(inner: int, columns: int, dtype: np.dtype) -> int:
     """
     height = min(256, 10**6 // (inner * columns) // 16 * 16)
     suits = dtype.char in "fd" and 1 < columns <= 128 and height >= 32
-    return height if suits and has_direct_kernel() else 0
+    return height if suits else 0
 
 
 def worth_copying(small: int, tall: int) -> bool:
@@ -122,3 +174,9 @@ def padded_row(length: int, dtype: np.dtype) -> int:
 def with_padding(nbytes: int) -> int:
     """The most that such a matrix takes."""
     return nbytes + nbytes * _CACHE_LINE // _PAGE
+
+
+def skips_between(shape: Shape, order: Axes, axis: int, dtype: np.dtype) -> bool:
+    """Whether a gather reads each position by itself, or with those between."""
+    faster = order[order.index(axis) + 1 :]
+    return prod(shape[n] for n in faster) * dtype.itemsize >= _WORTH_SKIPPING_BYTES

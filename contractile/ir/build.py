@@ -189,12 +189,23 @@ def reduce(
     return Reduce(shape, native(dtype), (node,), tuple(sorted(axes)), combiner)
 
 
+def separated(node: Node) -> Node:
+    """A view that both selects and moves axes, as one that moves over a ``take``."""
+    if not (isinstance(node, View) and node.selects):
+        return node
+    taken = take(node.operands[0], [pick.index for pick in node.picks])
+    if taken is node:
+        return node
+    picks = tuple(Pick(axis, range(len(index))) for axis, index in node.picks)
+    return View(node.shape, node.dtype, (taken,), picks)
+
+
 def with_operands(node: Node, operands: Sequence[Node]) -> Node:
     """The same operation on other operands of the same shapes and dtypes."""
     if tuple(operands) == node.operands:
         return node
     if isinstance(node, View):
-        return view(operands[0], node.picks, node.shape)
+        return separated(view(operands[0], node.picks, node.shape))
     if isinstance(node, Reshape):
         return reshape(operands[0], node.shape)
     return replace(node, operands=tuple(operands))

@@ -35,6 +35,10 @@ class Call:
         given = [values[x] if type(x) is Slot else x for x in self.arguments]
         return self.function(*given, **dict(self.keywords), **more)
 
+    @property
+    def is_cast(self) -> bool:
+        return self.function is astype
+
     @cached_property
     def _key(self) -> Hashable:
         # 1, 1.0 and True are equal in Python, and so are the two zeros.

@@ -74,23 +74,3 @@ def tiny_products_packed(rows: int, inner: int, columns: int) -> Callable[..., N
                     out[(matrix * rows + i) * columns + j] = total
 
     return _compile()(products)
-
-
-# Reassociation lets the sums be vectorised. NaN keeps its meaning.
-@_compile(fastmath={"reassoc"})
-def skipna_rows(data: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """``out[0]`` and ``out[1]``: each row's weighted sum and weight, NaN left out."""
-    zero = out.dtype.type(0)
-    out[:] = zero
-    # In runs, so that the weights stay in cache and rounding errors stay small.
-    for start in range(0, weights.size, 4096):
-        run = weights[start : start + 4096]
-        for i in range(data.shape[0]):
-            values = data[i, start : start + 4096]
-            total = weight = zero
-            for k in range(run.size):
-                present = values[k] == values[k]
-                total += (values[k] if present else zero) * run[k]
-                weight += run[k] if present else zero
-            out[0, i] += total
-            out[1, i] += weight

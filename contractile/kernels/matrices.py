@@ -7,16 +7,15 @@ from math import prod
 
 import numpy as np
 
-from contractile.contraction import Term
 from contractile.kernels.copying import copy
 from contractile.kernels.workspace import Workspace
-from contractile.recipe import padded_row, strip_height, worth_copying
+from contractile.recipe import Axes, padded_row, strip_height, worth_copying
 
 
 class Stacking:
     """Reads arrays labelled ``term`` as stacks of ``first`` by ``second`` matrices."""
 
-    def __init__(self, term: Term, loops: Term, first: Term, second: Term) -> None:
+    def __init__(self, term: Axes, loops: Axes, first: Axes, second: Axes) -> None:
         grouped = [label for label in (*loops, *first, *second) if label in term]
         # What the planner left out of the groups has length 1 in every slice.
         spare = [label for label in term if label not in grouped]
@@ -39,7 +38,12 @@ class Stacking:
         return self._last[1]
 
     def buffer(
-        self, array: np.ndarray, workspace: Workspace, name: Hashable, padded: bool
+        self,
+        array: np.ndarray,
+        dtype: np.dtype,
+        workspace: Workspace,
+        name: Hashable,
+        padded: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Room for a stand-in for ``array``: as such an array, and as the stack."""
         *loops, height, width = self._shape(array)
@@ -47,8 +51,8 @@ class Stacking:
         turned = _least_stride(array, self._first) < _least_stride(array, self._second)
         if turned:
             height, width = width, height
-        row = padded_row(width, array.dtype) if padded else width
-        stack = workspace.take(name, (*loops, height, row), array.dtype)[..., :width]
+        row = padded_row(width, dtype) if padded else width
+        stack = workspace.take(name, (*loops, height, row), dtype)[..., :width]
         stack = stack.mT if turned else stack
         room = stack.reshape([array.shape[axis] for axis in self._axes], copy=False)
         return room.transpose(self._back), stack
@@ -59,7 +63,7 @@ class Stacking:
         """The stack, copied only if it must be."""
         stack = self.view(array)
         if stack is None:
-            room, stack = self.buffer(array, workspace, name, padded=False)
+            room, stack = self.buffer(array, array.dtype, workspace, name, padded=False)
             copy(room, array)
         return stack
 
@@ -90,7 +94,7 @@ def _suits_blas(stack: np.ndarray) -> bool:
     )
 
 
-def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, strips: bool) -> None:
     """``np.matmul(a, b, out=out)``, letting other threads run meanwhile."""
     rows, columns = out.shape[-2:]
     # matmul holds the GIL for an output of up to 500 elements, however long the
@@ -105,7 +109,7 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
             return
     if columns > rows:
         a, b, out = b.mT, a.mT, out.mT
-    height = strip_height(b.shape[-2], b.shape[-1], out.dtype)
+    height = strip_height(b.shape[-2], b.shape[-1], out.dtype) if strips else 0
     by_columns = a.strides[-1] != a.itemsize and out.strides[-1] != out.itemsize
     dense = b.strides[-2:] == (b.shape[-1] * b.itemsize, b.itemsize)
     # A square result may be a matrix times its transpose, which BLAS does in half.

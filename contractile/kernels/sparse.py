@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from contractile.contraction import Label, Term
 from contractile.kernels.copying import copy
 from contractile.kernels.special import aligned
+from contractile.recipe import Axes
 
-_ENTRY = "stored entry"
+_ENTRY = -1
+"""The axis along which the stored entries lie."""
 
 
 @dataclass
 class Entries:
     """The stored entries of a slice of a sparse array."""
 
-    coords: dict[Label, np.ndarray]
+    coords: dict[int, np.ndarray]
     values: np.ndarray
     matrix: Any = field(default=None, init=False)
     """The entries in the form that the step multiplies, kept while the slice is."""
 
-    def position(self, labels: Term, size: Mapping[Label, int]) -> np.ndarray:
+    def along(self, term: Axes, dtype: np.dtype, conjugate: bool) -> Entries:
+        """As a factor of a step, in which ``term`` gives the axes."""
+        values = self.values.astype(dtype, copy=False)
+        coords = {term[axis]: places for axis, places in self.coords.items()}
+        return Entries(coords, values.conj() if conjugate else values)
+
+    def position(self, labels: Axes, size: Sequence[int]) -> np.ndarray:
         """Each entry's place in the flattened grid of ``labels``."""
         flat = np.zeros(len(self.values), np.intp)
         for label in labels:
@@ -36,10 +43,10 @@ class Entries:
 
 def contract(
     operands: Sequence[Any],
-    terms: Sequence[Term],
+    terms: Sequence[Axes],
     out: np.ndarray,
-    result: Term,
-    size: Mapping[Label, int],
+    result: Axes,
+    size: Sequence[int],
 ) -> None:
     """Sum over the stored entries only, so an absent one gives 0 even against NaN."""
     from scipy.sparse import csr_array
@@ -69,8 +76,8 @@ def contract(
 
 def _factors(
     entries: Entries,
-    dense: Sequence[tuple[np.ndarray, Term]],
-    free: Term,
+    dense: Sequence[tuple[np.ndarray, Axes]],
+    free: Axes,
     dtype: np.dtype,
 ) -> np.ndarray:
     """For each stored entry, the contraction of what it meets in the dense operands."""

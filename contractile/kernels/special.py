@@ -1,17 +1,16 @@
-"""Kernels that are not matrix products: plain loops, cross products, NaN skipping."""
+"""Kernels that are not matrix products: plain loops and cross products."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from math import prod
 from types import ModuleType
 
 import numpy as np
 
-from contractile.contraction import Label, Term
 from contractile.kernels.workspace import Workspace
+from contractile.recipe import Axes
 
 
 @cache
@@ -23,32 +22,21 @@ def _compiled() -> ModuleType | None:
         return None
 
 
-def aligned(array: np.ndarray, term: Term, labels: Term) -> np.ndarray:
+def aligned(array: np.ndarray, term: Axes, labels: Axes) -> np.ndarray:
     """A view of ``array`` with its axes in the order of ``labels``, to broadcast."""
     moved = array.transpose([term.index(label) for label in labels if label in term])
     return moved[(*(slice(None) if label in term else None for label in labels), ...)]
 
 
 def loop(
-    arrays: Sequence[np.ndarray], terms: Sequence[Term], out: np.ndarray, result: Term
+    arrays: Sequence[np.ndarray], terms: Sequence[Axes], out: np.ndarray, result: Axes
 ) -> None:
-    """Any step, in NumPy's own loops: for steps with about one sum per element."""
-    labels = list(dict.fromkeys(label for term in terms for label in term))
-    if len(arrays) == 2 and len(labels) == len(result):
+    """A pairwise step in NumPy's own loops: for about one sum per element."""
+    if {*terms[0], *terms[1]} == set(result):
         a, b = (aligned(x, term, result) for x, term in zip(arrays, terms, strict=True))
         np.multiply(a, b, out=out)
-    elif len(arrays) == 1:
-        summed = tuple(label for label in labels if label not in result)
-        moved = aligned(arrays[0], terms[0], summed + result)
-        if summed:
-            np.add.reduce(moved, tuple(range(len(summed))), out.dtype, out=out)
-        else:
-            np.copyto(out, moved)
     else:
-        arguments: list[object] = []
-        for array, term in zip(arrays, terms, strict=True):
-            arguments += [array, [labels.index(label) for label in term]]
-        np.einsum(*arguments, [labels.index(x) for x in result], out=out)  # type: ignore[call-overload]
+        np.einsum(arrays[0], terms[0], arrays[1], terms[1], result, out=out)
 
 
 def tiny(a: np.ndarray, b: np.ndarray, out: np.ndarray, compile_: bool) -> None:
@@ -71,10 +59,10 @@ def tiny(a: np.ndarray, b: np.ndarray, out: np.ndarray, compile_: bool) -> None:
 
 def cross(
     arrays: Sequence[np.ndarray],
-    terms: Sequence[Term],
+    terms: Sequence[Axes],
     out: np.ndarray,
-    result: Term,
-    component: Label,
+    result: Axes,
+    component: int,
     workspace: Workspace,
     compile_: bool,
 ) -> None:
@@ -105,60 +93,4 @@ def _cross_compiled(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> bool:
         compiled.cross_packed(a.ravel(), b.ravel(), out.ravel())
     else:
         compiled.cross_strided(a, b, out)
-    return True
-
-
-def skipna(
-    arrays: Sequence[np.ndarray],
-    terms: Sequence[Term],
-    out: np.ndarray,
-    result: Term,
-    workspace: Workspace,
-    compile_: bool,
-) -> None:
-    """The weighted sum into ``out[0]``, and the sum of weights into ``out[1]``."""
-    data, weights = arrays
-    if compile_ and _skipna_compiled(arrays, terms, out, result[1:]):
-        return
-    present = np.equal(data, data, out=workspace.like("present", data, np.bool_))
-    clean = workspace.like("clean", data, data.dtype)
-    if data.dtype.kind == "f" and data.itemsize <= 8:
-        # Multiplying the bits by 0 or 1 has no branch to mispredict, unlike a mask.
-        bits = f"i{data.itemsize}"
-        np.multiply(data.view(bits), present, out=clean.view(bits))
-    else:
-        clean[...] = 0
-        np.copyto(clean, data, where=present)
-    loop((clean, weights), terms, out[0, ...], result[1:])
-    np.copyto(clean, present)
-    loop((clean, weights), terms, out[1, ...], result[1:])
-
-
-def _skipna_compiled(
-    arrays: Sequence[np.ndarray], terms: Sequence[Term], out: np.ndarray, kept: Term
-) -> bool:
-    """Run the compiled loop if the weights span just the data's summed, last axes."""
-    compiled = _compiled()
-    data, weights = arrays
-    summed = tuple(label for label in terms[0] if label not in kept)
-    if compiled is None or out.dtype.kind != "f" or not set(terms[1]) <= set(summed):
-        return False
-    data = aligned(data, terms[0], kept + summed)
-    grid = data.shape[len(kept) :]
-    try:
-        rows = data.reshape(-1, prod(grid), copy=False)
-    except ValueError:
-        return False
-    if rows.strides[1] != rows.itemsize:
-        return False
-    weights = np.broadcast_to(aligned(weights, terms[1], summed), grid).ravel()
-    sums = np.empty((2, len(rows)), out.dtype)
-    if rows.flags.c_contiguous:
-        compiled.skipna_rows(rows, weights, sums)
-    elif rows.shape[1] >= 4096:  # Numba vectorises only what is wholly contiguous
-        for i in range(len(rows)):
-            compiled.skipna_rows(rows[i : i + 1], weights, sums[:, i : i + 1])
-    else:
-        return False
-    out[...] = sums.reshape(out.shape)
     return True

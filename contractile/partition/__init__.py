@@ -1,23 +1,31 @@
-"""From contractions to a plan: order, fusion, tiles and cost."""
+"""From a program to a plan: order, fusion, tiles, memory and time."""
 
 from contractile.partition.budget import plan_for_budget, plan_job
-from contractile.partition.facts import Layout, Machine, Path, Request, Sink
+from contractile.partition.describing import amount
+from contractile.partition.facts import (
+    Driver,
+    Layout,
+    Machine,
+    Request,
+    Sink,
+    in_blocks,
+)
 from contractile.partition.order import find_paths
-from contractile.partition.plan import Origin, Plan, Stage
-from contractile.partition.planner import Driver, forget_plans, in_blocks
+from contractile.partition.plan import Plan
+from contractile.partition.planner import forget_plans
 from contractile.partition.search import runner_up
-from contractile.partition.text import amount
+from contractile.partition.stage import Stage
+from contractile.partition.stating import Wiring
 
 __all__ = [
     "Driver",
     "Layout",
     "Machine",
-    "Origin",
-    "Path",
     "Plan",
     "Request",
     "Sink",
     "Stage",
+    "Wiring",
     "amount",
     "find_paths",
     "forget_plans",

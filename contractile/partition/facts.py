@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 
-from contractile.contraction import Contraction, Shape
-
-Path = tuple[tuple[int, ...], ...]
-"""An order of pairwise steps, written as opt_einsum writes it."""
+from contractile.contraction import Shape
+from contractile.ir import Node
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Machine:
     distributed: bool = False
     compiled: bool = False
     """Whether Numba kernels may be used."""
+    strips: bool = False
+    """Whether the workers' BLAS multiplies small matrices without rearranging them."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,12 @@ class Layout:
     copies: int = 0
     """Of blocks on a cluster, the most bytes that a worker could fetch and that the
     budget must count. Dask keeps them for longer than the task that needed them."""
-    after: tuple[int, ...] = ()
-    """The requests whose results reading it needs."""
+    gap: int = 0
+    """Reading uncut storage crosses unwanted stretches of up to so many bytes."""
+    spread: float = 1.0
+    """The bytes that come from storage for each byte of it that is read."""
+    fetched: float = 0.0
+    """The bytes of Dask's blocks that a task holds for each byte of it that it reads."""
 
 
 @dataclass(frozen=True)
@@ -68,18 +74,48 @@ class Sink:
     overhead: int = 0
     contiguous: bool = False
     """Whether storage is one C-ordered run, so that narrow tiles write slowly."""
+    gap: int = 0
+    """As in ``Layout``, for reading it back."""
+    largest: Shape = ()
+    """The longest sides that a tile may have; empty for any."""
+
+
+@dataclass(frozen=True)
+class Driver:
+    """What ``compute`` and ``store`` offer a plan, beyond a result's own graph."""
+
+    scratch: Callable[[Shape, np.dtype], Sink]
+    resident: int = 0
+    """Bytes of operands that the driver puts on each worker."""
+    shared: bool = True
+    """Whether all workers can be expected to see the scratch storage."""
+    frugal: bool = False
+    """Whether a cluster's workers keep no intermediate, so that none is fetched."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """One contraction of a job."""
+    """A program after rewriting, with the place of each of its loads."""
 
-    contraction: Contraction
-    operands: tuple[Layout | int, ...]
-    """Each is a layout, or the number of the earlier request whose result it is."""
-    twins: tuple[int, ...]
-    """For each operand, the first that is the same array."""
-    paths: tuple[Path, ...]
-    """The orders to choose from."""
-    sink: Sink | None
-    """None if only later requests use the result."""
+    roots: tuple[Node, ...]
+    sinks: tuple[Sink, ...]
+    layouts: Mapping[Node, Layout]
+    stored: frozenset[Node] = frozenset()
+    """Intermediates that an earlier run has begun to put in scratch storage."""
+    begun: frozenset[Node] = frozenset()
+    """Products of which an earlier run has left partial sums."""
+
+
+def in_memory(rank: int, dtype: np.dtype) -> Layout:
+    return Layout("memory", dtype, tuple(range(rank)))
+
+
+def in_blocks(home: str, chunks: Sequence[Sequence[int]], dtype: np.dtype) -> Layout:
+    """The layout of C-ordered blocks with Dask's ``chunks``."""
+    return Layout(
+        "tasks" if home == "tasks" else "blocks",
+        dtype,
+        tuple(range(len(chunks))),
+        chunks=tuple(max(1, *axis) for axis in chunks),
+        edges=tuple(tuple(accumulate(axis[:-1], initial=0)) for axis in chunks),
+    )

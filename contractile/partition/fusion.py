@@ -1,206 +1,162 @@
-"""Which steps of a contraction share a stage, and how intermediates are laid out."""
+"""Which intermediates get a stage of their own. All others are fused into readers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from math import prod
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from math import inf, prod
+from typing import NamedTuple
 
-import numpy as np
-
-from contractile.contraction import Contraction, Shape, Term
-from contractile.partition.facts import Layout, Path, Sink
-from contractile.partition.order import Pairing, around_sparse, bare, flops, pairings
-from contractile.partition.work import Input, Link, Work
-from contractile.recipe import Kernel
+from contractile.ir import Map, Node, Recursion, View, in_order, unwind
+from contractile.ir.formula import formula_of, in_place
+from contractile.ir.labels import labels_of, reduces
+from contractile.partition.linking import Ends
 
 _WORTH_FUSING = 2**20
-_SMALL_FLOPS = 2e6
+_SMALL_POINTS = 10**6
+_FEW_BYTES = 2**23
+_DEPTHS = (5, 2, 1, 0)
+# In a long chain fewer choices are weighed.
+_LONG_CHAIN = 12
+_DEPTHS_IN_A_LONG_CHAIN = (1, 0)
 
-Group = tuple[int, ...]
-"""The slots of the steps in one stage, in the order in which they run."""
-
-
-def in_memory(rank: int, dtype: np.dtype) -> Layout:
-    return Layout("memory", dtype, tuple(range(rank)))
-
-
-Weighing = Callable[["Tree", Group], float]
-"""The seconds that a stage would take, with those of keeping its result."""
+Cuts = frozenset[Node]
 
 
-class Tree:
-    """A contraction in one order of steps. Slots number operands, then steps."""
+class Weights(NamedTuple):
+    stage: Callable[[Node, Cuts], float]
+    """The seconds of the stage that makes a node, and reads those others."""
+    keeping: Callable[[Node], float]
+    """The seconds that it costs to keep a node."""
+
+
+class Fusion:
+    """``kept`` are nodes that have a stage in any case."""
 
     def __init__(
-        self,
-        contraction: Contraction,
-        layouts: Sequence[Layout],
-        twins: Sequence[int],
-        path: Path,
+        self, roots: Sequence[Node], kept: Collection[Node], weights: Weights
     ) -> None:
-        self.contraction = contraction
-        self._layouts, self._twins = layouts, twins
-        self._first = count = len(contraction.inputs)
-        size = contraction.size
-        sparse = [n for n, x in enumerate(layouts[:count]) if x.home == "sparse"]
-        self._kernel: Kernel | None = None
-        """Of the last step, if the cost model has no choice."""
-        if contraction.kind != "product" or not all(size.values()):
-            self._kernel = None if contraction.kind == "product" else contraction.kind
-            steps = [Pairing(tuple(range(count)), frozenset(size), frozenset())]
-        elif sparse:
-            self._kernel, steps = "sparse", around_sparse(contraction, *sparse)
-        else:
-            steps = pairings(contraction, path)
-        self.steps = dict(enumerate(steps, count))
-        self.root = count + len(steps) - 1
-        self.flops = sum(flops(step, size) for step in steps)
-        self.terms: list[Term] = list(contraction.inputs)
-        orders = [
-            bare(tuple(term[axis] for axis in layout.order), size)
-            for term, layout in zip(contraction.inputs, layouts, strict=False)
-        ]
-        users = {slot: step for step in steps for slot in step.slots}
-        for slot in range(count, self.root):
-            orders.append(self._laid_out(self.steps[slot], users[slot], slot, orders))
-            self.terms.append(orders[-1])
-        self.terms.append(contraction.output)
+        self._roots, self._kept, self._weights = roots, kept, weights
+        self._ends = Ends(kept.__contains__)
+        self._best: dict[Node, tuple[float, Cuts]] = {}
+        self._nodes = in_order(roots)
+        self.points: dict[Node, float] = {}
+        """The work beneath each node, with what is used twice counted twice."""
+        self._peak: dict[Node, int] = {}
+        self._height: dict[Node, int] = {}
+        self._readers: dict[Node, list[Node]] = defaultdict(list)
+        for node in self._nodes:
+            self._survey(node)
+        self.cuttable = {x for x in self._nodes if self._is_cuttable(x)}
 
-    def shape(self, slot: int) -> Shape:
-        return tuple(self.contraction.size[label] for label in self.terms[slot])
+    def _survey(self, node: Node) -> None:
+        below = [x for x in node.operands if x not in self._ends]
+        own = prod(labels_of(node).size.values()) if reduces(node) else node.size
+        own = 0 if isinstance(node, View) else min(own, 1e30)
+        self.points[node] = min(own + sum(self.points[x] for x in below), 1e30)
+        sizes = (self._peak[x] if x in below else x.nbytes for x in node.operands)
+        self._peak[node] = max([node.nbytes, *sizes])
+        height = max((self._height[x] for x in below), default=0)
+        self._height[node] = height + reduces(node)
+        for operand in node.operands if not isinstance(node, View) else ():
+            moved = isinstance(operand, View) and not operand.selects
+            self._readers[operand.operands[0] if moved else operand].append(node)
 
-    def dtype(self, slot: int) -> np.dtype:
-        contraction = self.contraction
-        return contraction.dtype if slot == self.root else contraction.work_dtype
+    def _is_cuttable(self, node: Node) -> bool:
+        """A reduction, or the last of the maps that follow one at its own size."""
+        if node in self._ends or not self._height[node]:
+            return False
+        if not isinstance(node, Map):
+            return reduces(node)
+        return any(reduces(x) or x.size > node.size for x in self._readers[node])
 
-    def nbytes(self, slot: int) -> int:
-        return prod(self.shape(slot)) * self.dtype(slot).itemsize
-
-    def leaves(self, slot: int) -> list[int]:
-        """The operands that a slot's value is made from."""
-        found, waiting = [], [slot]
+    def cuts(self) -> set[Node]:
+        """All nodes that have a stage, other than the roots."""
+        found = set(self._kept)
+        waiting = [*self._roots, *self._kept]
         while waiting:
-            if (slot := waiting.pop()) in self.steps:
-                waiting += self.steps[slot].slots
-            else:
-                found.append(slot)
-        return sorted(found)
+            new = self.chosen(waiting.pop()) - found
+            found |= new
+            waiting += new
+        return found
 
-    def sources(self, group: Group) -> list[int]:
-        """The slots that a stage reads."""
-        if not all(self.contraction.size.values()):
-            return []
-        used = (slot for made in group for slot in self.steps[made].slots)
-        return sorted(set(used) - set(group))
+    def chosen(self, node: Node) -> Cuts:
+        choices = self.choices(node)
+        return choices[0] if len(choices) == 1 else unwind(self._cheapest(node))[1]
 
-    def groups(self, weighing: Weighing, chains: int) -> tuple[float, list[Group]]:
-        """The cheapest division into stages, each a chain of at most ``chains``."""
-        if self._kernel is not None:
-            return 0.0, [(slot,) for slot in self.steps]
-        small = self.flops < _SMALL_FLOPS and all(
-            self.nbytes(slot) < _WORTH_FUSING for slot in self.steps
-        )
-        if small or len(self.steps) == 1 or self.contraction.unroll is not None:
-            return 0.0, [tuple(self.steps)]
-        best: dict[int, tuple[float, list[Group]]] = {}
-        for slot in self.steps:
-            choices = []
-            for group in self._chains(slot, chains):
-                earlier = [best[x] for x in self.sources(group) if x in best]
-                seconds = sum(cost for cost, _ in earlier)
-                if chains > 1:
-                    seconds += weighing(self, group)
-                stages = [stage for _, stages in earlier for stage in stages]
-                choices.append((seconds, [*stages, group]))
-            best[slot] = min(choices)
-        return best[self.root]
+    def seconds(self, node: Node) -> float:
+        """Of the best stages for a node, from those that are kept in any case."""
+        return unwind(self._cheapest(node))[0]
 
-    def work(self, group: Group, sink: Sink, made: dict[int, Layout]) -> Work:
-        """The stage for a group. ``made`` says where earlier stages' results lie."""
-        contraction, last = self.contraction, group[-1]
-        sources = self.sources(group)
-        number = {slot: n for n, slot in enumerate((*sources, *group))}
-        inputs = tuple(self._input(slot, sources, made) for slot in sources)
-        links = tuple(
-            Link(
-                tuple(number[source] for source in self.steps[slot].slots),
-                bare(self.terms[slot], contraction.size),
-                self._kernel if slot == self.root else None,
-            )
-            for slot in (group if sources else ())
-        )
-        bias = None
-        if last == self.root and contraction.bias is not None:
-            layout = self._layouts[self._first]
-            bias = Input(contraction.bias, layout, contraction.dtype, False, 0)
-        terms = [self.terms[last], *(x.term for x in (*inputs, bias) if x is not None)]
-        labels = dict.fromkeys(label for term in terms for label in term)
-        return Work(
-            inputs=inputs,
-            links=links,
-            output=self.terms[last],
-            sizes=tuple((label, max(1, contraction.size[label])) for label in labels),
-            dtype=contraction.work_dtype,
-            result_dtype=self.dtype(last),
-            sink=sink,
-            bias=bias,
-            component=contraction.component,
-            unroll=contraction.unroll,
-            batch_limit=contraction.batch_limit if last == self.root else None,
-        )
+    @property
+    def has_weighed(self) -> bool:
+        return bool(self._best)
 
-    def _input(self, slot: int, sources: list[int], made: dict[int, Layout]) -> Input:
-        contraction, term = self.contraction, self.terms[slot]
-        if slot in self.steps:
-            layout = made.get(slot) or in_memory(len(term), self.dtype(slot))
-            return Input(term, layout, self.dtype(slot), False, sources.index(slot))
-        layout = self._layouts[slot]
-        twin = next(
-            n
-            for n, other in enumerate(sources)
-            if self._twins[other] == self._twins[slot]
-            and _pattern(self.terms[other]) == _pattern(term)
-        )
-        return Input(
-            term, layout, contraction.dtype, slot in contraction.conjugate, twin
-        )
+    def _cheapest(self, node: Node) -> Recursion[tuple[float, Cuts]]:
+        if node not in self._best:
+            choices = self.choices(node)
+            best = inf, choices[-1]
+            for cuts in choices:
+                seconds = sum(map(self._weights.keeping, cuts))
+                if seconds < best[0]:
+                    seconds += self._weights.stage(node, cuts)
+                for cut in sorted(cuts, key=self.points.__getitem__):
+                    if seconds < best[0]:
+                        seconds += (yield self._cheapest(cut))[0]
+                if seconds < best[0]:
+                    best = seconds, cuts
+            self._best[node] = best
+        return self._best[node]
 
-    def _chains(self, slot: int, longest: int) -> list[Group]:
-        chains: list[Group] = [(slot,)]
-        while len(chains) < longest:
-            made = [x for x in self.steps[chains[-1][0]].slots if x in self.steps]
-            if not made or max(map(self.nbytes, made)) < _WORTH_FUSING:
-                break
-            chains.append((max(made, key=self.nbytes), *chains[-1]))
-        return chains
+    def choices(self, root: Node) -> list[Cuts]:
+        """From the most fused to the least."""
+        if self._height[root] <= reduces(root) or self._is_small(root):
+            return [frozenset()]
+        depths = _DEPTHS if self._height[root] <= _LONG_CHAIN else _DEPTHS_IN_A_LONG_CHAIN
+        own = self._own_reduction(root)
+        met = [x for x, _ in self._cone(root, own, depths[0], lambda _: False)]
+        # Keeping arrays this small costs less than weighing the choice.
+        light = {x for x in met if self._peak[x] < _WORTH_FUSING}
+        light = light if sum(x.nbytes for x in light) < _FEW_BYTES else set()
+        sizes = sorted({x.nbytes for x in met if x not in light})[:-1]
+        found = [(depth, 0) for depth in depths]
+        found[1:1] = [(depths[0], size) for size in (*sizes[:-1][:2], *sizes[-1:])]
 
-    def _laid_out(
-        self, step: Pairing, user: Pairing, slot: int, orders: list[Term]
-    ) -> Term:
-        """The larger input's order, with new labels where the summed ones stood.
+        def cuts(depth: int, size: int) -> Cuts:
+            cone = self._cone(root, own, depth, lambda x: x in light or x.nbytes <= size)
+            return frozenset(node for node, cut in cone if cut)
 
-        BLAS then writes the result in place. Batch labels, this step's and the
-        next one's, go first, so that each matrix of either is contiguous.
-        """
-        size = self.contraction.size
-        *others, large = sorted(
-            (orders[x] for x in step.slots), key=lambda x: prod(size[y] for y in x)
-        )
-        new = [x for other in others for x in other if x not in large]
-        summed = [n for n, label in enumerate(large) if label not in step.result]
-        place = summed[-1] if summed else 0
-        order = [x for x in (*large[:place], *new, *large[place:]) if x in step.result]
-        batch = (
-            {x for other in others for x in other if x in large} if summed else set()
-        )
-        for partner in user.slots:
-            if partner != slot and user.labels != user.result:
-                theirs = self.steps[partner].result if partner in self.steps else None
-                batch |= user.result & set(
-                    orders[partner] if theirs is None else theirs
-                )
-        return tuple(sorted(order, key=lambda label: label not in batch))
+        return list(dict.fromkeys(cuts(*each) for each in found))
 
+    def _is_small(self, node: Node) -> bool:
+        return self.points[node] < _SMALL_POINTS and self._peak[node] < _WORTH_FUSING
 
-def _pattern(term: Term) -> tuple[int, ...]:
-    return tuple(term.index(label) for label in term)
+    def _own_reduction(self, root: Node) -> Node | None:
+        """The one reduction that a root is a map of, at its own size."""
+
+        def inlined(node: Node) -> bool:
+            return node is root or not (node in self._ends or node in self.cuttable)
+
+        leaves = formula_of(in_place(root), inlined)[1]
+        found = [x for x, _ in leaves if x in self.cuttable and x.size == root.size]
+        return found[0] if len(found) == 1 and reduces(found[0]) else None
+
+    def _cone(
+        self, root: Node, own: Node | None, deepest: int, cut: Callable[[Node], bool]
+    ) -> Iterator[tuple[Node, bool]]:
+        """The cuttable nodes that a stage reaches, and whether it ends at each."""
+        waiting, seen = deque([(root, 0)]), {root}
+        while waiting:
+            node, depth = waiting.popleft()
+            for operand in node.operands:
+                if operand in seen or operand in self._ends or not self._height[operand]:
+                    continue
+                seen.add(operand)
+                if operand is own or operand not in self.cuttable:
+                    waiting.appendleft((operand, depth))
+                    continue
+                ends = depth >= deepest or cut(operand)
+                yield operand, ends
+                if not ends:
+                    deeper = reduces(operand) or len(self._readers[operand]) > 1
+                    waiting.append((operand, depth + deeper))

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from contractile.contraction import Label, Term
 from contractile.partition import rates
 from contractile.recipe import (
+    Axes,
     Kernel,
     Matrices,
     strip_height,
@@ -19,7 +20,7 @@ from contractile.recipe import (
     worth_copying,
 )
 
-Lengths = Mapping[Label, int]
+Lengths = Sequence[int]
 
 _TINY_SIDE = 8
 _BLAS_BUFFERS = 34 * 2**20
@@ -28,7 +29,7 @@ _BLAS_BUFFERS = 34 * 2**20
 class Lying(NamedTuple):
     """How a slice lies in memory. Labels of length 1 are left out."""
 
-    runs: tuple[Term, ...]
+    runs: tuple[Axes, ...]
     """Its labels from slowest to fastest, grouped where they merge into one axis."""
     unit: bool
     """Whether the fastest label steps from one element to the next."""
@@ -47,21 +48,21 @@ class Lowered(NamedTuple):
 class _Option(NamedTuple):
     matrices: Matrices
     copied: tuple[bool, ...]
-    runs: tuple[Term, ...]
+    runs: tuple[Axes, ...]
     """For each array, the labels of one inner loop of its copy, or of a view's run."""
     transposed: tuple[bool, ...]
 
 
-def volume(term: Term, lengths: Lengths) -> int:
+def volume(term: Axes, lengths: Lengths) -> int:
     total = 1
     for label in term:
         total *= lengths[label]
     return total
 
 
-def lying(order: Term, lengths: Lengths, held: Lengths) -> Lying:
+def lying(order: Axes, lengths: Lengths, held: Lengths) -> Lying:
     """A slice of ``lengths`` out of a dense array whose lengths are ``held``."""
-    runs: list[Term] = []
+    runs: list[Axes] = []
     joined = False
     for label in order:
         length = lengths[label]
@@ -77,52 +78,65 @@ def lying(order: Term, lengths: Lengths, held: Lengths) -> Lying:
 
 
 def lower(
-    arrays: Sequence[Lying], lengths: Lengths, dtype: np.dtype, compiled: bool
+    arrays: Sequence[Lying],
+    lengths: Lengths,
+    dtype: np.dtype,
+    compiled: bool,
+    strips: bool,
 ) -> Lowered:
-    """The cheapest way from all ``arrays`` but the last to the last."""
+    """The cheapest way from the first two ``arrays`` to the third."""
     terms = [sum(array.runs, ()) for array in arrays]
     sizes = [volume(term, lengths) for term in terms]
-    best = _loop(arrays, terms, sizes, lengths, dtype)
-    if len(arrays) == 3:
-        for option in _options(*arrays):
-            found = _products(option, sizes, lengths, dtype, compiled)
-            if found.seconds + sum(found.copies) < best.seconds + sum(best.copies):
-                best = found
+    best = _loop(arrays, sizes, lengths, dtype)
+    for option in _options(*arrays):
+        found = _products(option, sizes, lengths, dtype, compiled, strips)
+        if found.seconds + sum(found.copies) < best.seconds + sum(best.copies):
+            best = found
     return best
 
 
-def _loop(
-    arrays: Sequence[Lying],
-    terms: list[Term],
-    sizes: list[int],
-    lengths: Lengths,
-    dtype: np.dtype,
-) -> Lowered:
-    """NumPy's own loops, whose inner one runs along the largest array."""
-    work = volume(tuple({label: 0 for term in terms for label in term}), lengths)
+def inner_loop(
+    arrays: Sequence[Lying], lengths: Lengths, item: int
+) -> tuple[int, float]:
+    """The length of a loop along the largest array, and the seconds for each element
+    that it loses on the arrays that it crosses."""
+    terms = [sum(array.runs, ()) for array in arrays]
+    sizes = [volume(term, lengths) for term in terms]
     runs = arrays[sizes.index(max(sizes))].runs
-    run: Term = runs[-1] if runs else ()
-    element = rates.LOOP_ELEMENT * (3 if dtype.kind == "c" else 1)
+    run: Axes = runs[-1] if runs else ()
+    lost = 0.0
     for array, term, size in zip(arrays, terms, sizes, strict=True):
         if run and run[-1] in term:
             theirs = next(each for each in array.runs if run[-1] in each)
             run = _common_end(run, theirs[: theirs.index(run[-1]) + 1])
             if run[-1] != term[-1] or not array.unit:
-                element += rates.LOOP_ELEMENT + 32 * rates.reach(size * dtype.itemsize)
+                lost += rates.LOOP_ELEMENT + 32 * rates.reach(size * item)
         elif run:
             met = [n for n, label in enumerate(run) if label in term]
             run = run[met[-1] + 1 :] if met else run
-    start = (
-        rates.EINSUM_RUN if len(arrays) == 3 and work > sizes[-1] else rates.SHORT_RUN
-    )
-    seconds = work * (element + start / volume(run, lengths))
+    return volume(run, lengths), lost
+
+
+def _loop(
+    arrays: Sequence[Lying], sizes: list[int], lengths: Lengths, dtype: np.dtype
+) -> Lowered:
+    """NumPy's own loops."""
+    work = prod(lengths)
+    run, lost = inner_loop(arrays, lengths, dtype.itemsize)
+    element = rates.LOOP_ELEMENT * (3 if dtype.kind == "c" else 1) + lost
+    start = rates.EINSUM_RUN if work > sizes[-1] else rates.SHORT_RUN
     # Its buffers for casting and gathering hold 8192 elements of each array.
     spare = 3 * min(work, 8192) * dtype.itemsize
-    return Lowered(seconds, "loop", None, (0,) * len(arrays) + (spare,))
+    return Lowered(work * (element + start / run), "loop", None, (0, 0, 0, spare))
 
 
 def _products(
-    option: _Option, sizes: list[int], lengths: Lengths, dtype: np.dtype, compiled: bool
+    option: _Option,
+    sizes: list[int],
+    lengths: Lengths,
+    dtype: np.dtype,
+    compiled: bool,
+    strips: bool,
 ) -> Lowered:
     groups, item = option.matrices, dtype.itemsize
     count = volume(groups.loops, lengths)
@@ -145,7 +159,7 @@ def _products(
         packing += m * n * item * rates.reach(m * n * item)
         panels = (max(m, n) + min(m, n, 1024)) * min(k, 512) * max(item, 8)
         spare = min(panels + 2**17, _BLAS_BUFFERS)
-        if strip_height(k, min(m, n), dtype):
+        if strips and strip_height(k, min(m, n), dtype):
             saved, small_copy = _in_strips(option, sizes, m, n)
             # Nothing fetches the result ahead of the direct kernel.
             waiting = m * n * item * rates.reach(sizes[2] * item) / 2
@@ -228,14 +242,14 @@ def _options(a: Lying, b: Lying, c: Lying) -> tuple[_Option, ...]:
 
 def _groups(
     arrays: Sequence[Lying],
-    terms: list[Term],
+    terms: list[Axes],
     pair: tuple[int, int],
-    labels: set[Label],
-) -> dict[tuple[bool, bool], list[Term]]:
+    labels: set[int],
+) -> dict[tuple[bool, bool], list[Axes]]:
     """The candidates for one matrix side, by which of its two arrays are copied."""
     first, second = (_pieces(arrays[n].runs, labels) for n in pair)
     after = {run[n]: run[n + 1] for run in second for n in range(len(run) - 1)}
-    both: list[Term] = []
+    both: list[Axes] = []
     for run in first:
         both.append(run[:1])
         for label in run[1:]:
@@ -252,8 +266,8 @@ def _groups(
     }
 
 
-def _pieces(runs: tuple[Term, ...], labels: set[Label]) -> list[Term]:
-    pieces: list[Term] = []
+def _pieces(runs: tuple[Axes, ...], labels: set[int]) -> list[Axes]:
+    pieces: list[Axes] = []
     for run in runs:
         for n, label in enumerate(run):
             if label in labels and n and run[n - 1] in labels:
@@ -263,7 +277,7 @@ def _pieces(runs: tuple[Term, ...], labels: set[Label]) -> list[Term]:
     return pieces
 
 
-def _is_view(array: Lying, first: Term, second: Term) -> bool:
+def _is_view(array: Lying, first: Axes, second: Axes) -> bool:
     for side in (first, second):
         if len(side) > 1:
             run = next(run for run in array.runs if side[0] in run)
@@ -278,7 +292,7 @@ def _is_view(array: Lying, first: Term, second: Term) -> bool:
 def _option(
     matrices: Matrices,
     arrays: Sequence[Lying],
-    held: Sequence[tuple[Term, Term]],
+    held: Sequence[tuple[Axes, Axes]],
     viewed: list[bool],
 ) -> _Option:
     runs, transposed = [], []
@@ -295,7 +309,7 @@ def _option(
     return _Option(matrices, copied, tuple(runs), tuple(transposed))
 
 
-def _common_end(one: Term, other: Term) -> Term:
+def _common_end(one: Axes, other: Axes) -> Axes:
     count = 0
     while count < min(len(one), len(other)) and one[-count - 1] == other[-count - 1]:
         count += 1

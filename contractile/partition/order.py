@@ -14,8 +14,7 @@ from typing import Any
 from opt_einsum import get_symbol
 from opt_einsum.paths import get_path_fn
 
-from contractile.contraction import Contraction, Label, Term
-from contractile.partition.facts import Path
+from contractile.contraction import Contraction, Label, Path, Term
 
 # Orders this close in arithmetic are told apart by the layouts they lead to.
 _NEAR_TIE = 1.2

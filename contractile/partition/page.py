@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 from html import escape
-from typing import TYPE_CHECKING
 
-from contractile.partition import text
-
-if TYPE_CHECKING:
-    from contractile.partition.plan import Plan, Stage
+from contractile.partition.describing import Description, Division, counted
 
 # Text and rules take the colour around them, so that any notebook theme suits.
 _STYLE = """<style>
@@ -31,33 +27,31 @@ _SIDE = 150
 _MOST_LINES = 40
 
 
-def document(plan: Plan) -> str:
+def document(plan: Description) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta name="color-scheme" content="light dark">'
-        f"<title>{escape(text.headline(plan))}</title></head>"
+        f"<title>{escape(plan.headline)}</title></head>"
         f'<body style="margin: 1.5em">{fragment(plan)}</body></html>\n'
     )
 
 
-def fragment(plan: Plan) -> str:
-    share = 100 * plan.peak_memory / plan._machine.memory
+def fragment(plan: Description) -> str:
+    share = 100 * plan.budget_share
     parts = [
-        f'<div class="ct-plan">{_STYLE}<h3>{escape(text.headline(plan))}</h3>',
-        _table(text.totals(plan)),
+        f'<div class="ct-plan">{_STYLE}<h3>{escape(plan.headline)}</h3>',
+        _table(plan.totals),
         f'<div class="ct-budget" role="img" aria-label="{share:.0f}% of the budget">'
         f'<div class="ct-peak" style="width: {share:.1f}%"></div></div>',
     ]
-    for number, stage in enumerate(plan._stages[: text.MOST_STAGES], 1):
+    for number, (equation, rows, divisions) in enumerate(plan.sections, 1):
         parts.append(
-            f"<section><h4>Stage {number}: <code>{escape(stage.equation)}</code></h4>"
-            f'<div class="ct-row">{_table(text.details(stage))}{_grid(stage)}</div>'
-            "</section>"
+            f"<section><h4>Stage {number}: <code>{escape(equation)}</code></h4>"
+            f'<div class="ct-row">{_table(rows)}{_grid(divisions)}</div></section>'
         )
-    if (rest := len(plan._stages) - text.MOST_STAGES) > 0:
-        parts.append(f"<p>and {text.counted(rest, 'more stage')}</p>")
-    parts += [f"<p><b>Note:</b> {escape(note)}</p>" for note in plan._notes]
+    parts += [f"<p>{plan.rest}</p>"] * bool(plan.rest)
+    parts += [f"<p><b>Note:</b> {escape(note)}</p>" for note in plan.notes]
     return "".join(parts) + "</div>"
 
 
@@ -66,25 +60,22 @@ def _table(rows: dict[str, str]) -> str:
     return f"<dl>{''.join(cells)}</dl>"
 
 
-def _grid(stage: Stage) -> str:
-    """The tiles along the two labels that are cut most, the first tile filled."""
-    work = stage.work
-    shown = sorted(work.labels, key=lambda x: (-stage.parts(x), x not in work.kept))[:2]
-    shown.sort(key=lambda x: work.kept.index(x) if x in work.kept else len(work.kept))
+def _grid(shown: list[Division]) -> str:
+    """The tiles along two labels, the first tile filled."""
     if not shown:
         return ""
     lines, names, first, box = [], [], [_SIDE, 30.0], (_SIDE, 30)
     if len(shown) == 2:
         first, box = [_SIDE, _SIDE], (_SIDE, _SIDE)
-    for axis, label in enumerate(reversed(shown)):
-        parts, step = stage.parts(label), _SIDE * stage.tile[label] / work.size[label]
+    for axis, (label, parts, share, summed) in enumerate(reversed(shown)):
+        step = _SIDE * share
         first[axis] = max(step, 2)
         every = -(-parts // _MOST_LINES)
         for n in range(every, parts, every):
             at = f"{n * step:.1f}"
             lines.append(f"M{at} 0V{box[1]}" if axis == 0 else f"M0 {at}H{_SIDE}")
-        kind = "" if label in work.kept else ", summed"
-        names.append(escape(f"{label[:12]}: {text.counted(parts, 'part')}{kind}"))
+        kind = ", reduced" if summed else ""
+        names.append(escape(f"{label[:12]}: {counted(parts, 'part')}{kind}"))
     down = ""
     if len(names) == 2:
         down = (

@@ -1,56 +1,54 @@
-"""From the contractions of a job to its stages, for one budget and machine."""
+"""From a program to its stages, for one budget and machine."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import accumulate
-from math import ceil, prod
+from math import ceil, inf
 
-import numpy as np
-
-from contractile.contraction import Shape
+from contractile.ir import Contract, Node, Select, build, in_order, transform
+from contractile.ir.labels import reduces
 from contractile.partition import rates, search
-from contractile.partition.facts import Layout, Machine, Request, Sink
-from contractile.partition.fusion import Group, Tree, Weighing, in_memory
+from contractile.partition.cutting import Cutting
+from contractile.partition.facts import (
+    Driver,
+    Layout,
+    Machine,
+    Request,
+    Sink,
+    in_blocks,
+    in_memory,
+)
+from contractile.partition.fusion import Cuts, Fusion, Weights
 from contractile.partition.lowering import forget_options
+from contractile.partition.merging import Goal, Group, ends_of, merged, needs
 from contractile.partition.order import forget_paths
-from contractile.partition.plan import Keeping, Origin, Plan, Stage
-from contractile.partition.tiling import Cutting, Estimate, TileModel
+from contractile.partition.pairing import pairwise
+from contractile.partition.plan import Plan
+from contractile.partition.reading import is_reader, layout_of, needing_stages
+from contractile.partition.stage import Keeping, Stage, stage_of
+from contractile.partition.stating import Wiring, state
+from contractile.partition.tiling import TileModel
+from contractile.partition.unrolling import TangledError
 from contractile.partition.work import Work
-from contractile.recipe import Recipe
 
-# Below this many points of work, loading Numba takes longer than it can save.
-_WORTH_COMPILING = 2**24
 _KEPT_SHARE = 0.4
-# An intermediate that took longer than this is worth keeping for a resumed run.
-_WORTH_SAVING_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Driver:
-    """What ``compute`` and ``store`` offer a plan, beyond a result's own graph."""
-
-    scratch: Callable[[Shape, np.dtype], Sink]
-    resumable: bool = False
-    resident: int = 0
-    """Bytes of operands that the driver puts on each worker."""
-    shared: bool = True
-    """Whether all workers can be expected to see the scratch storage."""
-    frugal: bool = False
-    """Whether a cluster's workers keep no intermediate, so that none is fetched."""
+# Scratch storage may be slow, small or shared, so it must save far more than it costs.
+_SCRATCH_BYTE = 8 * rates.WRITE_BYTE
+_ROUGH_EFFORT = 0.1
 
 
 class OverBudgetError(Exception):
-    def __init__(self, needed: int) -> None:
-        self.needed = needed
+    def __init__(self, needed: int, stage: str) -> None:
+        self.needed, self.stage = needed, stage
 
 
 def forget_plans() -> None:
     """Empty the caches, so that the next plan is made from nothing."""
-    _cut.cache_clear()
-    _rough_seconds.cache_clear()
+    for cache in (_model, _cutting, _stage, _rough_seconds):
+        cache.cache_clear()
     forget_options()
     forget_paths()
 
@@ -59,165 +57,235 @@ class Planner:
     """Plans stages in the order in which they run, counting what earlier ones keep."""
 
     def __init__(
-        self, machine: Machine, driver: Driver | None, reserved: int, probing: bool
+        self,
+        request: Request,
+        machine: Machine,
+        driver: Driver | None,
+        reserved: int,
+        probing: bool,
     ) -> None:
         """When ``probing``, it matters only whether a plan fits, not how fast it is."""
-        self._probing = probing
+        self._request, self._probing = request, probing
         self._machine, self._driver, self._reserved = machine, driver, reserved
         share = 0 if driver is not None and driver.frugal else _KEPT_SHARE
         self._allowance = int(share * max(0, machine.memory - reserved))
-        self._stages: list[Stage] = []
-        self._results: dict[int, int] = {}
-        self._kept: dict[int, int] = {}
-        self._peak = 0
+        self._inner: set[Node] = set()
+        """Intermediates of one contraction."""
+        self._begun: Collection[Node] = ()
+        self._sinks: dict[Node, Sink] = {}
+        marked = [*request.stored, *request.begun]
+        nodes = transform([*request.roots, *marked], self._paired)
+        count, stored = len(request.roots), len(request.stored)
+        self._stored = set(nodes[count : count + stored])
+        self._begun = set(nodes[count + stored :])
+        self._outputs = [Goal(x, n) for n, x in enumerate(nodes[:count]) if x.size]
+        self._roots = [goal.node for goal in self._outputs]
+        self._sinks = {x: request.sinks[n] for x, n in self._outputs if n is not None}
 
-    def plan(self, requests: Sequence[Request]) -> Plan:
-        machine = self._machine
-        last_use = {
-            used: number
-            for number, request in enumerate(requests)
-            for operand in request.operands
-            for used in ((operand,) if isinstance(operand, int) else operand.after)
+    def plan(self) -> Plan:
+        """Fuse by rough costs and, if the budget proves them wrong, by full ones."""
+        kept = needing_stages(self._roots) | self._stored
+        fusion = self._fusion(self._roots, kept, self._roughly)
+        try:
+            plan = self._planned(fusion, self._roughly)
+        except OverBudgetError as first:
+            if not fusion.cuttable:
+                raise
+            return self._fitting(kept, fusion.cuttable, first)
+        if self._probing or not fusion.has_weighed:
+            return plan
+        slots = self._machine.workers * self._machine.threads
+        expected = sum(map(fusion.seconds, {*self._roots, *kept})) / slots
+        if plan._seconds < 1.6 * expected + 0.1:
+            return plan
+        try:
+            other = self._planned(self._fusion(self._roots, kept, self._fully), self._fully)
+        except OverBudgetError:
+            return plan
+        return min(plan, other, key=lambda x: x._seconds + x.scratch_bytes * _SCRATCH_BYTE / slots)
+
+    def _fitting(
+        self, kept: set[Node], cuttable: set[Node], over: OverBudgetError
+    ) -> Plan:
+        for cuts in (kept, kept | cuttable):
+            try:
+                fusion = self._fusion(self._roots, cuts, self._fully)
+                return self._planned(fusion, self._fully)
+            except OverBudgetError as error:
+                over = min(over, error, key=lambda x: x.needed)
+        raise over
+
+    def _paired(self, node: Node, operands: tuple[Node, ...]) -> Node:
+        node = build.with_operands(node, operands)
+        if not isinstance(node, Contract):
+            return node
+        choices = [pairwise(node, path, self._order) for path in node.paths]
+        if len(operands) > 2:
+            self._inner.update(x for top in choices for x in in_order([top], operands)[:-1])
+            self._inner.difference_update(operands)
+        if len(choices) == 1:
+            return choices[0]
+        kept = needing_stages(choices)
+        kept |= {x for x in in_order(operands) if reduces(x)}
+        return min(choices, key=self._fusion(choices, kept, self._roughly).seconds)
+
+    def _order(self, node: Node) -> Sequence[int]:
+        if node in self._request.layouts:
+            return self._request.layouts[node].order
+        if is_reader(node) and node.operands[0].ndim == node.ndim:
+            return self._order(node.operands[0])
+        return range(node.ndim)
+
+    def _fusion(
+        self,
+        roots: Sequence[Node],
+        kept: Collection[Node],
+        weigh: Callable[[Group, Collection[Node]], float],
+    ) -> Fusion:
+        def stage(node: Node, cuts: Cuts) -> float:
+            try:
+                return weigh((Goal(node),), cuts.union(kept) if kept else cuts)
+            except TangledError:
+                return inf
+
+        scale = 1 if weigh == self._roughly else self._machine.workers * self._machine.threads
+        return Fusion(roots, kept, Weights(stage, lambda x: self._keeping(x) / scale))
+
+    def _keeping(self, node: Node) -> float:
+        byte = rates.FRESH_BYTE + (self._machine.workers > 1) * rates.NETWORK_BYTE / 2
+        if not self._fits(node.nbytes, 0):
+            byte = 2 * rates.WRITE_BYTE if node in self._inner else _SCRATCH_BYTE
+        return node.nbytes * byte + rates.LOCAL_TASK
+
+    def _roughly(self, group: Group, kept: Collection[Node]) -> float:
+        """One thread's time, as if all were in memory that is not in a file."""
+
+        def known(node: Node) -> Layout | None:
+            return in_memory(node.ndim, node.dtype) if node in kept else None
+
+        work, _ = self._work(group, [Sink("memory")] * len(group), kept, known)
+        return _rough_seconds(work, self._for(0))
+
+    def _fully(self, group: Group, kept: Collection[Node]) -> float:
+        def known(node: Node) -> Layout | None:
+            return _read_back(node, self._place(node, 0)[1]) if node in kept else None
+
+        sinks = [
+            self._sinks[node] if node in self._sinks else self._place(node, 0)[1]
+            for node, _ in group
+        ]
+        work, _ = self._work(group, sinks, kept, known)
+        machine = self._for(self._allowance if self._machine.distributed else 0)
+        cutting = _cutting(work, machine, _ROUGH_EFFORT, 0)
+        estimate = _model(work, machine).estimate(cutting)
+        return estimate.seconds + 1e3 * max(0, estimate.memory - machine.memory)
+
+    def _work(
+        self,
+        group: Group,
+        sinks: Sequence[Sink],
+        kept: Collection[Node],
+        made: Callable[[Node], Layout | None],
+    ) -> tuple[Work, Wiring]:
+        own = {node for node, output in group if output is None}
+
+        def known(node: Node) -> Layout | None:
+            found = self._request.layouts.get(node)
+            return found or (None if node in own else made(node))
+
+        roots = [(goal.node, sink) for goal, sink in zip(group, sinks, strict=True)]
+        layout = partial(layout_of, known=known)
+        return state(roots, ends_of(group, kept), layout, self._begun)
+
+    def _planned(
+        self, fusion: Fusion, weigh: Callable[[Group, Collection[Node]], float]
+    ) -> Plan:
+        while True:
+            kept = fusion.cuts()
+            goals = [Goal(x) for x in in_order(self._roots) if x in kept] if kept else []
+            groups = merged([*goals, *self._outputs], kept, partial(self._together, kept))
+            if not (repeated := self._worth_keeping(groups, kept, fusion)):
+                return self._in_turn(groups, kept)
+            fusion = self._fusion(self._roots, kept | repeated, weigh)
+
+    def _together(self, kept: Collection[Node], group: Group) -> float:
+        try:
+            return self._fully(group, kept)
+        except TangledError:
+            return inf
+
+    def _worth_keeping(
+        self, groups: Sequence[Group], kept: Collection[Node], fusion: Fusion
+    ) -> set[Node]:
+        """The uppermost reductions that several stages would each compute at a loss."""
+        times: Counter[Node] = Counter()
+        for group in groups if len(groups) > 1 else ():
+            ends = ends_of(group, kept)
+            roots = [node for node, _ in group if node not in ends]
+            times.update(x for x in in_order(roots, ends) if reduces(x) and x not in ends)
+        found = {
+            node
+            for node, count in times.items()
+            if count > 1
+            and not isinstance(node, Select)
+            and (count - 1) * fusion.seconds(node) > self._keeping(node)
         }
-        for number, request in enumerate(requests):
-            self._request(number, request, alone=len(requests) == 1)
-            self._release(
-                [self._results[x] for x, n in last_use.items() if n == number]
-            )
-        stages = tuple(self._stages)
-        if machine.distributed:  # Stages overlap there.
-            busiest = max((stage.task_memory for stage in stages), default=0)
-            self._peak = busiest + sum(self._kept.values())
+        return found - set(in_order([x for node in found for x in node.operands]))
+
+    def _in_turn(self, groups: Sequence[Group], kept: Collection[Node]) -> Plan:
+        machine, driver = self._machine, self._driver
+        last_use = {x: n for n, group in enumerate(groups) for x in needs(group, kept)}
+        layouts: dict[Node, Layout] = {}
+        alive: dict[Node, int] = {}
+        stages, wirings, peak = [], [], 0
+        effort = 1 / len(groups) ** 0.5 if groups else 1
+        for number, group in enumerate(groups):
+            places: list[tuple[Keeping, Sink]] = []
+            for node, output in group:
+                if output is not None:
+                    places.append(("output", self._request.sinks[output]))
+                    continue
+                places.append(self._place(node, sum(alive.values())))
+                if places[-1][0] != "scratch" and driver is not None:
+                    alive[node] = self._per_worker(node.nbytes)
+            held = sum(alive.values())
+            if machine.distributed and driver is not None:
+                held = self._allowance if kept else 0
+            work, wiring = self._work(group, [x for _, x in places], kept, layouts.get)
+            stage = self._cut(work, held, effort, number + 1, len(groups))
+            stage = replace(stage, keepings=tuple(x for x, _ in places))
+            stages.append(stage)
+            wirings.append(wiring._replace(outputs=tuple(x for _, x in group)))
+            peak = max(peak, held + stage.task_memory)
+            for n, (node, output) in enumerate(group):
+                if output is None:
+                    layouts[node] = self._made(node, stage, n)
+            if not machine.distributed:  # Stages overlap there.
+                alive = {x: n for x, n in alive.items() if last_use[x] > number}
+        if machine.distributed:
+            peak = max((x.task_memory for x in stages), default=0) + sum(alive.values())
         return Plan(
             flops=sum(stage.work.flops for stage in stages),
             tasks=sum(stage.tasks for stage in stages),
             bytes_moved=sum(stage.bytes_moved for stage in stages),
-            peak_memory=self._peak + self._reserved,
-            _stages=stages,
+            peak_memory=peak + self._reserved,
+            bytes_read=sum(stage.bytes_read for stage in stages),
+            scratch_bytes=sum(stage.scratch_bytes for stage in stages),
+            _stages=tuple(stages),
+            _wirings=tuple(wirings),
             _machine=machine,
-            _frugal=self._driver is not None and self._driver.frugal,
+            _frugal=driver is not None and driver.frugal,
         )
 
-    def _request(self, number: int, request: Request, alone: bool) -> None:
-        """Fuse by rough costs and, if the budget proves them wrong, by full ones."""
-        layouts = [
-            self._layout(self._results[x]) if isinstance(x, int) else x
-            for x in request.operands
-        ]
-        count, kept, peak = len(self._stages), dict(self._kept), self._peak
-        expected, tree, groups = _grouped(request, layouts, self._roughly)
-
-        def add(*choices: list[Group]) -> None:
-            """Add the stages of the first choice that fits."""
-            for choice in choices:
-                self._stages[count:], self._kept, self._peak = [], dict(kept), peak
-                try:
-                    return self._add_stages(number, request, tree, choice, alone)
-                except OverBudgetError:
-                    if choice is choices[-1]:
-                        raise
-
-        unfused: list[Group] = [(slot,) for slot in tree.steps]
-        add(groups, unfused)
-        seconds = sum(stage.seconds for stage in self._stages[count:])
-        slots = self._machine.workers * self._machine.threads
-        if expected and seconds > 3 * expected / slots + 0.5 and not self._probing:
-            self._kept = dict(kept)
-            _, better = tree.groups(partial(self._fully, request.sink), _chains(tree))
-            add(better, groups, unfused)
-
-    def _roughly(self, tree: Tree, group: Group) -> float:
-        work, nbytes = tree.work(group, Sink("memory"), {}), tree.nbytes(group[-1])
-        byte = rates.FRESH_BYTE + (self._machine.workers > 1) * rates.NETWORK_BYTE / 2
-        byte = byte if self._fits(nbytes, 0) else 2 * rates.WRITE_BYTE
-        return (
-            _rough_seconds(work, self._for(work, 0)) + nbytes * byte + rates.LOCAL_TASK
-        )
-
-    def _fully(self, end: Sink | None, tree: Tree, group: Group) -> float:
-        def sink(slot: int) -> Sink:
-            return self._destination(tree, slot, end if slot == tree.root else None)[1]
-
-        made = {
-            slot: _read_back(sink(slot), len(tree.shape(slot)), tree.dtype(slot))
-            for slot in tree.sources(group)
-            if slot in tree.steps
-        }
-        work = tree.work(group, sink(group[-1]), made)
-        machine = self._for(work, self._allowance if self._machine.distributed else 0)
-        estimate = _cut(work, machine, 0.1, 0)[2]
-        return estimate.seconds + 1e12 * max(0, estimate.memory - machine.memory)
-
-    def _add_stages(
-        self,
-        number: int,
-        request: Request,
-        tree: Tree,
-        groups: list[Group],
-        alone: bool,
-    ) -> None:
-        origins = {
-            slot: Origin(self._results[x]) if isinstance(x, int) else Origin(None, slot)
-            for slot, x in enumerate(request.operands)
-        }
-        bias = [] if request.contraction.bias is None else [origins[len(origins) - 1]]
-        made: dict[int, Layout] = {}
-        for group in groups:
-            slot, sources = group[-1], tree.sources(group)
-            final = slot == tree.root
-            keeping, sink = self._destination(
-                tree, slot, request.sink if final else None
-            )
-            if keeping in ("memory", "blocks") and self._driver is not None:
-                self._kept[len(self._stages)] = self._per_worker(tree.nbytes(slot))
-            work = tree.work(group, sink, made)
-            held = sum(self._kept.values())
-            if self._machine.distributed and self._driver is not None:
-                held = 0 if alone and len(groups) == 1 else self._allowance
-            recipe, cutting, estimate = self._cut(work, held, 1 / len(groups) ** 0.5)
-            self._peak = max(self._peak, held + estimate.memory)
-            blocked = (n for n, x in enumerate(work.inputs) if x.layout.edges)
-            self._stages.append(
-                Stage(
-                    request=number,
-                    final=final,
-                    key=f"{number}: {tree.leaves(slot)} to {tree.terms[slot]}",
-                    origins=(*(origins[x] for x in sources), *(bias if final else [])),
-                    work=work,
-                    shape=tree.shape(slot),
-                    keeping=keeping,
-                    recipe=recipe,
-                    gathered=frozenset(blocked) - set(estimate.sliced.viewed),
-                    tile=dict(zip(work.labels, cutting.tile, strict=True)),
-                    panel=dict(zip(work.labels, cutting.panel, strict=True)),
-                    tasks=estimate.tasks,
-                    seconds=estimate.seconds,
-                    task_memory=estimate.memory,
-                    bytes_moved=estimate.bytes_moved,
-                )
-            )
-            self._release([origins[x].stage for x in sources if x in made])
-            if not final:
-                origins[slot] = Origin(len(self._stages) - 1)
-                made[slot] = self._layout(len(self._stages) - 1)
-        self._results[number] = len(self._stages) - 1
-
-    def _destination(
-        self, tree: Tree, slot: int, sink: Sink | None
-    ) -> tuple[Keeping, Sink]:
-        machine, driver = self._machine, self._driver
-        if sink is not None:
-            return "output", sink
-        if driver is None:
+    def _place(self, node: Node, held: int) -> tuple[Keeping, Sink]:
+        """Where an intermediate is kept, beside so many bytes of others."""
+        if self._driver is None:
             return "blocks", Sink("blocks")
-        nbytes = tree.nbytes(slot)
-        seconds = tree.flops * rates.multiply_add(tree.dtype(slot)) / 2
-        seconds /= machine.workers * machine.threads
-        precious = driver.resumable and seconds > _WORTH_SAVING_SECONDS
-        if nbytes and (precious or not self._fits(nbytes, sum(self._kept.values()))):
-            return "scratch", driver.scratch(tree.shape(slot), tree.dtype(slot))
-        kind: Keeping = "blocks" if machine.distributed else "memory"
-        return kind, Sink("blocks" if machine.distributed else "memory")
+        if node in self._stored or not self._fits(node.nbytes, held):
+            return "scratch", self._driver.scratch(node.shape, node.dtype)
+        if self._machine.distributed:
+            return "blocks", Sink("blocks")
+        return "memory", Sink("memory")
 
     def _per_worker(self, nbytes: int) -> int:
         return min(nbytes, 2 * nbytes // self._machine.workers)
@@ -225,93 +293,58 @@ class Planner:
     def _fits(self, nbytes: int, held: int) -> bool:
         return held + self._per_worker(nbytes) <= self._allowance
 
-    def _release(self, stages: Sequence[int | None]) -> None:
-        if not self._machine.distributed:
-            self._kept = {n: x for n, x in self._kept.items() if n not in stages}
-
-    def _layout(self, number: int) -> Layout:
+    def _made(self, node: Node, stage: Stage, result: int) -> Layout:
         """Where a stage's result lies, for the stages that read it."""
-        stage = self._stages[number]
-        if stage.keeping == "blocks":
-            layout = in_blocks("tasks", stage.chunks, stage.work.result_dtype)
-            if self._driver is None:
-                return layout
-            return replace(layout, copies=stage.nbytes - self._per_worker(stage.nbytes))
-        return _read_back(stage.work.sink, len(stage.shape), stage.work.result_dtype)
+        if stage.keepings[result] != "blocks":
+            return _read_back(node, stage.work.results[result].sink)
+        layout = in_blocks("tasks", stage.chunks(result), node.dtype)
+        if self._driver is None:
+            return layout
+        return replace(layout, copies=node.nbytes - self._per_worker(node.nbytes))
 
-    def _for(self, work: Work, held: int) -> Machine:
+    def _for(self, held: int) -> Machine:
         """The machine as one stage sees it."""
-        machine = self._machine
-        return replace(
-            machine,
-            memory=max(1, machine.memory - self._reserved - held),
-            compiled=machine.compiled
-            and work.dtype.char in "fdFD"
-            and prod(work.size.values()) >= _WORTH_COMPILING,
-        )
+        room = max(1, self._machine.memory - self._reserved - held)
+        return replace(self._machine, memory=room)
 
     def _cut(
-        self, work: Work, held: int, effort: float
-    ) -> tuple[Recipe, Cutting, Estimate]:
-        machine = self._for(work, held)
-        recipe, cutting, estimate = _cut(work, machine, effort, search.rank.get())
-        if estimate.memory > machine.memory:
+        self, work: Work, held: int, effort: float, number: int, count: int
+    ) -> Stage:
+        machine = self._for(held)
+        stage = _stage(work, machine, effort, search.rank.get())
+        if stage.task_memory > machine.memory:
             share = 1 - held / max(1, self._machine.memory - self._reserved)
             share = share if self._machine.distributed else 1
-            raise OverBudgetError(self._reserved + ceil(estimate.memory / share))
-        return recipe, cutting, estimate
+            name = f"stage {number} of {count}" if count > 1 else "its one stage"
+            needed = self._reserved + ceil(stage.task_memory / share)
+            raise OverBudgetError(needed, f"{name}, {stage.equation}")
+        return stage
 
 
-def _grouped(
-    request: Request, layouts: list[Layout], weighing: Weighing
-) -> tuple[float, Tree, list[Group]]:
-    """The best order and stages, and their seconds; 0 if there was no choice."""
-    choices = []
-    for path in request.paths:
-        tree = Tree(request.contraction, layouts, request.twins, path)
-        chains = _chains(tree)
-        if len(request.paths) == 1 and all(
-            tree.nbytes(slot) < 2**20 for slot in tree.steps if slot != tree.root
-        ):
-            chains = 1
-        seconds, groups = tree.groups(weighing, chains)
-        choices.append((seconds, tree, groups))
-    return min(choices, key=lambda choice: choice[0])
-
-
-def _chains(tree: Tree) -> int:
-    """The most steps in a stage. With many operands, fewer choices are weighed."""
-    return 4 if len(tree.steps) <= 12 else 2
-
-
-def _read_back(sink: Sink, rank: int, dtype: np.dtype) -> Layout:
-    layout = in_memory(rank, dtype)
+def _read_back(node: Node, sink: Sink) -> Layout:
+    layout = in_memory(node.ndim, node.dtype)
     if sink.kind != "stored":
         return layout
-    return replace(layout, home="stored", chunks=sink.cells, overhead=sink.overhead)
-
-
-def in_blocks(home: str, chunks: Sequence[Sequence[int]], dtype: np.dtype) -> Layout:
-    """The layout of C-ordered blocks with Dask's ``chunks``."""
-    return Layout(
-        "tasks" if home == "tasks" else "blocks",
-        dtype,
-        tuple(range(len(chunks))),
-        chunks=tuple(max(1, *axis) for axis in chunks),
-        edges=tuple(tuple(accumulate(axis[:-1], initial=0)) for axis in chunks),
+    return replace(
+        layout, home="stored", chunks=sink.cells, overhead=sink.overhead, gap=sink.gap
     )
 
 
+@lru_cache(32)
+def _model(work: Work, machine: Machine) -> TileModel:
+    return TileModel(work, machine)
+
+
 @lru_cache(512)
-def _cut(
-    work: Work, machine: Machine, effort: float, rank: int
-) -> tuple[Recipe, Cutting, Estimate]:
-    model = TileModel(work, machine)
-    cutting = search.choose(model, effort)
-    estimate = model.estimate(cutting)
-    return model.slices.recipe(estimate.sliced), cutting, estimate
+def _cutting(work: Work, machine: Machine, effort: float, rank: int) -> Cutting:
+    return search.choose(_model(work, machine), effort)
+
+
+@lru_cache(512)
+def _stage(work: Work, machine: Machine, effort: float, rank: int) -> Stage:
+    return stage_of(_model(work, machine), _cutting(work, machine, effort, rank))
 
 
 @lru_cache(512)
 def _rough_seconds(work: Work, machine: Machine) -> float:
-    return search.rough_seconds(TileModel(work, machine))
+    return search.rough_seconds(_model(work, machine))

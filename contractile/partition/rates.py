@@ -30,6 +30,11 @@ SCATTER = 192
 FRESH_BYTE = 3e-10
 """The first touch of newly mapped memory."""
 WRITE_BYTE = 1e-9
+WRITE_RUN = 3e-6
+WRITE_CALL = 3e-4
+READ_CALL = 1.5e-4
+STATE_ELEMENT = 1e-9
+"""Combining one more slice's result into a reduction's state."""
 NETWORK_BYTE = 2e-9
 LOCAL_TASK = 2e-4
 CLUSTER_TASK = 3e-3

@@ -8,17 +8,17 @@ from contextvars import ContextVar
 from itertools import permutations
 from math import ceil, lcm, log, prod
 
-from contractile.contraction import Shape
 from contractile.partition import rates
-from contractile.partition.tiling import Cutting, TileModel
-
-TILE, PANEL, SLICE = range(3)
+from contractile.partition.cutting import PANEL, SLICE, TILE, Cutting, Rules
+from contractile.partition.seeds import seed_slices
+from contractile.partition.tiling import TileModel
 
 _SMALL_SECONDS = 2.5e-3
 _PANEL_SECONDS = 8.0
 # Plans tried for each second of work. One takes about 0.1 ms.
 _TRIES_PER_SECOND = 200
 _MOST_TRIES = 1200
+_USUAL_STEPS = 24
 _LEAST_GAIN = 0.003
 # BLAS gains nothing from longer sides.
 _LONG_SIDE = 2048
@@ -46,7 +46,9 @@ def choose(model: TileModel, effort: float) -> Cutting:
 def rough_seconds(model: TileModel) -> float:
     """One thread's time with the best of a few obvious slices, to compare stages."""
     search = Search(model, 0)
-    return min(map(search.slice_cost, search.seeds()))
+    stored = [x for x in model.work.inputs if x.layout.home == "stored"]
+    reading = sum(prod(x) * at.dtype.itemsize / at.read_rate for x, at in stored)
+    return reading + min(map(search.slice_cost, search.seeds()))
 
 
 class Search:
@@ -54,47 +56,18 @@ class Search:
 
     def __init__(self, model: TileModel, effort: float) -> None:
         self._model, self._work = model, model.work
-        work = self._work
-        self._sizes = tuple(work.size[label] for label in work.labels)
-        self._free = [n for n, x in enumerate(work.labels) if x != work.component]
-        cell = dict(zip(work.output, work.sink.cells, strict=False))
-        self._cells = [cell.get(label, 1) for label in work.labels]
-        self._grains: list[list[int]] = [[] for _ in work.labels]
-        for each in work.inputs:
-            for label, chunk in zip(each.term, each.layout.chunks, strict=False):
-                if 1 < chunk < work.size[label]:
-                    self._grains[work.labels.index(label)].append(chunk)
-        self._partners = [work.labels.index(work.mirror.get(x, x)) for x in work.labels]
+        self.rules = rules = Rules(model.unrolling)
+        self._sizes, self._free = rules.sizes, rules.free
+        self._cells, self._grains = rules.cells, rules.grains
+        self.valid, self._set = rules.valid, rules.set
         self._whole = self.valid(Cutting(self._sizes, self._sizes, self._sizes))
         self._slots = model.machine.workers * model.machine.threads
-        self._effort, self._tries = effort, 0
+        # A stage of many steps takes longer to estimate.
+        steps = len(model.unrolling.reference.items)
+        self._effort, self._tries = effort * min(1, _USUAL_STEPS / steps), 0
+        self._most = _MOST_TRIES * min(1, _USUAL_STEPS / steps)
         self._seen = model.estimates
         self._strictness, self._smooth = 3.0, False
-
-    def valid(self, cutting: Cutting) -> Cutting:
-        """The nearest cutting that keeps the rules of the work."""
-        work = self._work
-        tile = [
-            min(size, -(-cutting.tile[min(n, partner)] // cell) * cell)
-            for n, (size, cell, partner) in enumerate(
-                zip(self._sizes, self._cells, self._partners, strict=True)
-            )
-        ]
-        panel = list(map(min, cutting.panel, tile))
-        lengths = list(map(min, cutting.slice, panel))
-        if work.component in work.labels:
-            n = work.labels.index(work.component)
-            tile[n] = panel[n] = lengths[n] = self._sizes[n]
-        if work.unroll in work.labels:
-            n = work.labels.index(work.unroll)
-            lengths[n] = min(lengths[n], -(-self._sizes[n] // 2))
-        if (room := work.batch_limit) is not None:
-            for label in reversed(work.output[:-2]):
-                if label in work.labels:
-                    n = work.labels.index(label)
-                    lengths[n] = min(lengths[n], room)
-                    room //= lengths[n]
-        return Cutting(tuple(tile), tuple(panel), tuple(lengths))
 
     def best(self) -> Cutting:
         model, budget = self._model, self._model.machine.memory
@@ -103,7 +76,7 @@ class Search:
         start = min(self.seeds(), key=self.slice_cost)
         seconds = self.slice_cost(start)
         tries = seconds / self._slots * _TRIES_PER_SECOND * self._effort
-        tries = min(tries, _MOST_TRIES)
+        tries = min(tries, self._most)
         self._tries = ceil(tries)
         start = self._sweep(start, lambda x: log(self.slice_cost(x)))
 
@@ -137,7 +110,7 @@ class Search:
     def _recounted(self, cutting: Cutting) -> Iterator[Cutting]:
         """A few more tiles along one label, which may fill the last wave."""
         yield cutting
-        for n in self._free:
+        for n in self.rules.tiled:
             count = -(-self._sizes[n] // cutting.tile[n])
             for parts in range(count + 1, count + min(self._slots, 24)):
                 yield self._set(cutting, TILE, n, -(-self._sizes[n] // parts))
@@ -148,7 +121,9 @@ class Search:
         Panels and slices are ``ratio`` times as long along summed labels.
         """
         work, model = self._work, self._model
-        summed = [work.labels.index(label) for label in work.summed]
+        knobs = model.unrolling.knobs
+        summed = [n for n, label in enumerate(knobs) if label not in work.kept]
+        shared = [knobs.index(label) for label in work.summed]
 
         def capped(n: int, limit: float) -> int:
             grain = lcm(self._cells[n], *self._grains[n][:1])
@@ -164,8 +139,8 @@ class Search:
             panel = [capped(n, limit) for n, limit in enumerate(sides)]
             tile = [self._sizes[n] if n in summed else x for n, x in enumerate(panel)]
             tiles = prod(-(-n // x) for n, x in zip(self._sizes, tile, strict=True))
-            if summed and tiles < self._slots:
-                n = max(summed, key=self._sizes.__getitem__)
+            if shared and tiles < self._slots:
+                n = max(shared, key=self._sizes.__getitem__)
                 tile[n] = -(-tile[n] // ceil(self._slots / tiles))
             lengths = tuple(min(x, _LONG_SIDE) for x in start.slice)
             return self.valid(Cutting(tuple(tile), tuple(panel), lengths))
@@ -183,40 +158,9 @@ class Search:
         return cutting
 
     def seeds(self) -> list[Cutting]:
-        """Slices of the largest array, cut from its slow end to a few sizes."""
-        work, labels = self._work, self._work.labels
-        uncut = dict(zip(labels, self._sizes, strict=True))
-        starts = [uncut]
-        for each in work.inputs:
-            if each.layout.home in ("blocks", "tasks"):
-                chunk = dict(zip(each.term, each.layout.chunks, strict=True))
-                starts[1:] = [
-                    {x: min(n, chunk.get(x, n)) for x, n in starts[-1].items()}
-                ]
-        # Cutting a label that some step lacks would repeat that step.
-        everywhere = set(labels) - {work.component}
-        for link in work.links:
-            everywhere &= {x for slot in link.slots for x in work.orders[slot]}
-        made = work.orders[len(work.inputs) : -1] or work.orders
-        largest = max(made, key=lambda x: prod(uncut[y] for y in x), default=())
-        found = []
-        for start in starts:
-            lengths = dict(start)
-            found.append(tuple(lengths.values()))
-            for limit in (2**23, 2**19):
-                for label in largest:
-                    nbytes = prod(lengths[x] for x in largest) * work.dtype.itemsize
-                    if label in everywhere and nbytes > limit:
-                        lengths[label] = max(1, lengths[label] * limit // nbytes)
-                found.append(tuple(lengths.values()))
-            if len(work.links) > 1:  # Shrinking all kept labels alike keeps sides long.
-                cut = [x for x in largest if x in everywhere and x in work.kept]
-                nbytes = prod(start[x] for x in largest) * work.dtype.itemsize
-                share = min(1, 2**21 / nbytes) ** (1 / max(1, len(cut)))
-                found.append(
-                    tuple(ceil(n * share) if x in cut else n for x, n in start.items())
-                )
-        return [self.valid(self._whole._replace(slice=x)) for x in dict.fromkeys(found)]
+        lengths = seed_slices(self._model.unrolling)
+        starts = (self.valid(self._whole._replace(slice=x)) for x in lengths)
+        return list(dict.fromkeys(starts))
 
     def slice_cost(self, cutting: Cutting) -> float:
         """One thread's time, before there are tiles; buffers get a part of its room."""
@@ -227,10 +171,13 @@ class Search:
 
     def _is_small(self) -> bool:
         work = self._work
-        points = sum(prod(work.size[x] for x in order) for order in work.orders)
-        points += prod(work.size[x] for x in work.kept)
-        seconds = work.flops * rates.multiply_add(work.dtype) / 2 + points * 2e-9
-        return seconds < _SMALL_SECONDS and all(
+        points = sum(prod(each.shape) for each in work.inputs)
+        seconds = 0.0
+        for link in work.links:
+            points += prod(link.sizes[: link.rank]) * 2
+            rate = rates.multiply_add(link.dtype) / 2
+            seconds += work.link_flops(link) * (rate if link.formula is None else 5e-10)
+        return seconds + points * 2e-9 < _SMALL_SECONDS and all(
             prod(map(len, each.layout.edges)) <= 256
             for each in work.inputs
             if each.layout.home == "tasks"
@@ -308,8 +255,11 @@ class Search:
     def _moves(
         self, cutting: Cutting, level: int, n: int, factors: Iterable[float]
     ) -> Iterator[Cutting]:
+        if level == TILE and n not in self.rules.tiled:
+            return
         now = cutting[level][n]
-        span = cutting[level - 1][n] if level else self._sizes[n]
+        inner = n not in self.rules.tiled
+        span = cutting[level - 1][n] if level and not inner else self._sizes[n]
         unit = self._cells[n] if level == TILE else 1
         for factor in factors:
             count = ceil(span / now)
@@ -332,17 +282,10 @@ class Search:
                 if move != cutting:
                     yield move
                     if length > now and level < SLICE and cutting[level + 1][n] == now:
-                        for inner in range(level + 1, SLICE + 1):
-                            if cutting[inner][n] == now:
-                                move = self._set(move, inner, n, length)
+                        for below in range(level + 1, SLICE + 1):
+                            if cutting[below][n] == now:
+                                move = self._set(move, below, n, length)
                         yield move
-
-    def _set(self, cutting: Cutting, level: int, n: int, length: int) -> Cutting:
-        lengths = list(cutting[level])
-        lengths[n] = lengths[self._partners[n]] = length
-        levels: list[Shape] = list(cutting)
-        levels[level] = tuple(lengths)
-        return self.valid(Cutting(*levels))
 
     def _ranked(self, best: Cutting) -> Cutting:
         """The best cutting or, for ``runner_up``, one that the model thinks slower."""

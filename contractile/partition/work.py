@@ -1,120 +1,167 @@
-"""A stage before it is cut up: its steps, and where its arrays lie."""
+"""A stage before it is cut up: its operations, and where its arrays lie.
+
+It holds no node and no data, so equal stages share their search, and tasks carry it.
+Slots number the inputs first, and then the links.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from contractile.contraction import Label, Term
+from contractile.contraction import Label, Shape, Term
+from contractile.ir import Combiner
+from contractile.ir.formula import Formula
 from contractile.partition.facts import Layout, Sink
-from contractile.partition.order import bare
-from contractile.recipe import Kernel
+from contractile.recipe import Axes
 
 
 class Input(NamedTuple):
-    term: Term
+    shape: Shape
     layout: Layout
-    cast: np.dtype
-    conjugate: bool
-    twin: int
+
+    @property
+    def axes(self) -> Axes:
+        """Those that are longer than 1, which are all that links see."""
+        return tuple(n for n, length in enumerate(self.shape) if length > 1)
 
 
 class Link(NamedTuple):
-    """A step of the stage. Its result's labels run from slowest to fastest."""
+    """An operation. Its labels are its result's, and then those that it reduces."""
 
+    kind: Literal["product", "cross", "sparse", "formula", "select"]
     slots: tuple[int, ...]
-    result: Term
-    kernel: Kernel | None = None
-    """None leaves the choice to the cost model."""
+    terms: tuple[Axes, ...]
+    labels: Term
+    sizes: Shape
+    rank: int
+    dtype: np.dtype
+    formula: Formula | None = None
+    combiner: Combiner | None = None
+    whole: Axes = ()
+    """The labels that no slice may cut."""
+    halved: Axes = ()
+    """Those that the caller wants cut up and looped over."""
+    batch: tuple[Axes, int] | None = None
+    """Labels, and the most points of them together that a slice may have."""
+    conjugate: bool = False
+
+    @property
+    def points(self) -> int:
+        ranks = self.whole if self.combiner is not None else ()
+        return prod(n for axis, n in enumerate(self.sizes) if axis not in ranks)
+
+
+class Head(NamedTuple):
+    """A link whose result a task collects for its whole tile."""
+
+    slot: int
+    labels: Term
+    """Without the extra axis of a combiner that the stage's loops feed."""
+    reduced: Term
+    """The stage's labels that it reduces. Empty if each slice gives final values."""
+    parts: tuple[tuple[np.dtype, Shape], ...]
+    """The dtype and the extra axes of each array of its state."""
+    combiner: Combiner | None = None
+    """How two states are put together. Without one, by adding."""
+
+
+class Result(NamedTuple):
+    output: Term
+    dtype: np.dtype
+    sink: Sink
+    heads: tuple[int, ...]
+    terms: tuple[Term, ...]
+    """The labels of each of those heads' final values."""
+    epilogue: Work | None = None
+    """Maps on the finished tile. Its first inputs are those final values."""
 
 
 @dataclass(frozen=True)
 class Work:
     inputs: tuple[Input, ...]
     links: tuple[Link, ...]
-    """Empty if there is nothing to sum, so that the result is zero."""
-    output: Term
+    heads: tuple[Head, ...]
+    results: tuple[Result, ...]
     sizes: tuple[tuple[Label, int], ...]
-    dtype: np.dtype
-    result_dtype: np.dtype
-    sink: Sink
-    bias: Input | None = None
-    component: Label | None = None
-    unroll: Label | None = None
-    batch_limit: int | None = None
+    mirror: tuple[tuple[Label, Label], ...] = ()
+    """Pairs of labels whose exchange changes nothing, as in ``x.T @ x``."""
 
     @cached_property
     def size(self) -> dict[Label, int]:
         return dict(self.sizes)
 
     @cached_property
+    def swap(self) -> dict[Label, Label]:
+        return {x: y for pair in self.mirror for x, y in (pair, pair[::-1])}
+
+    @cached_property
     def kept(self) -> Term:
-        return bare(self.output, self.size)
-
-    @cached_property
-    def orders(self) -> tuple[Term, ...]:
-        """The labels of every slot, from slowest to fastest in memory."""
-        given = (
-            bare(tuple(each.term[axis] for axis in each.layout.order), self.size)
-            for each in self.inputs
-        )
-        return (*given, *(link.result for link in self.links))
-
-    @cached_property
-    def labels(self) -> Term:
-        """All labels, outermost loop first, so that large inputs are read once."""
-
-        def weight(slot: int) -> float:
-            if self.inputs[slot].layout.home == "sparse":
-                return float("inf")
-            return prod(self.size[label] for label in self.orders[slot])
-
-        slots = sorted(range(len(self.inputs)), key=weight, reverse=True)
-        labels = dict.fromkeys(x for slot in slots for x in self.orders[slot])
-        labels |= dict.fromkeys(self.kept)
-        return tuple(sorted(labels, key=lambda label: label != self.unroll))
+        """The labels that all heads have, along which tiles own their results."""
+        common = set.intersection(*(set(head.labels) for head in self.heads))
+        return tuple(x for x in self.results[0].output if x in common)
 
     @cached_property
     def summed(self) -> Term:
-        return tuple(label for label in self.labels if label not in self.kept)
+        """The other labels of the stage's box, along which tasks share a tile."""
+        labels = (x for head in self.heads for x in head.labels + head.reduced)
+        return tuple(x for x in dict.fromkeys(labels) if x not in self.kept)
+
+    def link(self, slot: int) -> Link:
+        return self.links[slot - len(self.inputs)]
+
+    def dtype(self, slot: int) -> np.dtype:
+        if slot < len(self.inputs):
+            return self.inputs[slot].layout.dtype.newbyteorder("=")
+        return self.link(slot).dtype
+
+    def shape(self, result: Result) -> Shape:
+        return tuple(self.size[label] for label in result.output)
+
+    def is_plain(self, head: Head) -> bool:
+        """Whether its state is its final values."""
+        simple = head.combiner is None or head.combiner.name in _PLAIN
+        return simple and head.parts == ((self.link(head.slot).dtype, ()),)
+
+    @cached_property
+    def in_one_array(self) -> bool:
+        """Whether one array serves as the only state and as the only result."""
+        (head, *others), (result, *more) = self.heads, self.results
+        return (
+            not (others or more)
+            and self.is_plain(head)
+            and head.parts[0][0] == result.dtype
+        )
+
+    @cached_property
+    def is_packed(self) -> bool:
+        """Whether a checkpoint must put several arrays of state into one."""
+        return [extra for head in self.heads for _, extra in head.parts] != [()]
+
+    @cached_property
+    def is_direct(self) -> bool:
+        """Whether a task that has a tile to itself works in the array that it is for."""
+        return self.in_one_array and self.results[0].sink.kind == "memory"
 
     @cached_property
     def flops(self) -> int:
-        total = 0
-        for link in self.links:
-            labels = {label for slot in link.slots for label in self.orders[slot]}
-            points = prod(self.size[label] for label in labels)
-            if link.kernel == "sparse":
-                for each, order in zip(self.inputs, self.orders, strict=False):
-                    if each.layout.home == "sparse":
-                        cells = prod(self.size[label] for label in order)
-                        points = points // cells * each.layout.entries
-            total += points * {"cross": 3, "skipna": 4}.get(
-                link.kernel or "", len(link.slots)
-            )
-        return total
+        """With each value counted once, and a symmetric result in full."""
+        after = (x.epilogue.flops for x in self.results if x.epilogue is not None)
+        return sum(map(self.link_flops, self.links)) + sum(after)
 
-    @cached_property
-    def mirror(self) -> dict[Label, Label]:
-        """Output labels whose exchange changes nothing, as in ``x.T @ x``."""
-        if len(self.inputs) != 2 or len(self.links) != 1 or self.bias is not None:
-            return {}
-        a, b = self.inputs
-        if b.twin != 0 or a.conjugate != b.conjugate or self.links[0].kernel:
-            return {}
-        pairs = {x: y for x, y in zip(a.term, b.term, strict=True) if x != y}
-        pairs = {x: y for x, y in pairs.items() if self.size[x] > 1}
-        swap = pairs | {y: x for x, y in pairs.items()}
-        cell = dict(zip(self.output, self.sink.cells, strict=False))
-        symmetric = (
-            len(swap) == 2 * len(pairs)
-            and all(x in self.kept and cell.get(x) == cell.get(swap[x]) for x in swap)
-            and bare(tuple(swap.get(x, x) for x in a.term), self.size)
-            == bare(b.term, self.size)
-            and not any(x in b.term or y in a.term for x, y in pairs.items())
-        )
-        return swap if symmetric else {}
+    def link_flops(self, link: Link) -> int:
+        if link.kind == "sparse":
+            sparse = self.inputs[link.slots[0]]
+            cells = prod(link.sizes[axis] for axis in set(link.terms[0]))
+            return link.points // cells * sparse.layout.entries * len(link.slots)
+        if link.formula is None:
+            return link.points * {"cross": 3, "select": 1}.get(link.kind, 2)
+        counted = [x for x in link.formula.operations if not x.call.is_cast]
+        return link.points * (len(counted) + (link.combiner is not None))
+
+
+_PLAIN = ("sum", "prod", "min", "max")

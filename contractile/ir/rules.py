@@ -1,0 +1,139 @@
+"""Rules on one node at a time. Each gives an equal node, or None if it does not apply.
+
+A rule may change rounding, but no dtype, no integer, and not where NaN appears.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from contractile.contraction import Contraction
+from contractile.ir import build
+from contractile.ir.labels import is_sparse, labels_of
+from contractile.ir.nodes import (
+    Call,
+    Combiner,
+    Contract,
+    Load,
+    Map,
+    Node,
+    Reduce,
+    Select,
+    Slot,
+    View,
+)
+
+
+def of_nothing(node: Node) -> Node | None:
+    """An empty array needs no operands, and a sum of nothing is zero."""
+    if isinstance(node, Load | Select):
+        return None
+    if not node.size:
+        return build.view(node, (), node.shape)
+    if isinstance(node, Contract | Reduce) and not all(x.size for x in node.operands):
+        name = node.combiner.name if isinstance(node, Reduce) else "sum"
+        value = {"sum": 0, "prod": 1, "var": np.nan}[name]
+        return build.full(node.shape, value, node.dtype)
+    return None
+
+
+def dense_from_sparse(node: Node) -> Node | None:
+    """Only a contraction reads a sparse array."""
+    if isinstance(node, Contract) or is_sparse(node):
+        return None
+    if not any(map(is_sparse, node.operands)):
+        return None
+    return build.with_operands(node, [densified(x) for x in node.operands])
+
+
+def densified(node: Node) -> Node:
+    if not is_sparse(node):
+        return node
+    labels = tuple("ijklmnpq"[axis % 8] * (1 + axis // 8) for axis in range(node.ndim))
+    sizes = tuple(zip(labels, node.shape, strict=True))
+    return build.contract(Contraction((labels,), labels, sizes, node.dtype), [node], ((),))
+
+
+def casts_first(node: Node) -> Node | None:
+    """A contraction's casts and conjugates are maps, and so is rounding to half
+    precision at its end. A sparse factor's are left to its kernel."""
+    if not isinstance(node, Contract):
+        return None
+    stated, operands = node.contraction, list(node.operands)
+    for n, operand in enumerate(operands):
+        if not is_sparse(operand):
+            for dtype in (stated.dtype, stated.work_dtype):
+                operand = _beneath_moves(build.cast(operand, dtype))
+            if n in stated.conjugate and operand.dtype.kind == "c":
+                operand = _beneath_moves(build.elementwise(np.conjugate, operand))
+            operands[n] = operand
+    left = frozenset(n for n in stated.conjugate if is_sparse(operands[n]))
+    plain = replace(stated, dtype=stated.work_dtype, conjugate=left)
+    if plain == stated and tuple(operands) == node.operands:
+        return None
+    product = build.contract(plain, operands, node.paths, node.operation)
+    return build.cast(product, node.dtype)
+
+
+def moves_last(node: Node) -> Node | None:
+    """``f(x.T)`` is ``f(x).T``, so that it shares its work with ``f(x)``."""
+    if not isinstance(node, Map) or len(node.operands) != 1:
+        return None
+    (moved,) = node.operands
+    if not (isinstance(moved, View) and moved.size >= moved.operands[0].size):
+        return None
+    if moved.selects or is_sparse(moved):
+        return None
+    mapped = replace(node, shape=moved.operands[0].shape, operands=moved.operands)
+    return build.view(mapped, moved.picks, moved.shape)
+
+
+def _beneath_moves(node: Node) -> Node:
+    return moves_last(node) or node
+
+
+def sums_cast_first(node: Node) -> Node | None:
+    if not isinstance(node, Reduce) or node.combiner.name not in ("sum", "prod"):
+        return None
+    if node.operands[0].dtype == node.dtype:
+        return None
+    return build.with_operands(node, [build.cast(node.operands[0], node.dtype)])
+
+
+def squares(node: Node) -> Node | None:
+    """NumPy's ``power`` is several times slower."""
+    if not isinstance(node, Map) or node.call != Call(np.power, (Slot(0), 2)):
+        return None
+    (operand,) = node.operands
+    if operand.dtype != node.dtype or node.dtype.kind == "c":
+        return None
+    return build.elementwise(np.square, operand)
+
+
+def sum_of_product(node: Node) -> Node | None:
+    """BLAS serves it if one factor is broadcast. Both must have each summed axis:
+    summing one factor beforehand would move NaN."""
+    if not isinstance(node, Reduce) or node.combiner != Combiner("sum"):
+        return None
+    (product,) = node.operands
+    if (
+        not isinstance(product, Map)
+        or product.call != Call(np.multiply, (Slot(0), Slot(1)))
+        or product.dtype != node.dtype
+        or node.dtype.char not in "fdFD"
+        or all(x.size == product.size for x in product.operands)
+    ):
+        return None
+    labels = labels_of(product)
+    summed = [labels.output[axis] for axis in node.axes]
+    if prod(labels.size[x] for x in summed) == 1 or not all(
+        x in term or labels.size[x] == 1 for x in summed for term in labels.inputs
+    ):
+        return None
+    output = tuple(x for x in labels.output if x not in summed)
+    stated = Contraction(labels.inputs, output, tuple(labels.size.items()), node.dtype)
+    operands = [build.cast(x, node.dtype) for x in product.operands]
+    return build.contract(stated, operands, operation="sum")

@@ -1,0 +1,167 @@
+"""One step of a recipe on one slice: its operands lined up, and its kernel called."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from contractile.kernels import formulas, sparse, special
+from contractile.kernels.copying import copy
+from contractile.kernels.exact import multiply_exactly
+from contractile.kernels.matrices import Stacking, multiply
+from contractile.kernels.workspace import Workspace
+from contractile.recipe import Axes, Box, Recipe, Step
+
+State = tuple[np.ndarray, ...]
+
+
+def is_plain(step: Step) -> bool:
+    """Whether what it accumulates is its value itself."""
+    return step.combiner is None or (
+        step.combiner.name in ("sum", "prod", "min", "max")
+        and (step.value.dtype != np.float16 or step.combiner.name in ("min", "max"))
+    )
+
+
+class Kernels:
+    def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
+        self._recipe, self._workspace = recipe, workspace
+        self._stackings: dict[int, tuple[Stacking, Stacking, Stacking]] = {}
+        self._linings: dict[int, list[tuple[Axes, tuple[Any, ...]]]] = {}
+        self._kept: dict[int, dict[tuple[int, int], Any]] = {}
+        """For each value, the forms that its readers have made of it."""
+
+    def forget(self, slot: int) -> None:
+        """A step's value is about to change."""
+        self._kept.pop(slot, None)
+
+    def run(
+        self, slot: int, values: Sequence[Any], here: Box, state: Any, add: bool
+    ) -> None:
+        """Write or add the step's work on the slice into ``state``."""
+        step = self._recipe.steps[slot]
+        assert isinstance(step, Step)
+        arrays = [values[n] for n in step.slots]
+        if step.matrices is not None:
+            self._product(slot, step, arrays, state[0], add)
+        elif step.kernel == "formula":
+            self._formula(slot, step, arrays, here, state, add)
+        elif step.kernel == "select":
+            spans = [here[label] for label in step.reduced]
+            shape = [stop - start for start, stop in spans]
+            lined = self._lined_up(slot, step, arrays)
+            state.gather(spans, *(np.broadcast_to(x, shape) for x in lined))
+        else:
+            (out,) = state
+            dtype = step.value.dtype
+            direct = not add and out.dtype == dtype
+            room = out if direct else self._workspace.like("result", out, dtype)
+            self._without_matrices(slot, step, arrays, here, room)
+            if room is not out:
+                copy(out, room, add=add)
+
+    def _lined_up(
+        self, slot: int, step: Step, arrays: list[np.ndarray]
+    ) -> list[np.ndarray]:
+        """Views that broadcast against each other, with the reduced axes last."""
+        if slot not in self._linings:
+            rank = len(step.value.labels)
+            extra = step.combiner is not None and step.combiner.extra > (1,)
+            axes = [*range(rank - extra), *range(rank, rank + len(step.reduced))]
+            self._linings[slot] = [
+                (
+                    tuple(term.index(x) for x in axes if x in term),
+                    (*(slice(None) if x in term else None for x in axes), ...),
+                )
+                for term in step.terms
+            ]
+        pairs = zip(arrays, self._linings[slot], strict=True)
+        return [array.transpose(order)[index] for array, (order, index) in pairs]
+
+    def _formula(
+        self,
+        slot: int,
+        step: Step,
+        arrays: list[np.ndarray],
+        here: Box,
+        state: State,
+        add: bool,
+    ) -> None:
+        assert step.formula is not None
+        lined, workspace = self._lined_up(slot, step, arrays), self._workspace
+        if step.combiner is None:
+            return formulas.evaluate(
+                step.formula, lined, state[0], workspace, step.compiled
+            )
+        rank = lined[0].ndim
+        kept = rank - len(step.reduced)
+        if len({x for term in step.terms for x in term}) < rank:  # repeated values
+            spans = (here[x] for x in (*step.value.labels[:kept], *step.reduced))
+            lined[0] = np.broadcast_to(lined[0], [stop - at for at, stop in spans])
+        formulas.fold(
+            step.formula,
+            lined,
+            tuple(range(kept, rank)),
+            step.combiner,
+            state,
+            tuple([here[label][0] for label in step.reduced]),
+            tuple([self._recipe.size[label] for label in step.reduced]),
+            workspace,
+            step.compiled,
+            fresh=not add,
+        )
+
+    def _product(
+        self, slot: int, step: Step, arrays: list[Any], out: np.ndarray, add: bool
+    ) -> None:
+        if slot not in self._stackings:
+            assert step.matrices is not None
+            loops, rows, columns, inner = step.matrices
+            self._stackings[slot] = (
+                Stacking(step.terms[0], loops, rows, inner),
+                Stacking(step.terms[1], loops, inner, columns),
+                Stacking(tuple(range(out.ndim)), loops, rows, columns),
+            )
+        stackings, workspace = self._stackings[slot], self._workspace
+        dtype, room = step.value.dtype, out
+        stack = None if add or out.dtype != dtype else stackings[2].view(out)
+        if stack is None:
+            room, stack = stackings[2].buffer(out, dtype, workspace, "result", True)
+        a, b = (self._stack(slot, step, n, arrays[n]) for n in (0, 1))
+        if step.kernel == "tiny":
+            special.tiny(a, b, stack, step.compiled)
+        elif dtype.kind in "biu":
+            multiply_exactly(a, b, stack, workspace)
+        else:
+            multiply(a, b, stack, self._recipe.strips)
+        if room is not out:
+            copy(out, room, add=add)
+
+    def _stack(self, slot: int, step: Step, n: int, array: np.ndarray) -> np.ndarray:
+        stacking = self._stackings[slot][n]
+        if not step.kept_copies[n]:
+            return stacking.read(array, self._workspace, ("operand", n))
+        kept = self._kept.setdefault(step.slots[n], {})
+        if (slot, n) not in kept:
+            kept[slot, n] = stacking.read(array, self._workspace, ("operand", slot, n))
+        return kept[slot, n]
+
+    def _without_matrices(
+        self, slot: int, step: Step, arrays: list[Any], here: Box, out: np.ndarray
+    ) -> None:
+        result = tuple(range(out.ndim))
+        if step.kernel == "cross":
+            assert step.component is not None
+            given = (arrays, step.terms, out, result)
+            special.cross(*given, step.component, self._workspace, step.compiled)
+        elif step.kernel == "sparse":
+            kept = self._kept.setdefault(step.slots[0], {})
+            if (slot, 0) not in kept:
+                kept[slot, 0] = arrays[0].along(step.terms[0], out.dtype, step.conjugate)
+            spans = (here[x] for x in step.value.labels + step.reduced)
+            size = [stop - start for start, stop in spans]
+            sparse.contract([kept[slot, 0], *arrays[1:]], step.terms, out, result, size)
+        else:
+            special.loop(arrays, step.terms, out, result)

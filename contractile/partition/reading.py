@@ -1,0 +1,169 @@
+"""Inputs that are made as they are read: gathers, reshapes and joins, and the maps
+beneath those. To a stage each looks like an array in storage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+
+from contractile.ir import Concat, Load, Map, Node, Reshape, View, in_order
+from contractile.ir.formula import formula_of, in_place
+from contractile.ir.labels import reduces
+from contractile.ir.splitting import groups
+from contractile.kernels import formulas
+from contractile.partition import rates
+from contractile.partition.facts import Layout
+from contractile.recipe import PIECE_POINTS, skips_between
+
+_DEEPEST = 8
+_IN_MEMORY_RATE = 5e9
+
+
+def is_reader(node: Node) -> bool:
+    return isinstance(node, Reshape | Concat) or (isinstance(node, View) and node.selects)
+
+
+def needing_stages(roots: Sequence[Node]) -> set[Node]:
+    """What lies beneath a reader, and is more than it can evaluate."""
+    nodes = in_order(roots)
+    kept: set[Node] = set()
+    beneath: set[Node] = set()
+    for node in reversed(nodes):
+        if node in beneath and reduces(node):
+            kept.add(node)
+        elif isinstance(node, View) and node.selects and isinstance(node.operands[0], Map):
+            kept.add(node.operands[0])  # Too many slices want it for each to make its own.
+        elif is_reader(node) or (node in beneath and node not in kept):
+            beneath.update(node.operands)
+    depth: dict[Node, int] = {}
+    for node in nodes if beneath else ():
+        depth[node] = max((depth[x] for x in node.operands), default=0)
+        if is_reader(node):  # A map may read what lies beneath it several times.
+            depth[node] += 1 + any(isinstance(x, Map) for x in node.operands)
+        if node in beneath and depth[node] > _DEEPEST:
+            kept.add(node)
+        depth[node] *= node not in kept and not reduces(node)
+    return kept
+
+
+def layout_of(node: Node, known: Callable[[Node], Layout | None]) -> Layout:
+    """``known`` places the loads, and the results of earlier stages."""
+    if (found := known(node)) is not None:
+        return found
+    assert not isinstance(node, Load)
+    if isinstance(node, Concat):
+        return _joined(node, [_read(x, known) for x in node.operands])
+    if isinstance(node, Reshape):
+        return _reshaped(node, _read(node.operands[0], known))
+    if isinstance(node, View) and node.selects:
+        return _taken(node, _read(node.operands[0], known))
+    return _mapped(node, known)
+
+
+def _read(node: Node, known: Callable[[Node], Layout | None]) -> Layout:
+    layout, ones = layout_of(node, known), (1,) * node.ndim
+    if layout.home == "stored":
+        return replace(layout, chunks=layout.chunks or ones)
+    return Layout(
+        "stored",
+        node.dtype,
+        layout.order,
+        ones,
+        read_rate=_IN_MEMORY_RATE,
+        request_seconds=1e-8,
+        copies=layout.copies,
+        spread=0.0,
+        fetched=2.0 * (layout.home == "tasks"),
+    )
+
+
+def _piece_bytes(node: Node, layout: Layout) -> int:
+    """A piece is never less than a chunk."""
+    points = max(PIECE_POINTS, prod(layout.chunks))
+    return min(points, node.size) * node.dtype.itemsize
+
+
+def _taken(node: View, layout: Layout) -> Layout:
+    (operand,), chunks, waste = node.operands, [], 1.0
+    for axis, (_, index) in enumerate(node.picks):
+        chunk, length = layout.chunks[axis], operand.shape[axis]
+        step = abs(index.step) if isinstance(index, range) else length / len(index)
+        chunks.append(max(1, min(len(index), int(chunk / max(1, step)))))
+        if chunk > 1:
+            waste *= chunk / chunks[-1]
+        elif not skips_between(operand.shape, layout.order, axis, node.dtype):
+            waste *= max(1, step)
+    plain = all(isinstance(x, range) and abs(x.step) == 1 for _, x in node.picks)
+    return replace(
+        layout,
+        chunks=tuple(chunks),
+        overhead=layout.overhead + 3 * _piece_bytes(operand, layout) * (not plain),
+        read_rate=1 / (waste / layout.read_rate + (not plain) / _IN_MEMORY_RATE),
+        spread=layout.spread * waste,
+        fetched=layout.fetched * waste,
+    )
+
+
+def _reshaped(node: Reshape, layout: Layout) -> Layout:
+    (operand,), chunks = node.operands, [1] * node.ndim
+    for old, new in groups(operand.shape, node.shape):
+        # The least run of the flattened axes that is made of whole chunks.
+        cut = [axis for axis in old if layout.chunks[axis] > 1]
+        room = cut and layout.chunks[cut[0]] * prod(operand.shape[cut[0] + 1 : old.stop])
+        for axis in reversed(new if cut else ()):
+            chunks[axis] = max(1, min(node.shape[axis], room))
+            room //= chunks[axis]
+    is_c = layout.order == tuple(range(operand.ndim))
+    return replace(
+        layout,
+        order=tuple(range(node.ndim)),
+        chunks=tuple(chunks),
+        overhead=layout.overhead + _piece_bytes(node, replace(layout, chunks=())),
+        read_rate=layout.read_rate if is_c else min(layout.read_rate, 1e9),
+        request_seconds=max(layout.request_seconds, rates.PYTHON),
+    )
+
+
+def _joined(node: Concat, layouts: Sequence[Layout]) -> Layout:
+    shares = [x.size / node.size for x in node.operands]
+    main = layouts[shares.index(max(shares))]
+    pairs = list(zip(shares, layouts, strict=True))
+    # Each piece that a read meets costs a call.
+    calls = len(layouts) * rates.READ_CALL / node.nbytes
+    return replace(
+        main,
+        overhead=max(x.overhead for x in layouts),
+        read_rate=1 / (calls + sum(share / x.read_rate for share, x in pairs)),
+        spread=sum(share * x.spread for share, x in pairs),
+        fetched=max(x.fetched for x in layouts),
+        copies=sum(x.copies for x in layouts),
+    )
+
+
+def _mapped(node: Node, known: Callable[[Node], Layout | None]) -> Layout:
+    formula, leaves = formula_of(in_place(node), lambda x: known(x) is None)
+    layouts = [_read(leaf, known) for leaf, _ in leaves]
+    main = max(range(len(leaves)), key=lambda n: (leaves[n][0].size, layouts[n].spread))
+    places, chunks = leaves[main][1], [1] * node.ndim
+    for place, chunk in zip(places, layouts[main].chunks, strict=True):
+        if place is not None:
+            chunks[place] = chunk
+    met = dict.fromkeys(places[x] for x in layouts[main].order if places[x] is not None)
+    order = (*(n for n in range(node.ndim) if n not in met), *met)
+    shares = [min(1.0, x.size / node.size) * x.dtype.itemsize for x, _ in leaves]
+    pairs = [(x / node.dtype.itemsize, y) for x, y in zip(shares, layouts, strict=True)]
+    seconds = formulas.element_seconds(formula, None, False) / node.dtype.itemsize
+    overhead = formulas.workspace_bytes(formula, None, node.size, False)
+    overhead += sum(_piece_bytes(leaf, layouts[main]) for leaf, _ in leaves)
+    return replace(
+        layouts[main],
+        dtype=node.dtype,
+        order=order,
+        chunks=tuple(chunks),
+        overhead=overhead + max(x.overhead for x in layouts),
+        read_rate=1 / (seconds + sum(share / x.read_rate for share, x in pairs)),
+        spread=sum(share * x.spread for share, x in pairs),
+        fetched=sum(share * x.fetched for share, x in pairs),
+        copies=sum(x.copies for x in layouts),
+    )

@@ -1,0 +1,77 @@
+"""From the slices that the search chose to the kernels' instructions."""
+
+from __future__ import annotations
+
+from contractile.contraction import Label
+from contractile.partition.slicing import Named, Sliced, SliceModel, keeps_copy
+from contractile.partition.unrolling import Item
+from contractile.recipe import Cut, Panel, Read, Recipe, Step, Value
+
+
+def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> Recipe:
+    work, unrolled = model.work, sliced.unrolled
+    size = {label: model.unrolling.size[x] for label, x in unrolled.knob.items()}
+    panels: dict[Panel, int] = {}
+
+    def cut(label: Label) -> Cut:
+        knob = unrolled.knob[label]
+        return Cut(label, sliced.lengths[knob], sliced.edges[knob])
+
+    def read(item: Item, value: Value) -> Read:
+        each = work.inputs[item.slot]
+        along = dict(zip(each.axes, item.places, strict=True))
+        axes = range(len(each.shape))
+        term = tuple(item.labels[along[n]] if n in along else None for n in axes)
+        if each.layout.home != "stored" or value.buffer is not None:
+            return Read(value, item.slot, term)
+        held = panel_of(model, item, panel)
+        return Read(value, item.slot, term, panels.setdefault(held, len(panels)))
+
+    def step(index: int, item: Item, value: Value) -> Step:
+        link, lowered = work.link(item.slot), sliced.steps[index]
+        compiled = model.steps.compiled[item.slot - len(work.inputs)]
+        return Step(
+            value,
+            lowered.kernel,
+            item.operands,
+            item.labels[item.rank :],
+            item.terms,
+            item.head,
+            tuple(map(cut, item.loops)),
+            tuple(item.body),
+            lowered.matrices,
+            tuple(keeps_copy(unrolled, item, n) for n in range(len(item.operands))),
+            link.formula,
+            link.combiner,
+            item.places[link.whole[0]] if link.kind == "cross" else None,
+            link.conjugate,
+            compiled and lowered.kernel in ("tiny", "cross", "formula"),
+        )
+
+    steps: list[Read | Step] = []
+    for index, item in enumerate(unrolled.items):
+        value = Value(
+            item.labels[: item.rank],
+            work.dtype(item.slot),
+            item.order,
+            tuple(sorted(item.depends)),
+            sliced.buffering.buffers.get(index),
+            item.twin,
+        )
+        given = item.slot < len(work.inputs)
+        steps.append(read(item, value) if given else step(index, item, value))
+    cuts = tuple(map(cut, model.unrolling.outer))
+    body, symmetric = tuple(unrolled.body), bool(work.mirror)
+    return Recipe(tuple(steps), body, cuts, size, tuple(panels), symmetric, strips)
+
+
+def panel_of(model: SliceModel, item: Item, panel: Named) -> Panel:
+    """Reads of one input share a panel if they differ only along whole axes."""
+    each, unrolling = model.work.inputs[item.slot], model.unrolling
+    cut = {
+        axis: label
+        for axis, label in zip(each.axes, map(item.labels.__getitem__, item.places), strict=True)
+        if label in unrolling.box and panel[label] < unrolling.size[label]
+    }
+    term = tuple(cut.get(axis) for axis in range(len(each.shape)))
+    return Panel(item.slot, term, each.layout.order)

@@ -1,0 +1,83 @@
+"""Obvious slices for a stage, from which the search starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import ceil, prod
+
+from contractile.contraction import Label, Shape, Term
+from contractile.partition.unrolling import Item, Unrolling
+
+# An elementwise operation takes about as long as so many points of a product.
+_FORMULA_POINTS = 16
+_HEAVY_SHARE = 0.05
+
+
+def seed_slices(unrolling: Unrolling) -> Iterator[Shape]:
+    """The largest array that the steps make, cut to a few sizes in a few ways."""
+    work, knobs = unrolling.work, unrolling.knobs
+    arrays = [_array(unrolling, x) for x, _ in unrolling.computed if x.head is None]
+    inner = bool(arrays)
+    arrays = arrays or [_array(unrolling, x) for x in unrolling.reference.items]
+    term, width = max(arrays, key=lambda x: prod(unrolling.size[y] for y in x[0]))
+    free = _in_all_heavy_steps(unrolling)
+    for start in _starts(unrolling):
+
+        def nbytes(lengths: dict[Label, int], of: Term = term, item: int = width) -> int:
+            return prod(lengths.get(x, 1) for x in of) * item
+
+        lengths = dict(start)
+        yield tuple(lengths.values())
+        for limit in (2**23, 2**19):
+            for label in term:
+                if label in free and (now := nbytes(lengths)) > limit:
+                    lengths[label] = max(1, lengths[label] * limit // now)
+            yield tuple(lengths.values())
+        if not inner:
+            continue
+        # Shrinking all labels alike keeps the sides of matrices long.
+        cut = [x for x in term if x in free and x in work.kept]
+        share = min(1, 2**21 / nbytes(start)) ** (1 / max(1, len(cut)))
+        yield tuple(ceil(n * share) if x in cut else n for x, n in start.items())
+        loose = [x for x in knobs if x not in unrolling.whole]
+        for chosen, limit in ((free, 2**21), (loose, 2**23)):
+            side = max(start.values(), default=1)
+            lengths = dict(start)
+            while side > 1 and max(nbytes(lengths, *x) for x in set(arrays)) > limit:
+                side = side * 2 // 3
+                lengths |= {x: min(side, start[x]) for x in chosen}
+            yield tuple(lengths.values())
+
+
+def _array(unrolling: Unrolling, item: Item) -> tuple[Term, int]:
+    """The knobs of an item's value, slowest first, and the bytes of an element."""
+    knob = unrolling.reference.knob
+    knobs = tuple(knob[item.labels[axis]] for axis in item.order)
+    return knobs, unrolling.work.dtype(item.slot).itemsize
+
+
+def _starts(unrolling: Unrolling) -> list[dict[Label, int]]:
+    """The whole, and slices that are views of the inputs' blocks."""
+    whole = {knob: unrolling.size[knob] for knob in unrolling.knobs}
+    viewed = dict(whole)
+    for item in unrolling.reads:
+        each = unrolling.work.inputs[item.slot]
+        if each.layout.home in ("blocks", "tasks"):
+            knobs = unrolling.knobs_of(item, tuple(range(len(item.places))))
+            for knob, axis in zip(knobs, each.axes, strict=True):
+                if knob in viewed:
+                    viewed[knob] = min(viewed[knob], each.layout.chunks[axis])
+    return [whole] if viewed == whole else [whole, viewed]
+
+
+def _in_all_heavy_steps(unrolling: Unrolling) -> list[Label]:
+    """Cutting a label that some step lacks would repeat that step."""
+    weights = [
+        link.points * (1 if link.formula is None else _FORMULA_POINTS)
+        for _, link in unrolling.computed
+    ]
+    free = set(unrolling.outer) - unrolling.whole
+    for (item, _), weight in zip(unrolling.computed, weights, strict=True):
+        if weight >= _HEAVY_SHARE * max(weights):
+            free &= set(item.labels)
+    return [label for label in unrolling.outer if label in free]

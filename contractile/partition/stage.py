@@ -1,0 +1,107 @@
+"""Steps that run together in each task, and how their work is cut."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from contractile.contraction import Chunks, Label, equation
+from contractile.partition.cutting import Cutting
+from contractile.partition.tiling import TileModel
+from contractile.partition.work import Work
+from contractile.recipe import Recipe, Step
+
+Keeping = Literal["output", "memory", "blocks", "scratch"]
+_MOST_TERMS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    work: Work
+    recipe: Recipe
+    epilogues: tuple[Recipe | None, ...]
+    """For each result, what runs on a tile once its totals are complete."""
+    equation: str
+    tile: dict[Label, int]
+    panel: dict[Label, int]
+    tasks: int
+    seconds: float
+    task_memory: int
+    """Bytes that one worker's tasks hold at once."""
+    bytes_read: int
+    bytes_moved: int
+    repetition: float
+    """The arithmetic that its tasks do, over that with each value computed once."""
+    keepings: tuple[Keeping, ...] = ()
+
+    def parts(self, label: Label) -> int:
+        return -(-self.work.size[label] // self.tile.get(label, self.work.size[label]))
+
+    @property
+    def shares(self) -> int:
+        """How many tasks share the totals of each tile."""
+        return prod(map(self.parts, self.work.summed))
+
+    @property
+    def schedule(self) -> Literal["map", "reduce"]:
+        return "reduce" if self.shares > 1 else "map"
+
+    def nbytes(self, result: int) -> int:
+        each = self.work.results[result]
+        return prod(self.work.shape(each)) * each.dtype.itemsize
+
+    @property
+    def scratch_bytes(self) -> int:
+        kept = enumerate(self.keepings)
+        return sum(self.nbytes(n) for n, keeping in kept if keeping == "scratch")
+
+    def chunks(self, result: int) -> Chunks:
+        """A result's tiles, as Dask writes chunks."""
+        size, found = self.work.size, []
+        for label in self.work.results[result].output:
+            side = self.tile[label] if label in self.work.kept else size[label]
+            count, rest = divmod(size[label], side)
+            found.append((side,) * count + (rest,) * (rest > 0))
+        return tuple(found)
+
+    @property
+    def steps(self) -> list[Step]:
+        recipes = (self.recipe, *filter(None, self.epilogues))
+        return [x for recipe in recipes for x in recipe.steps if isinstance(x, Step)]
+
+
+def stage_of(model: TileModel, cutting: Cutting) -> Stage:
+    work, unrolling, estimate = model.work, model.unrolling, model.estimate(cutting)
+    tile, panel = (
+        dict(zip(unrolling.outer, lengths, strict=False)) for lengths in cutting[:2]
+    )
+    reads = sorted(unrolling.reads, key=lambda item: item.slot)
+    terms = [tuple(item.labels[n] for n in item.places) for item in reads]
+    if len(terms) > _MOST_TERMS:
+        terms[_MOST_TERMS:] = [("...",)]
+    outputs = [tuple(x for x in each.output if work.size[x] > 1) for each in work.results]
+    sliced, done = estimate.sliced, 0.0
+    for item, times in zip(sliced.unrolled.items, sliced.times, strict=True):
+        if item.slot >= len(work.inputs):
+            link, knobs = work.link(item.slot), map(sliced.unrolled.knob.get, item.labels)
+            sides = (
+                unrolling.size[knob] if x in item.loops else sliced.lengths[knob]
+                for x, knob in zip(item.labels, knobs, strict=True)
+                if knob is not None
+            )
+            done += times * work.link_flops(link) * prod(sides) / prod(link.sizes)
+    done *= prod(work.size[x] / panel[x] for x in panel)
+    return Stage(
+        work,
+        *model.recipes(cutting),
+        equation(tuple(terms), *outputs),
+        tile,
+        panel,
+        estimate.tasks,
+        estimate.seconds,
+        estimate.memory,
+        estimate.bytes_read,
+        estimate.bytes_moved,
+        done / max(1, sum(map(work.link_flops, work.links))),
+    )

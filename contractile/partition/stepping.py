@@ -1,0 +1,149 @@
+"""The time and workspace of one step on one slice, for each kind of link."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from contractile.contraction import Shape
+from contractile.kernels import combiners, formulas, selecting
+from contractile.partition import rates
+from contractile.partition.facts import Machine
+from contractile.partition.lowering import Lowered, Lying, inner_loop, lower, volume
+from contractile.partition.unrolling import Item
+from contractile.partition.work import Input, Link, Work
+
+# Below this many points of work, loading Numba takes longer than it can save.
+_WORTH_COMPILING = 2**24
+_LEAST_SAVING_SECONDS = 0.05
+_NO_BUFFERS = (0, 0, 0, 0)
+
+
+class StepModel:
+    def __init__(self, work: Work, machine: Machine) -> None:
+        self._work, self._strips = work, machine.strips
+        self._lowered: dict[object, Lowered] = {}
+        kinds: dict[object, int] = {}
+        self._kinds = [
+            kinds.setdefault(x._replace(slots=x.slots[: x.kind == "sparse"]), len(kinds))
+            for x in work.links
+        ]
+        self.compiled = [machine.compiled and repays_compiling(x) for x in work.links]
+        self.workspace_bytes = max(map(_workspace_bytes, work.links, self.compiled))
+        """What the kernels of formulas hold, which does not grow with the slice."""
+
+    def lowered(
+        self, item: Item, operands: Sequence[Lying], result: Lying, sides: Shape
+    ) -> Lowered:
+        number = item.slot - len(self._work.inputs)
+        key = (self._kinds[number], item.terms, *operands, result, sides)
+        if key not in self._lowered:
+            arrays = [
+                Lying(tuple(tuple(term[x] for x in run) for run in x.runs), x.unit)
+                for x, term in zip(operands, item.terms, strict=True)
+            ]
+            self._lowered[key] = self._step(number, item, [*arrays, result], sides)
+        return self._lowered[key]
+
+    def state_bytes(self, item: Item, sides: Shape) -> int:
+        """Of a combiner that is not a head's, beside its value."""
+        link = self._work.link(item.slot)
+        if item.head is not None or link.combiner is None or link.formula is None:
+            return 0
+        parts = combiners.parts(link.combiner, link.formula.dtype, link.dtype)
+        if parts == ((link.dtype, ()),):
+            return 0
+        rows = prod(sides[: item.rank - len(link.whole)])
+        return rows * sum(dtype.itemsize * prod(extra) for dtype, extra in parts)
+
+    def _step(
+        self, number: int, item: Item, arrays: list[Lying], sides: Shape
+    ) -> Lowered:
+        link, compiled = self._work.links[number], self.compiled[number]
+        if link.kind == "product":
+            step = lower(arrays, sides, link.dtype, compiled, self._strips)
+        elif link.kind == "sparse":
+            step = self._sparse(link, item, sides)
+        elif link.kind == "cross":
+            step = _cross(link, arrays, sides, compiled)
+        else:
+            step = self._formula(link, item, arrays, sides, compiled)
+        return step._replace(seconds=step.seconds + 3 * rates.PYTHON)
+
+    def _formula(
+        self, link: Link, item: Item, arrays: list[Lying], sides: Shape, compiled: bool
+    ) -> Lowered:
+        extra = [item.places[axis] for axis in link.whole]
+        points = prod(n for axis, n in enumerate(sides) if axis not in extra)
+        if link.formula is None:
+            seconds = 10 * rates.PYTHON + points * rates.LOOP_ELEMENT
+            return Lowered(seconds, "select", None, _NO_BUFFERS, ())
+        given = link.formula, link.combiner, compiled
+        reduces = link.combiner is not None
+        run, lost = inner_loop(arrays[: len(arrays) - reduces], sides, link.dtype.itemsize)
+        # Formulas are evaluated in pieces, so that crossing an array stays in cache.
+        element = formulas.element_seconds(*given) + min(lost, 2 * rates.TRANSPOSE_ELEMENT)
+        seconds = points * (element + formulas.run_seconds(*given) / run)
+        if reduces:  # Each slice goes over all of the state.
+            seconds += prod(sides[: item.rank]) * rates.STATE_ELEMENT
+        calls = 1 if compiled else len(link.formula.operations) + 3 * reduces
+        return Lowered(seconds + calls * rates.PYTHON / 3, "formula", None, _NO_BUFFERS, ())
+
+    def _sparse(self, link: Link, item: Item, sides: Shape) -> Lowered:
+        sparse, width = self._work.inputs[link.slots[0]], link.dtype.itemsize
+        term, *dense = item.terms
+        points, cells = prod(sides), volume(term, sides)
+        density = sparse.layout.entries / prod(link.sizes[x] for x in set(link.terms[0]))
+        result = prod(sides[: item.rank])
+        spare = result + sum(volume(x, sides) for x in dense)
+        if len(dense) != 1 or not set(dense[0]) <= {*term, *range(item.rank)}:
+            spans = [sides[item.places[axis]] for axis in link.terms[0]]
+            spare += most_entries(sparse, spans) * points // cells * (len(dense) + 1)
+        seconds = 1e-4 + density * (cells * 3e-9 + points * 5e-10)
+        seconds += spare * (rates.TRANSPOSE_ELEMENT + width * rates.reach(spare * width))
+        # SciPy's row pointers, and blocks that the allocator holds on to.
+        return Lowered(seconds, "sparse", None, (0, 0, 0, 2 * (spare + result) * width), ())
+
+
+def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Lowered:
+    points, width = prod(sides), link.dtype.itemsize
+    largest = max(arrays, key=lambda x: volume(sum(x.runs, ()), sides))
+    run = volume(largest.runs[-1], sides) if largest.runs else 1
+    passes = 1 if compiled else 6
+    seconds = passes * (rates.PYTHON + points * rates.SHORT_RUN / run)
+    seconds += points * (passes - 1) * width * rates.reach(4 * points * width)
+    seconds += points * passes * rates.LOOP_ELEMENT / 2
+    seconds += points * width * rates.reach(points * width) / 50
+    return Lowered(seconds, "cross", None, (0, 0, 0, points * width), ())
+
+
+def repays_compiling(link: Link) -> bool:
+    if link.formula is None:
+        return link.dtype.char in "fdFD" and link.points >= _WORTH_COMPILING
+    given = link.formula, link.combiner
+    if link.points < _WORTH_COMPILING or not formulas.compiles(*given):
+        return False
+    plain, compiled = (formulas.element_seconds(*given, x) for x in (False, True))
+    short = formulas.run_seconds(*given, False) / link.sizes[-1] if link.sizes else 0
+    saving = link.points * (plain + short - compiled)
+    return saving >= _LEAST_SAVING_SECONDS * bool(_WORTH_COMPILING)
+
+
+def _workspace_bytes(link: Link, compiled: bool) -> int:
+    if link.formula is None:
+        return selecting.workspace_bytes(link.points) if link.kind == "select" else 0
+    return formulas.workspace_bytes(link.formula, link.combiner, link.points, compiled)
+
+
+def most_entries(sparse: Input, spans: Sequence[int]) -> int:
+    """In a slice that has these lengths along the input's long axes."""
+    crowding = [sparse.layout.crowding[axis] for axis in sparse.axes]
+    pairs = zip(spans, crowding, strict=True)
+    bounds = [n for length, known in pairs for span, n in known if span >= length]
+    return min([sparse.layout.entries, *bounds])
+
+
+def scatter(array: Lying, sides: Shape, width: int) -> float:
+    """How much slower than a contiguous one such a slice is to bring into cache."""
+    run = volume(array.runs[-1], sides) if array.runs and array.unit else 1
+    return 1 + rates.SCATTER / (run * width)
