@@ -1,0 +1,213 @@
+"""Running a formula's steps on one piece of a slice after another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, product
+from math import prod
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.ir import Combiner
+from contractile.ir.formula import Formula
+from contractile.kernels.combiners import INDEXED, RANKED, moments_dtype
+from contractile.kernels.pieces import (
+    Box,
+    Laid,
+    Viewer,
+    Walk,
+    extents,
+    plan_walk,
+    spans,
+)
+from contractile.kernels.steps import Routine, cast, routine
+from contractile.kernels.workspace import Workspace
+
+BUFFER_BYTES = 2**19
+"""All buffers of a piece: half of a core's L2 cache, beside the inputs."""
+TEMPORARY_BYTES = 2**21
+"""What NumPy may allocate for a piece."""
+# Below these lengths, NumPy spends more on starting a run than on its elements.
+_SHORT_RUN = 12
+_SHORT_REDUCED_RUN = 48
+_ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How to go through arrays of given layouts: the inputs, and then the targets."""
+
+    walk: Walk
+    viewers: tuple[Viewer, ...]
+    routine: Routine
+    sides: Shape
+    inputs: int
+
+    def views(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [view(x) for view, x in zip(self.viewers, arrays, strict=True)]
+
+    def blocks(self) -> Iterator[tuple[Box, Iterator[Box]]]:
+        """Each part of the target, with the pieces that go into it."""
+        walk = self.walk
+        cuts = list(map(spans, walk.shape, self.sides))
+        outer = [[_ALL] if r else c for c, r in zip(cuts, walk.reduced, strict=True)]
+        for block in product(*outer):
+            inner = zip(cuts, block, walk.reduced, strict=True)
+            yield block, product(*(c if r else [span] for c, span, r in inner))
+
+
+def buffer_width(steps: Routine) -> int:
+    return sum(steps.widths)
+
+
+def temporary_width(steps: Routine, dtype: np.dtype, combiner: Combiner | None) -> int:
+    """Bytes per element that the steps or the combiner allocate, at most."""
+    if combiner is None:
+        own = dtype.itemsize  # NumPy copies an input that is the output, retyped
+    elif combiner.name in RANKED:
+        own = 2
+    elif combiner.name in INDEXED:
+        own = dtype.itemsize
+    elif combiner.name == "var":
+        own = moments_dtype(dtype).itemsize + 2
+    else:
+        own = dtype.itemsize
+    return steps.temporary + own
+
+
+def kept_width(dtype: np.dtype, combiner: Combiner | None) -> int:
+    """The same for each element of the state that a piece goes into."""
+    if combiner is None:
+        return 1
+    if combiner.name == "var":
+        return 12 * moments_dtype(dtype).itemsize
+    if combiner.name in INDEXED + RANKED:
+        return 64 + 4 * dtype.itemsize
+    return 64 if dtype.itemsize > 8 else 32
+
+
+def piece_limit(steps: Routine, dtype: np.dtype, combiner: Combiner | None) -> int:
+    """The most elements in a piece."""
+    held = buffer_width(steps)
+    if combiner is not None and combiner.name == "var":
+        held += moments_dtype(dtype).itemsize
+    temporaries = TEMPORARY_BYTES // 2 // temporary_width(steps, dtype, combiner)
+    return max(1, min(BUFFER_BYTES // max(held, 1), temporaries))
+
+
+@lru_cache(maxsize=1024)
+def plan_sweep(
+    formula: Formula,
+    laid: tuple[Laid, ...],
+    axes: Shape,
+    combiner: Combiner | None,
+    state_dtype: np.dtype,
+) -> Sweep:
+    inputs = len(formula.inputs)
+    counted = combiner is not None and combiner.name in INDEXED + RANKED
+    walk = plan_walk(laid, axes, counted=counted)
+    turned = not counted and _runs_are_short(walk, inputs, combiner)
+    steps = routine(formula)
+    if not steps.steps and _needs_copy(walk, combiner, turned):
+        steps = routine(cast(formula, formula.dtype))
+    dtype = max(formula.dtype, state_dtype, key=lambda x: x.itemsize)
+    if combiner is not None and combiner.name == "var":
+        dtype = formula.dtype
+    kept_limit = TEMPORARY_BYTES // 2 // kept_width(dtype, combiner)
+    sides = piece_sides(walk, piece_limit(steps, dtype, combiner), kept_limit, counted)
+    if turned:
+        longest = max(range(len(sides)), key=lambda n: (sides[n], n))
+        order = [*(n for n in range(len(sides)) if n != longest), longest]
+        walk, sides = walk.permuted(order), tuple(sides[n] for n in order)
+    extra = combiner.extra if combiner else ()
+    viewers = tuple(
+        Viewer(walk, n, x, extra if n >= inputs else ()) for n, x in enumerate(laid)
+    )
+    return Sweep(walk, viewers, steps, sides, inputs)
+
+
+def _needs_copy(walk: Walk, combiner: Combiner | None, turned: bool) -> bool:
+    """Of a bare input. A combiner takes a whole piece, its last axis the fastest."""
+    crossed = walk.fastest(0) != len(walk.shape) - 1
+    return combiner is None or turned or crossed or not all(walk.strides[0])
+
+
+def _runs_are_short(walk: Walk, inputs: int, combiner: Combiner | None) -> bool:
+    """Whether a piece is better gone through with its longest side innermost."""
+    if len(walk.shape) < 2:
+        return False
+    if walk.reduced[-1]:
+        return walk.shape[-1] < _SHORT_REDUCED_RUN
+    if combiner is not None and combiner.name != "var" and walk.reduced[-2]:
+        # Whole blocks of rows are combined at a time, which needs no short run.
+        rows = walk.strides[:inputs]
+        if all(steps[-2] == steps[-1] * walk.shape[-1] for steps in rows):
+            return False
+    return walk.shape[-1] < _SHORT_RUN
+
+
+def piece_sides(walk: Walk, limit: int, kept_limit: int, counted: bool) -> Shape:
+    inward = range(len(walk.shape))[::-1]
+    large = [n for n, x in enumerate(walk.strides) if sum(map(bool, x)) > 1]
+    across = {walk.fastest(n) for n in large if walk.strides[n][-1]}
+    crossing = sorted(n for n in across if n is not None and n != inward[0])
+    # An array that lies across the walk has a cache line open for each of a run's
+    # elements, and those have to last until the next run.
+    wishes: list[tuple[Sequence[int], int]] = [(inward, 256 if crossing else 1024)]
+    wishes += [([axis], 256) for axis in crossing]
+    wishes.append((walk.axes[::-1], limit if counted else 64))
+    sides = list(extents(walk.shape, limit, wishes))
+    for axis in walk.kept:
+        others = prod(sides[n] for n in walk.kept if n != axis)
+        sides[axis] = min(sides[axis], max(1, kept_limit // others))
+    return tuple(sides)
+
+
+class Runner:
+    """Gives a formula's values on pieces. Each is valid until the next is made."""
+
+    def __init__(
+        self, sweep: Sweep, inputs: Sequence[np.ndarray], workspace: Workspace
+    ) -> None:
+        self._routine, self._inputs = sweep.routine, inputs
+        self._varies = [[n > 1 for n in x.shape] for x in inputs]
+        size = prod(sweep.sides)
+        # Buffers that begin a page apart would compete for the same cache sets.
+        sizes = ((size * width + 63) // 64 * 64 + 192 for width in sweep.routine.widths)
+        self._offsets = list(accumulate(sizes, initial=0))
+        arena = workspace.take("pieces", (self._offsets[-1] + 64,), np.uint8)
+        self._arena = arena[-arena.ctypes.data % 64 :] if size > 4096 else arena
+        self._buffers: dict[Shape, list[np.ndarray]] = {}
+
+    def __call__(self, box: Box, out: np.ndarray | None = None) -> np.ndarray:
+        shape = tuple([span.stop - span.start for span in box])
+        values = [
+            x[tuple([span if v else _ALL for span, v in zip(box, varies, strict=True)])]
+            for x, varies in zip(self._inputs, self._varies, strict=True)
+        ]
+        if shape not in self._buffers:
+            self._buffers[shape] = self._carve(shape)
+        first = len(values)
+        values += self._buffers[shape]
+        if out is not None:
+            values[-1] = out
+        for n, step in enumerate(self._routine.steps, first):
+            step.run(values, values[n])
+        return values[-1]
+
+    def _carve(self, shape: Shape) -> list[np.ndarray]:
+        routine, arrays = self._routine, []
+        for n, step in enumerate(routine.steps):
+            own = [
+                length if any(self._varies[x][axis] for x in routine.sources[n]) else 1
+                for axis, length in enumerate(shape)
+            ]
+            offset = self._offsets[routine.buffers[n]]
+            whole = n == len(routine.steps) - 1
+            arrays.append(
+                np.ndarray(shape if whole else own, step.dtype, self._arena, offset)
+            )
+        return arrays
