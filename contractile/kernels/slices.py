@@ -11,7 +11,7 @@ import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.kernels import combiners
-from contractile.kernels.steps import Kernels, State, is_plain
+from contractile.kernels.calls import Kernels, State, is_plain
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Box, Cut, Read, Recipe, Step
 

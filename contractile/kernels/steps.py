@@ -1,167 +1,226 @@
-"""One step of a recipe on one slice: its operands lined up, and its kernel called."""
+"""A formula as NumPy calls that write into a few reused buffers."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from contractile.kernels import formulas, sparse, special
-from contractile.kernels.copying import copy
-from contractile.kernels.exact import multiply_exactly
-from contractile.kernels.matrices import Stacking, multiply
-from contractile.kernels.workspace import Workspace
-from contractile.recipe import Axes, Box, Recipe, Step
+from contractile.ir import Call, Slot, astype
+from contractile.ir.formula import Formula, Operation
 
-State = tuple[np.ndarray, ...]
+_BOOL = np.dtype(bool)
+# What a function that takes no ``out`` may hold, in arrays of its widest dtype.
+_TEMPORARIES = 6
 
 
-def is_plain(step: Step) -> bool:
-    """Whether what it accumulates is its value itself."""
-    return step.combiner is None or (
-        step.combiner.name in ("sum", "prod", "min", "max")
-        and (step.value.dtype != np.float16 or step.combiner.name in ("min", "max"))
-    )
+class Step(NamedTuple):
+    run: Callable[[Sequence[np.ndarray], np.ndarray], object]
+    """Given all values so far, fills an array. It may be one of those that it reads,
+    if that has the same dtype or is the formula's output."""
+    reads: tuple[int, ...]
+    dtype: np.dtype
+    temporary: int = 0
+    """Bytes per element that it allocates."""
 
 
-class Kernels:
-    def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
-        self._recipe, self._workspace = recipe, workspace
-        self._stackings: dict[int, tuple[Stacking, Stacking, Stacking]] = {}
-        self._linings: dict[int, list[tuple[Axes, tuple[Any, ...]]]] = {}
-        self._kept: dict[int, dict[tuple[int, int], Any]] = {}
-        """For each value, the forms that its readers have made of it."""
+@dataclass(frozen=True)
+class Routine:
+    """Values are numbered as in a formula: the inputs, and then the steps."""
 
-    def forget(self, slot: int) -> None:
-        """A step's value is about to change."""
-        self._kept.pop(slot, None)
+    steps: tuple[Step, ...]
+    sources: tuple[frozenset[int], ...]
+    """The inputs that each step depends on, which give it its shape."""
+    buffers: tuple[int, ...]
+    """The one that each step fills."""
+    widths: tuple[int, ...]
+    """Each buffer's bytes per element."""
 
-    def run(
-        self, slot: int, values: Sequence[Any], here: Box, state: Any, add: bool
-    ) -> None:
-        """Write or add the step's work on the slice into ``state``."""
-        step = self._recipe.steps[slot]
-        assert isinstance(step, Step)
-        arrays = [values[n] for n in step.slots]
-        if step.matrices is not None:
-            self._product(slot, step, arrays, state[0], add)
-        elif step.kernel == "formula":
-            self._formula(slot, step, arrays, here, state, add)
-        elif step.kernel == "select":
-            spans = [here[label] for label in step.reduced]
-            shape = [stop - start for start, stop in spans]
-            lined = self._lined_up(slot, step, arrays)
-            state.gather(spans, *(np.broadcast_to(x, shape) for x in lined))
+    @property
+    def temporary(self) -> int:
+        return max((step.temporary for step in self.steps), default=0)
+
+
+def slots(call: Call) -> tuple[int, ...]:
+    return tuple(int(x) for x in call.arguments if type(x) is Slot)
+
+
+def dtypes_of(formula: Formula) -> list[np.dtype]:
+    return [*formula.inputs, *(each.dtype for each in formula.operations)]
+
+
+def cast(formula: Formula, dtype: np.dtype) -> Formula:
+    """With a cast at its end, which is a copy if the dtype stays."""
+    last = Slot(len(formula.inputs) + len(formula.operations) - 1)
+    operation = Operation(Call(astype, (last, dtype)), dtype)
+    return Formula(formula.inputs, (*formula.operations, operation))
+
+
+@lru_cache(maxsize=1024)
+def simplified(formula: Formula) -> Formula:
+    """Without unused operations and ``nan_to_num`` of reals. Each ``where`` has a
+    boolean condition, and choices of its own dtype."""
+    dtypes, operations = list(formula.inputs), list[Operation]()
+
+    def add(dtype: np.dtype, function: Any, *given: Any, keywords: Any = ()) -> Slot:
+        operations.append(Operation(Call(function, given, keywords), dtype))
+        dtypes.append(dtype)
+        return Slot(len(dtypes) - 1)
+
+    def as_dtype(x: Slot, dtype: np.dtype) -> Slot:
+        return x if dtypes[x] == dtype else add(dtype, astype, x, dtype)
+
+    def where(call: Call, dtype: np.dtype) -> Slot:
+        ones = [np.ones(1, x) for x in dtypes]
+        choices = [
+            as_dtype(x, dtype)
+            if type(x) is Slot
+            else Call(np.where, ([first], *call.arguments[1:]))(ones)[0]
+            for x, first in zip(call.arguments[1:], (True, False), strict=True)
+        ]
+        return add(dtype, np.where, as_dtype(call.arguments[0], _BOOL), *choices)
+
+    def finite(call: Call, dtype: np.dtype) -> Slot:
+        x, limit = call.arguments[0], np.finfo(dtype).max
+        nan, high, low = call({x: np.array([np.nan, np.inf, -np.inf], dtype)})
+        if (low, high) == (-limit, limit):
+            y = add(dtype, np.clip, x, low, high)
         else:
-            (out,) = state
-            dtype = step.value.dtype
-            direct = not add and out.dtype == dtype
-            room = out if direct else self._workspace.like("result", out, dtype)
-            self._without_matrices(slot, step, arrays, here, room)
-            if room is not out:
-                copy(out, room, add=add)
+            y = add(dtype, np.where, add(_BOOL, np.equal, x, np.inf), high, x)
+            y = add(dtype, np.where, add(_BOOL, np.equal, x, -np.inf), low, y)
+        return add(dtype, np.where, add(_BOOL, np.isnan, x), nan, y)
 
-    def _lined_up(
-        self, slot: int, step: Step, arrays: list[np.ndarray]
-    ) -> list[np.ndarray]:
-        """Views that broadcast against each other, with the reduced axes last."""
-        if slot not in self._linings:
-            rank = len(step.value.labels)
-            extra = step.combiner is not None and step.combiner.extra > (1,)
-            axes = [*range(rank - extra), *range(rank, rank + len(step.reduced))]
-            self._linings[slot] = [
-                (
-                    tuple(term.index(x) for x in axes if x in term),
-                    (*(slice(None) if x in term else None for x in axes), ...),
-                )
-                for term in step.terms
-            ]
-        pairs = zip(arrays, self._linings[slot], strict=True)
-        return [array.transpose(order)[index] for array, (order, index) in pairs]
+    new = {n: Slot(n) for n in range(len(dtypes))}
+    for n in _used(formula):
+        old, dtype = formula.operations[n - len(formula.inputs)]
+        given = tuple(new[x] if type(x) is Slot else x for x in old.arguments)
+        call = Call(old.function, given, old.keywords)
+        leads = type(given[0]) is Slot
+        with np.errstate(all="ignore"):
+            if call.function is np.where and leads:
+                new[n] = where(call, dtype)
+            elif (
+                call.function is np.nan_to_num
+                and dtype.kind == "f"
+                and (leads and len(slots(call)) == 1)
+            ):
+                new[n] = finite(call, dtype)
+            else:
+                new[n] = add(dtype, call.function, *given, keywords=call.keywords)
+    return Formula(formula.inputs, tuple(operations))
 
-    def _formula(
-        self,
-        slot: int,
-        step: Step,
-        arrays: list[np.ndarray],
-        here: Box,
-        state: State,
-        add: bool,
-    ) -> None:
-        assert step.formula is not None
-        lined, workspace = self._lined_up(slot, step, arrays), self._workspace
-        if step.combiner is None:
-            return formulas.evaluate(
-                step.formula, lined, state[0], workspace, step.compiled
-            )
-        rank = lined[0].ndim
-        kept = rank - len(step.reduced)
-        if len({x for term in step.terms for x in term}) < rank:  # repeated values
-            spans = (here[x] for x in (*step.value.labels[:kept], *step.reduced))
-            lined[0] = np.broadcast_to(lined[0], [stop - at for at, stop in spans])
-        formulas.fold(
-            step.formula,
-            lined,
-            tuple(range(kept, rank)),
-            step.combiner,
-            state,
-            tuple([here[label][0] for label in step.reduced]),
-            tuple([self._recipe.size[label] for label in step.reduced]),
-            workspace,
-            step.compiled,
-            fresh=not add,
-        )
 
-    def _product(
-        self, slot: int, step: Step, arrays: list[Any], out: np.ndarray, add: bool
-    ) -> None:
-        if slot not in self._stackings:
-            assert step.matrices is not None
-            loops, rows, columns, inner = step.matrices
-            self._stackings[slot] = (
-                Stacking(step.terms[0], loops, rows, inner),
-                Stacking(step.terms[1], loops, inner, columns),
-                Stacking(tuple(range(out.ndim)), loops, rows, columns),
-            )
-        stackings, workspace = self._stackings[slot], self._workspace
-        dtype, room = step.value.dtype, out
-        stack = None if add or out.dtype != dtype else stackings[2].view(out)
-        if stack is None:
-            room, stack = stackings[2].buffer(out, dtype, workspace, "result", True)
-        a, b = (self._stack(slot, step, n, arrays[n]) for n in (0, 1))
-        if step.kernel == "tiny":
-            special.tiny(a, b, stack, step.compiled)
-        elif dtype.kind in "biu":
-            multiply_exactly(a, b, stack, workspace)
+def _used(formula: Formula) -> list[int]:
+    first = len(formula.inputs)
+    used = {first + len(formula.operations) - 1}
+    for n in reversed(range(len(formula.operations))):
+        if first + n in used:
+            used.update(slots(formula.operations[n].call))
+    return sorted(n for n in used if n >= first)
+
+
+@lru_cache(maxsize=1024)
+def routine(formula: Formula) -> Routine:
+    formula = simplified(formula)
+    dtypes, first = dtypes_of(formula), len(formula.inputs)
+    steps: list[Step] = []
+    new = list(range(first))
+    for old, dtype in formula.operations:
+        given = tuple(Slot(new[x]) if type(x) is Slot else x for x in old.arguments)
+        call = Call(old.function, given, old.keywords)
+        if call.function is np.where and type(given[0]) is Slot and dtype.itemsize <= 8:
+            steps += _select(given, dtype, first + len(steps))
         else:
-            multiply(a, b, stack, self._recipe.strips)
-        if room is not out:
-            copy(out, room, add=add)
+            widest = max(dtype.itemsize, *(dtypes[n].itemsize for n in slots(old)))
+            steps.append(_step(call, dtype, widest))
+        new.append(first + len(steps) - 1)
+    return arranged(steps, first)
 
-    def _stack(self, slot: int, step: Step, n: int, array: np.ndarray) -> np.ndarray:
-        stacking = self._stackings[slot][n]
-        if not step.kept_copies[n]:
-            return stacking.read(array, self._workspace, ("operand", n))
-        kept = self._kept.setdefault(step.slots[n], {})
-        if (slot, n) not in kept:
-            kept[slot, n] = stacking.read(array, self._workspace, ("operand", slot, n))
-        return kept[slot, n]
 
-    def _without_matrices(
-        self, slot: int, step: Step, arrays: list[Any], here: Box, out: np.ndarray
-    ) -> None:
-        result = tuple(range(out.ndim))
-        if step.kernel == "cross":
-            assert step.component is not None
-            given = (arrays, step.terms, out, result)
-            special.cross(*given, step.component, self._workspace, step.compiled)
-        elif step.kernel == "sparse":
-            kept = self._kept.setdefault(step.slots[0], {})
-            if (slot, 0) not in kept:
-                kept[slot, 0] = arrays[0].along(step.terms[0], out.dtype, step.conjugate)
-            spans = (here[x] for x in step.value.labels + step.reduced)
-            size = [stop - start for start, stop in spans]
-            sparse.contract([kept[slot, 0], *arrays[1:]], step.terms, out, result, size)
-        else:
-            special.loop(arrays, step.terms, out, result)
+def arranged(steps: Sequence[Step], inputs: int) -> Routine:
+    """A buffer is free again once its value has been read for the last time."""
+    sources = [frozenset([n]) for n in range(inputs)]
+    last_read = {x: n for n, step in enumerate(steps) for x in step.reads}
+    buffers: list[int] = []
+    widths: list[int] = []
+    free: list[int] = []
+    for n, step in enumerate(steps):
+        sources.append(frozenset().union(*(sources[x] for x in step.reads)))
+        ended = sorted({x for x in step.reads if x >= inputs and last_read[x] == n})
+        alike = [
+            buffers[x - inputs]
+            for x in ended
+            if n < len(steps) - 1  # whose value has the whole piece's shape
+            and (steps[x - inputs].dtype, sources[x]) == (step.dtype, sources[-1])
+        ]
+        fitting = alike + [x for x in free if widths[x] == step.dtype.itemsize]
+        if not fitting:
+            fitting.append(len(widths))
+            widths.append(step.dtype.itemsize)
+        buffers.append(fitting[0])
+        free += [buffers[x - inputs] for x in ended]
+        free = [x for x in free if x != fitting[0]]
+    return Routine(tuple(steps), tuple(sources[inputs:]), tuple(buffers), tuple(widths))
+
+
+def _step(call: Call, dtype: np.dtype, widest: int) -> Step:
+    function: Any = call.function
+    arguments, reads = call.arguments, slots(call)
+    if function is astype:
+        x = reads[0]
+        return Step(lambda values, out: _copy(values[x], out), reads, dtype)
+    if not isinstance(function, np.ufunc) and function is not np.clip:
+        held = _TEMPORARIES * max(widest, 8)
+        return Step(lambda values, out: _copy(call(values), out), reads, dtype, held)
+    keywords: dict[str, Any] = dict(call.keywords) | {"order": "C"}
+    places = [(n, int(x)) for n, x in enumerate(arguments) if type(x) is Slot]
+
+    def run(values: Sequence[np.ndarray], out: np.ndarray) -> None:
+        given = list(arguments)
+        for place, x in places:
+            given[place] = values[x]
+        function(*given, out=out, **keywords)
+
+    return Step(run, reads, dtype)
+
+
+def _copy(values: np.ndarray, out: np.ndarray) -> None:
+    if out.dtype.kind not in "cb" and values.dtype.kind == "c":
+        values = values.real
+    np.copyto(out, values, casting="unsafe")
+
+
+def _select(arguments: tuple[Any, ...], dtype: np.dtype, number: int) -> list[Step]:
+    """``b ^ ((a ^ b) * condition)`` on the bits, which has no branch to mispredict."""
+    condition, a, b = arguments
+    bits = np.dtype(f"u{dtype.itemsize}")
+    steps: list[Step] = []
+
+    def add(ufunc: np.ufunc, x: Any, y: Any) -> Any:
+        if type(x) is not Slot and type(y) is not Slot:
+            return ufunc(x.view(bits), y.view(bits)).view(dtype)
+        x, y = (z if type(z) is Slot else z.view(bits) for z in (x, y))
+        y_dtype = np.dtype(np.uint8) if ufunc is np.multiply else bits
+
+        def run(values: Sequence[np.ndarray], out: np.ndarray) -> None:
+            left = values[x].view(bits) if type(x) is Slot else x
+            right = values[y].view(y_dtype) if type(y) is Slot else y
+            ufunc(left, right, out=out.view(bits), order="C")
+
+        steps.append(Step(run, tuple(int(z) for z in (x, y) if type(z) is Slot), dtype))
+        return Slot(number + len(steps) - 1)
+
+    def is_zero(x: Any) -> bool:
+        return type(x) is not Slot and not x.view(bits)
+
+    if is_zero(b):
+        add(np.multiply, a, condition)
+    elif is_zero(a):
+        steps.append(_step(Call(np.logical_not, (condition,)), _BOOL, 1))
+        add(np.multiply, b, Slot(number))
+    else:
+        add(np.bitwise_xor, add(np.multiply, add(np.bitwise_xor, a, b), condition), b)
+    return steps
