@@ -9,28 +9,33 @@ array([[11]])
 
 from importlib.metadata import version as _version
 
+from contractile.array import Array
 from contractile.execution import compute, explain, plan, store
-from contractile.graph import open_array as open
 from contractile.operations import (
+    asarray,
     batch_dot,
     batch_matmul,
     bilinear,
     bilinear_backward,
     cross,
     einsum,
+    from_function,
     linear,
     matmul,
     sumproduct_pair,
     tensordot,
     trilinear,
 )
+from contractile.operations import open_array as open
 from contractile.partition import Plan
 from contractile.scheduler_config import cluster
 
 __version__ = _version("contractile")
 
 __all__ = [
+    "Array",
     "Plan",
+    "asarray",
     "batch_dot",
     "batch_matmul",
     "bilinear",
@@ -40,6 +45,7 @@ __all__ = [
     "cross",
     "einsum",
     "explain",
+    "from_function",
     "linear",
     "matmul",
     "open",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
@@ -35,18 +34,11 @@ class Contraction:
     dtype: np.dtype
     conjugate: frozenset[int] = frozenset()
     """Positions of the inputs that are conjugated."""
-    bias: Term | None = None
-    """Labels of one more operand, after the inputs, that is added to the result."""
-    kind: Literal["product", "cross", "skipna"] = "product"
-    """``product`` multiplies the inputs and sums the labels not in the output.
-
-    ``cross`` is the cross product of two inputs along ``component``.
-
-    ``skipna`` takes data and weights, and gives two sums over the entries where the
-    data is not NaN: of data times weight, and of the weights. They lie along
-    ``component``, which has length 2 and stands first in the output and nowhere else.
-    """
     component: Label | None = None
+    """If set, this is the cross product of two inputs along that label.
+
+    Otherwise the inputs are multiplied, and labels not in the output are summed.
+    """
     unroll: Label | None = None
     """A label that the caller wants cut up and looped over."""
     batch_limit: int | None = None
@@ -59,11 +51,6 @@ class Contraction:
     @property
     def shape(self) -> Shape:
         return tuple(self.size[label] for label in self.output)
-
-    @property
-    def terms(self) -> tuple[Term, ...]:
-        """The labels of every operand, the bias included."""
-        return self.inputs if self.bias is None else (*self.inputs, self.bias)
 
     @property
     def work_dtype(self) -> np.dtype:

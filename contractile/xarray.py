@@ -19,6 +19,8 @@ from dask.array.core import normalize_chunks
 
 from contractile.contraction import Label, Term
 from contractile.extras import require
+from contractile.graph.inputs import package_of
+from contractile.ir import build
 from contractile.notation import spare_labels
 from contractile.operations.arguments import Memory
 from contractile.operations.call import Call, numbered
@@ -26,8 +28,9 @@ from contractile.operations.vectors import state_cross
 
 if TYPE_CHECKING:
     import xarray as xr
-    from dask.array import Array
     from numpy.typing import DTypeLike
+
+    from contractile.array import Array
 else:
     xr = require("xarray", "xarray")
 
@@ -181,26 +184,20 @@ def cross(
 
 def _mean(call: Call, terms: Sequence[Term], output: Term, memory: Memory) -> Array:
     dtype = call.dtype if call.dtype.kind in "fc" else np.dtype("float64")
-    product = call.state(terms, output)
-    (component,) = spare_labels(1, product.size)
-    both_sums = replace(
-        product,
-        output=(component, *output),
-        sizes=(*product.sizes, (component, 2)),
-        # The sums may overflow half precision where their quotient does not.
-        dtype=np.promote_types(dtype, "float32"),
-        kind="skipna",
-        component=component,
-    )
-    sums = call.result(both_sums, memory)
-    meta = np.empty((0,) * len(output), dtype)
-    return sums.map_blocks(_divide, dtype, drop_axis=0, dtype=dtype, meta=meta)
-
-
-def _divide(sums: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    total, weight = sums
-    mean = np.full(sums.shape[1:], np.nan, dtype)
-    return np.divide(total, weight, out=mean, where=weight != 0)
+    # The sums may overflow half precision where their quotient does not.
+    wide = np.promote_types(dtype, "float32")
+    product = replace(call.state(terms, output), dtype=wide)
+    data, weights = call.lazies[0].dense(), call.operands[1]
+    present = build.full(data.shape, True, bool)
+    if data.dtype.kind in "fc":
+        present = build.elementwise(np.invert, build.elementwise(np.isnan, data))
+        data = build.elementwise(np.where, present, data, 0)
+    total, weight = (call.contract(product, [x, weights]) for x in (data, present))
+    # Dividing by NaN, unlike dividing by zero, gives NaN whatever the total is.
+    weighs = build.elementwise(np.not_equal, weight, 0)
+    weight = build.elementwise(np.where, weighs, weight, np.nan)
+    mean = build.elementwise(np.divide, total, weight)
+    return call.finish(build.cast(mean, dtype), memory)
 
 
 def _lazy_arrays(operation: str, values: Mapping[str, Any]) -> list[xr.DataArray]:
@@ -219,6 +216,9 @@ def _chunk_if_on_disk(array: xr.DataArray) -> xr.DataArray:
     # xarray has no public way to tell loaded data from data that is still on disk.
     if array.chunks is not None or array._in_memory or array.size == 0:
         return array
+    variable = array if isinstance(array, xr.Variable) else array.variable
+    if package_of(variable._data) == "sparse":
+        return array
     stored = array.encoding.get("preferred_chunks", {})
     chunks = normalize_chunks(
         "auto",
@@ -231,7 +231,6 @@ def _chunk_if_on_disk(array: xr.DataArray) -> xr.DataArray:
     )
     # A name made from the path would give stale values once the file is rewritten.
     name = f"open-{uuid.uuid4().hex}"
-    variable = array if isinstance(array, xr.Variable) else array.variable
     by_dim = dict(zip(array.dims, chunks, strict=True))
     return array.copy(deep=False, data=variable.chunk(by_dim, name=name).data)
 

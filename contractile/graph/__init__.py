@@ -1,6 +1,6 @@
-"""From plans to Dask tasks. The only package that knows Dask's graph format."""
+"""Dask in and Dask out. The only package that knows Dask's graph format."""
 
-from contractile.graph.inputs import as_operand, open_array
-from contractile.graph.results import lazy_result
+from contractile.graph.inputs import as_lazy
+from contractile.graph.lazy import Lazy
 
-__all__ = ["as_operand", "lazy_result", "open_array"]
+__all__ = ["Lazy", "as_lazy"]

@@ -174,6 +174,7 @@ class SparseSource:
 
     def __init__(self, matrix: Any) -> None:
         self.matrix = matrix
+        self.shape, self.dtype = matrix.shape, matrix.dtype
 
     def entries(self, region: Region, term: Term, cast: np.dtype) -> Entries:
         """The entries in a region, on the diagonal where ``term`` repeats a label."""

@@ -1,115 +1,184 @@
-"""From what a user passes to an operand, or to an error that names it."""
+"""From what a user passes to a node, or to an error that names it."""
 
 from __future__ import annotations
 
 import os
 import sys
-import uuid
-from math import isnan
+from functools import partial
+from math import isnan, prod
 from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.array.core import normalize_chunks
-from dask.task_spec import Task
 
-from contractile.contraction import Region
-from contractile.graph.arrays import ArraySource, Grid, SparseSource
-from contractile.graph.layers import LazyLayer, lazy_array
-from contractile.graph.operands import Operand, Readable, Sparse
-from contractile.graph.recognition import recognise
-from contractile.storage import Source, extent, open_source, wrap_source
+from contractile.contraction import Chunks
+from contractile.extras import require
+from contractile.graph import internals
+from contractile.graph.arrays import SparseSource
+from contractile.graph.chunking import asked_chunks, auto_chunks, stored_chunks
+from contractile.graph.functions import FunctionSource, read_item
+from contractile.graph.lazy import Chunking, Lazy, adopted, derived
+from contractile.graph.operands import load_source, load_wrapped
+from contractile.graph.recognition import budget_beneath, recognise
+from contractile.ir import Node, Select, build
+from contractile.storage import Source, open_source, wrap_source
+
+# An object that can give all its values is asked for them, up to this many bytes.
+_SMALL_BYTES = 2**22
+_IN_MEMORY = ("__array_interface__", "__array_struct__", "__dlpack__")
 
 
-def open_array(path: str | os.PathLike[str]) -> da.Array:
-    """A lazy array over a file, which tasks read themselves.
+def as_lazy(value: Any, what: str, *, selections: bool = False) -> Lazy:
+    """Any operand or result; ``what`` names it in errors.
 
-    Parameters
-    ----------
-    path
-        ``a.npy``, ``a.npz:name``, ``a.zarr``, ``a.zarr/group/array``,
-        ``a.h5:/dataset``, ``a.nc:variable`` or ``a.safetensors:name``; or such a URL
-        that fsspec opens. For a container without a name, the error lists its arrays.
+    A selection, whose length is unknown, is refused unless ``selections`` is set.
     """
-    source = open_source(path)
-    name = f"open-{uuid.uuid4().hex}"
-    chunks = tuple((length,) for length in source.shape)
-    if all(source.shape):
-        # Uncut storage is read in runs along its fastest axes.
-        previous = list(source.chunks)
-        if max(previous, default=1) == 1:
-            room = 2**24 // source.dtype.itemsize
-            for axis in reversed(source.order):
-                previous[axis] = max(1, min(room, source.shape[axis]))
-                room //= previous[axis]
-        chunks = normalize_chunks(
-            "auto", source.shape, dtype=source.dtype, previous_chunks=tuple(previous)
-        )
+    if isinstance(value, da.Array):
+        value = internals.record_of(value) or _from_dask(value, what)
+    if isinstance(value, Lazy):
+        if isinstance(value.node, Select) and not selections:
+            raise _unknown_length(what, value.shape)
+        return value
+    if isinstance(value, str | os.PathLike):
+        return from_source("open", open_source(value))
+    if (source := wrap_source(value)) is not None:
+        chunking = Chunking(partial(stored_chunks, source))
+        return derived("array", load_wrapped(source, value), chunking)
+    if (source := _by_region(value, what)) is not None:
+        return from_source("array", source)
+    return from_node(_in_memory(value, what))
 
-    def build() -> dict[Any, Task]:
-        grid = Grid(chunks)
-        keys = (((name, *index), grid.region(index)) for index in grid)
-        return {key: Task(key, read_block, source, region) for key, region in keys}
 
-    return lazy_array(
-        name, chunks, source.dtype, LazyLayer(name, chunks, source, build), {}
+def from_source(operation: str, source: Source, chunks: Chunks | None = None) -> Lazy:
+    chunking = Chunking(lambda: stored_chunks(source) if chunks is None else chunks)
+    return derived(operation, load_source(source), chunking)
+
+
+def from_node(node: Node) -> Lazy:
+    chunking = Chunking(partial(auto_chunks, node.shape, node.dtype))
+    return derived("array", node, chunking)
+
+
+def is_scipy_sparse(value: object) -> bool:
+    # Nobody can hold an object of a library that has not been imported.
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and sparse.issparse(value)
+
+
+def package_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def check_dtype(dtype: np.dtype, what: str) -> None:
+    if dtype.kind not in "biufc":
+        raise TypeError(f"{what} has dtype {dtype}, but must hold numbers or booleans")
+
+
+def _from_dask(value: da.Array, what: str) -> Lazy:
+    _check_type(internals.meta_of(value), what, "has {} blocks")
+    check_dtype(value.dtype, what)
+    if any(map(isnan, value.shape)):
+        raise _unknown_length(what, value.shape)
+    array = internals.plain(value)  # The caller may yet change theirs in place.
+    lazy = adopted(recognise(array), budget_beneath(array.dask), lambda: array)
+    internals.remember(value, lazy)
+    return lazy
+
+
+def _unknown_length(what: str, shape: tuple[Any, ...]) -> ValueError:
+    return ValueError(
+        f"{what} has axes of unknown length, shape {shape}: call its "
+        "compute_chunk_sizes() first"
     )
 
 
-def read_block(source: Source, region: Region) -> np.ndarray:
-    block = np.empty(extent(region), source.dtype)
-    if block.size:
-        source.read(region, block)
-    return block
-
-
-def as_operand(value: Any, what: str) -> Operand:
-    """``what`` names the value in errors."""
-    if isinstance(value, Operand):
-        return value
-    if isinstance(value, str | os.PathLike):
-        source = open_source(value)
-        return Readable(source.shape, source.dtype, source, identity=os.fspath(value))
-    if isinstance(value, da.Array):
-        _check_type(value._meta, what, "has {} blocks")
-        _check_dtype(value.dtype, what)
-        if any(map(isnan, value.shape)):
-            raise ValueError(
-                f"{what} has axes of unknown length, shape {value.shape}: call its "
-                "compute_chunk_sizes() first"
-            )
-        return recognise(value)
-    # Nobody can hold an object of a library that has not been imported.
-    if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
-        matrix = value if value.format in ("coo", "csr", "csc") else value.tocsr()
-        return Sparse(value.shape, value.dtype, SparseSource(matrix))
-    if (wrapped := wrap_source(value)) is not None:
-        return Readable(wrapped.shape, wrapped.dtype, wrapped, identity=id(value))
+def _by_region(value: Any, what: str) -> Source | None:
+    """A source for an object that has a shape and a dtype, and is read by indexing."""
+    if (
+        isinstance(value, np.ndarray | np.generic | list | tuple)
+        or not all(hasattr(value, x) for x in ("shape", "dtype", "__getitem__"))
+        or package_of(value) in ("pandas", "sparse")
+        or is_scipy_sparse(value)
+    ):
+        return None
     _check_type(value, what, "is a {} array")
+    if any(hasattr(type(value), x) or x in _own(value) for x in _IN_MEMORY):
+        return None
+    try:
+        dtype, shape = np.dtype(value.dtype), tuple(map(int, value.shape))
+    except (TypeError, ValueError):
+        return None
+    if hasattr(value, "__array__") and prod(shape) * dtype.itemsize <= _SMALL_BYTES:
+        return None
+    check_dtype(dtype, what)
+    chunks = None
+    if isinstance(own := getattr(value, "chunks", None), tuple):
+        try:
+            chunks = asked_chunks(own, shape, dtype)
+        except ValueError:  # The word means something else to this object.
+            chunks = None
+    return FunctionSource(partial(read_item, value), shape, dtype, chunks, what)
+
+
+def _own(value: object) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})
+
+
+def _in_memory(value: Any, what: str) -> Node:
+    if package_of(value) == "sparse" and hasattr(value, "asformat"):
+        value = _to_scipy(value, what)
+    if is_scipy_sparse(value):
+        matrix = value if value.format in ("coo", "csr", "csc") else value.tocsr()
+        return build.load(SparseSource(matrix))
+    _check_type(value, what, "is a {} array")
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        value = value.detach().resolve_conj().resolve_neg()
+        if value.dtype == torch.bfloat16:
+            bits = build.load(value.view(torch.uint16).numpy())
+            return build.elementwise(widen_bfloat16, bits)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{what} is not an array: {error}") from None
-    _check_dtype(array.dtype, what)
-    source = ArraySource(array)
-    return Readable(array.shape, source.dtype, source, identity=id(value))
+    check_dtype(array.dtype, what)
+    return build.load(array)
+
+
+def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
+    """A bfloat16 is the upper half of a float32."""
+    return np.asarray(np.left_shift(bits, 16, dtype=np.uint32)).view(np.float32)
+
+
+def _to_scipy(value: Any, what: str) -> Any:
+    """An array of the package ``sparse``."""
+    if value.fill_value != 0:
+        raise ValueError(
+            f"{what} is sparse with the fill value {value.fill_value}, but absent "
+            "entries must be zero"
+        )
+    if not value.ndim:
+        return value.todense()
+    coo = value.asformat("coo")
+    entries = coo.data, tuple(coo.coords)
+    return require("scipy.sparse", "sparse").coo_array(entries, shape=coo.shape)
 
 
 def _check_type(value: Any, what: str, phrase: str) -> None:
-    kind = type(value)
-    package = kind.__module__.partition(".")[0]
+    kind, package = type(value), package_of(value)
     if isinstance(value, np.ma.MaskedArray):
         problem, remedy = "masked", "fill it first, as with filled(0)"
     elif package == "xarray":
         problem = f"labelled xarray.{kind.__name__}"
         remedy = "use contractile.xarray, which aligns coordinates, or pass its .data"
-    elif hasattr(value, "__cuda_array_interface__") or package == "cupy":
+    elif package == "cupy" or _on_gpu(value):
         problem, remedy = "GPU", "copy it to the host first"
     elif package in ("sparse", "scipy"):
         problem = f"{package}.{kind.__name__}"
-        remedy = "a sparse operand must be one SciPy sparse array"
+        remedy = "a sparse operand must be one sparse array, outside Dask"
     elif package in ("pint", "astropy", "unyt"):
         problem, remedy = f"{package}.{kind.__name__}", "its units would be lost"
+    elif package == "dask_array":
+        problem, remedy = "dask-array", "make it with dask.array instead"
     else:
         return
     raise TypeError(
@@ -117,6 +186,8 @@ def _check_type(value: Any, what: str, phrase: str) -> None:
     )
 
 
-def _check_dtype(dtype: np.dtype, what: str) -> None:
-    if dtype.kind not in "biufc":
-        raise TypeError(f"{what} has dtype {dtype}, but must hold numbers or booleans")
+def _on_gpu(value: object) -> bool:
+    try:
+        return hasattr(value, "__cuda_array_interface__")
+    except RuntimeError:  # PyTorch's, for a parameter on a GPU
+        return True

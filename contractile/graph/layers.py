@@ -7,28 +7,27 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-import dask.array as da
-import numpy as np
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
-from contractile.graph.arrays import Chunks
-from contractile.graph.operands import Job
-from contractile.storage import Source
+from contractile.contraction import Chunks
+from contractile.graph.operands import Blocks
+from contractile.ir import Load, Node, in_order
 
 
 class LazyLayer(Layer):
-    """The driver reads ``origin`` and never needs the tasks."""
+    """The driver reads ``node`` and ``memory``, and never needs the tasks."""
 
     def __init__(
         self,
         name: str,
         chunks: Chunks,
-        origin: Job | Source,
+        node: Node,
+        memory: int | None,
         build: Callable[[], Mapping[Any, Any]],
     ) -> None:
         super().__init__()
-        self.origin = origin
-        self._name, self._chunks, self._build = name, chunks, build
+        self.name, self.chunks, self.node, self.memory = name, chunks, node, memory
+        self._build = build
 
     @cached_property
     def _tasks(self) -> Mapping[Any, Any]:
@@ -47,32 +46,45 @@ class LazyLayer(Layer):
         return "_tasks" in vars(self)
 
     def get_output_keys(self) -> set[Any]:
-        return set(product([self._name], *(range(len(x)) for x in self._chunks)))
+        return set(product([self.name], *(range(len(x)) for x in self.chunks)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = (dict(self._tasks), self.annotations, self.collection_annotations)
         return MaterializedLayer, state
 
 
-def lazy_array(
-    name: str,
-    chunks: Chunks,
-    dtype: np.dtype,
-    layer: LazyLayer,
-    beneath: Mapping[str, HighLevelGraph],
-) -> da.Array:
-    """An array whose top layer uses the named layers of other graphs."""
-    if da.array_expr_enabled():
-        raise RuntimeError(
-            "contractile needs Dask's setting array.query-planning to be off"
-        )
-    layers: dict[str, Any] = {}
-    dependencies: dict[str, set[str]] = {}
-    for graph in beneath.values():
-        layers.update(graph.layers)
-        dependencies.update(graph.dependencies)
-    layers[name], dependencies[name] = layer, set()
-    for below, graph in beneath.items():
-        dependencies[name] |= {below} if below in graph.layers else set(graph.layers)
-    meta = np.empty((0,) * len(chunks), dtype)
-    return da.Array(HighLevelGraph(layers, dependencies), name, chunks, meta=meta)
+class LazyGraph(HighLevelGraph):
+    """A layer over the graphs of all the blocks that it reads.
+
+    To tell whether an object is a collection, Dask asks for its graph, and xarray
+    has it do so at every step. So even the list of layers waits until it is used.
+    """
+
+    def __init__(self, top: Callable[[], LazyLayer]) -> None:
+        self._top = top
+        self.key_dependencies = {}
+
+    @cached_property
+    def _parts(self) -> tuple[dict[str, Any], dict[str, set[str]]]:
+        top = self._top()
+        layers: dict[str, Any] = {}
+        dependencies: dict[str, set[str]] = {}
+        used: set[str] = set()
+        for node in in_order([top.node]):
+            if isinstance(node, Load) and isinstance(below := node.origin, Blocks):
+                theirs = below.graph.layers
+                layers.update(theirs)
+                dependencies.update(below.graph.dependencies)
+                used |= {below.name} if below.name in theirs else set(theirs)
+        return layers | {top.name: top}, dependencies | {top.name: used}
+
+    @property
+    def layers(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._parts[0]
+
+    @property
+    def dependencies(self) -> dict[str, set[str]]:  # type: ignore[override]
+        return self._parts[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HighLevelGraph, self._parts

@@ -1,53 +1,28 @@
-"""The kinds of operand, and how a task gets at each."""
+"""Loads: where the values of a program come from."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+import pickle
+from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from contractile.contraction import Contraction, Shape
-from contractile.graph.arrays import Chunks, Grid, SparseSource
-from contractile.graph.expressions import Expression
-from contractile.partition import Path
+from contractile.contraction import Chunks, Shape
+from contractile.graph.arrays import Grid, SparseSource
+from contractile.ir import Load, Node, View, build
 from contractile.storage import Source
 
 
 @dataclass(eq=False)
-class Operand:
-    shape: Shape
-    dtype: np.dtype
-    identity: Hashable = field(default=None, kw_only=True)
-    """Equal for two operands of one call that are the same array."""
-    transposes: tuple[Operand, tuple[int, ...]] | None = field(
-        default=None, kw_only=True
-    )
-    """If known, another operand and the axes by which this is its transpose."""
-
-    def leaves(self) -> Iterator[Operand]:
-        yield self
-
-
-@dataclass(eq=False)
-class Readable(Operand):
-    """A file or an array in memory, which a task reads by region."""
-
-    source: Source
-
-
-@dataclass(eq=False)
-class Sparse(Operand):
-    source: SparseSource
-
-
-@dataclass(eq=False)
-class Blocks(Operand):
+class Blocks:
     """Blocks that Dask computes, or holds on workers."""
 
+    shape: Shape
+    dtype: np.dtype
     name: str
     chunks: Chunks
     graph: HighLevelGraph
@@ -61,51 +36,41 @@ class Blocks(Operand):
     def key(self, index: tuple[int, ...]) -> Any:
         return (self.name, *index)
 
-
-@dataclass(eq=False)
-class LocalBlocks(Readable):
-    """A Dask array whose blocks are in this process, as after ``persist``."""
-
-    blocks: Blocks
-
-
-@dataclass(eq=False)
-class Result(Operand):
-    """An unmodified result of contractile's."""
-
-    job: Job
-    blocks: Blocks
-
-
-@dataclass(eq=False)
-class Narrow(Operand):
-    """Slices, transposes and elementwise arithmetic over other operands."""
-
-    expression: Expression
-    parts: tuple[Operand, ...]
-
-    def leaves(self) -> Iterator[Operand]:
-        yield from self.parts
-
-
-@dataclass(eq=False)
-class Job:
-    """One call of an operation."""
-
-    operation: str
-    contraction: Contraction
-    operands: tuple[Operand, ...]
-    paths: tuple[Path, ...]
-    memory: int | None = None
-    cells: Shape | None = None
-    """The chunk shape that the caller asked for, if there is one for all chunks."""
-
     @property
-    def twins(self) -> tuple[int, ...]:
-        identities = [x if x.identity is None else x.identity for x in self.operands]
-        first: dict[Hashable, int] = {}
-        return tuple(first.setdefault(x, n) for n, x in enumerate(identities))
+    def identity(self) -> Hashable:
+        """The name alone will not do: ``persist`` gives other tasks the same one."""
+        return self.name, _Same(self.graph.layers.get(self.name, self.graph))
 
-    def leaves(self) -> Iterator[Operand]:
-        for operand in self.operands:
-            yield from operand.leaves()
+
+class _Same:
+    """Equal for one object, which it holds so that no other takes its address."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self._value is other._value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+
+def load_source(source: Source, key: Hashable = None) -> Node:
+    """The values of a source. Every source enters a program here."""
+    return build.load(source, key)
+
+
+def load_wrapped(source: Source, wrapped: object) -> Node:
+    """The source over another library's array: one load, while it is unchanged."""
+    state = pickle.dumps(source) if source.portable else None
+    return load_source(source, (_Same(wrapped), state))
+
+
+def load_blocks(blocks: Blocks) -> Node:
+    return build.load(blocks, blocks.identity)
+
+
+def is_sparse(node: Node) -> bool:
+    """Whether it is a sparse array or a transpose of one."""
+    node = node.operands[0] if isinstance(node, View) else node
+    return isinstance(node, Load) and isinstance(node.origin, SparseSource)

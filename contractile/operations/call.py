@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import dask.array as da
+import numpy as np
+
+from contractile.array import Array, as_array
 from contractile.contraction import Contraction, Term
-from contractile.graph import as_operand, lazy_result
+from contractile.graph import Lazy, as_lazy
+from contractile.graph.chunking import asked_chunks, cells_of
+from contractile.graph.lazy import Chunking, derived, least
+from contractile.graph.operands import is_sparse
+from contractile.ir import Node, build
 from contractile.notation import describe_axis, from_terms, spare_labels
 from contractile.operations import dtypes
+from contractile.partition import find_paths
+from contractile.scheduler_config import parse_memory
 
 if TYPE_CHECKING:
-    from dask.array import Array
     from numpy.typing import DTypeLike
 
     from contractile.operations.arguments import Memory
@@ -29,9 +40,8 @@ class Call:
     ) -> None:
         self.operation = operation
         self.names = list(values)
-        self.operands = [
-            as_operand(value, f"{operation}: {name}") for name, value in values.items()
-        ]
+        self.lazies = _lazies(operation, values)
+        self.operands = [lazy.node for lazy in self.lazies]
         self.shapes = [operand.shape for operand in self.operands]
         found = {name: self.operands[n].dtype for n, name in enumerate(self.names)}
         self.dtype = dtypes.result_dtype(operation, found, dtype, casting)
@@ -85,9 +95,10 @@ class Call:
         )
 
     def state(self, terms: Sequence[Term], output: Term) -> Contraction:
-        """The product of all operands, whose axes of length 1 broadcast."""
+        """The product of the first operands, whose axes of length 1 broadcast."""
+        shapes = self.shapes[: len(terms)]
         try:
-            return from_terms(terms, output, self.shapes, self.dtype, self.names)
+            return from_terms(terms, output, shapes, self.dtype, self.names)
         except ValueError as error:
             raise self.error(str(error)) from None
 
@@ -100,22 +111,82 @@ class Call:
         optimize: Any = "auto",
         positions: Sequence[int] | None = None,
     ) -> Array:
-        """The lazy result over all operands, or over those at ``positions``."""
+        """The lazy result over all operands, or over those at ``positions``.
+
+        An operand beyond the contraction's inputs is a bias, which is added.
+        """
         operands = self.operands
         if positions is not None:
             operands = [operands[position] for position in positions]
-        result = lazy_result(
-            self.operation,
-            contraction,
-            operands,
-            memory=memory,
-            chunks=chunks,
-            optimize=optimize,
-        )
+        self._check_sparse(contraction, operands)
+        if len(operands) > len(contraction.inputs):
+            node = self._biased(contraction, operands[:-1], operands[-1])
+        else:
+            node = self.contract(contraction, operands, optimize)
+        result = self.finish(node, memory, chunks)
         if self._may_warn and dtypes.wraps_easily(contraction):
             self._may_warn = False
             dtypes.warn_of_wrapping(self.operation, contraction.dtype)
         return result
+
+    def contract(
+        self, contraction: Contraction, factors: Sequence[Node], optimize: Any = "auto"
+    ) -> Node:
+        try:
+            paths = find_paths(contraction, optimize)
+        except ValueError as error:
+            raise self.error(str(error)) from None
+        return build.contract(contraction, factors, paths, self.operation)
+
+    def finish(self, node: Node, memory: Memory, chunks: Any = None) -> Array:
+        """A node over this call's operands, with the caller's budget and chunks."""
+        chunking = cells = None
+        try:
+            budget = None if memory is None else parse_memory(memory)
+            if chunks is not None:
+                asked = asked_chunks(chunks, node.shape, node.dtype)
+                chunking, cells = Chunking(lambda: asked), cells_of(asked)
+        except ValueError as error:
+            raise self.error(str(error)) from None
+        budget = least([budget, *(lazy.memory for lazy in self.lazies)])
+        return as_array(derived(self.operation, node, chunking, budget, cells))
+
+    def _biased(
+        self, contraction: Contraction, factors: Sequence[Node], bias: Node
+    ) -> Node:
+        dtype, work = contraction.dtype, contraction.work_dtype
+        if work != dtype:  # Half precision is rounded once, after the bias is added.
+            factors = [x if is_sparse(x) else build.cast(x, dtype) for x in factors]
+        product = self.contract(replace(contraction, dtype=work), factors)
+        total = build.elementwise(np.add, product, build.cast(bias, dtype))
+        return build.cast(total, dtype)
+
+    def _check_sparse(self, contraction: Contraction, operands: Sequence[Node]) -> None:
+        sparse = [n for n, operand in enumerate(operands) if is_sparse(operand)]
+        if len(sparse) > 1:
+            raise self.error(f"only one operand may be sparse, but {len(sparse)} are")
+        factors = len(contraction.inputs) if contraction.component is None else 0
+        if sparse and sparse[0] >= factors:
+            raise self.error(
+                f"operand {sparse[0]} is sparse, which only a factor of a product "
+                "may be"
+            )
+
+
+def _lazies(operation: str, values: Mapping[str, object]) -> list[Lazy]:
+    """An object or a path that is given twice is opened once."""
+    if da.array_expr_enabled():
+        raise RuntimeError(
+            "contractile needs Dask's setting array.query-planning to be off"
+        )
+    known: dict[Hashable, Lazy] = {}
+    lazies = []
+    for name, value in values.items():
+        key = os.fspath(value) if isinstance(value, str | os.PathLike) else id(value)
+        if key not in known:
+            known[key] = as_lazy(value, f"{operation}: {name}")
+        lazies.append(known[key])
+    return lazies
 
 
 def numbered(*values: object) -> dict[str, object]:

@@ -13,8 +13,9 @@ from contractile.operations.call import Call, numbered
 from contractile.operations.dtypes import Casting, check_casting
 
 if TYPE_CHECKING:
-    from dask.array import Array
     from numpy.typing import DTypeLike
+
+    from contractile.array import Array
 
 
 def einsum(

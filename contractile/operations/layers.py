@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.exceptions import AxisError
 
-from contractile.contraction import Contraction, Shape, Term
+from contractile.contraction import Shape, Term
 from contractile.notation import from_terms, spare_labels
 from contractile.operations.arguments import (
     Axes,
@@ -17,11 +17,12 @@ from contractile.operations.arguments import (
     as_integer,
     as_integers,
 )
-from contractile.operations.call import Call, batch_labels, last
+from contractile.operations.call import Call, batch_labels
 
 if TYPE_CHECKING:
-    from dask.array import Array
     from numpy.typing import DTypeLike
+
+    from contractile.array import Array
 
 
 def linear(
@@ -65,7 +66,7 @@ def linear(
     batch = batch_labels(call.rank(0) - 1)
     features = ("o",) if call.rank(1) == 2 else ()
     terms = [(*batch, "i"), (*features, "i")]
-    return call.result(_state_layer(call, terms, batch + features), memory, chunks)
+    return call.result(call.state(terms, batch + features), memory, chunks)
 
 
 def trilinear(
@@ -161,7 +162,7 @@ def bilinear(
             f"bias must have shape {call.shapes[1][:1]}, one value for each output "
             f"of {call.describe(1)}, but has shape {call.shapes[3]}"
         )
-    return call.result(_state_layer(call, terms, output), memory, chunks)
+    return call.result(call.state(terms, output), memory, chunks)
 
 
 def bilinear_backward(
@@ -238,14 +239,6 @@ def _require_bias_fits(call: Call, result: Shape) -> None:
         raise call.error(
             f"bias, shape {bias}, does not broadcast to the result, shape {result}"
         )
-
-
-def _state_layer(call: Call, terms: Sequence[Term], output: Term) -> Contraction:
-    """The product of ``terms``; an operand beyond them is the bias."""
-    if len(terms) == len(call.operands):
-        return call.state(terms, output)
-    stated = call.state([*terms, last(call.rank(-1), output)], output)
-    return replace(stated, inputs=stated.inputs[:-1], bias=stated.inputs[-1])
 
 
 def _without(labels: Term, axes: Sequence[int]) -> Term:

@@ -10,8 +10,9 @@ from contractile.operations.arguments import Memory, as_integer
 from contractile.operations.call import Call, batch_labels, last, numbered
 
 if TYPE_CHECKING:
-    from dask.array import Array
     from numpy.typing import DTypeLike
+
+    from contractile.array import Array
 
 
 def matmul(

@@ -12,8 +12,9 @@ from contractile.operations.arguments import Memory, as_axis, as_integer
 from contractile.operations.call import Call, batch_labels, last, numbered
 
 if TYPE_CHECKING:
-    from dask.array import Array
     from numpy.typing import DTypeLike
+
+    from contractile.array import Array
 
 
 def cross(
@@ -74,4 +75,4 @@ def state_cross(
             f"{call.operation}: booleans cannot be subtracted; "
             "pass a numeric dtype=, such as 'int8'"
         )
-    return replace(call.state(terms, output), kind="cross", component=component)
+    return replace(call.state(terms, output), component=component)

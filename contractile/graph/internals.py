@@ -1,0 +1,140 @@
+"""All that the package assumes of Dask's private names.
+
+``tests/test_dask_internals.py`` has a test for each assumption.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any, Self
+
+import dask.array as da
+import numpy as np
+from dask.array import chunk, core
+from dask.blockwise import Blockwise
+from dask.layers import ArraySliceDep
+from dask.task_spec import Task, TaskRef
+
+if TYPE_CHECKING:
+    from contractile.graph.lazy import Lazy
+
+ASTYPE = chunk.astype
+GETITEMS = (chunk.getitem, operator.getitem)
+
+
+def meta_of(array: da.Array) -> Any:
+    """An empty array of the blocks' type."""
+    return array._meta
+
+
+def takes_blocks_in_order(layer: Blockwise) -> bool:
+    """Whether its task is one call, with an argument for each of its indices."""
+    places = [f"__dask_blockwise__{n}" for n in range(len(layer.indices))]
+    return (
+        isinstance(task := layer.task, Task)
+        and [isinstance(x, TaskRef) and x.key for x in task.args] == places
+        and task.dependencies == set(places)
+        and not layer.new_axes
+        and not layer.io_deps
+    )
+
+
+def slices_plainly(layer: Blockwise) -> bool:
+    """Whether it is that of ``da.from_array``, with no lock or getter of its own."""
+    return (
+        isinstance(task := layer.task, Task)
+        and task.func in (core.getter, core.getter_nofancy, chunk.getitem)
+        and len(task.args) == 2
+        and not task.kwargs.get("lock")
+        and [type(x) for x in layer.io_deps.values()] == [ArraySliceDep]
+    )
+
+
+def elementwise_call(task: Task) -> tuple[Any, dict[str, Any], np.dtype | None]:
+    """A task's function and keywords, and any dtype that Dask then casts to."""
+    keywords = dict(task.kwargs)
+    if task.func is not core._enforce_dtype:
+        return task.func, keywords, None
+    function = keywords.pop("enforce_dtype_function")
+    return function, keywords, np.dtype(keywords.pop("enforce_dtype"))
+
+
+class _CountsAsDask(type):
+    """xarray refuses to compute variables together unless their types are equal."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is da.Array
+
+    def __hash__(cls) -> int:
+        return hash(da.Array)
+
+
+def _state(attribute: str, recorded: str) -> Any:
+    """An attribute that Dask sets when it changes an array in place."""
+
+    def read(self: DeferredArray) -> Any:
+        if self._plain is not None:
+            return getattr(self._plain, attribute)
+        return getattr(self._record, recorded)
+
+    def write(self: DeferredArray, value: Any) -> None:
+        if self._plain is None:
+            self._plain = plain(self)
+        setattr(self._plain, attribute, value)
+        self._record = self._cached_keys = None
+        self._reset_cache()
+
+    return property(read, write)
+
+
+class DeferredArray(da.Array, metaclass=_CountsAsDask):
+    """A Dask array whose chunks and graph are made when they are asked for.
+
+    It stands on a record or on a plain Dask array of its own. A change in place goes
+    to the plain array, and the record is dropped.
+    """
+
+    __slots__ = ("_plain", "_record")
+    _plain: da.Array | None
+    _record: Lazy | None
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        return standing_on(cls, None, da.Array(*arguments, **keywords))
+
+    dask = _state("dask", "graph")
+    _name = _state("_name", "name")
+    _chunks = _state("_chunks", "chunks")
+    _meta = _state("_meta", "meta")
+
+    @da.Array.name.getter  # type: ignore[attr-defined]
+    def name(self) -> str:
+        return self._name
+
+    @da.Array.chunks.getter  # type: ignore[attr-defined]
+    def chunks(self) -> Any:
+        return self._chunks
+
+    @property
+    def shape(self) -> Any:
+        return (self._record if self._plain is None else self._plain).shape  # type: ignore[union-attr]
+
+
+def standing_on(kind: type[Any], record: Lazy | None, own: da.Array | None) -> Any:
+    array = object.__new__(kind)
+    array._record, array._plain, array._cached_keys = record, own, None
+    return array
+
+
+def record_of(array: da.Array) -> Lazy | None:
+    return array._record if isinstance(array, DeferredArray) else None
+
+
+def remember(array: da.Array, record: Lazy) -> None:
+    """Note what an array was found to be, if it will tell when that changes."""
+    if isinstance(array, DeferredArray):
+        array._record = record
+
+
+def plain(array: da.Array) -> da.Array:
+    """A new array of Dask's own class, with the same tasks."""
+    return da.Array(array.dask, array.name, array.chunks, meta=array._meta)

@@ -1,0 +1,48 @@
+"""Python's operators as the ufuncs that NumPy's arrays call for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from contractile.ir.build import elementwise
+from contractile.ir.nodes import Node
+
+UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+}
+"""By the name of the special method, without its underscores."""
+
+_POWERS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
+
+
+def operate(name: str, *arguments: Any) -> Node:
+    """Of nodes and scalars."""
+    if name == "pow" and isinstance(base := arguments[0], Node):
+        # These differ from np.power in the dtype of booleans, and at -inf and -0.
+        short = _POWERS.get((type(arguments[1]), arguments[1]))
+        if short is np.square or (short and base.dtype.kind in "fc"):
+            return elementwise(short, base)
+    return elementwise(UFUNCS[name], *arguments)

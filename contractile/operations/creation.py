@@ -1,0 +1,88 @@
+"""Lazy arrays from files, other arrays and functions."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from contractile.array import Array, as_array
+from contractile.graph import as_lazy
+from contractile.graph.chunking import asked_chunks
+from contractile.graph.functions import FunctionSource
+from contractile.graph.inputs import check_dtype, from_source
+from contractile.operations.arguments import Axes, as_integers
+from contractile.storage import open_source
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+
+def open_array(path: str | os.PathLike[str]) -> Array:
+    """A lazy array over a file, which tasks read themselves.
+
+    Parameters
+    ----------
+    path
+        ``a.npy``, ``a.npz:name``, ``a.zarr``, ``a.zarr/group/array``,
+        ``a.h5:/dataset``, ``a.nc:variable`` or ``a.safetensors:name``; or such a URL
+        that fsspec opens. For a container without a name, the error lists its arrays.
+    """
+    return as_array(from_source("open", open_source(path)))
+
+
+def asarray(x: Any) -> Array:
+    """Any operand as an `Array`, without reading or copying it.
+
+    Examples
+    --------
+    >>> import contractile as ct
+    >>> (ct.asarray([1, 2, 3]) ** 2).sum().compute()
+    np.int64(14)
+    """
+    return x if isinstance(x, Array) else as_array(as_lazy(x, "asarray: x"))
+
+
+def from_function(
+    f: Callable[[tuple[slice, ...]], Any],
+    shape: Axes,
+    dtype: DTypeLike,
+    *,
+    chunks: Any = None,
+) -> Array:
+    """A lazy array whose values are made on demand.
+
+    Parameters
+    ----------
+    f
+        Takes a tuple of slices, one for each axis, and returns that part. It may be
+        called from several threads at once, and more than once for a value. It is
+        inside the memory promise if it needs no more than twice its result.
+    shape, dtype
+        Those of the whole array.
+    chunks
+        If given, each region is a union of these chunks.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import contractile as ct
+    >>> def squares(region):
+    ...     return np.arange(region[0].start, region[0].stop) ** 2
+    >>> ct.from_function(squares, (10**9,), "int64")[2:5].compute()
+    array([ 4,  9, 16])
+    """
+    if not callable(f):
+        raise TypeError(f"from_function: f must be callable, not {type(f).__name__}")
+    lengths, kind = as_integers(shape, "from_function: shape"), np.dtype(dtype)
+    if any(n < 0 for n in lengths):
+        raise ValueError(f"from_function: shape {lengths} has a negative length")
+    check_dtype(kind, "from_function: the array")
+    try:
+        cut = None if chunks is None else asked_chunks(chunks, lengths, kind)
+    except ValueError as error:
+        raise ValueError(f"from_function: {error}") from None
+    source = FunctionSource(f, lengths, kind, cut)
+    return as_array(from_source("from_function", source, cut))

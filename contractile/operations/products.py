@@ -1,0 +1,81 @@
+"""NumPy's contractions, as ours. As in NumPy, small integers wrap without a word."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from contractile.graph import Lazy, as_lazy
+from contractile.graph.inputs import from_node, is_scipy_sparse
+from contractile.ir import Node, build
+from contractile.operations.dispatch import function, method, node_of, require
+from contractile.operations.general import einsum, tensordot
+from contractile.operations.matrices import matmul
+
+
+def _factor(value: Any) -> Lazy:
+    if isinstance(value, Lazy) or is_scipy_sparse(value):
+        return as_lazy(value, "an operand")
+    return from_node(node_of(value))
+
+
+def _common(*factors: Lazy) -> np.dtype:
+    return np.result_type(*{x.node.dtype for x in factors})
+
+
+def _node(result: Any) -> Node:
+    return as_lazy(result, "a product").node
+
+
+@function(np.matmul)
+@method("__matmul__")
+def _matmul(a: Any, b: Any, *, dtype: Any = None) -> Node:
+    a, b = _factor(a), _factor(b)
+    return _node(matmul(a, b, dtype=_common(a, b) if dtype is None else dtype))
+
+
+@method("__rmatmul__")
+def _rmatmul(b: Any, a: Any) -> Node:
+    return _matmul(a, b)
+
+
+@function(np.tensordot)
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Node:
+    a, b = _factor(a), _factor(b)
+    return _node(tensordot(a, b, axes, broadcast=False, dtype=_common(a, b)))
+
+
+@function(np.dot)
+@method("dot")
+def _dot(a: Any, b: Any) -> Node:
+    a, b = _factor(a), _factor(b)
+    if not (a.node.ndim and b.node.ndim):
+        return _tensordot(a, b, 0)
+    return _tensordot(a, b, (-1, max(0, b.node.ndim - 2)))
+
+
+@function(np.outer)
+def _outer(a: Any, b: Any) -> Node:
+    flat = (from_node(build.reshape(x, (x.size,))) for x in map(node_of, (a, b)))
+    return _tensordot(next(flat), next(flat), 0)
+
+
+@function(np.einsum)
+def _einsum(
+    *arguments: Any, dtype: Any = None, casting: Any = "safe", optimize: Any = False
+) -> Node:
+    given = list(arguments)
+    named = isinstance(given[0], str | bytes)
+    places = range(1, len(given)) if named else range(0, len(given) - 1, 2)
+    require(places)
+    for n in places:
+        given[n] = _factor(given[n])
+    if dtype is None:
+        dtype = _common(*(given[n] for n in places))
+    # NumPy's default, False, means one loop over all labels, and no order of steps.
+    if optimize is False or (
+        isinstance(optimize, tuple) and "einsum_path" not in optimize
+    ):
+        optimize = "auto"
+    return _node(einsum(*given, dtype=dtype, casting=casting, optimize=optimize))
