@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from typing import Any
 
 from contractile.execution.fingerprints import States, fingerprint
@@ -13,7 +12,9 @@ from contractile.graph.operands import Blocks
 from contractile.graph.recognition import sources_beneath
 from contractile.partition import Plan, Sink
 from contractile.scheduler_config.signals import stopping_on_signals
-from contractile.storage import Output, Scratch
+from contractile.storage import Output, Source
+from contractile.storage.inputs import Inputs, is_opaque
+from contractile.storage.publishing import check_targets, publishing
 
 
 def store(
@@ -57,34 +58,17 @@ def store(
     if not files:
         return
     outputs.check_sources()
-    states = States()
-    job = fingerprint(outputs, job_id, resume, states)
-    with stopping_on_signals(), ExitStack() as stack:
-        for file in files:
-            file.open(job)
-            stack.callback(file.close)
-        scratch = Scratch(scratch_folder(files[0].default_scratch), files[0].attempt)
-        files[0].use_scratch(scratch)
+    inputs = Inputs(outputs.sources, _read_by_dask(outputs))
+    job = fingerprint(outputs, job_id, resume, States())
+    with (
+        stopping_on_signals(),
+        publishing(files, job, inputs, scratch_folder) as scratch,
+    ):
         destinations = [
             Destination(file.target, file.journal, complete=file.complete)
             for file in files
         ]
-        try:
-            run(outputs, plan, destinations, scratch, progress)
-            states.require_unchanged()
-        except BaseException:
-            keep = scratch.has_work()
-            if not keep:
-                scratch.remove()
-            for file in files:
-                file.close(keep=keep)
-            raise
-        scratch.remove()
-        for file in files:
-            if file.assemble is not None:
-                file.assemble()
-        for file in files:
-            file.commit()
+        run(outputs, plan, destinations, scratch, progress)
 
 
 def explain_store(
@@ -101,6 +85,7 @@ def _prepare(
     if several and not (isinstance(x, list | tuple) and len(x) == len(target)):
         raise ValueError(f"store: {len(target)} targets need a list of as many arrays")
     outputs = Outputs("store", x if several else [x], memory)
+    computed = any(isinstance(x, Blocks) and not x.held for x in outputs.leaves)
     files = [
         Output(
             each,
@@ -110,17 +95,11 @@ def _prepare(
             resume=resume,
             several_hosts=outputs.several_hosts,
             chunks=job.cells,
+            hidden_inputs=computed or any(map(is_opaque, outputs.sources)),
         )
         for job, each in zip(outputs.jobs, target if several else [target], strict=True)
     ]
-    sources = outputs.sources
-    for leaf in outputs.leaves:
-        sources += sources_beneath(leaf.graph) if isinstance(leaf, Blocks) else ()
-    for number, file in enumerate(files):
-        if any(map(file.touches, sources)):
-            raise ValueError(f"store: cannot write {file}, which the result reads")
-        if str(file) in map(str, files[:number]):
-            raise ValueError(f"store: {file} is the target of two arrays")
+    check_targets(files, outputs.sources + _read_by_dask(outputs))
     sinks = [
         Sink("stored", file.cells, file.overhead, file.contiguous)
         if file.portable or outputs.client is None
@@ -129,3 +108,8 @@ def _prepare(
     ]
     beside = bool(files and files[0].default_scratch)
     return outputs, files, outputs.plan(sinks, resumable=True, beside=beside)
+
+
+def _read_by_dask(outputs: Outputs) -> list[Source]:
+    graphs = (leaf.graph for leaf in outputs.leaves if isinstance(leaf, Blocks))
+    return [source for graph in graphs for source in sources_beneath(graph)]

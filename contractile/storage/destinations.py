@@ -37,6 +37,8 @@ class Destination(ABC):
     cells: Shape
     overhead: int
     contiguous = False
+    in_place = False
+    """Whether tasks write over what is there."""
     marks = DONE
     """How this run's entries in the journal are named."""
 
@@ -248,6 +250,8 @@ class ZarrFolder(_NewZarr):
 class ZarrObjects(_NewZarr):
     """On an object store, which has no rename: built in place, the metadata last."""
 
+    in_place = True
+
     def exists(self) -> bool:
         # Chunks alone are what an unfinished attempt leaves.
         return bool(set(self.place.names()) - {"c"})
@@ -271,6 +275,8 @@ class ZarrObjects(_NewZarr):
 
 class ExistingZarr(Destination):
     """An array of the user's, written in place."""
+
+    in_place = True
 
     def __init__(self, array: Any, shape: Shape, dtype: np.dtype) -> None:
         self.array, self.place = array, zarr_io.place_of(array)

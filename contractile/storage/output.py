@@ -17,9 +17,10 @@ from contractile.contraction import Shape
 from contractile.storage import destinations, zarr_io
 from contractile.storage.base import Source, Target
 from contractile.storage.checks import BadFileError, explained, numeric
+from contractile.storage.copied_in import COPY, CopiedIn
 from contractile.storage.destinations import GUARD, Destination
 from contractile.storage.journal import Journal
-from contractile.storage.places import Local, Remote, digest, is_url, place
+from contractile.storage.places import Local, Remote, digest, lies_in, place
 from contractile.storage.scratch import Scratch
 from contractile.storage.staging import SCRATCH, SUFFIX, Record, Staging
 from contractile.storage.targets import default_cells
@@ -27,9 +28,16 @@ from contractile.storage.targets import default_cells
 if TYPE_CHECKING:
     import zarr
 
+_LAYOUT = "output layout"
+_UNWATCHED = "unwatched-inputs"
+
 
 class Output:
-    """Where one result goes. Nothing is touched before ``open``."""
+    """Where one result goes. Nothing is touched before ``open``.
+
+    ``hidden_inputs`` says that the job may read more than its sources tell, as a Dask
+    operand may. What would be written in place is then staged, and copied in last.
+    """
 
     target: Target
     journal: Journal
@@ -50,6 +58,7 @@ class Output:
         resume: bool,
         several_hosts: bool = False,
         chunks: Shape | None = None,
+        hidden_inputs: bool = False,
     ) -> None:
         self.shape = tuple(int(length) for length in shape)
         self.dtype = numeric(np.dtype(dtype), "the result")
@@ -65,6 +74,13 @@ class Output:
             self._name = zarr_io.location_of(target)
             self.portable = zarr_io.is_portable(target)
         where = self._kind.place
+        self._kinds = [self._kind]
+        if self._kind.in_place:
+            self._kinds.append(CopiedIn(self._kind, self.shape, self.dtype))
+            is_new = isinstance(target, str | os.PathLike) and not self._kind.exists()
+            if hidden_inputs and not is_new:
+                self._kind = self._kinds[-1]
+                self.portable = self.portable and where is not None
         self.cells, self.overhead = self._kind.cells, self._kind.overhead
         self.contiguous = self._kind.contiguous
         self.location = None if where is None else str(where)
@@ -78,14 +94,18 @@ class Output:
 
     def touches(self, source: Source) -> bool:
         """Whether writing this output would change what ``source`` reads."""
-        ours = _canonical(self._name)
-        return any(
-            theirs.startswith(ours) or ours.startswith(theirs)
-            for theirs in map(_canonical, source.locations())
-        )
+        return any(map(self._claims, source.locations()))
 
-    def open(self, fingerprint: dict[str, str]) -> None:
-        """Take the lock, and start the job with this fingerprint or continue it."""
+    def overlaps(self, other: Output) -> bool:
+        """Whether writing one of them could change the other."""
+        return any(map(self._claims, (other._name, other._name + SUFFIX)))
+
+    def open(self, fingerprint: dict[str, str], unwatched: str = "") -> None:
+        """Take the lock, and start the job with this fingerprint or continue it.
+
+        ``unwatched`` is the state of inputs that can change without a task noticing.
+        Until ``vouch`` is called, later runs use this one's work only in that state.
+        """
         where = self._kind.place
         with explained(f"write {self}"):
             if where is None:
@@ -96,8 +116,7 @@ class Output:
             self._staging = staging
             try:
                 self._kind.disown()
-                layout = f"{self.shape} {self.dtype}, {self._kind.identity()}"
-                self._attach(staging, {**fingerprint, "output layout": layout})
+                self._attach(staging, fingerprint, unwatched.encode())
             except BaseException:
                 self.close()
                 raise
@@ -108,28 +127,54 @@ class Output:
             with explained(f"write {self}"):
                 self._staging.use_scratch(scratch.folder)
 
-    def commit(self) -> None:
-        """Publish the output, all of which must have been written."""
+    def vouch(self) -> None:
+        """Note that no input has changed unnoticed since ``open``."""
         if self._staging is not None and self._record is not None:
-            staging, record = self._staging, self._record
             with explained(f"write {self}"):
-                if staging.load() != record:
-                    raise OSError("another job has taken over the output")
-                self._check_free(allowed=record.overwrite)
-                work = staging.work(record.attempt)
-                if self._kind.forget_lost(work, self.journal):
-                    raise OSError(
-                        "some of its files were removed during the run. Pass "
-                        "resume=True (--resume) to compute them again"
-                    )
-                self._kind.seal(work, _job(record.fingerprint))
-                self._record = None  # From here on, closing must keep everything.
-                staging.save(replace(record, state="publishing"))
-                self._publish(staging, record)
+                (self._staging.work(self._record.attempt) / _UNWATCHED).remove()
+
+    def discard(self) -> None:
+        """Close, and throw the staged work away."""
+        if self._staging is not None and self._record is not None:
+            with explained(f"write {self}"):
+                if self._staging.load() == self._record:
+                    self._staging.clear()
+        self.close()
+
+    def seal(self) -> None:
+        """Make the output whole, still out of sight. Any later run will publish it."""
+        staging, record = self._staging, self._record
+        if staging is None or record is None or record.state == "publishing":
+            return
+        with explained(f"write {self}"):
+            if staging.load() != record:
+                raise OSError("another job has taken over the output")
+            self._check_free(allowed=record.overwrite)
+            work = staging.work(record.attempt)
+            if self._kind.forget_lost(work, self.journal):
+                raise OSError(
+                    "some of its files were removed during the run. Pass "
+                    "resume=True (--resume) to compute them again"
+                )
+            self._kind.seal(work, _job(record.fingerprint))
+            self._record = replace(record, state="publishing")
+            staging.save(self._record)
+
+    def publish(self) -> None:
+        """Put the output in place, all of which must have been written."""
+        self.seal()
+        if self._staging is not None and self._record is not None:
+            if not self.complete:
+                with explained(f"write {self}"):
+                    self._publish(self._staging, self._record)
         elif not self.complete:
             raise ValueError(f"{self} is not open")
         self.complete = True
-        self.close()
+
+    def commit(self) -> None:
+        """Publish the output, remove the staging, and close."""
+        self.publish()
+        self.discard()
 
     def close(self, keep: bool = False) -> None:
         """Unlock. The staging stays if it holds finished work, or with ``keep``."""
@@ -141,12 +186,20 @@ class Output:
         with contextlib.suppress(OSError, ValueError), explained(f"close {self}"):
             if self._kind.place is None or (
                 record is not None
+                and record.state == "writing"
                 and not keep
                 and staging.load() == record
                 and not staging.has_work(record.attempt)
             ):
                 staging.clear()
         staging.release()
+
+    def _claims(self, location: str) -> bool:
+        ours = (self._name, self._name + SUFFIX)
+        return any(lies_in(location, x) or lies_in(x, location) for x in ours)
+
+    def _layout(self, kind: Destination) -> str:
+        return f"{self.shape} {self.dtype}, {kind.identity()}"
 
     def _at_path(
         self, text: str, several_hosts: bool, chunks: Shape | None
@@ -195,9 +248,18 @@ class Output:
                     "overwrite=True (--overwrite) to replace it"
                 )
 
-    def _attach(self, staging: Staging, fingerprint: dict[str, str]) -> None:
-        record = self._resumable(staging, fingerprint)
-        if record is not None:
+    def _attach(
+        self, staging: Staging, fingerprint: dict[str, str], unwatched: bytes
+    ) -> None:
+        record = self._load(staging)
+        preferred, self._kind = self._kind, self._kind_of(record) or self._kind
+        ours = {**fingerprint, _LAYOUT: self._layout(self._kind)}
+        if record is not None and self._finish_publishing(staging, record):
+            # An array of the user's does not tell which job wrote it.
+            self.complete = self._resume and record.fingerprint == ours
+            self.complete &= isinstance(self._kinds[0], destinations.ExistingZarr)
+            record = None
+        if record is not None and self._can_continue(staging, record, ours, unwatched):
             record = replace(record, overwrite=record.overwrite or self._overwrite)
             self._check_free(allowed=record.overwrite)
             staging.save(record)
@@ -206,38 +268,60 @@ class Output:
                 staging.work(record.attempt), staging.journal(record.attempt)
             )
         else:
-            record = Record(uuid.uuid4().hex[:16], fingerprint, self._overwrite)
-            self.complete = self._resume and self._kind.holds(_job(fingerprint))
+            self._kind = preferred
+            jobs = [{**fingerprint, _LAYOUT: self._layout(x)} for x in self._kinds]
+            ours = jobs[self._kinds.index(preferred)]
+            record = Record(uuid.uuid4().hex[:16], ours, self._overwrite)
+            self.complete |= self._resume and any(map(preferred.holds, map(_job, jobs)))
             self._check_free(allowed=self._overwrite or self.complete)
             staging.clear()
             if not self.complete:
                 self._begin(staging, record)
         work = staging.work(record.attempt)
+        if unwatched and not self.complete:
+            (work / _UNWATCHED).write(unwatched)
         self.attempt = record.attempt
         self.journal = staging.journal(record.attempt, self._kind.marks)
         self.target = self._kind.target(work)
         self.assemble = None if self.complete else self._kind.assembly(work)
 
-    def _resumable(
-        self, staging: Staging, fingerprint: dict[str, str]
-    ) -> Record | None:
-        """The record to continue from. None if the staging may be cleared."""
+    def _load(self, staging: Staging) -> Record | None:
         try:
-            record = staging.load()
+            return staging.load()
         except BadFileError:
             if self._overwrite and not self._resume:
                 return None
             raise
-        if record is None:
-            return None
-        if record.state == "publishing":
-            self._publish(staging, record)
-            return None
+
+    def _kind_of(self, record: Record | None) -> Destination | None:
+        """An attempt goes on as it began, in place or staged."""
+        layout = record and record.fingerprint.get(_LAYOUT)
+        return next((x for x in self._kinds if self._layout(x) == layout), None)
+
+    def _finish_publishing(self, staging: Staging, record: Record) -> bool:
+        if record.state != "publishing":
+            return False
+        if (staging.work(record.attempt) / COPY).exists() and not self._kind_of(record):
+            return False  # It is not meant for the array that is here now.
+        self._publish(staging, record)
+        staging.clear()
+        return True
+
+    def _can_continue(
+        self,
+        staging: Staging,
+        record: Record,
+        fingerprint: dict[str, str],
+        unwatched: bytes,
+    ) -> bool:
+        """False if the staging may be cleared."""
         if self._resume:
             self._check_same(record.fingerprint, fingerprint)
             work = staging.work(record.attempt)
             return (
-                record if (work / GUARD).exists() and self._kind.intact(work) else None
+                (work / _UNWATCHED).read() in (None, unwatched)
+                and (work / GUARD).exists()
+                and self._kind.intact(work)
             )
         if not self._overwrite and staging.has_work(record.attempt):
             raise FileExistsError(
@@ -245,7 +329,7 @@ class Output:
                 "resume=True (--resume) to continue it, or overwrite=True "
                 "(--overwrite) to start again"
             )
-        return None
+        return False
 
     def _check_same(self, before: dict[str, str], now: dict[str, str]) -> None:
         changes = [
@@ -277,15 +361,10 @@ class Output:
         work = staging.work(record.attempt)
         (work / GUARD).remove()
         self._kind.publish(work)
-        staging.clear()
 
 
 def _job(fingerprint: dict[str, str]) -> str:
     return digest(sorted(fingerprint.items()))
-
-
-def _canonical(location: str) -> str:
-    return (location if is_url(location) else str(place(location))).rstrip("/") + "/"
 
 
 def _check_writable(where: Local) -> None:

@@ -1,40 +1,116 @@
-"""Sources that refuse to mix the values of a file from before and after a change."""
+"""Sources that refuse to mix the values of a file from before and after a change.
+
+Writing, moving or replacing a file sets its change time, which no program can set
+back, and adding or removing one sets its folder's. So one moment stands for the state
+of any number of files, and a task can check just those that it has read.
+"""
 
 from __future__ import annotations
 
+import itertools
 import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from contractile.contraction import Region
 from contractile.storage.base import Source
 from contractile.storage.checks import explained
-from contractile.storage.places import is_url
+from contractile.storage.chunk_names import ChunkNames, folders_of, metadata_file
+from contractile.storage.places import Local, Stamp, is_url
+
+_MOST_LISTED = 2000
+"""A job may read a few chunks of millions, and must not wait for a list of them."""
+_TICK_NS = 10**7
+_SECOND_NS = 10**9
+
+
+def can_pin(source: Source) -> bool:
+    """Whether ``pinned`` gives a source whose every read would notice a change."""
+    locations = source.locations()
+    return source.portable and bool(locations) and not any(map(is_url, locations))
 
 
 def pinned(source: Source) -> Source:
-    """A local file as it is now. Of a Zarr array, only the metadata is watched."""
-    for location in source.locations() if source.portable else ():
-        for path in (location, f"{location}/zarr.json", f"{location}/.zarray"):
-            if not is_url(path) and os.path.isfile(path):
-                return _Pinned(source, path)
-    return source
+    """A local file or Zarr array as it is now."""
+    if not can_pin(source):
+        return source
+    with explained(f"read {source}"):
+        return _Pinned(source, [_pin(Local(x), source) for x in source.locations()])
+
+
+@dataclass(frozen=True)
+class _File:
+    file: Local
+    then: Stamp | None
+
+    def has_changed(self, region: Region) -> bool:
+        return self.file.stamp() != self.then
+
+
+@dataclass(frozen=True)
+class _Folder:
+    folder: Local
+    then: Stamp | None
+    moment: int
+    """No file or folder in it had a later change time."""
+    names: ChunkNames | None
+    """None if nothing tells which of its files a region is read from."""
+
+    def has_changed(self, region: Region) -> bool:
+        if self.folder.stamp() != self.then:
+            return True
+        stamps = (place.stamp() for place in self._read_for(region))
+        return any(x is not None and x.changed > self.moment for x in stamps)
+
+    def _read_for(self, region: Region) -> Iterator[Local]:
+        if self.names is None:
+            return self.folder.walk()
+        files = self.names.files([region])
+        # Folders last, so that they show what became of a file that was not found.
+        names = ["zarr.json", ".zarray", ".zattrs", *files, *folders_of(files)]
+        return (self.folder / name for name in names)
+
+
+def _pin(place: Local, source: Source) -> _File | _Folder:
+    if not os.path.isdir(place.path):
+        return _File(place, place.stamp())
+    return _Folder(place, place.stamp(), _moment(place), _chunk_names(place, source))
+
+
+def _chunk_names(folder: Local, source: Source) -> ChunkNames | None:
+    file = metadata_file(folder)
+    try:
+        names = ChunkNames.of((file and file.read()) or b"")
+    except (ValueError, KeyError):  # A group, or an extension of the format.
+        return None
+    alone = len(source.locations()) == 1
+    return names if alone and names.shape == source.shape else None
+
+
+def _moment(folder: Local) -> int:
+    """The latest change so far, if possible by the file system's clock and not ours."""
+    listed = list(itertools.islice(folder.walk(), _MOST_LISTED))
+    latest = max((x.changed for place in listed if (x := place.stamp())), default=0)
+    tick = _TICK_NS if latest % _SECOND_NS else _SECOND_NS
+    if len(listed) == _MOST_LISTED:
+        latest = max(latest, time.time_ns())
+    # A change in the same tick of that clock would get the same time.
+    time.sleep(min(max(latest + tick - time.time_ns(), 0), tick) / _SECOND_NS)
+    return latest
 
 
 class _Pinned(Source):
-    def __init__(self, source: Source, path: str) -> None:
-        self._source, self._path = source, path
+    def __init__(self, source: Source, pins: list[_File | _Folder]) -> None:
+        self._source, self._pins = source, pins
         self.shape, self.dtype = source.shape, source.dtype
         self.chunks, self.order = source.chunks, source.order
-        self._then = self._stamp()
 
     def read(self, region: Region, out: np.ndarray) -> None:
         self._source.read(region, out)
-        if self._stamp() != self._then:
-            raise OSError(f"cannot read {self._source}: it has changed during the job")
-
-    def _stamp(self) -> tuple[int, int]:
-        # Opening makes an NFS client ask the server, where stat may use its cache.
-        with explained(f"read {self._source}"), open(self._path, "rb", 0) as file:
-            stat = os.fstat(file.fileno())
-        return stat.st_size, stat.st_mtime_ns
+        with explained(f"read {self._source}"):
+            changed = any(pin.has_changed(region) for pin in self._pins)
+        if changed:
+            raise OSError(f"cannot go on: {self._source} has changed during the job")

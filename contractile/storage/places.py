@@ -11,7 +11,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from contractile.extras import require
 
@@ -20,6 +20,7 @@ DRAFT = re.compile(r"\.[0-9a-f]{32}\.draft")
 """The name of a file that is still being written."""
 _UPLOAD_BYTES = 5 * 2**20
 _SAMPLE_BYTES = 2**16
+_OBJECT_FACTS = ("size", "ETag", "etag", "generation", "mtime", "created")
 
 
 def digest(*parts: object) -> str:
@@ -46,6 +47,20 @@ def place(path: str | os.PathLike[str]) -> Place:
 
 def is_url(text: str) -> bool:
     return _URL.match(text) is not None and not text.startswith("file://")
+
+
+def lies_in(inner: str, outer: str) -> bool:
+    """Whether one path or URL is the other, or something inside it."""
+    inner, outer = (x if is_url(x) else str(place(x)) for x in (inner, outer))
+    return f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/")
+
+
+class Stamp(NamedTuple):
+    """What writing, moving or replacing a file changes. The times are in ns."""
+
+    size: int
+    modified: int
+    changed: int
 
 
 @dataclass(frozen=True)
@@ -113,7 +128,14 @@ class Place(ABC):
 
     @abstractmethod
     def state(self) -> str:
-        """Text that changes when the file, or any file in the folder, does."""
+        """Text that changes when the file, or any file in the folder, does.
+
+        Records of jobs hold it, so the way that it is derived must never change.
+        """
+
+    @abstractmethod
+    def history(self) -> str:
+        """Like ``state``, but a file that is taken away and put back changes it."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +196,32 @@ class Local(Place):
             file.seek(max(0, stat.st_size - _SAMPLE_BYTES))
             sample = hashlib.sha256(head + file.read(_SAMPLE_BYTES)).hexdigest()
         return digest(stat.st_size, stat.st_mtime_ns, sample)
+
+    def history(self) -> str:
+        history = hashlib.sha256()
+        for each in self.walk():
+            history.update(repr((each.path, each.stamp())).encode())
+        return history.hexdigest()
+
+    def stamp(self) -> Stamp | None:
+        """None if there is no such file or folder."""
+        try:
+            # Opening makes an NFS client ask the server, where stat may use its cache.
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        try:
+            stat = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        return Stamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+    def walk(self) -> Iterator[Local]:
+        """Itself, and every file and folder beneath it."""
+        yield self
+        for folder, subfolders, names in os.walk(self.path, followlinks=True):
+            subfolders.sort()
+            yield from (Local(folder) / name for name in (*subfolders, *sorted(names)))
 
     def _folder_state(self) -> str:
         state = hashlib.sha256()
@@ -264,9 +312,14 @@ class Remote(Place):
                     self.fs.rm_file(path)
 
     def state(self) -> str:
+        return self._listed(_OBJECT_FACTS)
+
+    def history(self) -> str:
+        return self._listed((*_OBJECT_FACTS, "LastModified", "last_modified"))
+
+    def _listed(self, keys: Sequence[str]) -> str:
         self.fs.invalidate_cache()
         files = self.fs.find(self.path, detail=True)
         if not files:
             raise FileNotFoundError("there is no such file")
-        keys = ("size", "ETag", "etag", "generation", "mtime", "created")
         return digest([(name, *map(files[name].get, keys)) for name in sorted(files)])

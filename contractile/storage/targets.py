@@ -123,6 +123,9 @@ class NewZarrTarget(Target):
             else:
                 files.write(region, values)
 
+    def read(self, region: Region, out: np.ndarray) -> None:
+        zarr_io.read(_unlisted_array(self.folder, self.metadata), region, out)
+
     def check(self) -> None:
         with explained(f"write {self.folder}"):
             _require(self.guard, self.folder)

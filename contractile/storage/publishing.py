@@ -1,0 +1,120 @@
+"""The rule that every kind of output obeys.
+
+An output appears only if all of it was computed from inputs that did not change, and
+on the way nothing is overwritten that the job reads or that another target holds.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from contractile.storage.base import Source
+from contractile.storage.inputs import Inputs
+from contractile.storage.output import Output
+from contractile.storage.places import lies_in
+from contractile.storage.scratch import Scratch
+
+
+def check_targets(outputs: Sequence[Output], sources: Iterable[Source]) -> None:
+    """Refuse outputs that would overwrite a known input, or each other."""
+    sources = list(sources)
+    for number, output in enumerate(outputs):
+        if any(map(output.touches, sources)):
+            raise ValueError(f"store: cannot write {output}, which the result reads")
+        for other in outputs[:number]:
+            if str(other) == str(output):
+                raise ValueError(f"store: {output} is the target of two arrays")
+            if output.overlaps(other):
+                raise ValueError(
+                    f"store: the targets {other} and {output} overlap, so writing one "
+                    "would destroy the other"
+                )
+
+
+@contextlib.contextmanager
+def publishing(
+    outputs: Sequence[Output],
+    fingerprint: dict[str, str],
+    inputs: Inputs,
+    scratch_folder: Callable[[str | None], str],
+) -> Iterator[Scratch]:
+    """Open the outputs, for the body to write all that their journals lack.
+
+    ``scratch_folder`` chooses one, given the folder beside the output if there is one.
+    """
+    with contextlib.ExitStack() as stack:
+        for output in outputs:
+            output.open(fingerprint, inputs.unwatched())
+            stack.callback(output.close)
+        first = outputs[0]
+        scratch = Scratch(scratch_folder(first.default_scratch), first.attempt)
+        _check_scratch(scratch, outputs, inputs)
+        first.use_scratch(scratch)
+        try:
+            yield scratch
+        except BaseException:
+            # If the inputs cannot be reached now, the next run will look at them.
+            with contextlib.suppress(OSError):
+                _judge_work(outputs, inputs, scratch)
+            _stop(outputs, scratch)
+            raise
+        if source := _judge_work(outputs, inputs, scratch):
+            raise OSError(
+                f"store: {source} has changed during the job, so the result may mix "
+                "old and new values, and has been discarded"
+            )
+        if source := inputs.changed():
+            _stop(outputs, scratch)
+            raise OSError(
+                f"store: {source} has changed during the job. Put it back and pass "
+                "resume=True, or pass overwrite=True, without resume, to start again"
+            )
+        scratch.remove()
+        _commit(outputs)
+
+
+def _check_scratch(scratch: Scratch, outputs: Sequence[Output], inputs: Inputs) -> None:
+    read = [location for x in inputs.sources for location in x.locations()]
+    for location in (*read, *map(str, outputs)):
+        if lies_in(scratch.folder.path, location):
+            raise ValueError(
+                f"store: scratch storage cannot lie in {location}, which the job "
+                "reads or writes"
+            )
+
+
+def _judge_work(
+    outputs: Sequence[Output], inputs: Inputs, scratch: Scratch
+) -> Source | None:
+    """Discard the work if an input has changed unnoticed, and tell which."""
+    source = inputs.spoilt()
+    for output in outputs:
+        if source is None:
+            output.vouch()
+        else:
+            output.discard()
+    if source is not None:
+        scratch.remove()
+    return source
+
+
+def _stop(outputs: Sequence[Output], scratch: Scratch) -> None:
+    keep = scratch.has_work()
+    if not keep:
+        scratch.remove()
+    for output in outputs:
+        output.close(keep=keep)
+
+
+def _commit(outputs: Sequence[Output]) -> None:
+    """All are whole before the first appears, since that one may replace an input."""
+    for output in outputs:
+        if output.assemble is not None:
+            output.assemble()
+    for output in outputs:
+        output.seal()
+    for output in outputs:
+        output.publish()
+    for output in outputs:
+        output.commit()
