@@ -23,6 +23,7 @@ from contractile.kernels import SliceLoop
 from contractile.storage.staging import VERSION
 
 FORMATS = Path(__file__).with_name("formats")
+ARCHIVES = sorted(FORMATS.glob("version-*[0-9].zip"))
 A, B = (np.arange(n * 8.0).reshape(n, 8) % 7 - 3 for n in (12, 16))
 # Two of four tiles, and a part of the third's sum.
 PANELS_DONE = 5
@@ -36,7 +37,7 @@ def test_this_version_has_an_archive():
     assert (FORMATS / f"version-{VERSION}.zip").exists()
 
 
-@pytest.mark.parametrize("archive", sorted(FORMATS.glob("*.zip")), ids=lambda x: x.stem)
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda x: x.stem)
 @pytest.mark.parametrize(
     ("name", "left"),
     [("stopped.npy", 3 / 8), ("stopped.zarr", 3 / 8), ("whole.zarr", 0)],
