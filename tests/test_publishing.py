@@ -19,6 +19,7 @@ from strategies import assert_same
 from test_resuming import failing_after
 
 import contractile as ct
+from contractile.cli import main
 from contractile.kernels import SliceLoop
 from contractile.storage import Output, open_source, pinning
 from contractile.storage.pinning import pinned
@@ -256,3 +257,38 @@ def test_scratch_storage_may_not_lie_in_an_input_or_an_output(scratch):
     ):
         ct.store(ct.matmul("a.zarr", B), "c.zarr")
     assert os.listdir() == ["a.zarr"]
+
+
+@pytest.mark.parametrize("scratch", ["file", "file/inner", "memory://x"])
+def test_scratch_storage_that_cannot_be_made_leaves_nothing_behind(scratch, capsys):
+    np.save("a.npy", SQUARE)
+    open("file", "w").close()
+    job = ["matmul", "a.npy", "a.npy", "-o", "o.npy", "--quiet"]
+    assert main([*job, "--scratch", scratch]) == 2
+    assert "scratch storage" in capsys.readouterr().err
+    assert sorted(os.listdir()) == ["a.npy", "file"]
+    assert main(job) == 0
+
+
+def test_a_note_of_scratch_storage_that_cannot_exist_blocks_nothing():
+    open("file", "w").close()
+    os.mkdir("o.npy.partial")
+    with open("o.npy.partial/contractile-scratch-at", "w") as note:
+        note.write(os.path.abspath(f"file/contractile-{'0' * 16}"))
+    ct.store(ct.matmul(A, B), "o.npy")
+    assert sorted(os.listdir()) == ["file", "o.npy"]
+
+
+@pytest.mark.parametrize("view", [lambda x: x, np.asarray, lambda x: x[::-1]])
+def test_a_writable_map_needs_a_job_id(view):
+    mapped = np.memmap("a.bin", "f8", "w+", shape=(8, 8))
+    mapped[:] = 1
+    flags = {"resume": True, "overwrite": True}
+    with pytest.raises(ValueError, match="job_id="):
+        ct.store(ct.matmul(view(mapped), np.ones(8)), "c.npy", **flags)
+    for value in (1, 5):
+        mapped[:] = value
+        result = ct.matmul(view(mapped), np.ones(8))
+        ct.store(result, "c.npy", job_id=str(value), **flags)
+        assert_same(np.load("c.npy"), np.full(8, 8.0 * value))
+    ct.store(np.memmap("a.bin", "f8", "r"), "c.npy", **flags)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -64,6 +65,10 @@ class Target(ABC):
     @abstractmethod
     def write(self, region: Region, values: np.ndarray) -> None:
         """Store ``values``, of any strides. Writing a region twice does no harm."""
+
+    def flush(self, regions: Sequence[Region]) -> None:
+        """Return once what this host wrote to ``regions`` would outlast its crash."""
+        return
 
     def check(self) -> None:
         """Raise if this process does not see the target that the driver made."""

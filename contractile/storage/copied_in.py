@@ -71,4 +71,5 @@ class CopiedIn(Destination):
             values = np.empty(extent(cell), self.dtype)
             staged.read(cell, values)
             target.write(cell, values)
+        target.flush([everything])
         self.final.publish(work / COPY)

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.storage import targets, zarr_io
+from contractile.storage import disk, targets, zarr_io
 from contractile.storage.base import Target
 from contractile.storage.checks import BadFileError
+from contractile.storage.chunk_names import metadata_file
 from contractile.storage.journal import DONE, DONE_AS_TILE, Journal
 from contractile.storage.numpy_files import npy_header
 from contractile.storage.places import DRAFT, Local, Place, digest
@@ -155,10 +156,11 @@ class NpyFile(Destination):
             os.setxattr(data.path, _RECEIPT, receipt)
         except (OSError, AttributeError):
             self._receipt.write(receipt)
+        data.flush()
 
     def publish(self, work: Place) -> None:
         if (work / "data").exists():
-            os.replace((work / "data").path, self.place.path)
+            disk.move((work / "data").path, self.place.path)
 
     def _tiles(self, work: Place) -> targets.TileTarget:
         return targets.TileTarget(Local(work.path) / "tiles", self.shape, self.dtype)
@@ -237,14 +239,23 @@ class ZarrFolder(_NewZarr):
                 # A chunk whose writer was killed.
                 if name.endswith(".partial") or DRAFT.fullmatch(name):
                     (Local(folder) / name).remove()
+                    Local(folder).flush()
         (work / "data" / "zarr.json").write(self.metadata(job))
 
     def publish(self, work: Place) -> None:
-        if not (work / "data" / "zarr.json").exists():
-            return
-        if self.place.exists():
-            os.rename(self.place.path, (work / "old").path)
-        os.rename((work / "data").path, self.place.path)
+        # After an exchange both names are still there. This file tells which is new.
+        tag = f".{os.path.basename(work.path)}"
+        data, new = work / "data", work / "new"
+        if (data / "zarr.json").exists() and self.place.exists():
+            (data / tag).write(b"")
+            disk.move(data.path, new.path)
+        elif (data / "zarr.json").exists():
+            disk.move(data.path, self.place.path)
+        if (new / tag).exists():
+            disk.swap_in(new.path, self.place.path, (work / "old").path)
+        if (self.place / tag).exists():
+            (self.place / tag).remove()
+            self.place.flush()
 
 
 class ZarrObjects(_NewZarr):
@@ -298,6 +309,9 @@ class ExistingZarr(Destination):
     def disown(self) -> None:
         if _JOB_ATTRIBUTE in self.array.attrs:
             del self.array.attrs[_JOB_ATTRIBUTE]
+            if self.place is not None and (file := metadata_file(self.place)):
+                file.flush()
+                self.place.flush()
 
     def identity(self) -> str:
         """An array that was made anew has lost the finished tiles."""

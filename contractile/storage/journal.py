@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from contractile.contraction import Region
-from contractile.storage.base import Source, extent, slices
+from contractile.storage.base import Source, Target, extent, slices
 from contractile.storage.checks import BadFileError, changed, explained
 from contractile.storage.places import Place, digest
 from contractile.storage.raw import RawSource
@@ -38,21 +38,30 @@ class Journal:
 
     Each instance, with its pickled copies, is one run. A run replaces and drops only
     its own partial sums, since its tasks may be reading those of earlier runs.
+
+    ``target`` is the array whose regions it marks.
     """
 
-    def __init__(self, folder: Place, prefix: str = DONE) -> None:
-        self.folder, self._prefix = folder, prefix
+    def __init__(
+        self, folder: Place, prefix: str = DONE, target: Target | None = None
+    ) -> None:
+        self.folder, self._prefix, self._target = folder, prefix, target
         self._run = uuid.uuid4().hex[:12]
 
     def next_run(self) -> Journal:
-        return Journal(self.folder, self._prefix)
+        return Journal(self.folder, self._prefix, self._target)
 
     def has_work(self) -> bool:
         return any(name.startswith((DONE, "sum-")) for name in self.folder.names())
 
     def mark(self, regions: Sequence[Region]) -> None:
-        """Record that ``regions`` have been written."""
+        """Record that ``regions`` have been written, once they are on the disk.
+
+        Call it on the host that wrote them, and for all regions of a task at once.
+        """
         if regions:
+            if self._target is not None:
+                self._target.flush(regions)
             file, contents = self._mark(regions)
             with explained(f"write to {self.folder}"):
                 file.write(contents)
@@ -72,6 +81,8 @@ class Journal:
         lost = [name for name, regions in marks.items() if not all(map(kept, regions))]
         for name in lost:
             (self.folder / name).remove()
+        if lost:  # Or a crash could bring them back, over values half written anew.
+            self.folder.flush()
         return bool(lost)
 
     def save_partial(

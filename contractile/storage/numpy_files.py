@@ -164,7 +164,15 @@ def wrap_memmap(array: np.ndarray) -> Source | None:
     # A view reports its parent's offset; only the addresses tell where it starts.
     offset = root.offset + array.ctypes.data - root.ctypes.data
     layout = Layout.dense(offset, array.shape, array.dtype)
-    return PlainSource(Local(path), replace(layout, strides=array.strides))
+    kind = PlainSource if root.mode == "r" else WritableMapSource
+    return kind(Local(path), replace(layout, strides=array.strides))
+
+
+class WritableMapSource(PlainSource):
+    """Writing through a map need not change the file's time, so it has no state."""
+
+    def fingerprint(self) -> str | None:
+        return None
 
 
 def _mapped_path(address: int) -> str | None:

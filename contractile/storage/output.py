@@ -21,6 +21,7 @@ from contractile.storage.copied_in import COPY, CopiedIn
 from contractile.storage.destinations import GUARD, Destination
 from contractile.storage.journal import Journal
 from contractile.storage.places import Local, Remote, digest, lies_in, place
+from contractile.storage.regions import subtract, whole
 from contractile.storage.scratch import Scratch
 from contractile.storage.staging import SCRATCH, SUFFIX, Record, Staging
 from contractile.storage.targets import default_cells
@@ -156,6 +157,8 @@ class Output:
                     "some of its files were removed during the run. Pass "
                     "resume=True (--resume) to compute them again"
                 )
+            # What the driver has fetched and written is in no journal.
+            self.target.flush(subtract(whole(self.shape), self.journal.finished()))
             self._kind.seal(work, _job(record.fingerprint))
             self._record = replace(record, state="publishing")
             staging.save(self._record)
@@ -281,8 +284,8 @@ class Output:
         if unwatched and not self.complete:
             (work / _UNWATCHED).write(unwatched)
         self.attempt = record.attempt
-        self.journal = staging.journal(record.attempt, self._kind.marks)
         self.target = self._kind.target(work)
+        self.journal = staging.journal(record.attempt, self._kind.marks, self.target)
         self.assemble = None if self.complete else self._kind.assembly(work)
 
     def _load(self, staging: Staging) -> Record | None:
@@ -304,6 +307,7 @@ class Output:
         if (staging.work(record.attempt) / COPY).exists() and not self._kind_of(record):
             return False  # It is not meant for the array that is here now.
         self._publish(staging, record)
+        staging.folder.parent.flush()  # The last run may have ended just before that.
         staging.clear()
         return True
 
@@ -349,9 +353,10 @@ class Output:
         try:
             work.make_folder()
             staging.journal(record.attempt).folder.make_folder()
-            (work / GUARD).write(b"")
             self._kind.begin(work)
+            (work / GUARD).write(b"")
             staging.save(record)
+            staging.folder.parent.flush()
         except BaseException:
             staging.clear()
             raise

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from contractile.extras import require
+from contractile.storage import disk
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)(::.*)?://")
 DRAFT = re.compile(r"\.[0-9a-f]{32}\.draft")
@@ -75,6 +76,10 @@ class Place(ABC):
     def __str__(self) -> str:
         return self.path
 
+    @property
+    def parent(self) -> Self:
+        return replace(self, path=os.path.dirname(self.path))
+
     def suffixed(self, suffix: str) -> Self:
         return replace(self, path=self.path + suffix)
 
@@ -105,7 +110,14 @@ class Place(ABC):
 
     @abstractmethod
     def create(self) -> contextlib.AbstractContextManager[BinaryIO]:
-        """Open for writing. The file appears, whole, only if no error is raised."""
+        """Open for writing. The file appears, whole, only if no error is raised.
+
+        It then outlasts a crash of the host.
+        """
+
+    def flush(self) -> None:
+        """Make a file's contents, or a folder's list of names, outlast a crash."""
+        return
 
     @abstractmethod
     def exists(self) -> bool: ...
@@ -146,15 +158,24 @@ class Local(Place):
         return open(self.path, "rb", buffering=0)
 
     @contextlib.contextmanager
-    def create(self) -> Iterator[BinaryIO]:
+    def create(self, flush_later: bool = False) -> Iterator[BinaryIO]:
+        """With ``flush_later`` the caller flushes a new file, and its folder."""
         draft = os.path.join(os.path.dirname(self.path), f".{uuid.uuid4().hex}.draft")
         try:
             with open(draft, "wb") as file:
                 yield file
-            os.replace(draft, self.path)
+            # A journal may already vouch for the file that this one replaces.
+            if flush_later and not self.exists():
+                os.replace(draft, self.path)
+            else:
+                disk.flush(draft)
+                disk.move(draft, self.path)
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft)
+
+    def flush(self) -> None:
+        disk.flush(self.path)
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
@@ -182,7 +203,7 @@ class Local(Place):
         if os.path.isdir(self.path) and not os.path.islink(self.path):
             # A task that is still running may add files; it must not fail the job.
             shutil.rmtree(self.path, ignore_errors=True)
-        else:
+        elif os.path.lexists(self.path):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.path)
 

@@ -43,13 +43,14 @@ def publishing(
 
     ``scratch_folder`` chooses one, given the folder beside the output if there is one.
     """
+    first = outputs[0]
+    folder = scratch_folder(first.default_scratch)
+    _check_scratch(Scratch(folder, "any"), outputs, inputs)
     with contextlib.ExitStack() as stack:
         for output in outputs:
             output.open(fingerprint, inputs.unwatched())
             stack.callback(output.close)
-        first = outputs[0]
-        scratch = Scratch(scratch_folder(first.default_scratch), first.attempt)
-        _check_scratch(scratch, outputs, inputs)
+        scratch = Scratch(folder, first.attempt)
         first.use_scratch(scratch)
         try:
             yield scratch
@@ -82,6 +83,7 @@ def _check_scratch(scratch: Scratch, outputs: Sequence[Output], inputs: Inputs) 
                 f"store: scratch storage cannot lie in {location}, which the job "
                 "reads or writes"
             )
+    scratch.check()
 
 
 def _judge_work(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -162,6 +163,10 @@ class RawTarget(Target):
             strided.write(
                 file.fileno(), self.layout, region, values, strided.new_buffer()
             )
+
+    def flush(self, regions: Sequence[Region]) -> None:
+        with explained(f"write {self.place}"):
+            self.place.flush()
 
     def check(self) -> None:
         with explained(f"write {self.place}"):

@@ -26,6 +26,17 @@ class Scratch:
             raise ValueError(f"scratch storage must be a folder, not the URL {folder}")
         self.folder = parent / f"contractile-{name}"
 
+    def check(self) -> None:
+        """Raise if a file stands where the folder would have to be made."""
+        found = self.folder.parent
+        while not os.path.lexists(found.path):
+            found = found.parent
+        if not os.path.isdir(found.path):
+            raise NotADirectoryError(
+                f"cannot write scratch storage in {self.folder.parent}: {found} is not "
+                "a folder"
+            )
+
     @staticmethod
     def layout(
         shape: Shape, dtype: npt.DTypeLike, several_hosts: bool
@@ -49,30 +60,46 @@ class Scratch:
         """
         shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
         home = self.folder / digest(key, shape, dtype.str, several_hosts)
-        data, journal = home / "data", Journal(home / "journal")
         with explained(f"write scratch storage in {self.folder}"):
             os.makedirs(self.folder.path, mode=0o700, exist_ok=True)
             home.make_folder()
-            journal.folder.make_folder()
-            if not several_hosts:
-                raw = RawTarget(data, 0, shape, dtype)
-                if not raw.is_allocated():
-                    journal.forget_lost(lambda _: False)
-                raw.allocate()
-                return raw, PlainSource(data, raw.layout), journal
-            cells = cells or default_cells(shape, dtype)
-            metadata = zarr_metadata(shape, dtype, cells, False)
-            data.make_folder()
-            (data / "zarr.json").write(metadata)
-            target = NewZarrTarget(data, metadata, guard=data / "zarr.json")
-            journal.forget_lost(target.survey())
-            return target, open_zarr(data), journal
+            marks = home / "journal"
+            marks.make_folder()
+            if several_hosts:
+                cells = cells or default_cells(shape, dtype)
+                target, source = _chunks(home / "data", marks, shape, dtype, cells)
+            else:
+                target, source = _one_file(home / "data", marks, shape, dtype)
+            for folder in (home, self.folder, self.folder.parent):
+                folder.flush()
+        return target, source, Journal(marks, target=target)
 
     def has_work(self) -> bool:
         return holds_work(self.folder)
 
     def remove(self) -> None:
         self.folder.remove()
+
+
+def _one_file(
+    data: Local, marks: Local, shape: Shape, dtype: np.dtype
+) -> tuple[Target, Source]:
+    raw = RawTarget(data, 0, shape, dtype)
+    if not raw.is_allocated():
+        Journal(marks).forget_lost(lambda _: False)
+    raw.allocate()
+    return raw, PlainSource(data, raw.layout)
+
+
+def _chunks(
+    data: Local, marks: Local, shape: Shape, dtype: np.dtype, cells: Shape
+) -> tuple[Target, Source]:
+    metadata = zarr_metadata(shape, dtype, cells, False)
+    data.make_folder()
+    (data / "zarr.json").write(metadata)
+    target = NewZarrTarget(data, metadata, guard=data / "zarr.json")
+    Journal(marks).forget_lost(target.survey())
+    return target, open_zarr(data)
 
 
 def holds_work(folder: Place) -> bool:

@@ -12,6 +12,7 @@ import warnings
 from dataclasses import asdict, dataclass
 from typing import BinaryIO
 
+from contractile.storage.base import Target
 from contractile.storage.checks import BadFileError
 from contractile.storage.journal import DONE, Journal
 from contractile.storage.places import DRAFT, Local, Place
@@ -99,8 +100,10 @@ class Staging:
     def work(self, attempt: str) -> Place:
         return self.folder / f"attempt-{attempt}"
 
-    def journal(self, attempt: str, prefix: str = DONE) -> Journal:
-        return Journal(self.work(attempt) / "journal", prefix)
+    def journal(
+        self, attempt: str, prefix: str = DONE, target: Target | None = None
+    ) -> Journal:
+        return Journal(self.work(attempt) / "journal", prefix, target)
 
     def has_work(self, attempt: str) -> bool:
         """Whether a task has finished something, of the output or on the way to it."""
@@ -121,7 +124,9 @@ class Staging:
 
     def clear(self) -> None:
         """Remove the record first, so that nothing half removed is ever resumed."""
-        (self.folder / RECORD).remove()
+        if (self.folder / RECORD).exists():
+            (self.folder / RECORD).remove()
+            self.folder.flush()
         self.use_scratch(None)
         local = isinstance(self.folder, Local)
         for name in os.listdir(self.folder.path) if local else self.folder.names():

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.storage import zarr_io
+from contractile.storage import disk, zarr_io
 from contractile.storage.base import Target, extent
 from contractile.storage.checks import explained
+from contractile.storage.chunk_names import ChunkNames, folders_of, metadata_file
 from contractile.storage.journal import BlockSource, write_block
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RAW_OVERHEAD, RawTarget
@@ -105,6 +106,19 @@ def _require(guard: Place, name: object) -> None:
         )
 
 
+def _flush_chunks(folder: Local, names: ChunkNames, regions: Sequence[Region]) -> None:
+    """Zarr leaves out, or removes, a chunk that holds only the fill value."""
+
+    def present(paths: list[str]) -> list[str]:
+        return [(folder / x).path for x in paths if (folder / x).exists()]
+
+    with explained(f"write {folder}"):
+        files = names.files(regions)
+        disk.flush_together(present(files))
+        for path in present(folders_of(files)):
+            disk.flush(path)
+
+
 class NewZarrTarget(Target):
     """The chunks of a new array. Writing fails once ``guard`` has been removed."""
 
@@ -122,6 +136,10 @@ class NewZarrTarget(Target):
                 zarr_io.write(array, region, values)
             else:
                 files.write(region, values)
+
+    def flush(self, regions: Sequence[Region]) -> None:
+        if isinstance(self.folder, Local):
+            _flush_chunks(self.folder, ChunkNames.of(self.metadata), regions)
 
     def read(self, region: Region, out: np.ndarray) -> None:
         zarr_io.read(_unlisted_array(self.folder, self.metadata), region, out)
@@ -159,6 +177,11 @@ class ExistingZarrTarget(Target):
         self.check()
         with explained(f"write {self.location}"):
             zarr_io.write(self.array, region, values)
+
+    def flush(self, regions: Sequence[Region]) -> None:
+        folder = zarr_io.place_of(self.array)
+        if isinstance(folder, Local) and (file := metadata_file(folder)):
+            _flush_chunks(folder, ChunkNames.of(file.read() or b""), regions)
 
     def check(self) -> None:
         if self.guard is not None:

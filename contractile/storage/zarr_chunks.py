@@ -103,7 +103,7 @@ class ChunkFiles:
         buffer = strided.new_buffer()
         for place, part, cell in self._parts(region, values):
             os.makedirs(os.path.dirname(place.path), exist_ok=True)
-            with place.create() as file:
+            with place.create(flush_later=True) as file:
                 file.truncate(self.layout.end)  # A chunk at an edge is stored whole.
                 strided.write(file.fileno(), self.layout, part, cell, buffer)
 

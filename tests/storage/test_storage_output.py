@@ -30,7 +30,7 @@ from storage_support import (
     write_tiles,
 )
 
-from contractile.storage import Scratch, open_source, wrap_source
+from contractile.storage import Scratch, disk, open_source, wrap_source
 from contractile.storage.staging import Staging
 
 NEW, OLD = sample((7, 10)), sample((3, 3), seed=1)
@@ -407,6 +407,8 @@ def test_task_that_outlives_its_job_leaves_no_trace(path, several_hosts):
 
 @pytest.mark.parametrize("step", ["first rename", "last rename", "tidying"])
 def test_job_stopped_while_publishing(path, step, monkeypatch):
+    monkeypatch.setattr(disk, "exchange", lambda *_: False)  # as on NFS
+
     def interrupt(function, when):
         def interrupted(*args):
             if when(*args):
