@@ -34,8 +34,9 @@ def store(
     x
         A result or any other Dask array, or a list of them.
     target
-        A ``.zarr`` or ``.npy`` path, the URL of a ``.zarr`` on an object store, or an
-        existing Zarr array; a list if ``x`` is one.
+        A ``.zarr``, ``.npy`` or ``.nc`` path, a variable as in ``group.zarr/name`` or
+        ``file.nc:name``, the URL of a ``.zarr`` on an object store, or an existing
+        Zarr array; a list if ``x`` is one.
     memory, progress
         As for ``compute``.
     overwrite

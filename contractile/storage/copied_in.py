@@ -26,6 +26,10 @@ class CopiedIn(Destination):
         staging = targets.writing_overhead(self.place or Local("/"), self._metadata)
         self.overhead = max(final.overhead, staging)
 
+    @property
+    def direct(self) -> Destination:
+        return self.final
+
     def exists(self) -> bool:
         return self.final.exists()
 
@@ -34,9 +38,6 @@ class CopiedIn(Destination):
 
     def holds(self, job: str) -> bool:
         return self.final.holds(job)
-
-    def disown(self) -> None:
-        self.final.disown()
 
     def identity(self) -> str:
         return f"{self.final.identity()}, copied in"

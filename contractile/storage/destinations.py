@@ -27,6 +27,8 @@ from contractile.storage.regions import whole
 
 GUARD = "alive"
 """A file of each attempt. Tasks that no longer find it must not write."""
+JOB_FILE = ".contractile-job"
+"""In the folder of an array that a job has put into a group."""
 _JOB_ATTRIBUTE = "contractile_job"
 _RECEIPT = "user.contractile.job"
 
@@ -42,6 +44,26 @@ class Destination(ABC):
     """Whether tasks write over what is there."""
     marks = DONE
     """How this run's entries in the journal are named."""
+
+    @property
+    def direct(self) -> Destination:
+        """The same output, without any staging that is not its own kind's."""
+        return self
+
+    def admit(self, other: Destination) -> bool:
+        """Take ``other`` into the same file or group, if that is where it belongs.
+
+        It works in this one's attempts, and is begun, sealed and published with it.
+        """
+        return False
+
+    def prepare(self) -> None:
+        """Make the folder that the staging is to lie in."""
+        return
+
+    def tidy(self) -> None:
+        """Undo ``prepare`` if nothing has come of it."""
+        return
 
     def exists(self) -> bool:
         """Whether there is an output that must not be replaced without leave."""
@@ -90,13 +112,16 @@ class Destination(ABC):
         return
 
 
-class NpyFile(Destination):
+class OneFile(Destination):
+    """An array that lies uncut, in C order, in a file that is renamed into place."""
+
     place: Local
     contiguous = True
+    tiles = "tiles"
+    """The folder for what several hosts write."""
 
     def __init__(self, place: Local, shape: Shape, dtype: np.dtype, tiled: bool):
         self.place, self.shape, self.dtype, self.tiled = place, shape, dtype, tiled
-        self.header = npy_header(shape, dtype)
         self.marks = DONE_AS_TILE if tiled else DONE
         self.cells = (1,) * len(shape)
         # Even on one host, tiles that an earlier run staged may have to be assembled.
@@ -119,17 +144,26 @@ class NpyFile(Destination):
             receipts.append(os.getxattr(self.place.path, _RECEIPT))
         return digest(job, self.place.state()).encode() in receipts
 
+    def needed(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize * (1 + self.tiled)
+
+    @abstractmethod
+    def make(self, data: Local) -> None:
+        """Make the file at its full size."""
+
+    @abstractmethod
+    def offset(self, data: Local) -> int:
+        """Where the values start in it."""
+
     def begin(self, work: Place) -> None:
-        needed = math.prod(self.shape) * self.dtype.itemsize * (1 + self.tiled)
-        free = shutil.disk_usage(work.path).free
+        needed, free = self.needed(), shutil.disk_usage(work.path).free
         if needed > free:
             raise OSError(
                 errno.ENOSPC,
                 f"no space left on device: it needs {needed:,} bytes, and {free:,} "
                 "are free",
             )
-        self._raw(work).allocate()
-        (work / "tiles").make_folder()
+        self.make(Local(work.path) / "data")
 
     def intact(self, work: Place) -> bool:
         return self._raw(work).is_allocated()
@@ -148,8 +182,6 @@ class NpyFile(Destination):
 
     def seal(self, work: Place, job: str) -> None:
         data = work / "data"
-        with open(data.path, "r+b") as file:
-            file.write(self.header)
         # The format has no room for a note of which job wrote the file.
         receipt = digest(job, data.state()).encode()
         try:
@@ -163,14 +195,39 @@ class NpyFile(Destination):
             disk.move((work / "data").path, self.place.path)
 
     def _tiles(self, work: Place) -> targets.TileTarget:
-        return targets.TileTarget(Local(work.path) / "tiles", self.shape, self.dtype)
+        return targets.TileTarget(Local(work.path) / self.tiles, self.shape, self.dtype)
 
     def _raw(self, work: Place) -> RawTarget:
         data = Local(work.path) / "data"
-        return RawTarget(data, len(self.header), self.shape, self.dtype)
+        offset = self.offset(data) if data.exists() else 0
+        return RawTarget(data, offset, self.shape, self.dtype)
 
 
-class _NewZarr(Destination):
+class NpyFile(OneFile):
+    """It gets its header last, so that nothing opens it before."""
+
+    def make(self, data: Local) -> None:
+        RawTarget(data, self.offset(data), self.shape, self.dtype).allocate()
+
+    def offset(self, data: Local) -> int:
+        return len(npy_header(self.shape, self.dtype))
+
+    def seal(self, work: Place, job: str) -> None:
+        with open((work / "data").path, "r+b") as file:
+            file.write(npy_header(self.shape, self.dtype))
+        super().seal(work, job)
+
+
+def stored_metadata(folder: Place) -> dict[str, Any]:
+    """The fields of its ``zarr.json``; none if there is no such file."""
+    try:
+        stored = json.loads((folder / "zarr.json").read() or b"{}")
+    except ValueError:
+        return {}
+    return stored if isinstance(stored, dict) else {}
+
+
+class NewZarr(Destination):
     place: Place
 
     def __init__(self, place: Place, shape: Shape, dtype: np.dtype, cells: Shape):
@@ -180,10 +237,12 @@ class _NewZarr(Destination):
                 "or cast the result with astype"
             )
         self.place, self.shape, self.dtype, self.cells = place, shape, dtype, cells
+        # Sums of floats hardly compress, and trying costs as much as a fast kernel.
+        self.compressed = dtype.kind in "biu"
         self.overhead = targets.writing_overhead(place, self.metadata())
 
     def check_replaceable(self) -> None:
-        is_array = self._stored().get("node_type") == "array"
+        is_array = stored_metadata(self.place).get("node_type") == "array"
         if self.exists() and not (is_array or (self.place / ".zarray").exists()):
             raise FileExistsError(
                 f"cannot write {self.place}: it exists and is not a Zarr array, so it "
@@ -191,7 +250,7 @@ class _NewZarr(Destination):
             )
 
     def holds(self, job: str) -> bool:
-        if self._stored().get("attributes", {}).get(_JOB_ATTRIBUTE) != job:
+        if stored_metadata(self.place).get("attributes", {}).get(_JOB_ATTRIBUTE) != job:
             return False
         published = targets.NewZarrTarget(self.place, self.metadata(), self.place)
         return published.survey()(whole(self.shape))
@@ -203,22 +262,13 @@ class _NewZarr(Destination):
         return journal.forget_lost(self.target(work).survey())
 
     def metadata(self, job: str | None = None) -> bytes:
-        # Sums of floats hardly compress, and trying costs as much as a fast kernel.
-        compressed = self.dtype.kind in "biu"
         attributes = {_JOB_ATTRIBUTE: job} if job else None
         return targets.zarr_metadata(
-            self.shape, self.dtype, self.cells, compressed, attributes
+            self.shape, self.dtype, self.cells, self.compressed, attributes
         )
 
-    def _stored(self) -> dict[str, Any]:
-        try:
-            stored = json.loads((self.place / "zarr.json").read() or b"{}")
-        except ValueError:
-            return {}
-        return stored if isinstance(stored, dict) else {}
 
-
-class ZarrFolder(_NewZarr):
+class ZarrFolder(NewZarr):
     """Built under another name, and renamed."""
 
     def exists(self) -> bool:
@@ -240,6 +290,10 @@ class ZarrFolder(_NewZarr):
                 if name.endswith(".partial") or DRAFT.fullmatch(name):
                     (Local(folder) / name).remove()
                     Local(folder).flush()
+        self.describe(work, job)
+
+    def describe(self, work: Place, job: str) -> None:
+        """Write the metadata, without which nothing opens the chunks."""
         (work / "data" / "zarr.json").write(self.metadata(job))
 
     def publish(self, work: Place) -> None:
@@ -258,7 +312,7 @@ class ZarrFolder(_NewZarr):
             self.place.flush()
 
 
-class ZarrObjects(_NewZarr):
+class ZarrObjects(NewZarr):
     """On an object store, which has no rename: built in place, the metadata last."""
 
     in_place = True
@@ -307,6 +361,8 @@ class ExistingZarr(Destination):
             raise PermissionError(f"{name} is read-only: open it with mode='r+'")
 
     def disown(self) -> None:
+        if self.place is not None and (self.place / JOB_FILE).exists():
+            (self.place / JOB_FILE).write(b"")
         if _JOB_ATTRIBUTE in self.array.attrs:
             del self.array.attrs[_JOB_ATTRIBUTE]
             if self.place is not None and (file := metadata_file(self.place)):

@@ -17,12 +17,17 @@ from contractile.storage.scratch import Scratch
 
 
 def check_targets(outputs: Sequence[Output], sources: Iterable[Source]) -> None:
-    """Refuse outputs that would overwrite a known input, or each other."""
+    """Refuse outputs that would overwrite a known input, or each other.
+
+    Variables of one file or group are joined, to be published by the first of them.
+    """
     sources = list(sources)
     for number, output in enumerate(outputs):
         if any(map(output.touches, sources)):
             raise ValueError(f"store: cannot write {output}, which the result reads")
         for other in outputs[:number]:
+            if output.join(other):
+                break
             if str(other) == str(output):
                 raise ValueError(f"store: {output} is the target of two arrays")
             if output.overlaps(other):
@@ -114,7 +119,7 @@ def _commit(outputs: Sequence[Output]) -> None:
     for output in outputs:
         if output.assemble is not None:
             output.assemble()
-    for output in outputs:
+    for output in reversed(outputs):  # Each variable before the first of its file.
         output.seal()
     for output in outputs:
         output.publish()

@@ -101,14 +101,21 @@ class Staging:
         return self.folder / f"attempt-{attempt}"
 
     def journal(
-        self, attempt: str, prefix: str = DONE, target: Target | None = None
+        self,
+        attempt: str,
+        prefix: str = DONE,
+        target: Target | None = None,
+        number: int = 0,
     ) -> Journal:
-        return Journal(self.work(attempt) / "journal", prefix, target)
+        """``number`` counts the variables that share a file or group."""
+        name = f"journal-{number}" if number else "journal"
+        return Journal(self.work(attempt) / name, prefix, target)
 
     def has_work(self, attempt: str) -> bool:
         """Whether a task has finished something, of the output or on the way to it."""
-        scratch = self.folder / SCRATCH
-        return self.journal(attempt).has_work() or any(
+        scratch, work = self.folder / SCRATCH, self.work(attempt)
+        journals = (work / name for name in work.names() if name.startswith("journal"))
+        return any(Journal(folder).has_work() for folder in journals) or any(
             holds_work(scratch / name) for name in scratch.names()
         )
 

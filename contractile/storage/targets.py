@@ -54,6 +54,7 @@ def zarr_metadata(
     cells: Shape,
     compressed: bool,
     attributes: dict[str, Any] | None = None,
+    dims: Sequence[str] | None = None,
 ) -> bytes:
     """The contents of ``zarr.json`` for a new array."""
     import zarr
@@ -67,6 +68,7 @@ def zarr_metadata(
         chunks=cells,
         compressors=ZstdCodec(level=1) if compressed else None,
         attributes=attributes,
+        dimension_names=dims,
         zarr_format=3,
     )
     files = array.metadata.to_buffer_dict(default_buffer_prototype())

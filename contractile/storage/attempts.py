@@ -1,0 +1,201 @@
+"""The staged work on one file or folder: started or resumed, sealed, and published."""
+
+from __future__ import annotations
+
+import tempfile
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+
+from contractile.storage.checks import BadFileError
+from contractile.storage.copied_in import COPY
+from contractile.storage.destinations import GUARD, Destination, ExistingZarr
+from contractile.storage.places import Local, Place, digest
+from contractile.storage.staging import SUFFIX, Record, Staging
+
+_LAYOUT = "output layout"
+_UNWATCHED = "unwatched-inputs"
+
+
+def check_free(kind: Destination, name: str, allowed: bool, resume: bool) -> None:
+    kind.check_replaceable()
+    if not allowed and kind.exists():
+        other = ", and is not this job's output" if resume else ""
+        raise FileExistsError(
+            f"cannot write {name}: it already exists{other}. Pass "
+            "overwrite=True (--overwrite) to replace it"
+        )
+
+
+class Attempt:
+    id: str
+    complete = False
+    """Whether this job's output is in place."""
+
+    def __init__(
+        self, name: str, kind: Destination, overwrite: bool, resume: bool
+    ) -> None:
+        self._name, self.kind = name, kind
+        self._overwrite, self._resume = overwrite, resume
+        if self.kind.place is None:
+            self.staging = Staging(Local(tempfile.mkdtemp(prefix="contractile-")))
+        else:
+            self.staging = Staging(self.kind.place.suffixed(SUFFIX))
+        self.record: Record | None = None
+        """None unless there is staged work of this job's."""
+
+    @property
+    def work(self) -> Place:
+        return self.staging.work(self.id)
+
+    @property
+    def is_writing(self) -> bool:
+        return self.record is not None and self.record.state == "writing"
+
+    def start(
+        self,
+        kinds: Mapping[str, Destination],
+        fingerprint: dict[str, str],
+        unwatched: bytes,
+    ) -> None:
+        """Continue what the locked staging holds if that is allowed, or begin anew.
+
+        ``kinds`` are the ways to build the output, by layout, the preferred first.
+        """
+        jobs = {x: {**fingerprint, _LAYOUT: x} for x in kinds}
+        found = self._load()
+        # An attempt goes on as it began, in place or staged.
+        layout = found.fingerprint.get(_LAYOUT, "") if found else ""
+        kind, job = kinds.get(layout), jobs.get(layout, next(iter(jobs.values())))
+        if found is not None and self._finish_publishing(found, kind):
+            # Nothing else would tell which job has written an array of the user's.
+            theirs = isinstance(self.kind.direct, ExistingZarr)
+            self.complete = theirs and self._resume and found.fingerprint == job
+            found = None
+        if found is not None and self._can_continue(found, kind, job, unwatched):
+            self.kind = kind or self.kind
+            self._continue(found)
+        else:
+            self._begin(list(jobs.values()))
+        if unwatched and not self.complete:
+            (self.work / _UNWATCHED).write(unwatched)
+
+    def vouch(self) -> None:
+        if self.record is not None:
+            (self.work / _UNWATCHED).remove()
+
+    def check(self) -> None:
+        """Raise if the output can no longer be published."""
+        if self.record is None or self.staging.load() != self.record:
+            raise OSError("another job has taken over the output")
+        self._check_free(allowed=self.record.overwrite)
+
+    def seal(self) -> None:
+        if self.record is not None:
+            self.kind.seal(self.work, _job(self.record.fingerprint))
+            self.record = replace(self.record, state="publishing")
+            self.staging.save(self.record)
+
+    def publish(self) -> None:
+        if not self.complete:
+            _publish(self.kind, self.work)
+            self.complete = True
+
+    def discard(self) -> None:
+        """Remove the staged work, unless it has become another job's."""
+        if self.record is not None and self.staging.load() == self.record:
+            self.staging.clear()
+        self.record = None
+
+    def _check_free(self, allowed: bool) -> None:
+        check_free(self.kind, self._name, allowed, self._resume)
+
+    def _load(self) -> Record | None:
+        try:
+            return self.staging.load()
+        except BadFileError:
+            if self._overwrite and not self._resume:
+                return None
+            raise
+
+    def _finish_publishing(self, found: Record, kind: Destination | None) -> bool:
+        work = self.staging.work(found.attempt)
+        if found.state != "publishing":
+            return False
+        if kind is None and (work / COPY).exists():
+            return False  # It is not meant for the array that is here now.
+        _publish(kind or self.kind.direct, work)
+        self.staging.folder.parent.flush()  # That run may have ended just before this.
+        self.staging.clear()
+        return True
+
+    def _can_continue(
+        self,
+        found: Record,
+        kind: Destination | None,
+        job: dict[str, str],
+        unwatched: bytes,
+    ) -> bool:
+        """False if the staging may be cleared."""
+        if self._resume:
+            self._check_same(found.fingerprint, job)
+            work = self.staging.work(found.attempt)
+            return (
+                (work / _UNWATCHED).read() in (None, unwatched)
+                and (work / GUARD).exists()
+                and (kind or self.kind).intact(work)
+            )
+        if not self._overwrite and self.staging.has_work(found.attempt):
+            raise FileExistsError(
+                f"cannot write {self._name}: {self.staging.folder} holds an unfinished "
+                "job. Pass resume=True (--resume) to continue it, or overwrite=True "
+                "(--overwrite) to start again"
+            )
+        return False
+
+    def _check_same(self, before: dict[str, str], now: dict[str, str]) -> None:
+        changes = [
+            f"{key} has changed from {before.get(key)!r} to {now.get(key)!r}"
+            for key in {**now, **before}
+            if before.get(key) != now.get(key)
+        ]
+        if changes:
+            raise BadFileError(
+                f"cannot resume {self._name}, since it is not the same job: "
+                f"{'; '.join(changes)}. The finished work is kept; to discard it, pass "
+                "overwrite=True (--overwrite) without resume"
+            )
+
+    def _continue(self, found: Record) -> None:
+        record = replace(found, overwrite=found.overwrite or self._overwrite)
+        self._check_free(allowed=record.overwrite)
+        self.staging.save(record)
+        self.id, self.record = record.attempt, record
+
+    def _begin(self, jobs: list[dict[str, str]]) -> None:
+        self.complete |= self._resume and any(self.kind.holds(_job(x)) for x in jobs)
+        self._check_free(allowed=self._overwrite or self.complete)
+        self.staging.clear()
+        self.id = uuid.uuid4().hex[:16]
+        if self.complete:
+            return
+        record = Record(self.id, jobs[0], self._overwrite)
+        try:
+            self.work.make_folder()
+            self.kind.begin(self.work)
+            (self.work / GUARD).write(b"")
+            self.staging.save(record)
+            self.staging.folder.parent.flush()
+        except BaseException:
+            self.staging.clear()
+            raise
+        self.record = record
+
+
+def _publish(kind: Destination, work: Place) -> None:
+    (work / GUARD).remove()
+    kind.publish(work)
+
+
+def _job(fingerprint: dict[str, str]) -> str:
+    return digest(sorted(fingerprint.items()))

@@ -1,0 +1,117 @@
+"""From what a user gives as a target to the kind of output."""
+
+from __future__ import annotations
+
+import os
+import re
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.storage import destinations, group_output
+from contractile.storage.destinations import Destination
+from contractile.storage.labels import Labels, Variable
+from contractile.storage.netcdf_output import NetcdfFile
+from contractile.storage.places import Local, Place, place
+from contractile.storage.targets import default_cells
+
+_SUFFIXES = (".npy", ".zarr", ".nc")
+_NAMED = re.compile(r"(.*\.nc):/?([^/]+)|(.*\.zarr)/+([^/]+)", re.I | re.S)
+
+
+def at_path(
+    text: str,
+    shape: Shape,
+    dtype: np.dtype,
+    several_hosts: bool,
+    chunks: Shape | None,
+    labels: Labels | None,
+) -> Destination:
+    where, suffix, name = _split(text)
+    if suffix != ".zarr":
+        if not isinstance(where, Local):
+            raise ValueError(
+                f"the output {text} is on an object store, where tasks cannot write "
+                "parts of one file: use .zarr"
+            )
+        _check_writable(where)
+        if suffix == ".nc":
+            variable = Variable.of(labels, name, shape, dtype)
+            return NetcdfFile(where, variable, several_hosts)
+        if labels is not None:
+            raise ValueError(f"the output {text} cannot hold labels: use .zarr or .nc")
+        return destinations.NpyFile(where, shape, dtype, several_hosts)
+    cells = _cells(shape, dtype, chunks)
+    if labels is not None or name is not None:
+        return _in_group(where, Variable.of(labels, name, shape, dtype), name, cells)
+    if isinstance(where, Local):
+        _check_writable(where)
+        return destinations.ZarrFolder(where, shape, dtype, cells)
+    return destinations.ZarrObjects(where, shape, dtype, cells)
+
+
+def in_array(
+    target: object, shape: Shape, dtype: np.dtype, labels: Labels | None
+) -> Destination:
+    import zarr
+
+    if not isinstance(target, zarr.Array):
+        raise TypeError(
+            "the target must be a .npy, .zarr or .nc path or a Zarr array, not "
+            f"{type(target).__name__}"
+        )
+    if labels is not None:
+        raise ValueError("an open Zarr array keeps its own labels: pass a path")
+    return destinations.ExistingZarr(target, shape, dtype)
+
+
+def _split(text: str) -> tuple[Place, str, str | None]:
+    """The file or group, its suffix, and the name of a variable in it."""
+    where, path, name = place(text), text.rstrip("/"), None
+    if not path.lower().endswith(_SUFFIXES) and (named := _NAMED.fullmatch(path)):
+        path, name = filter(None, named.groups())
+        where = place(path)
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix not in _SUFFIXES:
+        raise ValueError(
+            f"the output {text} must end in .npy or .zarr or .nc, or name a variable, "
+            "as in group.zarr/variable or name.nc:variable"
+        )
+    return where, suffix, name
+
+
+def _in_group(
+    group: Place, variable: Variable, name: str | None, cells: Shape
+) -> Destination:
+    if not isinstance(group, Local):  # There a whole group cannot be put in place.
+        return group_output.MemberObjects(group, variable, cells)
+    if name is None:
+        _check_writable(group)
+        return group_output.NewGroup(group, variable, cells)
+    _check_writable(group / name if os.path.isdir(group.path) else group)
+    return group_output.MemberFolder(group, variable, cells)
+
+
+def _cells(shape: Shape, dtype: np.dtype, chunks: Shape | None) -> Shape:
+    if chunks is None:
+        return default_cells(shape, dtype)
+    if len(chunks) != len(shape):
+        raise ValueError(f"chunks {chunks} do not fit the shape {shape}")
+    return tuple(max(1, int(side)) for side in chunks)
+
+
+def _check_writable(where: Local) -> None:
+    parent = os.path.dirname(where.path)
+    if not os.path.isdir(parent):
+        raise FileNotFoundError(
+            f"cannot write {where}: the folder {parent} does not exist"
+        )
+    if os.path.ismount(where.path):
+        raise OSError(
+            f"cannot write {where}: it is a mount point, which no finished output can "
+            "be renamed to. Name a path inside it"
+        )
+    if not os.access(parent, os.W_OK | os.X_OK):
+        raise PermissionError(
+            f"cannot write {where}: no permission to write in the folder {parent}"
+        )
