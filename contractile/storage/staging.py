@@ -12,6 +12,7 @@ import warnings
 from dataclasses import asdict, dataclass
 from typing import BinaryIO
 
+from contractile.storage.base import Target
 from contractile.storage.checks import BadFileError
 from contractile.storage.journal import DONE, Journal
 from contractile.storage.places import DRAFT, Local, Place
@@ -99,13 +100,22 @@ class Staging:
     def work(self, attempt: str) -> Place:
         return self.folder / f"attempt-{attempt}"
 
-    def journal(self, attempt: str, prefix: str = DONE) -> Journal:
-        return Journal(self.work(attempt) / "journal", prefix)
+    def journal(
+        self,
+        attempt: str,
+        prefix: str = DONE,
+        target: Target | None = None,
+        number: int = 0,
+    ) -> Journal:
+        """``number`` counts the variables that share a file or group."""
+        name = f"journal-{number}" if number else "journal"
+        return Journal(self.work(attempt) / name, prefix, target)
 
     def has_work(self, attempt: str) -> bool:
         """Whether a task has finished something, of the output or on the way to it."""
-        scratch = self.folder / SCRATCH
-        return self.journal(attempt).has_work() or any(
+        scratch, work = self.folder / SCRATCH, self.work(attempt)
+        journals = (work / name for name in work.names() if name.startswith("journal"))
+        return any(Journal(folder).has_work() for folder in journals) or any(
             holds_work(scratch / name) for name in scratch.names()
         )
 
@@ -121,7 +131,9 @@ class Staging:
 
     def clear(self) -> None:
         """Remove the record first, so that nothing half removed is ever resumed."""
-        (self.folder / RECORD).remove()
+        if (self.folder / RECORD).exists():
+            (self.folder / RECORD).remove()
+            self.folder.flush()
         self.use_scratch(None)
         local = isinstance(self.folder, Local)
         for name in os.listdir(self.folder.path) if local else self.folder.names():

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.storage import zarr_io
+from contractile.storage import disk, zarr_io
 from contractile.storage.base import Target, extent
 from contractile.storage.checks import explained
+from contractile.storage.chunk_names import ChunkNames, folders_of, metadata_file
 from contractile.storage.journal import BlockSource, write_block
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RAW_OVERHEAD, RawTarget
@@ -53,6 +54,7 @@ def zarr_metadata(
     cells: Shape,
     compressed: bool,
     attributes: dict[str, Any] | None = None,
+    dims: Sequence[str] | None = None,
 ) -> bytes:
     """The contents of ``zarr.json`` for a new array."""
     import zarr
@@ -66,6 +68,7 @@ def zarr_metadata(
         chunks=cells,
         compressors=ZstdCodec(level=1) if compressed else None,
         attributes=attributes,
+        dimension_names=dims,
         zarr_format=3,
     )
     files = array.metadata.to_buffer_dict(default_buffer_prototype())
@@ -105,6 +108,19 @@ def _require(guard: Place, name: object) -> None:
         )
 
 
+def _flush_chunks(folder: Local, names: ChunkNames, regions: Sequence[Region]) -> None:
+    """Zarr leaves out, or removes, a chunk that holds only the fill value."""
+
+    def present(paths: list[str]) -> list[str]:
+        return [(folder / x).path for x in paths if (folder / x).exists()]
+
+    with explained(f"write {folder}"):
+        files = names.files(regions)
+        disk.flush_together(present(files))
+        for path in present(folders_of(files)):
+            disk.flush(path)
+
+
 class NewZarrTarget(Target):
     """The chunks of a new array. Writing fails once ``guard`` has been removed."""
 
@@ -122,6 +138,13 @@ class NewZarrTarget(Target):
                 zarr_io.write(array, region, values)
             else:
                 files.write(region, values)
+
+    def flush(self, regions: Sequence[Region]) -> None:
+        if isinstance(self.folder, Local):
+            _flush_chunks(self.folder, ChunkNames.of(self.metadata), regions)
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        zarr_io.read(_unlisted_array(self.folder, self.metadata), region, out)
 
     def check(self) -> None:
         with explained(f"write {self.folder}"):
@@ -156,6 +179,11 @@ class ExistingZarrTarget(Target):
         self.check()
         with explained(f"write {self.location}"):
             zarr_io.write(self.array, region, values)
+
+    def flush(self, regions: Sequence[Region]) -> None:
+        folder = zarr_io.place_of(self.array)
+        if isinstance(folder, Local) and (file := metadata_file(folder)):
+            _flush_chunks(folder, ChunkNames.of(file.read() or b""), regions)
 
     def check(self) -> None:
         if self.guard is not None:
