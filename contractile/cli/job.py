@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import dask.config
 
 import contractile as ct
 from contractile.cli.arguments import parse
+from contractile.cli.remedies import with_flags
 from contractile.execution import ClusterLostError, explain_store
 from contractile.scheduler_config import connect
 from contractile.scheduler_config.signals import stopping_on_signals
@@ -28,18 +29,20 @@ RESUMABLE = 75  # EX_TEMPFAIL
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
+    typed = sys.argv[1:] if argv is None else argv
     try:
         with stopping_on_signals(), warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            _run(parse(sys.argv[1:] if argv is None else argv))
+            warnings.showwarning = partial(_show_warning, typed)
+            _run(parse(typed))
     except KeyboardInterrupt:
         _say("stopped; run the same command with --resume to continue")
         return RESUMABLE
     except ClusterLostError as error:
-        _say(f"stopped: {error}. Run the same command with --resume to continue")
+        advice = "Run the same command with --resume to continue"
+        _say(f"stopped: {error}. {advice}", typed)
         return RESUMABLE
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-        _say(f"error: {str(error) or type(error).__name__}")
+        _say(f"error: {str(error) or type(error).__name__}", typed)
         return BAD_INPUT
     finally:
         try:
@@ -130,24 +133,14 @@ def _report(plan: ct.Plan, page: Path | None, args: Namespace) -> None:
         print(plan, flush=True)
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    _say(f"warning: {' '.join(str(message).split())}")
+def _show_warning(
+    typed: Sequence[str], message: Warning | str, *_: object, **__: object
+) -> None:
+    # One line, but the spaces within a line may be those of a path.
+    lines = (line.strip() for line in str(message).splitlines())
+    _say(f"warning: {' '.join(filter(None, lines))}", typed)
 
 
-def _say(message: str) -> None:
+def _say(message: str, typed: Sequence[str] = ()) -> None:
     with suppress(OSError):
-        print(f"contractile: {_with_flags(message)}", file=sys.stderr, flush=True)
-
-
-def _with_flags(message: str) -> str:
-    """Name a remedy as the command spells it.
-
-    >>> _with_flags("pass overwrite=True, job_id= or memory='2GB'")
-    "pass --overwrite, --job-id or --memory='2GB'"
-    """
-    keyword = r"(?<![\w/.-])(overwrite|resume|job_id|memory|dtype|casting)="
-    return re.sub(
-        keyword + r"(?:True\b|(?![\w'\"])|(?=(.)))",
-        lambda found: f"--{found[1].replace('_', '-')}{'=' if found[2] else ''}",
-        message,
-    )
+        print(f"contractile: {with_flags(message, typed)}", file=sys.stderr, flush=True)
