@@ -18,22 +18,25 @@ import pytest
 from distributed import Client, LocalCluster, Security, get_client
 from threadpoolctl import threadpool_info, threadpool_limits
 
+from contractile.recipe import has_direct_kernel
 from contractile.scheduler_config import (
     Resources,
     active_client,
+    arrangement,
     available_memory,
     blas,
     cgroups,
     cluster,
     connect,
     find_resources,
-    layout,
     machine,
     parse_memory,
     single_threaded_blas,
 )
+from contractile.scheduler_config.workers import assumed
 
 MB, MiB = 10**6, 2**20
+DIRECT = has_direct_kernel()
 LOOPBACK = {
     "host": "127.0.0.1",
     "dashboard_address": "127.0.0.1:0",
@@ -193,7 +196,9 @@ print(find_resources().threads)
 )
 def test_job_keeps_to_its_allocation(slurm, variables, threads, mebibytes):
     slurm(**variables)
-    assert find_resources() == Resources(1, threads, mebibytes * MiB // 2, 1, False)
+    assert find_resources() == Resources(
+        1, threads, mebibytes * MiB // 2, 1, False, DIRECT
+    )
 
 
 def test_allocation_of_all_memory(slurm):
@@ -349,7 +354,7 @@ def _workers_ignore_memory():
 def test_resources_of_a_client(own_cluster):
     with Client(own_cluster.scheduler_address) as client:
         assert active_client() is client
-        assert find_resources() == Resources(7, 2, 210 * MB, 1, True)
+        assert find_resources() == Resources(7, 2, 210 * MB, 1, True, DIRECT)
         assert find_resources("50MB").memory == 50 * MB
 
         def inside_task():
@@ -364,20 +369,27 @@ def test_resources_of_a_client(own_cluster):
     assert not find_resources().distributed
 
 
-def test_cluster_without_workers():
+def test_cluster_without_workers(monkeypatch):
+    """Nothing says how many will come, so the plan fills this machine."""
+    monkeypatch.setattr(machine, "_system_cores", lambda: 6)
     size = {"threads_per_worker": 3, "memory_limit": "600MB"}
     with LocalCluster(n_workers=0, **size, **LOOPBACK) as empty:
         with Client(empty):
-            assert find_resources() == Resources(1, 3, 210 * MB, 1, True)
+            assert find_resources() == Resources(2, 3, 210 * MB, 1, True, on_demand=1)
         with Client(empty.scheduler_address):
-            assert find_resources() == Resources(1, 1, 1050 * MB, 1, True)
+            assert find_resources() == Resources(6, 1, 1050 * MB, 1, True, on_demand=5)
 
 
 def pretend_client(monkeypatch, workers, manager=None):
     info = {"address": "tls://head:1", "workers": dict(enumerate(workers))}
+    info["n_workers"] = len(workers)
     client = SimpleNamespace(cluster=manager, scheduler_info=lambda n_workers: info)
     monkeypatch.setattr(
         "contractile.scheduler_config.resources.active_client", lambda: client
+    )
+    monkeypatch.setattr(
+        "contractile.scheduler_config.resources.traits_of",
+        lambda *_: [assumed()] * len(workers),
     )
 
 
@@ -396,6 +408,17 @@ def test_queued_workers_count_as_other_hosts(monkeypatch):
     manager = SimpleNamespace(plan={0, 1, 2, 3}, new_spec={"options": options})
     pretend_client(monkeypatch, [], manager)
     assert find_resources() == Resources(4, 4, 450 * MB, 4, True)
+
+
+@pytest.mark.parametrize(("maximum", "workers"), [(500, 500), (float("inf"), 64)])
+def test_adaptive_queue_counts_as_many_hosts(monkeypatch, maximum, workers):
+    adaptive = SimpleNamespace(state="running", maximum=maximum)
+    present = [{"host": "a", "nthreads": 2, "memory_limit": 1000 * MB}]
+    pretend_client(
+        monkeypatch, present, SimpleNamespace(plan={0, 1}, _adaptive=adaptive)
+    )
+    expected = Resources(workers, 2, 450 * MB, workers, True, on_demand=workers - 2)
+    assert find_resources() == expected
 
 
 # Connecting
@@ -487,7 +510,7 @@ def test_cluster_on_this_machine(capfd):
         cluster(workers=2, threads=3, memory="300MB") as client,
     ):
         started = set(me.children(recursive=True)) - others
-        assert find_resources() == Resources(2, 3, 300 * MB, 1, True)
+        assert find_resources() == Resources(2, 3, 300 * MB, 1, True, DIRECT)
         workers = client.scheduler_info()["workers"].values()
         assert [worker["memory_limit"] for worker in workers] == [750 * MB] * 2
         assert client.submit(worker_view).result() == "some folder"
@@ -556,41 +579,99 @@ def test_cluster_refuses_bad_arguments(arguments, error, message):
 # Slurm, with scripts in place of its commands. tests/system uses the real ones.
 
 SRUN = """#!/bin/sh
-while [ "${1#--}" != "$1" ]; do shift; done
+while [ "${1#--}" != "$1" ]; do
+    case $1 in --nodelist=*) nodes=${1#*=}; export SLURMD_NODENAME=${nodes%%,*}; esac
+    shift
+done
 exec "$@"
 """
+SCONTROL = """#!/bin/sh
+if [ "$2" = hostnames ]; then echo "$3" | tr , '\\n'; else echo "$JOB_RECORD"; fi
+"""
+FIRST, SECOND = "127.0.0.1", "127.0.0.2"
 
 
 @pytest.fixture
 def two_nodes(slurm, tmp_path, monkeypatch):
-    for name, script in {"srun": SRUN, "scontrol": "#!/bin/sh\necho 127.0.0.1"}.items():
+    for name, script in {"srun": SRUN, "scontrol": SCONTROL}.items():
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o700)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    slurm(JOB_ID=1, JOB_NODELIST="n[1-2]", JOB_CPUS_PER_NODE="8,12", MEM_PER_NODE=4000)
+    slurm(JOB_ID=1, JOB_NODELIST=f"{FIRST},{SECOND}")
+    slurm(JOB_CPUS_PER_NODE="8,12", MEM_PER_NODE=4000)
 
 
 @pytest.mark.parametrize(
-    ("asked", "per_task", "workers", "threads"),
+    ("cores", "asked", "per_task", "groups"),
     [
-        ((None, None), 8, 2, 8),
-        ((None, None), "", 8, 2),
-        ((None, 4), 8, 4, 4),
-        ((3, None), 8, 3, 4),
+        ("8(x2)", (None, None), 8, [(2, 8)]),
+        ("8(x2)", (None, None), "", [(8, 2)]),
+        ("8(x2)", (None, 4), 8, [(4, 4)]),
+        ("8(x2)", (3, None), 8, [(2, 4), (1, 8)]),
+        ("8,12", (None, None), 8, [(1, 8), (2, 6)]),
+        ("8,12", (5, 4), "", [(2, 4), (3, 4)]),
+        ("8,12", (1, None), "", [(1, 12)]),
+        ("64,1", (None, None), "", [(8, 8), (1, 1)]),
+        ("64,1", (None, 16), "", [(4, 16), (1, 1)]),
+        ("1,64", (3, None), "", [(1, 1), (2, 32)]),
     ],
 )
-def test_allocation_is_shared(two_nodes, slurm, asked, per_task, workers, threads):
-    slurm(CPUS_PER_TASK=per_task)
-    shared = layout.across_allocation(*asked, None)
-    assert (shared.workers, shared.threads) == (workers, threads)
-    assert {f"--ntasks={workers}", f"--cpus-per-task={threads}"} < set(shared.prefix)
-    assert 3000 * MiB < shared.memory_limit * -(-workers // 2) < 4000 * MiB
+def test_allocation_is_shared(two_nodes, slurm, cores, asked, per_task, groups):
+    slurm(JOB_CPUS_PER_NODE=cores, CPUS_PER_TASK=per_task)
+    shared = arrangement.across_allocation(*asked, None).groups
+    assert [(group.workers, group.threads) for group in shared] == groups
+    for group in shared:
+        options = dict(word.partition("=")[::2] for word in group.prefix)
+        assert int(options["--ntasks"]) == group.workers
+        assert int(options["--cpus-per-task"]) == group.threads
+        on_node = group.memory_limit * int(options["--ntasks-per-node"])
+        assert 3000 * MiB < on_node < 4000 * MiB
+
+
+def memory_limits():
+    groups = arrangement.across_allocation(2, None, None).groups
+    return [group.memory_limit + 330 * MB for group in groups]  # driver and nanny
+
+
+@pytest.mark.parametrize("in_environment", [0, 500])
+def test_each_node_has_the_memory_that_the_job_holds(
+    two_nodes, slurm, monkeypatch, in_environment
+):
+    slurm(MEM_PER_NODE=in_environment)
+    record = (
+        f"JobId=1 NumNodes=2   Nodes={FIRST} CPU_IDs=0-7 Mem=9000 GRES= "
+        f"  Nodes={SECOND} CPU_IDs=0-3,8-15 Mem=2000 GRES= MinMemoryNode=0\n"
+        f"JobId=12 ArrayJobId=1   Nodes={SECOND} CPU_IDs=4 Mem=77 GRES="
+    )
+    monkeypatch.setenv("JOB_RECORD", record)
+    assert memory_limits() == [9000 * MiB, 2000 * MiB]
+
+
+def test_memory_for_each_core_follows_the_node(two_nodes, slurm):
+    slurm(MEM_PER_NODE="", MEM_PER_CPU=500)
+    assert memory_limits() == [4000 * MiB, 6000 * MiB]
+
+
+def test_nodes_are_asked_where_slurm_counts_no_memory(two_nodes, slurm):
+    slurm(JOB_NODELIST=FIRST, JOB_CPUS_PER_NODE=1, MEM_PER_NODE=0)
+    (group,) = arrangement.across_allocation(None, None, None).groups
+    real = min(psutil.virtual_memory().total, cgroups.memory_limit() or 2**63)
+    assert group.memory_limit + 330 * MB == real != machine.memory_limit()
+
+
+def test_node_that_does_not_tell_its_memory(two_nodes, slurm, tmp_path):
+    slurm(MEM_PER_NODE=0)
+    (tmp_path / "srun").write_text(f"#!/bin/sh\necho memory {FIRST} 9; echo down >&2")
+    with pytest.raises(OSError, match=f"cannot find the memory of {SECOND}: down"):
+        memory_limits()
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"workers": 4, "threads": 5}, "need 10 cores, but the allocation has 8"),
+        ({"workers": 4, "threads": 5}, "need 20 cores, .* room for 3 such"),
+        ({"workers": 21}, "need 21 cores, but the allocation's nodes have 20"),
+        ({"threads": 13}, "has at most 12 on a node"),
         ({"workers": 2, "memory": "4GB"}, "4,000 MB does not fit.*2,941 MB"),
     ],
 )
@@ -599,21 +680,51 @@ def test_more_than_the_allocation_is_refused(two_nodes, arguments, message):
         cluster(slurm=True, **arguments).__enter__()
 
 
+def test_budget_at_which_workers_would_pause_is_refused(two_nodes):
+    with (
+        dask.config.set({"distributed.worker.memory.pause": 0.5}),
+        pytest.raises(ValueError, match="2,000 MB does not fit.*1,782 MB"),
+    ):
+        cluster(slurm=True, workers=2, memory="2GB").__enter__()
+
+
 def test_single_node_allocation_stays_on_loopback(two_nodes, slurm, monkeypatch):
     slurm(JOB_NODELIST="n1", JOB_CPUS_PER_NODE=8)
     monkeypatch.setenv("SLURMD_NODENAME", "n1")
-    shared = layout.across_allocation(None, None, None)
+    shared = arrangement.across_allocation(None, None, None)
     assert (shared.host, shared.across_machines) == ("127.0.0.1", False)
 
 
 @linux_only
-def test_cluster_across_nodes_requires_tls(two_nodes):
+def test_cluster_across_nodes_requires_tls(two_nodes, slurm):
     pytest.importorskip("cryptography")
-    with cluster(workers=1, threads=1, slurm=True) as client:
+    slurm(JOB_CPUS_PER_NODE="2,1")
+    with cluster(workers=2, slurm=True) as client:
+        assert sorted(client.nthreads().values()) == [1, 2]
         addresses = [client.scheduler.address, *client.nthreads()]
-        assert [address[:16] for address in addresses] == ["tls://127.0.0.1:"] * 2
+        assert [address[:16] for address in addresses] == ["tls://127.0.0.1:"] * 3
         assert client.submit(abs, -1).result() == 1
         assert dask.config.get("distributed.comm.tls.client.key") is None
+
+
+@linux_only
+def test_settings_of_an_outer_step_are_dropped(two_nodes, slurm, tmp_path, monkeypatch):
+    pytest.importorskip("cryptography")
+    slurm(CPU_BIND="mask_cpu:0x1", CPU_BIND_LIST="0x1", MEM_BIND="local", NTASKS=1)
+    slurm(CPUS_PER_TASK=2, TRES_PER_TASK="cpu=2", GPUS_PER_TASK=1, HINT="nomultithread")
+    slurm(HOSTFILE="hosts", DEBUG=1, STDINMODE="none", CONF="site.conf", TMPDIR="/fast")
+    monkeypatch.setenv("SRUN_CPUS_PER_TASK", "2")
+    (tmp_path / "srun").write_text(f"#!/bin/sh\nenv > '{tmp_path}/seen'")
+    with pytest.raises(OSError, match="workers did not start"):
+        cluster(workers=1, slurm=True).__enter__()
+    names = (x.partition("=")[0] for x in (tmp_path / "seen").read_text().splitlines())
+    assert {name for name in names if name.startswith(("SLURM_", "SRUN_"))} == {
+        "SLURM_CONF",
+        "SLURM_JOB_CPUS_PER_NODE",
+        "SLURM_JOB_ID",
+        "SLURM_JOB_NODELIST",
+        "SLURM_TMPDIR",
+    }
 
 
 @linux_only

@@ -6,16 +6,16 @@ import os
 import re
 from dataclasses import dataclass
 
-_MEBIBYTE = 2**20  # Slurm's unit of memory
+MEBIBYTE = 2**20  # Slurm's unit of memory
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """A whole job. Where nodes differ, ``cores`` is that of the smallest."""
+    """A whole job. ``cores`` has those of each node, in the order of ``node_list``."""
 
+    id: str
     node_list: str
-    nodes: int
-    cores: int
+    cores: tuple[int, ...]
     cores_per_task: int | None
     is_this_machine: bool
 
@@ -33,20 +33,20 @@ def whole_job() -> Allocation:
             "SLURM_JOB_CPUS_PER_NODE is not set): run it under sbatch or salloc"
         )
     return Allocation(
+        id=os.environ["SLURM_JOB_ID"],
         node_list=node_list,
-        nodes=sum(int(repeats or 1) for _, repeats in groups),
-        cores=min(int(cores) for cores, _ in groups),
+        cores=tuple(int(n) for n, repeats in groups for _ in range(int(repeats or 1))),
         cores_per_task=_number("SLURM_CPUS_PER_TASK"),
         is_this_machine=node_list == os.environ.get("SLURMD_NODENAME"),
     )
 
 
 def node_memory(cores: int) -> int | None:
-    """The bytes granted on a node to a step of ``cores`` cores, if Slurm says."""
+    """The bytes granted with ``cores`` cores of a node, if the environment says."""
     if per_core := _number("SLURM_MEM_PER_CPU"):
-        return per_core * cores * _MEBIBYTE
+        return per_core * cores * MEBIBYTE
     if per_node := _number("SLURM_MEM_PER_NODE"):
-        return per_node * _MEBIBYTE
+        return per_node * MEBIBYTE
     return None
 
 

@@ -47,10 +47,10 @@ def cluster(
     [1, 1]
     """
     # These import distributed, which takes most of a second.
-    from contractile.scheduler_config import layout, processes
+    from contractile.scheduler_config import arrangement, processes
 
     budget = chosen_budget(memory)
-    arrange = layout.across_allocation if slurm else layout.on_this_machine
+    arrange = arrangement.across_allocation if slurm else arrangement.on_this_machine
     arranged = arrange(
         parse_count("workers", workers), parse_count("threads", threads), budget
     )

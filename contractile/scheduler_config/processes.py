@@ -25,7 +25,8 @@ import dask
 from distributed import Client, LocalCluster, Security
 
 from contractile.extras import require
-from contractile.scheduler_config.layout import LOOPBACK, Layout
+from contractile.scheduler_config import slurm
+from contractile.scheduler_config.arrangement import LOOPBACK, Arrangement, Group
 from contractile.scheduler_config.signals import signals_deferred
 
 # Importing from a busy shared file system can take minutes.
@@ -39,81 +40,83 @@ _HTTP_ADDRESS = f"{LOOPBACK}:0"
 
 _INHERITED_SETTINGS = ("array", "contractile", "distributed", "temporary-directory")
 
+Launchers = list[subprocess.Popen[bytes]]
+
 
 @contextmanager
-def running(layout: Layout) -> Iterator[Client]:
+def running(arranged: Arrangement) -> Iterator[Client]:
     """Run a cluster until the block is left, whichever way."""
-    security = _security(layout)
+    security = _security(arranged)
     with ExitStack() as stack:
-        launcher = None
+        launchers: Launchers = []
         try:
             with signals_deferred():
-                scheduler = stack.enter_context(_scheduler(layout, security))
+                scheduler = stack.enter_context(_scheduler(arranged, security))
                 address = scheduler.scheduler_address
-                launcher = stack.enter_context(_launcher(layout, address, security))
+                stack.callback(_stop, launchers)
+                for group in arranged.groups:
+                    launchers.append(_launch(arranged, group, address, security))
                 client = stack.enter_context(Client(address, security=security))
-            _wait_for_workers(client, launcher, layout.workers)
+            wanted = sum(group.workers for group in arranged.groups)
+            _wait_for_workers(client, launchers, wanted)
         except KeyboardInterrupt:
             # Half-started nannies would close with tracebacks.
-            if launcher is not None and not layout.prefix:
-                os.killpg(launcher.pid, signal.SIGKILL)
+            for launcher, group in zip(launchers, arranged.groups, strict=False):
+                if not group.prefix:
+                    os.killpg(launcher.pid, signal.SIGKILL)
             raise
-        watch = partial(_give_up_after, launcher, scheduler.scheduler)
+        watch = partial(_give_up_after, launchers, scheduler.scheduler)
         threading.Thread(target=watch, name="contractile-launcher", daemon=True).start()
         yield client
 
 
-def _give_up_after(launcher: subprocess.Popen[bytes], scheduler: Any) -> None:
+def _give_up_after(launchers: Launchers, scheduler: Any) -> None:
     """Once the nannies have gone, no worker will come back."""
-    while launcher.poll() is None:
+    while any(launcher.poll() is None for launcher in launchers):
         time.sleep(0.5)
     scheduler.no_workers_timeout = 1
 
 
-def _security(layout: Layout) -> Security:
-    if not layout.across_machines:
+def _security(arranged: Arrangement) -> Security:
+    if not arranged.across_machines:
         return Security()
     require("cryptography", "tls")
     return Security.temporary()
 
 
-def _scheduler(layout: Layout, security: Security) -> LocalCluster:
+def _scheduler(arranged: Arrangement, security: Security) -> LocalCluster:
     # Nobody adds workers to this cluster, so Dask must not wait for them for ever.
     patience = dask.config.get(_NO_WORKERS, None) or _NO_WORKERS_SECONDS
     with dask.config.set({_NO_WORKERS: patience}):
         return LocalCluster(
             n_workers=0,
-            host=layout.host,
+            host=arranged.host,
             security=security,
             dashboard_address=_HTTP_ADDRESS,
             silence_logs=logging.ERROR,
         )
 
 
-@contextmanager
-def _launcher(
-    layout: Layout, address: str, security: Security
-) -> Iterator[subprocess.Popen[bytes]]:
-    spec = json.dumps({index: _nanny(layout) for index in range(layout.nannies)})
+def _launch(
+    arranged: Arrangement, group: Group, address: str, security: Security
+) -> subprocess.Popen[bytes]:
+    spec = json.dumps(dict.fromkeys(range(group.nannies), _nanny(arranged, group)))
     command = [sys.executable, "-P", "-m", "distributed.cli.dask_spec", address]
-    process = subprocess.Popen(
-        [*layout.prefix, *command, "--spec", spec],
+    environment = _environment(security)
+    return subprocess.Popen(
+        [*group.prefix, *command, "--spec", spec],
         stdin=subprocess.PIPE,
-        env=_environment(security),
+        env=slurm.step_environment(environment) if group.prefix else environment,
         start_new_session=True,  # Signals to the driver's group are for it alone.
     )
-    try:
-        yield process
-    finally:
-        _stop(process)
 
 
-def _nanny(layout: Layout) -> dict[str, Any]:
+def _nanny(arranged: Arrangement, group: Group) -> dict[str, Any]:
     options = {
-        "nthreads": layout.threads,
-        "memory_limit": layout.memory_limit,
-        "host": None if layout.across_machines else LOOPBACK,
-        "interface": layout.interface,
+        "nthreads": group.threads,
+        "memory_limit": group.memory_limit,
+        "host": None if arranged.across_machines else LOOPBACK,
+        "interface": arranged.interface,
         "dashboard": False,
         "dashboard_address": _HTTP_ADDRESS,
         "death_timeout": _START_SECONDS,
@@ -149,19 +152,17 @@ def _environment(security: Any) -> dict[str, str]:
     kept = {k: v for k, v in os.environ.items() if not k.startswith(overriding)}
     return kept | {
         "DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(settings),
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        **slurm.import_path(),
     }
 
 
-def _wait_for_workers(
-    client: Client, launcher: subprocess.Popen[bytes], wanted: int
-) -> None:
+def _wait_for_workers(client: Client, launchers: Launchers, wanted: int) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while (started := len(client.nthreads())) < wanted:
-        if launcher.poll() is not None:
+        if ended := [x for x in launchers if x.poll() is not None]:
             raise OSError(
                 f"the workers did not start: their launcher ended with status "
-                f"{launcher.returncode}; its messages are on standard error"
+                f"{ended[0].returncode}; its messages are on standard error"
             )
         if time.monotonic() > deadline:
             raise TimeoutError(
@@ -171,11 +172,18 @@ def _wait_for_workers(
         time.sleep(0.02)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Cut the lifeline; failing that, have srun end its step; failing that, kill."""
-    assert process.stdin is not None
-    for step in (process.stdin.close, process.terminate, process.kill):
-        step()
+def _stop(launchers: Launchers) -> None:
+    """Cut the lifelines; failing that, have srun end its step; failing that, kill."""
+    for step in (_cut_lifeline, subprocess.Popen.terminate, subprocess.Popen.kill):
+        for launcher in launchers:
+            step(launcher)
+        deadline = time.monotonic() + _STOP_SECONDS
         with suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
+            for launcher in launchers:
+                launcher.wait(max(0, deadline - time.monotonic()))
             return
+
+
+def _cut_lifeline(launcher: subprocess.Popen[bytes]) -> None:
+    assert launcher.stdin is not None
+    launcher.stdin.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import math
 from collections import Counter
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -11,22 +12,20 @@ from urllib.parse import urlsplit
 
 import dask
 
+from contractile import recipe
 from contractile.scheduler_config import machine
 from contractile.scheduler_config.clients import active_client
 from contractile.scheduler_config.sizes import parse_count, parse_memory
+from contractile.scheduler_config.workers import assumed, traits_of
 
 if TYPE_CHECKING:
     from distributed import Client
 
-# A worker with NumPy, Dask and Zarr imported. An allowance, not a measurement, so
-# that the same job on the same cluster always gets the same plan.
-IDLE_WORKER = 150_000_000
-
-# Dask's default for the share of its memory limit at which a worker spills.
-_SPILL_SHARE = 0.6
-
 # Assumed of a worker that has not started and of which nothing is known.
 _UNSEEN_WORKER_LIMIT = 2_000_000_000
+
+# Planned for on a cluster that may grow, where nothing says how far.
+_UNBOUNDED_WORKERS = 64
 
 _SYNCHRONOUS = ("sync", "synchronous", "single-threaded")
 
@@ -38,6 +37,12 @@ class Resources:
     ``threads`` and ``memory`` (the budget, in bytes) are those of one worker process.
     Where workers differ they are the most threads and the least memory, so that the
     tasks of any worker fit.
+
+    ``direct_kernel`` is whether the BLAS of every process that runs tasks is known to
+    have OpenBLAS's kernel for small matrices.
+
+    ``on_demand`` of the ``workers`` start only if a cluster grows for the job. Cut
+    the work for them, but do not count on their memory to hold anything.
     """
 
     workers: int
@@ -45,6 +50,8 @@ class Resources:
     memory: int
     hosts: int
     distributed: bool
+    direct_kernel: bool = False
+    on_demand: int = 0
 
 
 def find_resources(memory: int | str | None = None) -> Resources:
@@ -59,6 +66,7 @@ def find_resources(memory: int | str | None = None) -> Resources:
         memory=budget or machine.memory_limit() // 2,
         hosts=1,
         distributed=False,
+        direct_kernel=recipe.has_direct_kernel(),
     )
 
 
@@ -75,20 +83,6 @@ def chosen_budget(memory: int | str | None) -> int | None:
         ) from None
 
 
-def budget_within(limit: int) -> int:
-    """The budget that keeps a worker with this memory limit from spilling."""
-    return max(round(limit * _spill_share()) - IDLE_WORKER, limit // 10)
-
-
-def limit_around(budget: int) -> int:
-    """The memory limit under which a worker can use this budget without spilling."""
-    return round((budget + IDLE_WORKER) / _spill_share())
-
-
-def _spill_share() -> float:
-    return dask.config.get("distributed.worker.memory.target", None) or _SPILL_SHARE
-
-
 def _local_threads() -> int:
     scheduler = dask.config.get("scheduler", None)
     if scheduler is dask.get or str(scheduler).lower() in _SYNCHRONOUS:
@@ -102,26 +96,50 @@ def _local_threads() -> int:
 def _cluster_resources(client: Client, budget: int | None) -> Resources:
     info = client.scheduler_info(n_workers=-1)
     workers = list(info.get("workers", {}).values())
+    traits = traits_of(client, info["workers"]) if workers else [assumed()]
     on_host = Counter(worker["host"] for worker in workers)
-    count = max(len(workers), len(getattr(client.cluster, "plan", ())), 1)
     if workers:
         threads = max(worker["nthreads"] for worker in workers)
-        # Without a limit, the best guess at a worker's host is this machine.
-        limit = min(
-            worker["memory_limit"] or machine.memory_limit() // on_host[worker["host"]]
-            for worker in workers
-        )
+        limits = [
+            worker["memory_limit"] or own.host_memory // on_host[worker["host"]]
+            for worker, own in zip(workers, traits, strict=True)
+        ]
     else:
-        threads, limit = _expected_worker(client.cluster)
+        threads, *limits = _expected_worker(client.cluster)
+    budgets = (
+        own.thresholds.budget_within(limit)
+        for own, limit in zip(traits, limits, strict=True)
+    )
+    local = _is_local(info.get("address", ""))
+    certain = max(info["n_workers"], len(getattr(client.cluster, "plan", ())))
+    most = _most_workers(client.cluster, certain)
+    if most == math.inf:
+        most = machine.cores() // threads if local else _UNBOUNDED_WORKERS
+    count = max(int(most), certain, 1)
     # Workers still to come may each start on another host.
-    to_come = 0 if _is_local(info.get("address", "")) else count - len(workers)
+    to_come = 0 if local else count - len(workers)
     return Resources(
         workers=count,
         threads=threads,
-        memory=budget or budget_within(limit),
+        memory=budget or min(budgets),
         hosts=max(len(on_host) + to_come, 2 if to_come else 1),
         distributed=True,
+        direct_kernel=all(own.direct_kernel for own in traits),
+        on_demand=count - max(certain, 1),
     )
+
+
+def _most_workers(cluster: Any, certain: int) -> float:
+    """How far a cluster may grow.
+
+    Dask adds workers only for tasks that wait, so a plan for the workers of the moment
+    would keep an adaptive cluster as small as it is.
+    """
+    adaptive = getattr(cluster, "_adaptive", None)  # Where `Cluster.adapt` keeps it.
+    if getattr(adaptive, "state", None) in ("starting", "running"):
+        return float(cluster._adaptive.maximum)
+    # With no worker and none asked for, whatever adds them is out of our sight.
+    return certain or math.inf
 
 
 def _expected_worker(cluster: Any) -> tuple[int, int]:

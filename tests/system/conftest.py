@@ -41,10 +41,10 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU_Memory
+SelectTypeParameters={counted}
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
-NodeName=node[1-2] CPUs=2 RealMemory=4000
+{nodes}
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -83,11 +83,27 @@ def make_hosts(tmp_path):
 
 
 @pytest.fixture
-def slurm(make_hosts, tmp_path_factory):
+def slurm(make_slurm):
+    return make_slurm("NodeName=node[1-2] CPUs=2 RealMemory=4000")
+
+
+@pytest.fixture
+def make_slurm(make_hosts, tmp_path_factory):
     """A controller and two nodes of a real Slurm."""
-    hosts = head, *nodes = make_hosts("head", "node1", "node2")
-    folder = tmp_path_factory.mktemp("slurm")  # short, for it holds sockets
-    (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+
+    def make(nodes, counted="CR_CPU_Memory"):
+        hosts = make_hosts("head", "node1", "node2")
+        folder = tmp_path_factory.mktemp("slurm")  # short, for it holds sockets
+        settings = SLURM_CONF.format(folder=folder, nodes=nodes, counted=counted)
+        (folder / "slurm.conf").write_text(settings)
+        start_slurm(hosts, folder)
+        return hosts
+
+    return make
+
+
+def start_slurm(hosts, folder):
+    head, *nodes = hosts
     for host in hosts:
         host.environment["SLURM_CONF"] = str(folder / "slurm.conf")
 
@@ -104,7 +120,6 @@ def slurm(make_hosts, tmp_path_factory):
         "two idle nodes",
         seconds=40,
     )
-    return hosts
 
 
 class Product:

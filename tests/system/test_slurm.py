@@ -7,6 +7,8 @@ import sys
 import pytest
 from hosts import wait_until
 
+from contractile.recipe import has_direct_kernel
+
 pytestmark = pytest.mark.timeout(600)
 
 SMALL_JOB = ["--nodes=2", "--cpus-per-task=1", "--mem=2G", "--output=job.log"]
@@ -79,6 +81,8 @@ def test_cluster_spans_the_allocation_behind_tls(slurm, tmp_path):
         "memory": 300_000_000,
         "hosts": 2,
         "distributed": True,
+        "direct_kernel": has_direct_kernel(),
+        "on_demand": 0,
     }
     exposed = [address for node in nodes for address in node.open_ports("python")]
     assert len(exposed) == 5  # the scheduler, two workers and their nannies
