@@ -24,8 +24,9 @@ def describe(dask_worker):
         "binding": os.environ.get("SLURM_CPU_BIND"),
     }
 
+a, b = ct.open("a.npy"), ct.open("b.npy")
+
 def run(client):
-    a, b = ct.open("a.npy"), ct.open("b.npy")
     np.save("best.npy", ct.compute(np.maximum(ct.matmul(a, b.T), 0).max(1)))
     with open("workers.json", "w") as file:
         json.dump(list(client.run(describe).values()), file)
@@ -51,6 +52,8 @@ with SLURMCluster(
     # Quick to grow, and too slow to shrink before the workers are counted.
     cluster.adapt(maximum=3, interval="200ms", target_duration="100ms", wait_count=9999)
     assert not client.nthreads() and not cluster.plan
+    plan = str(ct.explain(ct.matmul(a, b.T)))
+    assert "3 workers" in plan, plan
     run(client)
 """
 
