@@ -647,6 +647,14 @@ def test_each_node_has_the_memory_that_the_job_holds(
     assert memory_limits() == [9000 * MiB, 2000 * MiB]
 
 
+def test_step_on_a_single_node_is_not_taken_for_the_job(two_nodes, slurm, monkeypatch):
+    slurm(JOB_NODELIST="n1", JOB_CPUS_PER_NODE=1, MEM_PER_NODE=700, STEP_ID=0)
+    monkeypatch.setenv("SLURMD_NODENAME", "n1")
+    monkeypatch.setenv("JOB_RECORD", "JobId=1   Nodes=n1 CPU_IDs=0 Mem=9000 GRES=")
+    (group,) = arrangement.across_allocation(None, None, None).groups
+    assert group.memory_limit + 330 * MB == 9000 * MiB
+
+
 def test_memory_for_each_core_follows_the_node(two_nodes, slurm):
     slurm(MEM_PER_NODE="", MEM_PER_CPU=500)
     assert memory_limits() == [4000 * MiB, 6000 * MiB]

@@ -47,6 +47,10 @@ class Node:
 
 def nodes_of(job: allocation.Allocation) -> list[Node]:
     """The job's nodes, each with its own share."""
+    stated = allocation.node_memory(job.cores[0])
+    if job.is_this_machine and stated and "SLURM_STEP_ID" not in os.environ:
+        # The environment of a batch script on one node says all there is to ask.
+        return [Node(job.node_list, job.cores[0], stated)]
     names = _names(job.node_list)
     granted = _granted_memory(job.id)
     memory = {
