@@ -23,7 +23,7 @@ from contractile.storage.raw import (
     RawSource,
 )
 from contractile.storage.regions import batches, within
-from contractile.storage.strided import Layout
+from contractile.storage.strided import Strides
 
 _BATCH_BYTES = 2**20
 _BATCH_CHUNKS = 128
@@ -143,7 +143,7 @@ def _lies_in(dataset: Any, place: Place) -> bool:
     return not (linked or dataset.is_virtual or dataset.external)
 
 
-def _plain_layout(dataset: Any, place: Place) -> Layout | None:
+def _plain_layout(dataset: Any, place: Place) -> Strides | None:
     """The layout, if the file holds the dataset just as NumPy would."""
     usual = require("h5py", "hdf5").h5t.py_create(dataset.dtype, logical=True)
     plain = (
@@ -156,13 +156,13 @@ def _plain_layout(dataset: Any, place: Place) -> Layout | None:
     )
     if not plain:
         return None
-    return Layout.dense(dataset.id.get_offset(), dataset.shape, dataset.dtype)
+    return Strides.dense(dataset.id.get_offset(), dataset.shape, dataset.dtype)
 
 
 class ContiguousSource(RawSource):
     """Read past h5py, which lets only one thread of a process work at a time."""
 
-    def locate(self, file: BinaryIO) -> Layout:
+    def locate(self, file: BinaryIO) -> Strides:
         with _open_dataset(self.place, self.name) as dataset:
             layout = _plain_layout(dataset, self.place)
         if layout is None:

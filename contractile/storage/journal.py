@@ -17,7 +17,7 @@ from contractile.storage.checks import BadFileError, changed, explained
 from contractile.storage.places import Place, digest
 from contractile.storage.raw import RawSource
 from contractile.storage.regions import batches, volume, whole
-from contractile.storage.strided import BUFFER_BYTES, Layout
+from contractile.storage.strided import BUFFER_BYTES, Strides
 
 DONE = "done-"
 DONE_AS_TILE = "done-tile-"
@@ -146,7 +146,7 @@ class BlockSource(RawSource):
     def region(self) -> Region:
         return _region(self.fields["region"])
 
-    def locate(self, file: BinaryIO) -> Layout:
+    def locate(self, file: BinaryIO) -> Strides:
         size = self.size(file)
         file.seek(0)
         length = int.from_bytes(file.read(8), "little")
@@ -156,7 +156,7 @@ class BlockSource(RawSource):
             raise BadFileError(f"{self} is truncated or damaged") from None
         if vars(self).setdefault("fields", fields) != fields:
             raise changed(str(self))
-        return Layout.dense(8 + length, extent(self.region), np.dtype(fields["dtype"]))
+        return Strides.dense(8 + length, extent(self.region), np.dtype(fields["dtype"]))
 
 
 def _region(pairs: Sequence[Sequence[int]]) -> Region:

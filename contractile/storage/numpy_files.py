@@ -27,7 +27,7 @@ from contractile.storage.checks import (
 from contractile.storage.inflate import INFLATE_OVERHEAD, Inflater, Member
 from contractile.storage.places import Local, Place
 from contractile.storage.raw import PlainSource, RawSource
-from contractile.storage.strided import Fill, Layout
+from contractile.storage.strided import Fill, Strides
 
 _ZIP_HEADER = struct.Struct("<26xHH")
 
@@ -39,7 +39,7 @@ def npy_header(shape: Shape, dtype: np.dtype) -> bytes:
     return header.getvalue()
 
 
-def _read_header(file: IO[bytes], name: str) -> Layout:
+def _read_header(file: IO[bytes], name: str) -> Strides:
     try:
         if npy.read_magic(file) == (1, 0):
             shape, fortran, dtype = npy.read_array_header_1_0(file)
@@ -52,11 +52,11 @@ def _read_header(file: IO[bytes], name: str) -> Layout:
             f"{name} is truncated or is not a .npy file: {error}"
         ) from None
     numeric(dtype, name)
-    return Layout.dense(file.tell(), shape, dtype, fortran)
+    return Strides.dense(file.tell(), shape, dtype, fortran)
 
 
 class NpySource(RawSource):
-    def locate(self, file: BinaryIO) -> Layout:
+    def locate(self, file: BinaryIO) -> Strides:
         file.seek(0)
         return _read_header(file, str(self))
 
@@ -100,7 +100,7 @@ def _find_entry(
 class StoredSource(RawSource):
     """An array written by ``np.savez``."""
 
-    def locate(self, file: BinaryIO) -> Layout:
+    def locate(self, file: BinaryIO) -> Strides:
         entry, start = _find_entry(file, self.place, self.name)
         if entry.compress_type != zipfile.ZIP_STORED:
             raise changed(str(self))
@@ -125,7 +125,7 @@ class DeflatedSource(RawSource):
             room //= chunks[axis]
         self.chunks = tuple(chunks)
 
-    def locate(self, file: BinaryIO) -> Layout:
+    def locate(self, file: BinaryIO) -> Strides:
         member = self._member(file)
         head = bytearray(min(member.size, 2**14))
         Inflater(file, member)(memoryview(head), 0)
@@ -163,7 +163,7 @@ def wrap_memmap(array: np.ndarray) -> Source | None:
     numeric(array.dtype, path)
     # A view reports its parent's offset; only the addresses tell where it starts.
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    layout = Layout.dense(offset, array.shape, array.dtype)
+    layout = Strides.dense(offset, array.shape, array.dtype)
     return PlainSource(Local(path), replace(layout, strides=array.strides))
 
 

@@ -14,7 +14,7 @@ from contractile.storage import strided
 from contractile.storage.base import Source, Target
 from contractile.storage.checks import changed, explained, truncated
 from contractile.storage.places import Local, Place
-from contractile.storage.strided import BUFFER_BYTES, Fill, Layout
+from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
 
 RAW_OVERHEAD = 2 * BUFFER_BYTES + 2**19
 REMOTE_OVERHEAD = 16 * 2**20
@@ -66,7 +66,7 @@ class RawSource(Source):
         return f"{self.place}:{self.name}" if self.name else str(self.place)
 
     @abstractmethod
-    def locate(self, file: BinaryIO) -> Layout:
+    def locate(self, file: BinaryIO) -> Strides:
         """Find the array in the file as it is now."""
 
     def read(self, region: Region, out: np.ndarray) -> None:
@@ -94,13 +94,13 @@ class RawSource(Source):
         """The way to get those bytes."""
         return filler(self.place, file)
 
-    def _checked_layout(self, file: BinaryIO) -> Layout:
+    def _checked_layout(self, file: BinaryIO) -> Strides:
         layout = self.locate(file)
         if (size := self.size(file)) < layout.end:
             raise truncated(str(self), size, layout.end)
         return layout
 
-    def _present_layout(self, file: BinaryIO) -> Layout:
+    def _present_layout(self, file: BinaryIO) -> Strides:
         if self._stamp is not None and self._stamp == self._settled_stamp(file):
             return self.layout
         layout = self._checked_layout(file)
@@ -121,20 +121,25 @@ class RawSource(Source):
 class PlainSource(RawSource):
     """An array whose layout is known from elsewhere, for as long as the file lasts."""
 
-    def __init__(self, place: Local, layout: Layout) -> None:
+    def __init__(self, place: Local, layout: Strides) -> None:
         self.layout = layout
         with explained(f"read {place}"):
             self._inode = os.stat(place.path).st_ino
         super().__init__(place)
 
-    def locate(self, file: BinaryIO) -> Layout:
+    def locate(self, file: BinaryIO) -> Strides:
         if os.fstat(file.fileno()).st_ino != self._inode:
             raise changed(str(self))
         return self.layout
 
     def fingerprint(self) -> str | None:
-        # Two views of one file differ only here.
-        return f"{super().fingerprint()} {self.layout}"
+        # Two views of one file differ only here. Resume records hold this very text.
+        view = self.layout
+        return (
+            f"{super().fingerprint()} Layout(offset={view.offset!r}, "
+            f"shape={view.shape!r}, strides={view.strides!r}, stored={view.stored!r}, "
+            "bfloat16=False)"
+        )
 
 
 class RawTarget(Target):
@@ -144,7 +149,7 @@ class RawTarget(Target):
 
     def __init__(self, place: Local, offset: int, shape: Shape, dtype: np.dtype):
         self.place = place
-        self.layout = Layout.dense(offset, shape, dtype)
+        self.layout = Strides.dense(offset, shape, dtype)
         self.shape, self.dtype, self.cells = shape, dtype, (1,) * len(shape)
 
     def allocate(self) -> None:

@@ -13,7 +13,7 @@ from contractile.storage.base import Source
 from contractile.storage.checks import BadDtypeError, BadFileError, explained, unnamed
 from contractile.storage.places import Local, Place
 from contractile.storage.raw import RawSource
-from contractile.storage.strided import Layout
+from contractile.storage.strided import Strides
 
 _LONGEST_HEADER = 100_000_000
 _DTYPES = {"BOOL": "?", "BF16": "<u2", "C64": "<c8"} | {
@@ -35,7 +35,7 @@ def open_safetensors(place: Place, name: str | None) -> Source:
 
 
 class SafetensorsSource(RawSource):
-    def locate(self, file: BinaryIO) -> Layout:
+    def locate(self, file: BinaryIO) -> Strides:
         tensors, start = self._read_header(file)
         if self.name not in tensors:
             raise unnamed(str(self.place), self.name, tensors)
@@ -47,7 +47,7 @@ class SafetensorsSource(RawSource):
             )
         offset = start + tensor["data_offsets"][0]
         stored = np.dtype(_DTYPES[tensor["dtype"]])
-        layout = Layout.dense(offset, tuple(tensor["shape"]), stored)
+        layout = Strides.dense(offset, tuple(tensor["shape"]), stored)
         return replace(layout, bfloat16=tensor["dtype"] == "BF16")
 
     def _read_header(self, file: BinaryIO) -> tuple[dict[Any, Any], int]:

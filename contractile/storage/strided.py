@@ -22,7 +22,7 @@ Fill = Callable[[memoryview, int], None]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Strides:
     """Where each element of an array lies in a file, in bytes."""
 
     offset: int
@@ -35,7 +35,7 @@ class Layout:
     @classmethod
     def dense(
         cls, offset: int, shape: Shape, stored: np.dtype, fortran: bool = False
-    ) -> Layout:
+    ) -> Strides:
         strides = tuple(
             stored.itemsize * math.prod(shape[:axis] if fortran else shape[axis + 1 :])
             for axis in range(len(shape))
@@ -92,7 +92,7 @@ def new_buffer() -> np.ndarray:
 
 def read(
     fill: Fill,
-    layout: Layout,
+    layout: Strides,
     region: Region,
     out: np.ndarray,
     gap: int,
@@ -114,7 +114,7 @@ def read(
 
 def write(
     descriptor: int,
-    layout: Layout,
+    layout: Strides,
     region: Region,
     values: np.ndarray,
     buffer: np.ndarray,
@@ -132,7 +132,7 @@ def write(
 
 
 def _pieces(
-    layout: Layout, region: Region, values: np.ndarray, gap: int
+    layout: Strides, region: Region, values: np.ndarray, gap: int
 ) -> Iterator[_Piece]:
     if values.shape != extent(region):
         raise ValueError(f"region {region} does not have the shape {values.shape}")
@@ -162,7 +162,7 @@ def _pieces(
 
 
 def _in_file_order(
-    layout: Layout, region: Region, values: np.ndarray
+    layout: Strides, region: Region, values: np.ndarray
 ) -> tuple[int, tuple[int, ...], np.ndarray]:
     """View ``values`` so that C order walks the file forwards, with no idle axis."""
     offset = layout.offset

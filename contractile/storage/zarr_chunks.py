@@ -23,7 +23,7 @@ from contractile.storage.base import slices
 from contractile.storage.places import Local, Place
 from contractile.storage.raw import LOCAL_GAP, RAW_OVERHEAD, filler
 from contractile.storage.regions import cut, within
-from contractile.storage.strided import Layout
+from contractile.storage.strided import Strides
 
 # A codec's own buffers, and the rounding of ours to huge pages.
 _CODEC_BYTES = 4 * 2**20
@@ -69,7 +69,7 @@ _DECODERS: dict[str, _Decode] = {"zstd": _zstd, "blosc": _blosc}
 class ChunkFiles:
     folder: Local
     metadata: Any
-    layout: Layout
+    layout: Strides
     """Of one chunk, once it is decoded."""
     decode: _Decode | None
 
@@ -167,7 +167,7 @@ def chunk_files(array: Any, place: Place) -> ChunkFiles | None:
     names = compressor_names(array)
     if len(names) > 1 or not set(names) <= set(_DECODERS):
         return None
-    layout = Layout.dense(0, array.chunks, stored, fortran)
+    layout = Strides.dense(0, array.chunks, stored, fortran)
     return ChunkFiles(place, metadata, layout, _DECODERS[names[0]] if names else None)
 
 
