@@ -142,6 +142,8 @@ def parse(argv: Sequence[str]) -> Namespace:
         top.parse_args(argv[:1])  # Gives the help or the version, or refuses.
         top.error("the subcommand must come first")
     name = argv[0]
+    if name == "info":
+        return parsers[name].parse_args(argv[1:], Namespace(operation=name))
     parser, command = parsers[name], SUBCOMMANDS[name]
     args = parser.parse_intermixed_args([_shield(word) for word in argv[1:]])
     if not command.takes(len(args.inputs)):
@@ -200,6 +202,13 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         _add_output(parser)
         _add_resources(parser)
         _add_reports(parser)
+    summary = "list the arrays in files: shape, dtype, chunks, size and decoding"
+    parsers["info"] = choices.add_parser(
+        "info", help=summary, description=f"info: {summary}", **style
+    )
+    parsers["info"].add_argument(
+        "paths", nargs="+", metavar="PATH", help="a file, one array in it, or a pattern"
+    )
     return top, parsers
 
 

@@ -17,6 +17,7 @@ import dask.array
 import dask.config
 
 import contractile as ct
+from contractile.cli import info
 from contractile.cli.arguments import parse
 from contractile.execution import ClusterLostError, explain_store
 from contractile.scheduler_config import connect
@@ -50,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: Namespace) -> None:
+    if args.operation == "info":
+        return info.show(args.paths)
     page = _page_path(args)
     with dask.config.set(_settings(args)):
         # Before any worker starts, so that bad input is refused at once.

@@ -1,6 +1,8 @@
 """Sources and targets: read a region, write a tile, resume."""
 
 from contractile.storage.base import Source, Target, extent, slices
+from contractile.storage.decoding import Decoding
+from contractile.storage.joining import expand_paths, open_sources
 from contractile.storage.journal import Journal, Partial
 from contractile.storage.opening import open_source, wrap_source
 from contractile.storage.output import Output
@@ -8,15 +10,18 @@ from contractile.storage.regions import intersect, subtract
 from contractile.storage.scratch import Scratch
 
 __all__ = [
+    "Decoding",
     "Journal",
     "Output",
     "Partial",
     "Scratch",
     "Source",
     "Target",
+    "expand_paths",
     "extent",
     "intersect",
     "open_source",
+    "open_sources",
     "slices",
     "subtract",
     "wrap_source",

@@ -3,15 +3,46 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
+from contractile.storage.decoding import Decoding
+from contractile.storage.places import Place
+
+
+@dataclass(frozen=True)
+class Address:
+    """What a reader is asked to open."""
+
+    place: Place
+    name: str | None = None
+    """Of the array, in a file that holds several."""
+    link: str | None = None
+    """The absolute path of a local file, before symbolic links were followed."""
+    suffix: str = ""
+    """In lower case. It decides between formats that share their first bytes."""
+    coordinates: bool = False
+    """Whether to read the coordinates too, while the file is open."""
+
+    def __str__(self) -> str:
+        return f"{self.place}:{self.name}" if self.name else str(self.place)
+
+
+@dataclass(frozen=True)
+class Coordinate:
+    """The decoded numbers that label one axis."""
+
+    values: np.ndarray
+    units: str | None = None
+    calendar: str | None = None
 
 
 class Source(ABC):
     """An array that tasks read by region, from many threads or processes at once.
 
+    It gives the numbers that are stored, and its ``str`` names it in messages.
     A source over a file pickles as its path, and holds no data and no open handle.
     """
 
@@ -30,6 +61,16 @@ class Source(ABC):
     """Rough cost of each chunk or, if uncut, each contiguous run that is read."""
     portable: bool = True
     """Whether a worker process can read it from a small pickle."""
+    gap: int = 0
+    """If uncut, the longest stretch of unwanted bytes that ``read`` reads across."""
+    note: str | None = None
+    """A sentence for the plan, where reading costs what one would not expect."""
+    decoding: Decoding | None = None
+    """How to get the values from the stored numbers, if they differ."""
+    dimensions: tuple[str, ...] | None = None
+    """The names of the axes, where the format has them."""
+    coordinates: dict[int, Coordinate] | None = None
+    """By axis, and only if the address asked for them."""
 
     @abstractmethod
     def read(self, region: Region, out: np.ndarray) -> None:
@@ -44,6 +85,13 @@ class Source(ABC):
 
     def check(self) -> None:
         """Raise if this process cannot read the array as it was opened."""
+        return
+
+    def verify(self) -> None:
+        """Raise on damage that only a checksum of the whole array shows.
+
+        It may read every byte, so it is for a job that reads all of them anyway.
+        """
         return
 
     def fingerprint(self) -> str | None:

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import struct
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 _LISTED = 30
-_NEUTRAL = {
-    "scale_factor": 1.0,
-    "add_offset": 0.0,
-    "_FillValue": np.nan,
-    "missing_value": np.nan,
-}
 
 
 @contextlib.contextmanager
@@ -47,6 +38,18 @@ class BadFileError(Refusal, ValueError):
     """A file does not hold the array that was asked for."""
 
 
+class ContainerError(BadFileError):
+    """A file holds arrays by name, and none of them was named."""
+
+    def __init__(
+        self, message: str, container: str = "", paths: tuple[str, ...] = ()
+    ) -> None:
+        super().__init__(message)
+        self.container = container
+        self.paths = paths
+        """What opens each of its arrays."""
+
+
 class BadDtypeError(Refusal, TypeError):
     """A file holds something other than numbers."""
 
@@ -57,9 +60,18 @@ def numeric(dtype: np.dtype, name: str) -> np.dtype:
         return np.dtype(dtype.str).newbyteorder("=")
     kinds = {"O": "Python objects", "V": "structured records"}
     kinds |= dict.fromkeys("SUT", "strings") | dict.fromkeys("mM", "dates or times")
-    raise BadDtypeError(
-        f"{name} holds {kinds.get(dtype.kind, 'no numbers')} (dtype {dtype}); only "
-        "booleans, integers, floats and complex numbers are supported"
+    what = kinds.get(dtype.kind, "no numbers")
+    if dtype.metadata and "vlen" in dtype.metadata:  # as h5py marks them
+        what = "strings" if dtype.metadata["vlen"] in (str, bytes) else "ragged arrays"
+    elif dtype.kind == "V" and dtype.names is None:
+        what = "opaque bytes"
+    raise not_numbers(name, f"{what} (dtype {dtype})")
+
+
+def not_numbers(name: str, what: str) -> BadDtypeError:
+    return BadDtypeError(
+        f"{name} holds {what}; only booleans, integers, floats and complex numbers "
+        "are supported"
     )
 
 
@@ -72,7 +84,7 @@ def truncated(name: str, size: int, needed: int) -> BadFileError:
 def changed(name: str) -> BadFileError:
     return BadFileError(
         f"{name} has changed since it was opened and no longer holds an array of the "
-        "same shape, dtype and layout: open it again"
+        "same shape, dtype, layout and packing: open it again"
     )
 
 
@@ -87,46 +99,19 @@ def unnamed(
     if len(names) > _LISTED:
         listing += f" and {len(names) - _LISTED} more"
     problem = f"has no array {name!r}" if name else "is a container of arrays"
-    return BadFileError(
-        f"{container} {problem}; it holds: {listing}. Name one, as in "
-        f"'{container}{separator}{names[0]}'"
+    paths = tuple(f"{container}{separator}{each}" for each in names)
+    message = (
+        f"{container} {problem}; it holds: {listing}. Name one, as in '{paths[0]}'"
     )
+    return BadFileError(message) if name else ContainerError(message, container, paths)
 
 
 def needless_name(file: str, name: str) -> BadFileError:
     return BadFileError(f"{file} holds one array, without a name: drop ':{name}'")
 
 
-def refuse_packed(attributes: Mapping[str, Any], name: str) -> None:
-    """Raise if the stored numbers are codes for other values, or for none."""
-    found = [
-        key
-        for key, neutral in _NEUTRAL.items()
-        if key in attributes and not _equals(attributes[key], neutral)
-    ]
-    if "_Unsigned" in attributes:
-        found.append("_Unsigned")
-    if found:
-        raise BadFileError(
-            f"{name} has packed or missing values ({', '.join(found)}), so its raw "
-            "numbers would give a wrong result. Let xarray decode them: pass "
-            "xarray.open_dataset(path, chunks={})[name].data, or use "
-            "contractile.xarray"
-        )
-
-
-def _equals(value: Any, neutral: float) -> bool:
-    try:
-        numbers = np.asarray(_decoded(value), dtype=complex).real
-    except (ValueError, TypeError):
-        return False
-    return np.array_equal(numbers, np.full(numbers.shape, neutral), equal_nan=True)
-
-
-def _decoded(value: Any) -> Any:
-    """In Zarr 3, xarray writes a float as the base64 text of its eight bytes."""
-    if isinstance(value, list):
-        return [_decoded(item) for item in value]
-    if isinstance(value, str) and len(value) == 12 and value.endswith("="):
-        return struct.unpack("<d", base64.b64decode(value).ljust(8)[:8])[0]
-    return value
+def pickled(file: str) -> BadFileError:
+    return BadFileError(
+        f"{file} is a pickle, such as a PyTorch checkpoint, and loading one can run "
+        "any code: save its arrays as safetensors or .npy"
+    )

@@ -6,247 +6,330 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from contractile.contraction import Region
+from contractile.contraction import Region, Shape
 from contractile.extras import require
-from contractile.storage import checks
-from contractile.storage.base import Source, slices
+from contractile.storage import checks, hdf5_links
+from contractile.storage import netcdf4_files as netcdf
+from contractile.storage.base import Address, Source, slices
 from contractile.storage.checks import BadFileError, explained
-from contractile.storage.places import Local, Place
+from contractile.storage.decoding import ATTRIBUTES, Decoding, decoding_of
+from contractile.storage.places import Local
 from contractile.storage.raw import (
     REMOTE_OVERHEAD,
     REMOTE_RATE,
     REMOTE_SECONDS,
+    Found,
     RawSource,
+    settled_stamp,
 )
-from contractile.storage.regions import batches, within
+from contractile.storage.regions import batches, intersect, whole, within
 from contractile.storage.strided import Strides
 
-_BATCH_BYTES = 2**20
+BATCH_BYTES = 2**20
 _BATCH_CHUNKS = 128
 _LIBRARY_BYTES = 8 * 2**20
 """HDF5's cache of chunk indexes, its conversion buffer and its free lists."""
-_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
-_RENAMED = "_nc4_non_coord_"
-"""NetCDF puts this before a variable that has the name of a dimension."""
 
 
-def open_hdf5(place: Place, name: str | None) -> Source:
-    with explained(f"read {place}"), _open_dataset(place, name) as dataset:
-        if _plain_layout(dataset, place) is None:
-            return DatasetSource(dataset, place, name)
-    return ContiguousSource(place, name)
+@dataclass(frozen=True)
+class _Header:
+    """Two headers are equal if reading goes on as planned."""
+
+    shape: Shape
+    dtype: np.dtype
+    decoding: Decoding | None
+    dimensions: tuple[str, ...] | None = field(compare=False)
+    padding: Any = field(compare=False)
+    """The number beyond the dataset's own end, if ``shape`` reaches there."""
 
 
-def open_netcdf(place: Place, name: str | None) -> Source:
-    with explained(f"read {place}"), place.open() as file:
-        classic = file.read(3) == b"CDF"
-    if classic:
-        raise BadFileError(
-            f"{place} is a NetCDF-3 file, and only NetCDF-4 is read directly: pass "
-            "xarray.open_dataset(path, chunks={})[name].data, or convert it with "
-            "'nccopy -k nc4'"
-        )
-    require("h5py", "netcdf")
-    return open_hdf5(place, name)
+def open_hdf5(address: Address) -> Source:
+    place = address.place
+    require("h5py", "netcdf" if address.suffix in (".nc", ".nc4") else "hdf5")
+    with explained(f"read {place}"), place.open() as stream:
+        stamp = settled_stamp(place, stream)
+        with open_file(address, stream) as file:
+            dataset = _find(file, address)
+            header, scales = _describe(dataset, str(address), address.suffix)
+            others = _other_files(file, dataset, address)
+            layout = None if others is not None else _plain_layout(dataset, header)
+            source: Source
+            if layout is None:
+                source = DatasetSource(dataset, header, address, others)
+            else:
+                source = ContiguousSource(header, address, Found(stamp, layout))
+            if address.coordinates:
+                source.coordinates = netcdf.coordinates_of(scales, str(place))
+    return source
 
 
-def wrap_dataset(dataset: Any) -> Source:
+def wrap_dataset(dataset: Any, suffix: str | None = None) -> Source:
     if not dataset.id.valid:
         raise ValueError("the file of this h5py dataset is closed")
     file = dataset.file
+    suffix = suffix or os.path.splitext(file.filename)[1].lower()
     if dataset.name and file.mode == "r" and file.driver == "sec2":
         place = Local(os.path.realpath(file.filename))
         opened = os.fstat(file.id.get_vfd_handle())
         if place.exists() and os.path.samestat(opened, os.stat(place.path)):
-            return open_hdf5(place, dataset.name)
-    return HeldDatasetSource(dataset)
+            link = os.path.join(os.getcwd(), file.filename)
+            return open_hdf5(Address(place, dataset.name, link, suffix))
+    return HeldDatasetSource(dataset, suffix)
+
+
+def open_file(address: Address, stream: BinaryIO) -> Any:
+    """``stream`` is the open file, which h5py reads through if it is not local."""
+    place, what = address.place, stream
+    if isinstance(place, Local):
+        # HDF5 looks for other files beside the name that it was given.
+        link = address.link or place.path
+        same = link == place.path or os.path.realpath(link) == place.path
+        what = link if same else place.path  # type: ignore[assignment]
+    try:
+        # Each read takes a chunk once, so a larger cache would only cost memory.
+        return require("h5py", "hdf5").File(what, "r", rdcc_nbytes=BATCH_BYTES)
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        raise BadFileError(
+            f"{place} is truncated or is not an HDF5 or NetCDF-4 file: {error}"
+        ) from None
 
 
 @contextlib.contextmanager
-def _open_dataset(place: Place, name: str | None) -> Iterator[Any]:
-    h5py = require("h5py", "hdf5")
-    with place.open() as stream:
-        try:
-            # Each read takes a chunk once, so a larger cache would only cost memory.
-            what = place.path if isinstance(place, Local) else stream
-            file = h5py.File(what, "r", rdcc_nbytes=_BATCH_BYTES)
-        except OSError as error:
-            if error.errno is not None:
-                raise
-            raise BadFileError(
-                f"{place} is truncated or is not an HDF5 or NetCDF-4 file: {error}"
-            ) from None
-        with file:
-            dataset = _find(file, name or "/")
-            if dataset is None:
-                raise checks.unnamed(str(place), name, _array_names(file))
-            _check(dataset, f"{place}:{name}")
-            yield dataset
+def _open_dataset(address: Address) -> Iterator[Any]:
+    with (
+        explained(f"read {address}"),
+        address.place.open() as stream,
+        open_file(address, stream) as file,
+    ):
+        yield _find(file, address)
 
 
-def _find(file: Any, name: str) -> Any:
+def _find(file: Any, address: Address) -> Any:
+    name = address.name or "/"
+    remote = not isinstance(address.place, Local)
+    if remote and (link := hdf5_links.external_link(file, name)):
+        raise hdf5_links.not_followed(str(address), link.filename)
     group, slash, last = name.rstrip("/").rpartition("/")
-    for candidate in (name, f"{group}{slash}{_RENAMED}{last}"):
+    for candidate in (name, f"{group}{slash}{netcdf.RENAMED}{last}"):
         if _is_array(item := file.get(candidate)):
             return item
-    return None
+    if file.get(name) is None and (link := hdf5_links.external_link(file, name)):
+        raise BadFileError(
+            f"{address} is a link to {link.filename}:{link.path}, which is missing"
+        )
+    raise checks.unnamed(str(address.place), address.name, _array_names(file, remote))
 
 
 def _is_array(item: Any) -> bool:
-    if not isinstance(item, require("h5py", "hdf5").Dataset):
-        return False
-    label = item.attrs.get("NAME")
-    return not (isinstance(label, bytes) and label.startswith(_DIMENSION))
+    is_dataset = isinstance(item, require("h5py", "hdf5").Dataset)
+    return is_dataset and not netcdf.is_only_a_dimension(item)
 
 
-def _array_names(file: Any) -> list[str]:
-    names: list[str] = []
-    file.visit(names.append)
-    return [name.replace(_RENAMED, "") for name in names if _is_array(file[name])]
+def _array_names(file: Any, remote: bool) -> Iterator[str]:
+    names: list[bytes] = []
+    file.id.links.visit(names.append)
+    for name in (name.decode(errors="replace") for name in names):
+        try:
+            leaves = hdf5_links.external_link(file, name) is not None
+            item = None if leaves and remote else file.get(name)
+        except (TypeError, RuntimeError):  # a user-defined link, or a circle of links
+            continue
+        if _is_array(item) or (leaves and item is None):
+            yield name.replace(netcdf.RENAMED, "")
 
 
-def _check(dataset: Any, name: str) -> None:
-    if dataset.shape is None:
-        raise BadFileError(f"{name} has a null dataspace: it holds no array")
-    checks.numeric(dataset.dtype, name)
-    checks.refuse_packed(dataset.attrs, name)
-    for axis, length in enumerate(dataset.shape):
-        if length < (full := _dimension_length(dataset, axis)):
-            raise BadFileError(
-                f"{name} has only {length} of the {full} steps of its unlimited "
-                "dimension. Let xarray fill in the others: pass "
-                "xarray.open_dataset(path, chunks={})[name].data"
-            )
-
-
-def _dimension_length(dataset: Any, axis: int) -> int:
-    """An unlimited dimension of NetCDF is as long as its longest variable. Else 0."""
-    if dataset.maxshape[axis] is not None:
-        return 0
-    own = dataset.is_scale and axis == 0
-    for scale in [dataset] if own else dataset.dims[axis].values():
-        if "_Netcdf4Dimid" in scale.attrs or "_NCProperties" in scale.file.attrs:
-            users = scale.attrs.get("REFERENCE_LIST", ())
-            return max([len(scale), *(scale.file[x].shape[n] for x, n in users)])
-    return 0
-
-
-def _lies_in(dataset: Any, place: Place) -> bool:
-    """Whether the values are in this file, and not in others that it links to."""
-    linked = isinstance(place, Local) and not os.path.samefile(
-        dataset.file.filename, place.path
+def _describe(dataset: Any, label: str, suffix: str) -> tuple[_Header, list[Any]]:
+    """The header, and the dimension scale of each axis."""
+    if (shape := dataset.shape) is None:
+        raise BadFileError(f"{label} has a null dataspace: it holds no array")
+    stored, inner = dataset.dtype, ()
+    while stored.subdtype:  # Each element is an array, whose axes come last.
+        stored, inner = stored.subdtype[0], (*inner, *stored.subdtype[1])
+    dtype = checks.numeric(stored, label)
+    names = netcdf.attribute_names(dataset)
+    attributes = netcdf.decoding_attributes(dataset, names & ATTRIBUTES)
+    scales = netcdf.scales_of(dataset, names)
+    is_netcdf = netcdf.is_netcdf(dataset, names, scales, suffix)
+    full = netcdf.full_shape(dataset, scales) if is_netcdf else shape
+    prefilled = dtype.itemsize > 1 or _has_own_fill(dataset)
+    header = _Header(
+        (*full, *inner),
+        dtype,
+        decoding_of(attributes, dtype, label, is_netcdf, prefilled),
+        None if inner else netcdf.dimension_names(scales),
+        None if full == shape else netcdf.padding(attributes, dtype),
     )
-    return not (linked or dataset.is_virtual or dataset.external)
+    return header, scales
 
 
-def _plain_layout(dataset: Any, place: Place) -> Strides | None:
-    """The layout, if the file holds the dataset just as NumPy would."""
+def _has_own_fill(dataset: Any) -> bool:
+    defined = dataset.id.get_create_plist().fill_value_defined()
+    return defined == require("h5py", "hdf5").h5d.FILL_VALUE_USER_DEFINED
+
+
+def _other_files(file: Any, dataset: Any, address: Address) -> list[str] | None:
+    """None if the values are plainly in this file."""
+    others = hdf5_links.other_files(dataset, str(address))
+    if dataset.id.fileno != file.id.fileno:
+        others.append(os.path.realpath(dataset.file.filename))
+    return list(dict.fromkeys(others)) if others or dataset.is_virtual else None
+
+
+def _plain_layout(dataset: Any, header: _Header) -> Strides | None:
+    """The layout, if the dataset's file holds it just as NumPy would."""
+    if (offset := dataset.id.get_offset()) is None or header.shape != dataset.shape:
+        return None
     usual = require("h5py", "hdf5").h5t.py_create(dataset.dtype, logical=True)
     plain = (
         dataset.file.mode == "r"
-        and _lies_in(dataset, place)
         and dataset.chunks is None
         and dataset.id.get_type() == usual
         and dataset.id.get_storage_size() == dataset.nbytes > 0
-        and dataset.id.get_offset() is not None
     )
-    if not plain:
-        return None
-    return Strides.dense(dataset.id.get_offset(), dataset.shape, dataset.dtype)
+    return Strides.dense(offset, dataset.shape, dataset.dtype) if plain else None
 
 
 class ContiguousSource(RawSource):
     """Read past h5py, which lets only one thread of a process work at a time."""
 
+    def __init__(self, header: _Header, address: Address, found: Found) -> None:
+        super().__init__(address.place, address.name, found)
+        self._header, self._address = header, replace(address, coordinates=False)
+        self.decoding, self.dimensions = header.decoding, header.dimensions
+
     def locate(self, file: BinaryIO) -> Strides:
-        with _open_dataset(self.place, self.name) as dataset:
-            layout = _plain_layout(dataset, self.place)
-        if layout is None:
+        address = self._address
+        with open_file(address, file) as opened:
+            dataset = _find(opened, address)
+            header, _ = _describe(dataset, str(self), address.suffix)
+            here = _other_files(opened, dataset, address) is None
+            layout = _plain_layout(dataset, header) if here else None
+        if layout is None or header != self._header:
             raise checks.changed(str(self))
         return layout
 
 
-class _LibrarySource(Source):
-    """A dataset that is read through h5py, a few chunks at a time."""
+class LibrarySource(Source):
+    """An array that is read through HDF5, a few chunks at a time."""
 
-    def __init__(self, dataset: Any, label: str) -> None:
-        self.label = label
-        self.shape = dataset.shape
-        self.dtype = checks.numeric(dataset.dtype, label)
-        self.chunks = dataset.chunks or (1,) * dataset.ndim
-        self.order = tuple(range(dataset.ndim))
-        chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
-        self._batch = max(1, _BATCH_BYTES // chunk_bytes)
-        if dataset.chunks:
-            self._batch = min(self._batch, _BATCH_CHUNKS)
-            self.request_seconds = 2e-5
-        self.overhead = _LIBRARY_BYTES + 5 * max(chunk_bytes, _BATCH_BYTES)
-        self.read_rate = 2e8 if dataset.compression else 1e9
+    def __init__(self, label: str, shape: Shape, dtype: np.dtype) -> None:
+        self.label, self.shape, self.dtype = label, shape, dtype
+        self.order = tuple(range(len(shape)))
 
     def __str__(self) -> str:
         return self.label
 
-    def _copy(self, dataset: Any, region: Region, out: np.ndarray) -> None:
-        for part in batches(region, self.chunks, self._batch):
-            out[within(part, region)] = dataset[slices(part)]
-
-    def _verify(self, dataset: Any) -> None:
-        dtype = checks.numeric(dataset.dtype, self.label)
-        if (dataset.shape, dtype) != (self.shape, self.dtype):
-            raise checks.changed(self.label)
-
-
-class DatasetSource(_LibrarySource):
-    """A dataset whose file each read opens for itself."""
-
-    def __init__(self, dataset: Any, place: Place, name: str | None) -> None:
-        super().__init__(dataset, f"{place}:{name}")
-        self.place, self.name, self.portable = place, name, place.portable
-        self._elsewhere = not _lies_in(dataset, place)
-        if not isinstance(place, Local):
+    def stored_in(
+        self, chunks: Shape | None, filtered: bool, local: bool = True
+    ) -> None:
+        """Set what reading costs."""
+        self.chunks = chunks or (1,) * len(self.shape)
+        chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
+        self._batch = max(1, BATCH_BYTES // chunk_bytes)
+        if chunks:
+            self._batch = min(self._batch, _BATCH_CHUNKS)
+            self.request_seconds = 2e-5
+        self.overhead = _LIBRARY_BYTES + 5 * max(chunk_bytes, BATCH_BYTES)
+        self.read_rate = 2e8 if filtered else 1e9
+        if not local:
             self.overhead += REMOTE_OVERHEAD
             self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
 
+    def parts(self, region: Region) -> Iterator[Region]:
+        return batches(region, self.chunks, self._batch)
+
+
+def is_filtered(dataset: Any) -> bool:
+    return dataset.id.get_create_plist().get_nfilters() > 0
+
+
+class _DatasetSource(LibrarySource):
+    def __init__(
+        self, dataset: Any, header: _Header, label: str, suffix: str, local: bool
+    ) -> None:
+        super().__init__(label, header.shape, header.dtype)
+        self._header, self._suffix = header, suffix
+        self.decoding, self.dimensions = header.decoding, header.dimensions
+        chunks = dataset.chunks
+        if inner := header.shape[dataset.ndim :]:
+            chunks = (*(chunks or (1,) * dataset.ndim), *inner)
+        self.stored_in(chunks, is_filtered(dataset), local)
+
+    def _copy(self, dataset: Any, region: Region, out: np.ndarray) -> None:
+        header, rank = self._verify(dataset, region), dataset.ndim
+        written: Region | None = region
+        if header.padding is not None:
+            out[...] = header.padding
+            written = intersect(region, whole((*dataset.shape, *self.shape[rank:])))
+        for part in self.parts(written) if written is not None else ():
+            values: Any = np.asarray(dataset[slices(part[:rank])])
+            out[within(part, region)] = values[(..., *slices(part[rank:]))]
+
+    def _verify(self, dataset: Any, region: Region | None = None) -> _Header:
+        header, _ = _describe(dataset, self.label, self._suffix)
+        if header != self._header:
+            raise checks.changed(self.label)
+        hdf5_links.other_files(dataset, self.label, region)
+        return header
+
+
+class DatasetSource(_DatasetSource):
+    """A dataset whose file each read opens for itself."""
+
+    def __init__(
+        self, dataset: Any, header: _Header, address: Address, others: list[str] | None
+    ) -> None:
+        local = isinstance(address.place, Local)
+        super().__init__(dataset, header, str(address), address.suffix, local)
+        self._address, self._others = replace(address, coordinates=False), others
+        self.portable = address.place.portable
+
     def read(self, region: Region, out: np.ndarray) -> None:
-        with explained(f"read {self}"), _open_dataset(self.place, self.name) as dataset:
-            self._verify(dataset)
+        with _open_dataset(self._address) as dataset:
             self._copy(dataset, region, out)
 
     def locations(self) -> tuple[str, ...]:
-        return (str(self.place),)
+        return (str(self._address.place), *(self._others or ()))
 
     def check(self) -> None:
-        with explained(f"read {self}"), _open_dataset(self.place, self.name) as dataset:
+        with _open_dataset(self._address) as dataset:
             self._verify(dataset)
 
     def fingerprint(self) -> str | None:
-        if self._elsewhere:
+        if self._others is not None:
             return None
         with explained(f"read {self}"):
-            return f"{self} {self.place.state()}"
+            return f"{self} {self._address.place.state()}"
 
 
-class HeldDatasetSource(_LibrarySource):
+class HeldDatasetSource(_DatasetSource):
     """A dataset that only its open handle gives, as in a file open for writing."""
 
     portable = False
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, suffix: str) -> None:
         label = f"{dataset.file.filename}:{dataset.name}"
-        _check(dataset, label)
-        super().__init__(dataset, label)
+        header, _ = _describe(dataset, label, suffix)
+        hdf5_links.other_files(dataset, label)
+        super().__init__(dataset, header, label, suffix, local=True)
         self.dataset = dataset
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        self.check()
+        self._require_open()
         with explained(f"read {self}"):
             self._copy(self.dataset, region, out)
 
     def check(self) -> None:
+        self._require_open()
+        self._verify(self.dataset)
+
+    def _require_open(self) -> None:
         if not self.dataset.id.valid:
             raise ValueError(f"{self} was closed before the result was computed")
-        self._verify(self.dataset)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import mmap
 import os
-import struct
 import tokenize
 import zipfile
 from dataclasses import replace
@@ -15,21 +14,20 @@ import numpy as np
 from numpy.lib import format as npy
 
 from contractile.contraction import Shape
-from contractile.storage.base import Source
+from contractile.storage.archives import EXPANSION_OVERHEAD, Archive, expander
+from contractile.storage.base import Address, Source
 from contractile.storage.checks import (
     BadFileError,
     changed,
     explained,
     needless_name,
     numeric,
+    truncated,
     unnamed,
 )
-from contractile.storage.inflate import INFLATE_OVERHEAD, Inflater, Member
 from contractile.storage.places import Local, Place
-from contractile.storage.raw import PlainSource, RawSource
-from contractile.storage.strided import Fill, Strides
-
-_ZIP_HEADER = struct.Struct("<26xHH")
+from contractile.storage.raw import Found, PlainSource, RawSource
+from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
 
 
 def npy_header(shape: Shape, dtype: np.dtype) -> bytes:
@@ -61,63 +59,75 @@ class NpySource(RawSource):
         return _read_header(file, str(self))
 
 
-def open_npy(place: Place, name: str | None) -> Source:
-    if name:
-        raise needless_name(str(place), name)
-    return NpySource(place)
+def open_npy(address: Address) -> Source:
+    if address.name:
+        raise needless_name(str(address.place), address.name)
+    return NpySource(address.place)
 
 
-def open_npz(place: Place, name: str | None) -> Source:
-    with explained(f"read {place}"), place.open() as file:
-        entry, _ = _find_entry(file, place, name)
-    stored = entry.compress_type == zipfile.ZIP_STORED
-    return (StoredSource if stored else DeflatedSource)(place, name)
+def open_npz(address: Address, archive: Archive) -> Source:
+    place, name = address.place, address.name
+    entry = _entry(archive, name)
+    if entry.compress_type == zipfile.ZIP_STORED:
+        return StoredSource(place, name, Found(archive.stamp, _stored(archive, name)))
+    return CompressedSource(place, name, Found(archive.stamp, _expanded(archive, name)))
 
 
-def _find_entry(
-    file: BinaryIO, place: Place, name: str | None
-) -> tuple[zipfile.ZipInfo, int]:
-    """The archive's entry for an array, and the offset of its bytes."""
-    try:
-        with zipfile.ZipFile(file) as archive:
-            entries = {
-                entry.filename.removesuffix(".npy"): entry
-                for entry in archive.infolist()
-                if entry.filename.endswith(".npy")
-            }
-    except zipfile.BadZipFile:
-        raise BadFileError(f"{place} is truncated or is not a .npz file") from None
+def _entry(archive: Archive, name: str | None) -> zipfile.ZipInfo:
+    entries = {
+        key.removesuffix(".npy"): entry
+        for key, entry in archive.entries.items()
+        if key.endswith(".npy")
+    }
     if name not in entries:
-        raise unnamed(str(place), name, entries)
-    entry = entries[name]
-    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise BadFileError(f"{place} is not compressed as np.savez_compressed does it")
-    file.seek(entry.header_offset)
-    lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
-    return entry, entry.header_offset + _ZIP_HEADER.size + sum(lengths)
+        raise unnamed(str(archive.place), name, entries)
+    return entries[name]
+
+
+def _expanded(archive: Archive, name: str | None) -> Strides:
+    """Where the array lies among the bytes of its member."""
+    entry, label = _entry(archive, name), f"{archive.place}:{name}"
+    with explained(f"read {label}"), archive.open(entry) as member:
+        layout = _read_header(member, label)
+    if layout.end > entry.file_size:
+        raise truncated(label, entry.file_size, layout.end)
+    return layout
+
+
+def _stored(archive: Archive, name: str | None) -> Strides:
+    """Where the array lies among the bytes of the archive."""
+    layout = _expanded(archive, name)
+    return replace(layout, offset=layout.offset + archive.start(_entry(archive, name)))
 
 
 class StoredSource(RawSource):
     """An array written by ``np.savez``."""
 
     def locate(self, file: BinaryIO) -> Strides:
-        entry, start = _find_entry(file, self.place, self.name)
-        if entry.compress_type != zipfile.ZIP_STORED:
+        archive = Archive(self.place, file)
+        if _entry(archive, self.name).compress_type != zipfile.ZIP_STORED:
             raise changed(str(self))
-        file.seek(start)
-        layout = _read_header(file, str(self))
-        if layout.end > start + entry.file_size:
-            raise BadFileError(f"{self} is truncated")
-        return layout
+        return _stored(archive, self.name)
+
+    def verify(self) -> None:
+        with explained(f"read {self}, which is damaged"), self.place.open() as file:
+            archive = Archive(self.place, file)
+            with archive.open(_entry(archive, self.name)) as member:
+                while member.read(BUFFER_BYTES):  # The last read checks the sum.
+                    pass
 
 
-class DeflatedSource(RawSource):
+class CompressedSource(RawSource):
     """An array written by ``np.savez_compressed``; offsets count expanded bytes."""
 
-    def __init__(self, place: Place, name: str | None) -> None:
-        super().__init__(place, name)
-        self.overhead += INFLATE_OVERHEAD
+    def __init__(self, place: Place, name: str | None, found: Found) -> None:
+        super().__init__(place, name, found)
+        self.overhead += EXPANSION_OVERHEAD
         self.read_rate = min(self.read_rate, 2e8)
+        self.note = (
+            f"{self} is compressed as one stream. If it is read far out of order, each "
+            "process expands it into a temporary file."
+        )
         # What lies between the wanted bytes has to be expanded as well.
         chunks, room = list(self.chunks), 2**20 // self.dtype.itemsize
         for axis in reversed(self.order):
@@ -126,22 +136,13 @@ class DeflatedSource(RawSource):
         self.chunks = tuple(chunks)
 
     def locate(self, file: BinaryIO) -> Strides:
-        member = self._member(file)
-        head = bytearray(min(member.size, 2**14))
-        Inflater(file, member)(memoryview(head), 0)
-        return _read_header(io.BytesIO(head), str(self))
+        return _expanded(Archive(self.place, file), self.name)
 
     def size(self, file: BinaryIO) -> int:
-        return self._member(file).size
+        return _entry(Archive(self.place, file), self.name).file_size
 
     def filler(self, file: BinaryIO) -> Fill:
-        return Inflater(file, self._member(file))
-
-    def _member(self, file: BinaryIO) -> Member:
-        entry, start = _find_entry(file, self.place, self.name)
-        if entry.compress_type != zipfile.ZIP_DEFLATED:
-            raise changed(str(self))
-        return Member(str(self.place), start, entry.file_size, entry.CRC)
+        return expander(self.place, _entry(Archive(self.place, file), self.name))
 
 
 def memmap_beneath(array: np.ndarray) -> np.memmap | None:

@@ -38,10 +38,12 @@ def place(path: str | os.PathLike[str]) -> Place:
         return Local(os.path.realpath(text))
     if match[1] in ("s3", "s3a"):
         require("s3fs", "s3")
+    if match[1] in ("http", "https"):
+        require("aiohttp", "http")
     from fsspec.core import url_to_fs
 
     fs, inner = url_to_fs(text.rstrip("/"))
-    return Remote(inner, fs)
+    return (Web if match[0] in ("http://", "https://") else Remote)(inner, fs)
 
 
 def is_url(text: str) -> bool:
@@ -270,3 +272,19 @@ class Remote(Place):
             raise FileNotFoundError("there is no such file")
         keys = ("size", "ETag", "etag", "generation", "mtime", "created")
         return digest([(name, *map(files[name].get, keys)) for name in sorted(files)])
+
+
+@dataclass(frozen=True)
+class Web(Remote):
+    """A place on an HTTP server, which need not list folders. It may have a query."""
+
+    def __truediv__(self, name: str) -> Self:
+        return self.suffixed(f"/{name}")
+
+    def suffixed(self, suffix: str) -> Self:
+        path, mark, query = self.path.partition("?")
+        return replace(self, path=f"{path.rstrip('/')}{suffix}{mark}{query}")
+
+    def state(self) -> str:
+        facts = self.fs.info(self.path)
+        return digest(*map(facts.get, ("size", "ETag", "Last-Modified")))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from abc import abstractmethod
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,15 @@ REMOTE_RATE = 1e8
 REMOTE_SECONDS = 2e-2
 LOCAL_GAP = 2**13
 _SETTLED_SECONDS = 2
+
+Stamp = tuple[int, ...] | None
+
+
+class Found(NamedTuple):
+    """Where a reader found an array, and the file's stamp from before it looked."""
+
+    stamp: Stamp
+    layout: Strides
 
 
 def filler(place: Place, file: BinaryIO) -> Fill:
@@ -44,22 +53,35 @@ def filler(place: Place, file: BinaryIO) -> Fill:
     return fill
 
 
+def settled_stamp(place: Place, file: BinaryIO) -> Stamp:
+    """Facts that any later write changes; None while the clock cannot tell."""
+    if not isinstance(place, Local):
+        return None
+    stat = os.fstat(file.fileno())
+    if time.time() - stat.st_ctime < _SETTLED_SECONDS:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
 class RawSource(Source):
     """A subclass says where in the file its array lies."""
 
-    def __init__(self, place: Place, name: str | None = None) -> None:
+    def __init__(
+        self, place: Place, name: str | None = None, found: Found | None = None
+    ) -> None:
         self.place = place
         self.name = name
-        with explained(f"read {self}"), place.open() as file:
-            self._stamp = self._settled_stamp(file)
-            self.layout = self._checked_layout(file)
+        if found is None:
+            with explained(f"read {self}"), place.open() as file:
+                found = Found(settled_stamp(place, file), self._checked_layout(file))
+        self._stamp, self.layout = found
         self.shape, self.dtype = self.layout.shape, self.layout.dtype
         self.chunks = (1,) * len(self.shape)
         self.order = self.layout.order
         self.portable = place.portable
-        self.overhead, self._gap = RAW_OVERHEAD, LOCAL_GAP
+        self.overhead, self.gap = RAW_OVERHEAD, LOCAL_GAP
         if not isinstance(place, Local):
-            self.overhead, self._gap = RAW_OVERHEAD + REMOTE_OVERHEAD, BUFFER_BYTES
+            self.overhead, self.gap = RAW_OVERHEAD + REMOTE_OVERHEAD, BUFFER_BYTES
             self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
 
     def __str__(self) -> str:
@@ -73,7 +95,7 @@ class RawSource(Source):
         with explained(f"read {self}"), self.place.open() as file:
             layout = self._present_layout(file)
             fill = self.filler(file)
-            strided.read(fill, layout, region, out, self._gap, strided.new_buffer())
+            strided.read(fill, layout, region, out, self.gap, strided.new_buffer())
 
     def locations(self) -> tuple[str, ...]:
         return (str(self.place),)
@@ -101,21 +123,12 @@ class RawSource(Source):
         return layout
 
     def _present_layout(self, file: BinaryIO) -> Strides:
-        if self._stamp is not None and self._stamp == self._settled_stamp(file):
+        if self._stamp is not None and self._stamp == settled_stamp(self.place, file):
             return self.layout
         layout = self._checked_layout(file)
         if (layout.shape, layout.dtype) != (self.shape, self.dtype):
             raise changed(str(self))
         return layout
-
-    def _settled_stamp(self, file: BinaryIO) -> tuple[int, ...] | None:
-        """Facts that any later write changes; None while the clock cannot tell."""
-        if not isinstance(self.place, Local):
-            return None
-        stat = os.fstat(file.fileno())
-        if time.time() - stat.st_ctime < _SETTLED_SECONDS:
-            return None
-        return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 class PlainSource(RawSource):

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from contractile.extras import require
-from contractile.storage.base import Source
+from contractile.storage.base import Address, Source
 from contractile.storage.checks import BadDtypeError, BadFileError, explained, unnamed
-from contractile.storage.places import Local, Place
+from contractile.storage.places import Local
 from contractile.storage.raw import RawSource
 from contractile.storage.strided import Strides
 
@@ -23,7 +23,8 @@ _DTYPES = {"BOOL": "?", "BF16": "<u2", "C64": "<c8"} | {
 }
 
 
-def open_safetensors(place: Place, name: str | None) -> Source:
+def open_safetensors(address: Address) -> Source:
+    place, name = address.place, address.name
     # The library validates the file. It reads through a map, whose pages would count
     # against the budget, and has no bfloat16 for NumPy, so the values are read here.
     safetensors = require("safetensors", "safetensors")

@@ -48,15 +48,20 @@ def _zstd(stored: np.ndarray, chunk: np.ndarray) -> bool:
     return False
 
 
-def blosc_lengths(stored: np.ndarray) -> tuple[int, ...]:
+def _blosc_lengths(stored: np.ndarray) -> tuple[int, ...]:
     """Decoded and stored bytes. Blosc trusts them, and reads on past a file's end."""
     return struct.unpack_from("<4xI4xI", stored.data)
+
+
+def require_whole_blosc(stored: np.ndarray) -> None:
+    if stored.size < 16 or stored.size < _blosc_lengths(stored)[1]:
+        raise OSError("a Blosc chunk is truncated")
 
 
 def _blosc(stored: np.ndarray, chunk: np.ndarray) -> bool:
     from numcodecs import blosc
 
-    if blosc_lengths(stored) != (chunk.size, stored.size):
+    if _blosc_lengths(stored) != (chunk.size, stored.size):
         return False
     blosc.decompress(stored, chunk)
     return True

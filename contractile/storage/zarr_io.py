@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import math
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.storage.base import slices
-from contractile.storage.places import Place, Remote, place
+from contractile.storage.places import Place, Remote, Web, place
 from contractile.storage.raw import REMOTE_OVERHEAD
 from contractile.storage.regions import batches, within
-from contractile.storage.zarr_chunks import blosc_lengths, compressor_names
+from contractile.storage.zarr_chunks import compressor_names
 
 _LOCAL_BATCH_BYTES = 2**20
 _REMOTE_BATCH_BYTES = 2**22
@@ -25,6 +25,10 @@ _BATCH_CHUNKS = 32
 def store_at(where: Place, read_only: bool) -> Any:
     from zarr.storage import FsspecStore, LocalStore
 
+    from contractile.storage.zarr_stores import WebStore
+
+    if isinstance(where, Web) and read_only:
+        return WebStore(where)
     if isinstance(where, Remote):
         mapper = where.fs.get_mapper(where.path)
         return FsspecStore.from_mapper(mapper, read_only=read_only)
@@ -33,11 +37,11 @@ def store_at(where: Place, read_only: bool) -> Any:
 
 def place_of(array: Any) -> Place | None:
     """Where an open array lies, if that is a folder or an fsspec URL."""
-    from zarr.storage import FsspecStore, LocalStore, WrapperStore
+    from zarr.storage import FsspecStore, LocalStore
 
-    store = array.store
-    while isinstance(store, WrapperStore):
-        store = store._store
+    from contractile.storage.zarr_internals import unwrapped
+
+    store = unwrapped(array.store)
     if isinstance(store, LocalStore):
         return place((store.root / array.path).absolute())
     if not isinstance(store, FsspecStore):
@@ -47,7 +51,9 @@ def place_of(array: Any) -> Place | None:
         *store.fs.storage_args, **{**store.fs.storage_options, "asynchronous": False}
     )
     path = f"{store.path}/{array.path}".rstrip("/")
-    return place(path) if "file" in fs.protocol else Remote(path, fs)
+    if "file" in fs.protocol:
+        return place(path)
+    return (Web if "http" in fs.protocol else Remote)(path, fs)
 
 
 def location_of(array: Any) -> str:
@@ -66,6 +72,10 @@ def is_local(array: Any) -> bool:
     """Whether its store needs no network client, nor Zarr's threads."""
     from zarr.storage import LocalStore, MemoryStore
 
+    from contractile.storage.zarr_stores import ReadingStore
+
+    if isinstance(array.store, ReadingStore):
+        return array.store.local
     return isinstance(array.store, LocalStore | MemoryStore)
 
 
@@ -79,14 +89,14 @@ def overhead(chunks: Shape, dtype: np.dtype, local: bool) -> int:
 
 
 def read(array: Any, region: Region, out: np.ndarray) -> None:
-    from zarr.core.buffer.cpu import NDBuffer
+    from zarr.buffer.cpu import NDBuffer
 
+    inline = _runs_inline(array)
+    if array.shards or "blosc" in compressor_names(array):
+        array = _refusing_short_reads(array)
     if not region:
         out[...] = array[()]
         return
-    inline = _runs_inline(array)
-    if array.shards or compressor_names(array)[-1:] == ["blosc"]:
-        array = _refusing_short_reads(array)
     parts = _batches(region, array.chunks, array.dtype, inline)
     views = (
         (slices(part), NDBuffer.from_numpy_array(out[within(part, region)]))
@@ -125,24 +135,14 @@ def _refusing_short_reads(array: Any) -> Any:
     import zarr
     from zarr.storage import StorePath
 
-    path = StorePath(_strict_store(blosc=not array.shards)(array.store), array.path)
-    return zarr.Array(zarr.AsyncArray(array.metadata, path))
+    from contractile.storage.zarr_internals import guarding_blosc
+    from contractile.storage.zarr_stores import StrictStore
 
-
-@functools.cache
-def _strict_store(blosc: bool) -> Any:
-    from zarr.storage import WrapperStore
-
-    class StrictStore(WrapperStore[Any]):
-        async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-            data = await super().get(key, prototype, byte_range)
-            if data is not None:
-                needed = blosc_lengths(data.as_numpy_array())[1] if blosc else 1
-                if len(data) < needed:
-                    raise OSError(f"{key} is truncated")
-            return data
-
-    return StrictStore
+    metadata = array.metadata
+    if metadata.zarr_format == 3:
+        metadata = replace(metadata, codecs=guarding_blosc(metadata.codecs))
+    store = StrictStore(array.store, blosc=metadata.zarr_format == 2)
+    return zarr.Array(zarr.AsyncArray(metadata, StorePath(store, array.path)))
 
 
 def _batches(region: Region, cells: Shape, dtype: np.dtype, inline: bool) -> Any:
@@ -156,7 +156,9 @@ class _InlineLoop(asyncio.SelectorEventLoop):
 
     Zarr's shared loop hands chunks to a pool of up to 32 threads. Each of them keeps
     a few chunks in a malloc arena of its own, outside any budget, and together they
-    take cores that the plan has given to other tasks.
+    take cores that the plan has given to other tasks. Two threads that read shards
+    of 0.5 MB chunks with this loop took 0.58 s and 4 MB, against 0.74 s and 10 MB with
+    Zarr's, on two cores.
     """
 
     def run_in_executor(  # type: ignore[override]

@@ -27,7 +27,7 @@ from storage_support import (
     save,
 )
 
-from contractile.storage import open_source, slices, wrap_source
+from contractile.storage import Decoding, open_source, slices, wrap_source
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -209,9 +209,8 @@ def test_netcdf_variable_shorter_than_its_unlimited_dimension(tmp_path):
             variable = file.createVariable(name, "f8", ("time", "y"), fill_value=np.nan)
             variable[:steps] = sample((steps, 2))
     with xr.open_dataset(path) as expected:
-        assert_same(load(f"{path}:long"), expected["long"].values)
-    with pytest.raises(ValueError, match=r"3 of the 5 .*xarray"):
-        open_source(f"{path}:short")
+        for name in ("long", "short"):
+            assert_reads(open_source(f"{path}:{name}"), expected[name].values)
 
 
 def write_with_xarray(writer, folder, values, encoding):
@@ -249,24 +248,26 @@ def test_unpacked_data_is_read_as_xarray_reads_it(writer, dtype, tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_packed_data_is_refused_by_name(writer, attribute, encoding, tmp_path):
+def test_packed_data_is_decoded_as_xarray_decodes_it(
+    writer, attribute, encoding, tmp_path
+):
     values = sample((4, 5))
     values[1, 2] = np.nan
     text, decoded = write_with_xarray(writer, tmp_path, values, encoding)
-    with pytest.raises(ValueError, match=f"{attribute}.*xarray"):
-        open_source(text)
+    source = open_source(text)
+    assert source.dimensions == ("y", "x")
+    assert_same(source.decoding.apply(read(source)), decoded["t"].values)
     np.testing.assert_allclose(decoded["t"].values, values, atol=0.01)
 
 
-def test_packed_data_is_refused_in_open_arrays_too(tmp_path):
-    attributes = {"scale_factor": 0.5}
+def test_packed_data_is_decoded_in_open_arrays_too(tmp_path):
+    attributes, half = {"scale_factor": 0.5}, np.float64(0.5)
     array = zarr.create_array({}, shape=(3,), dtype="i2", attributes=attributes)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["x"] = np.arange(3)
         file["x"].attrs.update(attributes)
         for packed in (array, file["x"]):
-            with pytest.raises(ValueError, match="scale_factor"):
-                wrap_source(packed)
+            assert wrap_source(packed).decoding == Decoding(np.dtype("f8"), scale=half)
 
 
 VIEWS = {

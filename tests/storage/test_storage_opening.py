@@ -104,7 +104,7 @@ def test_what_is_no_array(tmp_path):
         "pipe.npy": "not a regular file",
         "": "not a Zarr array",
         "a.npy:x": "drop ':x'",
-        "old.nc:x": "NetCDF-3",
+        "old.nc:x": "holds no arrays",
         "a.h5:x": "null dataspace",
     }.items():
         with pytest.raises(ValueError, match=message):

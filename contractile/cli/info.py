@@ -1,0 +1,92 @@
+"""``contractile info``: what files hold, before any job."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from contractile.storage import Source, expand_paths, open_source
+from contractile.storage.checks import BadDtypeError, ContainerError
+
+_HEADINGS = ("array", "shape", "dtype", "chunks", "size", "decoding")
+_REFUSALS = (ValueError, BadDtypeError, OSError, ImportError)
+
+Entry = tuple[str, Source | Exception]
+
+
+def show(paths: Sequence[str]) -> None:
+    """Print a row for each array. Raise at the end if a path gave none that opens."""
+    entries: list[Entry] = []
+    failed = []
+    for given in paths:
+        for path, found in _files(given):
+            entries += found
+            if not any(isinstance(outcome, Source) for _, outcome in found):
+                failed.append(path)
+    print(_table(entries), flush=True)
+    if failed:
+        raise ValueError(f"no array can be read from {', '.join(failed)}")
+
+
+def _files(given: str) -> Iterator[tuple[str, list[Entry]]]:
+    try:
+        paths = expand_paths(given)
+    except _REFUSALS as error:
+        yield given, [(given, error)]
+    else:
+        yield from ((path, list(_arrays(path))) for path in paths)
+
+
+def _arrays(path: str, typed: str = "", resolved: str = "") -> Iterator[Entry]:
+    """Errors name a file by its resolved path; the rows name it as it was typed."""
+    shown = typed + path.removeprefix(resolved)
+    try:
+        yield shown, open_source(path)
+    except ContainerError as container:
+        for inner in container.paths:
+            yield from _arrays(inner, shown.rstrip("/"), container.container)
+    except _REFUSALS as error:
+        yield shown, error
+
+
+def _table(entries: list[Entry]) -> str:
+    rows = [(name, *_cells(x)) for name, x in entries if isinstance(x, Source)]
+    widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
+    lines = [
+        "  ".join(map(str.ljust, row, widths)).rstrip()
+        for row in ([_HEADINGS, *rows] if rows else [])
+    ]
+    for name, outcome in entries:
+        if isinstance(outcome, Exception):
+            lines.append(f"{name} cannot be an operand: {outcome}")
+        elif outcome.note:
+            lines.append(outcome.note)
+    return "\n".join(lines)
+
+
+def _cells(source: Source) -> tuple[str, ...]:
+    decoding, lengths = source.decoding, [str(length) for length in source.shape]
+    if source.dimensions:
+        lengths = [f"{x}={n}" for x, n in zip(source.dimensions, lengths, strict=True)]
+    dtype = decoding.dtype if decoding else source.dtype
+    is_cut = max(source.chunks, default=1) > 1
+    return (
+        " x ".join(lengths) or "scalar",
+        str(dtype),
+        " x ".join(map(str, source.chunks)) if is_cut else "none",
+        _size(math.prod(source.shape) * dtype.itemsize),
+        f"from {source.dtype}: {decoding}" if decoding else "none",
+    )
+
+
+def _size(count: float) -> str:
+    """In decimal units, like a budget.
+
+    >>> _size(12), _size(999_999), _size(1_234_567_890)
+    ('12 B', '1 MB', '1.23 GB')
+    """
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.0f} PB"

@@ -1,0 +1,94 @@
+"""Whether the coordinates of several files let them be joined."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from contractile.extras import require
+from contractile.storage.base import Coordinate, Source
+from contractile.storage.checks import BadFileError
+from contractile.storage.decoding import decoding_of, text
+
+
+def coordinate(
+    stored: np.ndarray, attributes: Mapping[str, Any], name: str
+) -> Coordinate:
+    decoding = decoding_of(attributes, stored.dtype.newbyteorder("="), name)
+    return Coordinate(
+        stored if decoding is None else decoding.apply(stored),
+        text(attributes.get("units")),
+        text(attributes.get("calendar")),
+    )
+
+
+def is_time(coordinate: Coordinate) -> bool:
+    return " since " in (coordinate.units or "")
+
+
+def differ(one: Coordinate, other: Coordinate) -> str | None:
+    """The first place where two coordinates of one length differ beyond rounding."""
+    ours, theirs = one.values, _in_units_of(one, other)
+    if theirs is None or np.array_equal(ours, theirs):
+        return None
+    # One file may hold in single precision what another holds in double.
+    alike = np.isclose(ours, theirs, rtol=2e-7, atol=0, equal_nan=True)
+    if alike.all():
+        return None
+    index = alike.argmin()
+    return f"{theirs[index]} at index {index}, not {ours[index]}"
+
+
+def require_disjoint(sources: Sequence[Source], axis: int, label: str) -> None:
+    """Raise if two files cover the same stretch of the axis that they are joined on."""
+    given = [
+        (source, source.coordinates[axis])
+        for source in sources
+        if source.coordinates and axis in source.coordinates
+    ]
+    known = [(source, _in_units_of(given[0][1], each)) for source, each in given]
+    files = [(source, x) for source, x in known if x is not None and x.size]
+    if len(files) < 2:
+        return
+    values = np.concatenate([x for _, x in files])
+    owners = np.repeat(np.arange(len(files)), [len(x) for _, x in files])
+    order = np.argsort(values, kind="stable")
+    values, owners = values[order], owners[order]
+    borders = owners[:-1] != owners[1:]
+    for at in np.flatnonzero(borders & (values[:-1] == values[1:]))[:1]:
+        raise BadFileError(
+            f"{files[owners[at + 1]][0]} repeats the {label} {values[at]} of "
+            f"{files[owners[at]][0]}"
+        )
+    # Unordered labels, such as the numbers of stations, cover no stretch.
+    if np.count_nonzero(borders) < len(files) or not all(
+        _is_sorted(x) for _, x in files
+    ):
+        return
+    spans = sorted(((x.min(), x.max(), str(source)) for source, x in files))
+    for (start, stop, first), (low, high, second) in itertools.pairwise(spans):
+        if low <= stop:
+            raise BadFileError(
+                f"{second} overlaps {first}: its {label} runs from {low} to {high}, "
+                f"and the other's from {start} to {stop}"
+            )
+
+
+def _is_sorted(values: np.ndarray) -> bool:
+    return bool((values[:-1] <= values[1:]).all() or (values[:-1] >= values[1:]).all())
+
+
+def _in_units_of(first: Coordinate, other: Coordinate) -> np.ndarray | None:
+    """Each file may count time from its own start. None if they cannot be compared."""
+    if first.units == other.units or not (is_time(first) and is_time(other)):
+        return other.values
+    cftime = require("cftime", "netcdf")
+    calendar = other.calendar or "standard"
+    try:
+        dates = cftime.num2date(other.values, other.units, calendar)
+        return np.asarray(cftime.date2num(dates, first.units, calendar))
+    except (ValueError, OverflowError):  # as for "months since", of no fixed length
+        return None

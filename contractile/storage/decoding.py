@@ -1,0 +1,217 @@
+"""From stored numbers to the values that they stand for, by the CF conventions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from contractile.storage.checks import BadFileError
+
+ATTRIBUTES = frozenset(
+    ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+) | {"valid_range", "valid_min", "valid_max"}
+"""All that ``decoding_of`` looks at."""
+
+_DEFAULT_FILLS = {
+    "i1": -127,
+    "u1": 255,
+    "i2": -32767,
+    "u2": 65535,
+    "i4": -2147483647,
+    "u4": 4294967295,
+    "i8": -9223372036854775806,
+    "u8": 18446744073709551614,
+    "f4": 9.969209968386869e36,
+    "f8": 9.969209968386869e36,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Decoding:
+    """The numbers are NumPy scalars, whose own precision is part of the result."""
+
+    dtype: np.dtype
+    """Of the decoded values."""
+    integer: np.dtype | None = None
+    """What the stored integers are meant as, if that is of the other signedness."""
+    missing: tuple[Any, ...] = ()
+    """Stored numbers that stand for NaN, as do those outside the valid range."""
+    valid_min: Any = None
+    valid_max: Any = None
+    scale: Any = None
+    offset: Any = None
+
+    def apply(self, x: Any) -> Any:
+        """Decode a NumPy array or a lazy one, rounding where xarray rounds."""
+        if self.integer is not None:
+            x = x.astype(self.integer)
+        tests = [x == number for number in self.missing]
+        if self.valid_min is not None:
+            tests.append(x < self.valid_min)
+        if self.valid_max is not None:
+            tests.append(x > self.valid_max)
+        x = self._cast(x)
+        if tests:
+            nan = complex(np.nan, np.nan) if self.dtype.kind == "c" else np.nan
+            x = np.where(functools.reduce(operator.or_, tests), self.dtype.type(nan), x)
+        if self.scale is not None:
+            x = self._cast(x * self.scale)
+        if self.offset is not None:
+            x = self._cast(x + self.offset)
+        return x
+
+    def _cast(self, x: Any) -> Any:
+        return x if x.dtype == self.dtype else x.astype(self.dtype)
+
+    def __eq__(self, other: object) -> bool:
+        """The text of the numbers tells their precision too, and NaN equals itself."""
+        return isinstance(other, Decoding) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __str__(self) -> str:
+        """The steps, in their order.
+
+        >>> print(Decoding(np.dtype("f4"), missing=(-1,), scale=0.5, offset=3.0))
+        missing -1, times 0.5, plus 3.0
+        """
+        steps = {
+            "as": self.integer,
+            "missing": " or ".join(map(str, self.missing)) or None,
+            "valid from": self.valid_min,
+            "valid to": self.valid_max,
+            "times": self.scale,
+            "plus": self.offset,
+        }
+        words = [f"{word} {x!s}" for word, x in steps.items() if x is not None]
+        return ", ".join(words) or f"as {self.dtype}"
+
+
+def decoding_of(
+    attributes: Mapping[str, Any],
+    stored: np.dtype,
+    name: str,
+    netcdf: bool = False,
+    prefilled: bool = True,
+) -> Decoding | None:
+    """What an array's attributes ask for; None if they leave every number as it is.
+
+    The dtype and the arithmetic are xarray's. In a ``netcdf`` file, values that come
+    out as floats are also missing wherever netCDF4 masks them: outside the valid range,
+    and at the default fill, which for bytes counts only if they were ``prefilled``.
+    """
+    if stored.kind == "b":
+        return None
+    integer = _meant_as(attributes.get("_Unsigned"), stored)
+    scale, offset = (
+        _factor(attributes, key, name) for key in ("scale_factor", "add_offset")
+    )
+    declared = [
+        value
+        for key in ("_FillValue", "missing_value")
+        for value in np.ravel(attributes.get(key, ()))
+    ]
+    fills = [value for value in declared if value == value]
+    if not fills and integer is None and scale in (None, 1) and offset in (None, 0):
+        scale = offset = None
+    dtype = stored if integer is None else integer
+    if scale is not None or offset is not None:
+        # After a fill of NaN, xarray takes floats for decoded, and keeps their dtype.
+        if fills or not declared or stored.kind != "f":
+            dtype = _unpacked(dtype, scale, offset)
+    elif fills and dtype.kind in "iu":
+        dtype = np.dtype("f4" if dtype.itemsize <= 2 else "f8")
+
+    limits: list[Any] = [None, None]
+    if netcdf and dtype.kind == "f":
+        limits = [_as_meant(x, stored, integer) for x in _limits(attributes, stored)]
+        defaulted = "_FillValue" not in attributes and integer is None
+        if defaulted and (prefilled or stored.itemsize > 1):
+            fills.append(default_fill(stored))
+    missing = [_as_meant(value, stored, integer) for value in fills]
+    if integer is not None:
+        missing += [_exactly(value, integer) for value in fills]
+    decoding = Decoding(
+        dtype,
+        integer,
+        tuple(dict.fromkeys(x for x in missing if x is not None)),
+        *limits,
+        *(dtype.type(x) if type(x) in (int, float) else x for x in (scale, offset)),
+    )
+    return None if decoding == Decoding(stored) else decoding
+
+
+def default_fill(stored: np.dtype) -> Any:
+    """What NetCDF puts where nothing was written; None for a dtype that it lacks."""
+    return _DEFAULT_FILLS.get(stored.str[1:])
+
+
+def text(value: Any) -> str | None:
+    """An attribute as a string, however its library gives one."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(value) if isinstance(value, str) else None
+
+
+def _meant_as(unsigned: Any, stored: np.dtype) -> np.dtype | None:
+    kinds = {("i", "true"): "u", ("u", "false"): "i"}
+    kind = kinds.get((stored.kind, (text(unsigned) or "").lower()))
+    return np.dtype(f"{kind}{stored.itemsize}") if kind else None
+
+
+def _factor(attributes: Mapping[str, Any], key: str, name: str) -> Any:
+    """A NumPy scalar, or a Python number if the file gave it no precision."""
+    value = attributes.get(key)
+    if value is None or type(value) in (int, float):
+        return value
+    if (written := text(value)) is not None:
+        try:
+            return float(written)
+        except ValueError:
+            return None  # netCDF4 too takes this for a remark, and unpacks nothing.
+    numbers = np.ravel(value)
+    if numbers.dtype.kind not in "iuf" or len(np.unique(numbers)) != 1:
+        raise BadFileError(f"{name} has the {key} {value}, which is not one number")
+    return numbers[0]
+
+
+def _unpacked(dtype: np.dtype, scale: Any, offset: Any) -> np.dtype:
+    result = np.dtype(type(offset if scale is None else scale))
+    if offset is not None:
+        alike = scale is not None and np.dtype(type(offset)) == result
+        if not alike or (dtype.kind in "iu" and dtype.itemsize == 4):
+            result = np.dtype("f8")
+    if result.kind != "f":  # xarray gives integers, which overflow and hold no NaN.
+        result = np.dtype("f8")
+    return np.promote_types(result, "c8") if dtype.kind == "c" else result
+
+
+def _limits(attributes: Mapping[str, Any], stored: np.dtype) -> list[Any]:
+    pair = [_exactly(x, stored) for x in np.ravel(attributes.get("valid_range", ()))]
+    if len(pair) == 2 and None not in pair:
+        return pair
+    ends = (np.ravel(attributes.get(key, ())) for key in ("valid_min", "valid_max"))
+    return [end[0] if len(end) == 1 else None for end in ends]
+
+
+def _as_meant(value: Any, stored: np.dtype, integer: np.dtype | None) -> Any:
+    number = _exactly(value, stored)
+    return number if number is None or integer is None else number.view(integer)
+
+
+def _exactly(value: Any, dtype: np.dtype) -> Any:
+    """``value`` as a scalar of ``dtype``; None if no number of that dtype equals it."""
+    given = np.asarray(value)
+    if given.dtype.kind not in ("iufc" if dtype.kind == "c" else "iuf"):
+        return None
+    with np.errstate(all="ignore"):
+        number = given.astype(dtype)[()]
+    return number if number.item() == given.item() else None
