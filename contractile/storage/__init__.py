@@ -1,6 +1,8 @@
 """Sources and targets: read a region, write a tile, resume."""
 
 from contractile.storage.base import Source, Target, extent, slices
+from contractile.storage.decoding import Decoding
+from contractile.storage.joining import expand_paths, open_sources
 from contractile.storage.journal import Journal, Partial
 from contractile.storage.labels import Coordinate, Labels
 from contractile.storage.opening import open_source, wrap_source
@@ -10,6 +12,7 @@ from contractile.storage.scratch import Scratch
 
 __all__ = [
     "Coordinate",
+    "Decoding",
     "Journal",
     "Labels",
     "Output",
@@ -17,9 +20,11 @@ __all__ = [
     "Scratch",
     "Source",
     "Target",
+    "expand_paths",
     "extent",
     "intersect",
     "open_source",
+    "open_sources",
     "slices",
     "subtract",
     "wrap_source",

@@ -6,7 +6,7 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from contractile.storage import strided
 from contractile.storage.base import Source, Target
 from contractile.storage.checks import changed, explained, truncated
 from contractile.storage.places import Local, Place
-from contractile.storage.strided import BUFFER_BYTES, Fill, Layout
+from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
 
 RAW_OVERHEAD = 2 * BUFFER_BYTES + 2**19
 REMOTE_OVERHEAD = 16 * 2**20
@@ -24,6 +24,15 @@ REMOTE_RATE = 1e8
 REMOTE_SECONDS = 2e-2
 LOCAL_GAP = 2**13
 _SETTLED_SECONDS = 2
+
+Stamp = tuple[int, ...] | None
+
+
+class Found(NamedTuple):
+    """Where a reader found an array, and the file's stamp from before it looked."""
+
+    stamp: Stamp
+    layout: Strides
 
 
 def filler(place: Place, file: BinaryIO) -> Fill:
@@ -45,36 +54,49 @@ def filler(place: Place, file: BinaryIO) -> Fill:
     return fill
 
 
+def settled_stamp(place: Place, file: BinaryIO) -> Stamp:
+    """Facts that any later write changes; None while the clock cannot tell."""
+    if not isinstance(place, Local):
+        return None
+    stat = os.fstat(file.fileno())
+    if time.time() - stat.st_ctime < _SETTLED_SECONDS:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
 class RawSource(Source):
     """A subclass says where in the file its array lies."""
 
-    def __init__(self, place: Place, name: str | None = None) -> None:
+    def __init__(
+        self, place: Place, name: str | None = None, found: Found | None = None
+    ) -> None:
         self.place = place
         self.name = name
-        with explained(f"read {self}"), place.open() as file:
-            self._stamp = self._settled_stamp(file)
-            self.layout = self._checked_layout(file)
+        if found is None:
+            with explained(f"read {self}"), place.open() as file:
+                found = Found(settled_stamp(place, file), self._checked_layout(file))
+        self._stamp, self.layout = found
         self.shape, self.dtype = self.layout.shape, self.layout.dtype
         self.chunks = (1,) * len(self.shape)
         self.order = self.layout.order
         self.portable = place.portable
-        self.overhead, self._gap = RAW_OVERHEAD, LOCAL_GAP
+        self.overhead, self.gap = RAW_OVERHEAD, LOCAL_GAP
         if not isinstance(place, Local):
-            self.overhead, self._gap = RAW_OVERHEAD + REMOTE_OVERHEAD, BUFFER_BYTES
+            self.overhead, self.gap = RAW_OVERHEAD + REMOTE_OVERHEAD, BUFFER_BYTES
             self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
 
     def __str__(self) -> str:
         return f"{self.place}:{self.name}" if self.name else str(self.place)
 
     @abstractmethod
-    def locate(self, file: BinaryIO) -> Layout:
+    def locate(self, file: BinaryIO) -> Strides:
         """Find the array in the file as it is now."""
 
     def read(self, region: Region, out: np.ndarray) -> None:
         with explained(f"read {self}"), self.place.open() as file:
             layout = self._present_layout(file)
             fill = self.filler(file)
-            strided.read(fill, layout, region, out, self._gap, strided.new_buffer())
+            strided.read(fill, layout, region, out, self.gap, strided.new_buffer())
 
     def locations(self) -> tuple[str, ...]:
         return (str(self.place),)
@@ -95,47 +117,43 @@ class RawSource(Source):
         """The way to get those bytes."""
         return filler(self.place, file)
 
-    def _checked_layout(self, file: BinaryIO) -> Layout:
+    def _checked_layout(self, file: BinaryIO) -> Strides:
         layout = self.locate(file)
         if (size := self.size(file)) < layout.end:
             raise truncated(str(self), size, layout.end)
         return layout
 
-    def _present_layout(self, file: BinaryIO) -> Layout:
-        if self._stamp is not None and self._stamp == self._settled_stamp(file):
+    def _present_layout(self, file: BinaryIO) -> Strides:
+        if self._stamp is not None and self._stamp == settled_stamp(self.place, file):
             return self.layout
         layout = self._checked_layout(file)
         if (layout.shape, layout.dtype) != (self.shape, self.dtype):
             raise changed(str(self))
         return layout
 
-    def _settled_stamp(self, file: BinaryIO) -> tuple[int, ...] | None:
-        """Facts that any later write changes; None while the clock cannot tell."""
-        if not isinstance(self.place, Local):
-            return None
-        stat = os.fstat(file.fileno())
-        if time.time() - stat.st_ctime < _SETTLED_SECONDS:
-            return None
-        return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
 
 class PlainSource(RawSource):
     """An array whose layout is known from elsewhere, for as long as the file lasts."""
 
-    def __init__(self, place: Local, layout: Layout) -> None:
+    def __init__(self, place: Local, layout: Strides) -> None:
         self.layout = layout
         with explained(f"read {place}"):
             self._inode = os.stat(place.path).st_ino
         super().__init__(place)
 
-    def locate(self, file: BinaryIO) -> Layout:
+    def locate(self, file: BinaryIO) -> Strides:
         if os.fstat(file.fileno()).st_ino != self._inode:
             raise changed(str(self))
         return self.layout
 
     def fingerprint(self) -> str | None:
-        # Two views of one file differ only here.
-        return f"{super().fingerprint()} {self.layout}"
+        # Two views of one file differ only here. Resume records hold this very text.
+        view = self.layout
+        return (
+            f"{super().fingerprint()} Layout(offset={view.offset!r}, "
+            f"shape={view.shape!r}, strides={view.strides!r}, stored={view.stored!r}, "
+            "bfloat16=False)"
+        )
 
 
 class RawTarget(Target):
@@ -145,7 +163,7 @@ class RawTarget(Target):
 
     def __init__(self, place: Local, offset: int, shape: Shape, dtype: np.dtype):
         self.place = place
-        self.layout = Layout.dense(offset, shape, dtype)
+        self.layout = Strides.dense(offset, shape, dtype)
         self.shape, self.dtype, self.cells = shape, dtype, (1,) * len(shape)
 
     def allocate(self) -> None:
