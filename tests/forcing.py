@@ -1,31 +1,30 @@
 """Plans that the planner would not choose, which must give the same values."""
 
 import random
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from math import prod
 from unittest import mock
 
-from contractile.partition import forget_plans, fusion, search
-from contractile.partition.tiling import Cutting
+from contractile.partition import forget_plans, fusion, merging, search, stating
+from contractile.partition.cutting import Cutting, Rules
 
 MOST_TILES = 24
 MOST_SLICES = 300
 
 
 @contextmanager
-def planning_with(lengths, groups=None):
+def planning_with(lengths, *patches):
     """``lengths(sizes)`` gives every stage's tile, panel and slice."""
 
     def choose(model, effort):
-        sizes = [model.work.size[label] for label in model.work.labels]
-        return search.Search(model, effort).valid(Cutting(*lengths(sizes)))
+        rules = Rules(model.unrolling)
+        return rules.valid(Cutting(*lengths(list(rules.sizes))))
 
     forget_plans()
     try:
-        with (
-            mock.patch.object(search, "choose", choose),
-            mock.patch.object(fusion.Tree, "groups", groups or fusion.Tree.groups),
-        ):
+        with ExitStack() as stack:
+            for patch in (mock.patch.object(search, "choose", choose), *patches):
+                stack.enter_context(patch)
             yield
     finally:
         forget_plans()
@@ -42,7 +41,7 @@ def coarsened(lengths, sizes, most):
 
 
 def forced_plans(seed):
-    """Random tiles, panels and slices, and steps fused at random."""
+    """Random tiles, panels and slices, and stages fused and merged at random."""
     rng = random.Random(seed)
 
     def drawn(limits):
@@ -53,15 +52,23 @@ def forced_plans(seed):
         panel = coarsened(drawn(tile), sizes, MOST_SLICES)
         return tile, panel, coarsened(drawn(panel), sizes, MOST_SLICES)
 
-    def groups(tree, weighing, chains):
-        stages = {}
-        for slot, step in tree.steps.items():
-            fusable = [] if tree._kernel else [x for x in step.slots if x in stages]
-            fused = [x for x in fusable if rng.random() < 0.5]
-            stages[slot] = (*sorted(x for n in fused for x in stages.pop(n)), slot)
-        return 0.0, list(stages.values())
+    def choices(self, root):
+        def cuts(share):
+            cone = self._cone(root, None, 2, lambda _: rng.random() < share)
+            return frozenset(node for node, cut in cone if cut)
 
-    return planning_with(lengths, groups)
+        return [cuts(rng.choice([0, 0.5]))]
+
+    def gains(group, goal, seconds):
+        return rng.random() < 0.8 and seconds((*group, goal)) < float("inf")
+
+    return planning_with(
+        lengths,
+        mock.patch.object(fusion.Fusion, "choices", choices),
+        mock.patch.object(merging, "_gains", gains),
+        mock.patch.object(stating, "_LARGE_RESULT", rng.choice([0, 2**18])),
+        mock.patch.object(stating, "_LONG_SUM", rng.choice([8, 2**16])),
+    )
 
 
 def smallest_tiles():

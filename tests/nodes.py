@@ -4,7 +4,7 @@ import dask.array as da
 import numpy as np
 
 from contractile.graph import as_lazy
-from contractile.graph.arrays import SparseSource
+from contractile.runtime.arrays import SparseSource
 from contractile.graph.lazy import read_block
 from contractile.graph.operands import Blocks
 from contractile.ir import Load, in_order

@@ -23,7 +23,7 @@ from strategies import assert_same
 
 import contractile as ct
 from contractile.execution import explain_store
-from contractile.graph.arrays import ArrayTarget
+from contractile.runtime.arrays import ArrayTarget
 from contractile.scheduler_config import find_resources
 
 BUDGET = 48_000_000

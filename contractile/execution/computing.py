@@ -5,17 +5,19 @@ from __future__ import annotations
 import uuid
 from dataclasses import replace
 from functools import partial
-from math import prod
 from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
 
-from contractile.execution.job import Outputs, scratch_folder
+from contractile.execution import selections
+from contractile.execution.job import Job, scratch_folder
 from contractile.execution.running import run
-from contractile.graph.arrays import ArrayTarget
-from contractile.graph.builder import Destination
-from contractile.graph.program import machine_of, scratch_sink
+from contractile.graph.builder import Outlet
+from contractile.graph.internals import meta_of, record_of
+from contractile.graph.program import layout_of, loads_of, machine_of, scratch_sink
+from contractile.ir import Load, Node, Select, build
+from contractile.ir.rewriting import rewrite
 from contractile.notation import from_subscripts
 from contractile.partition import (
     Driver,
@@ -27,6 +29,7 @@ from contractile.partition import (
     find_paths,
     plan_job,
 )
+from contractile.runtime.arrays import ArrayTarget
 from contractile.scheduler_config import available_memory, find_resources
 from contractile.scheduler_config.sizes import parse_count
 from contractile.storage import Scratch
@@ -73,14 +76,17 @@ def compute(
     """
     ours = [x for x in xs if not _is_foreign(x)]
     arrays = iter(_compute(ours, memory, progress) if ours else ())
-    results = tuple(x.compute() if _is_foreign(x) else next(arrays) for x in xs)
+    results = tuple(da.Array.compute(x) if _is_foreign(x) else next(arrays) for x in xs)
     return results[0] if len(results) == 1 else results
 
 
-def explain(x: Any) -> Plan:
-    """The plan that ``compute`` would run now, for the threads or cluster at hand."""
-    outputs = Outputs("explain", [x], None)
-    return outputs.plan([_sink(outputs)])
+def explain(x: Any, *xs: Any, memory: int | str | None = None) -> Plan:
+    """The plan that ``compute`` would run now, for the threads or cluster at hand.
+
+    It covers the whole program behind the arrays, which are as for ``compute``.
+    """
+    job = Job("explain", [x, *xs], memory)
+    return job.explained(job.plan(sinks_in_memory(job)))
 
 
 def plan(
@@ -121,18 +127,22 @@ def plan(
         count = parse_count("threads", threads) or resources.threads
         resources = replace(resources, threads=count)
         stored = partial(scratch_sink, resources.hosts > 1)
-        layouts = tuple(
-            Layout(
+        kind = build.native(kind)
+        layouts: dict[Node, Layout] = {
+            Load(shape, kind, (), object()): Layout(
                 "stored",
                 kind,
                 tuple(range(len(shape))),
                 overhead=stored(shape, kind).overhead,
             )
             for shape in lengths
-        )
-        paths, sink = find_paths(contraction, "auto"), stored(contraction.shape, kind)
-        request = Request(contraction, layouts, tuple(range(len(layouts))), paths, sink)
-        return plan_job([request], machine_of(resources), Driver(stored))
+        }
+        result = build.contract(contraction, list(layouts), find_paths(contraction, "auto"))
+        roots = rewrite([result])
+        layouts |= {x: layout_of(x) for x in loads_of(roots) if x not in layouts}
+        request = Request(tuple(roots), (stored(result.shape, kind),), layouts)
+        found = plan_job(request, machine_of(resources), Driver(stored))
+        return replace(found, _wirings=())
     except ValueError as error:
         raise ValueError(f"plan: {error}") from None
 
@@ -149,42 +159,51 @@ def _shape(shape: Any, number: int) -> tuple[int, ...]:
 
 def _is_foreign(x: Any) -> bool:
     """Whether a Dask array has blocks or lengths that only Dask can put together."""
-    return isinstance(x, da.Array) and (
+    if not isinstance(x, da.Array) or record_of(x) is not None:
+        return False
+    return (
         x.dtype.kind not in "biufc"
-        or not isinstance(x._meta, np.ndarray | np.generic)
-        or isinstance(x._meta, np.ma.MaskedArray)
-        or np.isnan(x.size * 1.0)
+        or not isinstance(meta_of(x), np.ndarray | np.generic)
+        or isinstance(meta_of(x), np.ma.MaskedArray)
+        or bool(np.isnan(x.size * 1.0))
     )
 
 
-def _sink(outputs: Outputs) -> Sink:
-    return Sink("memory" if outputs.client is None else "driver")
+def sinks_in_memory(job: Job) -> list[Sink]:
+    return [Sink("memory" if job.client is None else "driver")] * len(job.goals)
 
 
 def _compute(
     xs: Sequence[Any], memory: int | str | None, progress: bool | None
 ) -> list[np.ndarray]:
-    outputs = Outputs("compute", xs, memory)
-    results = [job.contraction for job in outputs.jobs]
-    nbytes = sum(prod(each.shape) * each.dtype.itemsize for each in results)
+    job = Job("compute", xs, memory)
+    nbytes = sum(x.nbytes for x in job.goals if not isinstance(x, Select))
     if nbytes > _SURELY_FITS and nbytes > (left := available_memory()):
         raise _TooLargeError(
             f"compute: the result takes {amount(nbytes, 'B')}, but this machine has "
             f"{amount(left, 'B')} of memory left: write it to a file with "
             "contractile.store"
         )
-    planned = outputs.plan([_sink(outputs)] * len(results))
-    outputs.check_sources()
-    arrays = [np.empty(each.shape, each.dtype) for each in results]
+    planned = job.plan(sinks_in_memory(job))
+    job.warn(planned)
+    job.check_sources()
     scratch = Scratch(scratch_folder(), uuid.uuid4().hex)
+    targets: list[Any] = [
+        selections.overflow(scratch, job.selections(n), job.resources.memory)
+        if isinstance(goal, Select)
+        else ArrayTarget(np.empty(goal.shape, goal.dtype))
+        for n, goal in enumerate(job.goals)
+    ]
     try:
-        run(
-            outputs,
-            planned,
-            [Destination(ArrayTarget(x)) for x in arrays],
-            scratch,
-            progress,
-        )
+        found = run(job, planned, list(map(Outlet, targets)), scratch, progress)
+        arrays = []
+        for node, number in zip(job.results, job.numbers, strict=True):
+            target = targets[number]
+            if isinstance(node, Select):
+                shape = selections.shape_of(node, found.get(number))
+                target = ArrayTarget(np.empty(shape, node.dtype))
+                selections.write_selection(node, found.get(number), target)
+            arrays.append(target.array)
     finally:
         scratch.remove()
     return arrays

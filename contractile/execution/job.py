@@ -3,164 +3,240 @@
 from __future__ import annotations
 
 import os
+import pickle
 import tempfile
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import dask
+import numpy as np
 
+from contractile.execution.selections import searches
 from contractile.execution.shipping import Shipping
 from contractile.execution.workers import require_visible
-from contractile.graph import as_operand
-from contractile.graph.arrays import ArraySource
-from contractile.graph.builder import Destination, Handle, direct_handle
-from contractile.graph.operands import Blocks, Job, Operand, Readable, Result
-from contractile.graph.program import (
-    Program,
-    copying,
-    in_order,
-    machine_of,
-    scratch_sink,
+from contractile.graph import as_lazy
+from contractile.graph.handles import Handle, direct_handle
+from contractile.graph.inlining import GraphSource, inlined, largest_bytes
+from contractile.graph.lazy import least
+from contractile.graph.operands import Blocks
+from contractile.graph.program import layout_of, loads_of, machine_of, scratch_sink
+from contractile.graph.recognition import sources_beneath
+from contractile.ir import Contract, Load, Node, Select, View, build, in_order, transform
+from contractile.ir.rewriting import rewrite
+from contractile.partition import (
+    Driver,
+    Layout,
+    Plan,
+    Request,
+    Sink,
+    amount,
+    plan_for_budget,
 )
-from contractile.graph.windows import windowed
-from contractile.partition import Driver, Plan, Request, Sink, plan_for_budget
 from contractile.scheduler_config import active_client, find_resources
-from contractile.storage import Scratch, Source
+from contractile.scheduler_config.resources import chosen_budget
+from contractile.storage import Source
 from contractile.storage.numpy_files import memmap_beneath
 from contractile.storage.pinning import pinned
 
+# Dask is left to compute an array once and hold it, up to this share of the budget.
+_HELD_SHARE = 0.2
+_INLINED_SHARE = 0.4
 
-class Outputs:
-    """Each output is a job of its own, which no other job reads."""
 
+class Job:
     shipping: Shipping
-    """Set by ``plan``."""
+    layouts: dict[Node, Layout]
+    shares_scratch: bool
+    """These three are set by ``plan``."""
 
     def __init__(
         self, caller: str, values: Sequence[Any], memory: int | str | None
     ) -> None:
-        operands = [as_operand(x, f"{caller}: array {n}") for n, x in enumerate(values)]
-        jobs = [
-            x.job if isinstance(x, Result) else copying(windowed(x)) for x in operands
+        self.caller = caller
+        self.lazies = [
+            as_lazy(x, f"{caller}: array {n}", selections=True)
+            for n, x in enumerate(values)
         ]
-        read = {
-            x.job
-            for job in in_order(jobs)
-            for x in job.leaves()
-            if isinstance(x, Result)
-        }
-        self.jobs = [
-            copying(operand) if job in read or jobs.count(job) > 1 else job
-            for job, operand in zip(jobs, operands, strict=True)
-        ]
-        self.program = Program(in_order(self.jobs))
-        self.leaves = list(
-            dict.fromkeys(x for job in self.program.jobs for x in job.leaves())
-        )
+        self.results = [lazy.node for lazy in self.lazies]
+        """As the user wrote them."""
         if memory is None:
-            memory = min(
-                (x.memory for x in self.program.jobs if x.memory), default=None
-            )
+            memory = least(lazy.memory for lazy in self.lazies)
         try:
             self.resources = find_resources(memory)
         except ValueError as error:
             raise ValueError(f"{caller}: {error}") from None
+        self._budget = chosen_budget(memory)
         self.client = active_client() if self.resources.distributed else None
         self.several_hosts = self.resources.hosts > 1
-        for leaf in self.leaves if self.client is None else ():
-            if isinstance(leaf, Blocks) and leaf.held:
+        self.given = loads_of(self.results)
+        self.stand_ins: dict[Node, Node] = {}
+        """For a load that is read through another, that other."""
+        self._choose_stand_ins()
+        self.goals, self.numbers = searches(self.results)
+        """What is made, and which of those each result is or is taken from."""
+        self.roots = self.rewritten(self.goals)
+        self.loads = loads_of(self.roots)
+        self.pinned: dict[Node, Handle] = {}
+
+    def rewritten(self, nodes: Sequence[Node]) -> list[Node]:
+        def rule(node: Node, operands: tuple[Node, ...]) -> Node:
+            return self.stand_ins.get(node) or build.with_operands(node, operands)
+
+        return rewrite(transform(nodes, rule) if self.stand_ins else nodes)
+
+    def _choose_stand_ins(self) -> None:
+        """A file that was opened twice is read once. Tasks compute for themselves the
+        blocks of a Dask array that is too large to hold."""
+        budget, files = self.resources.memory, dict[bytes, Node]()
+        for load in self.given:
+            origin = load.origin
+            if isinstance(origin, Source) and origin.portable and origin.locations():
+                if (first := files.setdefault(pickle.dumps(origin), load)) is not load:
+                    self.stand_ins[load] = first
+            elif not isinstance(origin, Blocks):
+                continue
+            elif origin.held and self.client is None:
                 raise ValueError(
-                    f"{caller}: the operand {leaf.name} is persisted on a cluster "
+                    f"{self.caller}: the operand {origin.name} is persisted on a cluster "
                     "whose client is closed or is not Dask's current scheduler"
                 )
-        self.pinned: dict[Operand, Handle] = {}
-        self._caller = caller
+            elif not origin.held and load.nbytes > _HELD_SHARE * budget:
+                if source := inlined(origin, int(_INLINED_SHARE * budget)):
+                    self.stand_ins[load] = build.load(source)
+
+    def selections(self, goal: int) -> list[Select]:
+        """The results that are taken from one search."""
+        pairs = zip(self.results, self.numbers, strict=True)
+        return [x for x, n in pairs if n == goal and isinstance(x, Select)]
 
     @property
     def sources(self) -> list[Source]:
-        return [leaf.source for leaf in self.leaves if isinstance(leaf, Readable)]
+        """Those that the tasks read themselves."""
+        return [x.origin for x in self.given if isinstance(x.origin, Source)]
+
+    @property
+    def computed(self) -> list[Blocks]:
+        """The Dask arrays that we cannot see into."""
+        found = (load.origin for load in self.given)
+        return [x for x in found if isinstance(x, Blocks) and not x.held]
+
+    @property
+    def read_by_dask(self) -> list[Source]:
+        return [x for blocks in self.computed for x in sources_beneath(blocks.graph)]
 
     def check_sources(self) -> None:
         """Raise unless every process that will read a source is able to, and hold
         the tasks to the files as they are now."""
-        for leaf in self.leaves:
-            if isinstance(leaf, Readable):
-                leaf.source.check()
-                if (source := pinned(leaf.source)) is not leaf.source:
-                    self.pinned[leaf] = direct_handle(source)
+        files = [x for x in self.loads if isinstance(x.origin, Source)]
+        whole = self._read_whole() if files else set()
+        for load in files:
+            load.origin.check()
+            if (source := pinned(load.origin)) is not load.origin:
+                self.pinned[load] = direct_handle(source)
+            if load in whole:
+                load.origin.verify()
         if self.client is not None:
-            require_visible(self.client, [x for x in self.sources if x.portable])
+            places = [x.origin for x in files if x.origin.portable and x.origin.locations()]
+            require_visible(self.client, places)
+
+    def _read_whole(self) -> set[Node]:
+        found = set(self.roots)
+        for node in in_order(self.roots):
+            if not isinstance(node, View) or node.size >= node.operands[0].size:
+                found.update(node.operands)
+        return found
 
     def plan(
-        self, sinks: Sequence[Sink], *, resumable: bool = False, beside: bool = False
+        self,
+        sinks: Sequence[Sink],
+        *,
+        beside: bool = False,
+        stored: frozenset[Node] = frozenset(),
+        begun: frozenset[Node] = frozenset(),
     ) -> Plan:
-        """``beside`` says that scratch storage can lie beside an output."""
-        shared = beside or not self.several_hosts or bool(_chosen_scratch())
-        ends = dict(zip(self.jobs, sinks, strict=True))
+        """There is a sink for each goal. ``beside`` says that scratch storage can lie
+        beside an output. The last two are as in ``Request``."""
+        self.shares_scratch = shared = beside or not self.several_hosts or bool(_chosen_scratch())
         scratch = partial(scratch_sink, self.several_hosts)
+        here = {load: layout_of(load) for load in self.loads}
 
-        def placed(budget: int, frugal: bool) -> tuple[list[Request], Driver]:
+        def placed(budget: int, frugal: bool) -> tuple[Request, Driver]:
             resources = replace(self.resources, memory=budget)
-            self.shipping = Shipping(self.leaves, resources, frugal, shared)
-            self.program.describe(ends, self.shipping.layout)
-            driver = Driver(scratch, resumable, self.shipping.resident, shared, frugal)
-            return self.program.requests, driver
+            self.shipping = Shipping(here, resources, frugal, shared)
+            self.layouts = {**here, **self.shipping.layouts}
+            request = Request(tuple(self.roots), tuple(sinks), self.layouts, stored, begun)
+            return request, Driver(scratch, self.shipping.resident, shared, frugal)
 
         try:
             plan = plan_for_budget(placed, machine_of(self.resources))
         except ValueError as error:
-            raise ValueError(f"{self._caller}: {error}") from None
+            raise ValueError(f"{self.caller}: {error}") from None
         if self.client is not None:  # The last placing tried need not be the best.
             placed(self.resources.memory, plan._frugal)
+        return plan
+
+    def explained(self, plan: Plan) -> Plan:
+        """The plan with its files and notes, and without a hold on any data."""
         notes = [
-            f"{describe(job, position, operand)} is outside the memory promise: {why}"
-            for job in self.program.jobs
-            for position, operand in enumerate(job.operands)
-            for leaf in operand.leaves()
-            if (why := self._unbounded(leaf))
+            f"{self.describe(load)} is outside the memory promise: {why}"
+            for load in self.loads
+            if (why := self._unbounded(load))
         ]
+        notes += dict.fromkeys(x.note for x in self.sources if x.note)
         if plan._machine.threads < self.resources.threads:
             notes.append(
                 f"the budget is too small for all {self.resources.threads} threads"
             )
-        return replace(plan, _notes=tuple(notes))
+        read = [x.origin for x in self.loads if isinstance(x.origin, Source)]
+        files = dict.fromkeys(str(x) for x in read + self.read_by_dask if x.locations())
+        return replace(plan, _wirings=(), _files=tuple(files), _notes=tuple(notes))
 
-    def _unbounded(self, leaf: Operand) -> str | None:
-        if isinstance(leaf, Blocks) and not leaf.held:
-            return f"Dask computes the blocks of {leaf.name}"
-        if leaf in self.shipping.uncounted:
+    def warn(self, plan: Plan) -> None:
+        """Of what the plan cannot see into, where that may break a budget."""
+        for load in self.loads if self._budget is not None else ():
+            if isinstance(blocks := load.origin, Blocks) and not blocks.held:
+                nbytes = largest_bytes(blocks, "shape")
+                if nbytes + plan.peak_memory > self.resources.memory and nbytes > 2**20:
+                    warnings.warn(
+                        f"{self.caller}: Dask computes {blocks.name}, and may hold up "
+                        f"to {amount(nbytes, 'B')} for it beside the budget of "
+                        f"{amount(self.resources.memory, 'B')}. Store it first, or "
+                        "write it with the operations that contractile plans",
+                        RuntimeWarning,
+                        stacklevel=4,
+                    )
+
+    def describe(self, load: Node) -> str:
+        """Words for a load, by the product that reads it if there is one."""
+        for node in in_order(self.results):
+            for n, operand in enumerate(node.operands if isinstance(node, Contract) else ()):
+                if any(self.stand_ins.get(x, x) is load or x is load for x in in_order([operand])):
+                    return f"operand {n} of {node.operation}, shape {operand.shape},"  # type: ignore[attr-defined]
+        return f"an input of shape {load.shape}"
+
+    def _unbounded(self, load: Load) -> str | None:
+        origin = load.origin
+        if isinstance(origin, Blocks) and not origin.held:
+            return (
+                f"Dask computes the blocks of {origin.name}, whose work, reading and "
+                "memory the figures leave out"
+            )
+        if isinstance(origin, GraphSource):
+            return (
+                f"tasks run Dask's graph for each block of {origin}, whose work and "
+                "reading the figures leave out. They allow it three blocks' memory"
+            )
+        if load in self.shipping.uncounted:
             return (
                 "workers keep the blocks that they fetch, unless contractile.scratch "
                 "names a folder that they share"
             )
-        source = leaf.source if isinstance(leaf, Readable) else None
-        if isinstance(source, ArraySource) and memmap_beneath(source.array) is not None:
+        if isinstance(origin, np.ndarray) and memmap_beneath(origin) is not None:
             return "its memory map may differ from the file, so its pages are read"
         return None
-
-    def stage_of(self, plan: Plan, job: Job) -> int:
-        number = self.program.numbers[job]
-        return max(n for n, stage in enumerate(plan._stages) if stage.request == number)
-
-    def in_scratch(
-        self, plan: Plan, scratch: Scratch, *, resumable: bool
-    ) -> dict[int, Destination]:
-        destinations = {}
-        for number, stage in enumerate(plan._stages):
-            if stage.keeping == "scratch":
-                target, source, journal = scratch.array(
-                    stage.key, stage.shape, stage.work.result_dtype, self.several_hosts
-                )
-                destinations[number] = Destination(
-                    target, journal if resumable else None, source
-                )
-        return destinations
-
-
-def describe(job: Job, position: int, operand: Operand) -> str:
-    return f"operand {position} of {job.operation}, shape {operand.shape},"
 
 
 def _chosen_scratch() -> Any:

@@ -52,7 +52,7 @@ class Progress:
             self._reports.update(self._poll())
             rate = amount((self._total - self._before) / seconds, "FLOP/s")
             peak = max((report.peak for report in self._reports.values()), default=0)
-            memory = f", peak memory {amount(peak, 'B')} per process" if peak else ""
+            memory = f", peak memory {max(0.1, peak / 1e6):,.1f} MB per process"
             took = (
                 f"{seconds:.3g} s" if seconds < 100 else tqdm.format_interval(seconds)
             )

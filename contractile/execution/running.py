@@ -6,18 +6,17 @@ import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import dask
 import dask.local
 import dask.threaded
 import dask.utils
-import numpy as np
 
 from contractile.contraction import Region
-from contractile.execution.job import Outputs
+from contractile.execution.job import Job
 from contractile.execution.progress import Poll, Progress
 from contractile.execution.watching import JobWatch, report
 from contractile.execution.workers import (
@@ -26,97 +25,149 @@ from contractile.execution.workers import (
     on_cluster,
     require_visible,
 )
-from contractile.graph.builder import Builder, Destination
+from contractile.graph.builder import Builder, Outlet, Place
 from contractile.graph.operands import Blocks
-from contractile.graph.tasks import write_image
 from contractile.partition import Plan
+from contractile.resume.identity import Identity
+from contractile.runtime.selections import Found
+from contractile.runtime.tiles import Checkpoints, write_image
 from contractile.scheduler_config import single_threaded_blas
-from contractile.storage import Scratch
+from contractile.storage import Journal, Scratch, Target
 
 if TYPE_CHECKING:
     from distributed import Client
 
 _INSTANT_SECONDS = 0.02
+# A stage with less work than this, for each second between checkpoints, has none.
+_WORTH_A_JOURNAL = 1e-3
+
+
+@dataclass
+class _Run:
+    job: Job
+    plan: Plan
+    scratch: Scratch
+    progress: bool | None
+    written: dict[Place, Outlet] = field(default_factory=dict)
+    fetched: dict[Place, Outlet] = field(default_factory=dict)
+    """The outputs that the driver writes."""
+    checkpoints: dict[int, Checkpoints] = field(default_factory=dict)
+    found: dict[Place, Found] = field(default_factory=dict)
+
+    def builder(self, moved: dict[Any, Any], watch: JobWatch) -> Builder:
+        given = self.written, self.checkpoints, moved, watch
+        return Builder(self.plan, self.job.layouts, *given)
+
+    def selects(self, place: Place) -> bool:
+        return self.plan._stages[place[0]].work.selects
 
 
 def run(
-    outputs: Outputs,
+    job: Job,
     plan: Plan,
-    destinations: Sequence[Destination],
+    outlets: Sequence[Outlet],
     scratch: Scratch,
     progress: bool | None,
-) -> None:
-    """Fill each output's destination."""
-    resumable = any(each.journal for each in destinations)
-    written = outputs.in_scratch(plan, scratch, resumable=resumable)
-    fetched: dict[int, Destination] = {}
-    for output, destination in zip(outputs.jobs, destinations, strict=True):
-        number = outputs.stage_of(plan, output)
-        by_tasks = plan._stages[number].work.sink.kind != "driver"
-        (written if by_tasks else fetched)[number] = destination
-    if outputs.client is None:
-        _on_threads(outputs, plan, written, progress)
+    identity: Identity | None = None,
+) -> dict[int, Found]:
+    """Fill each goal's outlet, and give what the selections among them have found.
+
+    With an ``identity``, a later run can continue this one.
+    """
+    state = _Run(job, plan, scratch, progress)
+    for goal, place in plan._places.items():
+        sink = plan._stages[place[0]].work.results[place[1]].sink
+        by_tasks = sink.kind != "driver" or state.selects(place)
+        (state.written if by_tasks else state.fetched)[place] = outlets[goal]
+    for number in range(len(plan._stages)):
+        _prepare(state, number, identity)
+    if job.client is None:
+        _on_threads(state)
     else:
-        _on_workers(outputs.client, outputs, plan, written, fetched, scratch, progress)
+        _on_workers(job.client, state)
+    return {n: state.found[x] for n, x in plan._places.items() if x in state.found}
 
 
-def _on_threads(
-    outputs: Outputs, plan: Plan, written: dict[int, Destination], progress: bool | None
-) -> None:
-    instant = sum(stage.seconds for stage in plan._stages) < _INSTANT_SECONDS
-    instant = instant and not any(isinstance(x, Blocks) for x in outputs.leaves)
+def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
+    """Make a stage's scratch arrays, and choose where its checkpoints go."""
+    stage, wiring = state.plan._stages[number], state.plan._wirings[number]
+    journal: Journal | None = None
+    for n, node in enumerate(wiring.results):
+        if stage.keepings[n] == "scratch":
+            key = identity.of_array(node) if identity else f"{number} {n}"
+            target, source, marks = state.scratch.array(
+                key, node.shape, node.dtype, state.job.several_hosts
+            )
+            state.written[number, n] = Outlet(target, identity and marks, source)
+        if (outlet := state.written.get((number, n))) and not outlet.complete:
+            journal = journal or outlet.journal
+    if identity is None or stage.work.selects:
+        return
+    key = identity.of_totals(stage, wiring)
+    if journal is None and state.job.shares_scratch and "output" not in stage.keepings:
+        needed = stage.seconds >= _WORTH_A_JOURNAL * _interval()
+        journal = state.scratch.journal(key, make=needed)
+    if journal is not None:
+        state.checkpoints[number] = Checkpoints(journal, key)
+
+
+def _on_threads(state: _Run) -> None:
+    plan, progress = state.plan, state.progress
+    instant = plan._seconds < _INSTANT_SECONDS
+    instant = instant and not any(isinstance(x.origin, Blocks) for x in state.job.loads)
     if instant and not progress:
         progress = False
-    watch = _new_watch(progress)
-    builder = Builder(outputs.program, plan, written, outputs.pinned, watch)
+    watch = _new_watch(progress, None)
+    builder = state.builder(state.job.pinned, watch)
+    selected = {x: key for x, keys in builder.blocks.items() for key in keys}
+    keys = [*selected.values(), *builder.ends]
     with _shown(lambda: {"": report(watch.job)}, plan, builder, progress):
-        if instant and plan.tasks == 1:
-            dask.local.get_sync(builder.graph(), builder.ends)
-            return
-        # A pool of our own, so that no task is still writing when this returns.
-        threads = ThreadPoolExecutor(plan._machine.threads, "contractile")
-        with single_threaded_blas(), threads as pool:
-            try:
-                dask.threaded.get(builder.graph(), builder.ends, pool=pool)
-            except BaseException:
-                report(watch.job, stop=True)
-                raise
+        if instant and plan.tasks == len(plan._stages):
+            values = dask.local.get_sync(builder.graph(), keys)
+        else:
+            # A pool of our own, so that no task is still writing when this returns.
+            threads = ThreadPoolExecutor(plan._machine.threads, "contractile")
+            with single_threaded_blas(), threads as pool:
+                try:
+                    values = dask.threaded.get(builder.graph(), keys, pool=pool)
+                except BaseException:
+                    report(watch.job, stop=True)
+                    raise
+    state.found.update(zip(selected, values, strict=False))
 
 
-def _on_workers(
-    client: Client,
-    outputs: Outputs,
-    plan: Plan,
-    written: dict[int, Destination],
-    fetched: dict[int, Destination],
-    scratch: Scratch,
-    progress: bool | None,
-) -> None:
+def _on_workers(client: Client, state: _Run) -> None:
     """Dask makes up for a lost worker, but for operands that only we can send again."""
-    shipping, arrived = outputs.shipping, set()
+    plan, shipping, arrived = state.plan, state.job.shipping, set()
 
-    def receive(number: int, region: Region, values: np.ndarray) -> None:
-        target = fetched[number].target
-        target.write(region, values)
-        write_image(plan._stages[number], target, region, region, values)
-        arrived.add((number, region))
+    def receive(place: Place, region: Region, values: Any) -> None:
+        if state.selects(place):
+            state.found[place] = values
+        else:
+            target = state.fetched[place].target
+            target.write(region, values)
+            write_image(plan._stages[place[0]], target, region, region, values)
+        arrived.add((place, region))
 
-    require_visible(client, [x.target for x in written.values() if not x.complete])
+    targets = [x.target for x in state.written.values() if not x.complete]
+    require_visible(client, [x for x in targets if isinstance(x, Target)])
     retries = dask.config.get("distributed.scheduler.allowed-failures")
+    fewer = plan._machine.threads < state.job.resources.threads
     while True:
-        moved = outputs.pinned | shipping.send(client, scratch)
-        watch = _new_watch(progress)
+        moved = state.job.pinned | shipping.send(client, state.scratch)
+        watch = _new_watch(state.progress, plan._machine.threads if fewer else None)
         require_visible(client, shipping.staged)
-        builder = Builder(outputs.program, plan, written, moved, watch)
+        builder = state.builder(moved, watch)
         writers = {
-            key: partial(receive, number, region)
-            for number in fetched
-            for key, region in builder.blocks[number].items()
-            if (number, region) not in arrived
+            key: partial(receive, place, region)
+            for place, blocks in builder.blocks.items()
+            if place in state.fetched or state.selects(place)
+            for key, region in blocks.items()
+            if (place, region) not in arrived
         }
         poll = partial(ask_workers, client, watch.job)
         try:
-            with _shown(poll, plan, builder, progress):
+            with _shown(poll, plan, builder, state.progress):
                 return on_cluster(
                     client, builder.graph(), builder.ends, writers, watch.job
                 )
@@ -124,16 +175,24 @@ def _on_workers(
             if not (retries and shipping.is_lost() and client.status == "running"):
                 raise
         retries -= 1
-        written = {
-            number: replace(each, journal=each.journal and each.journal.next_run())
-            for number, each in written.items()
+        state.written = {
+            place: replace(each, journal=each.journal and each.journal.next_run())
+            for place, each in state.written.items()
+        }
+        state.checkpoints = {
+            number: Checkpoints(journal.next_run(), key)
+            for number, (journal, key) in state.checkpoints.items()
         }
 
 
-def _new_watch(progress: bool | None) -> JobWatch:
+def _interval() -> float:
     setting = dask.config.get("contractile.checkpoint-interval", 300)
-    interval = dask.utils.parse_timedelta(setting)
-    return JobWatch(uuid.uuid4().hex, interval, progress is None or bool(progress))
+    return dask.utils.parse_timedelta(setting)
+
+
+def _new_watch(progress: bool | None, at_once: int | None) -> JobWatch:
+    measuring = progress is None or bool(progress)
+    return JobWatch(uuid.uuid4().hex, _interval(), measuring, at_once)
 
 
 def _shown(

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from dask.array.core import normalize_chunks
 
+from contractile.contraction import Chunks
 from contractile.execution.workers import on_cluster, require_visible
-from contractile.graph.arrays import ArraySource, Chunks, Grid
-from contractile.graph.builder import (
-    Handle,
-    blocks_handle,
-    direct_handle,
-    held_handle,
-    writing_graph,
-)
-from contractile.graph.inputs import read_block
-from contractile.graph.operands import Blocks, LocalBlocks, Operand, Readable, Sparse
-from contractile.graph.program import layout_of, scratch_sink
+from contractile.graph.builder import writing_graph
+from contractile.graph.handles import Handle, blocks_handle, direct_handle, held_handle
+from contractile.graph.operands import Blocks
+from contractile.graph.program import scratch_sink, source_of
+from contractile.ir import Load, Node
 from contractile.partition import Layout, in_blocks
+from contractile.runtime.arrays import ArraySource, Grid, SparseSource, read_block
 from contractile.scheduler_config import Resources
 from contractile.storage import Scratch, Source, Target
 from contractile.storage.regions import batches, whole
@@ -46,42 +43,35 @@ class Shipping:
 
     def __init__(
         self,
-        leaves: Sequence[Operand],
+        loads: Mapping[Load, Layout],
         resources: Resources,
         frugal: bool,
         shared: bool,
     ) -> None:
         self.resident = 0
-        self.uncounted: set[Operand] = set()
+        self.layouts: dict[Load, Layout] = {}
+        """Where the loads will lie that the workers cannot read as they are."""
+        self.uncounted: set[Load] = set()
         """Persisted operands whose copies on the workers the plan leaves out."""
         self._frugal = frugal
         self._several_hosts, self._workers = resources.hosts > 1, resources.workers
-        self._layouts: dict[Operand, Layout | None] = {}
-        self._chunks: dict[Operand, Chunks] = {}
-        self._first: dict[Operand, Operand] = {}
+        self._chunks: dict[Load, Chunks] = {}
         self._futures: list[Any] = []
-        self._staged: dict[Operand, Source] = {}
-        seen: dict[object, Operand] = {}
-        for leaf in leaves if resources.distributed else ():
-            if isinstance(leaf, Sparse):
-                matrix = leaf.source.matrix
-                self.resident += (
-                    2 * matrix.nnz * (leaf.dtype.itemsize + 8 * matrix.ndim)
-                )
-                self._first[leaf], self._layouts[leaf] = leaf, None
-            elif isinstance(leaf, Readable) and not leaf.source.portable:
-                self._first[leaf] = seen.setdefault(_identity(leaf), leaf)
-                if self._first[leaf] is leaf:
-                    self._layouts[leaf] = self._place(leaf, resources.memory)
-            elif isinstance(leaf, Blocks) and leaf.held and all(leaf.shape):
-                if frugal and not shared:
-                    self.uncounted.add(leaf)
-                else:
-                    self._first[leaf] = seen.setdefault(leaf.name, leaf)
-                    self._layouts[self._first[leaf]] = self._place_persisted(leaf)
-
-    def layout(self, operand: Operand) -> Layout | None:
-        return self._layouts[self._first[operand]] if operand in self._first else None
+        self._staged: dict[Load, Source] = {}
+        for load, layout in loads.items() if resources.distributed else ():
+            origin = load.origin
+            if isinstance(origin, SparseSource):
+                entry = load.dtype.itemsize + 8 * load.ndim
+                self.resident += 2 * origin.matrix.nnz * entry
+                self.layouts[load] = layout
+            elif not isinstance(origin, Blocks):
+                if isinstance(origin, np.ndarray) or not origin.portable:
+                    self.layouts[load] = self._place(load, resources.memory)
+            elif origin.held and frugal and not shared:
+                self.uncounted.add(load)
+            elif origin.held:
+                spread = replace(layout, copies=load.nbytes * (self._workers > 1))
+                self.layouts[load] = self._in_scratch(load) if frugal else spread
 
     @property
     def staged(self) -> list[Source]:
@@ -92,19 +82,23 @@ class Shipping:
         """Whether something that was sent lay only on workers that have gone."""
         return any(future.status != "finished" for future in self._futures)
 
-    def send(self, client: Client, scratch: Scratch) -> dict[Operand, Handle]:
+    def send(self, client: Client, scratch: Scratch) -> dict[Node, Handle]:
         """Send everything, in place of what was sent before."""
         self._futures = []
-        handles = {
-            operand: self._send(operand, f"operand {number}", client, scratch)
-            for number, operand in enumerate(self._layouts)
-            if self._frugal or not isinstance(operand, Blocks)
-        }
-        return {
-            x: handles[first] for x, first in self._first.items() if first in handles
-        }
+        small = [x for x, at in self.layouts.items() if at.home in ("memory", "sparse")]
+        keys = self._scatter(client, list(map(_whole, small)), True) if small else []
+        handles: dict[Node, Handle] = dict(zip(small, map(held_handle, keys), strict=True))
+        for number, (load, layout) in enumerate(self.layouts.items()):
+            if layout.home == "stored":
+                if load not in self._staged:
+                    key = f"operand {number}"
+                    self._staged[load] = self._stage(load, key, client, scratch)
+                handles[load] = direct_handle(self._staged[load])
+            elif load in self._chunks:
+                handles[load] = self._spread(load, client)
+        return handles
 
-    def _place(self, operand: Readable, budget: int) -> Layout:
+    def _place(self, operand: Load, budget: int) -> Layout:
         shape, dtype = operand.shape, operand.dtype
         nbytes, room = (
             prod(shape) * dtype.itemsize,
@@ -123,57 +117,37 @@ class Shipping:
             return replace(layout, copies=max(0, nbytes - share))
         return self._in_scratch(operand)
 
-    def _place_persisted(self, blocks: Blocks) -> Layout:
-        if self._frugal:
-            return self._in_scratch(blocks)
-        nbytes = prod(blocks.shape) * blocks.dtype.itemsize
-        return replace(layout_of(blocks), copies=nbytes * (self._workers > 1))
-
-    def _in_scratch(self, operand: Operand) -> Layout:
+    def _in_scratch(self, operand: Load) -> Layout:
         shape, dtype = operand.shape, operand.dtype
         sink = scratch_sink(self._several_hosts, shape, dtype)
         order = tuple(range(len(shape)))
-        return Layout("stored", dtype, order, sink.cells, overhead=sink.overhead)
+        return Layout("stored", dtype, order, sink.cells, overhead=sink.overhead, gap=sink.gap)
 
-    def _send(
-        self, operand: Operand, key: str, client: Client, scratch: Scratch
-    ) -> Handle:
-        layout = self._layouts[operand]
-        if isinstance(operand, Sparse):
-            return held_handle(*self._scatter(client, [operand.source], broadcast=True))
-        assert layout is not None
-        if layout.home == "stored":
-            if operand not in self._staged:
-                self._staged[operand] = self._stage(operand, key, client, scratch)
-            return direct_handle(self._staged[operand])
-        assert isinstance(operand, Readable)
-        if layout.home == "memory":
-            values = ArraySource(read_block(operand.source, whole(operand.shape)))
-            return held_handle(*self._scatter(client, [values], broadcast=True))
+    def _spread(self, operand: Load, client: Client) -> Handle:
+        source = source_of(operand)
         grid = Grid(self._chunks[operand])
         futures: dict[Any, Any] = {}
         indices = iter(grid)
         while batch := list(islice(indices, self._workers)):
-            blocks = [read_block(operand.source, grid.region(x)) for x in batch]
+            blocks = [read_block(source, grid.region(x)) for x in batch]
             futures.update(zip(batch, self._scatter(client, blocks), strict=True))
         return blocks_handle(grid, operand.dtype, futures.__getitem__)
 
     def _stage(
-        self, operand: Operand, key: str, client: Client, scratch: Scratch
+        self, operand: Load, key: str, client: Client, scratch: Scratch
     ) -> Source:
         """Whoever holds the values writes them to scratch storage."""
-        cells = None
-        if isinstance(operand, Blocks):
-            cells = tuple(map(max, operand.chunks))
+        origin = source_of(operand)
+        cells = tuple(map(max, origin.chunks)) if isinstance(origin, Blocks) else None
         target, source, _ = scratch.array(
             key, operand.shape, operand.dtype, self._several_hosts, cells
         )
-        if isinstance(operand, Readable):
-            _write(operand.source, target)
-        elif isinstance(operand, Blocks):
+        if isinstance(origin, Blocks):
             require_visible(client, [target])
-            graph, keys = writing_graph(operand, target)
+            graph, keys = writing_graph(origin, target)
             on_cluster(client, graph, keys, {}, uuid.uuid4().hex)
+        else:
+            _write(origin, target)
         return source
 
     def _scatter(
@@ -184,12 +158,10 @@ class Shipping:
         return [future.key for future in futures]
 
 
-def _identity(leaf: Readable) -> object:
-    if isinstance(leaf, LocalBlocks):
-        return leaf.blocks.name
-    return id(
-        leaf.source.array if isinstance(leaf.source, ArraySource) else leaf.source
-    )
+def _whole(load: Load) -> ArraySource | SparseSource:
+    if isinstance(source := source_of(load), SparseSource):
+        return source
+    return ArraySource(read_block(source, whole(load.shape)))
 
 
 def _write(source: Source, target: Target) -> None:

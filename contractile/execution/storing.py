@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from contractile.execution.fingerprints import States, fingerprint
-from contractile.execution.job import Outputs, scratch_folder
+import numpy as np
+
+from contractile.execution import selections
+from contractile.execution.computing import sinks_in_memory
+from contractile.execution.job import Job, scratch_folder
 from contractile.execution.running import run
-from contractile.graph.builder import Destination
-from contractile.graph.operands import Blocks
-from contractile.graph.recognition import sources_beneath
+from contractile.graph.builder import Outlet
+from contractile.graph.inputs import from_node
+from contractile.graph.program import source_of
+from contractile.ir import Load, Select, build
 from contractile.partition import Plan, Sink
+from contractile.resume.identity import Identity
+from contractile.runtime.arrays import ArrayTarget
 from contractile.scheduler_config.signals import stopping_on_signals
-from contractile.storage import Output, Source
-from contractile.storage.inputs import Inputs, is_opaque
-from contractile.storage.publishing import check_targets, publishing
+from contractile.storage import Inputs, Output, Scratch, check_targets, publishing
+from contractile.storage.inputs import is_opaque
+from contractile.storage.places import Local, place
 
 
 def store(
@@ -55,62 +65,113 @@ def store(
     """
     if job_id is not None and not isinstance(job_id, str):
         raise TypeError(f"store: job_id must be a string, not {job_id!r}")
-    outputs, files, plan = _prepare(x, target, memory, overwrite, resume)
-    if not files:
+    job, targets = _job(x, target, memory)
+    if not targets:
         return
-    outputs.check_sources()
-    inputs = Inputs(outputs.sources, _read_by_dask(outputs))
-    job = fingerprint(outputs, job_id, resume, States())
-    with (
-        stopping_on_signals(),
-        publishing(files, job, inputs, scratch_folder) as scratch,
-    ):
-        destinations = [
-            Destination(file.target, file.journal, complete=file.complete)
-            for file in files
-        ]
-        run(outputs, plan, destinations, scratch, progress)
+    job.check_sources()
+    inputs = Inputs(job.sources, job.read_by_dask)
+    identity = Identity(_state, job.describe, job_id, resume)
+    fingerprints = identity.fingerprints(job.results)
+    with stopping_on_signals(), _selected(job, targets, overwrite, resume, progress) as job:
+        files, plan = _prepare(job, targets, overwrite, resume)
+        job.warn(plan)
+        with publishing(files, fingerprints, inputs, scratch_folder) as scratch:
+            outlets = [Outlet(x.target, x.journal, complete=x.complete) for x in files]
+            run(job, plan, outlets, scratch, progress, identity)
 
 
 def explain_store(
     x: Any, target: Any, *, memory: int | str | None, overwrite: bool, resume: bool
 ) -> Plan:
     """The plan that ``store`` would run now, after the same checks."""
-    return _prepare(x, target, memory, overwrite, resume)[2]
+    job, targets = _job(x, target, memory)
+    return job.explained(_prepare(job, targets, overwrite, resume)[1])
 
 
-def _prepare(
-    x: Any, target: Any, memory: int | str | None, overwrite: bool, resume: bool
-) -> tuple[Outputs, list[Output], Plan]:
+def _job(x: Any, target: Any, memory: int | str | None) -> tuple[Job, Sequence[Any]]:
     several = isinstance(target, list | tuple)
     if several and not (isinstance(x, list | tuple) and len(x) == len(target)):
         raise ValueError(f"store: {len(target)} targets need a list of as many arrays")
-    outputs = Outputs("store", x if several else [x], memory)
-    computed = any(isinstance(x, Blocks) and not x.held for x in outputs.leaves)
+    return Job("store", x if several else [x], memory), target if several else [target]
+
+
+def _state(load: Load) -> str | None:
+    source = source_of(load)
+    return source.fingerprint() if hasattr(source, "fingerprint") else None
+
+
+def _files(
+    job: Job, targets: Sequence[Any], overwrite: bool, resume: bool
+) -> list[Output]:
     files = [
         Output(
             each,
-            job.contraction.shape,
-            job.contraction.dtype,
+            lazy.node.shape,
+            lazy.node.dtype,
             overwrite=overwrite,
             resume=resume,
-            several_hosts=outputs.several_hosts,
-            chunks=job.cells,
-            hidden_inputs=computed or any(map(is_opaque, outputs.sources)),
+            several_hosts=job.several_hosts,
+            chunks=lazy.cells,
+            hidden_inputs=bool(job.computed) or any(map(is_opaque, job.sources)),
         )
-        for job, each in zip(outputs.jobs, target if several else [target], strict=True)
+        for lazy, each in zip(job.lazies, targets, strict=True)
     ]
-    check_targets(files, outputs.sources + _read_by_dask(outputs))
+    check_targets(files, job.sources + job.read_by_dask)
+    return files
+
+
+def _prepare(
+    job: Job, targets: Sequence[Any], overwrite: bool, resume: bool
+) -> tuple[list[Output], Plan]:
+    files = _files(job, targets, overwrite, resume)
     sinks = [
         Sink("stored", file.cells, file.overhead, file.contiguous)
-        if file.portable or outputs.client is None
+        if file.portable or job.client is None
         else Sink("driver", file.cells)
         for file in files
     ]
-    beside = bool(files and files[0].default_scratch)
-    return outputs, files, outputs.plan(sinks, resumable=True, beside=beside)
+    return files, job.plan(sinks, beside=bool(files and files[0].default_scratch))
 
 
-def _read_by_dask(outputs: Outputs) -> list[Source]:
-    graphs = (leaf.graph for leaf in outputs.leaves if isinstance(leaf, Blocks))
-    return [source for graph in graphs for source in sources_beneath(graph)]
+@contextmanager
+def _selected(
+    job: Job,
+    targets: Sequence[Any],
+    overwrite: bool,
+    resume: bool,
+    progress: bool | None,
+) -> Iterator[Job]:
+    """The job with each selection as an array, since an output needs a length."""
+    chosen = [n for n, x in enumerate(job.results) if isinstance(x, Select)]
+    if not chosen:
+        yield job
+        return
+    paths = [x for x in targets if isinstance(x, str | os.PathLike)]
+    if len(paths) == len(targets):  # Refuse a bad target before the search.
+        _files(job, targets, overwrite, resume)
+    first = place(paths[0]) if paths else None
+    beside = first.parent.path if isinstance(first, Local) else None
+    scratch, budget = Scratch(scratch_folder(beside), uuid.uuid4().hex), job.resources.memory
+    search = Job("store", [job.lazies[n] for n in chosen], budget)
+    plan = search.plan(sinks_in_memory(search), beside=beside is not None)
+    search.warn(plan)
+    search.check_sources()
+    lazies = list(job.lazies)
+    try:
+        outlets = [Outlet(selections.overflow(scratch, (), None))] * len(search.goals)
+        found = run(search, plan, outlets, scratch, progress)
+        for n, node, goal in zip(chosen, search.results, search.numbers, strict=True):
+            assert isinstance(node, Select)
+            shape, values = selections.shape_of(node, found.get(goal)), found.get(goal)
+            if values is not None and values.spilled:
+                room, origin, _ = scratch.array(f"selection {n}", shape, node.dtype, False)
+            else:
+                room = ArrayTarget(origin := np.empty(shape, node.dtype))
+            selections.write_selection(node, values, room)
+            lazies[n] = from_node(build.load(origin))
+        del found, values
+        rest = Job("store", lazies, budget)
+        rest.check_sources()
+        yield rest
+    finally:
+        scratch.remove()

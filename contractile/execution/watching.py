@@ -5,14 +5,14 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
 import psutil
 
-from contractile.graph.tasks import Watch
+from contractile.runtime.tiles import Watch
 
 _WAIT_SECONDS = 0.002
 
@@ -21,7 +21,7 @@ class Report(NamedTuple):
     running: int
     flops: float
     peak: int
-    """The most resident bytes that the process had at the end of a panel."""
+    """The most resident bytes at the end of a panel, counted as the promise counts."""
 
 
 @dataclass
@@ -29,7 +29,10 @@ class _State:
     running: int = 0
     flops: float = 0.0
     peak: int = 0
+    idle: int | None = None
+    """Resident bytes before the first task, and those of the results since."""
     stopping: bool = False
+    turns: dict[str, threading.Semaphore] = field(default_factory=dict)
     unfetched: dict[str, set[object]] = field(default_factory=dict)
     """For each worker in the process, the keys of tiles that it makes or holds."""
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -53,17 +56,31 @@ class JobWatch(Watch):
     job: str
     interval: float
     measuring: bool = False
+    at_once: int | None = None
+    """The tasks that a worker may run together, if fewer than it has threads."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
         state = _state(self.job)
-        with state.lock:
-            state.running += 1
-        try:
-            yield
-        finally:
+        with self._turn(state):
             with state.lock:
-                state.running -= 1
+                state.running += 1
+                if self.measuring and state.idle is None:
+                    state.idle = _resident()
+            try:
+                yield
+            finally:
+                with state.lock:
+                    state.running -= 1
+
+    def _turn(self, state: _State) -> AbstractContextManager[object]:
+        if self.at_once is None:
+            return nullcontext()
+        from distributed import get_worker
+
+        with state.lock:
+            turns = threading.Semaphore(self.at_once)
+            return state.turns.setdefault(get_worker().address, turns)
 
     def await_room(self) -> None:
         """Dask counts tasks, not bytes, and would let tiles pile up for the driver.
@@ -77,20 +94,25 @@ class JobWatch(Watch):
             with state.lock:
                 keys = state.unfetched.setdefault(worker.address, set())
                 keys -= {key for key in keys if key not in worker.state.tasks}
-                if len(keys) < 2 * worker.state.nthreads:
+                if len(keys) < 2 * (self.at_once or worker.state.nthreads):
                     keys.add(worker.get_current_task())
                     return
             time.sleep(_WAIT_SECONDS)
 
-    def advance(self, flops: float) -> None:
+    def advance(self, flops: float, returned: int = 0) -> None:
         if self.measuring:
-            state, resident = _state(self.job), psutil.Process().memory_info().rss
+            state, resident = _state(self.job), _resident()
             with state.lock:
                 state.flops += flops
-                state.peak = max(state.peak, resident)
+                state.idle = (state.idle or 0) + returned
+                state.peak = max(state.peak, resident - state.idle)
 
     def stopping(self) -> bool:
         return _state(self.job).stopping
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss
 
 
 def report(job: str, stop: bool = False) -> Report:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from math import prod
 from typing import Any, cast
 
 import dask.array as da
@@ -16,51 +16,43 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
 from contractile.buffers import allocate
-from contractile.contraction import Region, Shape, Term
-from contractile.graph import tasks
-from contractile.graph.arrays import ArraySource, ArrayTarget, Chunks, Grid, delivered
-from contractile.graph.earlier import Earlier
-from contractile.graph.expressions import ExpressionSource
-from contractile.graph.inputs import read_block
-from contractile.graph.operands import Blocks, Narrow, Operand, Readable, Result, Sparse
-from contractile.graph.panels import region_of
-from contractile.graph.program import Program
-from contractile.graph.tasks import Tile, Watch
-from contractile.partition import Origin, Plan, Stage
-from contractile.recipe import Box
+from contractile.contraction import Chunks, Region, Shape
+from contractile.graph.handles import (
+    Handle,
+    blocks_handle,
+    direct_handle,
+    held_handle,
+    reader_handle,
+    reader_of,
+)
+from contractile.graph.inlining import GraphSource
+from contractile.graph.operands import Blocks
+from contractile.graph.program import source_of
+from contractile.ir import Contract, Load, Node, in_order
+from contractile.partition import Layout, Plan, Stage
+from contractile.partition.facts import in_memory
+from contractile.partition.reading import layout_of
+from contractile.recipe import Box, Read, Recipe
+from contractile.resume.earlier import Earlier
+from contractile.runtime import tasks
+from contractile.runtime.arrays import ArraySource, ArrayTarget, Grid, read_block
+from contractile.runtime.tiles import Checkpoints, Tile, Watch, mirror_block, mirrored
+from contractile.runtime.totals import spans_of
 from contractile.storage import Journal, Source, Target
+from contractile.storage.regions import whole
 
-Handle = Callable[[Region], Any]
-"""Gives the task argument that becomes a source holding at least this region."""
+Place = tuple[int, int]
+"""A stage's number, and that of one of its results."""
 
 
 @dataclass(frozen=True)
-class Destination:
-    """Where a stage writes, and how later stages read that."""
+class Outlet:
+    """Where a result is written, and how later stages read that."""
 
-    target: Target
+    target: Any
     journal: Journal | None = None
     source: Source | None = None
     complete: bool = False
-
-
-def blocks_handle(grid: Grid, dtype: np.dtype, key: Callable[[Any], Any]) -> Handle:
-    def handle(region: Region) -> Task:
-        indices = tuple(grid.touching(region))
-        blocks = (TaskRef(key(index)) for index in indices)
-        return Task(None, delivered, grid, dtype, indices, *blocks)
-
-    return handle
-
-
-def held_handle(key: Any) -> Handle:
-    """For a source that is the value of a key."""
-    return lambda _: TaskRef(key)
-
-
-def direct_handle(source: Source) -> Handle:
-    """For a source that is only a path, and goes in each task."""
-    return lambda _: source
 
 
 def writing_graph(blocks: Blocks, target: Target) -> tuple[dict[Any, Any], list[Any]]:
@@ -69,63 +61,51 @@ def writing_graph(blocks: Blocks, target: Target) -> tuple[dict[Any, Any], list[
     if max(target.cells, default=1) > 1:  # Blocks of uneven lengths are regrouped.
         chunks = normalize_chunks(target.cells, blocks.shape)
     grid, name = Grid(chunks), f"stage-{uuid.uuid4().hex}"
-    handle = blocks_handle(blocks.grid, blocks.dtype, blocks.key)
-    writes = {
-        (name, *x): Task(
-            (name, *x),
-            tasks.write_blocks,
-            handle(grid.region(x)),
-            target,
-            grid.region(x),
-        )
-        for x in grid
-    }
+    handle, writes = blocks_handle(blocks.grid, blocks.dtype, blocks.key), {}
+    for index in grid:
+        key, region = (name, *index), grid.region(index)
+        writes[key] = Task(key, tasks.write_blocks, handle([region]), target, region)
     return {**blocks.graph.layers[blocks.name], **writes}, list(writes)
 
 
 class Builder:
     """Builds a plan's tasks.
 
-    ``destinations`` has an entry for each stage that writes to scratch storage or
-    to an output, by its number; an output without one is left as blocks. ``moved``
-    has the operands that the driver has pinned, or put elsewhere.
+    ``outlets`` has an entry for each result that goes to scratch storage or to an
+    output; an output without one is left as blocks. ``moved`` has the loads that the
+    driver has pinned, or put elsewhere.
     """
 
     def __init__(
         self,
-        program: Program,
         plan: Plan,
-        destinations: Mapping[int, Destination],
-        moved: Mapping[Operand, Handle],
+        layouts: Mapping[Node, Layout],
+        outlets: Mapping[Place, Outlet],
+        checkpoints: Mapping[int, Checkpoints],
+        moved: Mapping[Node, Handle],
         watch: Watch,
     ) -> None:
-        self._program, self._stages, self._watch = program, plan._stages, watch
-        self._destinations = destinations
-        self._handles = dict(moved)
+        self._plan, self._watch, self._outlets = plan, watch, outlets
+        self._checkpoints = checkpoints
+        self._handles, self._layouts = dict(moved), dict(layouts)
         self._token = uuid.uuid4().hex
-        self._results = {x.request: n for n, x in enumerate(self._stages) if x.final}
-        self._made: dict[int, Handle] = {}
         self._upstream: list[Blocks] = []
+        self._made: dict[Place, Handle] = {}
         self.tasks: dict[Any, Any] = {}
-        self.blocks: dict[int, dict[Any, Region]] = {}
-        """For each stage left as blocks, their keys."""
+        self.blocks: dict[Place, dict[Any, Region]] = {}
+        """For each result left as blocks, their keys."""
         self.ends: list[str] = []
-        """For each output that tasks write, the key of a task that follows them all."""
+        """For each stage that writes an output, a task that follows all of its own."""
         self.done_flops = 0.0
         """The work that earlier runs have done."""
-        earlier = {
-            number: Earlier(self._stages[number], each.journal, each.complete)
-            for number, each in destinations.items()
-        }
+        earlier = list(map(self._earlier, range(len(plan._stages))))
         needed = self._needed(earlier)
         previous: list[TaskRef] = []
-        for number, stage in enumerate(self._stages):
-            found = earlier.get(number) or Earlier(stage, None)
-            self.done_flops += stage.work.flops * (
-                found.share if number in needed else 1
-            )
+        for number, stage in enumerate(plan._stages):
+            share = earlier[number].share if number in needed else 1
+            self.done_flops += stage.work.flops * share
             if number in needed:
-                done = self._stage(number, found, previous)
+                done = self._stage(number, earlier[number], previous)
                 # Local stages run in turn, so that the plan knows what is alive.
                 if done is not None and not plan._machine.distributed:
                     previous = [done]
@@ -141,189 +121,197 @@ class Builder:
         return {**da.Array.__dask_optimize__(merged, keys), **self.tasks}
 
     def rechunk(self, name: str, chunks: Chunks) -> None:
-        """Give the last stage's blocks these keys and chunks."""
-        number, grid = len(self._stages) - 1, Grid(chunks)
-        same = {region: key for key, region in self.blocks[number].items()}
+        """Give the blocks of the only output these keys and chunks."""
+        place, grid = self._plan._places[0], Grid(chunks)
+        same = {region: key for key, region in self.blocks[place].items()}
         for index in grid:
             key, region = (name, *index), grid.region(index)
             if region in same:
                 self.tasks[key] = Alias(cast(Any, key), same[region])
             else:
-                self._add(key, read_block, self._made[number](region), region)
+                self._add(key, read_block, self._made[place]([region]), region)
 
-    def _needed(self, earlier: Mapping[int, Earlier]) -> set[int]:
+    def _earlier(self, number: int) -> Earlier:
+        stage, finished = self._plan._stages[number], []
+        for n, result in enumerate(stage.work.results):
+            outlet = self._outlets.get((number, n), Outlet(None))
+            regions = [whole(stage.work.shape(result))] if outlet.complete else []
+            finished.append(regions or (outlet.journal.finished() if outlet.journal else []))
+        return Earlier(stage, finished, self._checkpoints.get(number))
+
+    def _needed(self, earlier: Sequence[Earlier]) -> set[int]:
         """The stages that an unfinished output depends on."""
-        needed = {n for n, x in enumerate(self._stages) if x.keeping == "output"}
-        for number in reversed(range(len(self._stages))):
-            stage = self._stages[number]
-            if number in needed and not (
-                number in earlier and earlier[number].share == 1
-            ):
-                for origin in stage.origins:
-                    if origin.stage is not None:
-                        needed.add(origin.stage)
-                    else:
-                        operand = self._program.jobs[stage.request].operands[
-                            origin.operand
-                        ]
-                        beneath = map(self._program.number, operand.leaves())
-                        needed.update(
-                            self._results[n] for n in beneath if n is not None
-                        )
+        wirings = self._plan._wirings
+        needed = {number for number, _ in self._plan._places.values()}
+        makers = {
+            node: number
+            for number, wiring in enumerate(wirings)
+            for node, output in zip(wiring.results, wiring.outputs, strict=True)
+            if output is None
+        }
+        for number in reversed(range(len(wirings)) if makers else ()):
+            if number in needed and earlier[number].share < 1:
+                reads = wirings[number].reads
+                others = [x for x in reads if makers.get(x, number) == number]
+                needed.update(makers.get(x, number) for x in reads + in_order(others, makers))
         return needed
 
     def _add(self, key: Any, function: Callable[..., Any], *arguments: Any) -> TaskRef:
         self.tasks[key] = Task(key, function, *arguments)
         return TaskRef(key)
 
+    def _name(self, number: int, role: str, result: int = 0) -> str:
+        wiring = self._plan._wirings[number]
+        named = (x.operation for x in wiring.heads if isinstance(x, Contract))
+        return f"{next(named, 'program')}-{role}-{self._token}{number:04x}{result:02x}"
+
     def _stage(
         self, number: int, earlier: Earlier, previous: list[TaskRef]
     ) -> TaskRef | None:
         """Add a stage's tasks and, if they write, give one that follows them all."""
-        stage = self._stages[number]
-        operation = self._program.jobs[stage.request].operation
-        dtype, grid = stage.work.result_dtype, Grid(stage.chunks)
-
-        def named(role: str) -> str:
-            return f"{operation}-{role}-{self._token}{number:04x}"
-
-        destination = self._destinations.get(number)
-        target: Any = destination and destination.target
-        if stage.keeping == "memory":
-            target = self._add(named("buffer"), _room, stage.shape, dtype)
-        keys: dict[Any, Region] = {}
-        for index in grid:
-            key, region = (named("tile"), *index), grid.region(index)
-            image = tasks.mirrored(stage, region)
-            if not prod(stage.shape) or region > image:
-                if target is None and stage.work.sink.kind != "driver":
-                    keys[key] = region
-                    self._derived(stage, key, image, grid)
-            elif (left := earlier.left_of(region)) is not None:
-                keys[key] = region
-                spans = dict(zip(stage.work.output, region, strict=True))
-                box = {label: spans[label] for label in stage.work.kept}
-                journal = destination.journal if destination else None
-                tile = Tile(stage, box, self._watch, journal, *left)
-                self._tile(key, tile, target, named, previous)
-        if target is None:
-            self.blocks[number] = keys
-            self._made[number] = blocks_handle(
-                grid, dtype, lambda x: (named("tile"), *x)
-            )
-            return None
-        if stage.keeping == "output":
-            self.ends.append(named("done"))
-        done = self._add(named("done"), _first, None, *previous, *map(TaskRef, keys))
-        if stage.keeping == "memory":
-            ready = self._add(named("ready"), _filled, target, done)
-            self._made[number] = lambda _: ready
-        elif destination is not None:
-            self._made[number] = lambda _: Task(None, _first, destination.source, done)
+        stage, wiring = self._plan._stages[number], self._plan._wirings[number]
+        work, count = stage.work, len(stage.keepings)
+        outlets = [self._outlets.get((number, n)) for n in range(count)]
+        targets = [outlet and outlet.target for outlet in outlets]
+        for n, result in enumerate(work.results):
+            if stage.keepings[n] == "memory":
+                name = self._name(number, "buffer", n)
+                targets[n] = self._add(name, _room, work.shape(result), result.dtype)
+        journals = tuple(outlet and outlet.journal for outlet in outlets)
+        tiles: dict[Any, Box] = {}
+        for index, box in _boxes(stage, work.kept):
+            image = any(box[x] != box[y] for x, y in work.mirror) and not _comes_first(stage, box)
+            if not image and (left := earlier.left_of(box)) is not None:
+                key, saves = (self._name(number, "tile"), *index), self._checkpoints.get(number)
+                tiles[key] = box
+                tile = Tile(stage, box, self._watch, journals, saves, left)
+                self._tile(number, key, tile, List(*targets), previous)
+        done = None
+        if any(x is not None for x in targets) and not work.selects:
+            name = self._name(number, "done")
+            done = self._add(name, _first, None, *previous, *map(TaskRef, tiles))
+            pairs = zip(stage.keepings, targets, strict=True)
+            self.ends += [name] * any(x == "output" and y is not None for x, y in pairs)
+        for n, (node, output) in enumerate(zip(wiring.results, wiring.outputs, strict=True)):
+            outlet = outlets[n]
+            if targets[n] is None or work.selects:
+                handle = self._as_blocks((number, n), tiles)
+            elif outlet is None:
+                ready = self._add(self._name(number, "ready", n), _filled, targets[n], done)
+                handle = held_handle(ready.key)
+            else:
+                handle = _after(outlet.source, done)
+            self._made[number, n] = handle
+            if output is None:
+                self._handles[node] = handle
+                self._layouts[node] = in_memory(node.ndim, node.dtype)
         return done
 
-    def _derived(self, stage: Stage, key: Any, image: Region, grid: Grid) -> None:
-        """A block that takes no work: an empty one, or the mirror image of another."""
-        if prod(stage.shape):
-            (index,) = grid.touching(image)
-            self._add(key, tasks.mirror_block, stage, TaskRef((key[0], *index)))
-        else:
-            shape = tuple(b - a for a, b in grid.region(key[1:]))
-            self._add(key, np.zeros, shape, stage.work.result_dtype)
+    def _as_blocks(self, place: Place, tiles: Mapping[Any, Box]) -> Handle:
+        number, n = place
+        stage = self._plan._stages[number]
+        work, grid = stage.work, Grid(stage.chunks(n))
+        result, keys = work.results[n], {}
+        for key, box in tiles.items():
+            if len(work.results) > 1:
+                name = (self._name(number, "block", n), *key[1:])
+                key = self._add(name, operator.getitem, TaskRef(key), n).key
+            keys[key] = region = spans_of(work, result.output, box)
+            if (image := mirrored(stage, region)) != region and result.sink.kind != "driver":
+                name = (self._name(number, "image"), *key[1:])
+                keys[self._add(name, mirror_block, stage, TaskRef(key)).key] = image
+        self.blocks[place] = keys
+        at = {region: key for key, region in keys.items()}
+        return blocks_handle(grid, result.dtype, lambda index: at[grid.region(index)])
 
     def _tile(
-        self,
-        key: Any,
-        tile: Tile,
-        target: Any,
-        named: Callable[[str], str],
-        previous: list[TaskRef],
+        self, number: int, key: Any, tile: Tile, targets: List, previous: list[TaskRef]
     ) -> None:
-        stage, work = tile.stage, tile.stage.work
-        boxes = [tile.box | share for share in _shares(stage)]
-        terms = [each.term for each in work.inputs]
-        bias = []
-        if work.bias is not None:
-            bias = self._sources(stage, stage.origins[-1:], [work.bias.term], tile.box)
-        if len(boxes) == 1:
-            sources = self._sources(stage, stage.origins, terms, boxes[0])
-            self._add(
-                key, tasks.whole_tile, tile, target, List(*sources, *bias), *previous
+        stage, wiring = tile.stage, self._plan._wirings[number]
+        after = List(
+            *(
+                self._sources(recipe, nodes, tile.box, len(result.heads))
+                for recipe, nodes, result in zip(
+                    stage.epilogues, wiring.after, stage.work.results, strict=True
+                )
             )
+        )
+        boxes = [tile.box | box for _, box in _boxes(stage, stage.work.summed)]
+        sources = [self._sources(stage.recipe, wiring.inputs, box) for box in boxes]
+        if len(boxes) == 1:
+            self._add(key, tasks.whole_tile, tile, targets, after, *sources, *previous)
             return
         parts = []
         for n, box in enumerate(boxes):
-            given = List(*self._sources(stage, stage.origins, terms, box))
-            name = (named("share"), *key[1:], n)
-            parts.append(self._add(name, tasks.share, tile, box, given, *previous))
-        level = 0
+            name = (self._name(number, "share"), *key[1:], n)
+            overflow = targets if stage.work.selects else ()
+            parts.append(self._add(name, tasks.share, tile, box, overflow, sources[n], *previous))
+        level, name = 0, self._name(number, "sum")
         while len(parts) > 2:
             pairs = enumerate(zip(parts[::2], parts[1::2], strict=False))
             parts = [
-                *(
-                    self._add((named("sum"), *key[1:], level, n), tasks.add, *x)
-                    for n, x in pairs
-                ),
+                *(self._add((name, *key[1:], level, n), tasks.add, tile, *x) for n, x in pairs),
                 *parts[len(parts) // 2 * 2 :],
             ]
             level += 1
-        saved = tuple(boxes) if tile.journal else ()
-        self._add(key, tasks.last_sum, tile, target, List(*bias), saved, *parts)
+        saved = tuple(boxes) if tile.checkpoints else ()
+        self._add(key, tasks.last_sum, tile, targets, after, saved, *parts)
 
     def _sources(
-        self, stage: Stage, origins: Sequence[Origin], terms: Sequence[Term], box: Box
-    ) -> list[Any]:
-        operands = self._program.jobs[stage.request].operands
-        return [
-            (
-                self._handle(operands[x.operand])
-                if x.stage is None
-                else self._made[x.stage]
-            )(region_of(term, box))
-            for x, term in zip(origins, terms, strict=False)
-        ]
+        self, recipe: Recipe | None, nodes: Sequence[Node], box: Box, first: int = 0
+    ) -> List:
+        """``nodes`` are the recipe's inputs from the ``first`` on."""
+        regions: list[set[Region]] = [set() for _ in nodes]
+        for step in recipe.steps if recipe and nodes else ():
+            if isinstance(step, Read) and step.source >= first:
+                pairs = zip(step.term, nodes[step.source - first].shape, strict=True)
+                region = tuple(box.get(x, (0, n)) if x else (0, 1) for x, n in pairs)
+                regions[step.source - first].add(region)
+        given = zip(nodes, regions, strict=True)
+        return List(*(self._handle(node)(sorted(needed)) for node, needed in given))
 
-    def _handle(self, operand: Operand) -> Handle:
-        if operand not in self._handles:
-            self._handles[operand] = self._new_handle(operand)
-        return self._handles[operand]
+    def _handle(self, node: Node) -> Handle:
+        if node not in self._handles:
+            if isinstance(node, Load):
+                self._handles[node] = self._load(node)
+            else:
+                reader, operands = reader_of(node, self._layouts.__contains__)
+                layout = layout_of(node, self._layouts.get)
+                handles = list(map(self._handle, operands))
+                self._handles[node] = reader_handle(node, layout, reader, handles)
+        return self._handles[node]
 
-    def _new_handle(self, operand: Operand) -> Handle:
-        if (number := self._program.number(operand)) is not None:
-            return self._made[self._results[number]]
-        if isinstance(operand, Narrow):
-            expression, pieces = operand.expression, self._program.pieces[operand]
-            leaves = [self._handle(part) for part in operand.parts]
-
-            def handle(region: Region) -> Task:
-                spans = zip(leaves, expression.regions(region), strict=True)
-                given = (leaf(span) for leaf, span in spans)
-                return Task(None, ExpressionSource, expression, pieces, *given)
-
-            return handle
-        if isinstance(operand, Result | Blocks):
-            blocks = operand.blocks if isinstance(operand, Result) else operand
-            self._upstream.append(blocks)
-            return blocks_handle(blocks.grid, blocks.dtype, blocks.key)
-        assert isinstance(operand, Readable | Sparse)
-        if isinstance(operand, Readable) and operand.source.portable:
-            return direct_handle(operand.source)
+    def _load(self, load: Load) -> Handle:
+        source = source_of(load)
+        if isinstance(source, Blocks):
+            self._upstream.append(source)
+            return blocks_handle(source.grid, source.dtype, source.key)
+        if isinstance(source, GraphSource):
+            return source.part
+        if isinstance(source, Source) and source.portable and source.locations():
+            return direct_handle(source)
         # Data stands in the graph once.
-        key = f"operand-{self._token}{len(self._handles):04x}"
-        self.tasks[key] = DataNode(key, operand.source)
+        key = f"operand-{self._token}{len(self.tasks):06x}"
+        self.tasks[key] = DataNode(key, source)
         return held_handle(key)
 
 
-def _shares(stage: Stage) -> Iterator[Box]:
-    work = stage.work
-    spans = (
-        [
-            (at, min(at + stage.tile[x], work.size[x]))
-            for at in range(0, work.size[x], stage.tile[x])
-        ]
-        for x in work.summed
-    )
-    return (dict(zip(work.summed, each, strict=True)) for each in product(*spans))
+def _boxes(stage: Stage, labels: Sequence[str]) -> Iterator[tuple[tuple[int, ...], Box]]:
+    """How the tiles divide these labels."""
+    size, tile = stage.work.size, stage.tile
+    for index in product(*(range(stage.parts(label)) for label in labels)):
+        pairs = zip(labels, index, strict=True)
+        yield index, {x: (n * tile[x], min((n + 1) * tile[x], size[x])) for x, n in pairs}
+
+
+def _comes_first(stage: Stage, box: Box) -> bool:
+    """Of a tile and its mirror image, whether it is the one that is computed."""
+    region = spans_of(stage.work, stage.work.results[0].output, box)
+    return region <= mirrored(stage, region)
+
+
+def _after(source: Source | None, done: TaskRef | None) -> Handle:
+    return lambda _: Task(None, _first, source, done)
 
 
 def _room(shape: Shape, dtype: np.dtype) -> ArrayTarget:

@@ -14,7 +14,7 @@ import numpy as np
 from contractile.contraction import Chunks
 from contractile.extras import require
 from contractile.graph import internals
-from contractile.graph.arrays import SparseSource
+from contractile.runtime.arrays import SparseSource
 from contractile.graph.chunking import asked_chunks, auto_chunks, stored_chunks
 from contractile.graph.functions import FunctionSource, read_item
 from contractile.graph.lazy import Chunking, Lazy, adopted, derived

@@ -16,7 +16,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task
 
 from contractile.contraction import Chunks, Region, Shape
-from contractile.graph.arrays import Grid
+from contractile.runtime.arrays import Grid, read_block
 from contractile.graph.layers import LazyGraph, LazyLayer
 from contractile.graph.operands import Blocks, is_sparse, load_blocks
 from contractile.graph.results import own_tasks, planned_chunks
@@ -187,13 +187,6 @@ def new_name(operation: str) -> str:
 
 def least(budgets: Iterable[int | None]) -> int | None:
     return min([x for x in budgets if x is not None], default=None)
-
-
-def read_block(source: Source, region: Region) -> np.ndarray:
-    block = np.empty(extent(region), source.dtype)
-    if block.size:
-        source.read(region, block)
-    return block
 
 
 def _layer(

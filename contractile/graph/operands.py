@@ -12,8 +12,9 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from contractile.contraction import Chunks, Shape
-from contractile.graph.arrays import Grid, SparseSource
+from contractile.runtime.arrays import Grid, SparseSource
 from contractile.ir import Load, Node, View, build
+from contractile.ir.operators import Symbol
 from contractile.storage import Source
 
 
@@ -55,9 +56,12 @@ class _Same:
         return id(self._value)
 
 
-def load_source(source: Source, key: Hashable = None) -> Node:
+def load_source(source: Source, key: Hashable = None, decode: bool = True) -> Node:
     """The values of a source. Every source enters a program here."""
-    return build.load(source, key)
+    node = build.load(source, key)
+    if source.decoding is None or not decode:
+        return node
+    return source.decoding.apply(Symbol(node)).node
 
 
 def load_wrapped(source: Source, wrapped: object) -> Node:

@@ -18,7 +18,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, TaskRef
 
 from contractile.graph import internals
-from contractile.graph.arrays import delivered
+from contractile.runtime.arrays import delivered
 from contractile.graph.layers import LazyLayer
 from contractile.graph.lazy import least
 from contractile.graph.operands import (

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from contractile.ir.build import elementwise
+from contractile.ir.build import cast, elementwise
 from contractile.ir.nodes import Node
 
 UFUNCS: dict[str, np.ufunc] = {
@@ -46,3 +47,20 @@ def operate(name: str, *arguments: Any) -> Node:
         if short is np.square or (short and base.dtype.kind in "fc"):
             return elementwise(short, base)
     return elementwise(UFUNCS[name], *arguments)
+
+
+class Symbol(NDArrayOperatorsMixin):
+    """A node, for elementwise code that is written for NumPy arrays."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.dtype = node, node.dtype
+
+    def astype(self, dtype: np.dtype) -> Symbol:
+        return Symbol(cast(self.node, dtype))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **more: Any) -> Any:
+        return self.__array_function__(ufunc, (), inputs, more)
+
+    def __array_function__(self, function: Any, _: Any, given: Any, more: Any) -> Any:
+        arguments = (x.node if isinstance(x, Symbol) else x for x in given)
+        return Symbol(elementwise(function, *arguments, **more))

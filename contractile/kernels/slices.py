@@ -30,14 +30,8 @@ class Total(NamedTuple):
 class SliceLoop:
     """Runs a recipe for one task, keeping its buffers from one box to the next."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        workspace: Workspace,
-        pause: Callable[[], None] = lambda: None,
-    ) -> None:
-        """``pause`` is called in inner loops, and may raise to abandon a box."""
-        self._recipe, self._workspace, self._pause = recipe, workspace, pause
+    def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
+        self._recipe, self._workspace = recipe, workspace
         self._kernels = Kernels(recipe, workspace)
         self._keys: list[Region | None] = []
         self._values: list[Any] = []
@@ -51,7 +45,13 @@ class SliceLoop:
         }
 
     def run(self, fetch: Fetch, box: Box, out: Sequence[Total], *, add: bool) -> None:
-        """Write or add the work in ``box`` into the totals."""
+        """Write or add a panel's work into the totals."""
+        self._run(fetch, box, out, add)
+
+    def run_epilogue(self, fetch: Fetch, box: Box, out: Total) -> None:
+        self._run(fetch, box, [out], False)
+
+    def _run(self, fetch: Fetch, box: Box, out: Sequence[Total], add: bool) -> None:
         recipe = self._recipe
         self._keys = [None] * len(recipe.steps)
         self._values = [None] * len(recipe.steps)
@@ -143,7 +143,6 @@ class SliceLoop:
         for each in step.body:
             self._keys[each] = None
         for turn, _ in enumerate(self._slices(step.loops, None)):
-            self._pause()
             for each in step.body:
                 self._refresh(each, fetch)
             self._step(slot, state, turn > 0)

@@ -163,7 +163,7 @@ def _fused(stage: Stage) -> str:
 
 def _result(stage: Stage, number: int) -> str:
     work, result = stage.work, stage.work.results[number]
-    if work.link(work.heads[0].slot).kind == "select":
+    if work.selects:
         return "as many as the mask picks"
     shape = " x ".join(f"{length:,}" for length in work.shape(result)) or "scalar"
     nbytes = amount(stage.nbytes(number), "B")

@@ -61,6 +61,16 @@ class Plan:
         return sum(stage.seconds for stage in self._stages)
 
     @property
+    def _places(self) -> dict[int, tuple[int, int]]:
+        """For each result of the program that is not empty, its stage and its number."""
+        return {
+            output: (stage, n)
+            for stage, wiring in enumerate(self._wirings)
+            for n, output in enumerate(wiring.outputs)
+            if output is not None
+        }
+
+    @property
     def _description(self) -> Description:
         return describe(
             self._figures(), self._stages, self._machine, self._files, self._notes

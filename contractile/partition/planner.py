@@ -78,7 +78,7 @@ class Planner:
         count, stored = len(request.roots), len(request.stored)
         self._stored = set(nodes[count : count + stored])
         self._begun = set(nodes[count + stored :])
-        self._outputs = [Goal(x, n) for n, x in enumerate(nodes[:count]) if x.size]
+        self._outputs = [Goal(x, n) for n, x in enumerate(nodes[:count]) if _has_work(x)]
         self._roots = [goal.node for goal in self._outputs]
         self._sinks = {x: request.sinks[n] for x, n in self._outputs if n is not None}
 
@@ -319,6 +319,10 @@ class Planner:
             needed = self._reserved + ceil(stage.task_memory / share)
             raise OverBudgetError(needed, f"{name}, {stage.equation}")
         return stage
+
+
+def _has_work(node: Node) -> bool:
+    return bool((node.operands[0] if isinstance(node, Select) else node).size)
 
 
 def _read_back(node: Node, sink: Sink) -> Layout:

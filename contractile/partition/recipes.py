@@ -48,6 +48,8 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
             compiled and lowered.kernel in ("tiny", "cross", "formula"),
         )
 
+    links = ((x, work.link(x.slot)) for x in unrolled.items if x.operands)
+    factors = {x.operands[0]: link.dtype for x, link in links if link.kind == "sparse"}
     steps: list[Read | Step] = []
     for index, item in enumerate(unrolled.items):
         value = Value(
@@ -58,6 +60,8 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
             sliced.buffering.buffers.get(index),
             item.twin,
         )
+        if index in factors:  # Duplicate entries are added in the product's dtype.
+            value = value._replace(dtype=factors[index])
         given = item.slot < len(work.inputs)
         steps.append(read(item, value) if given else step(index, item, value))
     cuts = tuple(map(cut, model.unrolling.outer))

@@ -33,6 +33,8 @@ class Stage:
     bytes_moved: int
     repetition: float
     """The arithmetic that its tasks do, over that with each value computed once."""
+    room: int
+    """The bytes of a selection that a task may hold."""
     keepings: tuple[Keeping, ...] = ()
 
     def parts(self, label: Label) -> int:
@@ -104,4 +106,5 @@ def stage_of(model: TileModel, cutting: Cutting) -> Stage:
         estimate.bytes_read,
         estimate.bytes_moved,
         done / max(1, sum(map(work.link_flops, work.links))),
+        model.room,
     )

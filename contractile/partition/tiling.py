@@ -11,7 +11,6 @@ from math import ceil, prod
 from typing import NamedTuple
 
 from contractile.contraction import Label, Shape
-from contractile.kernels import selecting
 from contractile.partition import memory, rates, timing
 from contractile.partition.cutting import Cutting
 from contractile.partition.facts import Machine
@@ -23,6 +22,8 @@ from contractile.recipe import Recipe, with_padding
 
 _LONG_TASK = 2.0
 _EPILOGUE_SLICE = 2**17
+_SELECTION_PARTS = 12
+_MOST_SELECTED_BYTES = 2**26
 
 
 class Estimate(NamedTuple):
@@ -95,12 +96,12 @@ class TileModel:
             sliced.memory,
             traffic.held + after.held,
             0 if direct else with_padding(totals),
-            finishing + totals * work.is_packed,
+            finishing + totals * (work.is_packed + work.selects),
             unfetched * (tiles > 1),
             max(traffic.overhead, after.overhead, *(x.sink.overhead for x in work.results)),
         )
         seconds = timing.task_seconds(computing, [tile[x] / panel[x] for x in parts])
-        seconds += traffic.seconds + sum(task[:4]) * rates.FRESH_BYTE
+        seconds += traffic.seconds + sum(task[: 2 if work.selects else 4]) * rates.FRESH_BYTE
 
         slots = machine.workers * machine.threads
         # Or a tight budget would be met by one task that does everything.
@@ -110,7 +111,7 @@ class TileModel:
         # Blocks beneath a reader may all come to one worker.
         nbytes += sum(x.layout.copies for x in work.inputs if x.layout.home == "stored")
         writing += after.seconds
-        total = timing.stage_seconds(machine, seconds, writing, tiles, shares, totals)
+        total = timing.stage_seconds(machine, seconds, writing, tiles, shares, 0 if work.selects else totals)
         full = prod(size[x] / (parts[x] * tile[x]) for x in parts)
         idle = (ceil(tasks / slots) - max(1, full * tasks / slots)) * seconds
         sums = tiles * (shares - 1)
@@ -127,9 +128,14 @@ class TileModel:
         for head in self.work.heads:
             rows = prod(spans[label] for label in head.labels)
             nbytes += rows * sum(x.itemsize * prod(extra) for x, extra in head.parts)
-            if not head.parts:
-                nbytes += selecting.most_held(self.work.link(head.slot).points)
-        return nbytes
+        return nbytes + self.room * self.work.selects
+
+    @property
+    def room(self) -> int:
+        """The bytes of a selection that a task may hold."""
+        points = self.work.link(self.work.heads[0].slot).points
+        share = self.machine.memory // (_SELECTION_PARTS * self.machine.threads)
+        return min(32 * points + 2**12, share, _MOST_SELECTED_BYTES)
 
     def _finishing(
         self, spans: Named, traffic: Traffic, tiles: int

@@ -137,6 +137,11 @@ class Work:
             and head.parts[0][0] == result.dtype
         )
 
+    @property
+    def selects(self) -> bool:
+        """Whether its result is a selection, which has a state of its own kind."""
+        return not self.heads[0].parts
+
     @cached_property
     def is_packed(self) -> bool:
         """Whether a checkpoint must put several arrays of state into one."""

@@ -40,7 +40,7 @@ def check_targets(outputs: Sequence[Output], sources: Iterable[Source]) -> None:
 @contextlib.contextmanager
 def publishing(
     outputs: Sequence[Output],
-    fingerprint: dict[str, str],
+    fingerprints: Sequence[dict[str, str]],
     inputs: Inputs,
     scratch_folder: Callable[[str | None], str],
 ) -> Iterator[Scratch]:
@@ -52,7 +52,7 @@ def publishing(
     folder = scratch_folder(first.default_scratch)
     _check_scratch(Scratch(folder, "any"), outputs, inputs)
     with contextlib.ExitStack() as stack:
-        for output in outputs:
+        for output, fingerprint in zip(outputs, fingerprints, strict=True):
             output.open(fingerprint, inputs.unwatched())
             stack.callback(output.close)
         scratch = Scratch(folder, first.attempt)

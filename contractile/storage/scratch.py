@@ -74,6 +74,16 @@ class Scratch:
                 folder.flush()
         return target, source, Journal(marks, target=target)
 
+    def journal(self, key: str, make: bool) -> Journal | None:
+        """For the checkpoints of an intermediate that is kept in memory."""
+        home = self.folder / digest(key)
+        if make:
+            with explained(f"write scratch storage in {self.folder}"):
+                os.makedirs(self.folder.path, mode=0o700, exist_ok=True)
+                home.make_folder()
+                (home / "journal").make_folder()
+        return Journal(home / "journal") if (home / "journal").exists() else None
+
     def has_work(self) -> bool:
         return holds_work(self.folder)
 

@@ -5,21 +5,22 @@ from __future__ import annotations
 import hashlib
 from abc import abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate, product
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from contractile.contraction import Region, Term
+from numpy.lib.stride_tricks import as_strided
+
+from contractile.contraction import Region
 from contractile.kernels import copy
 from contractile.kernels.sparse import Entries
 from contractile.kernels.workspace import memory_order
 from contractile.storage import Source, Target, extent, intersect, slices
 from contractile.storage.regions import batches, whole, within
 
-Chunks = tuple[tuple[int, ...], ...]
 Index = tuple[int, ...]
 
 # A larger array takes long enough to hash that its job needs a job_id to resume.
@@ -33,10 +34,32 @@ def index_of(region: Region) -> tuple[Any, ...]:
     return (*slices(region), ...)
 
 
+def bare_view(array: np.ndarray, term: Sequence[Hashable | None]) -> np.ndarray:
+    """The diagonal of each repeated label, without the axes that have none."""
+    if None in term:
+        array = array[(*[0 if x is None else slice(None) for x in term], ...)]
+        term = [x for x in term if x is not None]
+    if len(set(term)) == len(term):
+        return array
+    strides = dict.fromkeys(term, 0)
+    for label, stride in zip(term, array.strides, strict=True):
+        strides[label] += stride
+    shape = [array.shape[term.index(label)] for label in strides]
+    return as_strided(array, shape, list(strides.values()), writeable=False)
+
+
+def read_block(source: Source, region: Region) -> np.ndarray:
+    block = np.empty(extent(region), source.dtype)
+    if block.size:
+        source.read(region, block)
+    return block
+
+
 class Grid:
     """The blocks of an array with Dask's ``chunks``."""
 
     def __init__(self, chunks: Sequence[Sequence[int]]) -> None:
+        self.chunks = chunks
         self.marks = [list(accumulate(axis, initial=0)) for axis in chunks]
         self.shape = tuple(marks[-1] for marks in self.marks)
 
@@ -104,7 +127,7 @@ class BlockSource(Viewable):
     def __init__(
         self, grid: Grid, dtype: np.dtype, blocks: Mapping[Index, np.ndarray]
     ) -> None:
-        self._grid, self._blocks = grid, blocks
+        self.grid, self._blocks = grid, blocks
         self.shape, self.dtype = grid.shape, dtype.newbyteorder("=")
         self.chunks = (1,) * len(self.shape)
         first = next(iter(blocks.values()), None)
@@ -114,7 +137,7 @@ class BlockSource(Viewable):
     def view(self, region: Region) -> np.ndarray | None:
         index: list[int] = []
         local: list[Any] = []
-        for marks, (start, stop) in zip(self._grid.marks, region, strict=True):
+        for marks, (start, stop) in zip(self.grid.marks, region, strict=True):
             n = bisect_right(marks, start) - 1
             if stop > marks[n + 1]:
                 return None
@@ -123,8 +146,8 @@ class BlockSource(Viewable):
         return self._blocks[tuple(index)][(*local, ...)]
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        for index in self._grid.touching(region):
-            held = self._grid.region(index)
+        for index in self.grid.touching(region):
+            held = self.grid.region(index)
             if (part := intersect(held, region)) is not None:
                 copy(out[within(part, region)], self._blocks[index][within(part, held)])
 
@@ -143,8 +166,8 @@ def delivered(
                 else f"{type(block).__module__}.{type(block).__name__}"
             )
             raise TypeError(f"an operand has {kind} blocks, which are not supported")
-        checked[index] = np.asarray(block)
-        require_dtype(checked[index].dtype, dtype)
+        require_dtype(np.result_type(np.asarray(block)), dtype)
+        checked[index] = np.asarray(block, dtype.newbyteorder("="))
         if checked[index].shape != (expected := extent(grid.region(index))):
             raise ValueError(
                 f"block {index} of a Dask operand has shape {checked[index].shape}, "
@@ -172,11 +195,13 @@ class ArrayTarget(Target):
 class SparseSource:
     """A SciPy sparse array in COO, CSR or CSC format."""
 
+    is_sparse = True
+
     def __init__(self, matrix: Any) -> None:
         self.matrix = matrix
         self.shape, self.dtype = matrix.shape, matrix.dtype
 
-    def entries(self, region: Region, term: Term, cast: np.dtype) -> Entries:
+    def entries(self, region: Region, term: Sequence[Hashable | None], cast: np.dtype) -> Entries:
         """The entries in a region, on the diagonal where ``term`` repeats a label."""
         matrix, starts = self.matrix, [0] * len(term)
         if matrix.format == "coo":
@@ -192,11 +217,9 @@ class SparseSource:
             own = type(matrix)((values, axes), shape=matrix.shape)
             own.sum_duplicates()
             values, axes = own.data, own.coords
-        coords = {
-            label: axes[n] - starts[n]
-            for n, label in enumerate(term)
-            if self.matrix.shape[n] > 1
-        }
+        labels = [label for label in dict.fromkeys(term) if label is not None]
+        firsts = enumerate(map(term.index, labels))
+        coords = {axis: axes[n] - starts[n] for axis, n in firsts}
         return Entries(coords, values)
 
     def crowding(self, axis: int) -> tuple[tuple[int, int], ...]:
@@ -228,7 +251,7 @@ class SparseSource:
         return None if None in prints else f"{matrix.format} {prints}"
 
 
-def _inside(coords: Sequence[np.ndarray], region: Region, term: Term) -> np.ndarray:
+def _inside(coords: Sequence[np.ndarray], region: Region, term: Sequence[Hashable | None]) -> np.ndarray:
     """The positions of a region's entries, found without a mask over all of them."""
     found = [np.zeros(0, np.intp)]
     for at in range(0, len(coords[0]), _SCANNED):

@@ -1,0 +1,274 @@
+"""What one task does: read panels, run the kernels, keep its totals safe, write."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from contractile.buffers import allocate
+from contractile.contraction import Region
+from contractile.kernels import SliceLoop, Total, Workspace
+from contractile.partition import Stage
+from contractile.recipe import Box
+from contractile.runtime import totals
+from contractile.runtime.arrays import (
+    ArrayTarget,
+    BlockSource,
+    Grid,
+    bare_view,
+    index_of,
+    read_block,
+)
+from contractile.runtime.panels import Panels, region_of
+from contractile.runtime.selections import Found
+from contractile.runtime.tiles import StoppingError, Tile, write_image
+from contractile.scheduler_config import single_threaded_blas
+from contractile.storage import Source, Target, extent, subtract
+from contractile.storage.regions import volume, whole, within
+
+States = list[Any]
+
+
+def write_blocks(source: BlockSource, target: Target, region: Region) -> None:
+    values = source.view(region)
+    target.write(region, read_block(source, region) if values is None else values)
+
+
+def whole_tile(
+    tile: Tile, targets: Sequence[Any], after: Sequence[Any], sources: Sequence[Any], *_: object
+) -> Any:
+    """Compute a tile. Write the results that have a target, and return the others."""
+    work = tile.stage.work
+    box = {**tile.box, **{label: (0, work.size[label]) for label in work.summed}}
+    if tile.is_written():
+        return None
+    with _running(tile, last=True):
+        direct = work.is_direct and isinstance(targets[0], ArrayTarget)
+        if direct:
+            values, labels = _bare(tile, 0, targets[0].array[index_of(tile.region(0))])
+            states: States = [(totals.turned(values, labels, work.heads[0].labels),)]
+        else:
+            padded = work.in_one_array and tile.stage.recipe.writes_rows
+            states = _new_states(tile, targets, padded and targets[0] is not None)
+        _accumulate(tile, box, sources, states, direct, alone=True)
+        return _finish(tile, targets, after, states, [box], direct)
+
+
+def share(
+    tile: Tile, box: Box, targets: Sequence[Any], sources: Sequence[Any], *_: object
+) -> States | None:
+    """One task's part of a tile's totals, or None if the tile has been written."""
+    if tile.is_written():
+        return None
+    with _running(tile, last=False):
+        states = _new_states(tile, targets, False)
+        _accumulate(tile, box, sources, states, False, alone=False)
+        return states
+
+
+def add(tile: Tile, first: States | None, second: States | None) -> States | None:
+    if first is None or second is None:
+        return None
+    with np.errstate(all="ignore"):
+        return totals.added(tile.stage.work, tile.box, first, second)
+
+
+def last_sum(
+    tile: Tile,
+    targets: Sequence[Any],
+    after: Sequence[Any],
+    boxes: Sequence[Box],
+    *parts: States | None,
+) -> Any:
+    with _running(tile, last=True):
+        if (states := add(tile, *parts)) is None:
+            return None
+        return _finish(tile, targets, after, states, boxes, False)
+
+
+@contextmanager
+def _running(tile: Tile, last: bool) -> Iterator[None]:
+    if last and any(x.sink.kind == "driver" for x in tile.stage.work.results):
+        tile.watch.await_room()
+    with tile.watch.running(), single_threaded_blas(), np.errstate(all="ignore"):
+        _stop_if_asked(tile)
+        yield
+
+
+def _stop_if_asked(tile: Tile) -> None:
+    if tile.watch.stopping():
+        raise StoppingError
+
+
+def _new_states(tile: Tile, targets: Sequence[Any], padded: bool) -> States:
+    work = tile.stage.work
+    if work.selects:
+        sizes = work.link(work.heads[0].slot).sizes
+        return [Found(sizes, tile.stage.room, targets[0])]
+    return list(totals.new_states(work, tile.box, padded))
+
+
+def _accumulate(
+    tile: Tile,
+    box: Box,
+    sources: Sequence[Any],
+    states: States,
+    direct: bool,
+    alone: bool,
+) -> None:
+    """Put into ``states`` the work in ``box`` that no earlier run has done."""
+    stage, work, watch = tile.stage, tile.stage.work, tile.watch
+    labels = tuple(sorted(box))
+    holes = [hole for partial in tile.left.partials for hole in partial.boxes]
+    for region in tile.left.finished:
+        holes.append(region_of(labels, box | dict(zip(work.kept, region, strict=True))))
+    pieces = subtract(region_of(labels, box), holes)
+    # Where it can, the first slice overwrites what it finds, which saves a pass.
+    overwriting = len(work.heads) == 1 and not holes
+    if not overwriting or tile.checkpoints is not None:
+        totals.reset(work, states)
+    out = [
+        Total(state, tuple(at for at, _ in totals.spans_of(work, head.labels, tile.box)))
+        for head, state in zip(work.heads, states, strict=True)
+    ]
+    workspace, progress = Workspace(), _Progress(tile, box, pieces, states)
+    loop = SliceLoop(stage.recipe, workspace)
+    panels = Panels(stage.recipe, sources, workspace)
+    weight = work.flops / prod(work.size[label] for label in labels) * (1 + tile.has_image)
+    returned = work.results[0].dtype.itemsize * (direct and stage.keepings[0] == "output")
+    for piece in pieces:
+        for panel in _panels(stage, dict(zip(labels, piece, strict=True))):
+            progress.between_panels()
+            later = any(panel[x][0] > box[x][0] for x in work.summed)
+            panels.move_to(panel)
+            loop.run(panels.fetch, panel, out, add=later or not overwriting)
+            progress.done.append(region_of(labels, panel))
+            placed = 0 if later else volume(region_of(work.kept, panel)) * returned
+            watch.advance(weight * volume(progress.done[-1]), placed)
+    progress.end(alone)
+
+
+class _Progress:
+    """Saves a task's totals, with the panels that they cover."""
+
+    def __init__(
+        self, tile: Tile, box: Box, pieces: list[Region], states: States
+    ) -> None:
+        self._tile, self._box, self._pieces, self._states = tile, box, pieces, states
+        self._began = self._saved = time.monotonic()
+        self.done: list[Region] = []
+
+    def between_panels(self) -> None:
+        watch = self._tile.watch
+        stopping = bool(self.done) and watch.stopping()
+        if stopping or time.monotonic() - self._saved > watch.interval:
+            self._save()
+        if stopping:
+            raise StoppingError
+
+    def end(self, alone: bool) -> None:
+        """Only memory holds a finished share, or a tile of an intermediate."""
+        tile, seconds = self._tile, time.monotonic() - self._began
+        if None in tile.journals:
+            seconds = max(seconds, tile.stage.seconds)
+        if (None in tile.journals or not alone) and seconds > tile.watch.interval / 30:
+            self._save()
+
+    def _save(self) -> None:
+        tile, done = self._tile, self.done
+        if tile.checkpoints is not None and done:
+            done[:] = [x for y in self._pieces for x in subtract(y, subtract(y, done))]
+            values = totals.packed(tile.stage.work, self._states)
+            region = tile.kept + whole(values.shape[len(tile.kept) :])
+            journal, key = tile.checkpoints
+            journal.save_partial(key, _name(self._box), region, done, values)
+        self._saved = time.monotonic()
+
+
+def _panels(stage: Stage, box: Box) -> Iterator[Box]:
+    spans = (
+        [(at, min(at + side, box[x][1])) for at in range(*box[x], side)]
+        for x, side in stage.panel.items()
+    )
+    return (dict(zip(stage.panel, each, strict=True)) for each in product(*spans))
+
+
+def _finish(
+    tile: Tile,
+    targets: Sequence[Any],
+    after: Sequence[Sequence[Source]],
+    states: States,
+    boxes: Sequence[Box],
+    direct: bool,
+) -> Any:
+    stage, work = tile.stage, tile.stage.work
+    if work.selects:
+        return states[0]
+    for partial in tile.left.partials:
+        totals.add_saved(work, partial, states, tile.kept)
+    returned = []
+    for number, (result, target) in enumerate(zip(work.results, targets, strict=True)):
+        finals = [totals.final(work, work.heads[n], states[n]) for n in result.heads]
+        values = totals.turned(finals[0], result.terms[0], result.output)
+        if result.epilogue is not None:
+            if not work.in_one_array:
+                values = allocate(values.shape, result.dtype)
+            _epilogue(tile, number, finals, after[number], values)
+        region = tile.region(number)
+        values = values[(*(slice(None) if work.size[x] > 1 else None for x in result.output), ...)]
+        returned.append(values if target is None else None)
+        for part in () if target is None else tile.parts(number):
+            if not direct:
+                target.write(part, values[within(part, region)])
+            write_image(stage, target, region, part, values[within(part, region)])
+        if stage.keepings[number] == "output" and isinstance(target, ArrayTarget):
+            tile.watch.advance(0, values.nbytes * (tile.has_image + (not direct)))
+        if (journal := tile.journals[number]) is not None:
+            journal.mark(tile.marks(number))
+    if tile.checkpoints is not None and None not in tile.journals:
+        journal, key = tile.checkpoints
+        journal.drop_partials(key, [_name(box) for box in boxes])
+    return returned if len(returned) > 1 else returned[0]
+
+
+def _epilogue(
+    tile: Tile,
+    number: int,
+    finals: Sequence[np.ndarray],
+    sources: Sequence[Source],
+    out: np.ndarray,
+) -> None:
+    work, recipe = tile.stage.work, tile.stage.epilogues[number]
+    result = work.results[number]
+    assert recipe is not None and result.epilogue is not None
+    labels = [label for label in result.output if work.size[label] > 1]
+    box = dict(zip(labels, totals.spans_of(work, tuple(labels), tile.box), strict=True))
+    given: list[Any] = []
+    for values, term, each in zip(finals, result.terms, result.epilogue.inputs, strict=False):
+        spans = iter(region_of(term, box))
+        region = [next(spans) if length > 1 else (0, 1) for length in each.shape]
+        grid = Grid([(start, stop - start) for start, stop in region])
+        block = values.reshape(extent(tuple(region)), copy=False)
+        given.append(BlockSource(grid, values.dtype, {(1,) * len(region): block}))
+    workspace, head = Workspace(), result.epilogue.heads[0]
+    panels = Panels(recipe, [*given, *sources], workspace)
+    panels.move_to(box)
+    state = (totals.turned(out, labels, head.labels),)
+    total = Total(state, tuple(box[label][0] for label in head.labels))
+    SliceLoop(recipe, workspace).run_epilogue(panels.fetch, box, total)
+
+
+def _bare(tile: Tile, number: int, values: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    work = tile.stage.work
+    term = [x if work.size[x] > 1 else None for x in work.results[number].output]
+    return bare_view(values, term), [label for label in term if label is not None]
+
+
+def _name(box: Box) -> str:
+    return str(sorted(box.items()))
