@@ -11,6 +11,7 @@ import xarray as xr
 from forcing import forced_plans
 from hypothesis import given
 from hypothesis import strategies as st
+from nodes import interpreted, opaque, origins
 from strategies import seeded
 
 import contractile as ct
@@ -257,3 +258,42 @@ def test_without_xarray_the_error_says_how_to_install_it():
     code = "import sys; sys.modules['xarray'] = None; import contractile.xarray"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install xarray" in run.stderr
+
+
+def test_an_array_of_the_sparse_package():
+    sparse = pytest.importorskip("sparse")
+    halves = sparse.COO.from_numpy(np.kron(np.eye(2), [0.5, 0.5]))
+    data = xr.DataArray([1, 3, 5, 7], dims="x")
+    result = dot(data, xr.DataArray(halves, dims=("y", "x")))
+    assert hasattr(origins(result.data)[1], "matrix")
+    assert result.values.tolist() == [2, 6]
+    with pytest.raises(ValueError, match="fill value 1"):
+        ct.matmul(halves + 1, data.values)
+
+
+STEPS = """
+(a - a.mean("time")) / a.std("time"); a * w; np.cos(a); a.sum(("lat", "lon")); a.count()
+a.sum("time", min_count=4); a.var("lat", ddof=1); a.min("lon"); a.max(skipna=False)
+a.fillna(0).argmax("lat"); (a > 1).any("time"); a.where(a > 1); xr.where(a > 1, a, w)
+a.clip(1, 2); a.astype("f4"); a.round(); a.isnull(); a.fillna(0).astype(int).notnull()
+a.isel(time=0, lon=[3, 1]); a.isel(lat=[1, 0], lon=[0, 2]); a.sel(lat=slice(10, 40))
+a.sortby("lat", ascending=False); a + a.isel(lat=[2, 1]); a.reindex(lat=[10, 15])
+a.stack(cell=("lat", "lon")); a.transpose("lon", ...); a.expand_dims(band=2); a.T
+xr.broadcast(a.isel(lat=0, drop=True), w)[0]; a.chunk(time=1); a.diff("time")
+xr.dot(a, w); xr.dot(w, a); a @ a; a.weighted(w).mean("lat"); a.weighted(w).std("lat")
+a.weighted(w).sum(); xr.concat([a, a], "time"); xr.concat([a, 2 * a], "run")
+a.groupby("half").mean(); a.groupby("half") - a.groupby("half").mean()
+a.coarsen(lon=2).mean(); a.to_dataset().mean("time").field0; a.copy()
+"""
+
+
+@pytest.mark.parametrize("text", STEPS.strip().replace("\n", "; ").split("; "))
+def test_xarrays_own_operations_are_planned(text):
+    a, w = field("time", "lat", "lon", missing=0.2), field("lat", seed=1)
+    a = a.assign_coords(half=("time", [0, 1, 0, 1, 0]))
+    expected = eval(text, globals(), {"a": a, "w": w})
+    result = eval(text, globals(), {"a": a.copy(data=ct.asarray(a.values)), "w": w})
+    assert isinstance(result.data, ct.Array)
+    assert not opaque(result.data)
+    assert result.dtype == expected.dtype
+    xr.testing.assert_allclose(result.copy(data=interpreted(result.data)), expected)

@@ -82,11 +82,12 @@ def _contract(node: Contract, *operands: np.ndarray) -> Any:
         ]
     output = [number[x] for x in stated.output if stated.size[x] != 1]
     if stated.component is not None:
-        i, j, k = number[stated.component], len(number), len(number) + 1
-        arguments[1] = [j if n == i else n for n in arguments[1]]
-        arguments[3] = [k if n == i else n for n in arguments[3]]
-        signs = np.cross(np.eye(3)[:, None], np.eye(3)).astype(int)
-        arguments += [signs.astype(stated.work_dtype), [j, k, i]]
+        i, j = number[stated.component], len(number)
+        arguments[3] = [j if n == i else n for n in arguments[3]]
+        rest = [n for n in output if n != i]
+        outer = np.einsum(*arguments, [i, j, *rest])
+        crossed = outer[[1, 2, 0], [2, 0, 1]] - outer[[2, 0, 1], [1, 2, 0]]
+        return np.moveaxis(crossed, 0, output.index(i)).reshape(node.shape)
     return np.einsum(*arguments, output).reshape(node.shape)
 
 

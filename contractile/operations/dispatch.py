@@ -72,6 +72,7 @@ class Operation:
         return as_array(derived(self.name, made, chunking, memory))
 
 
+_ALIASES = {"amin": "min", "amax": "max"}
 _FUNCTIONS: dict[Callable[..., Any], Operation] = {}
 
 
@@ -80,7 +81,7 @@ def function(*targets: Callable[..., Any], maps: bool = False) -> Callable[[H], 
 
     def register(handler: H) -> H:
         for target in targets:
-            name = target.__name__
+            name = _ALIASES.get(target.__name__, target.__name__)
             home = da.linalg if "linalg" in target.__module__ else da
             in_dask = None if maps else partial(_call_named, home, name)
             _FUNCTIONS[target] = Operation(name, handler, in_dask)
@@ -189,12 +190,11 @@ def _replaced(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _recorded(inputs: list[Lazy], value: Any) -> Any:
-    if not isinstance(value, da.Array):
-        return value
-    if (lazy := lazy_if_possible(value)) is None:
+    if isinstance(value, da.Array) and (value := lazy_if_possible(value)) is None:
         raise Unsupported
-    inputs.append(lazy)
-    return lazy
+    if isinstance(value, Lazy):
+        inputs.append(value)
+    return value
 
 
 def _require_fit(handler: Handler, arguments: Any, keywords: Any) -> None:
