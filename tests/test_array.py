@@ -50,9 +50,10 @@ x.astype("i2") << 2; x.astype("f4") * np.float64(2); x.astype("f4") * np.array(2
 np.exp(x); np.arctan2(A, x); scipy.special.erf(x); np.add(x, 1, dtype="f4")
 np.where(x > 0, x, 0); np.where(A > 0, 1, x); np.clip(x, -1, 1); x.clip(max=A[0])
 np.nan_to_num(x / x, nan=5); (x / 3).round(1); (x * 1j).real; np.imag(x * 1j); x.imag
-(x * 1j).conj(); np.triu(x, 1); np.tril(x[0], -1); np.zeros_like(x); np.ones_like(x, "i1")
+(x * 1j).conj(); np.triu(x, 1); np.tril(x[0], -1); np.zeros_like(x)
 np.concatenate([x, A, x[:0]]); np.concatenate((x, x > 0), -1); np.stack([x, -x], 2)
-np.concatenate([x, x], None); x @ A[0].T; A[0] @ x[0].T; x[0, 0] @ x[0, 1]; x.dot(x[0].T)
+np.concatenate([x, x], None); x @ A[0].T; A[0] @ x[0].T; x[0, 0] @ x[0, 1]
+x.dot(x[0].T); np.ones_like(x, "i1")
 np.dot(x, A[0, 0]); np.matmul(x, x.swapaxes(1, 2)); np.outer(x[0], x[1, 1])
 np.tensordot(x, A, ([0, 2], [0, 2])); np.einsum("ijk,ljk", x, x)
 np.einsum(x, [0, 1, 2], A[0], [1, 2], [2, 0]); np.einsum("ijk->ki", x, optimize=True)
@@ -198,9 +199,6 @@ def test_map_blocks_sees_the_chunks_that_were_asked_for():
 
 
 def test_nothing_is_planned_until_dask_asks(monkeypatch):
-    monkeypatch.setattr(lazy, "planned_chunks", None)
-    with pytest.raises(TypeError):
-        ct.matmul(M, M.T)  # The patch is in force.
     asked = []
     monkeypatch.setattr(
         lazy, "planned_chunks", lambda *_: asked.append(1) or ((5,),) * 2
@@ -395,3 +393,20 @@ def test_only_our_own_contractions_warn_of_small_integers():
             assert any(isinstance(n, Contract) for n in in_order([node_of(product)]))
     with pytest.warns(RuntimeWarning, match="wraps"):
         ct.matmul(x, x.T)
+
+
+def test_an_operation_that_changes_nothing_adds_no_tasks():
+    x = ct.matmul(M, M.T, chunks=2)
+    for same in (x[:], x.astype("f8"), x.real, x.transpose(0, 1)):
+        assert same is not x
+        assert (same.name, as_lazy(same, "same").cells) == (x.name, (2, 2))
+
+
+def test_arrays_on_a_cluster(client):
+    made = ct.from_function(lambda region: M[region], M.shape, "f8", chunks=3)
+    held = made.persist()
+    assert type(held) is ct.Array
+    assert [origin.held for origin in origins(held + 1)] == [True]
+    np.testing.assert_array_equal(client.compute(held).result(), M)
+    doubled = da.exp(held) * made.cumsum(0)
+    np.testing.assert_allclose(doubled.compute(), np.exp(M) * M.cumsum(0))

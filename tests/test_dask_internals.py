@@ -1,7 +1,10 @@
 """Each assumption of graph/internals.py, so that a new Dask says which one broke."""
 
 import inspect
+import os
 import re
+import subprocess
+import sys
 
 import dask.array as da
 import numpy as np
@@ -73,3 +76,13 @@ def test_the_functions_of_a_cast_and_of_a_slice():
 def test_xarray_computes_our_arrays_together_with_dasks():
     both = xr.Dataset({"a": ("x", ct.asarray([1, 2]) + 1), "b": ("x", da.ones(2))})
     assert both.compute().a.values.tolist() == [2, 3]
+
+
+def test_query_planning_is_refused_at_the_call():
+    code = "import contractile as ct; print('imported'); ct.matmul([1], [1])"
+    environment = os.environ | {"DASK_ARRAY__QUERY_PLANNING": "true"}
+    run = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=environment
+    )
+    assert run.stdout == "imported\n"
+    assert "array.query-planning to be off" in run.stderr

@@ -28,7 +28,8 @@ SEEN = """
 da.exp(x); -da.negative(x) ** 2; da.where(x > 0, x, A); da.clip(x, -1, 1); da.real(x)
 da.add(x, 1, dtype="f4"); da.nan_to_num(x); da.round(x, 1); da.abs(x).astype("i1") & 1
 da.abs(x) * np.array(2, "f4"); da.abs(x)[1:, None, ::-3]; da.abs(x)[2]; da.transpose(x)
-da.swapaxes(x, 0, 1); da.rechunk(x, 4); da.concatenate([x, A, x[:1]]); da.stack([x, A], 1)
+da.swapaxes(x, 0, 1); da.rechunk(x, 4); da.concatenate([x, A, x[:1]])
+da.stack([x, A], 1)
 da.concatenate([x, x], 1); da.stack([x[0], x[1]], -1); da.broadcast_to(x[:1], (2, 5, 8))
 da.reshape(x, (3, 2, 8)); da.ravel(x); da.reshape(x, (6, 2, 4)); da.expand_dims(x, 0)
 """

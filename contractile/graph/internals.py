@@ -87,7 +87,8 @@ def _state(attribute: str, recorded: str) -> Any:
     return property(read, write)
 
 
-class DeferredArray(da.Array, metaclass=_CountsAsDask):
+# With Dask's query planning on, da.Array is another class, and imports must still work.
+class DeferredArray(core.Array, metaclass=_CountsAsDask):
     """A Dask array whose chunks and graph are made when they are asked for.
 
     It stands on a record or on a plain Dask array of its own. A change in place goes
@@ -106,11 +107,11 @@ class DeferredArray(da.Array, metaclass=_CountsAsDask):
     _chunks = _state("_chunks", "chunks")
     _meta = _state("_meta", "meta")
 
-    @da.Array.name.getter  # type: ignore[attr-defined]
+    @core.Array.name.getter  # type: ignore[attr-defined]
     def name(self) -> str:
         return self._name
 
-    @da.Array.chunks.getter  # type: ignore[attr-defined]
+    @core.Array.chunks.getter  # type: ignore[attr-defined]
     def chunks(self) -> Any:
         return self._chunks
 

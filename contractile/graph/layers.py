@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import product
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
 from contractile.contraction import Chunks
 from contractile.graph.operands import Blocks
 from contractile.ir import Load, Node, in_order
+
+_BENEATH: WeakKeyDictionary[Node, tuple[Blocks, ...]] = WeakKeyDictionary()
 
 
 class LazyLayer(Layer):
@@ -70,12 +73,11 @@ class LazyGraph(HighLevelGraph):
         layers: dict[str, Any] = {}
         dependencies: dict[str, set[str]] = {}
         used: set[str] = set()
-        for node in in_order([top.node]):
-            if isinstance(node, Load) and isinstance(below := node.origin, Blocks):
-                theirs = below.graph.layers
-                layers.update(theirs)
-                dependencies.update(below.graph.dependencies)
-                used |= {below.name} if below.name in theirs else set(theirs)
+        for below in _blocks_beneath(top.node):
+            theirs = below.graph.layers
+            layers.update(theirs)
+            dependencies.update(below.graph.dependencies)
+            used |= {below.name} if below.name in theirs else set(theirs)
         return layers | {top.name: top}, dependencies | {top.name: used}
 
     @property
@@ -88,3 +90,14 @@ class LazyGraph(HighLevelGraph):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HighLevelGraph, self._parts
+
+
+def _blocks_beneath(root: Node) -> tuple[Blocks, ...]:
+    """Remembered, or a chain that Dask looks at after each step would be quadratic."""
+    found: dict[Blocks, None] = {}
+    for node in in_order([root], _BENEATH):
+        found.update(dict.fromkeys(_BENEATH.get(node, ())))
+        if isinstance(node, Load) and isinstance(node.origin, Blocks):
+            found[node.origin] = None
+    _BENEATH[root] = tuple(found)
+    return tuple(found)

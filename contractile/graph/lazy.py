@@ -170,6 +170,10 @@ def derived(
     cells: Shape | None = None,
 ) -> Lazy:
     """Without a ``chunking``, the planner chooses the chunks."""
+    if da.array_expr_enabled():
+        raise RuntimeError(
+            "contractile needs Dask's setting array.query-planning to be off"
+        )
     planned = chunking is None
     chunking = chunking or Chunking(partial(planned_chunks, node, memory))
     side = _Ours(new_name(operation), node, memory, chunking, planned)

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
 
 from contractile.array import Array, as_array
@@ -175,10 +174,6 @@ class Call:
 
 def _lazies(operation: str, values: Mapping[str, object]) -> list[Lazy]:
     """An object or a path that is given twice is opened once."""
-    if da.array_expr_enabled():
-        raise RuntimeError(
-            "contractile needs Dask's setting array.query-planning to be off"
-        )
     known: dict[Hashable, Lazy] = {}
     lazies = []
     for name, value in values.items():

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, wraps
+from operator import attrgetter
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -23,7 +24,7 @@ from contractile.array import Array, as_array, lazy_if_possible
 from contractile.contraction import Chunks
 from contractile.graph import Lazy, as_lazy
 from contractile.graph.chunking import auto_chunks, common_chunks, stand_in
-from contractile.graph.internals import plain
+from contractile.graph.internals import DeferredArray, plain
 from contractile.graph.lazy import Chunking, derived, least
 from contractile.ir import Node, build
 from contractile.storage import wrap_source
@@ -63,6 +64,8 @@ class Operation:
             return made
         if made.dtype.kind not in "biufc":
             raise Unsupported
+        if len(inputs) == 1 and made is inputs[0].node and self.name != "rechunk":
+            return as_array(inputs[0])  # Nothing has changed, so no task is added.
         if self.in_dask is None:
             rule = partial(common_chunks, made.shape)
         else:
@@ -82,8 +85,8 @@ def function(*targets: Callable[..., Any], maps: bool = False) -> Callable[[H], 
     def register(handler: H) -> H:
         for target in targets:
             name = _ALIASES.get(target.__name__, target.__name__)
-            home = da.linalg if "linalg" in target.__module__ else da
-            in_dask = None if maps else partial(_call_named, home, name)
+            path = f"linalg.{name}" if "linalg" in target.__module__ else name
+            in_dask = None if maps else partial(_call_in_dask, path)
             _FUNCTIONS[target] = Operation(name, handler, in_dask)
         return handler
 
@@ -95,7 +98,7 @@ def method(*names: str, maps: bool = False) -> Callable[[H], H]:
 
     def register(handler: H) -> H:
         for name in names:
-            inherited = getattr(da.Array, name)
+            inherited = getattr(DeferredArray, name)
             original = getattr(inherited, "fget", inherited)
             operation = Operation(name.strip("_"), handler, None if maps else original)
             ours = _method(operation, original)
@@ -204,8 +207,8 @@ def _require_fit(handler: Handler, arguments: Any, keywords: Any) -> None:
         raise Unsupported from None
 
 
-def _call_named(home: Any, name: str, /, *arguments: Any, **keywords: Any) -> Any:
-    return getattr(home, name)(*arguments, **keywords)
+def _call_in_dask(path: str, /, *arguments: Any, **keywords: Any) -> Any:
+    return attrgetter(path)(da)(*arguments, **keywords)
 
 
 def _replay(

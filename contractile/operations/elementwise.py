@@ -46,7 +46,7 @@ def _reflected(name: str, right: Any, left: Any) -> Node:
 
 for _name in UFUNCS:
     method(f"__{_name}__", maps=True)(partial(_operator, _name))
-    if hasattr(da.Array, f"__r{_name}__"):
+    if hasattr(Array, f"__r{_name}__"):
         method(f"__r{_name}__", maps=True)(partial(_reflected, _name))
 
 

@@ -10,10 +10,10 @@ from functools import lru_cache, partial
 from math import inf, prod
 from typing import Any
 
-import dask.array as da
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from contractile.array import Array
 from contractile.contraction import Shape
 from contractile.graph import Lazy
 from contractile.ir import Combiner, Node, build
@@ -176,7 +176,7 @@ def _handler(name: str, spelling: Callable[..., Any]) -> Handler:
 
 
 for _name, _forms in _FORMS.items():
-    method(_name)(_handler(_name, getattr(da.Array, _name)))
+    method(_name)(_handler(_name, getattr(Array, _name)))
     for _full in [_name, f"nan{_name}"] if _forms[1] else [_name]:
         function(getattr(np, _full))(_handler(_full, getattr(np, _full)))
 function(np.amin)(_handler("min", np.amin))
