@@ -60,6 +60,15 @@ class Array(DeferredArray):
         record = record_of(self)
         return as_array(plain(self) if record is None else record)
 
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+        """As ``np.diagonal``."""
+        return np.diagonal(self, offset, axis1, axis2)
+
+    @property
+    def mT(self) -> Any:
+        """With the last two axes swapped."""
+        return np.matrix_transpose(self)
+
     def __len__(self) -> int:
         known = self.shape and not np.isnan(self.shape[0])
         return self.shape[0] if known else super().__len__()

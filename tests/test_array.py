@@ -53,7 +53,8 @@ np.nan_to_num(x / x, nan=5); (x / 3).round(1); (x * 1j).real; np.imag(x * 1j); x
 (x * 1j).conj(); np.triu(x, 1); np.tril(x[0], -1); np.zeros_like(x)
 np.concatenate([x, A, x[:0]]); np.concatenate((x, x > 0), -1); np.stack([x, -x], 2)
 np.concatenate([x, x], None); x @ A[0].T; A[0] @ x[0].T; x[0, 0] @ x[0, 1]
-x.dot(x[0].T); np.ones_like(x, "i1")
+x.dot(x[0].T); np.ones_like(x, "i1"); np.inner(x, A[0]); np.vdot(x * 1j, x + 2j)
+x.diagonal(1); x.mT; np.diag(x[0], -1); np.clip(x, 0, 1, out=None)
 np.dot(x, A[0, 0]); np.matmul(x, x.swapaxes(1, 2)); np.outer(x[0], x[1, 1])
 np.tensordot(x, A, ([0, 2], [0, 2])); np.einsum("ijk,ljk", x, x)
 np.einsum(x, [0, 1, 2], A[0], [1, 2], [2, 0]); np.einsum("ijk->ki", x, optimize=True)
@@ -76,7 +77,7 @@ def test_numpys_values_and_dasks_chunks(text):
     assert_planned(found, spelled(A))
     try:
         theirs = spelled(chunked(A))
-    except (ValueError, TypeError, NotImplementedError, AssertionError):
+    except (ValueError, TypeError, NotImplementedError, AssertionError, AttributeError):
         return
     if isinstance(theirs, da.Array):
         assert found.chunks == theirs.chunks
@@ -278,7 +279,8 @@ def test_a_change_in_place_reaches_that_array_alone(change, kind):
 def test_masking_in_place_leaves_the_array_to_dask():
     x = ct.asarray(M) + 1
     x[0] = np.ma.masked
-    assert x.compute(scheduler="sync").mask[0].all()
+    assert x.compute().mask[0].all()
+    assert (x * 2).compute().mask[0].all()
 
 
 @pytest.mark.parametrize(

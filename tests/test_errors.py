@@ -206,6 +206,7 @@ def test_arguments_of_the_wrong_type(operation, keywords, words):
         (da.ma.masked_array(da.ones(2), [0, 1]), "masked"),
         (np.array([1, None]), "object"),
         (xr.DataArray([1, 2]), "contractile.xarray"),
+        (xr.DataArray(np.broadcast_to(1.0, 10**7)), "contractile.xarray"),
         (np.array(["a", "b"]), "<U1"),
         (np.array([1, 2], "timedelta64[s]"), "timedelta64[s]"),
     ],

@@ -107,6 +107,12 @@ class DeferredArray(core.Array, metaclass=_CountsAsDask):
     _chunks = _state("_chunks", "chunks")
     _meta = _state("_meta", "meta")
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, value)
+        blocks = value._meta if isinstance(value, da.Array) else value
+        if isinstance(blocks, np.ma.MaskedArray):  # Dask does not always note it.
+            self._meta = np.ma.masked_array(self._meta)
+
     @core.Array.name.getter  # type: ignore[attr-defined]
     def name(self) -> str:
         return self._name

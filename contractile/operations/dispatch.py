@@ -55,6 +55,7 @@ class Operation:
         arguments = _replaced(arguments, partial(_recorded, inputs))
         if keywords:
             keywords = _replaced(keywords, partial(_recorded, inputs))
+            require(keywords.pop("out", None) is None)
         try:
             made = self.handler(*arguments, **keywords)
         except TypeError:

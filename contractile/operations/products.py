@@ -55,10 +55,27 @@ def _dot(a: Any, b: Any) -> Node:
     return _tensordot(a, b, (-1, max(0, b.node.ndim - 2)))
 
 
+def _flat(node: Node) -> Lazy:
+    return from_node(build.reshape(node, (node.size,)))
+
+
 @function(np.outer)
 def _outer(a: Any, b: Any) -> Node:
-    flat = (from_node(build.reshape(x, (x.size,))) for x in map(node_of, (a, b)))
-    return _tensordot(next(flat), next(flat), 0)
+    return _tensordot(_flat(node_of(a)), _flat(node_of(b)), 0)
+
+
+@function(np.inner)
+def _inner(a: Any, b: Any) -> Node:
+    a, b = _factor(a), _factor(b)
+    return _tensordot(a, b, (-1, -1) if a.node.ndim and b.node.ndim else 0)
+
+
+@function(np.vdot)
+def _vdot(a: Any, b: Any) -> Node:
+    left = node_of(a)
+    if left.dtype.kind == "c":
+        left = build.elementwise(np.conjugate, left)
+    return _tensordot(_flat(left), _flat(node_of(b)), 1)
 
 
 @function(np.einsum)

@@ -102,6 +102,12 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
     return build.view(node, picks, shape)
 
 
+@function(np.diag)
+def _diag(v: Lazy, k: int = 0) -> Node:
+    require(isinstance(v, Lazy) and v.node.ndim == 2)
+    return diagonal(v, k)
+
+
 @method("rechunk")
 def _rechunk(
     a: Lazy,
