@@ -107,6 +107,7 @@ def test_the_top_of_long_rows_that_are_random_sorted_or_tied(name, k, axis):
     values[2, ::-1].sort()
     values[3], values[4], values[5] = 1, np.nan, rng.integers(0, 3, 60_000)
     values[6, ::20_000] = np.nan
+    values[7] = values[7].round(1)
     for rows in (values, values[6:]):
         rows = np.ascontiguousarray(rows if axis else rows.T)
         combiner = Combiner(name, k=k)
@@ -130,9 +131,12 @@ def memory_cases():
                 yield formula_of([dtype], *calls), values, axis, combiner
 
 
-def test_no_call_holds_more_than_its_stated_workspace():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_no_call_holds_more_than_its_stated_workspace(compiled):
     """The workspace is mapped by hand, where tracemalloc cannot see it."""
     for formula, values, axis, combiner in memory_cases():
+        if compiled and (values.dtype != "f4" or values.shape != (400, 1000)):
+            continue
         workspace = Workspace()
         if combiner is None:
             run = partial(
@@ -146,11 +150,26 @@ def test_no_call_holds_more_than_its_stated_workspace():
             run = partial(
                 fold, formula, [values], (axis,), combiner, *place, fresh=True
             )
-        run(workspace)
+        run(workspace, compiled)
         tracemalloc.start()
-        run(workspace)
+        run(workspace, compiled)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         held = sum(x.nbytes for x in workspace._buffers.values())
-        bound = workspace_bytes(formula, combiner, values.size, False)
+        bound = workspace_bytes(formula, combiner, values.size, compiled)
         assert held + peak <= bound <= 6e6, (formula, values.shape, axis, combiner)
+
+
+@pytest.mark.parametrize("k", [12, -12])
+def test_the_top_of_many_rows_of_middling_length(k):
+    values = np.random.default_rng(1).integers(0, 2000, (900, 600), np.int16)
+    combiner = Combiner("argtopk", k=k)
+    node = build.reduce(build.load(values), (1,), combiner, np.int16)
+    got = reduced(values, (1,), combiner)
+    np.testing.assert_array_equal(got, interpreter.evaluate(node))
+
+
+def test_numpys_buffer_size_is_left_as_it_was():
+    before = np.getbufsize()
+    reduced(np.ones((50, 300)), (0,), Combiner("max"))
+    assert np.getbufsize() == before

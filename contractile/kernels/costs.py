@@ -10,8 +10,17 @@ from contractile.ir import Combiner, astype
 from contractile.ir.formula import Formula
 from contractile.kernels import sweeps
 from contractile.kernels.combiners import INDEXED, RANKED
+from contractile.kernels.generated.bodies import supported
+from contractile.kernels.generated.stages import compiles, folds, routine_of, stages
 from contractile.kernels.ranking import block_limit
-from contractile.kernels.steps import cast, dtypes_of, routine, simplified, slots
+from contractile.kernels.steps import (
+    Routine,
+    cast,
+    dtypes_of,
+    routine,
+    simplified,
+    slots,
+)
 
 # NumPy's own buffers for casts, and the Python objects of a call.
 _FIXED_BYTES = 2**16
@@ -26,14 +35,21 @@ _SELECTION = 0.12e-9
 _TRANSCENDENTAL = 0.18e-9
 _OTHER = 1.5e-9
 _COMBINING = {"sum": 0.05e-9, "prod": 0.2e-9, "min": 0.04e-9, "max": 0.04e-9}
-_COMBINING |= dict.fromkeys(INDEXED + RANKED, 0.1e-9)
+_COMBINING |= dict.fromkeys(INDEXED + RANKED, 0.12e-9)
+# The same in a generated loop, where a pass over the values is counted once.
+_LOOP_PASS = 0.02e-9
+_LOOP_ARITHMETIC = 0.005e-9
+_LOOP_DIVISION = 0.025e-9
 # Seconds for each element.
+_LOOP_COMBINING = {"var": 0.22e-9, "argmin": 0.08e-9, "argmax": 0.08e-9}
 _VARIANCE = 1.4e-9
 _VARIANCE_SKIPPING = 3e-9
 _EMULATED = 4e-9  # float16 and longdouble have no vector instructions
 # Seconds for each run.
 _STEP_RUN = 6e-9
 _COMBINER_RUN = 35e-9
+_LOOP_RUN = 0.5e-9
+SHORTEST_RUN = 24
 
 _CHEAP = frozenset(
     """add subtract multiply negative positive absolute fabs square conjugate sign
@@ -55,10 +71,22 @@ def workspace_bytes(
     The workspace keeps one formula's buffers while the next makes its temporaries.
     So both are counted as the larger, and the largest figure serves for a whole task.
     """
-    steps = routine(formula if formula.operations else cast(formula, formula.dtype))
+    whole = cast(formula, formula.dtype)
+    routines = [routine(formula if formula.operations else whole)]
+    if compiled:
+        routines += [routine_of(formula, True), routine_of(whole, True)]
+        routines += filter(None, [stages(formula).head])
+    return max(_held(steps, formula, combiner, elements) for steps in routines)
+
+
+def _held(
+    steps: Routine, formula: Formula, combiner: Combiner | None, elements: int
+) -> int:
     summed = combiner is not None and combiner.name in ("sum", "prod")
     dtype = _WIDEST if summed else formula.dtype
-    buffers = min(elements * sweeps.buffer_width(steps), sweeps.BUFFER_BYTES)
+    cast_width = _WIDEST.itemsize if summed else 0  # to the dtype of the state
+    width = sweeps.buffer_width(steps) + cast_width
+    buffers = min(elements * width, sweeps.BUFFER_BYTES)
     width = sweeps.temporary_width(steps, dtype, combiner)
     width += sweeps.kept_width(dtype, combiner)
     temporaries = min(elements * width, sweeps.TEMPORARY_BYTES)
@@ -76,17 +104,31 @@ def element_seconds(
 ) -> float:
     """For each element of a slice that is in cache, on one core."""
     formula = simplified(formula)
-    dtypes = dtypes_of(formula)
-    seconds = sum(
-        _operation_seconds(call.function, [dtype, *(dtypes[n] for n in slots(call))])
-        for call, dtype in formula.operations
-    )
+    dtypes, size = dtypes_of(formula), formula.dtype.itemsize
+    able = supported(formula) if compiled else [False] * len(formula.operations)
+    seconds = looped = 0.0
+    for (call, dtype), in_loop in zip(formula.operations, able, strict=True):
+        involved = [dtype, *(dtypes[n] for n in slots(call))]
+        if in_loop:
+            divides = call.function.__name__ in _DIVIDING
+            rate = _LOOP_DIVISION if divides else _LOOP_ARITHMETIC
+            looped += rate * max(x.itemsize for x in involved)
+        else:
+            seconds += _operation_seconds(call.function, involved)
+    if any(able):
+        looped += _LOOP_PASS * max(x.itemsize for x in dtypes)
     if combiner is None:
-        return seconds or _ARITHMETIC * formula.dtype.itemsize
+        return seconds + looped or _ARITHMETIC * size
+    if compiled and folds(combiner, formula.dtype):
+        looped = (looped or _LOOP_PASS * size) + _LOOP_ARITHMETIC * size
+        if combiner.name in _LOOP_COMBINING:  # in two passes
+            return seconds + 2 * looped + _LOOP_COMBINING[combiner.name]
+        return seconds + looped
+    seconds += looped
     if combiner.name == "var":
         return seconds + (_VARIANCE_SKIPPING if combiner.skip_nan else _VARIANCE)
     emulated = _EMULATED if formula.dtype.char in "egG" else 0
-    return seconds + emulated + _COMBINING[combiner.name] * formula.dtype.itemsize
+    return seconds + emulated + _COMBINING[combiner.name] * size
 
 
 def _operation_seconds(function: object, dtypes: list[np.dtype]) -> float:
@@ -105,6 +147,15 @@ def _operation_seconds(function: object, dtypes: list[np.dtype]) -> float:
 
 @lru_cache(maxsize=4096)
 def run_seconds(formula: Formula, combiner: Combiner | None, compiled: bool) -> float:
-    """The further cost of each innermost contiguous run."""
+    """The further cost of each innermost contiguous run.
+
+    NumPy is given very short runs crosswise, so one under ``SHORTEST_RUN`` elements
+    costs as much for each element as one of that length.
+    """
     steps = len(routine(formula).steps)
-    return _STEP_RUN * max(steps, 1) + (_COMBINER_RUN if combiner else 0)
+    combining = _COMBINER_RUN if combiner else 0
+    if not (compiled and compiles(formula, combiner)):
+        return _STEP_RUN * max(steps, 1) + combining
+    if combiner is not None and folds(combiner, formula.dtype):
+        combining = _LOOP_RUN
+    return _LOOP_RUN + combining

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
@@ -11,7 +12,10 @@ from contractile.ir.formula import Formula
 from contractile.kernels import combiners, folding
 from contractile.kernels.combiners import INDEXED, RANKED, State
 from contractile.kernels.costs import element_seconds, run_seconds, workspace_bytes
-from contractile.kernels.pieces import Laid, boxes
+from contractile.kernels.generated import folds, launches, stages
+from contractile.kernels.generated.bodies import is_native
+from contractile.kernels.generated.stages import compiles, routine_of
+from contractile.kernels.pieces import boxes, layouts
 from contractile.kernels.ranking import fold_ranked
 from contractile.kernels.steps import cast
 from contractile.kernels.sweeps import Runner, plan_sweep
@@ -27,8 +31,8 @@ __all__ = [
 ]
 
 
-def compiles(formula: Formula, combiner: Combiner | None) -> bool:
-    return False
+# A smaller slice is an edge of some larger job, and not worth a loop of its own.
+_WORTH_COMPILING = 1024
 
 
 def evaluate(
@@ -45,12 +49,18 @@ def evaluate(
     """
     if not out.size:
         return
-    laid = tuple([Laid(x.shape, x.strides) for x in (*arrays, out)])
-    sweep = plan_sweep(formula, laid, (), None, out.dtype)
+    compiled = compiled and _generates(formula, None, out.size)
+    if compiled and (cut := stages.stages(formula)).head is None:
+        launches.evaluate(cut.tail, [arrays[n] for n in cut.reads], out)
+        return
+    laid = layouts(*arrays, out)
+    steps = routine_of(formula, compiled)
+    sweep = plan_sweep(steps, laid, (), None, out.dtype, generated=compiled)
     *inputs, target = sweep.views((*arrays, out))
     values_at = Runner(sweep, inputs, workspace)
-    for box in boxes(sweep.walk.shape, sweep.sides):
-        values_at(box, target[box])
+    with sweep.unbuffered():
+        for box in boxes(sweep.walk.shape, sweep.sides):
+            values_at(box, target[box])
 
 
 def fold(
@@ -82,19 +92,36 @@ def fold(
     state = [x[index] for x in state]
     if fresh and plain and not axes:
         if formula.dtype != state[0].dtype:
+            compiled = compiled and compiles(formula, combiner)
             formula = cast(formula, state[0].dtype)
         evaluate(formula, arrays, state[0], workspace, compiled)
         return
-    laid = tuple([Laid(x.shape[:rank], x.strides[:rank]) for x in (*arrays, *state)])
-    sweep = plan_sweep(formula, laid, axes, combiner, state[0].dtype)
+    if compiled:
+        size = prod(map(max, zip(*[x.shape for x in arrays], strict=True)))
+        compiled = _generates(formula, combiner, size)
+    dtype = formula.dtype
+    if compiled and stages.folds(combiner, dtype) and is_native(state[0].dtype):
+        place = state, starts, sizes, workspace
+        folds.fold(formula, arrays, axes, combiner, *place, fresh and plain)
+        return
+    if plain and state[0].itemsize > dtype.itemsize:
+        dtype = state[0].dtype
+    laid = tuple([(x.shape[:rank], x.strides[:rank]) for x in (*arrays, *state)])
+    sweep = plan_sweep(routine_of(formula, compiled), laid, axes, combiner, dtype)
     views = sweep.views((*arrays, *state))
     values_at = Runner(sweep, views[: len(arrays)], workspace)
     state = views[len(arrays) :]
-    if combiner.name in INDEXED + RANKED:
-        count = folding.Counter(sweep.walk, axes, starts, sizes)
-        finder = fold_ranked if combiner.name in RANKED else folding.fold_indexed
-        finder(sweep, values_at, combiner, state, count)
-    elif combiner.name == "var":
-        folding.fold_moments(sweep, values_at, combiner, state)
-    else:
-        folding.fold_plain(sweep, values_at, combiner, state[0], fresh)
+    with sweep.unbuffered():
+        if combiner.name in INDEXED + RANKED:
+            count = folding.Counter(sweep.walk, axes, starts, sizes)
+            finder = fold_ranked if combiner.name in RANKED else folding.fold_indexed
+            finder(sweep, values_at, combiner, state, count)
+        elif combiner.name == "var":
+            folding.fold_moments(sweep, values_at, combiner, state)
+        else:
+            folding.fold_plain(sweep, values_at, combiner, state[0], fresh)
+
+
+def _generates(formula: Formula, combiner: Combiner | None, elements: int) -> bool:
+    worth = elements >= _WORTH_COMPILING and compiles(formula, combiner)
+    return worth and launches.compiler() is not None

@@ -7,20 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
 from contractile.contraction import Shape
 
 Box = tuple[slice, ...]
+Laid = tuple[Shape, Shape]
+"""An array's shape and strides."""
 
 
-class Laid(NamedTuple):
-    """How an array lies in memory."""
-
-    shape: Shape
-    strides: Shape
+def layouts(*arrays: np.ndarray) -> tuple[Laid, ...]:
+    return tuple([(x.shape, x.strides) for x in arrays])
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,11 @@ class Walk:
     def fastest(self, array: int) -> int | None:
         steps = [(abs(step), n) for n, step in enumerate(self.strides[array]) if step]
         return min(steps)[1] if steps else None
+
+    def crossing(self, run: int) -> set[int]:
+        """The fastest loops of the arrays that take longer steps along ``run``."""
+        found = {self.fastest(n) for n, steps in enumerate(self.strides) if steps[run]}
+        return {n for n in found if n is not None and n != run}
 
     def permuted(self, order: Sequence[int]) -> Walk:
         return Walk(
@@ -64,12 +67,12 @@ class Viewer:
         pairs = zip(walk.shape, steps, strict=True)
         self._shape = (*(n if step else 1 for n, step in pairs), *extra)
         order = [axis for group in walk.groups for axis in group]
-        rank = len(laid.shape)
+        rank = len(laid[0])
         order += [axis for axis in range(rank + len(extra)) if axis not in order]
         self._order = tuple(order)
         self._first = None
-        if prod(laid.shape) * prod(extra) != prod(self._shape):
-            self._first = tuple(slice(None if s else 1) for s in laid.strides)
+        if prod(laid[0]) * prod(extra) != prod(self._shape):
+            self._first = tuple(slice(None if s else 1) for s in laid[1])
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
         if self._first is not None:
@@ -80,7 +83,7 @@ class Viewer:
 @lru_cache(maxsize=1024)
 def plan_walk(arrays: tuple[Laid, ...], axes: Shape, *, counted: bool = False) -> Walk:
     """Reduced axes stay apart if they are ``counted``, as for an index."""
-    shape = [max(lengths) for lengths in zip(*(x.shape for x in arrays), strict=True)]
+    shape = [max(lengths) for lengths in zip(*(x for x, _ in arrays), strict=True)]
     strides = [
         [step if n > 1 else 0 for n, step in zip(*laid, strict=True)] for laid in arrays
     ]

@@ -12,6 +12,9 @@ from contractile.kernels.combiners import BLOCK, State
 from contractile.kernels.folding import Counter
 from contractile.kernels.pieces import Box, boxes, extents
 from contractile.kernels.sweeps import Runner, Sweep
+from contractile.kernels.workspace import memory_order
+
+_GROUPS = 128
 
 
 def block_limit(combiner: Combiner) -> int:
@@ -41,54 +44,58 @@ class _Ranker:
         self._waiting: list[tuple[np.ndarray, ...]] = []
         self._count = 0
 
-    def take(self, rows: np.ndarray, kept: Box, first: int, whole: bool = True) -> None:
+    def take(self, rows: np.ndarray, kept: Box, first: int) -> None:
         """``rows`` are a part of the state's, and begin at index ``first``."""
-        combiner, state = self._combiner, [x[kept] for x in self._state]
-        passed = self._passed(rows, state, first)
-        count = int(np.count_nonzero(passed))
-        if count <= min(BLOCK, rows.size // 16):
-            if count:
-                self._collect(rows, passed, kept, first, count)
+        if self._sift(rows, kept, first):
             return
-        del passed
-        k, length, limit = abs(combiner.k), rows.shape[-1], block_limit(combiner)
-        if not whole:
-            combiners.merge_ranked(combiner, state, _best(combiner, rows, first))
-            return
-        # The head of a long row raises the bar for the rest of it.
-        head = min(length, limit)
-        sides = extents(rows.shape[:-1], max(1, limit // max(head, k)))
-        for *box, span in boxes(rows.shape, (*sides, head)):
-            inner = tuple(
-                slice(x.start + y.start, x.start + y.stop)
-                for x, y in zip(kept, box, strict=True)
-            )
-            self.take(rows[(*box, span)], inner, first + span.start, whole=False)
+        combiner, limit = self._combiner, block_limit(self._combiner)
+        width = min(rows.shape[-1], limit)
+        sides = extents(rows.shape[:-1], max(1, limit // max(width, abs(combiner.k))))
+        for box in boxes(rows.shape, (*sides, width)):
+            part, (inner, start) = rows[box], _within(kept, first, box)
+            # What was ranked of a long row has raised the bar for the rest of it.
+            if start == first or not self._sift(part, inner, start):
+                state = [x[inner] for x in self._state]
+                combiners.merge_ranked(combiner, state, _best(combiner, part, start))
 
-    def _passed(self, rows: np.ndarray, state: State, first: int) -> np.ndarray:
-        """All values that may enter the state. A NaN on either side passes."""
-        if rows.dtype.kind == "c":  # whose order among NaNs no comparison gives
-            return np.ones(rows.shape, bool)
+    def _sift(self, rows: np.ndarray, kept: Box, first: int) -> bool:
+        """Collect the values that may enter the state, if they are few."""
+        if rows.dtype.kind == "c":  # No comparison gives their order among NaNs.
+            return False
+        k, state = self._combiner.k, [x[kept] for x in self._state]
         ties_lose = len(state) == 1 or state[1][..., -1].max() < first
-        loses: np.ufunc
-        if self._combiner.k > 0:
-            loses = np.less_equal if ties_lose else np.less
-        else:
-            loses = np.greater_equal if ties_lose else np.greater
-        failed = loses(rows, state[0][..., -1:])
-        return np.logical_not(failed, out=failed)
+        failed = _fails(k, rows, state[0][..., -1:], ties_lose)
+        count = rows.size - int(np.count_nonzero(failed))
+        groups = max(_GROUPS, 4 * abs(k))
+        if count > 2 * abs(k) * prod(rows.shape[:-1]) and rows.shape[-1] >= 4 * groups:
+            failed |= _fails(k, rows, _bar(k, rows, groups), False)
+            count = rows.size - int(np.count_nonzero(failed))
+        if count > rows.size // 16:
+            return False
+        if count:
+            self._collect(rows, failed, kept, first, count)
+        return True
 
     def _collect(
-        self, rows: np.ndarray, passed: np.ndarray, kept: Box, first: int, count: int
+        self, rows: np.ndarray, failed: np.ndarray, kept: Box, first: int, count: int
     ) -> None:
-        order = np.argsort([-x for x in passed.strides], kind="stable")
-        laid = passed.transpose(order)
-        found = np.unravel_index(np.flatnonzero(laid), laid.shape)
-        where = tuple(found[n] for n in np.argsort(order))
+        if count > BLOCK:
+            for box in boxes(rows.shape, extents(rows.shape, BLOCK)):
+                self._collect_few(rows[box], failed[box], *_within(kept, first, box))
+        else:
+            self._collect_few(rows, failed, kept, first)
+
+    def _collect_few(
+        self, rows: np.ndarray, failed: np.ndarray, kept: Box, first: int
+    ) -> None:
+        order = memory_order(failed)
+        laid = failed.transpose(order)
+        found = np.unravel_index(_zeros(laid.ravel()), laid.shape)
+        where = tuple(found[order.index(n)] for n in range(len(order)))
         places = [x + span.start for x, span in zip(where, kept, strict=False)]
         numbers = np.ravel_multi_index(places, self._state[0].shape[:-1])
         self._waiting.append((numbers, rows[where], where[-1] + first))
-        self._count += count + 16  # for the arrays themselves
+        self._count += len(numbers) + 16  # for the arrays themselves
         if self._count > BLOCK // 2:
             self.flush()
 
@@ -97,6 +104,8 @@ class _Ranker:
             return
         numbers, *found = map(np.concatenate, zip(*self._waiting, strict=True))
         self._waiting, self._count = [], 0
+        if not len(numbers):
+            return
         order = np.argsort(numbers, kind="stable")
         found = [x[order] for x in found[: len(self._state)]]
         numbers = numbers[order]
@@ -121,6 +130,40 @@ class _Ranker:
         combiners.merge_ranked(self._combiner, state, padded)
         for whole, part in zip(self._state, state, strict=True):
             whole[where] = part
+
+
+def _within(kept: Box, first: int, box: Box) -> tuple[Box, int]:
+    """The state's rows and the first index, for a part of a piece."""
+    pairs = zip(kept, box, strict=False)
+    inner = tuple(slice(x.start + y.start, x.start + y.stop) for x, y in pairs)
+    return inner, first + box[-1].start
+
+
+def _fails(k: int, rows: np.ndarray, bar: np.ndarray, ties_lose: bool) -> np.ndarray:
+    """A NaN on either side passes."""
+    if k > 0:
+        return rows <= bar if ties_lose else rows < bar
+    return rows >= bar if ties_lose else rows > bar
+
+
+def _zeros(flags: np.ndarray) -> np.ndarray:
+    """The places of the few that are false, found eight at a time."""
+    whole = len(flags) // 8 * 8
+    words = flags[:whole].view(np.uint64)
+    some = np.flatnonzero(words != 0x0101010101010101)
+    found = np.flatnonzero(~words[some].view(bool))
+    rest = whole + np.flatnonzero(~flags[whole:])
+    return np.concatenate([some[found >> 3] * 8 + (found & 7), rest])
+
+
+def _bar(k: int, rows: np.ndarray, groups: int) -> np.ndarray:
+    """A value that k in each row reach: the k-th among the best of some groups."""
+    whole = rows[..., : rows.shape[-1] // groups * groups]
+    split = whole.reshape(*rows.shape[:-1], -1, groups)
+    best = (np.maximum if k > 0 else np.fmin).reduce(split, -2)
+    edge = groups - k if k > 0 else -k - 1
+    best.partition(edge, -1)
+    return best[..., edge, None]
 
 
 def _best(combiner: Combiner, rows: np.ndarray, first: int) -> State:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -27,10 +27,11 @@ class Step(NamedTuple):
     """Bytes per element that it allocates."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Routine:
     """Values are numbered as in a formula: the inputs, and then the steps."""
 
+    inputs: tuple[np.dtype, ...]
     steps: tuple[Step, ...]
     sources: tuple[frozenset[int], ...]
     """The inputs that each step depends on, which give it its shape."""
@@ -38,6 +39,12 @@ class Routine:
     """The one that each step fills."""
     widths: tuple[int, ...]
     """Each buffer's bytes per element."""
+
+    def unstored(self) -> Routine:
+        """With no room for the last step's value, which goes elsewhere."""
+        if self.buffers[-1] in self.buffers[:-1]:
+            return self
+        return replace(self, widths=(*self.widths[:-1], 0))
 
     @property
     def temporary(self) -> int:
@@ -52,6 +59,7 @@ def dtypes_of(formula: Formula) -> list[np.dtype]:
     return [*formula.inputs, *(each.dtype for each in formula.operations)]
 
 
+@lru_cache(maxsize=1024)
 def cast(formula: Formula, dtype: np.dtype) -> Formula:
     """With a cast at its end, which is a copy if the dtype stays."""
     last = Slot(len(formula.inputs) + len(formula.operations) - 1)
@@ -134,14 +142,14 @@ def routine(formula: Formula) -> Routine:
         if call.function is np.where and type(given[0]) is Slot and dtype.itemsize <= 8:
             steps += _select(given, dtype, first + len(steps))
         else:
-            widest = max(dtype.itemsize, *(dtypes[n].itemsize for n in slots(old)))
-            steps.append(_step(call, dtype, widest))
+            steps.append(numpy_step(call, dtype, [dtypes[n] for n in slots(old)]))
         new.append(first + len(steps) - 1)
-    return arranged(steps, first)
+    return arranged(steps, formula.inputs)
 
 
-def arranged(steps: Sequence[Step], inputs: int) -> Routine:
+def arranged(steps: Sequence[Step], dtypes: tuple[np.dtype, ...]) -> Routine:
     """A buffer is free again once its value has been read for the last time."""
+    inputs = len(dtypes)
     sources = [frozenset([n]) for n in range(inputs)]
     last_read = {x: n for n, step in enumerate(steps) for x in step.reads}
     buffers: list[int] = []
@@ -163,17 +171,19 @@ def arranged(steps: Sequence[Step], inputs: int) -> Routine:
         buffers.append(fitting[0])
         free += [buffers[x - inputs] for x in ended]
         free = [x for x in free if x != fitting[0]]
-    return Routine(tuple(steps), tuple(sources[inputs:]), tuple(buffers), tuple(widths))
+    return Routine(
+        dtypes, tuple(steps), tuple(sources[inputs:]), tuple(buffers), tuple(widths)
+    )
 
 
-def _step(call: Call, dtype: np.dtype, widest: int) -> Step:
+def numpy_step(call: Call, dtype: np.dtype, read: Sequence[np.dtype]) -> Step:
     function: Any = call.function
     arguments, reads = call.arguments, slots(call)
     if function is astype:
         x = reads[0]
         return Step(lambda values, out: _copy(values[x], out), reads, dtype)
     if not isinstance(function, np.ufunc) and function is not np.clip:
-        held = _TEMPORARIES * max(widest, 8)
+        held = _TEMPORARIES * max(8, *(x.itemsize for x in (dtype, *read)))
         return Step(lambda values, out: _copy(call(values), out), reads, dtype, held)
     keywords: dict[str, Any] = dict(call.keywords) | {"order": "C"}
     places = [(n, int(x)) for n, x in enumerate(arguments) if type(x) is Slot]
@@ -219,7 +229,7 @@ def _select(arguments: tuple[Any, ...], dtype: np.dtype, number: int) -> list[St
     if is_zero(b):
         add(np.multiply, a, condition)
     elif is_zero(a):
-        steps.append(_step(Call(np.logical_not, (condition,)), _BOOL, 1))
+        steps.append(numpy_step(Call(np.logical_not, (condition,)), _BOOL, [_BOOL]))
         add(np.multiply, b, Slot(number))
     else:
         add(np.bitwise_xor, add(np.multiply, add(np.bitwise_xor, a, b), condition), b)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, product
@@ -33,6 +34,7 @@ TEMPORARY_BYTES = 2**21
 # Below these lengths, NumPy spends more on starting a run than on its elements.
 _SHORT_RUN = 12
 _SHORT_REDUCED_RUN = 48
+_UNBUFFERED_RUN = 192
 _ALL = slice(None)
 
 
@@ -48,6 +50,15 @@ class Sweep:
 
     def views(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [view(x) for view, x in zip(self.viewers, arrays, strict=True)]
+
+    @contextmanager
+    def unbuffered(self) -> Iterator[None]:
+        """NumPy copies broadcast runs that are shorter than its buffer, to join them.
+        For all but short runs, that takes longer than the arithmetic."""
+        with np.errstate():  # which also restores this thread's buffer size
+            if len(self.sides) > 1 and self.sides[-1] >= _UNBUFFERED_RUN:
+                np.setbufsize(min(self.sides[-1] // 16 * 16, np.getbufsize()))
+            yield
 
     def blocks(self) -> Iterator[tuple[Box, Iterator[Box]]]:
         """Each part of the target, with the pieces that go into it."""
@@ -68,7 +79,7 @@ def temporary_width(steps: Routine, dtype: np.dtype, combiner: Combiner | None) 
     if combiner is None:
         own = dtype.itemsize  # NumPy copies an input that is the output, retyped
     elif combiner.name in RANKED:
-        own = 2
+        own = 2 + dtype.itemsize // 4
     elif combiner.name in INDEXED:
         own = dtype.itemsize
     elif combiner.name == "var":
@@ -100,22 +111,25 @@ def piece_limit(steps: Routine, dtype: np.dtype, combiner: Combiner | None) -> i
 
 @lru_cache(maxsize=1024)
 def plan_sweep(
-    formula: Formula,
+    steps: Routine,
     laid: tuple[Laid, ...],
     axes: Shape,
     combiner: Combiner | None,
-    state_dtype: np.dtype,
+    dtype: np.dtype,
+    *,
+    generated: bool = False,
 ) -> Sweep:
-    inputs = len(formula.inputs)
+    """``dtype`` is the wider of the values' and a sum's. ``generated`` loops take
+    short runs as they lie, and their ``steps`` end with one that holds no value
+    if there is a combiner."""
+    inputs = len(steps.inputs)
     counted = combiner is not None and combiner.name in INDEXED + RANKED
     walk = plan_walk(laid, axes, counted=counted)
-    turned = not counted and _runs_are_short(walk, inputs, combiner)
-    steps = routine(formula)
+    turned = not (counted or generated) and _runs_are_short(walk, inputs, combiner)
     if not steps.steps and _needs_copy(walk, combiner, turned):
-        steps = routine(cast(formula, formula.dtype))
-    dtype = max(formula.dtype, state_dtype, key=lambda x: x.itemsize)
-    if combiner is not None and combiner.name == "var":
-        dtype = formula.dtype
+        steps = routine(cast(Formula(steps.inputs), steps.inputs[0]))
+    if combiner is None or generated:
+        steps = steps.unstored()
     kept_limit = TEMPORARY_BYTES // 2 // kept_width(dtype, combiner)
     sides = piece_sides(walk, piece_limit(steps, dtype, combiner), kept_limit, counted)
     if turned:
@@ -151,9 +165,7 @@ def _runs_are_short(walk: Walk, inputs: int, combiner: Combiner | None) -> bool:
 
 def piece_sides(walk: Walk, limit: int, kept_limit: int, counted: bool) -> Shape:
     inward = range(len(walk.shape))[::-1]
-    large = [n for n, x in enumerate(walk.strides) if sum(map(bool, x)) > 1]
-    across = {walk.fastest(n) for n in large if walk.strides[n][-1]}
-    crossing = sorted(n for n in across if n is not None and n != inward[0])
+    crossing = sorted(walk.crossing(inward[0]))
     # An array that lies across the walk has a cache line open for each of a run's
     # elements, and those have to last until the next run.
     wishes: list[tuple[Sequence[int], int]] = [(inward, 256 if crossing else 1024)]
@@ -183,6 +195,10 @@ class Runner:
         self._buffers: dict[Shape, list[np.ndarray]] = {}
 
     def __call__(self, box: Box, out: np.ndarray | None = None) -> np.ndarray:
+        return self.values(box, out)[-1]
+
+    def values(self, box: Box, out: np.ndarray | None = None) -> list[np.ndarray]:
+        """The inputs and every step's buffer, after the last step."""
         shape = tuple([span.stop - span.start for span in box])
         values = [
             x[tuple([span if v else _ALL for span, v in zip(box, varies, strict=True)])]
@@ -196,18 +212,19 @@ class Runner:
             values[-1] = out
         for n, step in enumerate(self._routine.steps, first):
             step.run(values, values[n])
-        return values[-1]
+        return values
 
     def _carve(self, shape: Shape) -> list[np.ndarray]:
-        routine, arrays = self._routine, []
-        for n, step in enumerate(routine.steps):
+        routine, arrays = self._routine, list[np.ndarray]()
+        for step, sources, buffer in zip(
+            routine.steps, routine.sources, routine.buffers, strict=True
+        ):
+            whole = len(arrays) == len(routine.steps) - 1
             own = [
-                length if any(self._varies[x][axis] for x in routine.sources[n]) else 1
+                length if whole or any(self._varies[x][axis] for x in sources) else 1
                 for axis, length in enumerate(shape)
             ]
-            offset = self._offsets[routine.buffers[n]]
-            whole = n == len(routine.steps) - 1
-            arrays.append(
-                np.ndarray(shape if whole else own, step.dtype, self._arena, offset)
-            )
+            strides = None if routine.widths[buffer] else (0,) * len(own)
+            place = self._arena, self._offsets[buffer], strides
+            arrays.append(np.ndarray(own, step.dtype, *place))
         return arrays

@@ -1,0 +1,122 @@
+"""Calling a generated loop on arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from importlib import import_module
+from math import prod
+from operator import mul
+from types import ModuleType
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.ir.formula import Formula
+from contractile.kernels.generated.bodies import body_of
+from contractile.kernels.generated.nests import Nest, Reduction, arrange
+from contractile.kernels.pieces import Laid, Walk, boxes, extents, layouts, plan_walk
+
+_PIECE_BYTES = 2**19
+_CROSSED_RUN = 256
+_LONG_RUN = 256
+
+
+@cache
+def compiler() -> ModuleType | None:
+    """A worker may lack Numba though the planner's host has it."""
+    try:
+        jit = import_module("contractile.kernels.generated.jit")
+    except ImportError:
+        return None
+    return None if jit.numba.config.DISABLE_JIT else jit
+
+
+class Launch:
+    """A loop for arrays of given layouts, the last of which is the flat index."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        reduction: Reduction | None,
+        targets: tuple[np.dtype, ...],
+        laid: tuple[Laid, ...],
+        axes: Shape,
+    ) -> None:
+        dtypes = (*formula.inputs, *targets)
+        sizes = tuple(x.itemsize for x in dtypes)
+        self._walk = walk = plan_walk(laid, axes)
+        twice = reduction is not None and reduction.passes == 2
+        self._order, loops, inner = arrange(walk, sizes, twice)
+        body, constants = body_of(formula)
+        nested = tuple(loops[:-inner]), tuple(loops[-inner:])
+        self._nest = Nest(body, reduction, dtypes, len(formula.inputs), *nested)
+        self._function: Callable[[np.ndarray], None] | None = None
+        self._fixed = [
+            0 if n is None else x[n] for n in self._order for x in walk.strides
+        ]
+        self._fixed += constants
+        fixed = [n for n, x in zip(self._order, loops, strict=True) if x.length]
+        self._sides = _sides(walk, self._nest, self._order[-1], fixed)
+        self._whole = self._lengths(walk.shape) if self._sides == walk.shape else None
+        self.visits = prod(-(-walk.shape[n] // self._sides[n]) for n in walk.axes)
+        """How often each element of the state is updated."""
+
+    def _lengths(self, shape: Sequence[int]) -> list[int]:
+        return [1 if n is None else shape[n] for n in self._order]
+
+    def __call__(
+        self, arrays: Sequence[np.ndarray], first: int = 0, fresh: bool = False
+    ) -> None:
+        if self._function is None:
+            jit = compiler()
+            assert jit is not None
+            self._function = jit.function_of(self._nest)
+        walk, origin = self._walk, [*[x.ctypes.data for x in arrays], first]
+        if self._whole is not None:
+            self._function(np.array([fresh, *origin, *self._whole, *self._fixed]))
+            return
+        for box in boxes(walk.shape, self._sides):
+            corner = [span.start for span in box]
+            at = [
+                address + sum(map(mul, corner, steps))
+                for address, steps in zip(origin, walk.strides, strict=True)
+            ]
+            lengths = self._lengths([span.stop - span.start for span in box])
+            new = fresh and not any(corner[n] for n in walk.axes)
+            self._function(np.array([new, *at, *lengths, *self._fixed]))
+
+
+plan_launch = lru_cache(maxsize=1024)(Launch)
+
+
+def evaluate(formula: Formula, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
+    """Of a formula that one loop can do."""
+    laid = (*layouts(*arrays, out), (out.shape, (0,) * out.ndim))
+    plan_launch(formula, None, (out.dtype,), laid, ())((*arrays, out))
+
+
+def _sides(walk: Walk, nest: Nest, run: int | None, fixed: list[int | None]) -> Shape:
+    """A loop takes the whole slice, unless it would come back to a cache line late."""
+    free = [n for n in reversed(range(len(walk.shape))) if n not in fixed]
+    wishes: list[tuple[Sequence[int], int]] = []
+    if not nest.is_tile and run is not None and (crossing := walk.crossing(run)):
+        wishes = [
+            ([run], _CROSSED_RUN),
+            *(([n], _CROSSED_RUN) for n in free if n in crossing),
+        ]
+    turned = any(n < m for n in walk.axes for m in walk.kept if m in free and m != run)
+    turned &= nest.is_tile or walk.shape[-1] < _LONG_RUN
+    if not (wishes or turned or (nest.reduction and nest.reduction.passes == 2)):
+        return walk.shape
+    if not (wishes or turned) and walk.axes and walk.axes[0] == len(walk.kept):
+        row = prod(walk.shape[n] for n in walk.axes)
+        if row * sum(x.itemsize for x in nest.dtypes[: nest.inputs]) <= _PIECE_BYTES:
+            return walk.shape  # Both passes over a row come before the next row.
+    wishes = wishes or [(free, 1024)]
+    wishes.append(([n for n in free if walk.reduced[n]], 128))
+    size = max(x.itemsize for x in nest.dtypes[: nest.inputs])
+    tile = prod(n for axis, n in enumerate(walk.shape) if axis in fixed)
+    shape = tuple(1 if axis in fixed else n for axis, n in enumerate(walk.shape))
+    sides = extents(shape, max(1, _PIECE_BYTES // size // tile), wishes)
+    return tuple(walk.shape[n] if n in fixed else x for n, x in enumerate(sides))

@@ -1,0 +1,225 @@
+"""Generated loops give what NumPy gives, are few, and are kept on disk."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from formula_cases import (
+    DTYPES,
+    assert_same,
+    check_evaluate,
+    check_fold,
+    folded,
+    formula_of,
+    pick,
+    random_formula,
+    random_shape,
+    random_values,
+    values_of,
+)
+
+from contractile.ir import Combiner, Slot, astype, build, interpreter
+from contractile.kernels import Workspace, formulas, sweeps
+from contractile.kernels.formulas import compiles, evaluate, fold
+from contractile.kernels.generated import folds, jit, launches, stages
+
+X, Y, Z = map(Slot, range(3))
+PRODUCT = (np.multiply, X, Y)
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(formulas, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(launches, "_PIECE_BYTES", 8192)
+    monkeypatch.setattr(sweeps, "BUFFER_BYTES", 8192)
+    monkeypatch.setattr(folds, "_VISITS", 2)
+    forget_plans()
+    with np.errstate(all="ignore"):
+        yield
+    forget_plans()
+
+
+def forget_plans():
+    sweeps.plan_sweep.cache_clear()
+    launches.plan_launch.cache_clear()
+
+
+def test_random_formulas_and_reductions():
+    dtypes = [*DTYPES, *[np.dtype("f4"), np.dtype("f8")] * 4]
+    names = ["sum", "sum", "min", "max", "var", "argmin", "argmax", "topk"]
+    for seed in range(21):
+        rng = np.random.default_rng(seed)
+        formula = random_formula(rng, dtypes, 6)
+        shape = random_shape(rng, (2, 3, 5, 17, 70, 131), 20_000)
+        if seed % 3:
+            check_fold(rng, formula, shape, [names[seed % 8]], compiled=True, most=1)
+        else:
+            check_evaluate(rng, formula, shape, compiled=True)
+
+
+def every_operation(dtype):
+    """One formula, whose third input says which operation gives its value."""
+    unary = """negative positive absolute fabs square sqrt reciprocal floor ceil trunc
+    rint invert isnan isinf isfinite logical_not conjugate real imag round nan_to_num"""
+    binary = """add subtract multiply divide maximum minimum fmax fmin equal not_equal
+    less less_equal greater greater_equal logical_and logical_or logical_xor bitwise_and
+    bitwise_or bitwise_xor"""
+    options = [(getattr(np, name), X) for name in unary.split()]
+    options += [(getattr(np, name), X, Y) for name in binary.split()]
+    options += [(astype, X, other) for other in DTYPES]
+    options += [(np.where, X, Y, 1), (np.clip, X, 1, Y), (np.power, X, 2)]
+    options += [(np.divide, X, 8), (np.divide, X, 3), (np.add, X, 0.1)]
+    wide = np.dtype("c16" if dtype.kind == "c" else "f8")
+    calls, last = [], 0
+    for call in options:
+        try:
+            alone = formula_of([dtype, dtype], call)
+        except TypeError:
+            continue
+        if stages.stages(alone).head is None:
+            n = 3 + len(calls)
+            calls += [call, (astype, Slot(n), wide), (np.equal, Z, n // 4)]
+            calls.append((np.where, Slot(n + 2), Slot(n + 1), last))
+            last = Slot(n + 3)
+    return formula_of([dtype, dtype, "u1"], *calls), len(calls) // 4
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(x) for x in "?bHlLfdD"], ids=str)
+def test_every_operation_is_exact(dtype):
+    formula, count = every_operation(dtype)
+    assert count >= 15
+    assert stages.stages(formula).head is None
+    values = np.arange(-3, 4).astype(dtype)
+    if dtype.kind in "iu":
+        limits = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+        values = np.concatenate([values, limits])
+    elif dtype.kind == "c":
+        values = np.append(values + 1j * values[::-1] ** 2, np.nan)
+    elif dtype.kind == "f":
+        values = np.append(values / 2, [np.nan, np.inf, -np.inf, 1e38]).astype(dtype)
+    grids = np.meshgrid(values, values, np.arange(count, dtype="u1"))
+    arrays = [x.ravel() for x in grids]
+    out = np.empty(arrays[0].shape, formula.dtype)
+    evaluate(formula, arrays, out, Workspace(), True)
+    np.testing.assert_array_equal(out, values_of(formula, arrays))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "axes", "dtype"),
+    [
+        ([(500, 3, 3, 1), (500, 1, 3, 3)], (2,), "f8"),
+        ([(500, 4, 4, 1), (500, 1, 4, 4)], (2,), "c16"),
+        ([(50, 16, 16, 1), (50, 1, 16, 16)], (2,), "i4"),
+        ([(1, 3, 3), (500, 1, 3)], (2,), "f4"),
+        ([(500, 12), (500, 12)], (1,), "f8"),
+        ([(500, 6, 1), (500, 1, 6)], (), "f8"),
+        ([(500, 3, 1), (500, 1, 5)], (0,), "c8"),
+        ([(300, 20, 3), (300, 20, 3)], (0, 2), "f4"),
+        ([(9, 4200), (9, 1)], (0,), "f4"),
+    ],
+)
+def test_small_contractions(shapes, axes, dtype):
+    rng, dtype = np.random.default_rng(0), np.dtype(dtype)
+    a, b = (rng.integers(-9, 9, (2, *shape)) for shape in shapes)
+    a, b = (
+        (x[0] + 1j * x[1] if dtype.kind == "c" else x[0]).astype(dtype) for x in (a, b)
+    )
+    want = (a * b).sum(axes, dtype)
+    state = np.full(want.shape, 77, dtype)
+    given = formula_of([dtype] * 2, PRODUCT), [a, b], axes, Combiner("sum"), (state,)
+    for times in (1, 2):
+        fold(*given, [0] * len(axes), [0] * len(axes), Workspace(), True, times == 1)
+        np.testing.assert_array_equal(state, times * want)
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "var", "argmin"])
+@pytest.mark.parametrize("axes", [(0,), (0, 1)])
+def test_numpy_works_between_generated_parts(name, axes):
+    rng, dtype = np.random.default_rng(1), np.dtype("f4")
+    calls = (np.subtract, X, Y), (np.tanh, Z), (np.multiply, Slot(3), X)
+    formula = formula_of([dtype] * 2, *calls)
+    arrays = [
+        rng.integers(-9, 9, shape).astype(dtype) for shape in [(300, 70), (300, 1)]
+    ]
+    if name != "sum":
+        arrays[0][pick(rng, range(300)), 5] = np.nan
+    combiner = Combiner(name, skip_nan=name in ("max", "var"))
+    result = np.dtype(np.intp) if name == "argmin" else dtype
+    got = folded(rng, formula, arrays, axes, combiner, result, compiled=True, most=1)
+    node = build.reduce(build.load(values_of(formula, arrays)), axes, combiner, result)
+    assert_same(got, interpreter.evaluate(node), 10)
+
+
+def test_lengths_and_scalars_make_no_new_loop():
+    rng, dtype = np.random.default_rng(0), np.dtype("i2")
+    before = jit._function_of.cache_info().misses
+    for scalar, shape in enumerate([(40, 100), (3, 1000), (900, 33), (2, 17)]):
+        formula = formula_of([dtype] * 2, PRODUCT, (np.bitwise_xor, Z, scalar))
+        a, b = (
+            random_values(rng, shape, dtype),
+            random_values(rng, (1, shape[1]), dtype),
+        )
+        out = np.empty(shape, dtype)
+        evaluate(formula, [a, b], out, Workspace(), True)
+        np.testing.assert_array_equal(out, a * b ^ scalar)
+    assert jit._function_of.cache_info().misses == before + 1
+
+
+def test_what_numpy_does_alone_is_not_compiled():
+    assert not compiles(formula_of(["f4"], (np.exp, X)), None)
+    assert not compiles(formula_of(["f2"], (np.add, X, X)), Combiner("sum"))
+    assert not compiles(formula_of(["f4"]), Combiner("topk", k=3))
+    assert compiles(formula_of(["f4"]), Combiner("var"))
+
+
+JOB = """
+import sys
+import numpy as np
+{setup}
+from contractile.ir import Combiner
+from contractile.ir.formula import Formula
+from contractile.kernels import Workspace, formulas
+
+x, best = np.arange(6000.0).reshape(60, 100), np.empty(60)
+given = Formula((x.dtype,)), [x], (1,), Combiner("max"), (best,), [0], [100]
+formulas.fold(*given, Workspace(), compiled=True, fresh=True)
+assert (best == x.max(1)).all()
+"""
+
+
+def run_jobs(count=1, setup="", **variables):
+    environment = os.environ | {"NUMBA_DEBUG_CACHE": "1"} | variables
+    command = [sys.executable, "-c", JOB.format(setup=setup)]
+    jobs = [
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+        for _ in range(count)
+    ]
+    outputs = [job.communicate()[0] for job in jobs]
+    assert [job.returncode for job in jobs] == [0] * count
+    return "".join(outputs)
+
+
+def test_workers_share_a_cache_and_survive_its_damage(tmp_path):
+    assert "data saved" in run_jobs(2, NUMBA_CACHE_DIR=str(tmp_path))
+    warm = run_jobs(NUMBA_CACHE_DIR=str(tmp_path))
+    assert "data loaded" in warm
+    assert "saved" not in warm
+    (code,) = tmp_path.rglob("*.nbc")
+    code.write_bytes(code.read_bytes()[:100])
+    assert "data loaded" not in run_jobs(NUMBA_CACHE_DIR=str(tmp_path))
+
+
+def test_a_loop_is_compiled_in_memory_if_no_folder_can_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    output = run_jobs(
+        NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"),
+        NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
+        NUMBA_CPU_NAME="generic",
+    )
+    assert "saved" not in output
+
+
+def test_numpy_stands_in_for_a_missing_numba():
+    run_jobs(setup="sys.modules['numba'] = None")
