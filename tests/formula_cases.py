@@ -2,6 +2,7 @@
 
 import warnings
 from itertools import pairwise, product
+from math import prod
 
 import numpy as np
 import scipy.special
@@ -117,7 +118,7 @@ def random_shape(rng, lengths=(1, 2, 3, 5, 17, 70, 131), most=6000):
         shape = tuple(
             pick(rng, lengths) for _ in range(pick(rng, [0, *[1, 2, 2, 3, 4] * 3]))
         )
-        if np.prod(shape) <= most:
+        if prod(shape) <= most:
             return shape
 
 

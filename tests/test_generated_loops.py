@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 from formula_cases import (
@@ -175,9 +176,7 @@ def test_what_numpy_does_alone_is_not_compiled():
 
 
 JOB = """
-import sys
 import numpy as np
-{setup}
 from contractile.ir import Combiner
 from contractile.ir.formula import Formula
 from contractile.kernels import Workspace, formulas
@@ -189,37 +188,43 @@ assert (best == x.max(1)).all()
 """
 
 
-def run_jobs(count=1, setup="", **variables):
-    environment = os.environ | {"NUMBA_DEBUG_CACHE": "1"} | variables
-    command = [sys.executable, "-c", JOB.format(setup=setup)]
-    jobs = [
-        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
-        for _ in range(count)
-    ]
-    outputs = [job.communicate()[0] for job in jobs]
-    assert [job.returncode for job in jobs] == [0] * count
-    return "".join(outputs)
+@pytest.fixture
+def run_anew(monkeypatch, capsys):
+    """Runs the job as if it were this process's first, and gives the cache's log."""
+    monkeypatch.setattr(jit, "_function_of", jit._function_of.__wrapped__)
+    monkeypatch.setattr(numba.config, "DEBUG_CACHE", 1)
+
+    def run():
+        forget_plans()
+        exec(JOB, {})
+        return capsys.readouterr().out
+
+    return run
 
 
-def test_workers_share_a_cache_and_survive_its_damage(tmp_path):
-    assert "data saved" in run_jobs(2, NUMBA_CACHE_DIR=str(tmp_path))
-    warm = run_jobs(NUMBA_CACHE_DIR=str(tmp_path))
-    assert "data loaded" in warm
-    assert "saved" not in warm
+def test_workers_share_a_cache_and_survive_its_damage(tmp_path, monkeypatch, run_anew):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", JOB]
+    workers = [subprocess.Popen(command, env=environment) for _ in range(2)]
+    assert [worker.wait() for worker in workers] == [0, 0]
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert "data loaded" in run_anew()
     (code,) = tmp_path.rglob("*.nbc")
     code.write_bytes(code.read_bytes()[:100])
-    assert "data loaded" not in run_jobs(NUMBA_CACHE_DIR=str(tmp_path))
+    assert "data loaded" not in run_anew()
 
 
-def test_a_loop_is_compiled_in_memory_if_no_folder_can_be_written(tmp_path):
+def test_a_loop_is_compiled_in_memory_without_a_folder(tmp_path, monkeypatch, run_anew):
     (tmp_path / "file").touch()
-    output = run_jobs(
-        NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"),
-        NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
-        NUMBA_CPU_NAME="generic",
-    )
-    assert "saved" not in output
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "file" / "cache"))
+    only = "UserProvidedCacheLocator"
+    monkeypatch.setattr(numba.config, "CACHE_LOCATOR_CLASSES", only)
+    assert run_anew() == ""
 
 
-def test_numpy_stands_in_for_a_missing_numba():
-    run_jobs(setup="sys.modules['numba'] = None")
+def test_numpy_stands_in_for_a_missing_numba(monkeypatch, run_anew):
+    monkeypatch.delitem(sys.modules, jit.__name__)
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.setattr(launches, "compiler", launches.compiler.__wrapped__)
+    assert launches.compiler() is None
+    assert run_anew() == ""

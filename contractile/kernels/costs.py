@@ -23,7 +23,7 @@ from contractile.kernels.steps import (
 )
 
 # NumPy's own buffers for casts, and the Python objects of a call.
-_FIXED_BYTES = 2**16
+_FIXED_BYTES = 2**17
 _CAST_BUFFER_ELEMENTS = 8192
 _CAST_BUFFER_BYTES = 4 * 32
 _WIDEST = np.dtype(np.clongdouble)
