@@ -11,7 +11,7 @@ from strategies import assert_same
 from test_resuming import interrupted
 
 import contractile as ct
-from contractile.storage import Coordinate, Labels, Output, slices
+from contractile.storage import Labels, Output, StoredCoordinate, slices
 from contractile.storage.inputs import Inputs
 from contractile.storage.publishing import check_targets, publishing
 from contractile.storage.regions import cut, whole
@@ -20,11 +20,13 @@ A, B = (np.arange(n * 17.0).reshape(n, 17) % 7 - 3 for n in (23, 11))
 VALUES = np.arange(30.0).reshape(5, 6)
 DAYS = {"units": "days since 2001-02-03", "calendar": "standard"}
 COORDINATES = {
-    "time": Coordinate(("time",), np.arange(5), DAYS),
-    "site": Coordinate(("site",), np.array(["a", "é", "ccc", "", "e", "f"])),
-    "height": Coordinate(("site",), np.arange(6.0), {"_FillValue": np.float64(2)}),
-    "dry": Coordinate(("site",), np.arange(6) > 2),
-    "run": Coordinate((), np.array(7)),
+    "time": StoredCoordinate(("time",), np.arange(5), DAYS),
+    "site": StoredCoordinate(("site",), np.array(["a", "é", "ccc", "", "e", "f"])),
+    "height": StoredCoordinate(
+        ("site",), np.arange(6.0), {"_FillValue": np.float64(2)}
+    ),
+    "dry": StoredCoordinate(("site",), np.arange(6) > 2),
+    "run": StoredCoordinate((), np.array(7)),
 }
 EXPECTED = xr.DataArray(
     VALUES,
@@ -122,7 +124,9 @@ def test_a_group_of_the_users_is_added_to_but_never_replaced():
     theirs = xr.Dataset({"w": EXPECTED.drop_vars(["site", "height"])})
     with pytest.warns(UserWarning, match="Consolidated"):
         theirs.to_zarr("g.zarr", encoding={"time": DAYS})
-    time = Coordinate(("time",), np.arange(5), dict(zarr.open("g.zarr")["time"].attrs))
+    time = StoredCoordinate(
+        ("time",), np.arange(5), dict(zarr.open("g.zarr")["time"].attrs)
+    )
     with pytest.raises(FileExistsError, match="never replaced"):
         store([("g.zarr", labels("u"), VALUES)], overwrite=True)
     for factor in (2, 3):
@@ -131,7 +135,13 @@ def test_a_group_of_the_users_is_added_to_but_never_replaced():
     for other in (np.arange(1, 6), time.attributes), (time.values, {"units": "s"}):
         with pytest.raises(ValueError, match="another coordinate time"):
             store(
-                [("g.zarr/v", labels(None, time=Coordinate(("time",), *other)), VALUES)]
+                [
+                    (
+                        "g.zarr/v",
+                        labels(None, time=StoredCoordinate(("time",), *other)),
+                        VALUES,
+                    )
+                ]
             )
     with pytest.raises(ValueError, match="dimension time has length 5"):
         store([("g.zarr/v", Labels(dims=("time",)), np.ones(3))])
@@ -194,8 +204,8 @@ def test_a_staged_file_that_was_cut_short_is_made_again():
     assert_holds("o.nc", u=1)
 
 
-OTHER_RUN = labels("v", run=Coordinate((), np.array(8)))
-DATES = labels("u", run=Coordinate((), np.array("2001", "M8[s]")))
+OTHER_RUN = labels("v", run=StoredCoordinate((), np.array(8)))
+DATES = labels("u", run=StoredCoordinate((), np.array("2001", "M8[s]")))
 
 
 @pytest.mark.parametrize(

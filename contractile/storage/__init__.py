@@ -2,20 +2,20 @@
 
 from contractile.storage.base import Source, Target, extent, slices
 from contractile.storage.journal import Journal, Partial
-from contractile.storage.labels import Coordinate, Labels
+from contractile.storage.labels import Labels, StoredCoordinate
 from contractile.storage.opening import open_source, wrap_source
 from contractile.storage.output import Output
 from contractile.storage.regions import intersect, subtract
 from contractile.storage.scratch import Scratch
 
 __all__ = [
-    "Coordinate",
     "Journal",
     "Labels",
     "Output",
     "Partial",
     "Scratch",
     "Source",
+    "StoredCoordinate",
     "Target",
     "extent",
     "intersect",

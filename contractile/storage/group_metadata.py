@@ -13,7 +13,13 @@ import numpy as np
 from contractile.storage import zarr_io
 from contractile.storage.checks import BadFileError
 from contractile.storage.destinations import JOB_FILE, stored_metadata
-from contractile.storage.labels import Attributes, Coordinate, Shared, Variable, plain
+from contractile.storage.labels import (
+    Attributes,
+    Shared,
+    StoredCoordinate,
+    Variable,
+    plain,
+)
 from contractile.storage.places import Place
 
 _CONSOLIDATED = "consolidated_metadata"
@@ -87,7 +93,7 @@ def check_fits(group: Place, variable: Variable) -> None:
             )
 
 
-def _is_stored(ours: Coordinate, place: Place, dims: Iterable[str]) -> bool:
+def _is_stored(ours: StoredCoordinate, place: Place, dims: Iterable[str]) -> bool:
     import zarr
 
     array = zarr.open_array(zarr_io.store_at(place, read_only=True), mode="r")
@@ -100,7 +106,7 @@ def _is_stored(ours: Coordinate, place: Place, dims: Iterable[str]) -> bool:
     )
 
 
-def _files(coordinate: Coordinate) -> Mapping[str, str]:
+def _files(coordinate: StoredCoordinate) -> Mapping[str, str]:
     import zarr
 
     values, files = coordinate.values, dict[str, Any]()

@@ -17,7 +17,7 @@ Attributes = Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Coordinate:
+class StoredCoordinate:
     """Numbers or strings, encoded as CF stores them: times are numbers with units."""
 
     dims: tuple[str, ...]
@@ -37,7 +37,7 @@ class Labels:
     """A name in the target, as in ``a.nc:name`` or ``a.zarr/name``, goes before it."""
     dims: tuple[str, ...] | None = None
     attributes: Attributes = field(default_factory=dict)
-    coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
+    coordinates: Mapping[str, StoredCoordinate] = field(default_factory=dict)
     group_attributes: Attributes = field(default_factory=dict)
     """Those of the whole file or group."""
 
@@ -51,7 +51,7 @@ class Variable:
     dtype: np.dtype
     dims: tuple[str, ...]
     attributes: Attributes
-    coordinates: Mapping[str, Coordinate]
+    coordinates: Mapping[str, StoredCoordinate]
     group_attributes: Attributes
 
     @classmethod
@@ -93,7 +93,7 @@ class Shared:
     """What the variables of one file or group have in common."""
 
     lengths: dict[str, int]
-    coordinates: dict[str, Coordinate]
+    coordinates: dict[str, StoredCoordinate]
     attributes: dict[str, Any]
 
     @classmethod
@@ -142,7 +142,7 @@ def _plain(key: str, value: Any) -> Any:
     )
 
 
-def _checked(name: str, coordinate: Coordinate) -> Coordinate:
+def _checked(name: str, coordinate: StoredCoordinate) -> StoredCoordinate:
     values, dims = np.asarray(coordinate.values), tuple(coordinate.dims)
     _check_names(name, dims, values.shape)
     if values.dtype.kind in "OUT" and all(isinstance(x, str) for x in values.flat):

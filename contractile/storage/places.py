@@ -228,13 +228,11 @@ class Local(Place):
         """None if there is no such file or folder."""
         try:
             # Opening makes an NFS client ask the server, where stat may use its cache.
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+            with contextlib.suppress(PermissionError):
+                os.close(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK))
+            stat = os.stat(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        try:
-            stat = os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
         return Stamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
     def walk(self) -> Iterator[Local]:
