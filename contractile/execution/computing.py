@@ -137,7 +137,9 @@ def plan(
             )
             for shape in lengths
         }
-        result = build.contract(contraction, list(layouts), find_paths(contraction, "auto"))
+        result = build.contract(
+            contraction, list(layouts), find_paths(contraction, "auto")
+        )
         roots = rewrite([result])
         layouts |= {x: layout_of(x) for x in loads_of(roots) if x not in layouts}
         request = Request(tuple(roots), (stored(result.shape, kind),), layouts)

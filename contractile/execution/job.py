@@ -24,7 +24,16 @@ from contractile.graph.lazy import least
 from contractile.graph.operands import Blocks
 from contractile.graph.program import layout_of, loads_of, machine_of, scratch_sink
 from contractile.graph.recognition import sources_beneath
-from contractile.ir import Contract, Load, Node, Select, View, build, in_order, transform
+from contractile.ir import (
+    Contract,
+    Load,
+    Node,
+    Select,
+    View,
+    build,
+    in_order,
+    transform,
+)
 from contractile.ir.rewriting import rewrite
 from contractile.partition import (
     Driver,
@@ -139,7 +148,9 @@ class Job:
             if load in whole:
                 load.origin.verify()
         if self.client is not None:
-            places = [x.origin for x in files if x.origin.portable and x.origin.locations()]
+            places = [
+                x.origin for x in files if x.origin.portable and x.origin.locations()
+            ]
             require_visible(self.client, places)
 
     def _read_whole(self) -> set[Node]:
@@ -159,7 +170,9 @@ class Job:
     ) -> Plan:
         """There is a sink for each goal. ``beside`` says that scratch storage can lie
         beside an output. The last two are as in ``Request``."""
-        self.shares_scratch = shared = beside or not self.several_hosts or bool(_chosen_scratch())
+        self.shares_scratch = shared = (
+            beside or not self.several_hosts or bool(_chosen_scratch())
+        )
         scratch = partial(scratch_sink, self.several_hosts)
         here = {load: layout_of(load) for load in self.loads}
 
@@ -167,7 +180,9 @@ class Job:
             resources = replace(self.resources, memory=budget)
             self.shipping = Shipping(here, resources, frugal, shared)
             self.layouts = {**here, **self.shipping.layouts}
-            request = Request(tuple(self.roots), tuple(sinks), self.layouts, stored, begun)
+            request = Request(
+                tuple(self.roots), tuple(sinks), self.layouts, stored, begun
+            )
             return request, Driver(scratch, self.shipping.resident, shared, frugal)
 
         try:
@@ -212,8 +227,13 @@ class Job:
     def describe(self, load: Node) -> str:
         """Words for a load, by the product that reads it if there is one."""
         for node in in_order(self.results):
-            for n, operand in enumerate(node.operands if isinstance(node, Contract) else ()):
-                if any(self.stand_ins.get(x, x) is load or x is load for x in in_order([operand])):
+            for n, operand in enumerate(
+                node.operands if isinstance(node, Contract) else ()
+            ):
+                if any(
+                    self.stand_ins.get(x, x) is load or x is load
+                    for x in in_order([operand])
+                ):
                     return f"operand {n} of {node.operation}, shape {operand.shape},"  # type: ignore[attr-defined]
         return f"an input of shape {load.shape}"
 

@@ -87,7 +87,9 @@ class Shipping:
         self._futures = []
         small = [x for x, at in self.layouts.items() if at.home in ("memory", "sparse")]
         keys = self._scatter(client, list(map(_whole, small)), True) if small else []
-        handles: dict[Node, Handle] = dict(zip(small, map(held_handle, keys), strict=True))
+        handles: dict[Node, Handle] = dict(
+            zip(small, map(held_handle, keys), strict=True)
+        )
         for number, (load, layout) in enumerate(self.layouts.items()):
             if layout.home == "stored":
                 if load not in self._staged:
@@ -121,7 +123,9 @@ class Shipping:
         shape, dtype = operand.shape, operand.dtype
         sink = scratch_sink(self._several_hosts, shape, dtype)
         order = tuple(range(len(shape)))
-        return Layout("stored", dtype, order, sink.cells, overhead=sink.overhead, gap=sink.gap)
+        return Layout(
+            "stored", dtype, order, sink.cells, overhead=sink.overhead, gap=sink.gap
+        )
 
     def _spread(self, operand: Load, client: Client) -> Handle:
         source = source_of(operand)

@@ -72,7 +72,10 @@ def store(
     inputs = Inputs(job.sources, job.read_by_dask)
     identity = Identity(_state, job.describe, job_id, resume)
     fingerprints = identity.fingerprints(job.results)
-    with stopping_on_signals(), _selected(job, targets, overwrite, resume, progress) as job:
+    with (
+        stopping_on_signals(),
+        _selected(job, targets, overwrite, resume, progress) as job,
+    ):
         files, plan = _prepare(job, targets, overwrite, resume)
         job.warn(plan)
         with publishing(files, fingerprints, inputs, scratch_folder) as scratch:
@@ -151,7 +154,10 @@ def _selected(
         _files(job, targets, overwrite, resume)
     first = place(paths[0]) if paths else None
     beside = first.parent.path if isinstance(first, Local) else None
-    scratch, budget = Scratch(scratch_folder(beside), uuid.uuid4().hex), job.resources.memory
+    scratch, budget = (
+        Scratch(scratch_folder(beside), uuid.uuid4().hex),
+        job.resources.memory,
+    )
     search = Job("store", [job.lazies[n] for n in chosen], budget)
     plan = search.plan(sinks_in_memory(search), beside=beside is not None)
     search.warn(plan)
@@ -164,7 +170,9 @@ def _selected(
             assert isinstance(node, Select)
             shape, values = selections.shape_of(node, found.get(goal)), found.get(goal)
             if values is not None and values.spilled:
-                room, origin, _ = scratch.array(f"selection {n}", shape, node.dtype, False)
+                room, origin, _ = scratch.array(
+                    f"selection {n}", shape, node.dtype, False
+                )
             else:
                 room = ArrayTarget(origin := np.empty(shape, node.dtype))
             selections.write_selection(node, values, room)

@@ -136,7 +136,9 @@ class Builder:
         for n, result in enumerate(stage.work.results):
             outlet = self._outlets.get((number, n), Outlet(None))
             regions = [whole(stage.work.shape(result))] if outlet.complete else []
-            finished.append(regions or (outlet.journal.finished() if outlet.journal else []))
+            finished.append(
+                regions or (outlet.journal.finished() if outlet.journal else [])
+            )
         return Earlier(stage, finished, self._checkpoints.get(number))
 
     def _needed(self, earlier: Sequence[Earlier]) -> set[int]:
@@ -153,7 +155,9 @@ class Builder:
             if number in needed and earlier[number].share < 1:
                 reads = wirings[number].reads
                 others = [x for x in reads if makers.get(x, number) == number]
-                needed.update(makers.get(x, number) for x in reads + in_order(others, makers))
+                needed.update(
+                    makers.get(x, number) for x in reads + in_order(others, makers)
+                )
         return needed
 
     def _add(self, key: Any, function: Callable[..., Any], *arguments: Any) -> TaskRef:
@@ -180,9 +184,14 @@ class Builder:
         journals = tuple(outlet and outlet.journal for outlet in outlets)
         tiles: dict[Any, Box] = {}
         for index, box in _boxes(stage, work.kept):
-            image = any(box[x] != box[y] for x, y in work.mirror) and not _comes_first(stage, box)
+            image = any(box[x] != box[y] for x, y in work.mirror) and not _comes_first(
+                stage, box
+            )
             if not image and (left := earlier.left_of(box)) is not None:
-                key, saves = (self._name(number, "tile"), *index), self._checkpoints.get(number)
+                key, saves = (
+                    (self._name(number, "tile"), *index),
+                    self._checkpoints.get(number),
+                )
                 tiles[key] = box
                 tile = Tile(stage, box, self._watch, journals, saves, left)
                 self._tile(number, key, tile, List(*targets), previous)
@@ -192,12 +201,16 @@ class Builder:
             done = self._add(name, _first, None, *previous, *map(TaskRef, tiles))
             pairs = zip(stage.keepings, targets, strict=True)
             self.ends += [name] * any(x == "output" and y is not None for x, y in pairs)
-        for n, (node, output) in enumerate(zip(wiring.results, wiring.outputs, strict=True)):
+        for n, (node, output) in enumerate(
+            zip(wiring.results, wiring.outputs, strict=True)
+        ):
             outlet = outlets[n]
             if targets[n] is None or work.selects:
                 handle = self._as_blocks((number, n), tiles)
             elif outlet is None:
-                ready = self._add(self._name(number, "ready", n), _filled, targets[n], done)
+                ready = self._add(
+                    self._name(number, "ready", n), _filled, targets[n], done
+                )
                 handle = held_handle(ready.key)
             else:
                 handle = _after(outlet.source, done)
@@ -217,7 +230,9 @@ class Builder:
                 name = (self._name(number, "block", n), *key[1:])
                 key = self._add(name, operator.getitem, TaskRef(key), n).key
             keys[key] = region = spans_of(work, result.output, box)
-            if (image := mirrored(stage, region)) != region and result.sink.kind != "driver":
+            if (
+                image := mirrored(stage, region)
+            ) != region and result.sink.kind != "driver":
                 name = (self._name(number, "image"), *key[1:])
                 keys[self._add(name, mirror_block, stage, TaskRef(key)).key] = image
         self.blocks[place] = keys
@@ -245,12 +260,17 @@ class Builder:
         for n, box in enumerate(boxes):
             name = (self._name(number, "share"), *key[1:], n)
             overflow = targets if stage.work.selects else ()
-            parts.append(self._add(name, tasks.share, tile, box, overflow, sources[n], *previous))
+            parts.append(
+                self._add(name, tasks.share, tile, box, overflow, sources[n], *previous)
+            )
         level, name = 0, self._name(number, "sum")
         while len(parts) > 2:
             pairs = enumerate(zip(parts[::2], parts[1::2], strict=False))
             parts = [
-                *(self._add((name, *key[1:], level, n), tasks.add, tile, *x) for n, x in pairs),
+                *(
+                    self._add((name, *key[1:], level, n), tasks.add, tile, *x)
+                    for n, x in pairs
+                ),
                 *parts[len(parts) // 2 * 2 :],
             ]
             level += 1
@@ -296,12 +316,17 @@ class Builder:
         return held_handle(key)
 
 
-def _boxes(stage: Stage, labels: Sequence[str]) -> Iterator[tuple[tuple[int, ...], Box]]:
+def _boxes(
+    stage: Stage, labels: Sequence[str]
+) -> Iterator[tuple[tuple[int, ...], Box]]:
     """How the tiles divide these labels."""
     size, tile = stage.work.size, stage.tile
     for index in product(*(range(stage.parts(label)) for label in labels)):
         pairs = zip(labels, index, strict=True)
-        yield index, {x: (n * tile[x], min((n + 1) * tile[x], size[x])) for x, n in pairs}
+        yield (
+            index,
+            {x: (n * tile[x], min((n + 1) * tile[x], size[x])) for x, n in pairs},
+        )
 
 
 def _comes_first(stage: Stage, box: Box) -> bool:

@@ -31,7 +31,9 @@ Handle = Callable[[Sequence[Region]], Any]
 
 def blocks_handle(grid: Grid, dtype: np.dtype, key: Callable[[Any], Any]) -> Handle:
     def handle(regions: Sequence[Region]) -> Task:
-        indices = tuple(dict.fromkeys(x for each in regions for x in grid.touching(each)))
+        indices = tuple(
+            dict.fromkeys(x for each in regions for x in grid.touching(each))
+        )
         blocks = (TaskRef(key(index)) for index in indices)
         return Task(None, delivered, grid, dtype, indices, *blocks)
 
@@ -48,7 +50,9 @@ def direct_handle(source: Source) -> Handle:
     return lambda _: source
 
 
-def reader_of(node: Node, is_known: Callable[[Node], bool]) -> tuple[Reader, list[Node]]:
+def reader_of(
+    node: Node, is_known: Callable[[Node], bool]
+) -> tuple[Reader, list[Node]]:
     """How a node is made as it is read, and from what."""
     if isinstance(node, Concat):
         lengths = (x.shape[node.axis] for x in node.operands)

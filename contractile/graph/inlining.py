@@ -107,7 +107,11 @@ def _needed(graph: Mapping[Any, Any], key: Any) -> dict[Any, Any] | None:
         key = waiting.pop()
         task = graph.get(key)
         # A future's block lies on a worker, where only Dask can fetch it.
-        if key not in graph or hasattr(task, "client") or len(found) > _MOST_TASKS_FOR_A_BLOCK:
+        if (
+            key not in graph
+            or hasattr(task, "client")
+            or len(found) > _MOST_TASKS_FOR_A_BLOCK
+        ):
             return None
         found[key] = task
         below = getattr(task, "dependencies", ())

@@ -14,13 +14,13 @@ import numpy as np
 from contractile.contraction import Chunks
 from contractile.extras import require
 from contractile.graph import internals
-from contractile.runtime.arrays import SparseSource
 from contractile.graph.chunking import asked_chunks, auto_chunks, stored_chunks
 from contractile.graph.functions import FunctionSource, read_item
 from contractile.graph.lazy import Chunking, Lazy, adopted, derived
 from contractile.graph.operands import load_source, load_wrapped
 from contractile.graph.recognition import budget_beneath, recognise
 from contractile.ir import Node, Select, build
+from contractile.runtime.arrays import SparseSource
 from contractile.storage import Source, open_source, wrap_source
 
 # An object that can give all its values is asked for them, up to this many bytes.

@@ -15,14 +15,14 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task
 
-from contractile.contraction import Chunks, Region, Shape
-from contractile.runtime.arrays import Grid, read_block
+from contractile.contraction import Chunks, Shape
 from contractile.graph.layers import LazyGraph, LazyLayer
 from contractile.graph.operands import Blocks, is_sparse, load_blocks
 from contractile.graph.results import own_tasks, planned_chunks
 from contractile.ir import Load, Node, Select
 from contractile.ir.walking import Flat, flatten, unflatten
-from contractile.storage import Source, extent
+from contractile.runtime.arrays import Grid, read_block
+from contractile.storage import Source
 
 Rule = Callable[..., Chunks]
 """Gives a result's chunks from those of its inputs."""

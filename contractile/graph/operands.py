@@ -12,9 +12,9 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from contractile.contraction import Chunks, Shape
-from contractile.runtime.arrays import Grid, SparseSource
 from contractile.ir import Load, Node, View, build
 from contractile.ir.operators import Symbol
+from contractile.runtime.arrays import Grid, SparseSource
 from contractile.storage import Source
 
 

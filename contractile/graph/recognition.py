@@ -18,7 +18,6 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, TaskRef
 
 from contractile.graph import internals
-from contractile.runtime.arrays import delivered
 from contractile.graph.layers import LazyLayer
 from contractile.graph.lazy import least
 from contractile.graph.operands import (
@@ -30,6 +29,7 @@ from contractile.graph.operands import (
 )
 from contractile.graph.patterns import Pattern, pattern_of
 from contractile.ir import Load, Node, Recursion, build, in_order, unwind
+from contractile.runtime.arrays import delivered
 from contractile.storage import Source, wrap_source
 
 

@@ -59,7 +59,9 @@ def _largest_tile(chunks: Chunks, dtype: np.dtype) -> tuple[int, ...]:
     sides = [max(axis) for axis in chunks]
     lengths = [sum(axis) for axis in chunks]
     while np.prod(sides, dtype=float) * dtype.itemsize < 2**24 and sides != lengths:
-        sides = [min(2 * side, length) for side, length in zip(sides, lengths, strict=True)]
+        sides = [
+            min(2 * side, length) for side, length in zip(sides, lengths, strict=True)
+        ]
     return tuple(sides)
 
 

@@ -13,7 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from contractile.ir.nodes import Call, Concat, Contract, Load, Map, Node, Reduce, Select, View
+from contractile.ir.nodes import (
+    Call,
+    Concat,
+    Contract,
+    Load,
+    Map,
+    Node,
+    Reduce,
+    Select,
+    View,
+)
 from contractile.ir.walking import in_order
 
 VERSION = 2
@@ -33,7 +43,9 @@ class Digests:
             if node not in self._known:
                 below = [self._known[x] for x in node.operands]
                 parts = VERSION, node.shape, node.dtype.name, self._facts(node), below
-                self._known[node] = hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+                self._known[node] = hashlib.sha256(repr(parts).encode()).hexdigest()[
+                    :24
+                ]
         return self._known[root]
 
     def _facts(self, node: Node) -> Any:
@@ -71,7 +83,11 @@ def known_name(call: Call) -> str | None:
 
 
 def _index(index: Any) -> Any:
-    return (index.start, index.step, len(index)) if isinstance(index, range) else index.digest
+    return (
+        (index.start, index.step, len(index))
+        if isinstance(index, range)
+        else index.digest
+    )
 
 
 def _scalar(value: Any) -> str:

@@ -47,7 +47,9 @@ class Formula:
 
 
 def in_place(node: Node) -> Placed:
-    return node, tuple([n if length > 1 else None for n, length in enumerate(node.shape)])
+    return node, tuple(
+        [n if length > 1 else None for n, length in enumerate(node.shape)]
+    )
 
 
 def through_moves(node: Node, places: Places) -> Placed:

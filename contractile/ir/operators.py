@@ -58,7 +58,9 @@ class Symbol(NDArrayOperatorsMixin):
     def astype(self, dtype: np.dtype) -> Symbol:
         return Symbol(cast(self.node, dtype))
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **more: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: Any, method: str, *inputs: Any, **more: Any
+    ) -> Any:
         return self.__array_function__(ufunc, (), inputs, more)
 
     def __array_function__(self, function: Any, _: Any, given: Any, more: Any) -> Any:

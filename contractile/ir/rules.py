@@ -54,7 +54,9 @@ def densified(node: Node) -> Node:
         return node
     labels = tuple("ijklmnpq"[axis % 8] * (1 + axis // 8) for axis in range(node.ndim))
     sizes = tuple(zip(labels, node.shape, strict=True))
-    return build.contract(Contraction((labels,), labels, sizes, node.dtype), [node], ((),))
+    return build.contract(
+        Contraction((labels,), labels, sizes, node.dtype), [node], ((),)
+    )
 
 
 def casts_first(node: Node) -> Node | None:

@@ -137,7 +137,7 @@ class _Untangling:
         shape = sum((factors[x] for x in labels.output), ())
         operands = []
         for operand, term in zip(node.operands, labels.inputs, strict=True):
-            own = (yield self._splitting(operand, tuple(factors[x] for x in term)))
+            own = yield self._splitting(operand, tuple(factors[x] for x in term))
             if isinstance(node, Map):  # Its operands line up at their last axes.
                 ours = labels.output[len(labels.output) - len(term) :]
                 lengths = (
@@ -173,7 +173,9 @@ class _Untangling:
             found = yield self._split_view(node, tuple(own))
         elif isinstance(node, Map | Contract | Reduce):
             term = labels_of(node).inputs[position]
-            found = yield self._split_labels(node, dict(zip(term, factors, strict=True)))
+            found = yield self._split_labels(
+                node, dict(zip(term, factors, strict=True))
+            )
         else:
             return None
         return found and build.reshape(found, node.shape)
@@ -260,7 +262,9 @@ def _cut(node: Node, along: Sequence[bool], start: int, stop: int) -> Node:
             if (at, at + piece.shape[node.axis]) == (start, stop):
                 return piece
     pairs = zip(along, node.shape, strict=True)
-    return build.take(node, [range(start, stop) if cut else range(n) for cut, n in pairs])
+    return build.take(
+        node, [range(start, stop) if cut else range(n) for cut, n in pairs]
+    )
 
 
 def _moved_pieces(node: View, joined: Concat) -> Node | None:
@@ -269,9 +273,11 @@ def _moved_pieces(node: View, joined: Concat) -> Node | None:
     if node.selects or axis is None or places.count(axis) > 1:
         return None
     pieces = [
-        build.move(x, places, (*node.shape[:axis], x.shape[joined.axis], *node.shape[axis + 1 :]))
+        build.move(
+            x,
+            places,
+            (*node.shape[:axis], x.shape[joined.axis], *node.shape[axis + 1 :]),
+        )
         for x in joined.operands
     ]
     return build.concat(pieces, axis)
-
-

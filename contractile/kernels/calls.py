@@ -159,7 +159,9 @@ class Kernels:
         elif step.kernel == "sparse":
             kept = self._kept.setdefault(step.slots[0], {})
             if (slot, 0) not in kept:
-                kept[slot, 0] = arrays[0].along(step.terms[0], out.dtype, step.conjugate)
+                kept[slot, 0] = arrays[0].along(
+                    step.terms[0], out.dtype, step.conjugate
+                )
             spans = (here[x] for x in step.value.labels + step.reduced)
             size = [stop - start for start, stop in spans]
             sparse.contract([kept[slot, 0], *arrays[1:]], step.terms, out, result, size)

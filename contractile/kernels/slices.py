@@ -113,7 +113,9 @@ class SliceLoop:
         )
         self._into(slot, fetch, state)
         combiners.finish(
-            step.combiner, state, room[..., None] if step.combiner.extra == (1,) else room
+            step.combiner,
+            state,
+            room[..., None] if step.combiner.extra == (1,) else room,
         )
         self._values[slot] = room
 

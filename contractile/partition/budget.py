@@ -24,9 +24,7 @@ _Planning = Callable[[Machine, int], Plan]
 """Plans a job on a machine, of whose budget so many bytes are set aside."""
 
 
-def plan_job(
-    request: Request, machine: Machine, driver: Driver | None
-) -> Plan:
+def plan_job(request: Request, machine: Machine, driver: Driver | None) -> Plan:
     """Raises ValueError, with the smallest budget that would do, if none fits."""
 
     def job(budget: int, frugal: bool) -> tuple[Request, Driver | None]:

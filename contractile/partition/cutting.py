@@ -35,7 +35,10 @@ class Rules:
         self._halved = [number[x] for x in unrolling.halved]
         self._partners = [number[work.swap.get(knob, knob)] for knob in knobs]
         self._batches = [
-            ([number[x] for x in unrolling.knobs_of(item, link.batch[0])], link.batch[1])
+            (
+                [number[x] for x in unrolling.knobs_of(item, link.batch[0])],
+                link.batch[1],
+            )
             for item, link in unrolling.computed
             if link.batch is not None
         ]

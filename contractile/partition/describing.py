@@ -73,7 +73,10 @@ def describe(
 ) -> Description:
     headline, each = counted(machine.threads, "thread"), ""
     if machine.distributed:
-        headline, each = f"{counted(machine.workers, 'worker')} of {headline}", " per worker"
+        headline, each = (
+            f"{counted(machine.workers, 'worker')} of {headline}",
+            " per worker",
+        )
     named = ", ".join(files[:_MOST_FILES])
     if len(files) > _MOST_FILES:
         named += f" and {len(files) - _MOST_FILES:,} more"

@@ -112,7 +112,9 @@ class Fusion:
         """From the most fused to the least."""
         if self._height[root] <= reduces(root) or self._is_small(root):
             return [frozenset()]
-        depths = _DEPTHS if self._height[root] <= _LONG_CHAIN else _DEPTHS_IN_A_LONG_CHAIN
+        depths = (
+            _DEPTHS if self._height[root] <= _LONG_CHAIN else _DEPTHS_IN_A_LONG_CHAIN
+        )
         own = self._own_reduction(root)
         met = [x for x, _ in self._cone(root, own, depths[0], lambda _: False)]
         # Keeping arrays this small costs less than weighing the choice.
@@ -123,7 +125,9 @@ class Fusion:
         found[1:1] = [(depths[0], size) for size in (*sizes[:-1][:2], *sizes[-1:])]
 
         def cuts(depth: int, size: int) -> Cuts:
-            cone = self._cone(root, own, depth, lambda x: x in light or x.nbytes <= size)
+            cone = self._cone(
+                root, own, depth, lambda x: x in light or x.nbytes <= size
+            )
             return frozenset(node for node, cut in cone if cut)
 
         return list(dict.fromkeys(cuts(*each) for each in found))
@@ -149,7 +153,11 @@ class Fusion:
         while waiting:
             node, depth = waiting.popleft()
             for operand in node.operands:
-                if operand in seen or operand in self._ends or not self._height[operand]:
+                if (
+                    operand in seen
+                    or operand in self._ends
+                    or not self._height[operand]
+                ):
                     continue
                 seen.add(operand)
                 if operand is own or operand not in self.cuttable:

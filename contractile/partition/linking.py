@@ -165,7 +165,9 @@ class Linking:
         kept = [n for n in range(len(shape)) if n not in axes and shape[n] > 1]
         reduced = [n for n in axes if shape[n] > 1]
         extra = [n for n in (combiner.extra if combiner else ()) if n > 1]
-        position = {axis: n for n, axis in enumerate([*kept, *[-1] * len(extra), *reduced])}
+        position = {
+            axis: n for n, axis in enumerate([*kept, *[-1] * len(extra), *reduced])
+        }
         places = tuple(position.get(axis) for axis in range(len(shape)))
         formula, leaves = formula_of(
             (values, places), lambda x: x is own or x in self._inlined

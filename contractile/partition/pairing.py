@@ -38,7 +38,9 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
             user = users[slot]
             others = (x for x in user.slots if x != slot)
             partners = [
-                set(orders[x]) if x < len(node.operands) else steps[x - len(node.operands)].result
+                set(orders[x])
+                if x < len(node.operands)
+                else steps[x - len(node.operands)].result
                 for x in others
             ]
             result = _laid_out(step, user, partners, orders, size)

@@ -78,7 +78,9 @@ class Planner:
         count, stored = len(request.roots), len(request.stored)
         self._stored = set(nodes[count : count + stored])
         self._begun = set(nodes[count + stored :])
-        self._outputs = [Goal(x, n) for n, x in enumerate(nodes[:count]) if _has_work(x)]
+        self._outputs = [
+            Goal(x, n) for n, x in enumerate(nodes[:count]) if _has_work(x)
+        ]
         self._roots = [goal.node for goal in self._outputs]
         self._sinks = {x: request.sinks[n] for x, n in self._outputs if n is not None}
 
@@ -99,10 +101,16 @@ class Planner:
         if plan._seconds < 1.6 * expected + 0.1:
             return plan
         try:
-            other = self._planned(self._fusion(self._roots, kept, self._fully), self._fully)
+            other = self._planned(
+                self._fusion(self._roots, kept, self._fully), self._fully
+            )
         except OverBudgetError:
             return plan
-        return min(plan, other, key=lambda x: x._seconds + x.scratch_bytes * _SCRATCH_BYTE / slots)
+        return min(
+            plan,
+            other,
+            key=lambda x: x._seconds + x.scratch_bytes * _SCRATCH_BYTE / slots,
+        )
 
     def _fitting(
         self, kept: set[Node], cuttable: set[Node], over: OverBudgetError
@@ -121,7 +129,9 @@ class Planner:
             return node
         choices = [pairwise(node, path, self._order) for path in node.paths]
         if len(operands) > 2:
-            self._inner.update(x for top in choices for x in in_order([top], operands)[:-1])
+            self._inner.update(
+                x for top in choices for x in in_order([top], operands)[:-1]
+            )
             self._inner.difference_update(operands)
         if len(choices) == 1:
             return choices[0]
@@ -148,7 +158,11 @@ class Planner:
             except TangledError:
                 return inf
 
-        scale = 1 if weigh == self._roughly else self._machine.workers * self._machine.threads
+        scale = (
+            1
+            if weigh == self._roughly
+            else self._machine.workers * self._machine.threads
+        )
         return Fusion(roots, kept, Weights(stage, lambda x: self._keeping(x) / scale))
 
     def _keeping(self, node: Node) -> float:
@@ -202,8 +216,12 @@ class Planner:
     ) -> Plan:
         while True:
             kept = fusion.cuts()
-            goals = [Goal(x) for x in in_order(self._roots) if x in kept] if kept else []
-            groups = merged([*goals, *self._outputs], kept, partial(self._together, kept))
+            goals = (
+                [Goal(x) for x in in_order(self._roots) if x in kept] if kept else []
+            )
+            groups = merged(
+                [*goals, *self._outputs], kept, partial(self._together, kept)
+            )
             if not (repeated := self._worth_keeping(groups, kept, fusion)):
                 return self._in_turn(groups, kept)
             fusion = self._fusion(self._roots, kept | repeated, weigh)
@@ -222,7 +240,9 @@ class Planner:
         for group in groups if len(groups) > 1 else ():
             ends = ends_of(group, kept)
             roots = [node for node, _ in group if node not in ends]
-            times.update(x for x in in_order(roots, ends) if reduces(x) and x not in ends)
+            times.update(
+                x for x in in_order(roots, ends) if reduces(x) and x not in ends
+            )
         found = {
             node
             for node, count in times.items()

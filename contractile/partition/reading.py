@@ -21,7 +21,9 @@ _IN_MEMORY_RATE = 5e9
 
 
 def is_reader(node: Node) -> bool:
-    return isinstance(node, Reshape | Concat) or (isinstance(node, View) and node.selects)
+    return isinstance(node, Reshape | Concat) or (
+        isinstance(node, View) and node.selects
+    )
 
 
 def needing_stages(roots: Sequence[Node]) -> set[Node]:
@@ -32,8 +34,14 @@ def needing_stages(roots: Sequence[Node]) -> set[Node]:
     for node in reversed(nodes):
         if node in beneath and reduces(node):
             kept.add(node)
-        elif isinstance(node, View) and node.selects and isinstance(node.operands[0], Map):
-            kept.add(node.operands[0])  # Too many slices want it for each to make its own.
+        elif (
+            isinstance(node, View)
+            and node.selects
+            and isinstance(node.operands[0], Map)
+        ):
+            kept.add(
+                node.operands[0]
+            )  # Too many slices want it for each to make its own.
         elif is_reader(node) or (node in beneath and node not in kept):
             beneath.update(node.operands)
     depth: dict[Node, int] = {}
@@ -110,7 +118,9 @@ def _reshaped(node: Reshape, layout: Layout) -> Layout:
     for old, new in groups(operand.shape, node.shape):
         # The least run of the flattened axes that is made of whole chunks.
         cut = [axis for axis in old if layout.chunks[axis] > 1]
-        room = cut and layout.chunks[cut[0]] * prod(operand.shape[cut[0] + 1 : old.stop])
+        room = cut and layout.chunks[cut[0]] * prod(
+            operand.shape[cut[0] + 1 : old.stop]
+        )
         for axis in reversed(new if cut else ()):
             chunks[axis] = max(1, min(node.shape[axis], room))
             room //= chunks[axis]

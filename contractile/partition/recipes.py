@@ -74,7 +74,9 @@ def panel_of(model: SliceModel, item: Item, panel: Named) -> Panel:
     each, unrolling = model.work.inputs[item.slot], model.unrolling
     cut = {
         axis: label
-        for axis, label in zip(each.axes, map(item.labels.__getitem__, item.places), strict=True)
+        for axis, label in zip(
+            each.axes, map(item.labels.__getitem__, item.places), strict=True
+        )
         if label in unrolling.box and panel[label] < unrolling.size[label]
     }
     term = tuple(cut.get(axis) for axis in range(len(each.shape)))

@@ -23,7 +23,9 @@ def seed_slices(unrolling: Unrolling) -> Iterator[Shape]:
     free = _in_all_heavy_steps(unrolling)
     for start in _starts(unrolling):
 
-        def nbytes(lengths: dict[Label, int], of: Term = term, item: int = width) -> int:
+        def nbytes(
+            lengths: dict[Label, int], of: Term = term, item: int = width
+        ) -> int:
             return prod(lengths.get(x, 1) for x in of) * item
 
         lengths = dict(start)

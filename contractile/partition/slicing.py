@@ -116,7 +116,9 @@ class SliceModel:
         if key not in self._bufferings:
             self._bufferings[key] = Buffering(work, unrolled, set(copied))
         buffering = self._bufferings[key]
-        own += sum(prod([lengths[x] for x in knobs]) * n for knobs, n in buffering.rooms)
+        own += sum(
+            prod([lengths[x] for x in knobs]) * n for knobs, n in buffering.rooms
+        )
         halved = bool(work.mirror) and all(counts[x] == 1 for x in work.swap)
         edges = self._edges_of(viewed)
         memory = own + sum(shared) + self.steps.workspace_bytes
@@ -216,7 +218,9 @@ class SliceModel:
         width, alone = layout.dtype.itemsize, False
         if layout.home == "stored":
             alone = not self.is_in_panel(knobs, panel)
-            whole = held = sides if alone else tuple([panel.get(x, size[x]) for x in knobs])
+            whole = held = (
+                sides if alone else tuple([panel.get(x, size[x]) for x in knobs])
+            )
         elif item.slot in self._blocked:
             chunks = dict(zip(item.places, each.axes, strict=True))
             held = tuple([layout.chunks[chunks[n]] for n in range(item.rank)])

@@ -82,11 +82,16 @@ def stage_of(model: TileModel, cutting: Cutting) -> Stage:
     terms = [tuple(item.labels[n] for n in item.places) for item in reads]
     if len(terms) > _MOST_TERMS:
         terms[_MOST_TERMS:] = [("...",)]
-    outputs = [tuple(x for x in each.output if work.size[x] > 1) for each in work.results]
+    outputs = [
+        tuple(x for x in each.output if work.size[x] > 1) for each in work.results
+    ]
     sliced, done = estimate.sliced, 0.0
     for item, times in zip(sliced.unrolled.items, sliced.times, strict=True):
         if item.slot >= len(work.inputs):
-            link, knobs = work.link(item.slot), map(sliced.unrolled.knob.get, item.labels)
+            link, knobs = (
+                work.link(item.slot),
+                map(sliced.unrolled.knob.get, item.labels),
+            )
             sides = (
                 unrolling.size[knob] if x in item.loops else sliced.lengths[knob]
                 for x, knob in zip(item.labels, knobs, strict=True)

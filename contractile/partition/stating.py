@@ -80,7 +80,10 @@ def _hoisted(
     found = top_reductions(root, ends) or []
     if len(found) == 1 and isinstance(through_moves(*in_place(root))[0], Map):
         node = found[0][0]
-        short = prod(labels_of(node).size.values()) <= _SHORT_SUM * node.size and node.size >= _LARGE_RESULT
+        short = (
+            prod(labels_of(node).size.values()) <= _SHORT_SUM * node.size
+            and node.size >= _LARGE_RESULT
+        )
         if short and node not in begun and not shared:
             return []
     return found if len(found) <= 8 else []
@@ -181,7 +184,9 @@ class _Stating:
         if len(loops) > 1:
             return False
         top = through_moves(*in_place(root))[0]
-        self._add_result(root, sink, found, terms, root if isinstance(top, Map) else None)
+        self._add_result(
+            root, sink, found, terms, root if isinstance(top, Map) else None
+        )
         return True
 
     def _head(self, slot: int, labels: Term) -> Head:
@@ -252,7 +257,11 @@ class _Stating:
         return tuple(labels[axis] for axis in range(len(labels)))
 
     def _fresh(self, wish: Label) -> Label:
-        choices = (wish, *axis_labels(10), *(f"{wish}{n}" for n in range(len(self._size))))
+        choices = (
+            wish,
+            *axis_labels(10),
+            *(f"{wish}{n}" for n in range(len(self._size))),
+        )
         return next(x for x in choices if x not in self._size)
 
     def _reach(self, slot: int, axis: int) -> Iterator[tuple[int, int]]:

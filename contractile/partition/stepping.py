@@ -25,7 +25,9 @@ class StepModel:
         self._lowered: dict[object, Lowered] = {}
         kinds: dict[object, int] = {}
         self._kinds = [
-            kinds.setdefault(x._replace(slots=x.slots[: x.kind == "sparse"]), len(kinds))
+            kinds.setdefault(
+                x._replace(slots=x.slots[: x.kind == "sparse"]), len(kinds)
+            )
             for x in work.links
         ]
         self.compiled = [machine.compiled and repays_compiling(x) for x in work.links]
@@ -80,29 +82,41 @@ class StepModel:
             return Lowered(seconds, "select", None, _NO_BUFFERS, ())
         given = link.formula, link.combiner, compiled
         reduces = link.combiner is not None
-        run, lost = inner_loop(arrays[: len(arrays) - reduces], sides, link.dtype.itemsize)
+        run, lost = inner_loop(
+            arrays[: len(arrays) - reduces], sides, link.dtype.itemsize
+        )
         # Formulas are evaluated in pieces, so that crossing an array stays in cache.
-        element = formulas.element_seconds(*given) + min(lost, 2 * rates.TRANSPOSE_ELEMENT)
+        element = formulas.element_seconds(*given) + min(
+            lost, 2 * rates.TRANSPOSE_ELEMENT
+        )
         seconds = points * (element + formulas.run_seconds(*given) / run)
         if reduces:  # Each slice goes over all of the state.
             seconds += prod(sides[: item.rank]) * rates.STATE_ELEMENT
         calls = 1 if compiled else len(link.formula.operations) + 3 * reduces
-        return Lowered(seconds + calls * rates.PYTHON / 3, "formula", None, _NO_BUFFERS, ())
+        return Lowered(
+            seconds + calls * rates.PYTHON / 3, "formula", None, _NO_BUFFERS, ()
+        )
 
     def _sparse(self, link: Link, item: Item, sides: Shape) -> Lowered:
         sparse, width = self._work.inputs[link.slots[0]], link.dtype.itemsize
         term, *dense = item.terms
         points, cells = prod(sides), volume(term, sides)
-        density = sparse.layout.entries / prod(link.sizes[x] for x in set(link.terms[0]))
+        density = sparse.layout.entries / prod(
+            link.sizes[x] for x in set(link.terms[0])
+        )
         result = prod(sides[: item.rank])
         spare = result + sum(volume(x, sides) for x in dense)
         if len(dense) != 1 or not set(dense[0]) <= {*term, *range(item.rank)}:
             spans = [sides[item.places[axis]] for axis in link.terms[0]]
             spare += most_entries(sparse, spans) * points // cells * (len(dense) + 1)
         seconds = 1e-4 + density * (cells * 3e-9 + points * 5e-10)
-        seconds += spare * (rates.TRANSPOSE_ELEMENT + width * rates.reach(spare * width))
+        seconds += spare * (
+            rates.TRANSPOSE_ELEMENT + width * rates.reach(spare * width)
+        )
         # SciPy's row pointers, and blocks that the allocator holds on to.
-        return Lowered(seconds, "sparse", None, (0, 0, 0, 2 * (spare + result) * width), ())
+        return Lowered(
+            seconds, "sparse", None, (0, 0, 0, 2 * (spare + result) * width), ()
+        )
 
 
 def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Lowered:

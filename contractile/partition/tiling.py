@@ -98,10 +98,16 @@ class TileModel:
             0 if direct else with_padding(totals),
             finishing + totals * (work.is_packed + work.selects),
             unfetched * (tiles > 1),
-            max(traffic.overhead, after.overhead, *(x.sink.overhead for x in work.results)),
+            max(
+                traffic.overhead,
+                after.overhead,
+                *(x.sink.overhead for x in work.results),
+            ),
         )
         seconds = timing.task_seconds(computing, [tile[x] / panel[x] for x in parts])
-        seconds += traffic.seconds + sum(task[: 2 if work.selects else 4]) * rates.FRESH_BYTE
+        seconds += (
+            traffic.seconds + sum(task[: 2 if work.selects else 4]) * rates.FRESH_BYTE
+        )
 
         slots = machine.workers * machine.threads
         # Or a tight budget would be met by one task that does everything.
@@ -111,7 +117,9 @@ class TileModel:
         # Blocks beneath a reader may all come to one worker.
         nbytes += sum(x.layout.copies for x in work.inputs if x.layout.home == "stored")
         writing += after.seconds
-        total = timing.stage_seconds(machine, seconds, writing, tiles, shares, 0 if work.selects else totals)
+        total = timing.stage_seconds(
+            machine, seconds, writing, tiles, shares, 0 if work.selects else totals
+        )
         full = prod(size[x] / (parts[x] * tile[x]) for x in parts)
         idle = (ceil(tasks / slots) - max(1, full * tasks / slots)) * seconds
         sums = tiles * (shares - 1)
@@ -148,7 +156,11 @@ class TileModel:
             points = prod(spans[label] for label in result.output)
             nbytes = points * result.dtype.itemsize
             for head in map(work.heads.__getitem__, result.heads):
-                made += 0 if work.is_plain(head) else points * work.dtype(head.slot).itemsize
+                made += (
+                    0
+                    if work.is_plain(head)
+                    else points * work.dtype(head.slot).itemsize
+                )
             if model is not None:
                 sides, sliced = self._sides(model, spans)
                 add_traffic(traffic, model, self.machine, (sides, sides, sliced), tiles)
@@ -158,7 +170,9 @@ class TileModel:
                 unfetched += nbytes
             elif work.mirror and any(spans[x] < work.size[x] for x in work.swap):
                 nbytes *= 2
-            seconds += timing.writing_seconds(result.sink, nbytes, self._runs(result, spans))
+            seconds += timing.writing_seconds(
+                result.sink, nbytes, self._runs(result, spans)
+            )
             written += nbytes * (result.sink.kind in ("stored", "driver"))
         return made, seconds, written, unfetched
 

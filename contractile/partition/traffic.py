@@ -77,18 +77,26 @@ def add_traffic(
             continue
         else:
             seen.add(held)
-            sides = [panel[x] if x else n for x, n in zip(held.term, each.shape, strict=True)]
+            sides = [
+                panel[x] if x else n for x, n in zip(held.term, each.shape, strict=True)
+            ]
             labels = {x for x in held.term if x}
             # A short last panel reads less only of the inputs that have its label.
             counts = {x: n if x in labels else ceil(n) for x, n in panels.items()}
-            loads = repeats(outer, counts, labels) * _unborrowed(item, model, tile, panel)
+            loads = repeats(outer, counts, labels) * _unborrowed(
+                item, model, tile, panel
+            )
             traffic.held += prod(sides) * each.layout.dtype.itemsize
         seconds, nbytes = _reading(each, sides, spans, machine)
-        mean = prod(m / (-(-m // n) * n) for n, m in zip(spans, each.shape, strict=True))
+        mean = prod(
+            m / (-(-m // n) * n) for n, m in zip(spans, each.shape, strict=True)
+        )
         traffic.seconds += loads * seconds
         traffic.read += loads * nbytes * mean * each.layout.spread
         traffic.overhead = max(traffic.overhead, each.layout.overhead)
-        traffic.held += int(each.layout.fetched * prod(spans) * each.layout.dtype.itemsize)
+        traffic.held += int(
+            each.layout.fetched * prod(spans) * each.layout.dtype.itemsize
+        )
 
 
 def _unborrowed(item: Item, model: SliceModel, tile: Named, panel: Named) -> float:
@@ -107,7 +115,9 @@ def _reading(
     layout = each.layout
     nbytes, requests = float(layout.dtype.itemsize), 1.0
     if prod(layout.chunks) > 1:
-        for side, span, chunk, size in zip(sides, spans, layout.chunks, each.shape, strict=True):
+        for side, span, chunk, size in zip(
+            sides, spans, layout.chunks, each.shape, strict=True
+        ):
             step = gcd(side, span) if side < span < size else side
             touched = _touched(side, step, chunk, size)
             nbytes, requests = nbytes * touched, requests * max(1, touched / chunk)

@@ -15,7 +15,6 @@ from contractile.ir import Recursion, unwind
 from contractile.partition.work import Link, Work
 from contractile.recipe import Axes
 
-
 _INNER = "\0"
 """Begins the name of a knob that is no label of the box."""
 
@@ -88,11 +87,15 @@ class Unrolling:
 
     @cached_property
     def halved(self) -> set[Label]:
-        return {x for item, link in self.computed for x in self.knobs_of(item, link.halved)}
+        return {
+            x for item, link in self.computed for x in self.knobs_of(item, link.halved)
+        }
 
     @cached_property
     def whole(self) -> set[Label]:
-        return {x for item, link in self.computed for x in self.knobs_of(item, link.whole)}
+        return {
+            x for item, link in self.computed for x in self.knobs_of(item, link.whole)
+        }
 
     @cached_property
     def outer(self) -> Term:
@@ -139,7 +142,9 @@ class _Unroller:
                 index = unwind(self._computed(head.slot, given, head.reduced))
             item = items[index]
             item.head, item.twin = number, None
-            item.order = tuple(sorted(range(item.rank), key=lambda n: output[1].index(given[n])))
+            item.order = tuple(
+                sorted(range(item.rank), key=lambda n: output[1].index(given[n]))
+            )
         top: list[int] = []
         for index, item in enumerate(items):
             owners = [self._owners[x] for x in item.depends if x in self._owners]
@@ -190,13 +195,17 @@ class _Unroller:
             raise TangledError
         own = reduced is None
         if reduced is None:
-            reduced = tuple(self._inner(link, n) for n in range(link.rank, len(link.sizes)))
+            reduced = tuple(
+                self._inner(link, n) for n in range(link.rank, len(link.sizes))
+            )
         names, kept = given + reduced, tuple(dict.fromkeys(given))
         labels = kept + reduced
         theirs = [tuple([names[axis] for axis in term]) for term in link.terms]
         operands = [0] * len(link.slots)
         # The deepest first, so that few values wait meanwhile.
-        for n in sorted(range(len(operands)), key=lambda n: -self._heights[link.slots[n]]):
+        for n in sorted(
+            range(len(operands)), key=lambda n: -self._heights[link.slots[n]]
+        ):
             operands[n] = yield self._visit(link.slots[n], theirs[n])
         cut = [x for x in labels if self._knob[x] in self._cut]
         loops = tuple(x for x in cut if own and x in reduced)

@@ -59,7 +59,9 @@ class Identity:
     def _state_of(self, node: Node) -> str:
         if node not in self._states:
             text = self._state(node) if isinstance(node, Load) else None
-            self._states[node] = f"{node.shape} {node.dtype}, {text or self._stand_in(node)}"
+            self._states[node] = (
+                f"{node.shape} {node.dtype}, {text or self._stand_in(node)}"
+            )
         return self._states[node]
 
     def _stand_in(self, node: Node) -> str:

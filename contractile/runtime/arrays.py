@@ -11,7 +11,6 @@ from math import prod
 from typing import Any
 
 import numpy as np
-
 from numpy.lib.stride_tricks import as_strided
 
 from contractile.contraction import Region
@@ -201,7 +200,9 @@ class SparseSource:
         self.matrix = matrix
         self.shape, self.dtype = matrix.shape, matrix.dtype
 
-    def entries(self, region: Region, term: Sequence[Hashable | None], cast: np.dtype) -> Entries:
+    def entries(
+        self, region: Region, term: Sequence[Hashable | None], cast: np.dtype
+    ) -> Entries:
         """The entries in a region, on the diagonal where ``term`` repeats a label."""
         matrix, starts = self.matrix, [0] * len(term)
         if matrix.format == "coo":
@@ -251,7 +252,9 @@ class SparseSource:
         return None if None in prints else f"{matrix.format} {prints}"
 
 
-def _inside(coords: Sequence[np.ndarray], region: Region, term: Sequence[Hashable | None]) -> np.ndarray:
+def _inside(
+    coords: Sequence[np.ndarray], region: Region, term: Sequence[Hashable | None]
+) -> np.ndarray:
     """The positions of a region's entries, found without a mask over all of them."""
     found = [np.zeros(0, np.intp)]
     for at in range(0, len(coords[0]), _SCANNED):

@@ -41,7 +41,10 @@ class Panels:
                 continue
             if number not in self._own or self._own[number][0] != region:
                 self._own.pop(number, None)
-                self._own[number] = region, self._read(("panel", number), slot, region, order)
+                self._own[number] = (
+                    region,
+                    self._read(("panel", number), slot, region, order),
+                )
             self._held.append(self._own[number])
 
     def fetch(self, read: Read, here: Box) -> Any:
@@ -49,12 +52,16 @@ class Panels:
         if read.panel is not None:
             held, values = self._held[read.panel]
             pairs = zip(region, held, strict=True)
-            values = values[(*[slice(a - at, b - at) for (a, b), (at, _) in pairs], ...)]
+            values = values[
+                (*[slice(a - at, b - at) for (a, b), (at, _) in pairs], ...)
+            ]
         elif read.value.buffer is not None:
             labels = [read.value.labels[axis] for axis in read.value.order]
             places = [-1 if x is None else labels.index(x) for x in read.term]
             order = sorted(range(len(places)), key=places.__getitem__)
-            values = self._read(("value", read.value.buffer), read.source, region, order)
+            values = self._read(
+                ("value", read.value.buffer), read.source, region, order
+            )
         elif isinstance(source, SparseSource):
             return source.entries(region, read.term, read.value.dtype)
         else:

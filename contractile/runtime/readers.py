@@ -110,8 +110,13 @@ def _widths(source: Source, indices: Sequence[Index]) -> list[int]:
     for axis in reversed(source.order):
         (start, stop), chunk = _ends(indices[axis]), source.chunks[axis]
         apart = stop - start >= 2 * len(indices[axis]) and chunk == 1
-        if not (apart and skips_between(source.shape, source.order, axis, source.dtype)):
-            count = min(room, max(-(-stop // chunk) - start // chunk, len(indices[axis]) // chunk))
+        if not (
+            apart and skips_between(source.shape, source.order, axis, source.dtype)
+        ):
+            count = min(
+                room,
+                max(-(-stop // chunk) - start // chunk, len(indices[axis]) // chunk),
+            )
             widths[axis], room = count * chunk, room // count
     return widths
 
@@ -124,7 +129,9 @@ def _runs(index: Index, width: int) -> list[tuple[tuple[int, int], Any, Any]]:
         while at < len(index):
             count = len(range(index[at], index[at] + width, index.step))
             part = index[at : at + count]
-            found.append((_ends(part), slice(None, None, index.step), slice(at, at + count)))
+            found.append(
+                (_ends(part), slice(None, None, index.step), slice(at, at + count))
+            )
             at += count
         return found
     positions = as_array(index)
@@ -239,11 +246,15 @@ class Evaluating(Reader):
         room, axes = Workspace(), range(len(region))
         long = [[x for x in places if x is not None] for places in self.places]
         diagonal = any(len(set(x)) < len(x) for x in long)
-        for piece in of.pieces(region, isqrt(isqrt(PIECE_POINTS)) if diagonal else PIECE_POINTS):
+        for piece in of.pieces(
+            region, isqrt(isqrt(PIECE_POINTS)) if diagonal else PIECE_POINTS
+        ):
             arrays = []
             for (n, part), places in zip(self.needs(piece), self.places, strict=True):
                 bare = bare_view(_values(of.sources[n], part, room, n), places)
                 ours = list(dict.fromkeys(long[n]))
                 bare = bare.transpose([ours.index(x) for x in axes if x in ours])
-                arrays.append(bare[(*(slice(None) if x in ours else None for x in axes), ...)])
+                arrays.append(
+                    bare[(*(slice(None) if x in ours else None for x in axes), ...)]
+                )
             formulas.evaluate(self.formula, arrays, out[within(piece, region)], room)

@@ -41,7 +41,11 @@ def write_blocks(source: BlockSource, target: Target, region: Region) -> None:
 
 
 def whole_tile(
-    tile: Tile, targets: Sequence[Any], after: Sequence[Any], sources: Sequence[Any], *_: object
+    tile: Tile,
+    targets: Sequence[Any],
+    after: Sequence[Any],
+    sources: Sequence[Any],
+    *_: object,
 ) -> Any:
     """Compute a tile. Write the results that have a target, and return the others."""
     work = tile.stage.work
@@ -134,14 +138,20 @@ def _accumulate(
     if not overwriting or tile.checkpoints is not None:
         totals.reset(work, states)
     out = [
-        Total(state, tuple(at for at, _ in totals.spans_of(work, head.labels, tile.box)))
+        Total(
+            state, tuple(at for at, _ in totals.spans_of(work, head.labels, tile.box))
+        )
         for head, state in zip(work.heads, states, strict=True)
     ]
     workspace, progress = Workspace(), _Progress(tile, box, pieces, states)
     loop = SliceLoop(stage.recipe, workspace)
     panels = Panels(stage.recipe, sources, workspace)
-    weight = work.flops / prod(work.size[label] for label in labels) * (1 + tile.has_image)
-    returned = work.results[0].dtype.itemsize * (direct and stage.keepings[0] == "output")
+    weight = (
+        work.flops / prod(work.size[label] for label in labels) * (1 + tile.has_image)
+    )
+    returned = work.results[0].dtype.itemsize * (
+        direct and stage.keepings[0] == "output"
+    )
     for piece in pieces:
         for panel in _panels(stage, dict(zip(labels, piece, strict=True))):
             progress.between_panels()
@@ -221,7 +231,9 @@ def _finish(
                 values = allocate(values.shape, result.dtype)
             _epilogue(tile, number, finals, after[number], values)
         region = tile.region(number)
-        values = values[(*(slice(None) if work.size[x] > 1 else None for x in result.output), ...)]
+        values = values[
+            (*(slice(None) if work.size[x] > 1 else None for x in result.output), ...)
+        ]
         returned.append(values if target is None else None)
         for part in () if target is None else tile.parts(number):
             if not direct:
@@ -250,7 +262,9 @@ def _epilogue(
     labels = [label for label in result.output if work.size[label] > 1]
     box = dict(zip(labels, totals.spans_of(work, tuple(labels), tile.box), strict=True))
     given: list[Any] = []
-    for values, term, each in zip(finals, result.terms, result.epilogue.inputs, strict=False):
+    for values, term, each in zip(
+        finals, result.terms, result.epilogue.inputs, strict=False
+    ):
         spans = iter(region_of(term, box))
         region = [next(spans) if length > 1 else (0, 1) for length in each.shape]
         grid = Grid([(start, stop - start) for start, stop in region])

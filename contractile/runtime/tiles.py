@@ -96,7 +96,8 @@ class Tile:
     def is_written(self) -> bool:
         """Dask runs again every task that a lost worker ran, even one that wrote."""
         return all(
-            journal is not None and (not self.parts(n) or journal.has_mark(self.marks(n)))
+            journal is not None
+            and (not self.parts(n) or journal.has_mark(self.marks(n)))
             for n, journal in enumerate(self.journals)
         )
 

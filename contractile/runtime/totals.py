@@ -25,7 +25,9 @@ def spans_of(work: Work, labels: Term, box: Box) -> Region:
     return tuple([box[x] if x in work.kept else (0, work.size[x]) for x in labels])
 
 
-def turned(array: np.ndarray, labels: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
+def turned(
+    array: np.ndarray, labels: Sequence[str], wanted: Sequence[str]
+) -> np.ndarray:
     """With these axes first, as far as it has them, and its others after."""
     first = [labels.index(label) for label in wanted if label in labels]
     return array.transpose(first + [n for n in range(array.ndim) if n not in first])
@@ -56,7 +58,9 @@ def reset(work: Work, states: Sequence[State]) -> None:
             combiners.reset(head.combiner, state)
 
 
-def added(work: Work, box: Box, first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+def added(
+    work: Work, box: Box, first: Sequence[Any], second: Sequence[Any]
+) -> list[Any]:
     """Into new arrays, since Dask may hand the parts to a retried task again."""
     if not work.heads[0].parts:
         return [first[0].with_more(second[0])]
@@ -95,7 +99,9 @@ def packed(work: Work, states: Sequence[State]) -> np.ndarray:
     return block
 
 
-def add_saved(work: Work, saved: Partial, states: Sequence[State], kept: Region) -> None:
+def add_saved(
+    work: Work, saved: Partial, states: Sequence[State], kept: Region
+) -> None:
     rank, source = len(kept), saved.source
     common = intersect(saved.region[:rank], kept)
     row = source.shape[rank:]
@@ -106,13 +112,17 @@ def add_saved(work: Work, saved: Partial, states: Sequence[State], kept: Region)
         local = tuple((a - at, b - at) for (a, b), (at, _) in origins)
         source.read(local + saved.region[rank:], block)
         ours = [part[within(piece, kept)] for part in _by_kept(work, states)]
-        theirs = [x.copy() for x in _unpacked(block, ours)] if work.is_packed else [block]
+        theirs = (
+            [x.copy() for x in _unpacked(block, ours)] if work.is_packed else [block]
+        )
         for head in work.heads:
             count = len(head.parts)
             if head.combiner is None:
                 copy(ours[0], theirs[0], add=True)
             else:
-                combiners.merge(head.combiner, tuple(ours[:count]), tuple(theirs[:count]))
+                combiners.merge(
+                    head.combiner, tuple(ours[:count]), tuple(theirs[:count])
+                )
             ours, theirs = ours[count:], theirs[count:]
 
 

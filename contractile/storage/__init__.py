@@ -4,7 +4,7 @@ from contractile.storage.base import Source, Target, extent, slices
 from contractile.storage.decoding import Decoding
 from contractile.storage.joining import expand_paths, open_sources
 from contractile.storage.journal import Journal, Partial
-from contractile.storage.labels import Coordinate, Labels
+from contractile.storage.labels import Labels, StoredCoordinate
 from contractile.storage.opening import open_source, wrap_source
 from contractile.storage.output import Output
 from contractile.storage.regions import intersect, subtract
@@ -19,6 +19,7 @@ __all__ = [
     "Partial",
     "Scratch",
     "Source",
+    "StoredCoordinate",
     "Target",
     "expand_paths",
     "extent",
