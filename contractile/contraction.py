@@ -61,9 +61,8 @@ class Contraction:
         return equation(self.inputs, self.output)
 
 
-def equation(inputs: tuple[Term, ...], output: Term) -> str:
+def equation(inputs: tuple[Term, ...], *outputs: Term) -> str:
     """Write terms as subscripts, with spaces if any label is longer than a letter."""
-    terms = (*inputs, output)
+    terms = (*inputs, *outputs)
     gap = " " if any(len(label) > 1 for term in terms for label in term) else ""
-    *left, right = (gap.join(term) for term in terms)
-    return f"{','.join(left)}->{right}"
+    return "->".join(",".join(map(gap.join, side)) for side in (inputs, outputs))

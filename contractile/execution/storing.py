@@ -22,9 +22,10 @@ from contractile.partition import Plan, Sink
 from contractile.resume.identity import Identity
 from contractile.runtime.arrays import ArrayTarget
 from contractile.scheduler_config.signals import stopping_on_signals
-from contractile.storage import Inputs, Output, Scratch, check_targets, publishing
-from contractile.storage.inputs import is_opaque
+from contractile.storage import Output, Scratch
+from contractile.storage.inputs import Inputs, is_opaque
 from contractile.storage.places import Local, place
+from contractile.storage.publishing import check_targets, publishing
 
 
 def store(

@@ -11,7 +11,7 @@ from dask.array.core import normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 
 from contractile.contraction import Chunks, Shape
-from contractile.graph.lazy import new_name
+from contractile.graph.layers import new_name
 from contractile.storage import Source
 
 

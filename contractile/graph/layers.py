@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import product
@@ -15,6 +16,10 @@ from contractile.graph.operands import Blocks
 from contractile.ir import Load, Node, in_order
 
 _BENEATH: WeakKeyDictionary[Node, tuple[Blocks, ...]] = WeakKeyDictionary()
+
+
+def new_name(operation: str) -> str:
+    return f"{operation}-{uuid.uuid4().hex}"
 
 
 class LazyLayer(Layer):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,7 +15,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task
 
 from contractile.contraction import Chunks, Shape
-from contractile.graph.layers import LazyGraph, LazyLayer
+from contractile.graph.layers import LazyGraph, LazyLayer, new_name
 from contractile.graph.operands import Blocks, is_sparse, load_blocks
 from contractile.graph.results import own_tasks, planned_chunks
 from contractile.ir import Load, Node, Select
@@ -183,10 +182,6 @@ def derived(
 def adopted(node: Node, memory: int | None, make: Callable[[], da.Array]) -> Lazy:
     """``make`` gives a plain Dask array of the node's values that nobody changes."""
     return Lazy(node, memory, None, _Theirs(make))
-
-
-def new_name(operation: str) -> str:
-    return f"{operation}-{uuid.uuid4().hex}"
 
 
 def least(budgets: Iterable[int | None]) -> int | None:

@@ -96,10 +96,11 @@ def _step(
         )
         for operand, term in zip(operands, terms, strict=True)
     ]
+    moved = list(map(build.separated, moved))
     if len(moved) == 2:
         return build.elementwise(np.multiply, *moved)
     if not summed:
-        return build.separated(moved[0])
+        return moved[0]
     axes = range(len(result), len(every))
     return build.reduce(moved[0], axes, Combiner("sum"), whole.dtype)
 
