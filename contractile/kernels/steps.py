@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,10 +41,21 @@ class Routine:
     """Each buffer's bytes per element."""
 
     def unstored(self) -> Routine:
-        """With no room for the last step's value, which goes elsewhere."""
-        if self.buffers[-1] in self.buffers[:-1]:
-            return self
-        return replace(self, widths=(*self.widths[:-1], 0))
+        """With no room for the values that go straight into the output."""
+        used = set(self.buffers[: -2 if self.ends_in_place else -1])
+        widths = (width * (n in used) for n, width in enumerate(self.widths))
+        return replace(self, widths=tuple(widths))
+
+    @cached_property
+    def ends_in_place(self) -> bool:
+        """Whether the last step reads only the one before, which has its dtype."""
+        before = len(self.inputs) + len(self.steps) - 2
+        return (
+            len(self.steps) > 1
+            and set(self.steps[-1].reads) == {before}
+            and self.steps[-2].dtype == self.steps[-1].dtype
+            and len(self.sources[-1]) == len(self.inputs)
+        )
 
     @property
     def temporary(self) -> int:

@@ -210,6 +210,8 @@ class Runner:
         values += self._buffers[shape]
         if out is not None:
             values[-1] = out
+            if self._routine.ends_in_place:  # which leaves a buffer out of the cache
+                values[-2] = out
         for n, step in enumerate(self._routine.steps, first):
             step.run(values, values[n])
         return values

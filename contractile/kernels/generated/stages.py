@@ -65,7 +65,7 @@ def stages(formula: Formula) -> Stages:
     tail, reads = cut.part(cut.last)
     if not cut.steps:
         return Stages(None, tail, reads)
-    hold = Step(lambda values, out: None, reads, np.dtype(bool))
+    hold = Step(lambda values, out: None, reads, np.dtype("V1"))  # It makes no value.
     return Stages(arranged([*cut.steps, hold], formula.inputs), tail, reads)
 
 
