@@ -10,6 +10,7 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.storage import destinations, group_output
 from contractile.storage.destinations import Destination
+from contractile.storage.file_output import NpyFile
 from contractile.storage.labels import Labels, Variable
 from contractile.storage.netcdf_output import NetcdfFile
 from contractile.storage.places import Local, Place, place
@@ -40,7 +41,7 @@ def at_path(
             return NetcdfFile(where, variable, several_hosts)
         if labels is not None:
             raise ValueError(f"the output {text} cannot hold labels: use .zarr or .nc")
-        return destinations.NpyFile(where, shape, dtype, several_hosts)
+        return NpyFile(where, shape, dtype, several_hosts)
     cells = _cells(shape, dtype, chunks)
     if labels is not None or name is not None:
         return _in_group(where, Variable.of(labels, name, shape, dtype), name, cells)

@@ -1,13 +1,9 @@
-"""The kinds of output, and how each is built and put in place."""
+"""What each kind of output does to be built and put in place, and Zarr arrays."""
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import json
-import math
 import os
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -19,10 +15,8 @@ from contractile.storage import disk, targets, zarr_io
 from contractile.storage.base import Target
 from contractile.storage.checks import BadFileError
 from contractile.storage.chunk_names import metadata_file
-from contractile.storage.journal import DONE, DONE_AS_TILE, Journal
-from contractile.storage.numpy_files import npy_header
-from contractile.storage.places import DRAFT, Local, Place, digest
-from contractile.storage.raw import RawTarget
+from contractile.storage.journal import DONE, Journal
+from contractile.storage.places import DRAFT, Local, Place
 from contractile.storage.regions import whole
 
 GUARD = "alive"
@@ -30,7 +24,6 @@ GUARD = "alive"
 JOB_FILE = ".contractile-job"
 """In the folder of an array that a job has put into a group."""
 _JOB_ATTRIBUTE = "contractile_job"
-_RECEIPT = "user.contractile.job"
 
 
 class Destination(ABC):
@@ -110,112 +103,6 @@ class Destination(ABC):
     def publish(self, work: Place) -> None:
         """Put it in place. After an interruption, calling again finishes that."""
         return
-
-
-class OneFile(Destination):
-    """An array that lies uncut, in C order, in a file that is renamed into place."""
-
-    place: Local
-    contiguous = True
-    tiles = "tiles"
-    """The folder for what several hosts write."""
-
-    def __init__(self, place: Local, shape: Shape, dtype: np.dtype, tiled: bool):
-        self.place, self.shape, self.dtype, self.tiled = place, shape, dtype, tiled
-        self.marks = DONE_AS_TILE if tiled else DONE
-        self.cells = (1,) * len(shape)
-        # Even on one host, tiles that an earlier run staged may have to be assembled.
-        self.overhead = targets.TileTarget.overhead
-        folder, name = os.path.split(place.path)
-        self._receipt = Local(os.path.join(folder, f".{name}.job"))
-
-    def exists(self) -> bool:
-        return self.place.exists()
-
-    def check_replaceable(self) -> None:
-        if self.exists() and not os.path.isfile(self.place.path):
-            raise IsADirectoryError(f"cannot write {self.place}: it is not a file")
-
-    def holds(self, job: str) -> bool:
-        if not self.exists():
-            return False
-        receipts = [self._receipt.read()]
-        with contextlib.suppress(OSError, AttributeError):
-            receipts.append(os.getxattr(self.place.path, _RECEIPT))
-        return digest(job, self.place.state()).encode() in receipts
-
-    def needed(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize * (1 + self.tiled)
-
-    @abstractmethod
-    def make(self, data: Local) -> None:
-        """Make the file at its full size."""
-
-    @abstractmethod
-    def offset(self, data: Local) -> int:
-        """Where the values start in it."""
-
-    def begin(self, work: Place) -> None:
-        needed, free = self.needed(), shutil.disk_usage(work.path).free
-        if needed > free:
-            raise OSError(
-                errno.ENOSPC,
-                f"no space left on device: it needs {needed:,} bytes, and {free:,} "
-                "are free",
-            )
-        self.make(Local(work.path) / "data")
-
-    def intact(self, work: Place) -> bool:
-        return self._raw(work).is_allocated()
-
-    def forget_lost(self, work: Place, journal: Journal) -> bool:
-        return journal.forget_lost(self._tiles(work).survey(), DONE_AS_TILE)
-
-    def target(self, work: Place) -> Target:
-        return self._tiles(work) if self.tiled else self._raw(work)
-
-    def assembly(self, work: Place) -> Callable[[], None] | None:
-        tiles = self._tiles(work).folder
-        if self.tiled or tiles.names():
-            return targets.Assembly(tiles, self._raw(work))
-        return None
-
-    def seal(self, work: Place, job: str) -> None:
-        data = work / "data"
-        # The format has no room for a note of which job wrote the file.
-        receipt = digest(job, data.state()).encode()
-        try:
-            os.setxattr(data.path, _RECEIPT, receipt)
-        except (OSError, AttributeError):
-            self._receipt.write(receipt)
-        data.flush()
-
-    def publish(self, work: Place) -> None:
-        if (work / "data").exists():
-            disk.move((work / "data").path, self.place.path)
-
-    def _tiles(self, work: Place) -> targets.TileTarget:
-        return targets.TileTarget(Local(work.path) / self.tiles, self.shape, self.dtype)
-
-    def _raw(self, work: Place) -> RawTarget:
-        data = Local(work.path) / "data"
-        offset = self.offset(data) if data.exists() else 0
-        return RawTarget(data, offset, self.shape, self.dtype)
-
-
-class NpyFile(OneFile):
-    """It gets its header last, so that nothing opens it before."""
-
-    def make(self, data: Local) -> None:
-        RawTarget(data, self.offset(data), self.shape, self.dtype).allocate()
-
-    def offset(self, data: Local) -> int:
-        return len(npy_header(self.shape, self.dtype))
-
-    def seal(self, work: Place, job: str) -> None:
-        with open((work / "data").path, "r+b") as file:
-            file.write(npy_header(self.shape, self.dtype))
-        super().seal(work, job)
 
 
 def stored_metadata(folder: Place) -> dict[str, Any]:

@@ -12,7 +12,8 @@ import numpy as np
 
 from contractile.extras import require
 from contractile.storage.checks import BadDtypeError
-from contractile.storage.destinations import Destination, OneFile
+from contractile.storage.destinations import Destination
+from contractile.storage.file_output import OneFile
 from contractile.storage.labels import Attributes, Shared, Variable
 from contractile.storage.places import Local, Place
 

@@ -61,7 +61,7 @@ def publishing(
             yield scratch
         except BaseException:
             # If the inputs cannot be reached now, the next run will look at them.
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 _judge_work(outputs, inputs, scratch)
             _stop(outputs, scratch)
             raise
