@@ -34,15 +34,16 @@ test-lowest: $(VENV)/.has-uv
 	$(call test-with,lowest,3.11,lowest-direct)
 
 test-newest: $(VENV)/.has-uv
-	$(call test-with,newest,3.12,highest)
+	$(call test-with,newest,3.12,highest,sparse)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(SUITE)
 
-# Arguments: a name, the Python (which pyenv, if in use, must be told), the resolution.
+# Arguments: a name, the Python (which pyenv, if in use, must be told), the resolution, and
+# more packages. With `sparse` installed, importing Dask loads Numba, which is slow.
 define test-with
 	PYENV_VERSION=$(2) $(BIN)/uv venv --clear --python $(2) .venv-$(1)
-	$(BIN)/uv pip install --python .venv-$(1) --resolution $(3) -e ".[test]"
+	$(BIN)/uv pip install --python .venv-$(1) --resolution $(3) -e ".[test]" $(4)
 	PATH="$(CURDIR)/.venv-$(1)/bin:$$PATH" python -m pytest $(ORDINARY)
 endef
 

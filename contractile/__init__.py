@@ -12,21 +12,20 @@ from importlib.metadata import version as _version
 from contractile.array import Array
 from contractile.execution import compute, explain, plan, store
 from contractile.operations import (
-    asarray,
     batch_dot,
     batch_matmul,
     bilinear,
     bilinear_backward,
     cross,
     einsum,
-    from_function,
     linear,
     matmul,
     sumproduct_pair,
     tensordot,
     trilinear,
 )
-from contractile.operations import open_array as open
+from contractile.operations.creation import asarray, from_function
+from contractile.operations.creation import open_array as open
 from contractile.partition import Plan
 from contractile.scheduler_config import cluster
 

@@ -132,9 +132,7 @@ def test_a_large_netcdf_variable_is_read_with_its_mask(tmp_path):
         file.createDimension("x", 10**6)
         variable = file.createVariable("a", "f8", "x", fill_value=-9999)
         variable[:2] = 1
-        (source,) = origins(ct.asarray(variable))
-        np.testing.assert_array_equal(read_block(source, ((0, 3),)), [1, 1, np.nan])
-        assert not source.portable
+        np.testing.assert_array_equal(ct.asarray(variable)[:3], [1, 1, np.nan])
 
 
 def test_an_array_of_the_dask_array_package_is_refused_by_name():

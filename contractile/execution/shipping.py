@@ -54,7 +54,8 @@ class Shipping:
         self.uncounted: set[Load] = set()
         """Persisted operands whose copies on the workers the plan leaves out."""
         self._frugal = frugal
-        self._several_hosts, self._workers = resources.hosts > 1, resources.workers
+        self._several_hosts = resources.hosts > 1
+        self._workers = max(1, resources.workers - resources.on_demand)
         self._chunks: dict[Load, Chunks] = {}
         self._futures: list[Any] = []
         self._staged: dict[Load, Source] = {}

@@ -30,6 +30,7 @@ def machine_of(resources: Resources) -> Machine:
         resources.distributed,
         compiled,
         resources.direct_kernel,
+        resources.on_demand,
     )
 
 

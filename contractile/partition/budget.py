@@ -15,8 +15,8 @@ from contractile.partition.planner import OverBudgetError, Planner
 
 # Python objects, library pages touched for the first time, and the driver's threads.
 _FIXED_BYTES = 4 * 10**6
-# Importing Numba and compiling one loop.
-_NUMBA_BYTES = 240 * 10**6
+# Importing Numba and compiling a few dozen loops.
+_NUMBA_BYTES = 170 * 10**6
 
 Placed = Callable[[int, bool], tuple[Request, Driver | None]]
 """A job with its operands placed to suit a budget, frugally or not."""
@@ -106,7 +106,7 @@ def _on_any_threads(planning: _Planning, machine: Machine, reserved: int) -> Pla
 
 
 def _with_numba(planning: _Planning, machine: Machine, reserved: int) -> Plan:
-    if machine.memory - reserved < 1.5 * _NUMBA_BYTES:
+    if machine.memory - reserved < 2 * _NUMBA_BYTES:
         machine = replace(machine, compiled=False)
     plan = planning(machine, reserved)
     if not any(step.compiled for stage in plan._stages for step in stage.steps):

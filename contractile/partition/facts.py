@@ -25,6 +25,8 @@ class Machine:
     """Whether Numba kernels may be used."""
     strips: bool = False
     """Whether the workers' BLAS multiplies small matrices without rearranging them."""
+    on_demand: int = 0
+    """How many of the workers exist only if the cluster grows."""
 
 
 @dataclass(frozen=True)

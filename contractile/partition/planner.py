@@ -90,6 +90,11 @@ class Planner:
         fusion = self._fusion(self._roots, kept, self._roughly)
         try:
             plan = self._planned(fusion, self._roughly)
+        except TangledError:
+            kept |= fusion.cuttable
+            return self._planned(
+                self._fusion(self._roots, kept, self._fully), self._fully
+            )
         except OverBudgetError as first:
             if not fusion.cuttable:
                 raise
@@ -104,7 +109,7 @@ class Planner:
             other = self._planned(
                 self._fusion(self._roots, kept, self._fully), self._fully
             )
-        except OverBudgetError:
+        except (OverBudgetError, TangledError):
             return plan
         return min(
             plan,
@@ -121,6 +126,8 @@ class Planner:
                 return self._planned(fusion, self._fully)
             except OverBudgetError as error:
                 over = min(over, error, key=lambda x: x.needed)
+            except TangledError:
+                continue
         raise over
 
     def _paired(self, node: Node, operands: tuple[Node, ...]) -> Node:
@@ -308,7 +315,8 @@ class Planner:
         return "memory", Sink("memory")
 
     def _per_worker(self, nbytes: int) -> int:
-        return min(nbytes, 2 * nbytes // self._machine.workers)
+        present = max(1, self._machine.workers - self._machine.on_demand)
+        return min(nbytes, 2 * nbytes // present)
 
     def _fits(self, nbytes: int, held: int) -> bool:
         return held + self._per_worker(nbytes) <= self._allowance

@@ -7,6 +7,7 @@ from math import prod
 
 from contractile.contraction import Shape
 from contractile.kernels import combiners, formulas, selecting
+from contractile.kernels.costs import SHORTEST_RUN
 from contractile.partition import rates
 from contractile.partition.facts import Machine
 from contractile.partition.lowering import Lowered, Lying, inner_loop, lower, volume
@@ -89,6 +90,7 @@ class StepModel:
         element = formulas.element_seconds(*given) + min(
             lost, 2 * rates.TRANSPOSE_ELEMENT
         )
+        run = run if compiled else max(run, SHORTEST_RUN)
         seconds = points * (element + formulas.run_seconds(*given) / run)
         if reduces:  # Each slice goes over all of the state.
             seconds += prod(sides[: item.rank]) * rates.STATE_ELEMENT
