@@ -14,7 +14,7 @@ from strategies import assert_same
 
 import contractile as ct
 from contractile import recipe
-from contractile.kernels import Workspace, copy, exact, slices, special
+from contractile.kernels import Workspace, calls, copy, exact, special
 from contractile.kernels.matrices import multiply
 from contractile.partition import forget_plans
 from contractile.xarray import weighted_mean
@@ -69,7 +69,7 @@ def test_a_large_transposing_copy():
 def compiled(request):
     forget_plans()
     with (
-        mock.patch("contractile.partition.planner._WORTH_COMPILING", 0),
+        mock.patch("contractile.partition.stepping._WORTH_COMPILING", 0),
         mock.patch.object(
             special, "_compiled", side_effect=special._compiled
         ) as loader,
@@ -146,7 +146,7 @@ def test_a_narrow_product_in_strips(shape, flipped, direct_kernel):
     a, b, out = (
         x.mT.copy().mT if flipped >> bit & 1 else x for bit, x in enumerate((a, b, out))
     )
-    multiply(a, b, out)
+    multiply(a, b, out, True)
     assert_same(out, np.einsum("bik,bkj->bij", a, b))
 
 
@@ -198,7 +198,7 @@ def test_rows_of_whole_pages_are_written_apart(
 
     with (
         planning_with(lambda sizes: map(tuple, lengths(sizes))),
-        mock.patch.object(slices, "multiply", side_effect=multiply) as spy,
+        mock.patch.object(calls, "multiply", side_effect=multiply) as spy,
     ):
         ct.store(ct.einsum(subscripts, *operands), tmp_path / output)
     assert_same(ct.open(tmp_path / output).compute(), np.einsum(subscripts, *operands))

@@ -14,12 +14,11 @@ from forcing import forced_plans
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
+from nodes import opaque, origins
 from safetensors.numpy import save_file
 from strategies import assert_same, chunkings, equations, seeded
 
 import contractile as ct
-from contractile.graph import as_operand
-from contractile.graph.operands import Blocks, Narrow
 
 
 def values(*shape):
@@ -64,13 +63,16 @@ def test_slices_transposes_and_arithmetic(data, source):
         assert_same(ct.einsum("...,", lazy, 2.0).compute(), expected.astype("f8") * 2)
 
 
-def test_what_counts_as_narrow(tmp_path):
+def test_what_is_planned_and_what_is_left_to_dask(tmp_path):
     np.save(tmp_path / "g.npy", values(8, 6))
     g = ct.open(tmp_path / "g.npy").rechunk(3)
     for x in (g, g[1:, ::-2].T, g[2], (g - g.mean(0)) / 2, ct.matmul(g, g.T) / 8):
-        assert isinstance(as_operand(x, "x"), Narrow)
-    for x in (g[[0, 2, 3]], g.cumsum(0) + 1, g.map_blocks(np.sort), g.reshape(2, 4, 6)):
-        assert isinstance(as_operand(x, "x"), Blocks)
+        assert not opaque(x)
+    for x in (g[[0, 2, 3]], g.reshape(2, 4, 6)):
+        assert not opaque(x)
+        assert_same(ct.compute(x), x.compute(scheduler="sync"))
+    for x in (g.cumsum(0) + 1, g.map_blocks(np.sort)):
+        assert opaque(x)
         assert_same(ct.compute(x), x.compute())
 
 
@@ -93,7 +95,8 @@ def test_narrow_operands_are_inside_the_promise(build):
 def test_a_view_of_a_memory_map_is_read_from_its_file(tmp_path):
     np.save(tmp_path / "a.npy", values(4, 6))
     view = np.asarray(np.load(tmp_path / "a.npy", mmap_mode="r"))[1:].T
-    assert as_operand(view, "x").source.locations() == (str(tmp_path / "a.npy"),)
+    (source,) = origins(ct.asarray(view))
+    assert source.locations() == (str(tmp_path / "a.npy"),)
     assert_same(ct.compute(view), values(4, 6)[1:].T)
     with pytest.raises(TypeError, match="masked"):
         ct.matmul(np.ma.masked_less(view, 0), np.ones(3))

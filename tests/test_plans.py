@@ -17,7 +17,7 @@ from dask.optimization import cull
 from strategies import assert_same
 
 import contractile as ct
-from contractile.kernels import SliceLoop, slices
+from contractile.kernels import SliceLoop, calls
 
 
 @pytest.fixture(autouse=True)
@@ -59,9 +59,9 @@ def test_the_batch_axis_is_mapped_over_independent_tasks(build):
 
 def products_made(result, expected):
     """The shapes of the stacks of matrices in each call to BLAS."""
-    with mock.patch.object(slices, "multiply", side_effect=slices.multiply) as multiply:
+    with mock.patch.object(calls, "multiply", side_effect=calls.multiply) as multiply:
         assert_same(ct.compute(result), expected)
-    return [tuple(x.shape for x in call.args) for call in multiply.call_args_list]
+    return [tuple(x.shape for x in call.args[:3]) for call in multiply.call_args_list]
 
 
 @pytest.mark.parametrize(("unroll", "calls"), [(None, 1), (1, 12), (4, 3), (8, 2)])

@@ -46,7 +46,7 @@ class Kernels:
         arrays = [values[n] for n in step.slots]
         if step.matrices is not None:
             self._product(slot, step, arrays, state[0], add)
-        elif step.kernel == "formula":
+        elif step.formula is not None:
             self._formula(slot, step, arrays, here, state, add)
         elif step.kernel == "select":
             spans = [here[label] for label in step.reduced]
@@ -131,7 +131,7 @@ class Kernels:
             room, stack = stackings[2].buffer(out, dtype, workspace, "result", True)
         a, b = (self._stack(slot, step, n, arrays[n]) for n in (0, 1))
         if step.kernel == "tiny":
-            special.tiny(a, b, stack, step.compiled)
+            np.matmul(a, b, out=stack)
         elif dtype.kind in "biu":
             multiply_exactly(a, b, stack, workspace)
         else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numba
@@ -41,36 +40,3 @@ def cross_strided(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
         out[i, 0] = a1 * b2 - a2 * b1
         out[i, 1] = a2 * b0 - a0 * b2
         out[i, 2] = a0 * b1 - a1 * b0
-
-
-@cache
-def tiny_products(rows: int, inner: int, columns: int) -> Callable[..., None]:
-    """A loop over a stack of products, whose fixed sides let LLVM unroll it."""
-
-    def products(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-        for matrix in range(out.shape[0]):
-            for i in range(rows):
-                for j in range(columns):
-                    total = a[matrix, i, 0] * b[matrix, 0, j]
-                    for k in range(1, inner):
-                        total += a[matrix, i, k] * b[matrix, k, j]
-                    out[matrix, i, j] = total
-
-    return _compile()(products)
-
-
-@cache
-def tiny_products_packed(rows: int, inner: int, columns: int) -> Callable[..., None]:
-    """The same on flat arrays, where the strides are constants too."""
-
-    def products(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-        for matrix in range(out.size // (rows * columns)):
-            left, right = matrix * rows * inner, matrix * inner * columns
-            for i in range(rows):
-                for j in range(columns):
-                    total = a[left + i * inner] * b[right + j]
-                    for k in range(1, inner):
-                        total += a[left + i * inner + k] * b[right + k * columns + j]
-                    out[(matrix * rows + i) * columns + j] = total
-
-    return _compile()(products)

@@ -39,24 +39,6 @@ def loop(
         np.einsum(arrays[0], terms[0], arrays[1], terms[1], result, out=out)
 
 
-def tiny(a: np.ndarray, b: np.ndarray, out: np.ndarray, compile_: bool) -> None:
-    """``np.matmul`` for a long stack of very small matrices."""
-    compiled = _compiled() if compile_ else None
-    if compiled is None or out.ndim == 2:
-        np.matmul(a, b, out=out)
-        return
-    sides = (out.shape[-2], a.shape[-1], out.shape[-1])
-    a = np.broadcast_to(a, out.shape[:-2] + a.shape[-2:])
-    b = np.broadcast_to(b, out.shape[:-2] + b.shape[-2:])
-    if all(x.flags.c_contiguous for x in (a, b, out)):
-        compiled.tiny_products_packed(*sides)(a.ravel(), b.ravel(), out.ravel())
-        return
-    longest = int(np.argmax(out.shape[:-2]))
-    a, b, out = (np.moveaxis(x, longest, -3) for x in (a, b, out))
-    for index in np.ndindex(out.shape[:-3]):
-        compiled.tiny_products(*sides)(a[index], b[index], out[index])
-
-
 def cross(
     arrays: Sequence[np.ndarray],
     terms: Sequence[Axes],

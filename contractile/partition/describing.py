@@ -103,19 +103,20 @@ def describe(
 def kernels(stage: Stage) -> list[str]:
     """The kernel of each step, in words."""
     half = ", symmetric" if stage.work.mirror else ""
-    return [_kernel(step) + half * (step.formula is None) for step in stage.steps]
+    return [_kernel(step) + half * (step.kernel != "formula") for step in stage.steps]
 
 
 def _kernel(step: Step) -> str:
     library = "Numba" if step.compiled else "NumPy"
-    if step.formula is not None:
+    if step.kernel == "formula" and step.formula is not None:
         name = "elementwise" if step.formula.operations else "copy"
         if step.combiner is not None:
             name = "nan" * step.combiner.skip_nan + step.combiner.name
         return f"{name} ({library})"
     return {
         "matmul": "BLAS, exact" if step.value.dtype.kind in "biu" else "BLAS",
-        "tiny": f"tiny matrices ({library})",
+        "tiny": "tiny matrices (NumPy)",
+        "generated": "small products (Numba)",
         "loop": "NumPy loop",
         "cross": f"cross ({library})",
         "sparse": "sparse (SciPy)",

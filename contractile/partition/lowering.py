@@ -23,6 +23,8 @@ from contractile.recipe import (
 Lengths = Sequence[int]
 
 _TINY_SIDE = 8
+_UNROLLED_SIDE = 16
+_MOST_UNROLLED = 512
 _BLAS_BUFFERS = 34 * 2**20
 
 
@@ -88,8 +90,10 @@ def lower(
     terms = [sum(array.runs, ()) for array in arrays]
     sizes = [volume(term, lengths) for term in terms]
     best = _loop(arrays, sizes, lengths, dtype)
+    if compiled and (found := _generated(arrays, sizes, lengths, dtype)):
+        best = min(best, found, key=lambda x: x.seconds)
     for option in _options(*arrays):
-        found = _products(option, sizes, lengths, dtype, compiled, strips)
+        found = _products(option, sizes, lengths, dtype, strips)
         if found.seconds + sum(found.copies) < best.seconds + sum(best.copies):
             best = found
     return best
@@ -130,12 +134,33 @@ def _loop(
     return Lowered(work * (element + start / run), "loop", None, (0, 0, 0, spare))
 
 
+def _generated(
+    arrays: Sequence[Lying], sizes: list[int], lengths: Lengths, dtype: np.dtype
+) -> Lowered | None:
+    """A generated loop, if each element is used only a few times or only once."""
+    work = prod(lengths)
+    unrolled = prod(n for n in lengths if n <= _UNROLLED_SIDE)
+    once = work == max(sizes[:2])
+    terms = [sum(array.runs, ()) for array in arrays]
+    long = [x for x, n in enumerate(lengths) if n > _UNROLLED_SIDE]
+    largest = terms[sizes.index(max(sizes))]
+    if not once and (unrolled > _MOST_UNROLLED or not set(long) <= set(largest)):
+        return None
+    fastest = [lengths[term[-1]] for term in terms if term]
+    run, lost = inner_loop(arrays, lengths, dtype.itemsize)
+    lanes = min(run, 64 // dtype.itemsize)
+    if max(fastest, default=1) <= _UNROLLED_SIDE:
+        lanes, lost = 1 + (lanes >= 8) * 3, 0.0
+    element = rates.GENERATED_PRODUCT * (2 if dtype.kind == "c" else 1) / lanes + lost
+    seconds = work * (element + rates.GENERATED_RUN / max(run, unrolled))
+    return Lowered(seconds, "generated", None, (0, 0, 0, 2**18), ())
+
+
 def _products(
     option: _Option,
     sizes: list[int],
     lengths: Lengths,
     dtype: np.dtype,
-    compiled: bool,
     strips: bool,
 ) -> Lowered:
     groups, item = option.matrices, dtype.itemsize
@@ -144,9 +169,7 @@ def _products(
     k = volume(groups.inner, lengths)
     kernel: Kernel = "matmul"
     spare = 0
-    if compiled and dtype.kind in "fc" and max(m, n, k) <= _TINY_SIDE and count > 256:
-        kernel, each = "tiny", 1e-9 + m * n * k * 2e-10
-    elif dtype.kind in "iu" and max(m, n, k) <= _TINY_SIDE:
+    if dtype.kind in "iu" and max(m, n, k) <= _TINY_SIDE:
         kernel, each = "tiny", 5e-9 + m * n * k * 6e-10
     elif m == 1 or n == 1:
         each = rates.BLAS_CALL / 3 + m * n * k * item * rates.READ_BYTE

@@ -23,6 +23,9 @@ LOOP_ELEMENT = 4e-10
 SHORT_RUN = 8e-9
 """Starting one of NumPy's inner loops."""
 EINSUM_RUN = 2e-8
+GENERATED_PRODUCT = 2.5e-10
+"""One multiplication and addition in a generated loop, of a scalar or a vector."""
+GENERATED_RUN = 1e-9
 MEMORY_BYTE = 8e-11
 """Bringing a byte from main memory."""
 SCATTER = 192

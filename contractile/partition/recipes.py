@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from contractile.contraction import Label
+from contractile.ir import Call, Combiner, Slot
+from contractile.ir.formula import Formula, Operation
 from contractile.partition.slicing import Named, Sliced, SliceModel, keeps_copy
 from contractile.partition.unrolling import Item
 from contractile.recipe import Cut, Panel, Read, Recipe, Step, Value
@@ -30,6 +34,10 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
     def step(index: int, item: Item, value: Value) -> Step:
         link, lowered = work.link(item.slot), sliced.steps[index]
         compiled = model.steps.compiled[item.slot - len(work.inputs)]
+        formula, combiner = link.formula, link.combiner
+        if lowered.kernel == "generated":
+            product = Operation(Call(np.multiply, (Slot(0), Slot(1))), link.dtype)
+            formula, combiner = Formula((link.dtype,) * 2, (product,)), Combiner("sum")
         return Step(
             value,
             lowered.kernel,
@@ -41,11 +49,11 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
             tuple(item.body),
             lowered.matrices,
             tuple(keeps_copy(unrolled, item, n) for n in range(len(item.operands))),
-            link.formula,
-            link.combiner,
+            formula,
+            combiner,
             item.places[link.whole[0]] if link.kind == "cross" else None,
             link.conjugate,
-            compiled and lowered.kernel in ("tiny", "cross", "formula"),
+            compiled and lowered.kernel in ("generated", "cross", "formula"),
         )
 
     links = ((x, work.link(x.slot)) for x in unrolled.items if x.operands)

@@ -18,6 +18,8 @@ from contractile.partition.work import Work
 from contractile.recipe import with_padding
 
 _BYTES_PER_ENTRY = 72
+_ADDING = ("formula", "generated", "select")
+"""The kernels that add to a total where it lies."""
 
 Named = Mapping[Label, int]
 """A length for each knob."""
@@ -99,7 +101,7 @@ class SliceModel:
                 far = rates.reach(prod(room[: item.rank]) * width)
                 cost += nbytes * far * scatter(arrays[-1], sides, width)
                 adds = self._adds(item, knobs, tile, lengths, counts)
-            if adds and not result and step.kernel not in ("formula", "select"):
+            if adds and not result and step.kernel not in _ADDING:
                 cost += nbytes * (rates.COPY_BYTE + 2 * rates.reach(nbytes))
                 result = with_padding(nbytes)
             seconds += times[index] * turns * cost

@@ -236,11 +236,9 @@ class _Unroller:
         return (*(n for n in range(item.rank) if n not in met), *met)
 
     def _inner(self, link: Link, axis: int) -> Label:
-        label = link.labels[axis]
-        if label in self._knob:
-            label = f"{label}{len(self._knob)}"
-            while label in self._knob:
-                label += "'"
+        wish = link.labels[axis]
+        choices = (wish, f"{wish}'", f"{wish}''", f"{wish}'{len(self._knob)}")
+        label = next(x for x in choices if x not in self._knob)
         self._knob[label] = f"{_INNER}{link.sizes[axis]}"
         self._size[self._knob[label]] = link.sizes[axis]
         return label
