@@ -32,7 +32,7 @@ def is_time(coordinate: Coordinate) -> bool:
 def differ(one: Coordinate, other: Coordinate) -> str | None:
     """The first place where two coordinates of one length differ beyond rounding."""
     ours, theirs = one.values, _in_units_of(one, other)
-    if theirs is None or np.array_equal(ours, theirs):
+    if theirs is None or (ours == theirs).all():
         return None
     # One file may hold in single precision what another holds in double.
     alike = np.isclose(ours, theirs, rtol=2e-7, atol=0, equal_nan=True)

@@ -94,19 +94,15 @@ class Decoding:
 
 
 def decoding_of(
-    attributes: Mapping[str, Any],
-    stored: np.dtype,
-    name: str,
-    netcdf: bool = False,
-    prefilled: bool = True,
+    attributes: Mapping[str, Any], stored: np.dtype, name: str, netcdf: bool = False
 ) -> Decoding | None:
     """What an array's attributes ask for; None if they leave every number as it is.
 
     The dtype and the arithmetic are xarray's. In a ``netcdf`` file, values that come
     out as floats are also missing wherever netCDF4 masks them: outside the valid range,
-    and at the default fill, which for bytes counts only if they were ``prefilled``.
+    and at the default fill, unless they are bytes, which have no number to spare.
     """
-    if stored.kind == "b":
+    if stored.kind == "b" or (not netcdf and ATTRIBUTES.isdisjoint(attributes)):
         return None
     integer = _meant_as(attributes.get("_Unsigned"), stored)
     scale, offset = (
@@ -115,7 +111,8 @@ def decoding_of(
     declared = [
         value
         for key in ("_FillValue", "missing_value")
-        for value in np.ravel(attributes.get(key, ()))
+        if key in attributes
+        for value in np.ravel(attributes[key])
     ]
     fills = [value for value in declared if value == value]
     if not fills and integer is None and scale in (None, 1) and offset in (None, 0):
@@ -131,8 +128,7 @@ def decoding_of(
     limits: list[Any] = [None, None]
     if netcdf and dtype.kind == "f":
         limits = [_as_meant(x, stored, integer) for x in _limits(attributes, stored)]
-        defaulted = "_FillValue" not in attributes and integer is None
-        if defaulted and (prefilled or stored.itemsize > 1):
+        if "_FillValue" not in attributes and stored.itemsize > 1:
             fills.append(default_fill(stored))
     missing = [_as_meant(value, stored, integer) for value in fills]
     if integer is not None:
@@ -144,7 +140,9 @@ def decoding_of(
         *limits,
         *(dtype.type(x) if type(x) in (int, float) else x for x in (scale, offset)),
     )
-    return None if decoding == Decoding(stored) else decoding
+    steps = (integer, *decoding.missing, *limits, scale, offset)
+    is_idle = dtype == stored and all(step is None for step in steps)
+    return None if is_idle else decoding
 
 
 def default_fill(stored: np.dtype) -> Any:
@@ -178,7 +176,7 @@ def _factor(attributes: Mapping[str, Any], key: str, name: str) -> Any:
         except ValueError:
             return None  # netCDF4 too takes this for a remark, and unpacks nothing.
     numbers = np.ravel(value)
-    if numbers.dtype.kind not in "iuf" or len(np.unique(numbers)) != 1:
+    if numbers.dtype.kind not in "iuf" or len(set(numbers.tolist())) != 1:
         raise BadFileError(f"{name} has the {key} {value}, which is not one number")
     return numbers[0]
 
@@ -195,6 +193,8 @@ def _unpacked(dtype: np.dtype, scale: Any, offset: Any) -> np.dtype:
 
 
 def _limits(attributes: Mapping[str, Any], stored: np.dtype) -> list[Any]:
+    if not any(key.startswith("valid_") for key in attributes):
+        return [None, None]
     pair = [_exactly(x, stored) for x in np.ravel(attributes.get("valid_range", ()))]
     if len(pair) == 2 and None not in pair:
         return pair
@@ -209,6 +209,8 @@ def _as_meant(value: Any, stored: np.dtype, integer: np.dtype | None) -> Any:
 
 def _exactly(value: Any, dtype: np.dtype) -> Any:
     """``value`` as a scalar of ``dtype``; None if no number of that dtype equals it."""
+    if value is None or type(value) is dtype.type:
+        return value
     given = np.asarray(value)
     if given.dtype.kind not in ("iufc" if dtype.kind == "c" else "iuf"):
         return None

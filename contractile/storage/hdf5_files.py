@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from contractile.storage import netcdf4_files as netcdf
 from contractile.storage.base import Address, Source, slices
 from contractile.storage.checks import BadFileError, explained
 from contractile.storage.decoding import ATTRIBUTES, Decoding, decoding_of
+from contractile.storage.hdf5_objects import Node
 from contractile.storage.places import Local
 from contractile.storage.raw import (
     REMOTE_OVERHEAD,
@@ -84,21 +86,31 @@ def wrap_dataset(dataset: Any, suffix: str | None = None) -> Source:
 
 def open_file(address: Address, stream: BinaryIO) -> Any:
     """``stream`` is the open file, which h5py reads through if it is not local."""
-    place, what = address.place, stream
-    if isinstance(place, Local):
+    h5py, place = require("h5py", "hdf5"), address.place
+    try:
+        if not isinstance(place, Local):
+            return h5py.File(stream, "r", rdcc_nbytes=BATCH_BYTES)
         # HDF5 looks for other files beside the name that it was given.
         link = address.link or place.path
         same = link == place.path or os.path.realpath(link) == place.path
-        what = link if same else place.path  # type: ignore[assignment]
-    try:
-        # Each read takes a chunk once, so a larger cache would only cost memory.
-        return require("h5py", "hdf5").File(what, "r", rdcc_nbytes=BATCH_BYTES)
+        path = os.fsencode(link if same else place.path)
+        return h5py.File(h5py.h5f.open(path, h5py.h5f.ACC_RDONLY, _access()))
     except OSError as error:
         if error.errno is not None:
             raise
         raise BadFileError(
             f"{place} is truncated or is not an HDF5 or NetCDF-4 file: {error}"
         ) from None
+
+
+@functools.cache
+def _access() -> Any:
+    """Each read takes a chunk once, so a larger cache would only cost memory."""
+    h5p = require("h5py", "hdf5").h5p
+    access = h5p.create(h5p.FILE_ACCESS)
+    unused, slots, _, policy = access.get_cache()
+    access.set_cache(unused, slots, BATCH_BYTES, policy)
+    return access
 
 
 @contextlib.contextmanager
@@ -129,7 +141,7 @@ def _find(file: Any, address: Address) -> Any:
 
 def _is_array(item: Any) -> bool:
     is_dataset = isinstance(item, require("h5py", "hdf5").Dataset)
-    return is_dataset and not netcdf.is_only_a_dimension(item)
+    return is_dataset and not netcdf.is_only_a_dimension(Node(item.id))
 
 
 def _array_names(file: Any, remote: bool) -> Iterator[str]:
@@ -145,33 +157,30 @@ def _array_names(file: Any, remote: bool) -> Iterator[str]:
             yield name.replace(netcdf.RENAMED, "")
 
 
-def _describe(dataset: Any, label: str, suffix: str) -> tuple[_Header, list[Any]]:
+def _describe(dataset: Any, label: str, suffix: str) -> tuple[_Header, netcdf.Scales]:
     """The header, and the dimension scale of each axis."""
-    if (shape := dataset.shape) is None:
+    node = Node(dataset.id)
+    if (shape := node.shape) is None:
         raise BadFileError(f"{label} has a null dataspace: it holds no array")
-    stored, inner = dataset.dtype, ()
+    try:
+        stored, inner = dataset.dtype, ()
+    except (TypeError, ValueError) as error:
+        raise checks.not_numbers(label, f"a type that NumPy lacks ({error})") from None
     while stored.subdtype:  # Each element is an array, whose axes come last.
         stored, inner = stored.subdtype[0], (*inner, *stored.subdtype[1])
     dtype = checks.numeric(stored, label)
-    names = netcdf.attribute_names(dataset)
-    attributes = netcdf.decoding_attributes(dataset, names & ATTRIBUTES)
-    scales = netcdf.scales_of(dataset, names)
-    is_netcdf = netcdf.is_netcdf(dataset, names, scales, suffix)
-    full = netcdf.full_shape(dataset, scales) if is_netcdf else shape
-    prefilled = dtype.itemsize > 1 or _has_own_fill(dataset)
+    attributes = node.some_attributes(ATTRIBUTES)
+    scales = netcdf.scales_of(dataset, node)
+    is_netcdf = netcdf.is_netcdf(node, scales, suffix)
+    full = netcdf.full_shape(node, scales) if is_netcdf else shape
     header = _Header(
         (*full, *inner),
         dtype,
-        decoding_of(attributes, dtype, label, is_netcdf, prefilled),
+        decoding_of(attributes, dtype, label, is_netcdf),
         None if inner else netcdf.dimension_names(scales),
         None if full == shape else netcdf.padding(attributes, dtype),
     )
     return header, scales
-
-
-def _has_own_fill(dataset: Any) -> bool:
-    defined = dataset.id.get_create_plist().fill_value_defined()
-    return defined == require("h5py", "hdf5").h5d.FILL_VALUE_USER_DEFINED
 
 
 def _other_files(file: Any, dataset: Any, address: Address) -> list[str] | None:
@@ -184,16 +193,17 @@ def _other_files(file: Any, dataset: Any, address: Address) -> list[str] | None:
 
 def _plain_layout(dataset: Any, header: _Header) -> Strides | None:
     """The layout, if the dataset's file holds it just as NumPy would."""
-    if (offset := dataset.id.get_offset()) is None or header.shape != dataset.shape:
+    h5py, identifier = require("h5py", "hdf5"), dataset.id
+    if (offset := identifier.get_offset()) is None or header.shape != dataset.shape:
         return None
-    usual = require("h5py", "hdf5").h5t.py_create(dataset.dtype, logical=True)
+    stored, size = dataset.dtype, math.prod(header.shape) * header.dtype.itemsize
     plain = (
-        dataset.file.mode == "r"
+        not h5py.h5i.get_file_id(identifier).get_intent() & h5py.h5f.ACC_RDWR
         and dataset.chunks is None
-        and dataset.id.get_type() == usual
-        and dataset.id.get_storage_size() == dataset.nbytes > 0
+        and identifier.get_type() == h5py.h5t.py_create(stored, logical=True)
+        and identifier.get_storage_size() == size > 0
     )
-    return Strides.dense(offset, dataset.shape, dataset.dtype) if plain else None
+    return Strides.dense(offset, header.shape, stored) if plain else None
 
 
 class ContiguousSource(RawSource):

@@ -211,6 +211,8 @@ def _matrix(data: bytes, order: str, span: tuple[int, int]) -> tuple[str, _Varia
     flags, entries = struct.unpack_from(f"{order}16xII", data)
     lengths, at = (b"", 24) if flags & 255 == _OPAQUE else _element(data, 24, order)
     shape = struct.unpack(f"{order}{len(lengths) // 4}i", lengths)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"a variable has the shape {shape}")
     kind = _CLASSES[flags & 255]
     is_sparse = kind == "sparse"
     kind = "logical" if flags & _LOGICAL else "double" if is_sparse else kind

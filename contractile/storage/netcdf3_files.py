@@ -7,7 +7,6 @@ cut file lacks. With its offset known, a variable is read like any other uncut a
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -28,7 +27,7 @@ from contractile.storage.strided import Strides
 _TYPES = ("i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "i8", "u8")
 _DTYPES = {number: np.dtype(f">{code}") for number, code in enumerate(_TYPES, 1)}
 _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
-_BLOCK_BYTES = 2**14
+_BLOCK_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -82,9 +81,15 @@ def _is_coordinate(variable: _Variable, name: str) -> bool:
 
 def _coordinate(variable: _Variable, place: Place, file: BinaryIO) -> Coordinate:
     layout = variable.layout
-    values = np.empty(layout.shape, layout.dtype)
-    fill, buffer = filler(place, file), strided.new_buffer()
-    strided.read(fill, layout, whole(layout.shape), values, LOCAL_GAP, buffer)
+    (length,), (stride,), fill = layout.shape, layout.strides, filler(place, file)
+    if length * stride <= _BLOCK_BYTES:  # One read, with none of the planning.
+        data = bytearray(max(0, layout.end - layout.offset))
+        if data:
+            fill(memoryview(data), layout.offset)
+        values = np.ndarray(layout.shape, layout.stored, data, 0, layout.strides)
+    else:
+        values, buffer = np.empty(length, layout.dtype), strided.new_buffer()
+        strided.read(fill, layout, whole(layout.shape), values, LOCAL_GAP, buffer)
     return coordinate(values, variable.attributes, str(place))
 
 
@@ -168,7 +173,7 @@ class _Header:
 
     def _take(self, size: int) -> bytes:
         start = self._at
-        self._at += 4 * math.ceil(size / 4)
+        self._at += size + -size % 4
         while self._at > len(self._data):
             wanted = max(self._at - len(self._data), len(self._data), _BLOCK_BYTES)
             if self._at > self._size or not (more := self._file.read(wanted)):

@@ -69,8 +69,7 @@ def _decoding(variable: Any, dtype: np.dtype, label: str) -> Decoding | None:
     unwanted = [] if variable.scale else ["scale_factor", "add_offset", "_Unsigned"]
     unwanted += [] if variable.mask else ["_FillValue", "missing_value"]
     wanted = {name: x for name, x in attributes.items() if name not in unwanted}
-    prefilled = variable.get_fill_value() is not None
-    return decoding_of(wanted, dtype, label, variable.mask, prefilled)
+    return decoding_of(wanted, dtype, label, variable.mask)
 
 
 class HeldVariableSource(LibrarySource):

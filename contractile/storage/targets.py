@@ -56,8 +56,8 @@ def zarr_metadata(
 ) -> bytes:
     """The contents of ``zarr.json`` for a new array."""
     import zarr
+    from zarr.buffer import default_buffer_prototype
     from zarr.codecs import ZstdCodec
-    from zarr.core.buffer import default_buffer_prototype
 
     array = zarr.create_array(
         {},

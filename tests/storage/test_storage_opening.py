@@ -1,8 +1,11 @@
 """Paths as people type them, files that are wrong, and files that change."""
 
 import os
+import pickle
 import shutil
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
 import h5py
@@ -13,7 +16,7 @@ import safetensors.numpy
 import zarr
 from storage_support import FORMATS, ONE_OF_EACH, assert_same, load, read, sample, save
 
-from contractile.storage import open_source, raw
+from contractile.storage import open_source, raw, wrap_source
 
 SMALL = sample((3, 5))
 FILES = [kind for kind in FORMATS if not kind.startswith("zarr")]
@@ -166,6 +169,49 @@ def test_damaged_compressed_npz(tmp_path):
         load(text)
 
 
+def test_a_flipped_bit_in_an_uncompressed_npz(tmp_path):
+    path, text = save("npz", tmp_path / "a", sample((100, 100)))
+    open_source(text).verify()
+    data = bytearray(Path(path).read_bytes())
+    data[len(data) // 2] ^= 1
+    Path(path).write_bytes(data)
+    with pytest.raises(OSError, match=r"a\.npz:x, which is damaged"):
+        open_source(text).verify()
+
+
+@pytest.mark.parametrize("order", ["forwards", "backwards"])
+def test_a_compressed_npz_in_many_parts_is_not_expanded_for_each(
+    order, tmp_path, monkeypatch
+):
+    values = sample((100, 1000))
+    source = open_source(save("npz-compressed", tmp_path / "a", values)[1])
+    sizes, files = [], []
+    real_read, real_file = zipfile.ZipExtFile.read, tempfile.TemporaryFile
+
+    def counted(member, size):
+        sizes.append(len(data := real_read(member, size)))
+        return data
+
+    monkeypatch.setattr(zipfile.ZipExtFile, "read", counted)
+    monkeypatch.setattr(
+        tempfile, "TemporaryFile", lambda **x: files.append(x) or real_file(**x)
+    )
+    for row in range(100)[:: 1 if order == "forwards" else -1]:
+        assert_same(read(source, ((row, row + 1), (0, 1000)))[0], values[row])
+    assert sum(sizes) < (1.1 if order == "forwards" else 11) * values.nbytes
+    assert len(files) == (order == "backwards")
+
+
+def test_a_pickle_is_called_one(tmp_path):
+    (tmp_path / "old.pt").write_bytes(pickle.dumps(SMALL, 2))
+    with zipfile.ZipFile(tmp_path / "m.pt", "w") as archive:  # as torch.save writes
+        archive.writestr("m/data.pkl", pickle.dumps({}))
+        archive.writestr("m/data/0", SMALL.tobytes())
+    for name in ("old.pt", "m.pt", "m.pt:weight"):
+        with pytest.raises(ValueError, match=r"\.pt is a pickle.*safetensors"):
+            open_source(f"{tmp_path}/{name}")
+
+
 @pytest.mark.parametrize("kind", ["npy", "npz", "npz-compressed"])
 @pytest.mark.parametrize(
     ("values", "word"),
@@ -272,3 +318,12 @@ def test_arrays_of_one_file_have_different_fingerprints(tmp_path):
     np.savez(tmp_path / "a.npz", x=SMALL, y=SMALL + 1)
     x, y = (open_source(f"{tmp_path}/a.npz:{name}") for name in "xy")
     assert x.fingerprint() != y.fingerprint()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux names mapped files")
+def test_fingerprint_of_a_memory_map_is_as_resume_records_hold_it(tmp_path):
+    path, _ = save("npy", tmp_path / "a", SMALL)
+    assert wrap_source(np.load(path, mmap_mode="r")[1:]).fingerprint() == (
+        f"{open_source(path).fingerprint()} Layout(offset=168, shape=(2, 5), "
+        "strides=(40, 8), stored=dtype('float64'), bfloat16=False)"
+    )

@@ -1,8 +1,10 @@
 """Reading, writing and resuming on a real S3 server."""
 
 import fsspec
+import h5py
 import numpy as np
 import pytest
+import scipy.io
 import zarr
 from storage_support import (
     FORMATS,
@@ -24,7 +26,7 @@ from storage_support import (
     write_tiles,
 )
 
-from contractile.storage import open_source, wrap_source
+from contractile.storage import expand_paths, open_source, wrap_source
 from contractile.storage.destinations import ZarrObjects
 
 VALUES = sample((3, 10))
@@ -89,6 +91,40 @@ def test_containers_list_their_arrays(folder, tmp_path):
         url = upload(save(kind, tmp_path / "a", VALUES)[0], folder)
         with pytest.raises(ValueError, match=r"it holds: .*x"):
             open_source(url)
+
+
+def test_netcdf3_and_matlab_by_pattern(folder, tmp_path):
+    with scipy.io.netcdf_file(tmp_path / "a10.nc", "w") as file:
+        file.createDimension("y", None)
+        file.createDimension("z", 10)
+        file.createVariable("x", "f8", ("y", "z"))[:] = VALUES
+    scipy.io.savemat(tmp_path / "a2.mat", {"x": VALUES})
+    urls = [
+        upload(f"{tmp_path}/{name}", folder) + ":x" for name in ("a2.mat", "a10.nc")
+    ]
+    assert expand_paths(f"{folder}/a*:x") == urls
+    for url in urls:
+        assert_same(load(url), VALUES)
+
+
+def test_hdf5_values_in_other_files_are_refused(folder, tmp_path):
+    layout = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
+    layout[...] = h5py.VirtualSource("b.h5", "x", VALUES.shape)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = VALUES
+        file.create_virtual_dataset("virtual", layout)
+        file["linked"] = h5py.ExternalLink("b.h5", "x")
+        file["group"] = h5py.ExternalLink("b.h5", "/")
+        file["alias"] = h5py.SoftLink("group/x")
+    url = upload(f"{tmp_path}/a.h5", folder)
+    for name in ("virtual", "linked", "group/x", "alias"):
+        with pytest.raises(ValueError, match=r"in another file, b\.h5"):
+            open_source(f"{url}:{name}")
+
+
+def test_an_open_zarr_2_array(folder):
+    array = zarr.create_array(f"{folder}/a.zarr", data=VALUES, zarr_format=2)
+    assert_same(read(copied(wrap_source(array))), VALUES)
 
 
 def test_stopping_and_resuming(folder):
