@@ -130,8 +130,8 @@ def _find(file: Any, address: Address) -> Any:
         raise hdf5_links.not_followed(str(address), link.filename)
     group, slash, last = name.rstrip("/").rpartition("/")
     for candidate in (name, f"{group}{slash}{netcdf.RENAMED}{last}"):
-        if _is_array(item := file.get(candidate)):
-            return item
+        if (dataset := _array_at(file, candidate)) is not None:
+            return dataset
     if file.get(name) is None and (link := hdf5_links.external_link(file, name)):
         raise BadFileError(
             f"{address} is a link to {link.filename}:{link.path}, which is missing"
@@ -139,21 +139,30 @@ def _find(file: Any, address: Address) -> Any:
     raise checks.unnamed(str(address.place), address.name, _array_names(file, remote))
 
 
-def _is_array(item: Any) -> bool:
-    is_dataset = isinstance(item, require("h5py", "hdf5").Dataset)
-    return is_dataset and not netcdf.is_only_a_dimension(Node(item.id))
+def _array_at(file: Any, name: str) -> Any:
+    h5py = require("h5py", "hdf5")
+    try:
+        item = h5py.h5o.open(file.id, name.encode(errors="surrogateescape"))
+    except KeyError:
+        return None
+    if not isinstance(item, h5py.h5d.DatasetID):
+        return None
+    if h5py.h5a.exists(item, b"NAME") and netcdf.is_only_a_dimension(Node(item)):
+        return None
+    return h5py.Dataset(item, readonly=True)
 
 
 def _array_names(file: Any, remote: bool) -> Iterator[str]:
     names: list[bytes] = []
     file.id.links.visit(names.append)
-    for name in (name.decode(errors="replace") for name in names):
+    for name in (name.decode(errors="surrogateescape") for name in names):
         try:
             leaves = hdf5_links.external_link(file, name) is not None
-            item = None if leaves and remote else file.get(name)
-        except (TypeError, RuntimeError):  # a user-defined link, or a circle of links
-            continue
-        if _is_array(item) or (leaves and item is None):
+            is_lost = leaves and (remote or file.get(name) is None)
+            is_listed = is_lost or _array_at(file, name) is not None
+        except (TypeError, RuntimeError, UnicodeError):
+            continue  # a user-defined link, a circle of links, or a garbled name
+        if is_listed:
             yield name.replace(netcdf.RENAMED, "")
 
 

@@ -111,7 +111,10 @@ class MatlabSource(Source):
         """The shape, the dtype, and the bytes that are loaded for any part."""
         variable = self._variable(file)
         if variable.kind != "struct" and not self._is_field():
-            return self._facts(variable)
+            shape, dtype, size = self._facts(variable)
+            if variable.span is None:  # Finding it loads the others too.
+                size += file.seek(0, os.SEEK_END)
+            return shape, dtype, size
         loaded = self._load(file, variable)
         values = self._field(loaded)
         if values.dtype.kind in "iu":  # MATLAB stores small whole numbers as integers.

@@ -48,7 +48,8 @@ def open_source(path: str | os.PathLike[str], coordinates: bool = False) -> Sour
         raise _missing(text)
     typed, file, name = found
     # Behind a symbolic link, as in a model cache, the name may say nothing.
-    suffix = _suffix(file) if _suffix(file) in _SUFFIXES else _suffix(Local(typed))
+    if (suffix := _suffix(file)) not in _SUFFIXES:
+        suffix = _suffix(Local(typed))
     link = _absolute(typed) if isinstance(file, Local) else None
     address = Address(file, name, link, suffix, coordinates)
     with explained(f"read {file}"):
