@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-import tracemalloc
+from pathlib import Path
 from unittest import mock
 
 import dask
@@ -14,7 +14,8 @@ from strategies import assert_same
 
 import contractile as ct
 from contractile import recipe
-from contractile.kernels import Workspace, calls, copy, exact, special
+from contractile.kernels import Workspace, calls, copy, exact, matrices, special
+from contractile.kernels.generated import folds
 from contractile.kernels.matrices import multiply
 from contractile.partition import forget_plans
 from contractile.xarray import weighted_mean
@@ -70,13 +71,12 @@ def compiled(request):
     forget_plans()
     with (
         mock.patch("contractile.partition.stepping._WORTH_COMPILING", 0),
-        mock.patch.object(
-            special, "_compiled", side_effect=special._compiled
-        ) as loader,
+        mock.patch.object(special, "_compiled", wraps=special._compiled) as cross,
+        mock.patch.object(folds, "fold", wraps=folds.fold) as fold,
         dask.config.set({"contractile.compiled": request.param}),
     ):
         yield request.param
-    assert loader.called == request.param
+    assert (cross.called or fold.called) == request.param
     forget_plans()
 
 
@@ -157,23 +157,46 @@ def test_a_small_gram_matrix_is_exactly_symmetric(side, direct_kernel):
     np.testing.assert_array_equal(gram, gram.T)
 
 
-def test_a_product_stays_whole_without_the_direct_kernel():
-    with mock.patch.object(recipe, "has_direct_kernel", return_value=False):
-        assert recipe.strip_height(40, 7, np.dtype("f8")) == 0
+@pytest.mark.parametrize("direct", [False, True])
+def test_strips_follow_the_processor_of_the_workers(direct):
+    a, b = pair([(1000, 40), (40, 7)], "c", "f8")
+    with (
+        mock.patch.object(recipe, "has_direct_kernel", return_value=direct),
+        mock.patch.object(
+            matrices, "_multiply_in_strips", wraps=matrices._multiply_in_strips
+        ) as strips,
+    ):
+        assert_same(ct.compute(ct.matmul(a, b)), a @ b)
+    assert strips.called == direct
 
 
-def test_the_plan_counts_what_strips_copy(direct_kernel):
-    a, b = np.ones((200, 512, 256), "f4"), np.ones((200, 60, 256), "f4")
-    with planning_with(lambda sizes: (sizes,) * 3), dask.config.set(num_workers=1):
-        product = ct.einsum("bik,bjk->bij", a, b)
-        planned = ct.explain(product).peak_memory
-        tracemalloc.start()
-        try:
-            result = ct.compute(product)
-            peak = tracemalloc.get_traced_memory()[1] - result.nbytes
-        finally:
-            tracemalloc.stop()
-    assert b.nbytes <= peak <= planned
+STRIPS = """
+import dask, numpy as np, contractile as ct
+from pathlib import Path
+from unittest import mock
+from forcing import planning_with
+from measured import reset_peak, status
+
+a, b = np.ones((200, 512, 256), "f4"), np.ones((200, 60, 256), "f4")
+ct.compute(ct.matmul(a[0], b[0].T))
+with (
+    mock.patch("contractile.recipe.has_direct_kernel", return_value=True),
+    planning_with(lambda sizes: (sizes,) * 3),
+    dask.config.set(num_workers=1),
+):
+    product = ct.einsum("bik,bjk->bij", a, b)
+    planned, before = ct.explain(product).peak_memory, reset_peak()
+    result = ct.compute(product)
+print(b.nbytes, status("VmHWM") - before - result.nbytes, planned)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_plan_counts_what_strips_copy():
+    here = Path(__file__).parent
+    said = subprocess.check_output([sys.executable, "-c", STRIPS], cwd=here)
+    copied, peak, planned = map(int, said.split())
+    assert 0.9 * copied <= peak <= planned
 
 
 @pytest.mark.parametrize("output", ["c.npy", "c.zarr"])

@@ -112,7 +112,7 @@ def test_a_job_of_five_times_the_budget_stays_inside_it(name, form, tmp_path):
         else sum(x.nbytes for x in arrays)
     )
     assert data >= 5 * BUDGET
-    assert not list(tmp_path.glob("*contractile*")), "scratch storage is left"
+    assert not list(tmp_path.rglob("*contractile*")), "scratch storage is left"
     shutil.rmtree(tmp_path)  # pytest would keep gigabytes
 
 
@@ -275,12 +275,12 @@ def test_the_plan_names_an_operand_outside_the_promise():
 
 
 def test_scratch_storage_is_used_and_removed(tmp_path):
-    a, b = values(2000, 20), values(20, 2000)
-    result = ct.matmul(ct.matmul(a, b), a, memory="20MB")
-    assert "scratch" in str(ct.explain(result))
+    a, b, order = values(2000, 20), values(20, 2000), np.arange(20000) * 7 % 2000
+    result = ct.matmul(ct.matmul(a, b)[order], a, memory="20MB")
+    assert ct.explain(result).scratch_bytes == 8 * 2000 * 2000
     with dask.config.set({"contractile.scratch": tmp_path}):
         before = tmp_path.stat().st_mtime_ns
-        assert_same(ct.compute(result), a @ b @ a)
+        assert_same(ct.compute(result), (a @ b @ a)[order])
     assert tmp_path.stat().st_mtime_ns > before
     assert not list(tmp_path.iterdir())
 

@@ -64,11 +64,11 @@ def products_made(result, expected):
     return [tuple(x.shape for x in call.args[:3]) for call in multiply.call_args_list]
 
 
-@pytest.mark.parametrize(("unroll", "calls"), [(None, 1), (1, 12), (4, 3), (8, 2)])
-def test_unroll_limits_the_matrices_in_a_kernel_call(unroll, calls):
+@pytest.mark.parametrize(("unroll", "count"), [(None, 1), (1, 12), (4, 3), (8, 2)])
+def test_unroll_limits_the_matrices_in_a_kernel_call(unroll, count):
     x, y = values(3, 4, 20, 30), values(3, 4, 30, 20)
     shapes = products_made(ct.batch_matmul(x, y, unroll=unroll), x @ y)
-    assert len(shapes) == calls
+    assert len(shapes) == count
     assert max(np.prod(shape[:-2]) for *_, shape in shapes) <= (unroll or 12)
 
 
@@ -84,14 +84,16 @@ def test_unroll_limits_the_matrices_in_a_kernel_call(unroll, calls):
 )
 def test_unroll_dim_is_the_axis_that_the_kernel_calls_cut(unroll_dim, lengths):
     result, expected = trilinear(16, unroll_dim=unroll_dim)
-    spy = mock.patch.object(
-        SliceLoop, "_step", autospec=True, side_effect=SliceLoop._step
-    )
-    with spy as step:
+    seen, run = [], calls.Kernels.run
+
+    def noted(self, slot, values, here, state, add):
+        seen.append((slot, sorted(b - a for a, b in here.values() if b > 1)))
+        run(self, slot, values, here, state, add)
+
+    with mock.patch.object(calls.Kernels, "run", noted):
         assert len(products_made(result, expected)) >= len(lengths)
-    last = max(call.args[1] for call in step.call_args_list)
-    boxes = [call.args[2] for call in step.call_args_list if call.args[1] == last]
-    assert [sorted(b - a for a, b in box.values()) for box in boxes] == lengths
+    steps = [[sides for slot, sides in seen if slot == n] for n, _ in seen]
+    assert max(steps, key=len) == lengths
 
 
 def test_a_large_intermediate_is_fused_away():

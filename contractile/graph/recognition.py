@@ -29,6 +29,7 @@ from contractile.graph.operands import (
 )
 from contractile.graph.patterns import Pattern, pattern_of
 from contractile.ir import Load, Node, Recursion, build, in_order, unwind
+from contractile.ir.labels import is_moving
 from contractile.runtime.arrays import delivered
 from contractile.storage import Source, wrap_source
 
@@ -40,6 +41,8 @@ def recognise(array: da.Array) -> Node:
         return node
     reading = _Reading(top)
     node = unwind(reading.visit(top))
+    if is_moving(node) and isinstance(node.operands[0], Load):
+        return node  # so that an array and its transpose are one operand
     # Arithmetic on blocks that Dask has to make anyway is best done where they are.
     if not reading.largest_other or reading.largest_computed > reading.largest_other:
         return load_blocks(top)

@@ -83,13 +83,16 @@ def _frugal_if_need_be(job: Placed, machine: Machine, probing: bool) -> Plan:
 
 
 def _is_cramped(plan: Plan) -> bool:
-    """Whether a stage that reads blocks takes many times as long as its arithmetic."""
+    """Whether a stage takes many times as long as its arithmetic, because it reads
+    blocks or is fused to do without them."""
     slots = plan._machine.workers * plan._machine.threads
     for stage in plan._stages:
         rate = rates.multiply_add(stage.work.links[-1].dtype)
         arithmetic = stage.work.flops / 2 * rate / slots
         in_blocks = any(each.layout.home == "tasks" for each in stage.work.inputs)
-        if in_blocks and stage.seconds > 10 * (1 + arithmetic):
+        if (in_blocks or len(stage.work.links) > 1) and stage.seconds > 10 * (
+            1 + arithmetic
+        ):
             return True
     return False
 

@@ -148,9 +148,9 @@ def _generated(
         return None
     fastest = [lengths[term[-1]] for term in terms if term]
     run, lost = inner_loop(arrays, lengths, dtype.itemsize)
-    lanes = min(run, 64 // dtype.itemsize)
+    lanes = min(run, max(1, 16 // dtype.itemsize))
     if max(fastest, default=1) <= _UNROLLED_SIDE:
-        lanes, lost = 1 + (lanes >= 8) * 3, 0.0
+        lanes, lost = lanes if run >= 8 else 1, 0.0
     element = rates.GENERATED_PRODUCT * (2 if dtype.kind == "c" else 1) / lanes + lost
     seconds = work * (element + rates.GENERATED_RUN / max(run, unrolled))
     return Lowered(seconds, "generated", None, (0, 0, 0, 2**18), ())
