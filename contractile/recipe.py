@@ -27,6 +27,8 @@ Axes = tuple[int, ...]
 
 PIECE_POINTS = 2**18
 """The most that an input which is made as it is read handles at once."""
+LONGEST_RUNNING_SUM = 2048
+WIDER = {np.dtype("f4"): np.dtype("f8"), np.dtype("c8"): np.dtype("c16")}
 _WORTH_SKIPPING_BYTES = 2**16
 _PAGE, _CACHE_LINE = 4096, 64
 _AVX512 = ("SkylakeX", "Cooperlake", "SapphireRapids")
@@ -110,6 +112,8 @@ class Step(NamedTuple):
     conjugate: bool = False
     """Of a sparse operand."""
     compiled: bool = False
+    parts: tuple[tuple[np.dtype, Shape], ...] = ()
+    """The arrays of its own state, if that is not simply its value."""
 
 
 @dataclass(frozen=True)
@@ -182,3 +186,8 @@ def skips_between(shape: Shape, order: Axes, axis: int, dtype: np.dtype) -> bool
     """Whether a gather reads each position by itself, or with those between."""
     faster = order[order.index(axis) + 1 :]
     return prod(shape[n] for n in faster) * dtype.itemsize >= _WORTH_SKIPPING_BYTES
+
+
+def drifts(terms: int, dtype: np.dtype) -> bool:
+    """Whether a running sum of so many terms would lose too many digits."""
+    return terms > LONGEST_RUNNING_SUM and dtype in WIDER

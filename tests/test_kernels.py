@@ -17,7 +17,7 @@ from contractile import recipe
 from contractile.kernels import Workspace, calls, copy, exact, matrices, special
 from contractile.kernels.generated import folds
 from contractile.kernels.matrices import multiply
-from contractile.partition import forget_plans
+from contractile.partition import forget_plans, stepping
 from contractile.xarray import weighted_mean
 
 
@@ -70,7 +70,7 @@ def test_a_large_transposing_copy():
 def compiled(request):
     forget_plans()
     with (
-        mock.patch("contractile.partition.stepping._WORTH_COMPILING", 0),
+        mock.patch.multiple(stepping, _WORTH_COMPILING=0, _LEAST_SAVING_SECONDS=0),
         mock.patch.object(special, "_compiled", wraps=special._compiled) as cross,
         mock.patch.object(folds, "fold", wraps=folds.fold) as fold,
         dask.config.set({"contractile.compiled": request.param}),

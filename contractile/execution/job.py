@@ -113,8 +113,8 @@ class Job:
                     "whose client is closed or is not Dask's current scheduler"
                 )
             elif not origin.held and load.nbytes > _HELD_SHARE * budget:
-                if source := inlined(origin, int(_INLINED_SHARE * budget)):
-                    self.stand_ins[load] = build.load(source)
+                source = inlined(origin, int(_INLINED_SHARE * budget))
+                self.stand_ins |= {load: build.load(source)} if source else {}
 
     def selections(self, goal: int) -> list[Select]:
         """The results that are taken from one search."""

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
+from math import prod
 from typing import Any
 
 import dask
 import numpy as np
 
+from contractile import limits
 from contractile.contraction import Shape
 from contractile.graph.operands import Blocks
 from contractile.ir import Load, Node, in_order
@@ -45,7 +47,16 @@ def scratch_sink(several_hosts: bool, shape: Shape, dtype: np.dtype) -> Sink:
 
 
 def loads_of(roots: Sequence[Node]) -> list[Load]:
-    return [x for x in in_order(roots) if isinstance(x, Load) and x.size]
+    """Raises ValueError if the program is too large to plan."""
+    nodes = in_order(roots)
+    limits.require(
+        len(nodes), limits.NODES, "operations", "compute or store a part first"
+    )
+    loads = [x for x in nodes if isinstance(x, Load) and x.size]
+    for blocks in (x.origin for x in loads if isinstance(x.origin, Blocks)):
+        count, what = prod(map(len, blocks.chunks)), f"Dask chunks in {blocks.name}"
+        limits.require(count, limits.BLOCKS, what, "make it with larger chunks")
+    return loads
 
 
 def source_of(load: Load) -> Any:

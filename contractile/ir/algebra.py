@@ -18,6 +18,7 @@ from contractile.ir.walking import in_order, transform
 _MILD = 2.0**-12, 2.0**12
 _WORTH_MOVING = 4
 _DIVIDE = Call(np.true_divide, (Slot(0), Slot(1)))
+_EXP = Call(np.exp, (Slot(0),))
 _SUBTRACT = Call(np.subtract, (Slot(0), Slot(1)))
 
 
@@ -31,6 +32,8 @@ def lighten(roots: Sequence[Node]) -> list[Node]:
         node = build.with_operands(old, operands)
         if isinstance(node, Map) and readers[old.operands[0]] == 1:
             return scalar_into_operand(node) or node
+        if isinstance(node, Reduce) and readers[old.operands[0]] == 1:
+            return running_maximum(node) or node
         return late_normalising(node) or node
 
     return transform(roots, rule)
@@ -93,30 +96,53 @@ def late_normalising(node: Node) -> Node | None:
     return None
 
 
-def _is_softmax(node: Node) -> bool:
-    """Whether it is ``w / w.sum(axes)``, of ``w = exp(s - s.max(axes))``."""
-    if not isinstance(node, Map) or node.call != _DIVIDE or node.dtype.char not in "fd":
-        return False
-    weights, sums = node.operands
-    if not isinstance(weights, Map) or weights.call != Call(np.exp, (Slot(0),)):
-        return False
-    (shifted,) = weights.operands
-    if not isinstance(shifted, Map) or shifted.call != _SUBTRACT:
-        return False
-    axes = _axes_kept_as_ones(sums, weights, "sum")
-    scores, largest = shifted.operands
+def running_maximum(node: Reduce) -> Node | None:
+    """The sum in a log-sum-exp need not wait for a pass that finds the maximum."""
+    found = _shifted(node.operands[0])
+    if found is None or node.combiner != Combiner("sum") or found[1] != node.axes:
+        return None
+    scores = found[0]
+    same = scores.dtype == node.dtype
     return (
-        weights.dtype == node.dtype
-        and axes is not None
-        and axes == _axes_kept_as_ones(largest, scores, "max")
+        build.reduce(scores, node.axes, Combiner("sumexp"), node.dtype)
+        if same
+        else None
     )
 
 
+def _is_softmax(node: Node) -> bool:
+    """Whether it is ``w / w.sum(axes)``, of ``w = exp(s - s.max(axes))``."""
+    if not isinstance(node, Map) or node.call != _DIVIDE:
+        return False
+    weights, sums = node.operands
+    found = _shifted(weights)
+    return (
+        found is not None
+        and weights.dtype == node.dtype
+        and found[1] == _axes_kept_as_ones(sums, weights, "sum")
+    )
+
+
+def _shifted(node: Node) -> tuple[Node, tuple[int, ...]] | None:
+    """``s`` and the axes, if it is ``exp(s - s.max(axes, keepdims=True))``."""
+    if not isinstance(node, Map) or node.call != _EXP or node.dtype.char not in "fd":
+        return None
+    (shifted,) = node.operands
+    if not isinstance(shifted, Map) or shifted.call != _SUBTRACT:
+        return None
+    scores, largest = shifted.operands
+    axes = _axes_kept_as_ones(largest, scores, "max")
+    return None if axes is None else (scores, axes)
+
+
 def _axes_kept_as_ones(node: Node, of: Node, name: str) -> tuple[int, ...] | None:
-    """The axes, if it is that reduction of ``of`` with ``keepdims``."""
-    reduced = node.operands[0] if isinstance(node, View) else None
+    """The axes, if it is that reduction of ``of``, lined up to broadcast back."""
+    reduced = node.operands[0] if isinstance(node, View) else node
     if not isinstance(reduced, Reduce) or reduced.operands != (of,):
         return None
     shape = tuple(1 if axis in reduced.axes else n for axis, n in enumerate(of.shape))
+    lined_up = build.reshape(node, (1,) * (of.ndim - node.ndim) + node.shape)
     matches = reduced.combiner == Combiner(name)  # type: ignore[arg-type]
-    return reduced.axes if matches and node is build.reshape(reduced, shape) else None
+    return (
+        reduced.axes if matches and lined_up is build.reshape(reduced, shape) else None
+    )

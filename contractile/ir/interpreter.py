@@ -100,6 +100,8 @@ def _reduce(node: Reduce, operand: np.ndarray) -> Any:
     function = "nan" * combiner.skip_nan + combiner.name
     if combiner.name in ("sum", "prod"):
         return getattr(np, function)(rows, -1, node.dtype)
+    if combiner.name == "sumexp":
+        return np.exp(rows - rows.max(-1, keepdims=True)).sum(-1)
     if combiner.name == "var":
         return getattr(np, function)(rows, -1, ddof=combiner.ddof)
     if not combiner.extra:

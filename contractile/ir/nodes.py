@@ -95,10 +95,20 @@ class Combiner:
     first of equals, a NaN before all. ``topk`` and ``argtopk`` reduce one axis to
     the ``k`` largest in falling order or, if ``k`` is negative, the ``-k`` smallest
     in rising order. For them NaN is the largest, and equals come by rising index.
+    ``sumexp`` is ``exp(x - x.max()).sum()``, which it finds in one pass.
     """
 
     name: Literal[
-        "sum", "prod", "min", "max", "argmin", "argmax", "var", "topk", "argtopk"
+        "sum",
+        "prod",
+        "min",
+        "max",
+        "argmin",
+        "argmax",
+        "var",
+        "topk",
+        "argtopk",
+        "sumexp",
     ]
     skip_nan: bool = False
     """For ``min``, ``max`` and ``var``."""

@@ -211,9 +211,9 @@ class _Untangling:
 
 def _reshape(node: Node, shape: Shape) -> Node:
     """An array in memory is reshaped itself, if that takes no copy."""
-    if isinstance(node, Load) and isinstance(array := node.origin, np.ndarray):
-        if array.flags.c_contiguous:
-            return build.load(array.reshape(shape))
+    array = node.origin if isinstance(node, Load) else None
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
+        return build.load(array.reshape(shape))
     return build.reshape(node, shape)
 
 

@@ -17,14 +17,6 @@ from contractile.recipe import Axes, Box, Recipe, Step
 State = tuple[np.ndarray, ...]
 
 
-def is_plain(step: Step) -> bool:
-    """Whether what it accumulates is its value itself."""
-    return step.combiner is None or (
-        step.combiner.name in ("sum", "prod", "min", "max")
-        and (step.value.dtype != np.float16 or step.combiner.name in ("min", "max"))
-    )
-
-
 class Kernels:
     def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
         self._recipe, self._workspace = recipe, workspace

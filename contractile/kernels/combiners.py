@@ -41,6 +41,8 @@ def parts(
         # NumPy's nanvar of integers is its var, and ``finish`` tells by the count.
         count = np.dtype(np.float64) if values.kind in "fc" else _INDEX
         return (count, ()), (mean, ()), (np.finfo(mean).dtype, ())
+    if combiner.name == "sumexp":
+        return (values, ()), (np.dtype(np.float64), ())
     if combiner.name.startswith("arg"):
         return (values, extra), (_INDEX, extra)
     return ((values, extra),)
@@ -73,7 +75,7 @@ def identity(combiner: Combiner, dtype: np.dtype) -> Any:
 def reset(combiner: Combiner, state: State) -> None:
     state[0][...] = identity(combiner, state[0].dtype)
     for part in state[1:]:
-        part[...] = 0 if combiner.name == "var" else NO_INDEX
+        part[...] = 0 if combiner.name in ("var", "sumexp") else NO_INDEX
 
 
 def merge(combiner: Combiner, state: State, other: State) -> None:
@@ -85,6 +87,8 @@ def merge(combiner: Combiner, state: State, other: State) -> None:
         mine, theirs = [x[block] for x in state], [x[block] for x in other]
         if combiner.name == "var":
             merge_moments(mine, theirs)
+        elif combiner.name == "sumexp":
+            merge_shifted(mine, theirs)
         elif combiner.name in INDEXED:
             merge_indexed(combiner, mine, theirs)
         else:
@@ -94,6 +98,8 @@ def merge(combiner: Combiner, state: State, other: State) -> None:
 def finish(combiner: Combiner, state: State, out: np.ndarray) -> None:
     if combiner.name != "var":
         np.copyto(out, state[-1], casting="unsafe")
+        if combiner.name == "sumexp":  # An infinite maximum is taken from itself.
+            np.copyto(out, np.nan, where=np.isinf(state[0]))
         return
     count, _, squares = state
     for block in _blocks(combiner, state):
@@ -120,6 +126,20 @@ def merge_moments(state: State, other: Sequence[Any]) -> None:
     squares += (shift * count * delta.conj()).real + other[2]
     mean += shift
     count += other[0]
+
+
+def shift_of(largest: np.ndarray) -> np.ndarray:
+    """What a sum of exponentials is taken relative to, given its largest exponent."""
+    return np.where(np.isneginf(largest), np.finfo(largest.dtype).min, largest)
+
+
+def merge_shifted(state: State, other: State) -> None:
+    largest = np.maximum(state[0], other[0])
+    shift = shift_of(largest)
+    state[1][...] = sum(
+        x[1] * np.exp(x[0] - shift, dtype=np.float64) for x in (state, other)
+    )
+    state[0][...] = largest
 
 
 def merge_indexed(combiner: Combiner, state: State, other: State) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from contractile.ir.formula import Formula
 from contractile.kernels import combiners, folding
 from contractile.kernels.combiners import INDEXED, RANKED, State
 from contractile.kernels.costs import element_seconds, run_seconds, workspace_bytes
+from contractile.kernels.exponentials import fold_exponentials
 from contractile.kernels.generated import folds, launches, stages
 from contractile.kernels.generated.bodies import is_native
 from contractile.kernels.generated.stages import compiles, routine_of
@@ -88,6 +90,12 @@ def fold(
         combiners.reset(combiner, state)
     if empty:
         return
+    if combiner.name == "sumexp":
+
+        def simply(of: Formula, given: Any, how: Combiner, out: np.ndarray) -> None:
+            fold(of, given, axes, how, (out,), starts, sizes, workspace, compiled, True)
+
+        return fold_exponentials(formula, arrays, axes, combiner, state, simply)
     index = (*[None if n in axes else slice(None) for n in range(rank)], ...)
     state = [x[index] for x in state]
     if fresh and plain and not axes:

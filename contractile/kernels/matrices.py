@@ -9,7 +9,19 @@ import numpy as np
 
 from contractile.kernels.copying import copy
 from contractile.kernels.workspace import Workspace
-from contractile.recipe import Axes, padded_row, strip_height, worth_copying
+from contractile.recipe import (
+    LONGEST_RUNNING_SUM,
+    WIDER,
+    Axes,
+    drifts,
+    padded_row,
+    strip_height,
+    worth_copying,
+)
+
+_FEW_SUMS = 512
+_BLOCK = 512
+_MOST_BLOCK_SUMS = 2**15
 
 
 class Stacking:
@@ -97,6 +109,8 @@ def _suits_blas(stack: np.ndarray) -> bool:
 def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, strips: bool) -> None:
     """``np.matmul(a, b, out=out)``, letting other threads run meanwhile."""
     rows, columns = out.shape[-2:]
+    if drifts(a.shape[-1], out.dtype) and rows * columns <= _FEW_SUMS:
+        return _multiply_in_blocks(a, b, out)
     # matmul holds the GIL for an output of up to 500 elements, however long the
     # sum. dot does not, but takes one matrix at a time and copies strided ones.
     if out.size <= 500 and rows * columns * a.shape[-1] >= 2**14:
@@ -118,6 +132,28 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, strips: bool) -> Non
         _multiply_in_strips(a, b if dense else np.ascontiguousarray(b), out, height)
     else:
         np.matmul(a, b, out=out)
+
+
+def _multiply_in_blocks(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """For few results BLAS keeps running sums, so each is given a short stretch."""
+    along = a.strides[-1] == a.itemsize and b.strides[-2] == b.itemsize
+    lanes = along and 1 in out.shape[-2:]  # Each lane of a vector has its own sum.
+    length, block = a.shape[-1], LONGEST_RUNNING_SUM * 4 if lanes else _BLOCK
+    a, b = (np.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
+    if out.size > _MOST_BLOCK_SUMS // 2:
+        for x, y, z in zip(a, b, out, strict=True):
+            _multiply_in_blocks(x, y, z)
+        return
+    whole, step = length // block * block, _MOST_BLOCK_SUMS // out.size * block
+    total = np.matmul(a[..., whole:], b[..., whole:, :]).astype(WIDER[out.dtype])
+    for start in range(0, whole, step):
+        part = slice(start, min(start + step, whole))
+        left = a[..., part].reshape(*a.shape[:-1], -1, block, copy=False)
+        right = b[..., part, :].reshape(
+            *b.shape[:-2], -1, block, b.shape[-1], copy=False
+        )
+        total += np.matmul(left.swapaxes(-2, -3), right).sum(-3, total.dtype)
+    np.copyto(out, total, casting="same_kind")
 
 
 def _multiply_in_strips(

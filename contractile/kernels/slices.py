@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contractile.contraction import Region, Shape
+from contractile.ir import Combiner
 from contractile.kernels import combiners
-from contractile.kernels.calls import Kernels, State, is_plain
+from contractile.kernels.calls import Kernels, State
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Box, Cut, Read, Recipe, Step
+
+_SUM = Combiner("sum")
 
 Fetch = Callable[[Read, Box], Any]
 """Gives a slice of an input: a bare array, or sparse ``Entries``."""
@@ -102,20 +105,17 @@ class SliceLoop:
             self._values[slot] = fetch(step, here)
             return
         room = self._room(slot)
-        if is_plain(step):
+        if not step.parts:
             return self._into(slot, fetch, (room,))
-        assert step.combiner is not None and step.formula is not None
-        shape = room.shape[: room.ndim - (step.combiner.extra > (1,))]
-        parts = combiners.parts(step.combiner, step.formula.dtype, value.dtype)
+        combiner = step.combiner or _SUM
+        shape = room.shape[: room.ndim - (combiner.extra > (1,))]
         state = tuple(
             self._workspace.take(("state", slot, n), shape + extra, dtype)
-            for n, (dtype, extra) in enumerate(parts)
+            for n, (dtype, extra) in enumerate(step.parts)
         )
         self._into(slot, fetch, state)
         combiners.finish(
-            step.combiner,
-            state,
-            room[..., None] if step.combiner.extra == (1,) else room,
+            combiner, state, room[..., None] if combiner.extra == (1,) else room
         )
         self._values[slot] = room
 

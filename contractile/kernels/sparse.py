@@ -11,7 +11,7 @@ import numpy as np
 
 from contractile.kernels.copying import copy
 from contractile.kernels.special import aligned
-from contractile.recipe import Axes
+from contractile.recipe import WIDER, Axes, drifts
 
 _ENTRY = -1
 """The axis along which the stored entries lie."""
@@ -66,12 +66,20 @@ def contract(
     factors = factors.reshape(-1, prod(size[label] for label in free))
     if entries.matrix is None:
         columns = entries.position(shared, size) if plain else np.arange(len(factors))
+        values, places = entries.values, entries.position(rows, size)
+        # SciPy keeps a running sum for each row.
+        if drifts(len(values), values.dtype) and drifts(_longest(places), values.dtype):
+            values = values.astype(WIDER[values.dtype])
         entries.matrix = csr_array(
-            (entries.values, (entries.position(rows, size), columns)),
+            (values, (places, columns)),
             shape=(prod(size[label] for label in rows), len(factors)),
         )
     moved = aligned(out, result, rows + free)
     copy(moved, (entries.matrix @ factors).reshape(moved.shape))
+
+
+def _longest(places: np.ndarray) -> int:
+    return int(np.bincount(places).max())
 
 
 def _factors(

@@ -116,10 +116,13 @@ def _with_numba(planning: _Planning, machine: Machine, reserved: int) -> Plan:
         return plan
     if plan.peak_memory + _NUMBA_BYTES <= machine.memory:
         return replace(plan, peak_memory=plan.peak_memory + _NUMBA_BYTES)
-    try:
-        return planning(machine, reserved + _NUMBA_BYTES)
-    except OverBudgetError:
-        return planning(replace(machine, compiled=False), reserved)
+    plans = []
+    with suppress(OverBudgetError):
+        plans.append(planning(machine, reserved + _NUMBA_BYTES))
+    # The memory that it takes may cost more than its loops save.
+    if not plans or plans[0]._seconds > 1.05 * plan._seconds:
+        plans.append(planning(replace(machine, compiled=False), reserved))
+    return min(plans, key=lambda x: (x.scratch_bytes, x._seconds))
 
 
 def _plan_stages(

@@ -9,6 +9,7 @@ from contractile.contraction import Shape
 from contractile.partition.unrolling import Unrolling
 
 TILE, PANEL, SLICE = range(3)
+_MANY, _SHORT = 10, 4
 
 
 class Cutting(NamedTuple):
@@ -31,6 +32,7 @@ class Rules:
         self.free = [n for n, knob in enumerate(knobs) if knob not in unrolling.whole]
         self.tiled = [n for n in self.free if n < len(unrolling.outer)]
         self._whole = [number[x] for x in unrolling.whole if x in number]
+        self._kept = {number[label] for label in work.kept}
         self._inner = range(len(unrolling.outer), len(knobs))
         self._halved = [number[x] for x in unrolling.halved]
         self._partners = [number[work.swap.get(knob, knob)] for knob in knobs]
@@ -60,6 +62,20 @@ class Rules:
                 known = self.grains[number[knob]] if knob in number else [chunk]
                 if 1 < chunk < each.shape[axis] and chunk not in known:
                     known.append(chunk)
+
+    def open(self, cutting: Cutting, level: int) -> list[int]:
+        """The knobs worth moving. Of many short labels, as in a tensor network, those
+        are the next to cut, kept and summed, and the last that was."""
+        if len(self.free) <= _MANY:
+            return self.free
+        lengths = cutting[level]
+        chosen = [n for n in self.free if self.sizes[n] > _SHORT][:_MANY]
+        short = [n for n in self.free if n not in chosen]
+        for kept in (True, False):
+            ours = [n for n in short if (n in self._kept) == kept]
+            chosen += [n for n in ours if lengths[n] > 1][:1]
+            chosen += [n for n in ours if lengths[n] < self.sizes[n]][-1:]
+        return list(dict.fromkeys(chosen))
 
     def valid(self, cutting: Cutting) -> Cutting:
         """The nearest cutting that keeps the rules."""

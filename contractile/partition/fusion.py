@@ -28,6 +28,8 @@ class Weights(NamedTuple):
     """The seconds of the stage that makes a node, and reads those others."""
     keeping: Callable[[Node], float]
     """The seconds that it costs to keep a node."""
+    reluctance: Callable[[Node], float]
+    """The factor by which keeping it must be faster than the other choices."""
 
 
 class Fusion:
@@ -102,7 +104,8 @@ class Fusion:
                     seconds += self._weights.stage(node, cuts)
                 for cut in sorted(cuts, key=self.points.__getitem__):
                     if seconds < best[0]:
-                        seconds += (yield self._cheapest(cut))[0]
+                        made = yield self._cheapest(cut)
+                        seconds += made[0] * self._weights.reluctance(cut)
                 if seconds < best[0]:
                     best = seconds, cuts
             self._best[node] = best

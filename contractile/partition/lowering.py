@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from contractile.recipe import (
     Axes,
     Kernel,
     Matrices,
+    drifts,
     strip_height,
     with_padding,
     worth_copying,
@@ -90,6 +91,8 @@ def lower(
     terms = [sum(array.runs, ()) for array in arrays]
     sizes = [volume(term, lengths) for term in terms]
     best = _loop(arrays, sizes, lengths, dtype)
+    if drifts(prod(lengths) // sizes[2], dtype) and _options(*arrays):
+        best = best._replace(seconds=inf)  # NumPy's loops keep running sums.
     if compiled and (found := _generated(arrays, sizes, lengths, dtype)):
         best = min(best, found, key=lambda x: x.seconds)
     for option in _options(*arrays):
@@ -190,6 +193,7 @@ def _products(
             spare += small_copy * item
         each += packing
     seconds = count * each
+    spare += 2**19 * drifts(k, dtype)  # the sums of its blocks
     if dtype.kind in "biu" and kernel == "matmul":
         seconds += 3 * rates.PYTHON
         seconds += sum(size * (1e-9 + 16 * rates.reach(8 * size)) for size in sizes)

@@ -34,11 +34,14 @@ class Footprint(NamedTuple):
     """The most that one read or write needs."""
 
 
-def task_bytes(task: Footprint, shares: int) -> int:
+def task_bytes(task: Footprint, shares: int, waves: int) -> int:
     nbytes = task.slices + task.panels + task.totals + task.finishing
     if shares > 1:
-        # A thread may add two shares into a third, while one waits for its partner.
-        nbytes = max(nbytes, 2 * task.totals + task.finishing) + task.totals
+        # A thread may add two shares into a third, while an earlier one of its own
+        # waits for its partner.
+        nbytes = max(nbytes, 2 * task.totals + task.finishing) + task.totals * (
+            waves > 1
+        )
     return max(nbytes + task.unfetched, _LEAST_ROOM) + task.overhead + _THREAD_BYTES
 
 
@@ -51,7 +54,7 @@ def worker_bytes(
     shares: int,
 ) -> int:
     """With ``busy`` of the stage's ``tasks`` running at once."""
-    nbytes = busy * task_bytes(task, shares)
+    nbytes = busy * task_bytes(task, shares, ceil(tasks / busy))
     if shares > 1:  # A sum waits at each level of the tree.
         nbytes += (ceil(log2(shares)) - 1) * task.totals
     if not machine.distributed:

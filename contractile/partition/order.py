@@ -14,6 +14,7 @@ from typing import Any
 from opt_einsum import get_symbol
 from opt_einsum.paths import get_path_fn
 
+from contractile import limits
 from contractile.contraction import Contraction, Label, Path, Term
 
 # Orders this close in arithmetic are told apart by the layouts they lead to.
@@ -37,7 +38,9 @@ def bare(term: Term, size: Mapping[Label, int]) -> Term:
 
 def find_paths(contraction: Contraction, optimize: Any) -> tuple[Path, ...]:
     """The orders that ``optimize`` allows. Raises ValueError if it is not valid."""
-    count = len(contraction.inputs)
+    count, parts = len(contraction.inputs), "contract them in parts"
+    limits.require(count, limits.OPERANDS, "operands", parts)
+    limits.require(len(contraction.sizes), limits.LABELS, "labels", parts)
     if optimize is False or optimize is None:
         return (_left_to_right(count),)
     if optimize is True or isinstance(optimize, str):
@@ -129,6 +132,9 @@ def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
     except KeyError as error:
         raise ValueError(f"optimize={name!r}: {error.args[0]}") from None
     count = len(contraction.inputs)
+    if name in ("optimal", "branch-all"):
+        what, remedy = f"operands with optimize={name!r}", "use 'auto-hq' or 'greedy'"
+        limits.require(count, limits.SEARCHED_OPERANDS, what, remedy)
     best = _checked(_ask(strategy, contraction), count)
     if name != "auto" or not 3 <= count <= 6:
         return (best,)

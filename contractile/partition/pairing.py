@@ -8,6 +8,7 @@ from math import prod
 
 import numpy as np
 
+from contractile import limits
 from contractile.contraction import Path, Term
 from contractile.ir import Combiner, Contract, Map, Node, build
 from contractile.ir.formula import in_place, through_moves
@@ -26,6 +27,10 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
         return node
     sparse = [n for n, operand in enumerate(node.operands) if is_sparse(operand)]
     steps = around_sparse(stated, *sparse) if sparse else pairings(stated, path)
+    most = max(len(step.labels) for step in steps)
+    limits.require(
+        most, limits.AXES, "labels in one step", "find a better order with optimize="
+    )
     nodes, terms = list(node.operands), list(stated.inputs)
     orders = []
     if len(steps) > 1:

@@ -37,6 +37,7 @@ from contractile.partition.work import Work
 _KEPT_SHARE = 0.4
 # Scratch storage may be slow, small or shared, so it must save far more than it costs.
 _SCRATCH_BYTE = 8 * rates.WRITE_BYTE
+_SCRATCH_RELUCTANCE = 3
 _ROUGH_EFFORT = 0.1
 
 
@@ -111,11 +112,7 @@ class Planner:
             )
         except (OverBudgetError, TangledError):
             return plan
-        return min(
-            plan,
-            other,
-            key=lambda x: x._seconds + x.scratch_bytes * _SCRATCH_BYTE / slots,
-        )
+        return min(plan, other, key=self._weight)
 
     def _fitting(
         self, kept: set[Node], cuttable: set[Node], over: OverBudgetError
@@ -170,13 +167,31 @@ class Planner:
             if weigh == self._roughly
             else self._machine.workers * self._machine.threads
         )
-        return Fusion(roots, kept, Weights(stage, lambda x: self._keeping(x) / scale))
+        return Fusion(
+            roots,
+            kept,
+            Weights(stage, lambda x: self._keeping(x) / scale, self._reluctance),
+        )
 
     def _keeping(self, node: Node) -> float:
         byte = rates.FRESH_BYTE + (self._machine.workers > 1) * rates.NETWORK_BYTE / 2
         if not self._fits(node.nbytes, 0):
             byte = 2 * rates.WRITE_BYTE if node in self._inner else _SCRATCH_BYTE
         return node.nbytes * byte + rates.LOCAL_TASK
+
+    def _reluctance(self, node: Node) -> float:
+        free = node in self._inner or self._fits(node.nbytes, 0)
+        return 1 if free else _SCRATCH_RELUCTANCE
+
+    def _weight(self, plan: Plan) -> float:
+        """Its seconds, with those of scratch storage counted as fusion counts them."""
+        slots, seconds = self._machine.workers * self._machine.threads, 0.0
+        for stage, wiring in zip(plan._stages, plan._wirings, strict=True):
+            pairs = zip(wiring.results, stage.keepings, strict=True)
+            stored = [node for node, keeping in pairs if keeping == "scratch"]
+            seconds += stage.seconds * max(map(self._reluctance, stored), default=1)
+            seconds += stage.scratch_bytes * rates.WRITE_BYTE / slots
+        return seconds
 
     def _roughly(self, group: Group, kept: Collection[Node]) -> float:
         """One thread's time, as if all were in memory that is not in a file."""
@@ -255,7 +270,8 @@ class Planner:
             for node, count in times.items()
             if count > 1
             and not isinstance(node, Select)
-            and (count - 1) * fusion.seconds(node) > self._keeping(node)
+            and (count - self._reluctance(node)) * fusion.seconds(node)
+            > self._keeping(node)
         }
         return found - set(in_order([x for node in found for x in node.operands]))
 

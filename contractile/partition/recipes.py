@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import numpy as np
 
 from contractile.contraction import Label
@@ -54,6 +56,9 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
             item.places[link.whole[0]] if link.kind == "cross" else None,
             link.conjugate,
             compiled and lowered.kernel in ("generated", "cross", "formula"),
+            model.steps.parts(
+                item, prod(sliced.counts[unrolled.knob[x]] for x in item.loops)
+            ),
         )
 
     links = ((x, work.link(x.slot)) for x in unrolled.items if x.operands)

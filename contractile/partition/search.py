@@ -18,7 +18,7 @@ _PANEL_SECONDS = 8.0
 # Plans tried for each second of work. One takes about 0.1 ms.
 _TRIES_PER_SECOND = 200
 _MOST_TRIES = 1200
-_USUAL_STEPS = 24
+_USUAL_STEPS, _USUAL_LABELS = 24, 10
 _LEAST_GAIN = 0.003
 # BLAS gains nothing from longer sides.
 _LONG_SIDE = 2048
@@ -57,15 +57,18 @@ class Search:
     def __init__(self, model: TileModel, effort: float) -> None:
         self._model, self._work = model, model.work
         self.rules = rules = Rules(model.unrolling)
-        self._sizes, self._free = rules.sizes, rules.free
+        self._sizes = rules.sizes
         self._cells, self._grains = rules.cells, rules.grains
         self.valid, self._set = rules.valid, rules.set
         self._whole = self.valid(Cutting(self._sizes, self._sizes, self._sizes))
         self._slots = model.machine.workers * model.machine.threads
-        # A stage of many steps takes longer to estimate.
+        # A stage of many steps or labels takes longer to estimate.
         steps = len(model.unrolling.reference.items)
-        self._effort, self._tries = effort * min(1, _USUAL_STEPS / steps), 0
-        self._most = _MOST_TRIES * min(1, _USUAL_STEPS / steps)
+        speed = min(
+            1, _USUAL_STEPS / steps, (_USUAL_LABELS / (len(self._sizes) or 1)) ** 2
+        )
+        self._effort, self._tries = effort * speed, 0
+        self._most = _MOST_TRIES * speed * min(1, 2 * effort)
         self._seen = model.estimates
         self._strictness, self._smooth = 3.0, False
 
@@ -110,7 +113,7 @@ class Search:
     def _recounted(self, cutting: Cutting) -> Iterator[Cutting]:
         """A few more tiles along one label, which may fill the last wave."""
         yield cutting
-        for n in self.rules.tiled:
+        for n in set(self.rules.open(cutting, TILE)) & set(self.rules.tiled):
             count = -(-self._sizes[n] // cutting.tile[n])
             for parts in range(count + 1, count + min(self._slots, 24)):
                 yield self._set(cutting, TILE, n, -(-self._sizes[n] // parts))
@@ -193,8 +196,8 @@ class Search:
     def _sweep(self, cutting: Cutting, cost: Cost) -> Cutting:
         """Improve the slices one label at a time, for as long as the work repays it."""
         least, idle, turn = cost(cutting), 0, 0
-        while idle < len(self._free) and self._tries > 0:
-            n = self._free[turn % len(self._free)]
+        while idle < len(free := self.rules.open(cutting, SLICE)) and self._tries > 0:
+            n = free[turn % len(free)]
             moves = {*self._moves(cutting, SLICE, n, (0.5, 2))}
             moves |= {self._set(cutting, SLICE, n, x) for x in (1, self._sizes[n])}
             self._tries -= len(moves)
@@ -214,7 +217,7 @@ class Search:
             moves = (
                 move
                 for level in levels
-                for n in self._free
+                for n in self.rules.open(cutting, level)
                 for move in self._moves(cutting, level, n, factors)
             )
             move = min(moves, key=self._cost, default=cutting)
@@ -243,7 +246,9 @@ class Search:
         return cutting
 
     def _trades(self, cutting: Cutting) -> Iterator[Cutting]:
-        knobs = [(level, n) for level in (TILE, PANEL, SLICE) for n in self._free]
+        knobs = [
+            (x, n) for x in (TILE, PANEL, SLICE) for n in self.rules.open(cutting, x)
+        ]
         pairs = sorted(permutations(knobs, 2), key=lambda x: x[0][0] != x[1][0])
         for factor in (2, 1.3):
             for grown, shrunk in pairs:

@@ -35,6 +35,8 @@ class Sliced(NamedTuple):
     lengths: Named
     times: list[float]
     """How often each step runs in a panel."""
+    counts: Mapping[Label, float]
+    """The slices along each knob, in a panel or in a step's own loop."""
     halved: bool
     """Whether BLAS sees a matrix times its transpose, on tiles of the diagonal."""
 
@@ -106,7 +108,7 @@ class SliceModel:
                 result = with_padding(nbytes)
             seconds += times[index] * turns * cost
             shared[2:] = max(shared[2], result), max(shared[3], step.buffers[-1])
-            own += self.steps.state_bytes(item, sides)
+            own += self.steps.state_bytes(item, sides, turns)
             for n, copying in enumerate(step.copies):
                 if keeps_copy(unrolled, item, n):
                     seconds += times[item.operands[n]] * copying
@@ -125,7 +127,16 @@ class SliceModel:
         edges = self._edges_of(viewed)
         memory = own + sum(shared) + self.steps.workspace_bytes
         return Sliced(
-            seconds, memory, unrolled, buffering, steps, edges, lengths, times, halved
+            seconds,
+            memory,
+            unrolled,
+            buffering,
+            steps,
+            edges,
+            lengths,
+            times,
+            counts,
+            halved,
         )
 
     def _adds(

@@ -6,8 +6,6 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from contractile.contraction import Label, Term
 from contractile.ir import Combiner, Map, Node, Select, in_order
 from contractile.ir.formula import Placed, formula_of, in_place, through_moves
@@ -17,13 +15,13 @@ from contractile.partition.facts import Layout, Sink
 from contractile.partition.linking import Ends, Linking, bare
 from contractile.partition.symmetry import mirrored_axes
 from contractile.partition.work import Head, Input, Link, Result, Work
+from contractile.recipe import WIDER
 
 # A short sum ends in each slice, so the maps after it find their values in cache.
 _SHORT_SUM = 2048
 _LARGE_RESULT = 2**18
 # A long sum into few values is kept in double precision.
 _LONG_SUM = 2**16
-_WIDER = {np.dtype("f4"): np.dtype("f8"), np.dtype("c8"): np.dtype("c16")}
 _SUM = Combiner("sum")
 
 
@@ -198,10 +196,9 @@ class _Stating:
             parts = ()
         elif link.combiner is not None and link.formula is not None:
             parts = combiners.parts(link.combiner, link.formula.dtype, link.dtype)
-        few = prod(link.sizes[: link.rank]) <= _LONG_SUM
-        if (link.combiner or _SUM) == _SUM and parts and few:
-            if prod(link.sizes[link.rank :]) >= _LONG_SUM:
-                parts = ((_WIDER.get(parts[0][0], parts[0][0]), ()),)
+        results, terms = prod(link.sizes[: link.rank]), prod(link.sizes[link.rank :])
+        if (link.combiner or _SUM) == _SUM and parts and results <= _LONG_SUM <= terms:
+            parts = ((WIDER.get(parts[0][0], parts[0][0]), ()),)
         return Head(slot, kept, labels[link.rank :], parts, link.combiner)
 
     def _add_result(

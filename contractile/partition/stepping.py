@@ -5,18 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+import numpy as np
+
 from contractile.contraction import Shape
-from contractile.kernels import combiners, formulas, selecting
+from contractile.ir import Combiner
+from contractile.ir.formula import Formula
+from contractile.kernels import combiners, exponentials, formulas, selecting
 from contractile.kernels.costs import SHORTEST_RUN
 from contractile.partition import rates
 from contractile.partition.facts import Machine
 from contractile.partition.lowering import Lowered, Lying, inner_loop, lower, volume
 from contractile.partition.unrolling import Item
 from contractile.partition.work import Input, Link, Work
+from contractile.recipe import WIDER
 
 # Below this many points of work, loading Numba takes longer than it can save.
 _WORTH_COMPILING = 2**24
 _LEAST_SAVING_SECONDS = 0.05
+# A single-precision sum over more slices than this is kept in double precision.
+_MOST_NARROW_TURNS = 32
 _NO_BUFFERS = (0, 0, 0, 0)
 
 
@@ -48,16 +55,28 @@ class StepModel:
             self._lowered[key] = self._step(number, item, [*arrays, result], sides)
         return self._lowered[key]
 
-    def state_bytes(self, item: Item, sides: Shape) -> int:
-        """Of a combiner that is not a head's, beside its value."""
+    def parts(self, item: Item, turns: float) -> tuple[tuple[np.dtype, Shape], ...]:
+        """Of the state of a step that is no head, unless that is simply its value."""
         link = self._work.link(item.slot)
-        if item.head is not None or link.combiner is None or link.formula is None:
+        plain: tuple[tuple[np.dtype, Shape], ...] = ((link.dtype, ()),)
+        parts = plain
+        if link.combiner is not None and link.formula is not None:
+            parts = combiners.parts(link.combiner, link.formula.dtype, link.dtype)
+        adds = link.combiner is None or link.combiner.name == "sum"
+        if adds and turns > _MOST_NARROW_TURNS:
+            parts = ((WIDER.get(parts[0][0], parts[0][0]), ()),)
+        same = parts == plain and not (link.combiner and link.combiner.extra)
+        return () if same or item.head is not None else parts
+
+    def state_bytes(self, item: Item, sides: Shape, turns: float) -> int:
+        """What a step holds beside its value, or beside the task's total."""
+        link = self._work.link(item.slot)
+        if link.combiner is None and not item.loops:
             return 0
-        parts = combiners.parts(link.combiner, link.formula.dtype, link.dtype)
-        if parts == ((link.dtype, ()),):
-            return 0
-        rows = prod(sides[: item.rank - len(link.whole)])
-        return rows * sum(dtype.itemsize * prod(extra) for dtype, extra in parts)
+        row = sum(x.itemsize * prod(extra) for x, extra in self.parts(item, turns))
+        if link.combiner is not None and link.combiner.name == "sumexp":
+            row += 32  # the slice's own maximum and sum, and their temporaries
+        return row * prod(sides[: item.rank - len(link.whole)])
 
     def _step(
         self, number: int, item: Item, arrays: list[Lying], sides: Shape
@@ -81,17 +100,16 @@ class StepModel:
         if link.formula is None:
             seconds = 10 * rates.PYTHON + points * rates.LOOP_ELEMENT
             return Lowered(seconds, "select", None, _NO_BUFFERS, ())
-        given = link.formula, link.combiner, compiled
         reduces = link.combiner is not None
         run, lost = inner_loop(
             arrays[: len(arrays) - reduces], sides, link.dtype.itemsize
         )
         # Formulas are evaluated in pieces, so that crossing an array stays in cache.
-        element = formulas.element_seconds(*given) + min(
-            lost, 2 * rates.TRANSPOSE_ELEMENT
-        )
+        seconds = points * min(lost, 2 * rates.TRANSPOSE_ELEMENT)
         run = run if compiled else max(run, SHORTEST_RUN)
-        seconds = points * (element + formulas.run_seconds(*given) / run)
+        for each in _passes(link):
+            seconds += points * formulas.element_seconds(*each, compiled)
+            seconds += points * formulas.run_seconds(*each, compiled) / run
         if reduces:  # Each slice goes over all of the state.
             seconds += prod(sides[: item.rank]) * rates.STATE_ELEMENT
         calls = 1 if compiled else len(link.formula.operations) + 3 * reduces
@@ -136,19 +154,32 @@ def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Low
 def repays_compiling(link: Link) -> bool:
     if link.formula is None:
         return link.dtype.char in "fdFD" and link.points >= _WORTH_COMPILING
-    given = link.formula, link.combiner
-    if link.points < _WORTH_COMPILING or not formulas.compiles(*given):
-        return False
-    plain, compiled = (formulas.element_seconds(*given, x) for x in (False, True))
-    short = formulas.run_seconds(*given, False) / link.sizes[-1] if link.sizes else 0
-    saving = link.points * (plain + short - compiled)
-    return saving >= _LEAST_SAVING_SECONDS * bool(_WORTH_COMPILING)
+    saving = 0.0
+    for each in _passes(link) if link.points >= _WORTH_COMPILING else ():
+        if formulas.compiles(*each):
+            plain, compiled = (
+                formulas.element_seconds(*each, x) for x in (False, True)
+            )
+            run = max(SHORTEST_RUN, *link.sizes[-1:], 1)
+            saving += plain + formulas.run_seconds(*each, False) / run - compiled
+    return saving * link.points > _LEAST_SAVING_SECONDS
+
+
+def _passes(link: Link) -> list[tuple[Formula, Combiner | None]]:
+    """What the kernels evaluate or fold for a formula's link."""
+    assert link.formula is not None
+    if link.combiner is None or link.combiner.name != "sumexp":
+        return [(link.formula, link.combiner)]
+    shifted = exponentials.shifted(link.formula)
+    return [(link.formula, exponentials.MAX), (shifted, exponentials.SUM)]
 
 
 def _workspace_bytes(link: Link, compiled: bool) -> int:
     if link.formula is None:
         return selecting.workspace_bytes(link.points) if link.kind == "select" else 0
-    return formulas.workspace_bytes(link.formula, link.combiner, link.points, compiled)
+    return max(
+        formulas.workspace_bytes(*x, link.points, compiled) for x in _passes(link)
+    )
 
 
 def most_entries(sparse: Input, spans: Sequence[int]) -> int:

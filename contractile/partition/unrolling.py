@@ -17,6 +17,7 @@ from contractile.recipe import Axes
 
 _INNER = "\0"
 """Begins the name of a knob that is no label of the box."""
+_MOST_LASTING = 24
 
 
 class TangledError(Exception):
@@ -152,7 +153,22 @@ class _Unroller:
             (top if item.owner is None else items[item.owner].body).append(index)
             if item.twin is not None and (owners or items[item.twin].head is not None):
                 item.twin = None
+        if len(work.links) > _MOST_LASTING:
+            self._repeat_cheap_steps()
         return Unrolled(items, top, self._knob)
+
+    def _repeat_cheap_steps(self) -> None:
+        """Values that last from slice to slice would take room for each term of a long
+        sum. So reads and maps are made again for each step that reads them."""
+        items, work = self._items, self._work
+        for index in reversed(range(len(items))):
+            reader = items[index]
+            for item in map(items.__getitem__, reader.operands):
+                link = None if item.slot < len(work.inputs) else work.link(item.slot)
+                if link is None or (link.formula is not None and link.combiner is None):
+                    near = item.owner in (reader.owner, index)
+                    turning = reader.depends.union(reader.loops * (item.owner == index))
+                    item.depends |= turning if near else turning & self._box
 
     def _output(self, number: int) -> tuple[Term, Term]:
         """A head's final labels, and the order of the first result that it is for."""
