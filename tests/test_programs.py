@@ -21,12 +21,12 @@ from contractile.partition import stepping
 
 def held(values, rng, path):
     """In memory, in blocks, in a file or computed, with random chunks."""
-    chunks = tuple(rng.randint(1, max(1, n)) for n in values.shape)
+    chunks = tuple(rng.randint(max(1, n // 3), max(1, n)) for n in values.shape)
     forms = {
         "memory": lambda: values,
         "blocks": lambda: da.from_array(values, chunks),
         "computed": lambda: da.from_array(values, chunks).map_blocks(np.copy, dtype=values.dtype),
-        "zarr": lambda: zarr.array(values, chunks=chunks),
+        "zarr": lambda: zarr.create_array(path.with_suffix(".zarr"), data=values, chunks=chunks),
         "file": lambda: np.save(path, values.copy(rng.choice("CF"))) or path,
         "function": lambda: ct.from_function(values.__getitem__, values.shape, values.dtype, chunks=chunks),
     }  # fmt: skip

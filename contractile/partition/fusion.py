@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf, prod
 from typing import NamedTuple
 
-from contractile.ir import Map, Node, Recursion, View, in_order, unwind
+from contractile.ir import Contract, Map, Node, Recursion, Reduce, View, in_order, unwind
 from contractile.ir.formula import formula_of, in_place
 from contractile.ir.labels import labels_of, reduces
 from contractile.partition.linking import Ends
@@ -69,7 +69,7 @@ class Fusion:
         if node in self._ends or not self._height[node]:
             return False
         if not isinstance(node, Map):
-            return reduces(node)
+            return isinstance(node, Contract | Reduce)
         return any(reduces(x) or x.size > node.size for x in self._readers[node])
 
     def cuts(self) -> set[Node]:
