@@ -11,8 +11,12 @@ from benchmarks import report
 from benchmarks.options import PEERS, Options
 
 SUITES = [
+    "programs",
     "workloads",
+    "field",
     "tccg",
+    "expression",
+    "gil",
     "backward",
     "overhead",
     "scaling",
@@ -31,11 +35,12 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("suite", choices=[*SUITES, "all", "chart", "tables"])
     add("--only", type=names, default=(), help="rows to run, such as square,cross")
-    add("--scale", type=float, default=1.0, help="a fraction of the usual work")
+    add("--scale", type=float, default=1.0, help="a multiple of the usual work")
     add("--rounds", type=int, default=3, help="report the best of so many (3)")
     add("--peers", type=names, default=PEERS, help=f"some of {','.join(PEERS)}")
     add("--no-fast", action="store_true", help="never use the compiled kernels")
     add("--cached-plans", action="store_true", help="keep plans between rounds")
+    add("--cold", action="store_true", help="programs: start with no compiled loops")
     add("--save", action="store_true", help="save the rows of a partial run too")
     args = parser.parse_args()
     if unknown := set(args.peers) - set(PEERS):
@@ -77,6 +82,7 @@ def main() -> None:
             peers=args.peers,
             fast=not args.no_fast,
             cached_plans=args.cached_plans,
+            cold=args.cold,
         )
         run(args.suite, options, args.save)
 

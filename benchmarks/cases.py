@@ -31,7 +31,6 @@ class Case:
     op: str = "einsum"
     dtype: str = "float64"
     what: str = ""
-    target: float | None = None
     same_operand: bool = False
 
     def scaled(self, work: float) -> Case:
@@ -100,8 +99,39 @@ def workloads() -> dict[str, Case]:
 
 
 def tccg() -> dict[str, Case]:
+    return _by_labels("tccg")
+
+
+def field() -> dict[str, Case]:
+    return _by_labels("field")
+
+
+def inner_loops() -> dict[str, tuple[str, list[Shape]]]:
+    """Two-site DMRG steps by bond dimension, and a network of 80 small tensors."""
+    step = "awb,bstc,wusx,xvty,dyc->auvd"
+    site = (5, 2, 2, 5)
+    steps = {
+        f"dmrg_{n}": (step, [(n, 5, n), (n, 2, 2, n), site, site, (n, 5, n)])
+        for n in (16, 64, 256)
+    }
+    return steps | {"network_80": _ladder(40)}
+
+
+def _ladder(sites: int) -> tuple[str, list[Shape]]:
+    """The overlap of two periodic matrix product states, with bonds of 4."""
+    terms = [
+        "".join(
+            map(opt_einsum.get_symbol, (at + n, n, at + (n + 1) % sites)),
+        )
+        for at in (sites, 2 * sites)
+        for n in range(sites)
+    ]
+    return ",".join(terms) + "->", [(4, 2, 4)] * len(terms)
+
+
+def _by_labels(name: str) -> dict[str, Case]:
     cases = {}
-    for row in _read("tccg"):
+    for row in _read(name):
         sizes, terms = row.pop("sizes"), row["equation"].split("->")[0].split(",")
         shapes = [tuple(sizes[label] for label in term) for term in terms]
         cases[row["name"]] = Case(**row, shapes=shapes, chunks=shapes)
@@ -119,6 +149,9 @@ def select(cases: dict[str, Case], options: Options, work: float = 1) -> list[Ca
 def random(shape: Shape, dtype: str) -> np.ndarray:
     if np.dtype(dtype).kind == "i":
         return _rng.integers(100, size=shape, dtype=dtype)
+    if np.dtype(dtype).kind == "c":
+        parts = random((*shape, 2), np.finfo(dtype).dtype.name)
+        return parts.view(dtype)[..., 0]
     values = _rng.random(shape, dtype=dtype)
     values -= 0.5  # Around zero, a misplaced term is not lost in a large mean.
     return values

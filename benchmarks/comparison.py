@@ -7,11 +7,11 @@ from statistics import geometric_mean
 from benchmarks.measure import Timing, fastest_in_memory
 from benchmarks.report import Row
 
-ORDER = ("contractile", "plain", "numpy", "torch", "dask", "xarray")
+ORDER = ("contractile", "plain", "numpy", "torch", "jax", "tblis", "dask", "xarray")
 
 
 def ratios(timings: dict[str, Timing]) -> Row:
-    """Times as multiples of the faster of NumPy and PyTorch."""
+    """Times as multiples of the fastest peer that works in memory."""
     columns = {"contractile": "ratio", "plain": "plain ratio", "dask": "dask ratio"}
     return {
         column: timings[name].seconds / fastest_in_memory(timings)

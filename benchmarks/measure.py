@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.options import Options
 
-IN_MEMORY = ("numpy", "torch")
+IN_MEMORY = ("numpy", "torch", "jax", "tblis")
 SAMPLES = 100_000
 
 
@@ -71,7 +71,7 @@ def race(
 
 def _run(side: Side, check: Callable[[Any], None]) -> None:
     side.prepare()
-    _settle()
+    settle()
     with peak_memory() as peak:
         start = time.perf_counter()
         result = side.run()
@@ -90,7 +90,7 @@ def _outclassed(side: Side, sides: list[Side]) -> bool:
     return min(side.seconds) > 1.5 * best + 0.2
 
 
-def _settle() -> None:
+def settle() -> None:
     """Wait until the last side's BLAS or OpenMP threads have stopped spinning."""
     gc.collect()
     for _ in range(30):
@@ -118,7 +118,7 @@ def peak_memory() -> Iterator[Callable[[], int]]:
 def assert_close(actual: np.ndarray, expected: np.ndarray) -> None:
     assert actual.dtype == expected.dtype, f"{actual.dtype}, not {expected.dtype}"
     assert actual.shape == expected.shape, f"{actual.shape}, not {expected.shape}"
-    tolerance = {"float32": 2e-4, "float64": 1e-11}.get(expected.dtype.name, 0)
+    tolerance = {"f": 2e-4, "d": 1e-11}.get(expected.dtype.char.lower(), 0)
     error, allowed = np.abs(actual - expected).max(), tolerance * np.abs(expected).max()
     assert error <= allowed, f"off by {error}, where rounding allows {allowed}"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 # "plain" is contractile itself without the compiled kernels of the extra `fast`.
-PEERS = ("numpy", "torch", "dask", "plain", "xarray", "cubed")
+PEERS = ("numpy", "torch", "jax", "tblis", "dask", "plain", "xarray", "cubed")
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Options:
     peers: tuple[str, ...] = PEERS
     fast: bool = True
     cached_plans: bool = False
+    cold: bool = False
 
     def wants(self, name: str) -> bool:
         return not self.only or name in self.only

@@ -19,6 +19,8 @@ from benchmarks.options import Options
 # da.einsum forms every combination of blocks at once: on these it takes from 15 s to
 # over 40 s, and many gigabytes.
 TOO_SLOW_FOR_DA_EINSUM = ("bilinear", "ao2mo")
+# With its default cap on intermediates, np.einsum falls back to a plain loop.
+UNLIMITED = ("optimal", 2**62)
 
 
 def in_memory(
@@ -37,14 +39,31 @@ def in_memory(
         yield Side("torch", lambda way=way: arrange(way(*tensors)).numpy())
 
 
+def compiled(case: Case, arrays: list[np.ndarray], options: Options) -> Iterator[Side]:
+    """JAX, with its compiling and its copy of the operands done before, and TBLIS."""
+    if "jax" in options.peers:
+        import jax
+
+        jax.config.update("jax_enable_x64", True)
+        placed = jax.block_until_ready([jax.device_put(array) for array in arrays])
+        einsum = jax.jit(partial(jax.numpy.einsum, case.equation, optimize="optimal"))
+        function = einsum.lower(*placed).compile()
+        yield Side("jax", lambda: np.asarray(function(*placed), order="C"))
+    if "tblis" in options.peers:
+        import pytblis
+
+        path, _ = np.einsum_path(case.equation, *arrays, optimize=UNLIMITED)
+        tblis = partial(pytblis.einsum, case.equation, *arrays, optimize=path)
+        yield Side("tblis", lambda: np.asarray(tblis(), order="C"))
+
+
 def _numpy_ways(case: Case) -> list[Callable[..., np.ndarray]]:
     if case.op in ("matmul", "cross"):
         return [getattr(np, case.op)]
     if case.same_operand:
         return [lambda a, b: a.T @ b]  # NumPy sees the symmetry and calls syrk.
-    # With its default cap on intermediates, np.einsum falls back to a plain loop.
     return [
-        partial(np.einsum, case.equation, optimize=("optimal", 2**62)),
+        partial(np.einsum, case.equation, optimize=UNLIMITED),
         partial(opt_einsum.contract, case.equation),
     ]
 

@@ -15,7 +15,8 @@ from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_info
 
 RESULTS = Path(__file__).parent / "results"
-PACKAGES = {"contractile", "cubed", "dask", "numba", "numpy", "torch", "xarray", "zarr"}
+PACKAGES = {"contractile", "dask", "numba", "numpy", "opt_einsum", "zarr"}
+PACKAGES |= {"cubed", "jax", "pytblis", "torch", "xarray"}
 
 Row = dict[str, Any]
 

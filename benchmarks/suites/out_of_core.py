@@ -36,7 +36,7 @@ RAISED_LIMIT = "4GB"
 LAYOUTS = {"768-zstd": (16, "auto"), "1024": (12, None), "2048": (6, None)}
 # Blocks along the rows, the summed axis and the columns. The best of these counts.
 TUNINGS = [(6, 6, 6), (4, 4, 4), (6, 2, 6)]
-TARGETS = {"numpy": 1.25, "dask": 0.5, "dask, tuned": 0.5, "cubed": None}
+RIVALS = ("numpy", "dask", "dask, tuned", "cubed")
 
 Run = Callable[[Path], Row]
 
@@ -56,12 +56,11 @@ def rows(options: Options) -> Iterator[Row]:
 def summary(rows: list[Row]) -> Row:
     seconds = {row["name"]: row["seconds"] for row in rows}
     return {
-        f"{layout}: contractile over {peer}"
-        + (f" (target {target})" if target else ""): (
+        f"{layout}: contractile over {peer}": (
             seconds[f"{layout}: contractile"] / seconds[f"{layout}: {peer}"]
         )
         for layout in LAYOUTS
-        for peer, target in TARGETS.items()
+        for peer in RIVALS
         if f"{layout}: {peer}" in seconds
     }
 

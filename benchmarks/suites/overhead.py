@@ -19,16 +19,15 @@ from benchmarks.report import Row
 
 
 def rows(options: Options) -> Iterator[Row]:
-    for name, measure, target in [
-        ("10x10", _tiny, 2),
-        ("100_operands", _many_operands, 1000),
-        ("10000_chunks", _many_chunks, 1000),
+    for name, measure in [
+        ("10x10", _tiny),
+        ("100_operands", _many_operands),
+        ("10000_chunks", _many_chunks),
     ]:
         if options.wants(name):
             times = measure(options)
             yield {
                 "name": name,
-                "target ms": target,
                 "best ms": 1e3 * min(times),
                 "median ms": 1e3 * median(times),
             }

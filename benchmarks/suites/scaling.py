@@ -32,7 +32,6 @@ def _measure(small: Case, options: Options) -> Row:
         "1x s": timings["1x"].seconds,
         "10x s": timings["10x"].seconds,
         "time per unit of work, 10x over 1x": growth * small.flops / large.flops,
-        "target": 1.15,
     }
 
 

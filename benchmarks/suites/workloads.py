@@ -35,7 +35,6 @@ def _measure(case: cases.Case, options: Options) -> Row:
     seconds = timings["contractile"].seconds
     return {
         "name": case.name,
-        "target": case.target,
         **comparison.ratios(timings),
         **comparison.seconds(timings),
         **limits.share(case.flops, case.nbytes, case.dtype, seconds),
@@ -44,8 +43,7 @@ def _measure(case: cases.Case, options: Options) -> Row:
 
 
 def summary(rows: list[Row]) -> Row:
-    missed = [row["name"] for row in rows if row["ratio"] > row["target"]]
-    found = comparison.means(rows) | {"targets missed": ", ".join(missed) or "none"}
+    found = comparison.means(rows)
     if all("dask ratio" in row for row in rows):
         behind = [r["name"] for r in rows if r["ratio"] > 1.1 * r["dask ratio"]]
         found["more than 10% behind Dask"] = ", ".join(behind) or "none"

@@ -1,0 +1,91 @@
+"""The share of thread time that holds the GIL, which bounds the use of many cores.
+
+py-spy samples a process that repeats the job: once counting the thread that holds the
+GIL, and once all that are running. It needs permission to attach to that process.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import contractile as ct
+from benchmarks import cases
+from benchmarks.measure import ours
+from benchmarks.options import Options
+from benchmarks.programs import JOBS
+from benchmarks.report import Row
+
+SECONDS_A_ROUND = 2
+SAMPLES_A_SECOND = 200
+
+
+def rows(options: Options) -> Iterator[Row]:
+    for suite, every in (("programs", JOBS), ("workloads", cases.workloads())):
+        for name, each in every.items():
+            if any(map(options.wants, (suite, name, each.group))):
+                with tempfile.TemporaryDirectory() as folder:
+                    found = _measure(suite, name, Path(folder), options)
+                yield {"name": f"{suite}: {name}", **found}
+
+
+def summary(rows: list[Row]) -> Row:
+    worst = max(rows, key=lambda row: row["% with the GIL"])
+    return {"worst": f"{worst['% with the GIL']:.1f}% ({worst['name']})"}
+
+
+def _measure(suite: str, name: str, folder: Path, options: Options) -> Row:
+    context = multiprocessing.get_context("spawn")
+    here, there = context.Pipe()
+    child = context.Process(target=_repeat, args=(suite, name, folder, options, there))
+    child.start()
+    there.close()
+    try:
+        seconds = here.recv()
+        span = round(max(SECONDS_A_ROUND, seconds) * options.rounds)
+        held, running = (_samples(child.pid, span, folder, *x) for x in (["--gil"], []))
+    finally:
+        child.kill()
+        child.join()
+    return {
+        "seconds": seconds,
+        "% with the GIL": 100 * held / running,
+        "samples": running,
+    }
+
+
+def _samples(pid: int, seconds: int, folder: Path, *flags: str) -> int:
+    stacks = folder / "stacks.txt"
+    command = ["py-spy", "record", "--pid", pid, "--format", "raw", "--output", stacks]
+    command += ["--duration", seconds, "--rate", SAMPLES_A_SECOND, *flags]
+    subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+    return sum(int(line.split()[-1]) for line in stacks.read_text().splitlines())
+
+
+def _repeat(
+    suite: str, name: str, folder: Path, options: Options, parent: Connection
+) -> None:
+    side = ours(_job(suite, name, folder, options), options)
+    side.run()  # Imports and compiles.
+    start = time.perf_counter()
+    side.run()
+    parent.send(time.perf_counter() - start)
+    while not parent.poll():  # True also once the parent has gone.
+        side.prepare()
+        side.run()
+
+
+def _job(suite: str, name: str, folder: Path, options: Options) -> Callable[[], Any]:
+    if suite == "programs":
+        job = JOBS[name]
+        job.write(folder, options.scale)
+        return lambda: ct.compute(job.lazy(folder), memory=job.memory, progress=False)
+    case = cases.workloads()[name].scaled(options.scale)
+    operands = case.persisted(case.arrays())
+    return lambda: case.contractile(operands)
