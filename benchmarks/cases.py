@@ -118,7 +118,7 @@ def inner_loops() -> dict[str, tuple[str, list[Shape]]]:
 
 
 def _ladder(sites: int) -> tuple[str, list[Shape]]:
-    """The overlap of two periodic matrix product states, with bonds of 4."""
+    """The overlap of two periodic matrix product states, every axis of length 4."""
     terms = [
         "".join(
             map(opt_einsum.get_symbol, (at + n, n, at + (n + 1) % sites)),
@@ -126,7 +126,7 @@ def _ladder(sites: int) -> tuple[str, list[Shape]]:
         for at in (sites, 2 * sites)
         for n in range(sites)
     ]
-    return ",".join(terms) + "->", [(4, 2, 4)] * len(terms)
+    return ",".join(terms) + "->", [(4, 4, 4)] * len(terms)
 
 
 def _by_labels(name: str) -> dict[str, Case]:
