@@ -1,0 +1,73 @@
+"""Programs without their data, so that work on one serves all that are like it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.ir.nodes import Load, Map, Node, Positions, View
+from contractile.ir.walking import in_order, transform
+
+
+class Outline(NamedTuple):
+    key: Hashable
+    """Equal for programs that differ only in the origins of their loads."""
+    loads: list[Load]
+
+
+def outline_of(roots: Sequence[Node]) -> Outline | None:
+    """None if the operations themselves may hold data."""
+    number: dict[Node, int] = {}
+    key: list[Hashable] = []
+    loads = []
+    for node in in_order(roots):
+        number[node] = len(number)
+        if isinstance(node, Load):
+            loads.append(node)
+            key.append((node.shape, node.dtype))
+        elif _may_hold_data(node):
+            return None
+        else:
+            operands = [number[x] for x in node.operands]
+            key.append((type(node), node.shape, node.dtype, node.facts(), *operands))
+    return Outline((*key, *[number[x] for x in roots]), loads)
+
+
+def blank(number: int, shape: Shape, dtype: np.dtype) -> Load:
+    """A load whose values are given later."""
+    return Load(shape, dtype, (), None, ("blank", number))
+
+
+def blanks_for(loads: Sequence[Node]) -> dict[Node, Node]:
+    return {x: blank(n, x.shape, x.dtype) for n, x in enumerate(loads)}
+
+
+def exchanged(roots: Sequence[Node], new: Mapping[Node, Node]) -> list[Node]:
+    """With other nodes in the place of some, and no other change."""
+
+    def rule(node: Node, operands: tuple[Node, ...]) -> Node:
+        if node in new or operands == node.operands:
+            return new.get(node, node)
+        return replace(node, operands=operands)
+
+    return transform(roots, rule)
+
+
+def _may_hold_data(node: Node) -> bool:
+    if isinstance(node, View):
+        return any(isinstance(pick.index, Positions) for pick in node.picks)
+    return isinstance(node, Map) and not _is_stateless(node.call.function)
+
+
+def _is_stateless(function: Any) -> bool:
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return isinstance(function, np.ufunc) or (
+        package in ("numpy", "contractile")
+        and hasattr(function, "__name__")
+        and getattr(function, "__closure__", None) is None
+        and not hasattr(function, "__self__")
+    )
