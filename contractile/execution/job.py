@@ -44,7 +44,8 @@ from contractile.partition import (
     amount,
     plan_for_budget,
 )
-from contractile.scheduler_config import active_client, find_resources
+from contractile.partition.remembering import Recent, remembered
+from contractile.scheduler_config import Resources, active_client, find_resources
 from contractile.scheduler_config.resources import chosen_budget
 from contractile.storage import Source
 from contractile.storage.numpy_files import memmap_beneath
@@ -62,7 +63,11 @@ class Job:
     """These three are set by ``plan``."""
 
     def __init__(
-        self, caller: str, values: Sequence[Any], memory: int | str | None
+        self,
+        caller: str,
+        values: Sequence[Any],
+        memory: int | str | None,
+        resources: Resources | None = None,
     ) -> None:
         self.caller = caller
         self.lazies = [
@@ -74,7 +79,7 @@ class Job:
         if memory is None:
             memory = least(lazy.memory for lazy in self.lazies)
         try:
-            self.resources = find_resources(memory)
+            self.resources = resources or find_resources(memory)
         except ValueError as error:
             raise ValueError(f"{caller}: {error}") from None
         self._budget = chosen_budget(memory)
@@ -167,9 +172,11 @@ class Job:
         beside: bool = False,
         stored: frozenset[Node] = frozenset(),
         begun: frozenset[Node] = frozenset(),
+        plans: Recent | None = None,
     ) -> Plan:
         """There is a sink for each goal. ``beside`` says that scratch storage can lie
-        beside an output. The last two are as in ``Request``."""
+        beside an output. ``stored`` and ``begun`` are as in ``Request``. A local job
+        looks for its plan among ``plans``, and leaves it there."""
         self.shares_scratch = shared = (
             beside or not self.several_hosts or bool(_chosen_scratch())
         )
@@ -185,8 +192,13 @@ class Job:
             )
             return request, Driver(scratch, self.shipping.resident, shared, frugal)
 
+        machine = machine_of(self.resources)
+        planning = partial(plan_for_budget, placed, machine)
         try:
-            plan = plan_for_budget(placed, machine_of(self.resources))
+            if plans is not None and self.client is None:
+                request, _ = placed(machine.memory, False)
+                return remembered(plans, request, machine, planning)
+            plan = planning()
         except ValueError as error:
             raise ValueError(f"{self.caller}: {error}") from None
         if self.client is not None:  # The last placing tried need not be the best.

@@ -28,6 +28,7 @@ from contractile.partition.order import forget_paths
 from contractile.partition.pairing import pairwise
 from contractile.partition.plan import Plan
 from contractile.partition.reading import is_reader, layout_of, needing_stages
+from contractile.partition.remembering import REPEATED
 from contractile.partition.stage import Keeping, Stage, stage_of
 from contractile.partition.stating import Wiring, state
 from contractile.partition.tiling import TileModel
@@ -49,6 +50,7 @@ def forget_plans() -> None:
     """Empty the caches, so that the next plan is made from nothing."""
     for cache in (_model, _cutting, _stage, _rough_seconds):
         cache.cache_clear()
+    REPEATED.clear()
     forget_options()
     forget_paths()
 

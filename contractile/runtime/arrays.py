@@ -133,6 +133,10 @@ class BlockSource(Viewable):
         rank = len(self.shape)
         self.order = tuple(range(rank) if first is None else memory_order(first))
 
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return list(self._blocks.values())
+
     def view(self, region: Region) -> np.ndarray | None:
         index: list[int] = []
         local: list[Any] = []

@@ -30,6 +30,25 @@ def single_threaded_blas() -> Iterator[None]:
         _PROCESS_LIMIT.release()
 
 
+@contextmanager
+def blas_of_one_caller(threads: int) -> Iterator[None]:
+    """Leave BLAS its threads, if it has no more than so many, for one caller at a time.
+
+    Any other caller gets one thread, as tasks do, since threaded BLAS has given wrong
+    products when it was called from several threads at once.
+    """
+    libraries = get_cached_controller().lib_controllers
+    counts = (x.get_num_threads() or 1 for x in libraries if x.user_api == "blas")
+    if all(n <= threads for n in counts) and _THREADED_CALLER.acquire(blocking=False):
+        try:
+            yield
+        finally:
+            _THREADED_CALLER.release()
+    else:
+        with single_threaded_blas():
+            yield
+
+
 class _ProcessLimit:
     """Limits process-wide libraries from the first holder's entry to the last exit."""
 
@@ -58,6 +77,7 @@ class _ProcessLimit:
 
 
 _PROCESS_LIMIT = _ProcessLimit()
+_THREADED_CALLER = threading.Lock()
 
 
 def _is_per_thread(library: LibController) -> bool:

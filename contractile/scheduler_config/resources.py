@@ -56,14 +56,17 @@ class Resources:
 
 def find_resources(memory: int | str | None = None) -> Resources:
     """The resources of the active client's cluster, or else of the local threads."""
-    budget = chosen_budget(memory)
     client = active_client()
-    if client is not None:
-        return _cluster_resources(client, budget)
+    if client is None:
+        return local_resources(memory)
+    return _cluster_resources(client, chosen_budget(memory))
+
+
+def local_resources(memory: int | str | None = None) -> Resources:
     return Resources(
         workers=1,
         threads=_local_threads(),
-        memory=budget or machine.memory_limit() // 2,
+        memory=chosen_budget(memory) or machine.memory_limit() // 2,
         hosts=1,
         distributed=False,
         direct_kernel=recipe.has_direct_kernel(),
