@@ -26,6 +26,7 @@ from contractile.operations import (
 )
 from contractile.operations.creation import asarray, from_function
 from contractile.operations.creation import open_array as open
+from contractile.operations.expressions import expression
 from contractile.partition import Plan
 from contractile.scheduler_config import cluster
 
@@ -44,6 +45,7 @@ __all__ = [
     "cross",
     "einsum",
     "explain",
+    "expression",
     "from_function",
     "linear",
     "matmul",

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from math import prod
 from unittest import mock
 
+from contractile.execution import prepared
 from contractile.partition import forget_plans, fusion, merging, search, stating
 from contractile.partition.cutting import Cutting, Rules
 
@@ -23,6 +24,7 @@ def planning_with(lengths, *patches):
     forget_plans()
     try:
         with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(prepared, "SMALL_SECONDS", 0))
             for patch in (mock.patch.object(search, "choose", choose), *patches):
                 stack.enter_context(patch)
             yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from dataclasses import replace
 from functools import partial
+from math import nan
 from typing import TYPE_CHECKING, Any
 
 import dask.array as da
@@ -12,12 +13,17 @@ import numpy as np
 
 from contractile.execution import selections
 from contractile.execution.job import Job, scratch_folder
+from contractile.execution.placing import check_out, is_apart, is_dense, outs_for
+from contractile.execution.prepared import run_if_small
 from contractile.execution.running import run
+from contractile.graph import as_lazy
 from contractile.graph.builder import Outlet
 from contractile.graph.internals import meta_of, record_of
+from contractile.graph.lazy import least
 from contractile.graph.program import layout_of, loads_of, machine_of, scratch_sink
 from contractile.ir import Load, Node, Select, build
 from contractile.ir.rewriting import rewrite
+from contractile.kernels.copying import copy
 from contractile.notation import from_subscripts
 from contractile.partition import (
     Driver,
@@ -29,6 +35,7 @@ from contractile.partition import (
     find_paths,
     plan_job,
 )
+from contractile.partition.remembering import REPEATED, Recent
 from contractile.runtime.arrays import ArrayTarget
 from contractile.scheduler_config import available_memory, find_resources
 from contractile.scheduler_config.sizes import parse_count
@@ -48,7 +55,10 @@ class _TooLargeError(ValueError, MemoryError):
 
 
 def compute(
-    *xs: Any, memory: int | str | None = None, progress: bool | None = None
+    *xs: Any,
+    out: Any = None,
+    memory: int | str | None = None,
+    progress: bool | None = None,
 ) -> Any:
     """Compute lazy arrays into C-ordered NumPy arrays, inside a memory budget.
 
@@ -56,6 +66,10 @@ def compute(
     ----------
     *xs
         Results, or any other Dask arrays. Several share their work and the budget.
+    out
+        A NumPy array of the result's shape and dtype to write into, or for several
+        results a tuple, which may hold None. It may have any strides, and may overlap
+        an input.
     memory
         The budget of one worker process, such as ``"2GB"``, beside the results
         themselves. By default the smallest that an operation was given, or else the
@@ -74,10 +88,33 @@ def compute(
     >>> ct.compute(ct.matmul([[1.0, 2.0]], [3.0, 4.0]) / 2)
     array([5.5])
     """
-    ours = [x for x in xs if not _is_foreign(x)]
-    arrays = iter(_compute(ours, memory, progress) if ours else ())
-    results = tuple(da.Array.compute(x) if _is_foreign(x) else next(arrays) for x in xs)
-    return results[0] if len(results) == 1 else results
+    outs = outs_for(out, len(xs))
+    ours = {
+        n: as_lazy(x, f"compute: array {n}", selections=True)
+        for n, x in enumerate(xs)
+        if not _is_foreign(x)
+    }
+    _check_outs(outs, [ours[n].node if n in ours else x for n, x in enumerate(xs)])
+    # These come first, since tasks may write into what they read.
+    found = {n: da.Array.compute(x) for n, x in enumerate(xs) if n not in ours}
+    if ours:
+        arrays = _compute([*ours.values()], [outs[n] for n in ours], memory, progress)
+        found.update(zip(ours, arrays, strict=True))
+    results = [found[n] for n in range(len(xs))]
+    _check_outs(outs, results)
+    for n, array in enumerate(outs):
+        if array is not None and array is not results[n]:
+            copy(np.asarray(array), results[n])
+            results[n] = array
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _check_outs(outs: Sequence[Any], results: Sequence[Any]) -> None:
+    for n, (out, x) in enumerate(zip(outs, results, strict=True)):
+        if out is not None:
+            shape = (nan, *x.shape[1:]) if isinstance(x, Select) else x.shape
+            what = f"compute: out {n}" if len(outs) > 1 else "compute: out"
+            check_out(out, shape, x.dtype, what)
 
 
 def explain(x: Any, *xs: Any, memory: int | str | None = None) -> Plan:
@@ -118,7 +155,7 @@ def plan(
     kind = np.dtype(dtype)
     if kind.kind not in "biufc":
         raise TypeError(f"plan: dtype {kind} must hold numbers or booleans")
-    lengths = [_shape(shape, number) for number, shape in enumerate(shapes)]
+    lengths = [checked_shape(x, number, "plan") for number, x in enumerate(shapes)]
     contraction = from_subscripts(subscripts, lengths, kind, "plan")
     try:
         resources = find_resources(memory)
@@ -149,12 +186,12 @@ def plan(
         raise ValueError(f"plan: {error}") from None
 
 
-def _shape(shape: Any, number: int) -> tuple[int, ...]:
+def checked_shape(shape: Any, number: int, caller: str) -> tuple[int, ...]:
     lengths = shape if isinstance(shape, tuple | list) else [shape]
     if not all(isinstance(n, int | np.integer) and n >= 0 for n in lengths):
         raise ValueError(
-            f"plan: shape {number} must be a tuple of lengths, such as (1000, 500), "
-            f"not {shape!r}"
+            f"{caller}: shape {number} must be a tuple of lengths, such as "
+            f"(1000, 500), not {shape!r}"
         )
     return tuple(map(int, lengths))
 
@@ -176,24 +213,49 @@ def sinks_in_memory(job: Job) -> list[Sink]:
 
 
 def _compute(
-    xs: Sequence[Any], memory: int | str | None, progress: bool | None
+    xs: Sequence[Any], outs: list[Any], memory: int | str | None, progress: bool | None
 ) -> list[np.ndarray]:
-    job = Job("compute", xs, memory)
-    nbytes = sum(x.nbytes for x in job.goals if not isinstance(x, Select))
-    if nbytes > _SURELY_FITS and nbytes > (left := available_memory()):
-        raise _TooLargeError(
-            f"compute: the result takes {amount(nbytes, 'B')}, but this machine has "
-            f"{amount(left, 'B')} of memory left: write it to a file with "
-            "contractile.store"
-        )
-    planned = job.plan(sinks_in_memory(job))
+    if memory is None:
+        memory = least(x.memory for x in xs)
+    try:
+        resources = find_resources(memory)
+    except ValueError as error:
+        raise ValueError(f"compute: {error}") from None
+    small = None if progress else run_if_small([x.node for x in xs], resources)
+    return small or run_tasks(
+        Job("compute", xs, memory, resources), outs, REPEATED, progress
+    )
+
+
+def run_tasks(
+    job: Job, outs: Sequence[Any], plans: Recent | None, progress: bool | None
+) -> list[np.ndarray]:
+    """Each result is its entry of ``outs`` if tasks could write there, and otherwise
+    a new array."""
+    given = {
+        number: out
+        for number, out in zip(job.numbers, outs, strict=True)
+        if out is not None
+        and not isinstance(job.goals[number], Select)
+        and is_apart(out, job.given)
+    }
+    _require_room(job, [x for n, x in enumerate(job.goals) if n not in given])
+    sinks = sinks_in_memory(job)
+    for number, out in given.items():
+        if job.client is None and not is_dense(
+            out
+        ):  # Tiles are made apart, and copied.
+            sinks[number] = Sink("stored")
+    planned = job.plan(sinks, plans=plans)
     job.warn(planned)
     job.check_sources()
     scratch = Scratch(scratch_folder(), uuid.uuid4().hex)
     targets: list[Any] = [
         selections.overflow(scratch, job.selections(n), job.resources.memory)
         if isinstance(goal, Select)
-        else ArrayTarget(np.empty(goal.shape, goal.dtype))
+        else ArrayTarget(
+            np.asarray(given[n]) if n in given else np.empty(goal.shape, goal.dtype)
+        )
         for n, goal in enumerate(job.goals)
     ]
     try:
@@ -205,7 +267,17 @@ def _compute(
                 shape = selections.shape_of(node, found.get(number))
                 target = ArrayTarget(np.empty(shape, node.dtype))
                 selections.write_selection(node, found.get(number), target)
-            arrays.append(target.array)
+            arrays.append(given.get(number, target.array))
     finally:
         scratch.remove()
     return arrays
+
+
+def _require_room(job: Job, goals: Sequence[Node]) -> None:
+    nbytes = sum(x.nbytes for x in goals if not isinstance(x, Select))
+    if nbytes > _SURELY_FITS and nbytes > (left := available_memory()):
+        raise _TooLargeError(
+            f"{job.caller}: the result takes {amount(nbytes, 'B')}, but this machine "
+            f"has {amount(left, 'B')} of memory left: write it to a file with "
+            "contractile.store"
+        )

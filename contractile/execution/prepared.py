@@ -1,0 +1,160 @@
+"""A small program as a flat list of NumPy calls, with no tasks and no slices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from contractile.ir import Contract, Load, Node, View, build, in_order, transform
+from contractile.ir.outlines import blanks_for, exchanged, outline_of
+from contractile.ir.rewriting import rewrite
+from contractile.kernels.whole import Function, is_supported, summed_length, whole
+from contractile.partition.pairing import pairwise
+from contractile.partition.remembering import REPEATED
+from contractile.scheduler_config import Resources
+from contractile.scheduler_config.blas import blas_of_one_caller
+
+# Tasks start in about this time, and then gain on whole arrays by threads and slices.
+SMALL_SECONDS = 2e-3
+# So many steps cost tasks as much as their start does.
+_STEPS_A_START = 80
+# BLAS's own threads keep up with tasks for longer, where products are most of the work.
+_THREADED_STARTS = 20
+# Rough costs on one core: a byte read or written, a matrix of a stack, and a
+# multiply-add in BLAS and outside it.
+_BYTE, _MATRIX, _BLAS_POINT, _PLAIN_POINT = 1e-10, 1e-7, 4e-11, 1e-9
+# A tighter budget is for the planner to meet or refuse.
+_SPARE_BYTES = 2**24
+
+
+class _Call(NamedTuple):
+    function: Function
+    operands: Callable[[list[Any]], Sequence[Any]]
+    register: int
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """It keeps nothing from one call to the next, so threads can share it."""
+
+    calls: tuple[_Call, ...]
+    registers: tuple[np.ndarray | None, ...]
+    """Those after the arguments': the constants, and room for intermediates."""
+    results: tuple[tuple[int, np.dtype, bool | None], ...]
+    """Each one's register and dtype, and ``copy`` as ``np.array`` takes it."""
+    memory: int
+    """The least budget."""
+
+    def __call__(self, arrays: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
+        values = [*arrays, *self.registers]
+        with blas_of_one_caller(threads), np.errstate(all="ignore"):
+            for function, operands, register in self.calls:
+                values[register] = function(*operands(values))
+        return [
+            np.array(values[register], dtype, copy=copy, order="C")
+            for register, dtype, copy in self.results
+        ]
+
+
+def run_if_small(
+    results: Sequence[Node], resources: Resources
+) -> list[np.ndarray] | None:
+    """The values of a small program on NumPy arrays, and None for any other."""
+    if resources.distributed or (outline := outline_of(results)) is None:
+        return None
+    arrays = [load.origin for load in outline.loads]
+    if any(type(x) is not np.ndarray for x in arrays):
+        return None
+
+    def make() -> Prepared | None:
+        if sum(x.nbytes for x in arrays) * _BYTE > SMALL_SECONDS:
+            return None
+        blanks = blanks_for(outline.loads)
+        return prepare(paired(exchanged(results, blanks)), list(blanks.values()))
+
+    prepared = REPEATED.get(outline.key, make)
+    if prepared is None or prepared.memory > resources.memory:
+        return None
+    # Waiting for BLAS's threads on busy cores would take many times as long as this.
+    return prepared(arrays, threads=1)
+
+
+def paired(results: Sequence[Node]) -> list[Node]:
+    """After the rewrites, with each contraction as the planner's pairwise steps."""
+
+    def rule(node: Node, operands: tuple[Node, ...]) -> Node:
+        node = build.with_operands(node, operands)
+        if not isinstance(node, Contract):
+            return node
+        return pairwise(node, node.paths[0], lambda x: range(x.ndim))
+
+    return transform(rewrite(results), rule)
+
+
+def prepare(
+    roots: Sequence[Node], arguments: Sequence[Node], threaded: bool = False
+) -> Prepared | None:
+    """None if tasks would do better. A load that is no argument is a constant array.
+
+    ``threaded`` says that the calls will have BLAS's threads.
+    """
+    nodes = in_order(roots)
+    steps = [x for x in nodes if not isinstance(x, Load)]
+    if not all(map(is_supported, steps)):
+        return None
+    if (left := _time_left(steps, roots, threaded)) <= 0:
+        return None
+    probes = {x: np.empty(x.shape, x.dtype) for x in arguments}
+    probes |= {x: x.origin for x in nodes if isinstance(x, Load) and x not in probes}
+    constants = list(probes.values())[len(arguments) :]
+    register = {x: n for n, x in enumerate(probes)}
+    last = {x: node for node in steps for x in node.operands if x not in roots}
+    calls, fresh, free, count = [], set(), list[int](), len(register)
+    for node in steps:
+        call = whole(node, [probes[x] for x in node.operands])
+        probes[node], left = call.probe, left - _MATRIX * call.matrices
+        fresh.update([node] * call.fresh)
+        # Filling the register of a value that is done with lets go of its memory.
+        free += {register[x] for x in node.operands if last.get(x) is node}
+        register[node], count = (free.pop(), count) if free else (count, count + 1)
+        operands = _getter([register[x] for x in node.operands])
+        calls.append(_Call(call.function, operands, register[node]))
+    if left <= 0:
+        return None
+    return Prepared(
+        tuple(calls),
+        (*constants, *[None] * (count - len(constants) - len(arguments))),
+        tuple((register[x], x.dtype, None if x in fresh else True) for x in roots),
+        _SPARE_BYTES + sum(map(_bytes, steps)),
+    )
+
+
+def _getter(registers: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    first = registers[0]
+    return itemgetter(*registers if registers[1:] else [slice(first, first + 1)])
+
+
+def _bytes(node: Node) -> int:
+    """Those that a step reads and writes, which is also the most that it allocates."""
+    return (
+        0 if isinstance(node, View) else sum(x.nbytes for x in (node, *node.operands))
+    )
+
+
+def _time_left(steps: Sequence[Node], roots: Sequence[Node], threaded: bool) -> float:
+    """How much longer the program could take, and still be small."""
+    blas, other = 0.0, _BYTE * (sum(map(_bytes, steps)) + sum(x.nbytes for x in roots))
+    for node in steps:
+        points = node.size * summed_length(node) * isinstance(node, Contract)
+        if node.dtype.char in "fdFD":
+            blas += _BLAS_POINT * points
+        else:
+            other += _PLAIN_POINT * points
+    left = SMALL_SECONDS * (1 + len(steps) / _STEPS_A_START) - other
+    if threaded and blas < _THREADED_STARTS * SMALL_SECONDS:
+        return left + blas / 2
+    return left - blas
