@@ -65,7 +65,8 @@ def random_case(pick):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_random_expressions_agree_with_numpy(dtype):
+def test_random_expressions_agree_with_numpy(dtype, monkeypatch):
+    monkeypatch.setattr(prepared, "_ROOMY", 100)
     pick = random.Random(dtype)
     for _ in range(60):
         equation, shapes = random_case(pick)
@@ -298,6 +299,21 @@ def test_a_repeated_program_is_planned_once_and_holds_no_data(route):
     del a, b
     gc.collect()
     assert [x() for x in held] == [None, None]
+
+
+def test_products_that_are_still_in_use_keep_their_room(monkeypatch):
+    def chain(a):
+        first = a @ a
+        view = first.T[::-1]
+        second = first @ a
+        third = second @ a
+        return third @ a @ a @ view, second[1:], third.real
+
+    monkeypatch.setattr(prepared, "_ROOMY", 0)
+    forget_plans()
+    a = rng.random((5, 5))
+    for pair in zip(ct.compute(*chain(ct.asarray(a))), chain(a), strict=True):
+        assert_allclose(*pair)
 
 
 def test_calls_that_only_look_alike_share_no_plan(route):

@@ -12,7 +12,13 @@ import numpy as np
 from contractile.ir import Contract, Load, Node, View, build, in_order, transform
 from contractile.ir.outlines import blanks_for, exchanged, outline_of
 from contractile.ir.rewriting import rewrite
-from contractile.kernels.whole import Function, is_supported, summed_length, whole
+from contractile.kernels.whole import (
+    Function,
+    Whole,
+    is_supported,
+    summed_length,
+    whole,
+)
 from contractile.partition.pairing import pairwise
 from contractile.partition.remembering import REPEATED
 from contractile.scheduler_config import Resources
@@ -29,6 +35,7 @@ _THREADED_STARTS = 20
 _BYTE, _MATRIX, _BLAS_POINT, _PLAIN_POINT = 1e-10, 1e-7, 4e-11, 1e-9
 # A tighter budget is for the planner to meet or refuse.
 _SPARE_BYTES = 2**24
+_ROOMY = 2**17
 
 
 class _Call(NamedTuple):
@@ -43,7 +50,9 @@ class Prepared:
 
     calls: tuple[_Call, ...]
     registers: tuple[np.ndarray | None, ...]
-    """Those after the arguments': the constants, and room for intermediates."""
+    """Those after the arguments': the constants, and places for intermediates."""
+    rooms: tuple[slice, ...]
+    """Parts of a block of bytes, which fill the last registers."""
     results: tuple[tuple[int, np.dtype, bool | None], ...]
     """Each one's register and dtype, and ``copy`` as ``np.array`` takes it."""
     memory: int
@@ -51,6 +60,9 @@ class Prepared:
 
     def __call__(self, arrays: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
         values = [*arrays, *self.registers]
+        if self.rooms:
+            block = np.empty(max(x.stop for x in self.rooms), np.uint8)
+            values += [block[x] for x in self.rooms]
         with blas_of_one_caller(threads), np.errstate(all="ignore"):
             for function, operands, register in self.calls:
                 values[register] = function(*operands(values))
@@ -112,25 +124,63 @@ def prepare(
     probes |= {x: x.origin for x in nodes if isinstance(x, Load) and x not in probes}
     constants = list(probes.values())[len(arguments) :]
     register = {x: n for n, x in enumerate(probes)}
-    last = {x: node for node in steps for x in node.operands if x not in roots}
-    calls, fresh, free, count = [], set(), list[int](), len(register)
+    made: dict[Node, Whole] = {}
     for node in steps:
-        call = whole(node, [probes[x] for x in node.operands])
-        probes[node], left = call.probe, left - _MATRIX * call.matrices
-        fresh.update([node] * call.fresh)
-        # Filling the register of a value that is done with lets go of its memory.
-        free += {register[x] for x in node.operands if last.get(x) is node}
-        register[node], count = (free.pop(), count) if free else (count, count + 1)
-        operands = _getter([register[x] for x in node.operands])
-        calls.append(_Call(call.function, operands, register[node]))
-    if left <= 0:
+        made[node] = whole(node, [probes[x] for x in node.operands])
+        probes[node] = made[node].probe
+    if _MATRIX * sum(x.matrices for x in made.values()) >= left:
         return None
+    rooms = _rooms(made, roots)
+    calls = _calls(made, roots, register, list(rooms))
+    spare = max(register.values()) + 1 - len(constants) - len(arguments)
+    fresh = {node for node, call in made.items() if call.fresh}
     return Prepared(
-        tuple(calls),
-        (*constants, *[None] * (count - len(constants) - len(arguments))),
+        calls,
+        (*constants, *[None] * spare),
+        tuple(rooms.values()),
         tuple((register[x], x.dtype, None if x in fresh else True) for x in roots),
         _SPARE_BYTES + sum(map(_bytes, steps)),
     )
+
+
+def _calls(
+    made: dict[Node, Whole],
+    roots: Sequence[Node],
+    register: dict[Node, int],
+    roomed: list[Node],
+) -> tuple[_Call, ...]:
+    """Adds each step's register to those of the loads. Rooms count from the end."""
+    last = {x: node for node in made for x in node.operands if x not in roots}
+    room = {node: [n] for n, node in enumerate(roomed, -len(roomed))}
+    calls, free, count = [], list[int](), len(register)
+    for node, call in made.items():
+        # Filling the register of a value that is done with lets go of its memory.
+        free += {register[x] for x in node.operands if last.get(x) is node}
+        register[node], count = (free.pop(), count) if free else (count, count + 1)
+        operands = [register[x] for x in node.operands] + room.get(node, [])
+        calls.append(_Call(call.function, _getter(operands), register[node]))
+    return tuple(calls)
+
+
+def _rooms(made: dict[Node, Whole], roots: Sequence[Node]) -> dict[Node, slice]:
+    """Where the larger products lie in one block of memory.
+
+    The allocator keeps one block for the next call. Several it hands back to the
+    system, and touching their pages anew takes as long as the products do.
+    """
+    ends = {root: len(made) for root in roots}
+    for turn, (node, call) in reversed(list(enumerate(made.items()))):
+        for x in node.operands:  # What may be a view keeps its operands in use.
+            ends[x] = max(ends.get(x, 0), turn if call.fresh else ends[node])
+    rooms: dict[Node, slice] = {}
+    for turn, node in enumerate(made):
+        if isinstance(node, Contract) and node.nbytes >= _ROOMY and node not in roots:
+            start = 0
+            for taken in sorted(x for each, x in rooms.items() if ends[each] >= turn):
+                if start + node.nbytes > taken.start:
+                    start = -(-taken.stop // 64) * 64
+            rooms[node] = slice(start, start + node.nbytes)
+    return rooms
 
 
 def _getter(registers: list[int]) -> Callable[[list[Any]], Sequence[Any]]:

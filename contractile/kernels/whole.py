@@ -177,10 +177,15 @@ def _product(node: Contract, *probes: np.ndarray) -> Whole:
     )
     matmul, swapped = np.matmul, left is factors[1]
 
-    def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    sides = (prod(size[x] for x in side) for side in (rows, columns))
+    stack, dtype = (*(size[x] for x in loops), *sides), node.dtype
+
+    def multiply(a: np.ndarray, b: np.ndarray, room: Any = None) -> np.ndarray:
+        """``room`` is bytes for the result."""
         if swapped:
             a, b = b, a
-        return matmul(read_a(a), read_b(b)).reshape(shape).transpose(axes)
+        out = None if room is None else np.ndarray(stack, dtype, room)
+        return matmul(read_a(a), read_b(b), out).reshape(shape).transpose(axes)
 
     probe = np.empty(shape, node.dtype).transpose(axes)
     return Whole(multiply, probe, True, prod(size[x] for x in loops))
