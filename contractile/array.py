@@ -36,6 +36,7 @@ class Array(DeferredArray):
     def compute(
         self,
         *,
+        out: Any = None,
         memory: int | str | None = None,
         progress: bool | None = None,
         **keywords: Any,
@@ -44,16 +45,16 @@ class Array(DeferredArray):
         given: then Dask runs the array's own graph."""
         lazy = None if keywords else lazy_if_possible(self, selections=True)
         if lazy is None:
-            if memory is not None or progress is not None:
+            if out is not None or memory is not None or progress is not None:
                 raise TypeError(
-                    "compute: memory= and progress= are for contractile's driver, "
-                    "but Dask's keywords or this array's blocks need Dask's own"
+                    "compute: out=, memory= and progress= are for contractile's "
+                    "driver, but Dask's keywords or this array's blocks need Dask's own"
                 )
             return plain(self).compute(**keywords)
-        values = execution.compute(self, memory=memory, progress=progress)
+        values = execution.compute(self, out=out, memory=memory, progress=progress)
         # At rank 0, the operations that Dask has too give a scalar, as they do there.
         ours = lazy.planned or lazy.cells is not None or isinstance(lazy.node, Load)
-        return values if ours or values.ndim else values[()]
+        return values if ours or values.ndim or values is out else values[()]
 
     def copy(self) -> Array:
         """An array of the same values, which a change to this one leaves alone."""

@@ -199,6 +199,13 @@ def test_out_takes_any_strides(route):
         assert_allclose(out, a @ a.T + 1)
 
 
+def test_the_method_takes_out_too():
+    x, out = ct.asarray(np.ones(3)).sum(), np.empty(())
+    assert x.compute(out=out) is out and out == 3
+    with pytest.raises(TypeError, match="out=, memory= and progress= are for"):
+        x.compute(out=out, scheduler="sync")
+
+
 def test_several_outs(route):
     a = rng.random((6, 6))
     x, outs = ct.matmul(a, a), (np.empty((6, 6)), None, np.empty((6, 6)), np.empty(()))
