@@ -20,6 +20,10 @@ examples:
 
 inputs:
   a.npy  a.zarr  a.zarr/group/array  a.h5:/dataset  a.npz:name  a.safetensors:name
+  a.nc:variable  a.mat:name  'months/*.nc:variable' (joined along the first axis)
+
+outputs:
+  c.npy  c.zarr  c.nc  c.nc:variable  group.zarr/variable
 
 exit status:
   0 the output is whole, 2 bad input, 75 stopped: run again with --resume
@@ -227,8 +231,9 @@ def _add_operation(parser: ArgumentParser, name: str, command: Subcommand) -> No
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help="a.npy, a.zarr, a.zarr/group/array, a.h5:/dataset, a.npz:name or "
-        "a.safetensors:name",
+        help="a.npy, a.zarr, a.zarr/group/array, a.h5:/dataset, a.nc:variable, "
+        "a.mat:name, a.npz:name or a.safetensors:name; a pattern in quotes joins its "
+        "files along the first axis",
     )
     for flag, spec in command.flags.items():
         parser.add_argument(f"--{flag.replace('_', '-')}", **spec)
@@ -239,7 +244,11 @@ def _add_operation(parser: ArgumentParser, name: str, command: Subcommand) -> No
 
 def _add_output(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
-    add("-o", "--output", help="a .zarr or .npy path")
+    add(
+        "-o",
+        "--output",
+        help="a .zarr, .npy or .nc path, c.nc:variable or group.zarr/variable",
+    )
     add("--overwrite", action="store_true", help="replace an existing output")
     add("--resume", action="store_true", help="continue a stopped job, if there is one")
     add("--job-id", metavar="NAME", help="a name that identifies the job on --resume")

@@ -24,6 +24,7 @@ from contractile.runtime.arrays import ArrayTarget
 from contractile.scheduler_config.signals import stopping_on_signals
 from contractile.storage import Output, Scratch
 from contractile.storage.inputs import Inputs, is_opaque
+from contractile.storage.labels import LabelledPath
 from contractile.storage.places import Local, place
 from contractile.storage.publishing import check_targets, publishing
 
@@ -117,6 +118,7 @@ def _files(
             several_hosts=job.several_hosts,
             chunks=lazy.cells,
             hidden_inputs=bool(job.computed) or any(map(is_opaque, job.sources)),
+            labels=each.labels if isinstance(each, LabelledPath) else None,
         )
         for lazy, each in zip(job.lazies, targets, strict=True)
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -50,6 +51,19 @@ def stored_chunks(source: Source) -> Chunks:
             previous[axis] = max(1, min(room, source.shape[axis]))
             room //= previous[axis]
     return auto_chunks(source.shape, source.dtype, tuple(previous))
+
+
+def joined_chunks(sources: Sequence[Source], axis: int, stack: bool) -> Chunks:
+    """The first source's, and along ``axis`` those of each in turn."""
+    first = stored_chunks(sources[0])
+    if stack:
+        return (*first[:axis], (1,) * len(sources), *first[axis:])
+    if len(sources) == 1:
+        return first
+    alike = {(x.shape, x.chunks): x for x in sources}
+    own = {key: stored_chunks(x)[axis] for key, x in alike.items()}
+    along = tuple(n for x in sources for n in own[x.shape, x.chunks] if n)
+    return (*first[:axis], along or (0,), *first[axis + 1 :])
 
 
 def common_chunks(shape: Shape, *inputs: Chunks) -> Chunks:

@@ -14,14 +14,19 @@ import numpy as np
 from contractile.contraction import Chunks
 from contractile.extras import require
 from contractile.graph import internals
-from contractile.graph.chunking import asked_chunks, auto_chunks, stored_chunks
+from contractile.graph.chunking import (
+    asked_chunks,
+    auto_chunks,
+    joined_chunks,
+    stored_chunks,
+)
 from contractile.graph.functions import FunctionSource, read_item
 from contractile.graph.lazy import Chunking, Lazy, adopted, derived
 from contractile.graph.operands import load_source, load_wrapped
 from contractile.graph.recognition import budget_beneath, recognise
 from contractile.ir import Node, Select, build
 from contractile.runtime.arrays import SparseSource
-from contractile.storage import Source, open_source, wrap_source
+from contractile.storage import Source, open_sources, wrap_source
 
 # An object that can give all its values is asked for them, up to this many bytes.
 _SMALL_BYTES = 2**22
@@ -39,14 +44,34 @@ def as_lazy(value: Any, what: str, *, selections: bool = False) -> Lazy:
         if isinstance(value.node, Select) and not selections:
             raise _unknown_length(what, value.shape)
         return value
-    if isinstance(value, str | os.PathLike):
-        return from_source("open", open_source(value))
+    if is_paths(value):
+        return from_paths(value)
     if (source := wrap_source(value)) is not None:
         chunking = Chunking(partial(stored_chunks, source))
         return derived("array", load_wrapped(source, value), chunking)
     if (source := _by_region(value, what)) is not None:
         return from_source("array", source)
     return from_node(_in_memory(value, what))
+
+
+def is_paths(value: object) -> bool:
+    """Whether it is a path, a pattern, or a list of those."""
+    given = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(x, str | os.PathLike) for x in given)
+
+
+def from_paths(
+    paths: Any, axis: int = 0, stack: bool = False, decode: bool = True
+) -> Lazy:
+    """Each file is a load of its own, with its own decoding."""
+    sources = open_sources(paths, axis, stack)
+    parts = [load_source(source, decode=decode) for source in sources]
+    axis %= max(1, parts[0].ndim + stack)
+    if stack:
+        shape = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
+        parts = [build.reshape(x, shape) for x in parts]
+    node = build.concat(parts, axis) if len(parts) > 1 else parts[0]
+    return derived("open", node, Chunking(partial(joined_chunks, sources, axis, stack)))
 
 
 def from_source(operation: str, source: Source, chunks: Chunks | None = None) -> Lazy:

@@ -40,17 +40,17 @@ class Blocks:
     @property
     def identity(self) -> Hashable:
         """The name alone will not do: ``persist`` gives other tasks the same one."""
-        return self.name, _Same(self.graph.layers.get(self.name, self.graph))
+        return self.name, Same(self.graph.layers.get(self.name, self.graph))
 
 
-class _Same:
+class Same:
     """Equal for one object, which it holds so that no other takes its address."""
 
     def __init__(self, value: object) -> None:
         self._value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._value is other._value
+        return isinstance(other, Same) and self._value is other._value
 
     def __hash__(self) -> int:
         return id(self._value)
@@ -64,10 +64,10 @@ def load_source(source: Source, key: Hashable = None, decode: bool = True) -> No
     return source.decoding.apply(Symbol(node)).node
 
 
-def load_wrapped(source: Source, wrapped: object) -> Node:
+def load_wrapped(source: Source, wrapped: object, decode: bool = True) -> Node:
     """The source over another library's array: one load, while it is unchanged."""
     state = pickle.dumps(source) if source.portable else None
-    return load_source(source, (_Same(wrapped), state))
+    return load_source(source, (Same(wrapped), state), decode)
 
 
 def load_blocks(blocks: Blocks) -> Node:

@@ -17,7 +17,7 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, TaskRef
 
-from contractile.graph import internals
+from contractile.graph import internals, xarray_files
 from contractile.graph.layers import LazyLayer
 from contractile.graph.lazy import least
 from contractile.graph.operands import (
@@ -57,7 +57,9 @@ def sources_beneath(graph: HighLevelGraph) -> Iterator[Source]:
     for name, layer in graph.layers.items():
         if isinstance(layer, LazyLayer):
             roots.append(layer.node)
-        elif source := _wrapped(_original(graph, name)):
+        elif xarray_files.is_lazy(value := _original(graph, name)):
+            roots.append(xarray_files.load_lazy(value))
+        elif source := _wrapped(value):
             yield source
     for node in in_order(roots):
         if isinstance(node, Load) and isinstance(node.origin, Source):
@@ -137,7 +139,11 @@ def _leaf(blocks: Blocks) -> Node | None:
     elif isinstance(layer, Blockwise) and internals.slices_plainly(layer):
         value = _original(blocks.graph, blocks.name)
         if (source := _wrapped(value)) is not None:
-            node = load_wrapped(source, value)
+            # Of these libraries, only netCDF4 decodes what Dask asks it for.
+            decodes = type(value).__module__.startswith("netCDF4")
+            node = load_wrapped(source, value, decodes)
+        elif xarray_files.is_lazy(value):
+            node = xarray_files.load_lazy(value)
         elif type(value) in (np.ndarray, np.memmap):
             node = build.load(np.asarray(value))
     claimed = blocks.shape, build.native(blocks.dtype)

@@ -18,6 +18,7 @@ from contractile.graph.operands import is_sparse
 from contractile.ir import Node, build
 from contractile.notation import describe_axis, from_terms, spare_labels
 from contractile.operations import dtypes
+from contractile.operations.sparse import nested
 from contractile.partition import find_paths
 from contractile.scheduler_config import parse_memory
 
@@ -133,6 +134,8 @@ class Call:
     ) -> Node:
         try:
             paths = find_paths(contraction, optimize)
+            if sum(map(is_sparse, factors)) > 1:
+                return nested(contraction, factors, self.operation)
         except ValueError as error:
             raise self.error(str(error)) from None
         return build.contract(contraction, factors, paths, self.operation)
@@ -162,12 +165,10 @@ class Call:
 
     def _check_sparse(self, contraction: Contraction, operands: Sequence[Node]) -> None:
         sparse = [n for n, operand in enumerate(operands) if is_sparse(operand)]
-        if len(sparse) > 1:
-            raise self.error(f"only one operand may be sparse, but {len(sparse)} are")
         factors = len(contraction.inputs) if contraction.component is None else 0
-        if sparse and sparse[0] >= factors:
+        if sparse and sparse[-1] >= factors:
             raise self.error(
-                f"operand {sparse[0]} is sparse, which only a factor of a product "
+                f"operand {sparse[-1]} is sparse, which only a factor of a product "
                 "may be"
             )
 

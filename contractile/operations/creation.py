@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,25 +12,50 @@ from contractile.array import Array, as_array
 from contractile.graph import as_lazy
 from contractile.graph.chunking import asked_chunks
 from contractile.graph.functions import FunctionSource
-from contractile.graph.inputs import check_dtype, from_source
-from contractile.operations.arguments import Axes, as_integers
-from contractile.storage import open_source
+from contractile.graph.inputs import check_dtype, from_paths, from_source
+from contractile.operations.arguments import Axes, as_integer, as_integers
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+    from contractile.storage.joining import Path
 
-def open_array(path: str | os.PathLike[str]) -> Array:
-    """A lazy array over a file, which tasks read themselves.
+
+def open_array(
+    path: Path | Iterable[Path],
+    *,
+    axis: int = 0,
+    stack: bool = False,
+    decode: bool = True,
+) -> Array:
+    """A lazy array over one file or many, which tasks read themselves.
 
     Parameters
     ----------
     path
         ``a.npy``, ``a.npz:name``, ``a.zarr``, ``a.zarr/group/array``,
-        ``a.h5:/dataset``, ``a.nc:variable`` or ``a.safetensors:name``; or such a URL
-        that fsspec opens. For a container without a name, the error lists its arrays.
+        ``a.h5:/dataset``, ``a.nc:variable``, ``a.mat:name`` or ``a.safetensors:name``;
+        or such a URL that fsspec opens. For a container without a name, the error
+        lists its arrays. It may also be a list of paths, or a pattern such as
+        ``months/*.nc:t``, whose matches come in natural order: 2 before 10.
+    axis, stack
+        Several files are joined along ``axis`` or, with ``stack``, on a new axis there.
+    decode
+        Whether packed and missing values are decoded, as xarray decodes them.
+        Otherwise the array has the stored numbers.
     """
-    return as_array(from_source("open", open_source(path)))
+    paths = (
+        list(path)
+        if np.iterable(path) and not isinstance(path, str | bytes)
+        else [path]
+    )
+    for each in paths:
+        if not isinstance(each, str | bytes | os.PathLike):
+            raise TypeError(
+                f"open: needs a path or a list of paths, not {type(each).__name__}"
+            )
+    axis = as_integer(axis, "open: axis")
+    return as_array(from_paths(paths, axis, bool(stack), decode))
 
 
 def asarray(x: Any) -> Array:

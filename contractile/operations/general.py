@@ -35,8 +35,8 @@ def einsum(
         Anything that ``np.einsum`` takes, the interleaved form included. Letters of
         any alphabet are labels. An ellipsis left out of the output is summed.
     *operands
-        Dask, NumPy, Zarr or h5py arrays, lists, scalars or paths. One of them may be
-        a SciPy sparse array.
+        Dask, NumPy, Zarr or h5py arrays, lists, scalars or paths, or SciPy sparse
+        arrays.
     casting
         Which casts of operands to the result's dtype are allowed, as in NumPy.
     optimize

@@ -74,6 +74,8 @@ def open_sources(
     """
     expanded = expand_paths(paths)
     first = open_source(expanded[0], coordinates=len(expanded) > 1)
+    if len(expanded) == 1 and not (axis or stack):  # It may have no axis at all.
+        return [first]
     axis = normalize_axis_index(axis, len(first.shape) + stack, str(first))
     joined = None if stack else axis
     sources = [first]

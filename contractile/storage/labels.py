@@ -43,6 +43,17 @@ class Labels:
 
 
 @dataclass(frozen=True, eq=False)
+class LabelledPath:
+    """A target that brings its labels along."""
+
+    path: str
+    labels: Labels
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+@dataclass(frozen=True, eq=False)
 class Variable:
     """An output with its labels, checked and with nothing left out."""
 

@@ -36,16 +36,20 @@ def wrap_h5netcdf(variable: Any) -> Source:
 
 def wrap_netcdf4(variable: Any) -> Source:
     """Tasks read the file themselves, if it holds just what the variable gives."""
-    group = variable.group()
     if not _root(variable).isopen():
         raise ValueError("the file of this netCDF4 variable is closed")
+    source = by_its_path(variable) if variable.mask and variable.scale else None
+    return source or HeldVariableSource(variable)
+
+
+def by_its_path(variable: Any) -> Source | None:
+    """None unless the file at its path holds the netCDF4 variable's numbers."""
+    group = variable.group()
     path = os.path.realpath(group.filepath())
-    if not (variable.mask and variable.scale and _is_open_to_read(path)):
-        return HeldVariableSource(variable)
     name = f"{group.path}/{variable.name}".lstrip("/")
     opener = {"NETCDF3": open_netcdf3, "HDF5": open_hdf5}.get(group.disk_format)
-    if opener is None:
-        return HeldVariableSource(variable)
+    if opener is None or not _is_open_to_read(path):
+        return None
     link = os.path.join(os.getcwd(), group.filepath())
     return opener(Address(Local(path), name, link, ".nc"))
 

@@ -1,13 +1,7 @@
-"""Contractions of labelled xarray arrays, by dimension name.
-
-Coordinates are aligned as xarray aligns them, and results keep theirs. The data of a
-result is a lazy contractile result: use ``.compute()``, or hand ``.data`` to
-`contractile.compute` or `contractile.store`.
-"""
+"""Contractions of labelled arrays, by dimension name."""
 
 from __future__ import annotations
 
-import uuid
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -15,32 +9,22 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from dask.array.core import normalize_chunks
 
 from contractile.contraction import Label, Term
-from contractile.extras import require
-from contractile.graph.inputs import package_of
 from contractile.ir import build
 from contractile.notation import spare_labels
 from contractile.operations.arguments import Memory
 from contractile.operations.call import Call, numbered
 from contractile.operations.vectors import state_cross
+from contractile.xarray.variables import unloaded, xr
 
 if TYPE_CHECKING:
-    import xarray as xr
     from numpy.typing import DTypeLike
 
     from contractile.array import Array
-else:
-    xr = require("xarray", "xarray")
-
-__all__ = ["cross", "dot", "weighted_mean"]
 
 _Dims = Hashable | Iterable[Hashable] | EllipsisType | None
 _Join = Literal["inner", "outer", "left", "right", "exact", "override"]
-
-_FILE_CHUNK_BYTES = 16 * 2**20
-"""Dask's default of 128 MiB a chunk would not fit small memory budgets."""
 
 
 def dot(
@@ -208,31 +192,7 @@ def _lazy_arrays(operation: str, values: Mapping[str, Any]) -> list[xr.DataArray
                 f"{operation}: {name} must be a DataArray, "
                 f"not {type(value).__name__}{remedy}"
             )
-    return [_chunk_if_on_disk(value) for value in values.values()]
-
-
-def _chunk_if_on_disk(array: xr.DataArray) -> xr.DataArray:
-    """Put Dask over a file that was opened without it: ``.data`` would load it all."""
-    # xarray has no public way to tell loaded data from data that is still on disk.
-    if array.chunks is not None or array._in_memory or array.size == 0:
-        return array
-    variable = array if isinstance(array, xr.Variable) else array.variable
-    if package_of(variable._data) == "sparse":
-        return array
-    stored = array.encoding.get("preferred_chunks", {})
-    chunks = normalize_chunks(
-        "auto",
-        array.shape,
-        limit=_FILE_CHUNK_BYTES,
-        dtype=array.dtype,
-        previous_chunks=tuple(stored.get(name, 1) for name in array.dims)
-        if stored
-        else None,
-    )
-    # A name made from the path would give stale values once the file is rewritten.
-    name = f"open-{uuid.uuid4().hex}"
-    by_dim = dict(zip(array.dims, chunks, strict=True))
-    return array.copy(deep=False, data=variable.chunk(by_dim, name=name).data)
+    return [unloaded(value) for value in values.values()]
 
 
 def _labels(arrays: Sequence[xr.DataArray]) -> dict[Hashable, Label]:

@@ -1,0 +1,75 @@
+"""A product of several sparse factors, as nested products of one each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from contractile.contraction import Contraction, Term
+from contractile.graph.operands import is_sparse
+from contractile.ir import Node, build, in_order
+from contractile.partition import find_paths
+
+
+class _Factor(NamedTuple):
+    node: Node
+    term: Term
+    conjugate: bool = False
+
+
+def nested(contraction: Contraction, operands: Sequence[Node], operation: str) -> Node:
+    """Each step leaves zeros where entries are absent, which no later NaN may meet.
+
+    So the first step takes all the dense factors, and any sparse one that stores a
+    NaN or an infinity. After that, the step with the smallest result goes first.
+    """
+    pairs = enumerate(zip(operands, contraction.inputs, strict=True))
+    factors = [_Factor(*pair, n in contraction.conjugate) for n, pair in pairs]
+    waiting = [x for x in factors if is_sparse(x.node)]
+    ready = [
+        x._replace(node=build.cast(x.node, contraction.dtype))
+        for x in factors
+        if not is_sparse(x.node)
+    ]
+    first = [n for n, x in enumerate(waiting) if not _is_finite(x.node)]
+    if len(first) > 1:
+        raise ValueError(
+            f"{len(first)} sparse operands store a NaN or an infinity, but only one "
+            "may: the other's absent entries would meet them"
+        )
+    while waiting:
+        steps = {
+            n: _step(contraction, ready, waiting, n)
+            for n in first or range(len(waiting))
+        }
+        chosen = min(steps, key=lambda n: prod(steps[n].shape))
+        step, nodes = steps[chosen], [x.node for x in (*ready, waiting.pop(chosen))]
+        made = build.contract(step, nodes, find_paths(step, "auto"), operation)
+        ready, first = [_Factor(made, step.output)], []
+    return build.cast(ready[0].node, contraction.dtype)
+
+
+def _step(
+    whole: Contraction, ready: list[_Factor], waiting: list[_Factor], chosen: int
+) -> Contraction:
+    taken, later = [*ready, waiting[chosen]], waiting[:chosen] + waiting[chosen + 1 :]
+    here = [label for x in taken for label in x.term]
+    output = whole.output
+    if later:
+        needed = dict.fromkeys([*output, *(label for x in later for label in x.term)])
+        output = tuple(label for label in needed if label in here)
+    return Contraction(
+        tuple(x.term for x in taken),
+        output,
+        tuple(x for x in whole.sizes if x[0] in here or x[0] in output),
+        whole.work_dtype,
+        frozenset(n for n, x in enumerate(taken) if x.conjugate),
+    )
+
+
+def _is_finite(sparse: Node) -> bool:
+    load: Any = next(x for x in in_order([sparse]) if not x.operands)
+    return bool(np.isfinite(load.origin.matrix.data).all())

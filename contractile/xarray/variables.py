@@ -1,0 +1,29 @@
+"""xarray itself, and the variables that it has not yet read."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from contractile.array import as_array
+from contractile.extras import require
+from contractile.graph.inputs import from_node
+from contractile.graph.xarray_files import load_lazy
+
+if TYPE_CHECKING:
+    import xarray as xr
+else:
+    xr = require("xarray", "xarray")
+
+__all__ = ["unloaded", "xr"]
+
+
+def unloaded(array: Any) -> Any:
+    """A DataArray or Variable whose ``.data`` does not load a whole file."""
+    variable = array if isinstance(array, xr.Variable) else array.variable
+    # xarray has no public way to tell loaded data from data that is still on disk.
+    indexing = xr.core.indexing
+    on_disk = isinstance(variable._data, indexing.ExplicitlyIndexed)
+    if not on_disk or variable._in_memory or array.dtype.kind not in "biufc":
+        return array
+    node = load_lazy(indexing.ImplicitToExplicitIndexingAdapter(variable._data))
+    return array.copy(deep=False, data=as_array(from_node(node)))
