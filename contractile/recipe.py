@@ -17,7 +17,9 @@ from contractile.contraction import Label, Shape, Term
 from contractile.ir import Combiner
 from contractile.ir.formula import Formula
 
-Kernel = Literal["matmul", "tiny", "loop", "generated", "cross", "sparse", "formula", "select"]
+Kernel = Literal[
+    "matmul", "tiny", "loop", "generated", "cross", "sparse", "formula", "select"
+]
 Box = dict[Label, tuple[int, int]]
 """A part of a stage's work: ``(start, stop)`` for each label."""
 Axes = tuple[int, ...]

@@ -217,9 +217,9 @@ def test_unsupported_operands_are_refused_by_name(operand, words):
     assert words in text
 
 
-def test_two_sparse_operands_are_refused():
-    sparse = scipy.sparse.csr_array(np.eye(2))
-    assert "sparse" in message((TypeError, ValueError), ct.matmul, sparse, sparse)
+def test_two_sparse_operands_give_their_product():
+    sparse = scipy.sparse.csr_array([[1.0, 2.0], [0.0, 3.0]])
+    assert ct.compute(ct.matmul(sparse, sparse)).tolist() == [[1, 8], [0, 9]]
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

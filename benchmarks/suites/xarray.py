@@ -1,12 +1,15 @@
-"""contractile.xarray beside xarray, and a sparse regrid inside a budget."""
+"""contractile.xarray beside xarray and a loop, a sparse regrid, and many files."""
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import h5py
+import netCDF4
 import numpy as np
 import scipy.sparse
 import xarray as xr
@@ -19,14 +22,26 @@ from benchmarks.measure import Agreement, Side, assert_close, chosen, ours, race
 from benchmarks.options import Options
 from benchmarks.peers import on_one_blas_thread
 from benchmarks.report import Row
+from cluster_examples.make_months import write_months
+from cluster_examples.monthly_covariance import covariance
 
 GRID = ["y", "x"]
 FINE, STEP = (720, 1440), 4
 BUDGET_MB = 500
+MONTHS_BUDGET_MB = 250
+BAND_ROWS = 24
+"""Of 1080 cells and 731 days: 76 MB, and a few temporaries."""
 
 
 def rows(options: Options) -> Iterator[Row]:
-    for name, measure in [("dot", _dot), ("weighted_mean", _mean), ("regrid", _regrid)]:
+    measures = {
+        "dot": _dot,
+        "weighted_mean": _mean,
+        "regrid": _regrid,
+        "monthly_covariance": _covariance,
+        "open_many": _open_many,
+    }
+    for name, measure in measures.items():
         if options.wants(name):
             yield {"name": name, **measure(options)}
 
@@ -107,3 +122,94 @@ def _regrid_weights() -> scipy.sparse.csr_array:
     coarse = y // STEP * (FINE[1] // STEP) + x // STEP
     values = np.full(y.size, 1 / STEP**2, "float32")
     return scipy.sparse.csr_array((values, (coarse, np.arange(y.size))))
+
+
+def _covariance(options: Options) -> Row:
+    """The cluster example, from 24 packed files to a NetCDF file."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_months(folder, max(4, round(540 * options.scale**0.5)))
+        size = sum(path.stat().st_size for path in folder.iterdir())
+        target, agree = folder / "covariance.nc", Agreement()
+
+        def run() -> None:
+            budget = f"{MONTHS_BUDGET_MB}MB"
+            cx.store(covariance(folder), target, memory=budget, overwrite=True)
+
+        def check(_: None) -> None:
+            agree(xr.load_dataarray(target).values)
+
+        loop = Side("loop", partial(_covariance_by_hand, folder, target))
+        timings = race([loop, ours(run, options)], check, options.rounds)
+    return {
+        "ratio": timings["contractile"].seconds / timings["loop"].seconds,
+        "target": 1.25,
+        "data MB": round(size / 1e6),
+        "budget MB": MONTHS_BUDGET_MB,
+        **comparison.peaks(timings),
+        **comparison.seconds(timings),
+        "loop s": timings["loop"].seconds,
+    }
+
+
+def _covariance_by_hand(folder: Path, target: Path) -> None:
+    """One pass, by bands of latitude. It knows that land is missing on every day."""
+    files = [h5py.File(path) for path in sorted(folder.glob("sst-*.nc"))]
+    months = [file["sst"] for file in files]
+    marks = np.cumsum([0, *map(len, months)])
+    area = np.cos(np.deg2rad(files[0]["lat"][:])).astype("float32")
+    roots, (_, rows, columns) = np.sqrt(area / area.mean()), months[0].shape
+    total = np.zeros((marks[-1],) * 2, "float32")
+    room = np.empty(marks[-1] * BAND_ROWS * columns, "float32")
+    for start in range(0, rows, BAND_ROWS):
+        band = slice(start, start + BAND_ROWS)
+        root = roots[band, None]
+        x = room[: marks[-1] * len(root) * columns].reshape(marks[-1], -1, columns)
+        parts = np.split(x, marks[1:-1])
+        for month, part in zip(months, parts, strict=True):
+            packed = month[:, band]
+            np.multiply(packed, month.attrs["scale_factor"], out=part)
+            part += month.attrs["add_offset"]
+        weight = root * (packed[0] != month.attrs["_FillValue"])
+        for years in zip(parts[:12], parts[12:], strict=True):
+            mean = sum(part.sum(0) for part in years) / sum(map(len, years))
+            for part in years:
+                part -= mean
+                part *= weight
+        flat = x.reshape(len(x), -1)
+        total += flat @ flat.T
+    for file in files:
+        file.close()
+    xr.DataArray(total / (rows * columns), dims=["time", "other"]).to_netcdf(target)
+
+
+def _open_many(options: Options) -> Row:
+    """2,000 small NetCDF-4 files, beside netCDF4 reading each one's header."""
+    with tempfile.TemporaryDirectory() as folder:
+        count = max(2, round(2000 * options.scale))
+        paths = [Path(folder, f"{n}.nc") for n in range(count)]
+        day = xr.DataArray(np.ones((1, 8)), {"time": [0], "x": np.arange(8)}, name="t")
+        day.encoding = {"dtype": "int16", "scale_factor": 0.5, "_FillValue": -1}
+        day.to_netcdf(paths[0])
+        for n, path in enumerate(paths[1:], 1):
+            with h5py.File(shutil.copy(paths[0], path), "r+") as file:
+                file["time"][0] = n
+
+        def headers() -> int:
+            days = 0
+            for path in paths:
+                with netCDF4.Dataset(path) as file:
+                    days += file["t"].shape[0] * ("scale_factor" in file["t"].__dict__)
+            return days
+
+        def check(days: int) -> None:
+            assert days == count, f"{days} days"
+
+        mine = ours(lambda: len(ct.open(f"{folder}/*.nc:t")), options)
+        timings = race([Side("library", headers), mine], check, options.rounds)
+    return {
+        "ratio": timings["contractile"].seconds / timings["library"].seconds,
+        "target": 1.5,
+        **comparison.seconds(timings),
+        "library s": timings["library"].seconds,
+    }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import dask.array as da
 import numpy as np
-from dask.array import chunk, core
+from dask.array import chunk, core, reductions
 from dask.blockwise import Blockwise
 from dask.layers import ArraySliceDep
 from dask.task_spec import Task, TaskRef
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from contractile.graph.lazy import Lazy
 
 ASTYPE = chunk.astype
+SQRT = reductions._sqrt
 GETITEMS = (chunk.getitem, operator.getitem)
 
 

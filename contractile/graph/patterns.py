@@ -43,7 +43,7 @@ def pattern_of(blocks: Blocks) -> Pattern | None:
     if named[1] in ("concatenate", "stack"):
         return _join(blocks, layer, named[1] == "stack")
     names = blocks.graph.dependencies.get(blocks.name, ())
-    below = _described(blocks.graph, *names) if len(names) == 1 else None
+    below = described(blocks.graph, *names) if len(names) == 1 else None
     if below is None:
         return None
     if named[1] == "rechunk-merge":
@@ -57,7 +57,7 @@ def pattern_of(blocks: Blocks) -> Pattern | None:
     return None
 
 
-def _described(graph: HighLevelGraph, name: str) -> Blocks | None:
+def described(graph: HighLevelGraph, name: str) -> Blocks | None:
     layer = graph.layers.get(name)
     if isinstance(layer, LazyLayer):
         shape, dtype, chunks = layer.node.shape, layer.node.dtype, layer.chunks
@@ -89,7 +89,7 @@ def _blockwise(blocks: Blocks, layer: Blockwise) -> Pattern | None:
                 return None
             arguments.append(number)
             continue
-        below = _described(blocks.graph, str(value))
+        below = described(blocks.graph, str(value))
         fits = axes is not None or tuple(labels) == output[len(output) - len(labels) :]
         if below is None or not fits or len(labels) != len(below.shape):
             return None
@@ -130,6 +130,7 @@ def _elementwise(task: Any) -> Callable[..., Node] | None:
     count = len(task.args)
     if function is internals.ASTYPE and count == 1:
         return lambda x: build.cast(x, keywords["astype_dtype"])
+    function = np.sqrt if function is internals.SQRT else function
     name = next((y for x, y in _OPERATORS.items() if x is function), None)
     if isinstance(function, np.ufunc):
         simple = function.signature is None and function.nout == 1
@@ -199,7 +200,7 @@ def _joined_along(
     places: list[tuple[str, tuple[int, ...]]] = []
     while len(places) < len(blocks.chunks[axis]):
         first = tuple(len(places) * (n == axis) for n in range(len(blocks.shape)))
-        below = _described(blocks.graph, keys[first][0])
+        below = described(blocks.graph, keys[first][0])
         if below is None:
             return None
         own = below.chunks

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -28,6 +29,7 @@ from contractile.graph.operands import (
     load_wrapped,
 )
 from contractile.graph.patterns import Pattern, pattern_of
+from contractile.graph.reductions import reduction_of
 from contractile.ir import Load, Node, Recursion, build, in_order, unwind
 from contractile.runtime.arrays import delivered
 from contractile.storage import Source, wrap_source
@@ -75,11 +77,20 @@ class _Reading:
         self.largest_computed = self.largest_other = 0
         """The sizes of leaves: those that Dask computes, and those that we read."""
 
+    @cached_property
+    def _has_xarray_files(self) -> bool:
+        graph = self._top.graph
+        return any(xarray_files.is_lazy(_original(graph, x)) for x in graph.layers)
+
+    def _pattern(self, blocks: Blocks) -> Pattern | None:
+        found = pattern_of(blocks)
+        return found or (reduction_of(blocks) if self._has_xarray_files else None)
+
     def visit(self, blocks: Blocks) -> Recursion[Node]:
         if blocks.name in self._nodes:
             return self._nodes[blocks.name]
         node = None if blocks is self._top else _leaf(blocks)
-        if node is None and (pattern := pattern_of(blocks)) is not None:
+        if node is None and (pattern := self._pattern(blocks)) is not None:
             operands = []
             for below in pattern.inputs:
                 operands.append((yield self.visit(below)))

@@ -24,8 +24,10 @@ from contractile.array import Array, as_array, lazy_if_possible
 from contractile.contraction import Chunks
 from contractile.graph import Lazy, as_lazy
 from contractile.graph.chunking import auto_chunks, common_chunks, stand_in
+from contractile.graph.inputs import from_node
 from contractile.graph.internals import DeferredArray, plain
 from contractile.graph.lazy import Chunking, derived, least
+from contractile.graph.reductions import BUILDERS
 from contractile.ir import Node, build
 from contractile.storage import wrap_source
 
@@ -89,9 +91,17 @@ def function(*targets: Callable[..., Any], maps: bool = False) -> Callable[[H], 
             path = f"linalg.{name}" if "linalg" in target.__module__ else name
             in_dask = None if maps else partial(_call_in_dask, path)
             _FUNCTIONS[target] = Operation(name, handler, in_dask)
+            BUILDERS[target] = partial(_on_node, handler)
         return handler
 
     return register
+
+
+def _on_node(handler: Handler, node: Node, **keywords: Any) -> Node:
+    try:
+        return handler(from_node(node), **keywords)
+    except Unsupported:
+        raise ValueError("it is left to Dask") from None
 
 
 def method(*names: str, maps: bool = False) -> Callable[[H], H]:

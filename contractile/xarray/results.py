@@ -162,12 +162,22 @@ def _encoded(variable: xr.Variable, memory: Memory) -> StoredCoordinate:
     if isinstance(variable.data, da.Array):
         variable = variable.copy(data=execution.compute(variable.data, memory=memory))
     if variable.dtype.kind in "MmO":
-        with warnings.catch_warnings():
-            # xarray takes finer units, or floats, if the times need them.
-            warnings.filterwarnings("ignore", ".* can't be serialized faithfully")
-            variable = xr.coders.CFDatetimeCoder().encode(variable)
-            variable = xr.coders.CFTimedeltaCoder().encode(variable)
+        variable = _times_as_numbers(variable)
     values = variable.values
     if values.dtype.kind == "S":
         values = np.char.decode(values)
     return StoredCoordinate(_dims(variable), values, _attributes(variable))
+
+
+def _times_as_numbers(variable: xr.Variable) -> xr.Variable:
+    given = variable.encoding.get("units", "")
+    with warnings.catch_warnings():
+        # xarray takes finer units, or floats, if the times need them.
+        warnings.filterwarnings("ignore", ".* can't be serialized faithfully")
+        encoded = xr.coders.CFDatetimeCoder().encode(variable)
+        encoded = xr.coders.CFTimedeltaCoder().encode(encoded)
+    # xarray spells the start anew, and a group that has these times would not know them.
+    step, since, _ = given.partition(" since ")
+    if since and encoded.attrs.get("units", "").startswith(step + since):
+        encoded.attrs["units"] = given
+    return encoded
