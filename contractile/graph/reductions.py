@@ -21,7 +21,7 @@ from contractile.graph.patterns import Pattern, described
 from contractile.ir import Node
 
 BUILDERS: dict[Callable[..., Any], Callable[..., Node]] = {}
-"""For a function of NumPy's, the same on a node. The package ``operations`` fills it."""
+"""For a function of NumPy's, the same on a node. ``operations`` fills it."""
 
 # By a word in the name of the last layer.
 _CANDIDATES = {
@@ -42,7 +42,7 @@ def reduction_of(blocks: Blocks) -> Pattern | None:
     while not isinstance(layer := graph.layers.get(first), Blockwise):
         if len(below := graph.dependencies.get(first, ())) != 1:
             return None
-        (first,) = below
+        first = next(iter(below))
     source = described(graph, str(layer.indices[0][0]))
     if source is None or not (axis := getattr(layer.task, "kwargs", {}).get("axis")):
         return None

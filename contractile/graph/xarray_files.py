@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from contractile.graph.functions import FunctionSource
-from contractile.graph.operands import load_source, load_wrapped, Same
+from contractile.graph.operands import Same, load_source, load_wrapped
 from contractile.ir import Node, Pick, build
 from contractile.ir.operators import Symbol
 from contractile.storage import wrap_source

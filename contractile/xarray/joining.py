@@ -38,7 +38,7 @@ class Labelled:
     def sharing(self, first: Labelled) -> Labelled:
         """With the first file's own coordinates where they are equal, which saves
         keeping a grid for each file. It raises if the two are not one variable."""
-        for what, ours, theirs in [
+        facts: list[tuple[str, Any, Any]] = [
             ("variable is", self.name, first.name),
             ("dimensions are", self.dims, first.dims),
             ("units are", self.attributes.get("units"), first.attributes.get("units")),
@@ -46,7 +46,8 @@ class Labelled:
                 "coordinates are",
                 *(sorted(map(str, x.coordinates)) for x in (self, first)),
             ),
-        ]:
+        ]
+        for what, ours, theirs in facts:
             if not (ours is None or theirs is None or np.array_equal(ours, theirs)):
                 raise _misfit(self, first, f"its {what} {ours}, not {theirs}")
         shared = {
@@ -121,7 +122,7 @@ def _differing(parts: Sequence[Labelled]) -> Hashable:
         return (times or found)[0]
     names = " and ".join(map(str, found)) or "no coordinate of a dimension"
     raise ValueError(
-        f"{first.path} and {parts[-1].path} cannot be put in order, as the files differ "
+        f"{first.path} and {parts[-1].path} have no order, as the files differ "
         f"in {names}: name the dimension to join with concat_dim="
     )
 

@@ -37,7 +37,7 @@ def compute(obj: T, *, memory: Memory = None, progress: bool | None = None) -> T
     array(2.)
     """
     _require_labelled("compute", obj)
-    result = obj.copy(deep=False)
+    result: Any = obj.copy(deep=False)
     variables = [*result.coords.variables.values()]
     if isinstance(result, xr.DataArray):
         variables.append(result.variable)
@@ -81,7 +81,7 @@ def store(
     _require_labelled("store", obj)
     if not isinstance(target, str | os.PathLike):
         raise TypeError(
-            f"store: the target must be a .zarr or .nc path, not {type(target).__name__}"
+            f"store: needs a .zarr or .nc path, not {type(target).__name__}"
         )
     # No format has a place for a MultiIndex, but its levels are plain coordinates.
     stacked = [x for x in obj.dims if x in obj.xindexes and obj.xindexes.is_multi(x)]
@@ -176,7 +176,7 @@ def _times_as_numbers(variable: xr.Variable) -> xr.Variable:
         warnings.filterwarnings("ignore", ".* can't be serialized faithfully")
         encoded = xr.coders.CFDatetimeCoder().encode(variable)
         encoded = xr.coders.CFTimedeltaCoder().encode(encoded)
-    # xarray spells the start anew, and a group that has these times would not know them.
+    # xarray spells the start anew, so a group with these times would not know them.
     step, since, _ = given.partition(" since ")
     if since and encoded.attrs.get("units", "").startswith(step + since):
         encoded.attrs["units"] = given
