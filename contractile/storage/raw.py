@@ -124,11 +124,14 @@ class RawSource(Source):
         return layout
 
     def _present_layout(self, file: BinaryIO) -> Strides:
-        if self._stamp is not None and self._stamp == settled_stamp(self.place, file):
+        stamp = settled_stamp(self.place, file)
+        if stamp is not None and stamp == self._stamp:
             return self.layout
         layout = self._checked_layout(file)
         if (layout.shape, layout.dtype) != (self.shape, self.dtype):
             raise changed(str(self))
+        # Or a file that was new at opening would have its header read for every part.
+        self.layout, self._stamp = layout, stamp
         return layout
 
 
