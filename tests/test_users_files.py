@@ -23,7 +23,7 @@ import numpy as np
 import pytest
 import scipy.io
 import zarr
-from nodes import opaque
+from nodes import opaque, origins
 
 import contractile as ct
 from contractile.cli import main
@@ -331,3 +331,23 @@ def test_more_files_than_descriptors():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert found.tolist() == [sum(n * n for n in range(300)) / 2, sum(range(300)) / 2]
+
+
+def test_the_header_of_a_new_file_is_not_read_for_ever(monkeypatch):
+    np.save("a.npy", A)
+    (source,) = origins(x := ct.open("a.npy"))
+    monkeypatch.setattr("contractile.storage.raw._SETTLED_SECONDS", 0)
+    same(ct.compute(x), A)
+    monkeypatch.setattr(type(source), "locate", None)
+    same(ct.compute(x), A)
+
+
+def test_an_object_that_can_only_be_sliced():
+    methods = {"shape": A.shape, "dtype": A.dtype, "__getitem__": lambda _, key: A[key]}
+    assert_gives(type("Sliceable", (), methods)(), A)
+
+
+def test_a_pytorch_parameter_of_bfloat16():
+    torch = pytest.importorskip("torch")
+    weight = torch.nn.Parameter(torch.tensor(A, dtype=torch.bfloat16))
+    assert_gives(weight, np.float32(A))

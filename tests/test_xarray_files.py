@@ -1,7 +1,9 @@
 """Labelled arrays from files and into files, against xarray's own reading."""
 
+import uuid
 from pathlib import Path
 
+import fsspec
 import netCDF4
 import numpy as np
 import pytest
@@ -13,7 +15,11 @@ import contractile as ct
 import contractile.xarray as cx
 from contractile.graph.functions import FunctionSource
 
-pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Consolidated metadata",
+    "ignore:The data type",
+    "ignore:The specified chunks",
+)
 
 
 def field(calendar="standard"):
@@ -221,6 +227,9 @@ def test_xarray_opens_what_is_stored(target, calendar):
     xr.testing.assert_allclose(found, expected)
     xr.testing.assert_identical(found.drop_vars("mean"), expected.drop_vars("mean"))
     xr.testing.assert_identical(cx.open(target, "t"), found.t)
+    assert cx.open(target, "warm").dtype == bool
+    with pytest.raises(TypeError, match="end has dtype .* must hold numbers"):
+        cx.open(target, "end")
     with pytest.raises(FileExistsError):
         cx.store(loaded, target)
 
@@ -256,3 +265,31 @@ def test_packing_is_stored_only_with_packed_numbers():
     expected = xr.load_dataarray("a.nc").values
     np.testing.assert_array_equal(ct.open("decoded.nc:t"), 100 * expected)
     np.testing.assert_array_equal(ct.open("raw.nc:t"), expected)
+
+
+def test_workers_read_what_xarray_has_opened(months, client):
+    pattern, loaded = months
+    write(loaded.drop_encoding(), "classic.nc", engine="scipy")
+    with (
+        xr.open_mfdataset(pattern) as many,
+        xr.open_dataset("classic.nc", engine="scipy", chunks={}) as one,
+    ):
+        for array in (many.t, one.t):
+            found = cx.compute(array - array.mean("time"))
+            xr.testing.assert_allclose(found, loaded - loaded.mean("time"))
+
+
+def test_labelled_arrays_on_s3(s3_bucket):
+    folder = f"{s3_bucket}/{uuid.uuid4().hex}"
+    field().to_netcdf("a.nc")
+    fsspec.filesystem("s3").put_file("a.nc", f"{folder}/a.nc")
+    cx.store(cx.open(f"{folder}/*.nc"), f"{folder}/g.zarr")
+    xr.testing.assert_identical(xr.open_zarr(f"{folder}/g.zarr").t, field())
+    xr.testing.assert_identical(cx.open(f"{folder}/g.zarr/t"), field())
+
+
+def test_a_finished_labelled_job_is_known_again(months):
+    for _ in range(2):
+        cx.store(cx.open(months[0]).mean("lat"), "a.zarr", resume=True)
+    with pytest.raises((ValueError, FileExistsError), match="a.zarr"):
+        cx.store(cx.open(months[0]).mean("lat").rename("u"), "a.zarr", resume=True)

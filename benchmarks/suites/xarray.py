@@ -195,21 +195,28 @@ def _open_many(options: Options) -> Row:
             with h5py.File(shutil.copy(paths[0], path), "r+") as file:
                 file["time"][0] = n
 
-        def headers() -> int:
+        def headers(*coordinates: str) -> int:
             days = 0
             for path in paths:
                 with netCDF4.Dataset(path) as file:
                     days += file["t"].shape[0] * ("scale_factor" in file["t"].__dict__)
+                    for name in coordinates:
+                        file[name][:]
             return days
 
         def check(days: int) -> None:
             assert days == count, f"{days} days"
 
         mine = ours(lambda: len(ct.open(f"{folder}/*.nc:t")), options)
-        timings = race([Side("library", headers), mine], check, options.rounds)
+        # To tell whether the files fit together, ours reads their coordinates too.
+        thorough = Side("thorough", partial(headers, "time", "x"))
+        timings = race(
+            [Side("library", headers), thorough, mine], check, options.rounds
+        )
     return {
         "ratio": timings["contractile"].seconds / timings["library"].seconds,
         "target": 1.5,
         **comparison.seconds(timings),
         "library s": timings["library"].seconds,
+        "with coordinates s": timings["thorough"].seconds,
     }

@@ -20,17 +20,22 @@ class Labelled:
     name: Hashable
     dims: tuple[Hashable, ...]
     sizes: dict[Hashable, int]
+    is_boolean: bool
+    """xarray stores booleans as bytes, with an attribute that says so."""
     coordinates: dict[Hashable, xr.Variable]
     attributes: dict[Any, Any]
 
     @classmethod
     def of(cls, array: xr.DataArray, path: str) -> Labelled:
+        if array.dtype.kind not in "biufc":
+            raise TypeError(f"{path} has dtype {array.dtype}, but must hold numbers")
         coordinates = {key: x.load() for key, x in array.coords.variables.items()}
         return cls(
             path,
             array.name,
             array.dims,
             dict(array.sizes),
+            array.dtype == bool,
             coordinates,
             dict(array.attrs),
         )

@@ -89,6 +89,7 @@ def _array(parts: Sequence[Labelled], concat_dim: str | None) -> xr.DataArray:
         paths = [x.path for x in parts]
         data = open_array(paths, axis=dims.index(dim), stack=stack)
         coordinates = joined(parts, dim)
+    data = data.astype(bool) if first.is_boolean else data
     return xr.DataArray(data, coordinates, dims, first.name, parts[0].attributes)
 
 
