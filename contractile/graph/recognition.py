@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -17,7 +18,7 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, TaskRef
 
-from contractile.graph import internals
+from contractile.graph import internals, xarray_files
 from contractile.graph.layers import LazyLayer
 from contractile.graph.lazy import least
 from contractile.graph.operands import (
@@ -28,6 +29,7 @@ from contractile.graph.operands import (
     load_wrapped,
 )
 from contractile.graph.patterns import Pattern, pattern_of
+from contractile.graph.reductions import reduction_of
 from contractile.ir import Load, Node, Recursion, build, in_order, unwind
 from contractile.ir.labels import is_moving
 from contractile.runtime.arrays import delivered
@@ -60,7 +62,9 @@ def sources_beneath(graph: HighLevelGraph) -> Iterator[Source]:
     for name, layer in graph.layers.items():
         if isinstance(layer, LazyLayer):
             roots.append(layer.node)
-        elif source := _wrapped(_original(graph, name)):
+        elif xarray_files.is_lazy(value := _original(graph, name)):
+            roots.append(xarray_files.load_lazy(value))
+        elif source := _wrapped(value):
             yield source
     for node in in_order(roots):
         if isinstance(node, Load) and isinstance(node.origin, Source):
@@ -76,11 +80,20 @@ class _Reading:
         self.largest_computed = self.largest_other = 0
         """The sizes of leaves: those that Dask computes, and those that we read."""
 
+    @cached_property
+    def _has_xarray_files(self) -> bool:
+        graph = self._top.graph
+        return any(xarray_files.is_lazy(_original(graph, x)) for x in graph.layers)
+
+    def _pattern(self, blocks: Blocks) -> Pattern | None:
+        found = pattern_of(blocks)
+        return found or (reduction_of(blocks) if self._has_xarray_files else None)
+
     def visit(self, blocks: Blocks) -> Recursion[Node]:
         if blocks.name in self._nodes:
             return self._nodes[blocks.name]
         node = None if blocks is self._top else _leaf(blocks)
-        if node is None and (pattern := pattern_of(blocks)) is not None:
+        if node is None and (pattern := self._pattern(blocks)) is not None:
             operands = []
             for below in pattern.inputs:
                 operands.append((yield self.visit(below)))
@@ -140,7 +153,11 @@ def _leaf(blocks: Blocks) -> Node | None:
     elif isinstance(layer, Blockwise) and internals.slices_plainly(layer):
         value = _original(blocks.graph, blocks.name)
         if (source := _wrapped(value)) is not None:
-            node = load_wrapped(source, value)
+            # Of these libraries, only netCDF4 decodes what Dask asks it for.
+            decodes = type(value).__module__.startswith("netCDF4")
+            node = load_wrapped(source, value, decodes)
+        elif xarray_files.is_lazy(value):
+            node = xarray_files.load_lazy(value)
         elif type(value) in (np.ndarray, np.memmap):
             node = build.load(np.asarray(value))
     claimed = blocks.shape, build.native(blocks.dtype)
