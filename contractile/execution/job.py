@@ -167,9 +167,10 @@ class Job:
         beside: bool = False,
         stored: frozenset[Node] = frozenset(),
         begun: frozenset[Node] = frozenset(),
+        ragged: bool = False,
     ) -> Plan:
         """There is a sink for each goal. ``beside`` says that scratch storage can lie
-        beside an output. The last two are as in ``Request``."""
+        beside an output. The last three are as in ``Request``."""
         self.shares_scratch = shared = (
             beside or not self.several_hosts or bool(_chosen_scratch())
         )
@@ -181,7 +182,7 @@ class Job:
             self.shipping = Shipping(here, resources, frugal, shared)
             self.layouts = {**here, **self.shipping.layouts}
             request = Request(
-                tuple(self.roots), tuple(sinks), self.layouts, stored, begun
+                tuple(self.roots), tuple(sinks), self.layouts, stored, begun, ragged
             )
             return request, Driver(scratch, self.shipping.resident, shared, frugal)
 

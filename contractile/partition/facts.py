@@ -106,6 +106,8 @@ class Request:
     """Intermediates that an earlier run has begun to put in scratch storage."""
     begun: frozenset[Node] = frozenset()
     """Products of which an earlier run has left partial sums."""
+    ragged: bool = False
+    """Whether earlier runs, on other plans, have done parts of the tiles."""
 
 
 def in_memory(rank: int, dtype: np.dtype) -> Layout:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from contractile.ir import Node
 from contractile.partition import page, text
 from contractile.partition.describing import Description, describe, kernels
 from contractile.partition.facts import Machine
@@ -46,6 +47,8 @@ class Plan:
     _frugal: bool = False
     _files: tuple[str, ...] = ()
     _notes: tuple[str, ...] = ()
+    _marked: tuple[tuple[Node, Node], ...] = ()
+    """The request's stored and begun nodes, each with the node that it has become."""
 
     def __repr__(self) -> str:
         return text.lines(self._description)

@@ -78,6 +78,7 @@ class Planner:
         count, stored = len(request.roots), len(request.stored)
         self._stored = set(nodes[count : count + stored])
         self._begun = set(nodes[count + stored :])
+        self._marked = tuple(zip(marked, nodes[count:], strict=True))
         self._outputs = [
             Goal(x, n) for n, x in enumerate(nodes[:count]) if _has_work(x)
         ]
@@ -216,7 +217,8 @@ class Planner:
 
         roots = [(goal.node, sink) for goal, sink in zip(group, sinks, strict=True)]
         layout = partial(layout_of, known=known)
-        return state(roots, ends_of(group, kept), layout, self._begun)
+        work, wiring = state(roots, ends_of(group, kept), layout, self._begun)
+        return replace(work, ragged=True) if self._request.ragged else work, wiring
 
     def _planned(
         self, fusion: Fusion, weigh: Callable[[Group, Collection[Node]], float]
@@ -234,6 +236,9 @@ class Planner:
             fusion = self._fusion(self._roots, kept | repeated, weigh)
 
     def _together(self, kept: Collection[Node], group: Group) -> float:
+        if self._begun and len(group) > 1:  # Saved sums fit only a stage of their own.
+            if any(x in self._begun for x in in_order([x for x, _ in group], kept)):
+                return inf
         try:
             return self._fully(group, kept)
         except TangledError:
@@ -302,6 +307,7 @@ class Planner:
             _wirings=tuple(wirings),
             _machine=machine,
             _frugal=driver is not None and driver.frugal,
+            _marked=self._marked,
         )
 
     def _place(self, node: Node, held: int) -> tuple[Keeping, Sink]:

@@ -35,6 +35,8 @@ class Stage:
     """The arithmetic that its tasks do, over that with each value computed once."""
     room: int
     """The bytes of a selection that a task may hold."""
+    unbroken: frozenset[Label]
+    """The labels of which its recipe can take only the whole."""
     keepings: tuple[Keeping, ...] = ()
 
     def parts(self, label: Label) -> int:
@@ -112,4 +114,10 @@ def stage_of(model: TileModel, cutting: Cutting) -> Stage:
         estimate.bytes_moved,
         done / max(1, sum(map(work.link_flops, work.links))),
         model.room,
+        frozenset(
+            label
+            for label, length in zip(unrolling.outer, cutting[2], strict=False)
+            if label in unrolling.whole
+            or (length >= work.size[label] and not work.ragged)
+        ),
     )

@@ -68,6 +68,7 @@ class Unrolling:
         """With all of the box's labels cut, and no other."""
 
     def of(self, cut: frozenset[Label]) -> Unrolled:
+        cut = cut | self.box if self.work.ragged else cut
         if cut not in self._made:
             self._made[cut] = _Unroller(self, cut).unrolled()
         return self._made[cut]

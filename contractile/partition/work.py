@@ -90,6 +90,8 @@ class Work:
     sizes: tuple[tuple[Label, int], ...]
     mirror: tuple[tuple[Label, Label], ...] = ()
     """Pairs of labels whose exchange changes nothing, as in ``x.T @ x``."""
+    ragged: bool = False
+    """Whether a task may be left with part of a label that the plan does not cut."""
 
     @cached_property
     def size(self) -> dict[Label, int]:
