@@ -155,7 +155,6 @@ def test_stores_kills_and_edits(seed):
     assert not list(Path().rglob("*.partial"))
 
 
-@pytest.mark.xfail(reason="a job's identity does not say which target gets which array")
 def test_targets_are_swapped_too():
     machine = Machine(0, TARGETS[0])
     for _ in range(4):

@@ -26,6 +26,7 @@ from strategies import assert_same
 
 import contractile as ct
 from contractile.kernels import SliceLoop
+from contractile.partition import forget_plans, fusion, planner
 from contractile.storage import Journal, intersect
 from contractile.storage.places import place
 from contractile.storage.zarr_chunks import ChunkFiles
@@ -125,6 +126,20 @@ def failing_after(panels, error=None):
         yield
 
 
+@contextmanager
+def every_step_kept():
+    """No product or reduction is computed inside the stage that reads it."""
+
+    def choices(self, root):
+        cone = self._cone(root, None, 2, lambda _: True)
+        return [frozenset(node for node, cut in cone if cut)]
+
+    forget_plans()
+    with mock.patch.object(fusion.Fusion, "choices", choices):
+        yield
+    forget_plans()
+
+
 def interrupted(build, target, **keywords):
     with forced_plans(5), failing_after(12), pytest.raises(ZeroDivisionError):
         ct.store(build(), target, **keywords)
@@ -148,14 +163,14 @@ JOBS = {
 def test_each_run_may_have_another_plan(name, suffix, tmp_path):
     build, expected = JOBS[name]
     target, failures = tmp_path / f"out{suffix}", 0
-    with mock.patch("contractile.partition.planner._WORTH_SAVING_SECONDS", -1):
-        for seed in count():
-            try:
-                with forced_plans(seed), failing_after(1 + seed):
-                    ct.store(build(), target, resume=True)
-                break
-            except ZeroDivisionError:
-                failures += 1
+    for seed in count():
+        share = mock.patch.object(planner, "_KEPT_SHARE", 0.4 * (seed % 3 == 2))
+        try:
+            with forced_plans(seed), share, failing_after(1 + seed):
+                ct.store(build(), target, resume=True)
+            break
+        except ZeroDivisionError:
+            failures += 1
     assert failures
     assert_same(ct.compute(ct.open(target)), expected)
     assert os.listdir(tmp_path) == [target.name]
@@ -177,7 +192,7 @@ def test_a_changed_job_is_refused_and_its_work_kept(files):
     interrupted(product, "c.npy")
     with pytest.raises(ValueError, match="dtype has changed"):
         ct.store(ct.matmul("a.npy", "b.npy", dtype="f4"), "c.npy", resume=True)
-    with pytest.raises(ValueError, match="input 0 has changed"):
+    with pytest.raises(ValueError, match="the program has changed"):
         ct.store(ct.matmul(ct.open("a.npy") + 1, "b.npy"), "c.npy", resume=True)
     with pytest.raises(FileExistsError, match="unfinished job"):
         ct.store(product(), "c.npy")
@@ -381,10 +396,13 @@ def test_scratch_storage_elsewhere_is_not_left_behind(files, again):
 
     os.mkdir("elsewhere")
     with (
-        mock.patch("contractile.partition.planner._WORTH_SAVING_SECONDS", -1),
+        planning_with(lengths_of(2, 4)),
+        every_step_kept(),
         dask.config.set({"contractile.scratch": "elsewhere"}),
+        failing_after(12),
+        pytest.raises(ZeroDivisionError),
     ):
-        interrupted(build, "c.npy")
+        ct.store(build(), "c.npy")
     assert os.listdir("elsewhere")
     ct.store(build(), "c.npy", **again)
     assert_same(np.load("c.npy"), files)

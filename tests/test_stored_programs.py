@@ -19,10 +19,11 @@ import numpy as np
 import pytest
 from forcing import planning_with
 from strategies import assert_same
-from test_resuming import failing_after, points
+from test_resuming import every_step_kept, failing_after, points
 
 import contractile as ct
 from contractile.kernels import SliceLoop
+from contractile.partition import planner
 
 ARCHIVE = Path(__file__).with_name("formats") / "version-1-programs.zip"
 A, B, C = (np.arange(n * 8.0).reshape(n, 8) % 7 - 3 for n in (12, 16, 20))
@@ -93,7 +94,8 @@ FINISHED = ["bias", "gram", "narrow", "three", "divided-late", "two", "computed"
 
 @contextmanager
 def intermediates_in_scratch():
-    with mock.patch("contractile.partition.planner._WORTH_SAVING_SECONDS", -1):
+    """The first release took a patch of ``_WORTH_SAVING_SECONDS`` for this."""
+    with every_step_kept(), mock.patch.object(planner, "_KEPT_SHARE", 0):
         yield
 
 
@@ -105,7 +107,7 @@ def targets(case, folder, finished=False):
 def store(case, paths):
     """Returns the points of work that it took."""
     spy = mock.patch.object(SliceLoop, "run", autospec=True, side_effect=SliceLoop.run)
-    with intermediates_in_scratch() if case.in_scratch else nullcontext(), spy as run:
+    with spy as run:
         ct.store(case.build(), paths, resume=True, job_id=case.job_id)
     return int(points(call.args[2] for call in run.call_args_list))
 
@@ -151,6 +153,7 @@ def stop(case, folder):
         planning_with(lengths),
         dask.config.set(num_workers=1),
         failing_after(case.panels),
+        intermediates_in_scratch() if case.in_scratch else nullcontext(),
         suppress(ZeroDivisionError),
     ):
         store(case, targets(case, folder))

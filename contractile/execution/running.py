@@ -32,7 +32,7 @@ from contractile.resume.identity import Identity
 from contractile.runtime.selections import Found
 from contractile.runtime.tiles import Checkpoints, write_image
 from contractile.scheduler_config import single_threaded_blas
-from contractile.storage import Journal, Scratch, Target
+from contractile.storage import Journal, Partial, Scratch, Target
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -52,10 +52,11 @@ class _Run:
     fetched: dict[Place, Outlet] = field(default_factory=dict)
     """The outputs that the driver writes."""
     checkpoints: dict[int, Checkpoints] = field(default_factory=dict)
+    inherited: dict[int, list[Partial]] = field(default_factory=dict)
     found: dict[Place, Found] = field(default_factory=dict)
 
     def builder(self, moved: dict[Any, Any], watch: JobWatch) -> Builder:
-        given = self.written, self.checkpoints, moved, watch
+        given = self.written, self.checkpoints, moved, watch, self.inherited
         return Builder(self.plan, self.job.layouts, *given)
 
     def selects(self, place: Place) -> bool:
@@ -109,6 +110,7 @@ def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
         journal = state.scratch.journal(key, make=needed)
     if journal is not None:
         state.checkpoints[number] = Checkpoints(journal, key)
+        state.inherited[number] = identity.inherited(stage, wiring)
 
 
 def _on_threads(state: _Run) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from contractile.execution import selections
 from contractile.execution.computing import sinks_in_memory
+from contractile.execution.continuing import continuing, older_fingerprints
 from contractile.execution.job import Job, scratch_folder
 from contractile.execution.running import run
 from contractile.graph.builder import Outlet
@@ -71,15 +72,17 @@ def store(
         return
     job.check_sources()
     inputs = Inputs(job.sources, job.read_by_dask)
-    identity = Identity(_state, job.describe, job_id, resume)
+    identity = Identity(_state, job.describe, job.stand_ins, job_id, resume)
     fingerprints = identity.fingerprints(job.results)
+    older = older_fingerprints(identity, job.results)
     with (
         stopping_on_signals(),
         _selected(job, targets, overwrite, resume, progress) as job,
     ):
         files, plan = _prepare(job, targets, overwrite, resume)
         job.warn(plan)
-        with publishing(files, fingerprints, inputs, scratch_folder) as scratch:
+        with publishing(files, fingerprints, inputs, scratch_folder, older) as scratch:
+            plan = continuing(job, plan, files, scratch, identity)
             outlets = [Outlet(x.target, x.journal, complete=x.complete) for x in files]
             run(job, plan, outlets, scratch, progress, identity)
 

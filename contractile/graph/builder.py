@@ -38,7 +38,7 @@ from contractile.runtime import tasks
 from contractile.runtime.arrays import ArraySource, ArrayTarget, Grid, read_block
 from contractile.runtime.tiles import Checkpoints, Tile, Watch, mirror_block, mirrored
 from contractile.runtime.totals import spans_of
-from contractile.storage import Journal, Source, Target
+from contractile.storage import Journal, Partial, Source, Target
 from contractile.storage.regions import whole
 
 Place = tuple[int, int]
@@ -84,9 +84,10 @@ class Builder:
         checkpoints: Mapping[int, Checkpoints],
         moved: Mapping[Node, Handle],
         watch: Watch,
+        inherited: Mapping[int, Sequence[Partial]] | None = None,
     ) -> None:
         self._plan, self._watch, self._outlets = plan, watch, outlets
-        self._checkpoints = checkpoints
+        self._checkpoints, self._inherited = checkpoints, inherited or {}
         self._handles, self._layouts = dict(moved), dict(layouts)
         self._token = uuid.uuid4().hex
         self._upstream: list[Blocks] = []
@@ -139,7 +140,8 @@ class Builder:
             finished.append(
                 regions or (outlet.journal.finished() if outlet.journal else [])
             )
-        return Earlier(stage, finished, self._checkpoints.get(number))
+        inherited = self._inherited.get(number, ())
+        return Earlier(stage, finished, self._checkpoints.get(number), inherited)
 
     def _needed(self, earlier: Sequence[Earlier]) -> set[int]:
         """The stages that an unfinished output depends on."""

@@ -7,23 +7,25 @@ from math import prod
 
 import numpy as np
 
-from contractile.contraction import Region
+from contractile.contraction import Region, Term
 from contractile.partition import Stage
 from contractile.recipe import Box
 from contractile.runtime.tiles import Checkpoints, Left, mirrored
 from contractile.runtime.totals import spans_of
-from contractile.storage import subtract
+from contractile.storage import Partial, subtract
 from contractile.storage.regions import volume, whole
 
 
 class Earlier:
-    """``finished`` has, for each result, the regions that have been written."""
+    """``finished`` has, for each result, the regions that have been written.
+    ``inherited`` are partial sums that lie under another key than the checkpoints'."""
 
     def __init__(
         self,
         stage: Stage,
         finished: Sequence[Sequence[Region]],
         checkpoints: Checkpoints | None,
+        inherited: Sequence[Partial] = (),
     ) -> None:
         self._stage, work = stage, stage.work
         self._finished = [_Index(regions) for regions in finished]
@@ -31,7 +33,8 @@ class Earlier:
         """The part of the results that has been written; 1 only if all has."""
         self._partials = []
         if checkpoints is not None and self.share < 1:
-            self._partials = checkpoints.journal.partials(checkpoints.key)
+            self._partials = checkpoints.journal.partials(checkpoints.key, inherited)
+        self._partials = list(filter(self._fits, self._partials))
         rank = len(work.kept)
         self._saved = _Index([partial.region[:rank] for partial in self._partials])
 
@@ -51,11 +54,28 @@ class Earlier:
             if (image := mirrored(self._stage, region)) != region:
                 lacking += [mirrored(self._stage, x) for x in index.missing(image)]
             parts.append(tuple(subtract(region, subtract(region, lacking))))
-            axes = [result.output.index(label) for label in work.kept]
-            missing += [tuple(part[axis] for axis in axes) for part in lacking]
+            missing += [self._widened(result.output, part) for part in lacking]
         if not missing:
             return None
         return Left(tuple(parts), tuple(subtract(kept, missing)), partials)
+
+    def _fits(self, partial: Partial) -> bool:
+        """Whether the recipe can do the rest of the work."""
+        work, unbroken = self._stage.work, self._stage.unbroken
+        return all(
+            span == (0, work.size[label])
+            for box in partial.boxes
+            for label, span in zip(sorted(work.kept + work.summed), box, strict=True)
+            if label in unbroken
+        )
+
+    def _widened(self, output: Term, part: Region) -> Region:
+        """Along the kept labels, what must be computed to get part of a result."""
+        work, unbroken = self._stage.work, self._stage.unbroken
+        return tuple(
+            (0, work.size[x]) if x in unbroken else part[output.index(x)]
+            for x in work.kept
+        )
 
 
 def _share(shape: tuple[int, ...], finished: Sequence[Region]) -> float:

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from contractile.storage.checks import BadFileError
 from contractile.storage.copied_in import COPY
 from contractile.storage.destinations import GUARD, Destination, ExistingZarr
 from contractile.storage.places import Local, Place, digest
-from contractile.storage.staging import SUFFIX, Record, Staging
+from contractile.storage.staging import SUFFIX, VERSION, Record, Staging
 
 _LAYOUT = "output layout"
 _UNWATCHED = "unwatched-inputs"
+_KEPT = (
+    "The finished work is kept; to discard it, pass overwrite=True (--overwrite) "
+    "without resume"
+)
+
+Older = Callable[[bool], Iterable[dict[str, str]]]
+"""Gives the fingerprints that version 1 may have had for a job: for a stopped one, or
+else for a finished one."""
 
 
 def check_free(kind: Destination, name: str, allowed: bool, resume: bool) -> None:
@@ -57,6 +65,7 @@ class Attempt:
         kinds: Mapping[str, Destination],
         fingerprint: dict[str, str],
         unwatched: bytes,
+        older: Older,
     ) -> None:
         """Continue what the locked staging holds if that is allowed, or begin anew.
 
@@ -67,6 +76,8 @@ class Attempt:
         # An attempt goes on as it began, in place or staged.
         layout = found.fingerprint.get(_LAYOUT, "") if found else ""
         kind, job = kinds.get(layout), jobs.get(layout, next(iter(jobs.values())))
+        if found is not None and found.version == 1 and self._resume:
+            found = self._taken_up(found, job, older)
         if found is not None and self._finish_publishing(found, kind):
             # Nothing else would tell which job has written an array of the user's.
             theirs = isinstance(self.kind.direct, ExistingZarr)
@@ -76,7 +87,7 @@ class Attempt:
             self.kind = kind or self.kind
             self._continue(found)
         else:
-            self._begin(list(jobs.values()))
+            self._begin(list(jobs.values()), older)
         if unwatched and not self.complete:
             (self.work / _UNWATCHED).write(unwatched)
 
@@ -118,6 +129,22 @@ class Attempt:
                 return None
             raise
 
+    def _taken_up(self, found: Record, job: dict[str, str], older: Older) -> Record:
+        """A record of version 1 as one of today's, if it is this job's."""
+        nearest: list[str] = []
+        for each in older(True):
+            changes = _changes(found.fingerprint, {**each, _LAYOUT: job[_LAYOUT]})
+            if not changes:
+                return replace(found, fingerprint=job, version=VERSION, taken_up=each)
+            nearest = min(nearest or changes, changes, key=len)
+        if found.state == "publishing":
+            return found
+        raise BadFileError(
+            f"cannot resume {self._name}: an earlier release began it, and its record "
+            f"does not match this job{': ' * bool(nearest)}{'; '.join(nearest)}. If it "
+            f"is the same job, finish it with that release. {_KEPT}"
+        )
+
     def _finish_publishing(self, found: Record, kind: Destination | None) -> bool:
         work = self.staging.work(found.attempt)
         if found.state != "publishing":
@@ -154,16 +181,10 @@ class Attempt:
         return False
 
     def _check_same(self, before: dict[str, str], now: dict[str, str]) -> None:
-        changes = [
-            f"{key} has changed from {before.get(key)!r} to {now.get(key)!r}"
-            for key in {**now, **before}
-            if before.get(key) != now.get(key)
-        ]
-        if changes:
+        if changes := _changes(before, now):
             raise BadFileError(
                 f"cannot resume {self._name}, since it is not the same job: "
-                f"{'; '.join(changes)}. The finished work is kept; to discard it, pass "
-                "overwrite=True (--overwrite) without resume"
+                f"{'; '.join(changes)}. {_KEPT}"
             )
 
     def _continue(self, found: Record) -> None:
@@ -172,8 +193,17 @@ class Attempt:
         self.staging.save(record)
         self.id, self.record = record.attempt, record
 
-    def _begin(self, jobs: list[dict[str, str]]) -> None:
-        self.complete |= self._resume and any(self.kind.holds(_job(x)) for x in jobs)
+    def _is_finished(self, jobs: list[dict[str, str]], older: Older) -> bool:
+        if any(self.kind.holds(_job(x)) for x in jobs):
+            return True
+        return self.kind.exists() and any(
+            self.kind.holds(_job({**each, _LAYOUT: job[_LAYOUT]}))
+            for each in older(False)
+            for job in jobs
+        )
+
+    def _begin(self, jobs: list[dict[str, str]], older: Older) -> None:
+        self.complete |= self._resume and self._is_finished(jobs, older)
         self._check_free(allowed=self._overwrite or self.complete)
         self.staging.clear()
         self.id = uuid.uuid4().hex[:16]
@@ -195,6 +225,14 @@ class Attempt:
 def _publish(kind: Destination, work: Place) -> None:
     (work / GUARD).remove()
     kind.publish(work)
+
+
+def _changes(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [
+        f"{key} has changed from {before.get(key)!r} to {now.get(key)!r}"
+        for key in {**now, **before}
+        if before.get(key) != now.get(key)
+    ]
 
 
 def _job(fingerprint: dict[str, str]) -> str:

@@ -101,11 +101,16 @@ class Journal:
         ):
             write_block(file, fields, values)
 
-    def partials(self, key: str) -> list[Partial]:
-        """Saved sums whose boxes are all disjoint, the larger ones preferred."""
+    def keys(self) -> set[str]:
+        """The digests of the keys under which sums are saved."""
+        return {x.split("-")[1] for x in self.folder.names() if x.startswith("sum-")}
+
+    def partials(self, key: str, others: Sequence[Partial] = ()) -> list[Partial]:
+        """Of saved sums and ``others``, some whose boxes are all disjoint. The larger
+        ones are preferred."""
         prefix = f"sum-{digest(key)}-"
         names = [name for name in self.folder.names() if name.startswith(prefix)]
-        saves = []
+        saves = list(others)
         for name in names:
             try:
                 source = BlockSource(self.folder / name)

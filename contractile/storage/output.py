@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from contractile.contraction import Shape
 from contractile.storage import choosing, zarr_io
-from contractile.storage.attempts import Attempt, check_free
+from contractile.storage.attempts import Attempt, Older, check_free
 from contractile.storage.base import Source, Target
 from contractile.storage.checks import BadFileError, explained, numeric
 from contractile.storage.copied_in import CopiedIn
@@ -43,6 +43,8 @@ class Output:
     """What one task must run after all writes, before ``commit``."""
     complete = False
     """Whether ``open`` found that this job has already published the output."""
+    taken_up: dict[str, str] | None = None
+    """The fingerprint of version 1 under which the staged work began, if it did."""
 
     def __init__(
         self,
@@ -113,7 +115,12 @@ class Output:
         self._first, self._number = first, first._joined
         return True
 
-    def open(self, fingerprint: dict[str, str], unwatched: str = "") -> None:
+    def open(
+        self,
+        fingerprint: dict[str, str],
+        unwatched: str = "",
+        older: Older = lambda _: (),
+    ) -> None:
         """Take the lock, and start the job with this fingerprint or continue it.
 
         ``unwatched`` is the state of inputs that can change without a task noticing.
@@ -122,7 +129,7 @@ class Output:
         with explained(f"write {self}"):
             try:
                 if self._first is self:
-                    self._start(fingerprint, unwatched)
+                    self._start(fingerprint, unwatched, older)
                 self._attach(self._opened())
             except BaseException:
                 self.close()
@@ -201,19 +208,20 @@ class Output:
             raise BadFileError(f"{self} is not open")
         return self._first._attempt
 
-    def _start(self, fingerprint: dict[str, str], unwatched: str) -> None:
+    def _start(self, fingerprint: dict[str, str], unwatched: str, older: Older) -> None:
         self._kind.direct.prepare()
         attempt = Attempt(self._name, self._kind, self._overwrite, self._resume)
         attempt.staging.acquire(self._name)
         self._attempt = attempt
         self._kind.direct.disown()
         kinds = {f"{self.shape} {self.dtype}, {x.identity()}": x for x in self._kinds}
-        attempt.start(kinds, fingerprint, unwatched.encode())
+        attempt.start(kinds, fingerprint, unwatched.encode(), older)
         self._kind = attempt.kind
 
     def _attach(self, attempt: Attempt) -> None:
         kind, work = self._kind, attempt.work
         self.attempt, self.complete = attempt.id, attempt.complete
+        self.taken_up = attempt.record.taken_up if attempt.record else None
         self.target = kind.target(work)
         self.journal = attempt.staging.journal(
             attempt.id, kind.marks, self.target, self._number

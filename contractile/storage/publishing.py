@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from contractile.storage.attempts import Older
 from contractile.storage.base import Source
 from contractile.storage.inputs import Inputs
 from contractile.storage.output import Output
@@ -43,6 +44,7 @@ def publishing(
     fingerprints: Sequence[dict[str, str]],
     inputs: Inputs,
     scratch_folder: Callable[[str | None], str],
+    older: Older = lambda _: (),
 ) -> Iterator[Scratch]:
     """Open the outputs, for the body to write all that their journals lack.
 
@@ -53,7 +55,7 @@ def publishing(
     _check_scratch(Scratch(folder, "any"), outputs, inputs)
     with contextlib.ExitStack() as stack:
         for output, fingerprint in zip(outputs, fingerprints, strict=True):
-            output.open(fingerprint, inputs.unwatched())
+            output.open(fingerprint, inputs.unwatched(), older)
             stack.callback(output.close)
         scratch = Scratch(folder, first.attempt)
         first.use_scratch(scratch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -73,6 +74,18 @@ class Scratch:
             for folder in (home, self.folder, self.folder.parent):
                 folder.flush()
         return target, source, Journal(marks, target=target)
+
+    def begun(self, several_hosts: bool) -> Callable[..., Journal | None]:
+        """Gives, for a key, shape and dtype, the journal of an array that has work."""
+        names = set(self.folder.names())
+
+        def find(key: str, shape: Shape, dtype: np.dtype) -> Journal | None:
+            if (name := digest(key, shape, dtype.str, several_hosts)) not in names:
+                return None
+            journal = Journal(self.folder / name / "journal")
+            return journal if journal.has_work() else None
+
+        return find
 
     def journal(self, key: str, make: bool) -> Journal | None:
         """For the checkpoints of an intermediate that is kept in memory."""

@@ -21,7 +21,7 @@ from contractile.storage.scratch import holds_work
 SUFFIX = ".partial"
 RECORD = "contractile-record.json"
 SCRATCH = "contractile-scratch"
-VERSION = 1
+VERSION = 2
 _LOCK = "contractile-lock"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _POINTER = "contractile-scratch-at"
@@ -39,11 +39,14 @@ class Record:
     state: str = "writing"
     """``publishing`` once the output is whole and only has to be put in place."""
     version: int = VERSION
+    taken_up: dict[str, str] | None = None
+    """If the work began under a record of version 1, the fingerprint that it had."""
 
     def __post_init__(self) -> None:
         if not (
             re.fullmatch("[0-9a-f]+", self.attempt)
             and isinstance(self.fingerprint, dict)
+            and isinstance(self.taken_up, dict | None)
             and isinstance(self.overwrite, bool)
             and self.state in ("writing", "publishing")
         ):
@@ -84,14 +87,14 @@ class Staging:
         remedy = "pass overwrite=True (--overwrite), without resume, to start again"
         try:
             fields = json.loads(data)
-            if fields["version"] == VERSION:
+            if fields["version"] in (1, VERSION):
                 return Record(**fields)
         except (ValueError, KeyError, TypeError):
             raise BadFileError(f"{self.folder / RECORD} is damaged: {remedy}") from None
         raise BadFileError(
             f"{self.folder / RECORD} has version {fields['version']}, but this "
-            f"contractile reads version {VERSION}: use the one that wrote it, or "
-            f"{remedy}"
+            f"contractile reads versions up to {VERSION}: use the one that wrote it, "
+            f"or {remedy}"
         )
 
     def save(self, record: Record) -> None:
