@@ -82,7 +82,7 @@ class JobWatch(Watch):
             turns = threading.Semaphore(self.at_once)
             return state.turns.setdefault(get_worker().address, turns)
 
-    def await_room(self) -> None:
+    def await_room(self, hold: bool) -> None:
         """Dask counts tasks, not bytes, and would let tiles pile up for the driver.
 
         Each thread may have one tile waiting while it computes the next.
@@ -95,9 +95,18 @@ class JobWatch(Watch):
                 keys = state.unfetched.setdefault(worker.address, set())
                 keys -= {key for key in keys if key not in worker.state.tasks}
                 if len(keys) < 2 * (self.at_once or worker.state.nthreads):
-                    keys.add(worker.get_current_task())
+                    if hold:
+                        keys.add(worker.get_current_task())
                     return
             time.sleep(_WAIT_SECONDS)
+
+    def hold(self) -> None:
+        from distributed import get_worker
+
+        worker, state = get_worker(), _state(self.job)
+        with state.lock:
+            keys = state.unfetched.setdefault(worker.address, set())
+            keys.add(worker.get_current_task())
 
     def advance(self, flops: float, returned: int = 0) -> None:
         if self.measuring:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -183,17 +182,14 @@ class Builder:
             if stage.keepings[n] == "memory":
                 name = self._name(number, "buffer", n)
                 targets[n] = self._add(name, _room, work.shape(result), result.dtype)
-        journals = tuple(outlet and outlet.journal for outlet in outlets)
+        journals = tuple(outlet.journal if outlet else None for outlet in outlets)
         tiles: dict[Any, Box] = {}
         for index, box in _boxes(stage, work.kept):
-            image = any(box[x] != box[y] for x, y in work.mirror) and not _comes_first(
-                stage, box
-            )
-            if not image and (left := earlier.left_of(box)) is not None:
-                key, saves = (
-                    (self._name(number, "tile"), *index),
-                    self._checkpoints.get(number),
-                )
+            if work.mirror and not _comes_first(stage, box):
+                continue
+            if (left := earlier.left_of(box)) is not None:
+                key = (self._name(number, "tile"), *index)
+                saves = self._checkpoints.get(number)
                 tiles[key] = box
                 tile = Tile(stage, box, self._watch, journals, saves, left)
                 self._tile(number, key, tile, List(*targets), previous)
@@ -230,11 +226,11 @@ class Builder:
         for key, box in tiles.items():
             if len(work.results) > 1:
                 name = (self._name(number, "block", n), *key[1:])
-                key = self._add(name, operator.getitem, TaskRef(key), n).key
+                watch = self._watch if result.sink.kind == "driver" else None
+                key = self._add(name, tasks.one_of, TaskRef(key), n, watch).key
             keys[key] = region = spans_of(work, result.output, box)
-            if (
-                image := mirrored(stage, region)
-            ) != region and result.sink.kind != "driver":
+            image = mirrored(stage, region)
+            if image != region and result.sink.kind != "driver":
                 name = (self._name(number, "image"), *key[1:])
                 keys[self._add(name, mirror_block, stage, TaskRef(key)).key] = image
         self.blocks[place] = keys
@@ -265,12 +261,12 @@ class Builder:
             parts.append(
                 self._add(name, tasks.share, tile, box, overflow, sources[n], *previous)
             )
-        level, name = 0, self._name(number, "sum")
+        level, sums = 0, self._name(number, "sum")
         while len(parts) > 2:
             pairs = enumerate(zip(parts[::2], parts[1::2], strict=False))
             parts = [
                 *(
-                    self._add((name, *key[1:], level, n), tasks.add, tile, *x)
+                    self._add((sums, *key[1:], level, n), tasks.add, tile, *x)
                     for n, x in pairs
                 ),
                 *parts[len(parts) // 2 * 2 :],

@@ -27,7 +27,7 @@ from contractile.runtime.arrays import (
 )
 from contractile.runtime.panels import Panels, region_of
 from contractile.runtime.selections import Found
-from contractile.runtime.tiles import StoppingError, Tile, write_image
+from contractile.runtime.tiles import StoppingError, Tile, Watch, write_image
 from contractile.scheduler_config import single_threaded_blas
 from contractile.storage import Source, Target, extent, subtract
 from contractile.storage.regions import volume, whole, within
@@ -96,10 +96,18 @@ def last_sum(
         return _finish(tile, targets, after, states, boxes, False)
 
 
+def one_of(values: Sequence[Any], number: int, watch: Watch | None) -> Any:
+    """One result of a tile that has several. With a ``watch``, it is for the driver."""
+    if watch is not None:
+        watch.hold()
+    return values[number]
+
+
 @contextmanager
 def _running(tile: Tile, last: bool) -> Iterator[None]:
-    if last and any(x.sink.kind == "driver" for x in tile.stage.work.results):
-        tile.watch.await_room()
+    results = tile.stage.work.results
+    if last and any(x.sink.kind == "driver" for x in results):
+        tile.watch.await_room(hold=len(results) == 1)
     with tile.watch.running(), single_threaded_blas(), np.errstate(all="ignore"):
         _stop_if_asked(tile)
         yield

@@ -29,8 +29,12 @@ class Watch:
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def await_room(self) -> None:
+    def await_room(self, hold: bool) -> None:
         """Wait until the driver has fetched enough of this worker's earlier tiles."""
+        return
+
+    def hold(self) -> None:
+        """This task's value takes up such room. No task may be needed to free it."""
         return
 
     def advance(self, flops: float, returned: int = 0) -> None:

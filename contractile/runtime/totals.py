@@ -1,4 +1,4 @@
-"""A tile's totals: the states of its heads, as they are made, added, saved and ended."""
+"""A tile's totals: the states of its heads, as they are made, added and saved."""
 
 from __future__ import annotations
 
