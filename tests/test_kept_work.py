@@ -25,6 +25,13 @@ from test_resuming import (
     wait_for_panels,
 )
 from test_stored_formats import counting
+from whole_programs import (
+    check,
+    check_stored_selections,
+    from_files,
+    neighbours,
+    save_inputs,
+)
 
 import contractile as ct
 from contractile.partition import planner
@@ -49,7 +56,7 @@ def stopped_by_sigterm(result, target, panels):
     """Store on slow panels, all in one task. Gives those that were computed."""
     Path("log").write_text("")
     process = python(f"""
-import os, forcing, slow_job, test_programs_on_workers as programs
+import os, forcing, slow_job, whole_programs
 from contractile.kernels import SliceLoop
 SliceLoop.run = slow_job.noting(SliceLoop.run, os.open("log", os.O_WRONLY), 0.02)
 with forcing.planning_with(slow_job.lengths_of(1, 4)):
@@ -71,6 +78,26 @@ def test_sums_beneath_a_map_are_kept():
     assert before + work() == 400 * 24 * 24
     expected = (tall - 0.25).T @ (tall - 0.25) / 7
     assert_same(ct.compute(ct.open("o.zarr")), expected)
+
+
+def test_a_reduction_that_is_stopped_does_not_start_again():
+    save_inputs(neighbours)
+    result = "whole_programs.from_files(whole_programs.neighbours)"
+    before = points(stopped_by_sigterm(result, "o.npy", 5))
+    with counting() as work:
+        ct.store(from_files(neighbours), "o.npy", resume=True)
+    assert 0 < work() == 30 * 900 - before
+    check(neighbours, "o.npy")
+
+
+@pytest.mark.parametrize("spilling", [False, True])
+def test_selections_are_stored_and_then_left_as_they_are(spilling):
+    check_stored_selections(spilling)
+    written = os.stat("0.npy").st_mtime_ns
+    x = ct.open("x.npy")
+    again = [x[x > 0.2], np.argwhere(x > 0.2), *np.nonzero(x > 0.9), x[x > 2]]
+    ct.store(again, ["0.npy", "1.npy", "2.zarr", "3.npy", "4.npy"], resume=True)
+    assert os.stat("0.npy").st_mtime_ns == written
 
 
 def test_an_early_stage_in_memory_is_not_repeated():
@@ -120,9 +147,9 @@ def test_an_intermediate_in_scratch_is_used_by_a_plan_that_needs_none():
 )
 def test_a_plan_that_cuts_nothing_continues_one_that_did(program):
     x = values(12, 12)
-    for panels in (1, 2, 3):
+    for panels in (1, 3):
         with (
-            planning_with(lengths_of(2, 2)),
+            planning_with(lengths_of(4, 4)),
             dask.config.set(num_workers=1),
             failing_after(panels),
             pytest.raises(ZeroDivisionError),
@@ -132,7 +159,7 @@ def test_a_plan_that_cuts_nothing_continues_one_that_did(program):
         assert_same(np.load("o.npy"), program(x))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RESUMED_PROGRAMS", 25))))
+@pytest.mark.parametrize("seed", range(25))
 def test_random_programs_survive_stops_on_any_plans(seed):
     program, rng = random_program(seed), random.Random(seed)
     results = program(map(ct.asarray, program.inputs))

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +18,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from forcing import planning_with
+from slow_job import lengths_of
 from strategies import assert_same
 from test_resuming import every_step_kept, failing_after, points
 
@@ -138,6 +139,44 @@ def test_a_finished_job_computes_nothing(name, unpacked):
     paths = targets(CASES[name], unpacked / "finished" / name, finished=True)
     assert store(CASES[name], paths) == 0
     assert_stored(CASES[name], paths)
+
+
+OTHERS = {
+    "bias": lambda: [ct.linear(A, B, B[:, 1], chunks=CHUNKS)],
+    "gram": lambda: [ct.matmul(B, -B.T, chunks=(8, 8))],
+    "narrow": lambda: [product(((da.from_array(C) - 0.25) / 2)[4:16])],
+    "three": lambda: [ct.einsum("ik,jk,jl->il", A, B, D + 1, chunks=(6, 5))],
+    "divided-late": lambda: [product() * 7],
+    "computed": lambda: [product()],
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_job_is_refused_and_the_work_kept(name, tmp_path):
+    shutil.unpack_archive(ARCHIVE, tmp_path)
+    case, folder = replace(CASES[name], build=OTHERS[name]), tmp_path / "stopped" / name
+    before = {x: x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+    with pytest.raises(ValueError, match="earlier release.*has changed.*work is kept"):
+        store(case, targets(case, folder))
+    assert {x: x.read_bytes() for x in folder.rglob("*") if x.is_file()} == before
+    with pytest.raises(FileExistsError, match="not this job's output"):
+        store(case, targets(case, tmp_path / "finished" / name, finished=True))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_job_that_was_taken_up_may_stop_again(name, tmp_path):
+    shutil.unpack_archive(ARCHIVE, tmp_path)
+    case, folder = CASES[name], tmp_path / "stopped" / name
+    for panels in (0, 1):
+        with (
+            planning_with(lengths_of(3, 3)),
+            failing_after(panels),
+            pytest.raises(ZeroDivisionError),
+        ):
+            store(case, targets(case, folder))
+    needed = json.loads((tmp_path / "points.json").read_text())[name]
+    assert store(case, targets(case, folder)) < needed["left"]
+    assert_stored(case, targets(case, folder))
 
 
 def stop(case, folder):

@@ -42,9 +42,9 @@ def continuing(
         _set_roots(job, roots)
         return planned()
     # The run before may well have had the first plan, whose checkpoints must fit.
-    if not legacies and stored <= _in_scratch(first):
-        if _keys(first, identity) != _keys(plan, identity):
-            return planned()
+    would_do = not legacies and stored <= _in_scratch(first)
+    if would_do and _keys(first, identity) != _keys(plan, identity):
+        return planned()
     identity.inherit({y: legacies[x] for x, y in plan._marked if x in legacies})
     return plan
 

@@ -99,7 +99,8 @@ def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
             target, source, marks = state.scratch.array(
                 key, node.shape, node.dtype, state.job.several_hosts
             )
-            state.written[number, n] = Outlet(target, identity and marks, source)
+            kept = marks if identity else None
+            state.written[number, n] = Outlet(target, kept, source)
         if (outlet := state.written.get((number, n))) and not outlet.complete:
             journal = journal or outlet.journal
     if identity is None or stage.work.selects:

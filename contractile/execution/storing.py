@@ -173,6 +173,7 @@ def _selected(
         for n, node, goal in zip(chosen, search.results, search.numbers, strict=True):
             assert isinstance(node, Select)
             shape, values = selections.shape_of(node, found.get(goal)), found.get(goal)
+            origin: Any
             if values is not None and values.spilled:
                 room, origin, _ = scratch.array(
                     f"selection {n}", shape, node.dtype, False

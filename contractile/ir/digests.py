@@ -43,9 +43,8 @@ class Digests:
             if node not in self._known:
                 below = [self._known[x] for x in node.operands]
                 parts = VERSION, node.shape, node.dtype.name, self._facts(node), below
-                self._known[node] = hashlib.sha256(repr(parts).encode()).hexdigest()[
-                    :24
-                ]
+                digest = hashlib.sha256(repr(parts).encode())
+                self._known[node] = digest.hexdigest()[:24]
         return self._known[root]
 
     def _facts(self, node: Node) -> Any:
@@ -93,6 +92,6 @@ def _index(index: Any) -> Any:
 def _scalar(value: Any) -> str:
     """NumPy's own ``repr`` follows its print options."""
     if isinstance(value, np.generic | np.ndarray):
-        exact = np.format_float_scientific if value.dtype.char == "g" else None
+        exact: Any = np.format_float_scientific if value.dtype.char == "g" else None
         return f"{value.dtype.name} {exact(value) if exact else repr(value.item())}"
     return value.name if isinstance(value, np.dtype) else repr(value)

@@ -53,10 +53,10 @@ def take_up(
     keys: dict[Node, str] = {}
     for number, call in enumerate(wording.calls):
         key = _key(number, range(len(call.stated.inputs)), call.stated.output)
-        journal = written.get(number)
-        if number not in written:
-            if journal := find(key, call.result.shape, call.result.dtype):
-                keys[call.result] = key
+        if number in written:
+            journal = written[number]
+        elif journal := find(key, call.result.shape, call.result.dtype):
+            keys[call.result] = key
         if call.product is not None:
             products[call.product] = number, call, journal
     legacies: dict[Node, Legacy] = {}
@@ -132,7 +132,7 @@ class _Steps:
                 operands = [nodes[x] for x in step.slots]
                 paths = ((((0, 1),) if len(operands) == 2 else ()),)
                 nodes[slot] = build.contract(pair, operands, paths, whole.operation)
-        left = {
+        left: dict[Node, Legacy] = {
             node: replace(legacy, product=node)
             for slot, legacy in self.found.items()
             if isinstance(node := nodes[slot], Contract)

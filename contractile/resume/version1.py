@@ -183,9 +183,7 @@ class _Writer:
         if node in self._calls:
             return self._calls[node]
         product, given = _layer(node)
-        if given and self._choose(("bias", node), [False, True]):
-            return None
-        if product is None:
+        if product is None or (given and self._choose(("bias", node), [0, 1]) == 1):
             return None
         stated, terms, operands = product.contraction, [], []
         factors = given or product.operands

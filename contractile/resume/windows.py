@@ -8,6 +8,7 @@ import numpy as np
 
 from contractile.ir import Contract, Load, Node, Pick, View, build
 from contractile.ir.labels import is_sparse, resized
+from contractile.runtime.arrays import index_of
 
 
 def windowed(node: Node) -> Node | None:
@@ -45,5 +46,5 @@ def _part(node: Node, spans: list[range]) -> Node:
     index = [x for _, x in part.picks if isinstance(x, range) and x.step == 1]
     if len(index) < load.ndim:
         return part
-    array = load.origin[(*(slice(x.start, x.stop) for x in index), ...)]
+    array = load.origin[index_of(tuple((x.start, x.stop) for x in index))]
     return build.move(build.load(array), [x for x, _ in part.picks], part.shape)
