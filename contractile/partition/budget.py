@@ -83,13 +83,16 @@ def _frugal_if_need_be(job: Placed, machine: Machine, probing: bool) -> Plan:
 
 
 def _is_cramped(plan: Plan) -> bool:
-    """Whether a stage that reads blocks takes many times as long as its arithmetic."""
+    """Whether a stage takes many times as long as its arithmetic, because it reads
+    blocks or is fused to do without them."""
     slots = plan._machine.workers * plan._machine.threads
     for stage in plan._stages:
         rate = rates.multiply_add(stage.work.links[-1].dtype)
         arithmetic = stage.work.flops / 2 * rate / slots
         in_blocks = any(each.layout.home == "tasks" for each in stage.work.inputs)
-        if in_blocks and stage.seconds > 10 * (1 + arithmetic):
+        if (in_blocks or len(stage.work.links) > 1) and stage.seconds > 10 * (
+            1 + arithmetic
+        ):
             return True
     return False
 
@@ -113,10 +116,13 @@ def _with_numba(planning: _Planning, machine: Machine, reserved: int) -> Plan:
         return plan
     if plan.peak_memory + _NUMBA_BYTES <= machine.memory:
         return replace(plan, peak_memory=plan.peak_memory + _NUMBA_BYTES)
-    try:
-        return planning(machine, reserved + _NUMBA_BYTES)
-    except OverBudgetError:
-        return planning(replace(machine, compiled=False), reserved)
+    plans = []
+    with suppress(OverBudgetError):
+        plans.append(planning(machine, reserved + _NUMBA_BYTES))
+    # The memory that it takes may cost more than its loops save.
+    if not plans or plans[0]._seconds > 1.05 * plan._seconds:
+        plans.append(planning(replace(machine, compiled=False), reserved))
+    return min(plans, key=lambda x: (x.scratch_bytes, x._seconds))
 
 
 def _plan_stages(

@@ -18,6 +18,8 @@ from contractile.partition.work import Work
 from contractile.recipe import with_padding
 
 _BYTES_PER_ENTRY = 72
+_ADDING = ("formula", "generated", "select")
+"""The kernels that add to a total where it lies."""
 
 Named = Mapping[Label, int]
 """A length for each knob."""
@@ -33,6 +35,8 @@ class Sliced(NamedTuple):
     lengths: Named
     times: list[float]
     """How often each step runs in a panel."""
+    counts: Mapping[Label, float]
+    """The slices along each knob, in a panel or in a step's own loop."""
     halved: bool
     """Whether BLAS sees a matrix times its transpose, on tiles of the diagonal."""
 
@@ -99,12 +103,12 @@ class SliceModel:
                 far = rates.reach(prod(room[: item.rank]) * width)
                 cost += nbytes * far * scatter(arrays[-1], sides, width)
                 adds = self._adds(item, knobs, tile, lengths, counts)
-            if adds and not result and step.kernel not in ("formula", "select"):
+            if adds and not result and step.kernel not in _ADDING:
                 cost += nbytes * (rates.COPY_BYTE + 2 * rates.reach(nbytes))
                 result = with_padding(nbytes)
             seconds += times[index] * turns * cost
             shared[2:] = max(shared[2], result), max(shared[3], step.buffers[-1])
-            own += self.steps.state_bytes(item, sides)
+            own += self.steps.state_bytes(item, sides, turns)
             for n, copying in enumerate(step.copies):
                 if keeps_copy(unrolled, item, n):
                     seconds += times[item.operands[n]] * copying
@@ -123,7 +127,16 @@ class SliceModel:
         edges = self._edges_of(viewed)
         memory = own + sum(shared) + self.steps.workspace_bytes
         return Sliced(
-            seconds, memory, unrolled, buffering, steps, edges, lengths, times, halved
+            seconds,
+            memory,
+            unrolled,
+            buffering,
+            steps,
+            edges,
+            lengths,
+            times,
+            counts,
+            halved,
         )
 
     def _adds(

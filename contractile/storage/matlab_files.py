@@ -111,7 +111,10 @@ class MatlabSource(Source):
         """The shape, the dtype, and the bytes that are loaded for any part."""
         variable = self._variable(file)
         if variable.kind != "struct" and not self._is_field():
-            return self._facts(variable)
+            shape, dtype, size = self._facts(variable)
+            if variable.span is None:  # Finding it loads the others too.
+                size += file.seek(0, os.SEEK_END)
+            return shape, dtype, size
         loaded = self._load(file, variable)
         values = self._field(loaded)
         if values.dtype.kind in "iu":  # MATLAB stores small whole numbers as integers.
@@ -211,6 +214,8 @@ def _matrix(data: bytes, order: str, span: tuple[int, int]) -> tuple[str, _Varia
     flags, entries = struct.unpack_from(f"{order}16xII", data)
     lengths, at = (b"", 24) if flags & 255 == _OPAQUE else _element(data, 24, order)
     shape = struct.unpack(f"{order}{len(lengths) // 4}i", lengths)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"a variable has the shape {shape}")
     kind = _CLASSES[flags & 255]
     is_sparse = kind == "sparse"
     kind = "logical" if flags & _LOGICAL else "double" if is_sparse else kind
