@@ -1,4 +1,4 @@
-"""Write two random square matrices, A.npy and B.npy, for the other examples."""
+"""Write random inputs for the other examples."""
 
 import argparse
 from pathlib import Path
@@ -8,12 +8,14 @@ import numpy as np
 ROWS_AT_A_TIME = 256  # so that the matrices may be larger than memory
 
 
-def write_matrix(path: Path, size: int, seed: int) -> None:
+def write(path: Path, shape: tuple[int, ...], seed: int, mean: float = 0) -> None:
     random = np.random.default_rng(seed)
-    matrix = np.lib.format.open_memmap(path, "w+", np.float64, (size, size))
-    for start in range(0, size, ROWS_AT_A_TIME):
-        random.standard_normal(out=matrix[start : start + ROWS_AT_A_TIME])
-    matrix.flush()
+    array = np.lib.format.open_memmap(path, "w+", np.float64, shape)
+    for start in range(0, len(array), ROWS_AT_A_TIME):
+        rows = array[start : start + ROWS_AT_A_TIME]
+        random.standard_normal(out=rows)
+        rows += mean
+    array.flush()
 
 
 def main() -> None:
@@ -23,9 +25,20 @@ def main() -> None:
     args = parser.parse_args()
 
     args.folder.mkdir(parents=True, exist_ok=True)
-    for seed, name in enumerate(["A.npy", "B.npy"]):
-        write_matrix(args.folder / name, args.size, seed)
-        print(f"wrote {args.folder / name}")
+    size = args.size
+    occupied, virtual = max(2, size // 100), size // 10
+    inputs = {
+        "A": ((size, size), 0),
+        "B": ((size, size), 0),
+        "fitted": ((occupied, virtual, size // 20), 0),
+        "occupied": ((occupied,), -10),
+        "virtual": ((virtual,), 10),
+        "queries": ((size, 64), 0),
+        "points": ((50 * size, 64), 0),
+    }
+    for seed, (name, (shape, mean)) in enumerate(inputs.items()):
+        write(args.folder / f"{name}.npy", shape, seed, mean)
+        print(f"wrote {args.folder / name}.npy")
 
 
 if __name__ == "__main__":

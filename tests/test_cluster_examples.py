@@ -151,3 +151,26 @@ def test_batch_script_requeues_only_when_out_of_time(
     assert script.returncode == status
     asked = [path.read_text() for path in tmp_path.glob("asked")]
     assert asked == (["requeue 7\n"] if requeued else [])
+
+
+def test_mp2_energy(data):
+    said = run(sys.executable, EXAMPLES / "mp2_energy.py", data, "--workers=2")
+    b, occupied, virtual = (
+        np.load(data / f"{name}.npy") for name in ("fitted", "occupied", "virtual")
+    )
+    v, gap = np.einsum("iaq,jbq->iajb", b, b), occupied[:, None] - virtual
+    terms = v * (2 * v - v.swapaxes(1, 3)) / np.add.outer(gap, gap)
+    assert float(said.split()[-1]) == pytest.approx(terms.sum())
+
+
+def test_nearest_neighbours(data):
+    said = run(
+        sys.executable, EXAMPLES / "nearest_neighbours.py", data, "--memory=30MB"
+    )
+    assert "scratch   none" in said
+    queries, points = (np.load(data / f"{x}.npy") for x in ("queries", "points"))
+    distances = np.array([np.linalg.norm(points - x, axis=1) for x in queries[::30]])
+    found = np.load(data / "neighbours.npy")[::30]
+    np.testing.assert_array_equal(found, distances.argsort(1)[:, :10])
+    found = np.load(data / "distances.npy")[::30]
+    np.testing.assert_allclose(found, np.sort(distances)[:, :10])

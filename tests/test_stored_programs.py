@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,11 +18,13 @@ import dask.array as da
 import numpy as np
 import pytest
 from forcing import planning_with
+from slow_job import lengths_of
 from strategies import assert_same
-from test_resuming import failing_after, points
+from test_resuming import every_step_kept, failing_after, points
 
 import contractile as ct
 from contractile.kernels import SliceLoop
+from contractile.partition import planner
 
 ARCHIVE = Path(__file__).with_name("formats") / "version-1-programs.zip"
 A, B, C = (np.arange(n * 8.0).reshape(n, 8) % 7 - 3 for n in (12, 16, 20))
@@ -93,7 +95,8 @@ FINISHED = ["bias", "gram", "narrow", "three", "divided-late", "two", "computed"
 
 @contextmanager
 def intermediates_in_scratch():
-    with mock.patch("contractile.partition.planner._WORTH_SAVING_SECONDS", -1):
+    """The first release took a patch of ``_WORTH_SAVING_SECONDS`` for this."""
+    with every_step_kept(), mock.patch.object(planner, "_KEPT_SHARE", 0):
         yield
 
 
@@ -105,7 +108,7 @@ def targets(case, folder, finished=False):
 def store(case, paths):
     """Returns the points of work that it took."""
     spy = mock.patch.object(SliceLoop, "run", autospec=True, side_effect=SliceLoop.run)
-    with intermediates_in_scratch() if case.in_scratch else nullcontext(), spy as run:
+    with spy as run:
         ct.store(case.build(), paths, resume=True, job_id=case.job_id)
     return int(points(call.args[2] for call in run.call_args_list))
 
@@ -138,6 +141,44 @@ def test_a_finished_job_computes_nothing(name, unpacked):
     assert_stored(CASES[name], paths)
 
 
+OTHERS = {
+    "bias": lambda: [ct.linear(A, B, B[:, 1], chunks=CHUNKS)],
+    "gram": lambda: [ct.matmul(B, -B.T, chunks=(8, 8))],
+    "narrow": lambda: [product(((da.from_array(C) - 0.25) / 2)[4:16])],
+    "three": lambda: [ct.einsum("ik,jk,jl->il", A, B, D + 1, chunks=(6, 5))],
+    "divided-late": lambda: [product() * 7],
+    "computed": lambda: [product()],
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_job_is_refused_and_the_work_kept(name, tmp_path):
+    shutil.unpack_archive(ARCHIVE, tmp_path)
+    case, folder = replace(CASES[name], build=OTHERS[name]), tmp_path / "stopped" / name
+    before = {x: x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+    with pytest.raises(ValueError, match="earlier release.*has changed.*work is kept"):
+        store(case, targets(case, folder))
+    assert {x: x.read_bytes() for x in folder.rglob("*") if x.is_file()} == before
+    with pytest.raises(FileExistsError, match="not this job's output"):
+        store(case, targets(case, tmp_path / "finished" / name, finished=True))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_job_that_was_taken_up_may_stop_again(name, tmp_path):
+    shutil.unpack_archive(ARCHIVE, tmp_path)
+    case, folder = CASES[name], tmp_path / "stopped" / name
+    for panels in (0, 1):
+        with (
+            planning_with(lengths_of(3, 3)),
+            failing_after(panels),
+            pytest.raises(ZeroDivisionError),
+        ):
+            store(case, targets(case, folder))
+    needed = json.loads((tmp_path / "points.json").read_text())[name]
+    assert store(case, targets(case, folder)) < needed["left"]
+    assert_stored(case, targets(case, folder))
+
+
 def stop(case, folder):
     def lengths(sizes):
         # The summed label is cut into panels, but not into tiles.
@@ -151,6 +192,7 @@ def stop(case, folder):
         planning_with(lengths),
         dask.config.set(num_workers=1),
         failing_after(case.panels),
+        intermediates_in_scratch() if case.in_scratch else nullcontext(),
         suppress(ZeroDivisionError),
     ):
         store(case, targets(case, folder))

@@ -172,11 +172,12 @@ class Job:
         beside: bool = False,
         stored: frozenset[Node] = frozenset(),
         begun: frozenset[Node] = frozenset(),
+        ragged: bool = False,
         plans: Recent | None = None,
     ) -> Plan:
         """There is a sink for each goal. ``beside`` says that scratch storage can lie
-        beside an output. ``stored`` and ``begun`` are as in ``Request``. A local job
-        looks for its plan among ``plans``, and leaves it there."""
+        beside an output. The next three are as in ``Request``. A local job looks for
+        its plan among ``plans``, and leaves it there."""
         self.shares_scratch = shared = (
             beside or not self.several_hosts or bool(_chosen_scratch())
         )
@@ -188,7 +189,7 @@ class Job:
             self.shipping = Shipping(here, resources, frugal, shared)
             self.layouts = {**here, **self.shipping.layouts}
             request = Request(
-                tuple(self.roots), tuple(sinks), self.layouts, stored, begun
+                tuple(self.roots), tuple(sinks), self.layouts, stored, begun, ragged
             )
             return request, Driver(scratch, self.shipping.resident, shared, frugal)
 

@@ -7,7 +7,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf, prod
 from typing import NamedTuple
 
-from contractile.ir import Contract, Map, Node, Recursion, Reduce, View, in_order, unwind
+from contractile.ir import (
+    Contract,
+    Map,
+    Node,
+    Recursion,
+    Reduce,
+    View,
+    in_order,
+    unwind,
+)
 from contractile.ir.formula import formula_of, in_place
 from contractile.ir.labels import labels_of, reduces
 from contractile.partition.linking import Ends

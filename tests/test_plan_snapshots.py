@@ -1,0 +1,76 @@
+"""The benchmarks' plans, so that a change of plan shows in a diff.
+
+After a change that is meant, ``python tests/test_plan_snapshots.py`` writes them again.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import dask
+import numpy as np
+import pytest
+
+import contractile as ct
+from benchmarks import cases
+from benchmarks.programs import JOBS
+
+FOLDER = Path(__file__).with_name("plans")
+
+
+def unwritten(name, shape, dtype):
+    """A file that takes no room."""
+    np.lib.format.open_memmap(f"{name}.npy", "w+", dtype, tuple(map(round, shape)))
+    return ct.open(f"{name}.npy")
+
+
+def programs():
+    for job in JOBS.values():
+        inputs = (unwritten(name, *facts) for name, facts in job.lengths.items())
+        yield job.name, ct.explain(job.program(*inputs), memory=job.memory)
+
+
+def contractions(group):
+    for case in group:
+        operands = [np.empty(shape, case.dtype) for shape in case.shapes]
+        operands = operands[:1] * 2 if case.same_operand else operands
+        yield case.name, ct.explain(case.lazy(operands), memory="8GB")
+
+
+SUITES = {
+    "programs": programs,
+    "workloads": lambda: contractions(cases.workloads()),
+    "tccg": lambda: contractions(cases.tccg()),
+    "field": lambda: contractions(cases.field()),
+}
+
+
+def snapshot(suite):
+    """For two AVX-512 cores, whatever this machine has."""
+    lines = []
+    with (
+        dask.config.set(num_workers=2),
+        mock.patch("contractile.recipe.has_direct_kernel", return_value=True),
+    ):
+        for name, plan in SUITES[suite]():
+            lines.append(
+                f"{name}: {plan.bytes_read:,} bytes read, {plan.scratch_bytes:,} in scratch"
+            )
+            for equation, rows, _ in plan._description.sections:
+                kept = (x for x in ("tile", "panel", "unroll", "kernels") if x in rows)
+                lines += [f"  {equation}", *(f"    {x}: {rows[x]}" for x in kept)]
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_plans_are_as_recorded(suite, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert snapshot(suite) == (FOLDER / f"{suite}.txt").read_text("utf-8")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for suite in SUITES:
+            (FOLDER / f"{suite}.txt").write_text(snapshot(suite), "utf-8")
