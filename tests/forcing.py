@@ -6,7 +6,14 @@ from math import prod
 from unittest import mock
 
 from contractile.execution import prepared
-from contractile.partition import forget_plans, fusion, merging, search, stating
+from contractile.partition import (
+    forget_plans,
+    fusion,
+    merging,
+    planner,
+    search,
+    stating,
+)
 from contractile.partition.cutting import Cutting, Rules
 
 MOST_TILES = 24
@@ -64,8 +71,13 @@ def forced_plans(seed):
     def gains(group, goal, seconds):
         return rng.random() < 0.8 and seconds((*group, goal)) < float("inf")
 
+    def teams(stage, machine):
+        return machine.threads > 1 and not stage.work.mirror and rng.random() < 0.3
+
     return planning_with(
         lengths,
+        mock.patch.object(planner, "_may_gain_from_teams", teams),
+        mock.patch.object(planner, "_seconds_with_traffic", lambda x: -x.threads),
         mock.patch.object(fusion.Fusion, "choices", choices),
         mock.patch.object(merging, "_gains", gains),
         mock.patch.object(stating, "_LARGE_RESULT", rng.choice([0, 2**18])),

@@ -120,7 +120,7 @@ def _on_threads(state: _Run) -> None:
     instant = instant and not any(isinstance(x.origin, Blocks) for x in state.job.loads)
     if instant and not progress:
         progress = False
-    watch = _new_watch(progress, None)
+    watch = _new_watch(progress, plan)
     builder = state.builder(state.job.pinned, watch)
     selected = {x: key for x, keys in builder.blocks.items() for key in keys}
     keys = [*selected.values(), *builder.ends]
@@ -155,10 +155,9 @@ def _on_workers(client: Client, state: _Run) -> None:
     targets = [x.target for x in state.written.values() if not x.complete]
     require_visible(client, [x for x in targets if isinstance(x, Target)])
     retries = dask.config.get("distributed.scheduler.allowed-failures")
-    fewer = plan._machine.threads < state.job.resources.threads
     while True:
         moved = state.job.pinned | shipping.send(client, state.scratch)
-        watch = _new_watch(state.progress, plan._machine.threads if fewer else None)
+        watch = _new_watch(state.progress, plan)
         require_visible(client, shipping.staged)
         builder = state.builder(moved, watch)
         writers = {
@@ -193,9 +192,10 @@ def _interval() -> float:
     return dask.utils.parse_timedelta(setting)
 
 
-def _new_watch(progress: bool | None, at_once: int | None) -> JobWatch:
+def _new_watch(progress: bool | None, plan: Plan) -> JobWatch:
     measuring = progress is None or bool(progress)
-    return JobWatch(uuid.uuid4().hex, _interval(), measuring, at_once)
+    threads, distributed = plan._machine.threads, plan._machine.distributed
+    return JobWatch(uuid.uuid4().hex, _interval(), measuring, threads, distributed)
 
 
 def _shown(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -32,10 +33,11 @@ class _State:
     idle: int | None = None
     """Resident bytes before the first task, and those of the results since."""
     stopping: bool = False
-    turns: dict[str, threading.Semaphore] = field(default_factory=dict)
+    busy: Counter[str] = field(default_factory=Counter)
+    """For each worker in the process, the threads that its tasks hold."""
     unfetched: dict[str, set[object]] = field(default_factory=dict)
     """For each worker in the process, the keys of tiles that it makes or holds."""
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.Condition = field(default_factory=threading.Condition)
 
 
 _LOOKUP = threading.Lock()
@@ -56,31 +58,33 @@ class JobWatch(Watch):
     job: str
     interval: float
     measuring: bool = False
-    at_once: int | None = None
-    """The tasks that a worker may run together, if fewer than it has threads."""
+    threads: int = 1
+    """Those that the plan counts on in each worker, which may have more."""
+    distributed: bool = False
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        state = _state(self.job)
-        with self._turn(state):
+    def running(self, threads: int) -> Iterator[None]:
+        state, worker = _state(self.job), self._worker()
+        with state.lock:
+            state.lock.wait_for(lambda: state.busy[worker] + threads <= self.threads)
+            state.busy[worker] += threads
+            state.running += 1
+            if self.measuring and state.idle is None:
+                state.idle = _resident()
+        try:
+            yield
+        finally:
             with state.lock:
-                state.running += 1
-                if self.measuring and state.idle is None:
-                    state.idle = _resident()
-            try:
-                yield
-            finally:
-                with state.lock:
-                    state.running -= 1
+                state.busy[worker] -= threads
+                state.running -= 1
+                state.lock.notify_all()
 
-    def _turn(self, state: _State) -> AbstractContextManager[object]:
-        if self.at_once is None:
-            return nullcontext()
+    def _worker(self) -> str:
+        if not self.distributed:
+            return ""
         from distributed import get_worker
 
-        with state.lock:
-            turns = threading.Semaphore(self.at_once)
-            return state.turns.setdefault(get_worker().address, turns)
+        return get_worker().address
 
     def await_room(self, hold: bool) -> None:
         """Dask counts tasks, not bytes, and would let tiles pile up for the driver.
@@ -94,7 +98,7 @@ class JobWatch(Watch):
             with state.lock:
                 keys = state.unfetched.setdefault(worker.address, set())
                 keys -= {key for key in keys if key not in worker.state.tasks}
-                if len(keys) < 2 * (self.at_once or worker.state.nthreads):
+                if len(keys) < 2 * min(self.threads, worker.state.nthreads):
                     if hold:
                         keys.add(worker.get_current_task())
                     return

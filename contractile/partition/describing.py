@@ -132,6 +132,7 @@ def _rows(stage: Stage) -> dict[str, str]:
         return ", ".join(cut)
 
     schedule = f"{stage.schedule}, {counted(stage.tasks, 'task')}"
+    schedule += f" of {stage.threads} threads" * (stage.threads > 1)
     if stage.schedule == "reduce":
         schedule += f"; {stage.shares:,} share a total"
     inner = [x for step in stage.steps for x in step.loops][:4]

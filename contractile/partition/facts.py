@@ -27,6 +27,8 @@ class Machine:
     """Whether the workers' BLAS multiplies small matrices without rearranging them."""
     on_demand: int = 0
     """How many of the workers exist only if the cluster grows."""
+    team: int = 1
+    """The threads of each task, of which a worker runs ``threads`` at once."""
 
 
 @dataclass(frozen=True)

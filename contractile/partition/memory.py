@@ -54,7 +54,8 @@ def worker_bytes(
     shares: int,
 ) -> int:
     """With ``busy`` of the stage's ``tasks`` running at once."""
-    nbytes = busy * task_bytes(task, shares, ceil(tasks / busy))
+    nbytes = (machine.team - 1) * _THREAD_BYTES
+    nbytes += busy * task_bytes(task, shares, ceil(tasks / busy))
     if shares > 1:  # A sum waits at each level of the tree.
         nbytes += (ceil(log2(shares)) - 1) * task.totals
     if not machine.distributed:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from math import ceil, inf
+from math import ceil, inf, prod
 
 from contractile.ir import Contract, Node, Select, build, in_order, transform
 from contractile.ir.labels import reduces
@@ -39,6 +39,8 @@ _KEPT_SHARE = 0.4
 # Scratch storage may be slow, small or shared, so it must save far more than it costs.
 _SCRATCH_BYTE = 8 * rates.WRITE_BYTE
 _SCRATCH_RELUCTANCE = 3
+_MOST_PASSES = 3
+_TRAFFIC_WEIGHT = 0.1
 _ROUGH_EFFORT = 0.1
 
 
@@ -253,9 +255,9 @@ class Planner:
             fusion = self._fusion(self._roots, kept | repeated, weigh)
 
     def _together(self, kept: Collection[Node], group: Group) -> float:
-        if self._begun and len(group) > 1:  # Saved sums fit only a stage of their own.
-            if any(x in self._begun for x in in_order([x for x, _ in group], kept)):
-                return inf
+        shared = [x for x, _ in group] if self._begun and len(group) > 1 else []
+        if any(x in self._begun for x in in_order(shared, kept)):
+            return inf  # Saved sums fit only a stage of their own.
         try:
             return self._fully(group, kept)
         except TangledError:
@@ -364,6 +366,11 @@ class Planner:
     ) -> Stage:
         machine = self._for(held)
         stage = _stage(work, machine, effort, search.rank.get())
+        if self._driver is not None and _may_gain_from_teams(stage, machine):
+            teams = replace(machine, threads=1, team=machine.threads)
+            other = _stage(work, teams, effort, search.rank.get())
+            fits = other.task_memory <= machine.memory
+            stage = min(stage, other, key=_seconds_with_traffic) if fits else stage
         if stage.task_memory > machine.memory:
             share = 1 - held / max(1, self._machine.memory - self._reserved)
             share = share if self._machine.distributed else 1
@@ -371,6 +378,21 @@ class Planner:
             needed = self._reserved + ceil(stage.task_memory / share)
             raise OverBudgetError(needed, f"{name}, {stage.equation}")
         return stage
+
+
+def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
+    """Whether it reads its inputs again and again, for want of larger tiles."""
+    work = stage.work
+    stored = sum(prod(x) * at.dtype.itemsize * at.spread for x, at in work.inputs)
+    rereads = stage.bytes_read > _MOST_PASSES * stored and stage.seconds > 1
+    return (
+        rereads and machine.threads > 1 and bool(stage.team_parts) and not work.mirror
+    )
+
+
+def _seconds_with_traffic(stage: Stage) -> float:
+    """Storage is shared with others, so half the traffic is worth a little time."""
+    return stage.seconds * max(1, stage.bytes_moved) ** _TRAFFIC_WEIGHT
 
 
 def _has_work(node: Node) -> bool:

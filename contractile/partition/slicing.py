@@ -44,6 +44,7 @@ class Sliced(NamedTuple):
 class SliceModel:
     def __init__(self, work: Work, machine: Machine) -> None:
         self.work, self.unrolling = work, Unrolling(work)
+        self.team = machine.team
         self.steps = StepModel(work, machine)
         self._blocked: dict[int, list[tuple[Label, int, tuple[int, ...]]]] = {}
         """For each input in blocks: the knob, longest block and edges of its axes."""
@@ -61,6 +62,11 @@ class SliceModel:
 
     def estimate(self, tile: Named, panel: Named, wanted: Named) -> Sliced:
         work, size = self.work, self.unrolling.size
+        part = panel
+        if self.team > 1:
+            sides = {x: -(-panel[x] // n) for x, n in self.team_parts(panel).items()}
+            part = {**panel, **sides}
+            wanted = {x: min(n, sides.get(x, n)) for x, n in wanted.items()}
         viewed = tuple(
             slot
             for slot, axes in self._blocked.items()
@@ -68,7 +74,7 @@ class SliceModel:
         )
         cut = frozenset(x for x, length in wanted.items() if length < size[x])
         unrolled = self.unrolling.of(cut)
-        lengths, counts = self._divide(panel, wanted, viewed)
+        lengths, counts = self._divide(part, wanted, viewed)
         times = self._times(unrolled, counts)
         direct = work.is_direct and all(tile[x] == size[x] for x in work.summed)
         held = size if direct else {**size, **{x: tile[x] for x in work.kept}}
@@ -138,6 +144,13 @@ class SliceModel:
             counts,
             halved,
         )
+
+    def team_parts(self, panel: Named) -> dict[Label, int]:
+        """Into how many parts a task's threads divide each side of a panel."""
+        parts = {x: 1 for x in self.work.kept if x not in self.unrolling.whole}
+        for factor in _prime_factors(self.team) if parts else ():
+            parts[max(parts, key=lambda x: panel[x] / parts[x])] *= factor
+        return parts
 
     def _adds(
         self,
@@ -254,6 +267,14 @@ class SliceModel:
             array = array if diagonal else lying(item.order, sides, sides)
             return array, seconds, True
         return array, seconds, alone
+
+
+def _prime_factors(number: int) -> list[int]:
+    """The largest first."""
+    if number == 1:
+        return []
+    least = next(n for n in range(2, number + 1) if number % n == 0)
+    return [*_prime_factors(number // least), least]
 
 
 def keeps_copy(unrolled: Unrolled, item: Item, operand: int) -> bool:

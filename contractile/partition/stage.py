@@ -37,6 +37,10 @@ class Stage:
     """The bytes of a selection that a task may hold."""
     unbroken: frozenset[Label]
     """The labels of which its recipe can take only the whole."""
+    threads: int
+    """Of each task. Several share its panels, and their worker runs no other task."""
+    team_parts: dict[Label, int]
+    """Into how many parts those threads divide each side of a panel."""
     keepings: tuple[Keeping, ...] = ()
 
     def parts(self, label: Label) -> int:
@@ -100,7 +104,7 @@ def stage_of(model: TileModel, cutting: Cutting) -> Stage:
                 if knob is not None
             )
             done += times * work.link_flops(link) * prod(sides) / prod(link.sizes)
-    done *= prod(work.size[x] / panel[x] for x in panel)
+    done *= model.machine.team * prod(work.size[x] / panel[x] for x in panel)
     return Stage(
         work,
         *model.recipes(cutting),
@@ -120,4 +124,6 @@ def stage_of(model: TileModel, cutting: Cutting) -> Stage:
             if label in unrolling.whole
             or (length >= work.size[label] and not work.ragged)
         ),
+        model.machine.team,
+        model.slices.team_parts(panel),
     )

@@ -7,6 +7,7 @@ what one round of kernel calls sees.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import ceil, prod
 from typing import NamedTuple
 
@@ -45,7 +46,8 @@ class TileModel:
         self.slices = SliceModel(work, machine)
         self.unrolling = self.slices.unrolling
         self._epilogues = [
-            x.epilogue and SliceModel(x.epilogue, machine) for x in work.results
+            x.epilogue and SliceModel(x.epilogue, replace(machine, team=1))
+            for x in work.results
         ]
         self._sliced: dict[object, Sliced] = {}
         self.estimates: dict[Cutting, Estimate] = {}
@@ -93,21 +95,21 @@ class TileModel:
         direct = work.is_direct and shares == 1
         finishing, writing, written, unfetched = self._finishing(spans, after, tiles)
         task = memory.Footprint(
-            sliced.memory,
+            sliced.memory * machine.team,
             traffic.held + after.held,
             0 if direct else with_padding(totals),
             finishing + totals * (work.is_packed + work.selects),
             unfetched * (tiles > 1),
             max(
-                traffic.overhead,
+                traffic.overhead * machine.team,
                 after.overhead,
                 *(x.sink.overhead for x in work.results),
             ),
         )
+        computing += timing.meeting_seconds(computing, machine.team)
         seconds = timing.task_seconds(computing, [tile[x] / panel[x] for x in parts])
-        seconds += (
-            traffic.seconds + sum(task[: 2 if work.selects else 4]) * rates.FRESH_BYTE
-        )
+        touched = sum(task[: 2 if work.selects else 4]) / machine.team
+        seconds += traffic.seconds + touched * rates.FRESH_BYTE
 
         slots = machine.workers * machine.threads
         # Or a tight budget would be met by one task that does everything.

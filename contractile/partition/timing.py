@@ -14,6 +14,7 @@ _STRAGGLING_PER_DOUBLING = 0.005
 # Of a last, short panel's time, this share is spent whatever its length.
 _FIXED_SHARE_OF_PANEL = 0.05
 _PANEL_SECONDS = 4 * rates.PYTHON
+_TEAM_PANEL_SECONDS = 2e-4
 # The share of a product's time that BLAS saves on a matrix times its transpose.
 _SYMMETRY_SAVING = 0.45
 
@@ -23,6 +24,11 @@ def task_seconds(panel_seconds: float, panels: Sequence[float]) -> float:
     share = _FIXED_SHARE_OF_PANEL
     count = prod((1 - share) * n + share * ceil(n) for n in panels)
     return panel_seconds * count + _PANEL_SECONDS * prod(map(ceil, panels))
+
+
+def meeting_seconds(panel_seconds: float, team: int) -> float:
+    """What a team loses at each panel, since its threads wait for the slowest."""
+    return (team > 1) * (_TEAM_PANEL_SECONDS * team + _STRAGGLING * panel_seconds)
 
 
 def symmetric_share(side: int) -> float:

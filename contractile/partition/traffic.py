@@ -70,8 +70,10 @@ def add_traffic(
             continue
         if index in sliced.buffering.buffers:
             sides = [sliced.lengths[x] if x else 1 for x in knobs]
-            loads = sliced.times[index] * prod(
-                n if x in item.depends else ceil(n) for x, n in panels.items()
+            loads = (
+                model.team
+                * sliced.times[index]
+                * prod(n if x in item.depends else ceil(n) for x, n in panels.items())
             )
         elif (held := panel_of(model, item, panel)) in seen:
             continue
@@ -91,7 +93,7 @@ def add_traffic(
         mean = prod(
             m / (-(-m // n) * n) for n, m in zip(spans, each.shape, strict=True)
         )
-        traffic.seconds += loads * seconds
+        traffic.seconds += loads * seconds / model.team
         traffic.read += loads * nbytes * mean * each.layout.spread
         traffic.overhead = max(traffic.overhead, each.layout.overhead)
         traffic.held += int(
@@ -126,7 +128,7 @@ def _reading(
     seconds = nbytes / layout.read_rate + requests * layout.request_seconds
     if machine.distributed and machine.workers > 1:
         # A worker's threads share its link to the storage.
-        seconds += nbytes * rates.NETWORK_BYTE * (machine.threads - 1)
+        seconds += nbytes * rates.NETWORK_BYTE * (machine.threads * machine.team - 1)
     return seconds + rates.READ_CALL, nbytes
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,8 @@ from contractile.contraction import Label, Region
 from contractile.kernels import Workspace
 from contractile.recipe import Box, Read, Recipe
 from contractile.runtime.arrays import SparseSource, bare_view
-from contractile.storage import extent
+from contractile.storage import Source, extent
+from contractile.storage.regions import within
 
 
 def region_of(term: Sequence[Label | None], box: Box) -> Region:
@@ -19,12 +22,21 @@ def region_of(term: Sequence[Label | None], box: Box) -> Region:
 
 
 class Panels:
-    """Reads each stored input a panel at a time, and again only when it changes."""
+    """Reads each stored input a panel at a time, and again only when it changes.
+
+    ``together`` runs up to ``threads`` calls at once.
+    """
 
     def __init__(
-        self, recipe: Recipe, sources: Sequence[Any], workspace: Workspace
+        self,
+        recipe: Recipe,
+        sources: Sequence[Any],
+        workspace: Workspace,
+        threads: int = 1,
+        together: Callable[[Any], None] = lambda calls: calls[0](),
     ) -> None:
         self._recipe, self._sources, self._workspace = recipe, sources, workspace
+        self._threads, self._together = threads, together
         self._own: dict[int, tuple[Region, np.ndarray]] = {}
         self._held: list[tuple[Region, np.ndarray]] = []
 
@@ -41,37 +53,48 @@ class Panels:
                 continue
             if number not in self._own or self._own[number][0] != region:
                 self._own.pop(number, None)
-                self._own[number] = (
-                    region,
-                    self._read(("panel", number), slot, region, order),
-                )
+                name = ("panel", number)
+                values = self._workspace.take(name, extent(region), source.dtype, order)
+                self._fill(source, region, values)
+                self._own[number] = region, values
             self._held.append(self._own[number])
 
-    def fetch(self, read: Read, here: Box) -> Any:
+    def fetch(self, room: Workspace, read: Read, here: Box) -> Any:
+        """``room`` is that of the thread that asks."""
         source, region = self._sources[read.source], region_of(read.term, here)
         if read.panel is not None:
             held, values = self._held[read.panel]
-            pairs = zip(region, held, strict=True)
-            values = values[
-                (*[slice(a - at, b - at) for (a, b), (at, _) in pairs], ...)
-            ]
+            values = values[within(region, held)]
         elif read.value.buffer is not None:
             labels = [read.value.labels[axis] for axis in read.value.order]
             places = [-1 if x is None else labels.index(x) for x in read.term]
             order = sorted(range(len(places)), key=places.__getitem__)
-            values = self._read(
-                ("value", read.value.buffer), read.source, region, order
-            )
+            name = ("value", read.value.buffer)
+            values = room.take(name, extent(region), source.dtype, order)
+            source.read(region, values)
         elif isinstance(source, SparseSource):
             return source.entries(region, read.term, read.value.dtype)
         else:
             values = source.view(region)
         return bare_view(values, read.term)
 
-    def _read(
-        self, name: Hashable, slot: int, region: Region, order: Sequence[int]
-    ) -> np.ndarray:
-        source = self._sources[slot]
-        values = self._workspace.take(name, extent(region), source.dtype, order)
-        source.read(region, values)
-        return values
+    def _fill(self, source: Source, region: Region, values: np.ndarray) -> None:
+        parts = _between_chunks(source, region, self._threads)
+        self._together(
+            [partial(source.read, x, values[within(x, region)]) for x in parts]
+        )
+
+
+def _between_chunks(source: Source, region: Region, count: int) -> list[Region]:
+    """At most so many parts, along the slowest axis that has enough chunks."""
+    if count == 1 or not region:
+        return [region]
+    cells = [
+        (start // chunk, -(-stop // chunk))
+        for (start, stop), chunk in zip(region, source.chunks, strict=True)
+    ]
+    axis = max(source.order, key=lambda n: min(count, cells[n][1] - cells[n][0]))
+    (first, last), (start, stop) = cells[axis], region[axis]
+    marks = (first + (last - first) * n // count for n in range(count + 1))
+    edges = sorted({min(max(x * source.chunks[axis], start), stop) for x in marks})
+    return [(*region[:axis], span, *region[axis + 1 :]) for span in pairwise(edges)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -27,6 +28,7 @@ from contractile.runtime.arrays import (
 )
 from contractile.runtime.panels import Panels, region_of
 from contractile.runtime.selections import Found
+from contractile.runtime.teams import team_for
 from contractile.runtime.tiles import StoppingError, Tile, Watch, write_image
 from contractile.scheduler_config import single_threaded_blas
 from contractile.storage import Source, Target, extent, subtract
@@ -77,10 +79,14 @@ def share(
 
 
 def add(tile: Tile, first: States | None, second: States | None) -> States | None:
+    with tile.watch.running(tile.stage.threads), np.errstate(all="ignore"):
+        return _added(tile, first, second)
+
+
+def _added(tile: Tile, first: States | None, second: States | None) -> States | None:
     if first is None or second is None:
         return None
-    with np.errstate(all="ignore"):
-        return totals.added(tile.stage.work, tile.box, first, second)
+    return totals.added(tile.stage.work, tile.box, first, second)
 
 
 def last_sum(
@@ -91,7 +97,7 @@ def last_sum(
     *parts: States | None,
 ) -> Any:
     with _running(tile, last=True):
-        if (states := add(tile, *parts)) is None:
+        if (states := _added(tile, *parts)) is None:
             return None
         return _finish(tile, targets, after, states, boxes, False)
 
@@ -108,7 +114,8 @@ def _running(tile: Tile, last: bool) -> Iterator[None]:
     results = tile.stage.work.results
     if last and any(x.sink.kind == "driver" for x in results):
         tile.watch.await_room(hold=len(results) == 1)
-    with tile.watch.running(), single_threaded_blas(), np.errstate(all="ignore"):
+    running = tile.watch.running(tile.stage.threads)
+    with running, single_threaded_blas(), np.errstate(all="ignore"):
         _stop_if_asked(tile)
         yield
 
@@ -137,7 +144,7 @@ def _accumulate(
     """Put into ``states`` the work in ``box`` that no earlier run has done."""
     stage, work, watch = tile.stage, tile.stage.work, tile.watch
     labels = tuple(sorted(box))
-    holes = [hole for partial in tile.left.partials for hole in partial.boxes]
+    holes = [hole for saved in tile.left.partials for hole in saved.boxes]
     for region in tile.left.finished:
         holes.append(region_of(labels, box | dict(zip(work.kept, region, strict=True))))
     pieces = subtract(region_of(labels, box), holes)
@@ -151,21 +158,19 @@ def _accumulate(
         )
         for head, state in zip(work.heads, states, strict=True)
     ]
-    workspace, progress = Workspace(), _Progress(tile, box, pieces, states)
-    loop = SliceLoop(stage.recipe, workspace)
-    panels = Panels(stage.recipe, sources, workspace)
+    progress = _Progress(tile, box, pieces, states)
     weight = (
         work.flops / prod(work.size[label] for label in labels) * (1 + tile.has_image)
     )
     returned = work.results[0].dtype.itemsize * (
         direct and stage.keepings[0] == "output"
     )
-    for piece in pieces:
-        for panel in _panels(stage, dict(zip(labels, piece, strict=True))):
+    boxes = (dict(zip(labels, piece, strict=True)) for piece in pieces)
+    with team_for(stage, sources) as team:
+        for panel in (x for each in boxes for x in _panels(stage, each)):
             progress.between_panels()
             later = any(panel[x][0] > box[x][0] for x in work.summed)
-            panels.move_to(panel)
-            loop.run(panels.fetch, panel, out, add=later or not overwriting)
+            team.run(panel, out, later or not overwriting)
             progress.done.append(region_of(labels, panel))
             placed = 0 if later else volume(region_of(work.kept, panel)) * returned
             watch.advance(weight * volume(progress.done[-1]), placed)
@@ -228,8 +233,8 @@ def _finish(
     stage, work = tile.stage, tile.stage.work
     if work.selects:
         return states[0]
-    for partial in tile.left.partials:
-        totals.add_saved(work, partial, states, tile.kept)
+    for saved in tile.left.partials:
+        totals.add_saved(work, saved, states, tile.kept)
     returned = []
     for number, (result, target) in enumerate(zip(work.results, targets, strict=True)):
         finals = [totals.final(work, work.heads[n], states[n]) for n in result.heads]
@@ -283,7 +288,9 @@ def _epilogue(
     panels.move_to(box)
     state = (totals.turned(out, labels, head.labels),)
     total = Total(state, tuple(box[label][0] for label in head.labels))
-    SliceLoop(recipe, workspace).run_epilogue(panels.fetch, box, total)
+    SliceLoop(recipe, workspace).run_epilogue(
+        partial(panels.fetch, workspace), box, total
+    )
 
 
 def _bare(tile: Tile, number: int, values: np.ndarray) -> tuple[np.ndarray, list[str]]:

@@ -26,7 +26,8 @@ class Watch:
     interval: float = inf
     """Seconds between checkpoints."""
 
-    def running(self) -> AbstractContextManager[object]:
+    def running(self, threads: int) -> AbstractContextManager[object]:
+        """Wait until so many of the worker's threads are free, and hold them."""
         return nullcontext()
 
     def await_room(self, hold: bool) -> None:

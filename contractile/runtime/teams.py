@@ -1,0 +1,70 @@
+"""The threads of one task. Several share its panels, which are then read only once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise, product
+from typing import Any
+
+import numpy as np
+
+from contractile.kernels import SliceLoop, Total, Workspace
+from contractile.partition import Stage
+from contractile.recipe import Box
+from contractile.runtime.panels import Panels
+from contractile.scheduler_config import single_threaded_blas
+
+Calls = Sequence[Callable[[], None]]
+
+
+class Team:
+    def __init__(
+        self, stage: Stage, sources: Sequence[Any], together: Callable[[Calls], None]
+    ) -> None:
+        self._stage, self._together = stage, together
+        rooms = [Workspace() for _ in range(stage.threads)]
+        self._members = [(SliceLoop(stage.recipe, room), room) for room in rooms]
+        self._panels = Panels(stage.recipe, sources, rooms[0], stage.threads, together)
+
+    def run(self, panel: Box, out: Sequence[Total], add: bool) -> None:
+        """Each thread takes a part of the panel along the labels that are kept."""
+        self._panels.move_to(panel)
+        counts = self._stage.team_parts
+        spans = product(*(_divided(panel[x], count) for x, count in counts.items()))
+        parts = (panel | dict(zip(counts, each, strict=True)) for each in spans)
+        self._together(
+            [
+                partial(loop.run, partial(self._panels.fetch, room), part, out, add=add)
+                for (loop, room), part in zip(self._members, parts, strict=False)
+            ]
+        )
+
+
+@contextmanager
+def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
+    if stage.threads == 1:
+        yield Team(stage, sources, lambda calls: calls[0]())
+        return
+    with ThreadPoolExecutor(stage.threads, "contractile-team") as pool:
+
+        def together(calls: Calls) -> None:
+            futures = [pool.submit(_as_in_a_task, call) for call in calls]
+            wait(futures)
+            for future in futures:
+                future.result()
+
+        yield Team(stage, sources, together)
+
+
+def _as_in_a_task(call: Callable[[], None]) -> None:
+    with single_threaded_blas(), np.errstate(all="ignore"):
+        call()
+
+
+def _divided(span: tuple[int, int], count: int) -> list[tuple[int, int]]:
+    start, stop = span
+    marks = (start + (stop - start) * n // count for n in range(count + 1))
+    return [(a, b) for a, b in pairwise(marks) if a < b]
