@@ -203,6 +203,8 @@ def test_matlab_files():
 
 
 def test_filters_are_loaded_by_the_command_and_its_workers():
+    # If netCDF4 was imported first, HDF5 has its filters, with which h5py cannot write.
+    hdf5plugin.register(force=True)
     with h5py.File("a.h5", "w") as file:
         values = np.ones((50, 50))
         file.create_dataset("blosc", data=values, **hdf5plugin.Blosc())

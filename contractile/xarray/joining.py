@@ -43,14 +43,12 @@ class Labelled:
     def sharing(self, first: Labelled) -> Labelled:
         """With the first file's own coordinates where they are equal, which saves
         keeping a grid for each file. It raises if the two are not one variable."""
+        names = [sorted(map(str, x.coordinates)) for x in (self, first)]
         facts: list[tuple[str, Any, Any]] = [
             ("variable is", self.name, first.name),
             ("dimensions are", self.dims, first.dims),
             ("units are", self.attributes.get("units"), first.attributes.get("units")),
-            (
-                "coordinates are",
-                *(sorted(map(str, x.coordinates)) for x in (self, first)),
-            ),
+            ("coordinates are", names[0], names[1]),
         ]
         for what, ours, theirs in facts:
             if not (ours is None or theirs is None or np.array_equal(ours, theirs)):
