@@ -76,13 +76,16 @@ class Case:
             return [persist(arrays[0], self.chunks[0])] * 2
         return [persist(*pair) for pair in zip(arrays, self.chunks, strict=True)]
 
-    def contractile(self, operands: list[Any]) -> np.ndarray:
+    def lazy(self, operands: list[Any]) -> ct.Array:
         if self.op == "einsum":
-            return ct.compute(ct.einsum(self.equation, *operands))
+            return ct.einsum(self.equation, *operands)
         if self.op == "bilinear":
             input1, weight, input2 = operands
-            return ct.compute(ct.bilinear(input1, input2, weight))
-        return ct.compute(getattr(ct, self.op)(*operands))
+            return ct.bilinear(input1, input2, weight)
+        return getattr(ct, self.op)(*operands)
+
+    def contractile(self, operands: list[Any]) -> np.ndarray:
+        return ct.compute(self.lazy(operands))
 
 
 def _read(name: str) -> list[dict[str, Any]]:

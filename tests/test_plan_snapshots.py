@@ -32,7 +32,7 @@ def programs():
 
 
 def contractions(group):
-    for case in group:
+    for case in group.values():
         operands = [np.empty(shape, case.dtype) for shape in case.shapes]
         operands = operands[:1] * 2 if case.same_operand else operands
         yield case.name, ct.explain(case.lazy(operands), memory="8GB")
