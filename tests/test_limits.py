@@ -64,12 +64,18 @@ def test_reductions_that_feed_each_other_again_and_again():
     ("build", "words"),
     [
         (lambda: chain(10_001, np.eye(2)), "10,001 operands .* 10,000"),
-        (lambda: chain(20, np.eye(2), optimize="optimal"), "20 operands with optim.* 16"),
+        (
+            lambda: chain(20, np.eye(2), optimize="optimal"),
+            "20 operands with optim.* 16",
+        ),
         (lambda: lattice(40), "labels in one step .* 48"),
-        (lambda: da.ones((10**4, 10**3), chunks=1) @ ct.asarray(np.ones(1000)), "Dask chunks .* 2,000,000"),
+        (
+            lambda: da.ones((10**4, 10**3), chunks=1) @ ct.asarray(np.ones(1000)),
+            "Dask chunks .* 2,000,000",
+        ),
     ],
     ids=["operands", "search", "labels", "chunks"],
-)  # fmt: skip
+)
 def test_past_a_limit(build, words):
     with pytest.raises(ValueError, match=words):
         ct.explain(build())

@@ -31,18 +31,37 @@ def by_rows(x):
 
 SUMS = {
     "sum": lambda: (ct.asarray(x := repeated()).mean(), x[:1].mean(dtype="f8")),
-    "slow axis": lambda: (ct.einsum("bnk->k", x := repeated(4)) / (COUNT // 4), by_rows(x[:1])),
-    "dot": lambda: (ct.einsum("bn,n->", x := repeated(), ones(10**6)) / COUNT, x[0].mean(dtype="f8")),
+    "slow axis": lambda: (
+        ct.einsum("bnk->k", x := repeated(4)) / (COUNT // 4),
+        by_rows(x[:1]),
+    ),
+    "dot": lambda: (
+        ct.einsum("bn,n->", x := repeated(), ones(10**6)) / COUNT,
+        x[0].mean(dtype="f8"),
+    ),
     "vector times matrix": lambda: (
-        ct.einsum("bn,bnk->k", np.broadcast_to(ones(250_000), (100, 250_000)), x := repeated(4)) / (COUNT // 4),
+        ct.einsum(
+            "bn,bnk->k",
+            np.broadcast_to(ones(250_000), (100, 250_000)),
+            x := repeated(4),
+        )
+        / (COUNT // 4),
         by_rows(x[:1]),
     ),
     "matrices": lambda: (
-        ct.einsum("bnj,bnk->jk", np.broadcast_to(ones(250_000, 2), (100, 250_000, 2)), x := repeated(4)) / (COUNT // 4),
+        ct.einsum(
+            "bnj,bnk->jk",
+            np.broadcast_to(ones(250_000, 2), (100, 250_000, 2)),
+            x := repeated(4),
+        )
+        / (COUNT // 4),
         np.tile(by_rows(x[:1]), (2, 1)),
     ),
-    "complex": lambda: (ct.asarray(x := repeated()).astype("c8").mean(), x[0].mean(dtype="f8")),
-}  # fmt: skip
+    "complex": lambda: (
+        ct.asarray(x := repeated()).astype("c8").mean(),
+        x[0].mean(dtype="f8"),
+    ),
+}
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["numpy", "numba"])

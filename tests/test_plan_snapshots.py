@@ -54,9 +54,8 @@ def snapshot(suite):
         mock.patch("contractile.recipe.has_direct_kernel", return_value=True),
     ):
         for name, plan in SUITES[suite]():
-            lines.append(
-                f"{name}: {plan.bytes_read:,} bytes read, {plan.scratch_bytes:,} in scratch"
-            )
+            read, scratch = plan.bytes_read, plan.scratch_bytes
+            lines.append(f"{name}: {read:,} bytes read, {scratch:,} in scratch")
             for equation, rows, _ in plan._description.sections:
                 kept = (x for x in ("tile", "panel", "unroll", "kernels") if x in rows)
                 lines += [f"  {equation}", *(f"    {x}: {rows[x]}" for x in kept)]

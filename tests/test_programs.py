@@ -25,11 +25,17 @@ def held(values, rng, path):
     forms = {
         "memory": lambda: values,
         "blocks": lambda: da.from_array(values, chunks),
-        "computed": lambda: da.from_array(values, chunks).map_blocks(np.copy, dtype=values.dtype),
-        "zarr": lambda: zarr.create_array(path.with_suffix(".zarr"), data=values, chunks=chunks),
+        "computed": lambda: da.from_array(values, chunks).map_blocks(
+            np.copy, dtype=values.dtype
+        ),
+        "zarr": lambda: zarr.create_array(
+            path.with_suffix(".zarr"), data=values, chunks=chunks
+        ),
         "file": lambda: np.save(path, values.copy(rng.choice("CF"))) or path,
-        "function": lambda: ct.from_function(values.__getitem__, values.shape, values.dtype, chunks=chunks),
-    }  # fmt: skip
+        "function": lambda: ct.from_function(
+            values.__getitem__, values.shape, values.dtype, chunks=chunks
+        ),
+    }
     return ct.asarray(forms[rng.choice(list(forms)) if values.size else "memory"]())
 
 

@@ -114,8 +114,8 @@ class Job:
                 continue
             elif origin.held and self.client is None:
                 raise ValueError(
-                    f"{self.caller}: the operand {origin.name} is persisted on a cluster "
-                    "whose client is closed or is not Dask's current scheduler"
+                    f"{self.caller}: the operand {origin.name} is persisted on a "
+                    "cluster whose client is closed or is not Dask's current scheduler"
                 )
             elif not origin.held and load.nbytes > _HELD_SHARE * budget:
                 source = inlined(origin, int(_INLINED_SHARE * budget))
@@ -187,7 +187,7 @@ class Job:
         def placed(budget: int, frugal: bool) -> tuple[Request, Driver]:
             resources = replace(self.resources, memory=budget)
             self.shipping = Shipping(here, resources, frugal, shared)
-            self.layouts = {**here, **self.shipping.layouts}
+            self.layouts = dict([*here.items(), *self.shipping.layouts.items()])
             request = Request(
                 tuple(self.roots), tuple(sinks), self.layouts, stored, begun, ragged
             )

@@ -176,7 +176,8 @@ def _rooms(made: dict[Node, Whole], roots: Sequence[Node]) -> dict[Node, slice]:
     for turn, node in enumerate(made):
         if isinstance(node, Contract) and node.nbytes >= _ROOMY and node not in roots:
             start = 0
-            for taken in sorted(x for each, x in rooms.items() if ends[each] >= turn):
+            live = [x for each, x in rooms.items() if ends[each] >= turn]
+            for taken in sorted(live, key=lambda x: x.start):
                 if start + node.nbytes > taken.start:
                     start = -(-taken.stop // 64) * 64
             rooms[node] = slice(start, start + node.nbytes)

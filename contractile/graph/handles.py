@@ -1,4 +1,4 @@
-"""How a task is given a source, and through it no more of Dask's blocks than it needs."""
+"""How a task is given a source, with no more of Dask's blocks than it needs."""
 
 from __future__ import annotations
 

@@ -63,7 +63,7 @@ class GraphSource(Source):
 
 
 def largest_bytes(blocks: Blocks, side: str) -> int:
-    """Of all the arrays on the way to it, the largest ``"shape"`` or ``"chunksize"``."""
+    """The largest ``"shape"`` or ``"chunksize"`` of the arrays on the way to it."""
     layers = blocks.graph.layers.values()
     notes = [getattr(layer, "collection_annotations", None) or {} for layer in layers]
     found = [prod(x[side]) * x["dtype"].itemsize for x in notes if side in x]
@@ -102,7 +102,8 @@ def _is_work(task: Any) -> bool:
 
 
 def _needed(graph: Mapping[Any, Any], key: Any) -> dict[Any, Any] | None:
-    found, waiting = {}, [key]
+    found: dict[Any, Any] = {}
+    waiting = [key]
     while waiting:
         key = waiting.pop()
         task = graph.get(key)

@@ -84,7 +84,7 @@ class Pick(NamedTuple):
     """
 
     axis: int | None
-    index: range | Positions
+    index: range | Positions  # type: ignore[assignment]  # It hides tuple.index.
 
 
 @dataclass(frozen=True)

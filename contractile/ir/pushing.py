@@ -124,7 +124,8 @@ def _part(node: Node, part: Part, operands: Sequence[Node]) -> Node:
     if part == _whole(node):
         return build.with_operands(node, operands)
     if isinstance(node, Load) and isinstance(node.origin, np.ndarray):
-        sliced = node.origin[(*map(_as_slice, part), ...)]
+        index: tuple = (*map(_as_slice, part), ...)
+        sliced = node.origin[index]
         rest = [range(len(x)) if isinstance(x, range) else x for x in part]
         return build.take(build.load(sliced), rest)
     if isinstance(node, Load | Reshape):

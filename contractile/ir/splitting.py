@@ -56,7 +56,8 @@ def untangle(roots: Sequence[Node], large: int = _LARGE_BYTES) -> list[Node]:
     nodes = in_order(roots)
     if not any(isinstance(x, Reshape | Concat) for x in nodes):
         return list(roots)
-    untangling, new = _Untangling(large), {}
+    untangling = _Untangling(large)
+    new: dict[Node, Node] = {}
     for node in nodes:
         changed = build.with_operands(node, [new[x] for x in node.operands])
         new[node] = unwind(untangling.settled(changed))
@@ -92,7 +93,7 @@ class _Untangling:
 
     def _reshaped(self, node: Reshape) -> Recursion[Node]:
         (operand,) = node.operands
-        factors = [(length,) for length in operand.shape]
+        factors: list[tuple[int, ...]] = [(length,) for length in operand.shape]
         for old, new in groups(operand.shape, node.shape):
             if len(old) == 1 and len(new) > 1:
                 factors[old[0]] = node.shape[new[0] : new[-1] + 1]
@@ -148,25 +149,24 @@ class _Untangling:
             operands.append(own)
         if isinstance(node, Contract):
             return _split_contraction(node, operands, factors)
-        changed = replace(node, shape=shape, operands=tuple(operands))
         if not isinstance(node, Reduce):
-            return changed
+            return replace(node, shape=shape, operands=tuple(operands))
         owners = [n for n, x in enumerate(labels.inputs[0]) for _ in factors[x]]
         axes = tuple(n for n, owner in enumerate(owners) if owner in node.axes)
-        return replace(changed, axes=axes)
+        return replace(node, shape=shape, operands=tuple(operands), axes=axes)
 
     def _merge(self, node: Node, position: int) -> Recursion[Node | None]:
         """The node over the axes as they were before an operand merged them."""
         merged = node.operands[position]
         before = merged.operands[0].shape
-        factors = [(length,) for length in merged.shape]
+        factors: list[tuple[int, ...]] = [(length,) for length in merged.shape]
         for old, new in groups(before, merged.shape):
             if len(old) > 1 and len(new) > 1:
                 return None
             if len(old) > 1:
                 factors[new[0]] = before[old[0] : old[-1] + 1]
         if isinstance(node, View) and is_moving(node):
-            own = [(length,) for length in node.shape]
+            own: list[tuple[int, ...]] = [(length,) for length in node.shape]
             for pick, lengths in zip(node.picks, factors, strict=True):
                 if pick.axis is not None:
                     own[pick.axis] = lengths

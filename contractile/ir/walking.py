@@ -72,5 +72,6 @@ def unflatten(flat: Flat) -> Node:
     nodes: list[Node] = []
     for kind, state in flat:
         operands = tuple(nodes[n] for n in state["operands"])
-        nodes.append(kind(**state | {"operands": operands}))
+        values: dict[str, Any] = state | {"operands": operands}
+        nodes.append(kind(**values))
     return nodes[-1]

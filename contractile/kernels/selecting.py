@@ -19,8 +19,9 @@ def workspace_bytes(points: int) -> int:
 def picked(
     region: Region, sizes: Sequence[int], mask: np.ndarray, *values: np.ndarray
 ) -> Iterator[tuple[np.ndarray, ...]]:
-    """For each piece of the slice, the flat indices, and the values if any are given."""
-    sides, room = [], _PIECE
+    """For each piece of the slice, the flat indices, and any values given."""
+    sides: list[int] = []
+    room = _PIECE
     for length in reversed(mask.shape):
         sides.insert(0, max(1, min(length, room)))
         room //= sides[0]

@@ -81,12 +81,13 @@ def describe(
     if len(files) > _MOST_FILES:
         named += f" and {len(files) - _MOST_FILES:,} more"
     peak, scratch = figures["peak_memory"], figures["scratch_bytes"]
+    tasks, budget = counted(figures["tasks"], "task"), amount(machine.memory, "B")
     totals = {
-        "work": f"{amount(figures['flops'], 'FLOP')} in {counted(figures['tasks'], 'task')}",
+        "work": f"{amount(figures['flops'], 'FLOP')} in {tasks}",
         "read": amount(figures["bytes_read"], "B") + f", from {named}" * bool(files),
         "scratch": amount(scratch, "B") if scratch else "none",
         "moved": amount(figures["bytes_moved"], "B"),
-        "memory": f"at most {amount(peak, 'B')}{each}, of {amount(machine.memory, 'B')}",
+        "memory": f"at most {amount(peak, 'B')}{each}, of {budget}",
     }
     rest, hidden = "", stages[_MOST_STAGES:]
     if hidden:

@@ -64,7 +64,7 @@ class Layout:
     spread: float = 1.0
     """The bytes that come from storage for each byte of it that is read."""
     fetched: float = 0.0
-    """The bytes of Dask's blocks that a task holds for each byte of it that it reads."""
+    """The bytes of Dask's blocks that a task holds for each byte that it reads."""
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,8 @@ class Fusion:
 
     def _survey(self, node: Node) -> None:
         below = [x for x in node.operands if x not in self._ends]
-        own = prod(labels_of(node).size.values()) if reduces(node) else node.size
-        own = 0 if isinstance(node, View) else min(own, 1e30)
+        points = prod(labels_of(node).size.values()) if reduces(node) else node.size
+        own = 0 if isinstance(node, View) else min(points, 1e30)
         self.points[node] = min(own + sum(self.points[x] for x in below), 1e30)
         sizes = (self._peak[x] if x in below else x.nbytes for x in node.operands)
         self._peak[node] = max([node.nbytes, *sizes])

@@ -1,4 +1,4 @@
-"""The most bytes that one worker holds while it runs a stage. The promise rests here."""
+"""The most bytes that one worker holds in a stage. The promise rests here."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ class Plan:
 
     @property
     def _places(self) -> dict[int, tuple[int, int]]:
-        """For each result of the program that is not empty, its stage and its number."""
+        """For each result that is not empty, its stage and its number."""
         return {
             output: (stage, n)
             for stage, wiring in enumerate(self._wirings)

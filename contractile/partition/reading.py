@@ -118,10 +118,10 @@ def _reshaped(node: Reshape, layout: Layout) -> Layout:
     for old, new in groups(operand.shape, node.shape):
         # The least run of the flattened axes that is made of whole chunks.
         cut = [axis for axis in old if layout.chunks[axis] > 1]
-        room = cut and layout.chunks[cut[0]] * prod(
-            operand.shape[cut[0] + 1 : old.stop]
-        )
-        for axis in reversed(new if cut else ()):
+        if not cut:
+            continue
+        room = layout.chunks[cut[0]] * prod(operand.shape[cut[0] + 1 : old.stop])
+        for axis in reversed(new):
             chunks[axis] = max(1, min(node.shape[axis], room))
             room //= chunks[axis]
     is_c = layout.order == tuple(range(operand.ndim))
@@ -159,7 +159,8 @@ def _mapped(node: Node, known: Callable[[Node], Layout | None]) -> Layout:
     for place, chunk in zip(places, layouts[main].chunks, strict=True):
         if place is not None:
             chunks[place] = chunk
-    met = dict.fromkeys(places[x] for x in layouts[main].order if places[x] is not None)
+    lying = (places[x] for x in layouts[main].order)
+    met = dict.fromkeys(x for x in lying if x is not None)
     order = (*(n for n in range(node.ndim) if n not in met), *met)
     shares = [min(1.0, x.size / node.size) * x.dtype.itemsize for x, _ in leaves]
     pairs = [(x / node.dtype.itemsize, y) for x, y in zip(shares, layouts, strict=True)]

@@ -64,9 +64,9 @@ class SliceModel:
         work, size = self.work, self.unrolling.size
         part = panel
         if self.team > 1:
-            sides = {x: -(-panel[x] // n) for x, n in self.team_parts(panel).items()}
-            part = {**panel, **sides}
-            wanted = {x: min(n, sides.get(x, n)) for x, n in wanted.items()}
+            share = {x: -(-panel[x] // n) for x, n in self.team_parts(panel).items()}
+            part = {**panel, **share}
+            wanted = {x: min(n, share.get(x, n)) for x, n in wanted.items()}
         viewed = tuple(
             slot
             for slot, axes in self._blocked.items()
@@ -234,7 +234,7 @@ class SliceModel:
         panel: Named,
         viewed: tuple[int, ...],
     ) -> tuple[Lying, float, bool]:
-        """How a slice of an input lies, the time to get it, and whether it is copied."""
+        """How a slice of an input lies, the time to get it, and if it is copied."""
         each, size = self.work.inputs[item.slot], self.unrolling.size
         layout, count = each.layout, prod(sides)
         whole = held = tuple([size[x] for x in knobs])

@@ -123,7 +123,8 @@ class _Stating:
 
     def finished(self) -> tuple[Work, Wiring]:
         linking, (root, sink) = self._linking, self._roots[0]
-        output, mirror = self._results[0].output, ()
+        output = self._results[0].output
+        mirror: tuple[tuple[str, str], ...] = ()
         if len(self._roots) == 1 and self._output is None and output:
             pairs = mirrored_axes(root, self._ends)
             sides = (sink.cells, sink.largest)
@@ -212,7 +213,8 @@ class _Stating:
         along = dict(zip(bare(found[0][1]), terms[0], strict=True))
         output = tuple(along.get(axis, UNIT) for axis in range(root.ndim))
         heads = [node for node, _ in found]
-        epilogue, after = None, ()
+        epilogue = None
+        after: tuple[Node, ...] = ()
         if mapped is not None:
             epilogue, after = self._epilogue(mapped, heads, terms, output)
         numbers = tuple(map(list(self._heads).index, heads))
@@ -263,7 +265,8 @@ class _Stating:
 
     def _reach(self, slot: int, axis: int) -> Iterator[tuple[int, int]]:
         """The axes of the slots beneath a link that lie along one of its labels."""
-        waiting, done = [(slot, axis)], set()
+        waiting = [(slot, axis)]
+        done: set[tuple[int, int]] = set()
         while waiting:
             yield (place := waiting.pop())
             if place[0] >= len(self._linking.inputs):

@@ -26,7 +26,7 @@ def mirrored_axes(root: Node, ends: Container[Node]) -> list[tuple[int, int]]:
     try:
         plain = unwind(forms.of(root, places))
         for pairs in forms.exchanges:
-            swap = {x: y for pair in pairs for x, y in (pair, pair[::-1])}
+            swap: dict[int | None, int] = dict([*pairs, *((y, x) for x, y in pairs)])
             turned = tuple(swap.get(x, x) for x in places)
             if len(swap) == 2 * len(pairs) and unwind(forms.of(root, turned)) == plain:
                 return pairs
@@ -66,7 +66,7 @@ class _Forms:
         labels = labels_of(node)
         place = {x: (node, x) if n > 1 else None for x, n in labels.size.items()}
         place |= dict(zip(labels.output, places, strict=True))
-        given = [tuple(place[x] for x in term) for term in labels.inputs]
+        given: list[tuple] = [tuple(place[x] for x in term) for term in labels.inputs]
         numbers = []
         for operand, theirs in zip(node.operands, given, strict=True):
             numbers.append((yield self.of(operand, theirs)))

@@ -46,7 +46,7 @@ class TileModel:
         self.slices = SliceModel(work, machine)
         self.unrolling = self.slices.unrolling
         self._epilogues = [
-            x.epilogue and SliceModel(x.epilogue, replace(machine, team=1))
+            SliceModel(x.epilogue, replace(machine, team=1)) if x.epilogue else None
             for x in work.results
         ]
         self._sliced: dict[object, Sliced] = {}
@@ -68,12 +68,13 @@ class TileModel:
     def recipes(self, cutting: Cutting) -> tuple[Recipe, tuple[Recipe | None, ...]]:
         """For the stage's own loops, and for each result's epilogue."""
         tile, panel, strips = *map(self.named, cutting[:2]), self.machine.strips
-        after = []
+        after: list[Recipe | None] = []
         for model in self._epilogues:
-            sides = model and self._sides(model, tile)
-            after.append(
-                model and sides and recipe_of(model, sides[1], sides[0], strips)
-            )
+            if model is None:
+                after.append(None)
+                continue
+            sides, sliced = self._sides(model, tile)
+            after.append(recipe_of(model, sliced, sides, strips))
         return recipe_of(self.slices, self.sliced(cutting), panel, strips), tuple(after)
 
     def _estimate(self, cutting: Cutting) -> Estimate:

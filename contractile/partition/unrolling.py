@@ -101,7 +101,7 @@ class Unrolling:
 
     @cached_property
     def outer(self) -> Term:
-        """The box's labels, outermost loop first, so that large inputs are read once."""
+        """The box's labels, outermost loop first, to read large inputs once."""
 
         def weight(item: Item) -> float:
             each = self.work.inputs[item.slot]

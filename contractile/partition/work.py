@@ -151,7 +151,7 @@ class Work:
 
     @cached_property
     def is_direct(self) -> bool:
-        """Whether a task that has a tile to itself works in the array that it is for."""
+        """Whether a task with a tile to itself works in the array that it is for."""
         return self.in_one_array and self.results[0].sink.kind == "memory"
 
     @cached_property
