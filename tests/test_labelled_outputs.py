@@ -13,7 +13,7 @@ from test_resuming import interrupted
 import contractile as ct
 from contractile.storage import Labels, Output, StoredCoordinate, slices
 from contractile.storage.inputs import Inputs
-from contractile.storage.publishing import check_targets, publishing
+from contractile.storage.outputs.publishing import check_targets, publishing
 from contractile.storage.regions import cut, whole
 
 A, B = (np.arange(n * 17.0).reshape(n, 17) % 7 - 3 for n in (23, 11))

@@ -22,8 +22,8 @@ import contractile as ct
 from contractile.cli import main
 from contractile.kernels import SliceLoop
 from contractile.storage import Output, open_source, pinning
+from contractile.storage.outputs.targets import ExistingZarrTarget
 from contractile.storage.pinning import pinned
-from contractile.storage.targets import ExistingZarrTarget
 
 A = np.arange(1.0, 16 * 6 + 1).reshape(16, 6)
 B = np.arange(6 * 5.0).reshape(6, 5) % 4

@@ -28,8 +28,8 @@ import contractile as ct
 from contractile.kernels import SliceLoop
 from contractile.partition import forget_plans, fusion, planner
 from contractile.storage import Journal, intersect
+from contractile.storage.formats.zarr_chunks import ChunkFiles
 from contractile.storage.places import place
-from contractile.storage.zarr_chunks import ChunkFiles
 
 
 def values(*shape):

@@ -48,7 +48,7 @@ from contractile.partition.remembering import Recent, remembered
 from contractile.scheduler_config import Resources, active_client, find_resources
 from contractile.scheduler_config.resources import chosen_budget
 from contractile.storage import Source
-from contractile.storage.numpy_files import memmap_beneath
+from contractile.storage.formats.numpy_files import memmap_beneath
 from contractile.storage.pinning import pinned
 
 # Dask is left to compute an array once and hold it, up to this share of the budget.

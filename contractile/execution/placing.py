@@ -13,7 +13,7 @@ import numpy as np
 from contractile.ir import Load
 from contractile.runtime.arrays import BlockSource
 from contractile.storage import Source
-from contractile.storage.numpy_files import memmap_beneath
+from contractile.storage.formats.numpy_files import memmap_beneath
 
 
 def outs_for(out: Any, count: int) -> list[Any]:

@@ -26,8 +26,8 @@ from contractile.scheduler_config.signals import stopping_on_signals
 from contractile.storage import Output, Scratch
 from contractile.storage.inputs import Inputs, is_opaque
 from contractile.storage.labels import LabelledPath
+from contractile.storage.outputs.publishing import check_targets, publishing
 from contractile.storage.places import Local, place
-from contractile.storage.publishing import check_targets, publishing
 
 
 def store(

@@ -16,9 +16,10 @@ from dask.task_spec import Task
 
 from contractile.contraction import Chunks, Shape
 from contractile.graph.layers import LazyGraph, LazyLayer, new_name
-from contractile.graph.operands import Blocks, is_sparse, load_blocks
+from contractile.graph.operands import Blocks, load_blocks
 from contractile.graph.results import own_tasks, planned_chunks
 from contractile.ir import Load, Node, Select
+from contractile.ir.labels import is_sparse
 from contractile.ir.walking import Flat, flatten, unflatten
 from contractile.runtime.arrays import Grid, read_block
 from contractile.storage import Source

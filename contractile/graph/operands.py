@@ -12,9 +12,9 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from contractile.contraction import Chunks, Shape
-from contractile.ir import Load, Node, View, build
+from contractile.ir import Node, build
 from contractile.ir.operators import Symbol
-from contractile.runtime.arrays import Grid, SparseSource
+from contractile.runtime.arrays import Grid
 from contractile.storage import Source
 
 
@@ -72,9 +72,3 @@ def load_wrapped(source: Source, wrapped: object, decode: bool = True) -> Node:
 
 def load_blocks(blocks: Blocks) -> Node:
     return build.load(blocks, blocks.identity)
-
-
-def is_sparse(node: Node) -> bool:
-    """Whether it is a sparse array or a transpose of one."""
-    node = node.operands[0] if isinstance(node, View) else node
-    return isinstance(node, Load) and isinstance(node.origin, SparseSource)

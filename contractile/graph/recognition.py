@@ -23,7 +23,6 @@ from contractile.graph.layers import LazyLayer
 from contractile.graph.lazy import least
 from contractile.graph.operands import (
     Blocks,
-    is_sparse,
     load_blocks,
     load_source,
     load_wrapped,
@@ -31,7 +30,7 @@ from contractile.graph.operands import (
 from contractile.graph.patterns import Pattern, pattern_of
 from contractile.graph.reductions import reduction_of
 from contractile.ir import Load, Node, Recursion, build, in_order, unwind
-from contractile.ir.labels import is_moving
+from contractile.ir.labels import is_moving, is_sparse
 from contractile.runtime.arrays import delivered
 from contractile.storage import Source, wrap_source
 

@@ -20,7 +20,7 @@ from contractile.graph.operands import Same, load_source, load_wrapped
 from contractile.ir import Node, Pick, build
 from contractile.ir.operators import Symbol
 from contractile.storage import wrap_source
-from contractile.storage.netcdf_variables import by_its_path
+from contractile.storage.formats.netcdf_variables import by_its_path
 
 _PLAIN = ("ImplicitToExplicitIndexingAdapter", "CopyOnWriteArray", "MemoryCachedArray")
 _CASTS = ("NativeEndiannessArray", "BooleanTypeArray")

@@ -14,8 +14,8 @@ from contractile.contraction import Contraction, Term
 from contractile.graph import Lazy, as_lazy
 from contractile.graph.chunking import asked_chunks, cells_of
 from contractile.graph.lazy import Chunking, derived, least
-from contractile.graph.operands import is_sparse
 from contractile.ir import Node, build
+from contractile.ir.labels import is_sparse
 from contractile.notation import describe_axis, from_terms, spare_labels
 from contractile.operations import dtypes
 from contractile.operations.sparse import nested

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contractile.contraction import Contraction, Term
-from contractile.graph.operands import is_sparse
 from contractile.ir import Node, build, in_order
+from contractile.ir.labels import is_sparse
 from contractile.partition import find_paths
 
 

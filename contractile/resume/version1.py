@@ -26,7 +26,7 @@ from contractile.notation import spare_labels
 from contractile.resume.windows import windowed
 from contractile.runtime.arrays import ArraySource, SparseSource
 from contractile.storage import Source
-from contractile.storage.numpy_files import WritableMapSource
+from contractile.storage.formats.numpy_files import WritableMapSource
 from contractile.storage.raw import PlainSource
 
 T = TypeVar("T")

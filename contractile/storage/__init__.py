@@ -6,12 +6,11 @@ from contractile.storage.joining import expand_paths, open_sources
 from contractile.storage.journal import Journal, Partial
 from contractile.storage.labels import Labels, StoredCoordinate
 from contractile.storage.opening import open_source, wrap_source
-from contractile.storage.output import Output
+from contractile.storage.outputs.output import Output
 from contractile.storage.regions import intersect, subtract
 from contractile.storage.scratch import Scratch
 
 __all__ = [
-    "Coordinate",
     "Decoding",
     "Journal",
     "Labels",

@@ -113,7 +113,7 @@ class Journal:
         saves = list(others)
         for name in names:
             try:
-                source = BlockSource(self.folder / name)
+                source = BlockFile(self.folder / name)
             except (FileNotFoundError, ValueError):
                 continue  # Dropped just now, or cut short by a crash of the host.
             boxes = tuple(map(_region, source.fields["boxes"]))
@@ -153,7 +153,7 @@ def write_block(file: BinaryIO, fields: dict[str, Any], values: np.ndarray) -> N
         file.write(piece.reshape(-1).view(np.uint8).data)
 
 
-class BlockSource(RawSource):
+class BlockFile(RawSource):
     """The values that ``write_block`` wrote for one region."""
 
     fields: dict[str, Any]

@@ -10,20 +10,20 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from contractile.storage.archives import Archive
 from contractile.storage.base import Address, Source
 from contractile.storage.checks import BadFileError, explained, pickled
-from contractile.storage.hdf5_files import open_hdf5, wrap_dataset
-from contractile.storage.matlab73_files import Matlab73Source
-from contractile.storage.matlab_files import MatlabSource, matlab_version
-from contractile.storage.netcdf3_files import open_netcdf3
-from contractile.storage.netcdf_variables import wrap_h5netcdf, wrap_netcdf4
-from contractile.storage.numpy_files import open_npy, open_npz, wrap_memmap
+from contractile.storage.formats.archives import Archive
+from contractile.storage.formats.hdf5_files import open_hdf5, wrap_dataset
+from contractile.storage.formats.matlab73_files import Matlab73Source
+from contractile.storage.formats.matlab_files import MatlabSource, matlab_version
+from contractile.storage.formats.netcdf3_files import open_netcdf3
+from contractile.storage.formats.netcdf_variables import wrap_h5netcdf, wrap_netcdf4
+from contractile.storage.formats.numpy_files import open_npy, open_npz, wrap_memmap
+from contractile.storage.formats.safetensors_files import open_safetensors
+from contractile.storage.formats.zarr_archives import open_zipped_zarr, zarr_root
+from contractile.storage.formats.zarr_files import is_zarr, open_zarr, wrap_zarr
 from contractile.storage.places import Local, Place, Remote, Web, is_url, place
-from contractile.storage.safetensors_files import open_safetensors
 from contractile.storage.staging import RECORD, SUFFIX
-from contractile.storage.zarr_archives import open_zipped_zarr, zarr_root
-from contractile.storage.zarr_files import is_zarr, open_zarr, wrap_zarr
 
 Opener = Callable[[Address], Source]
 

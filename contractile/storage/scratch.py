@@ -11,11 +11,15 @@ import numpy.typing as npt
 from contractile.contraction import Shape
 from contractile.storage.base import Source, Target
 from contractile.storage.checks import explained
+from contractile.storage.formats.zarr_files import open_zarr
 from contractile.storage.journal import Journal
+from contractile.storage.outputs.targets import (
+    NewZarrTarget,
+    default_cells,
+    zarr_metadata,
+)
 from contractile.storage.places import Local, Place, digest, place
 from contractile.storage.raw import RAW_OVERHEAD, PlainSource, RawTarget
-from contractile.storage.targets import NewZarrTarget, default_cells, zarr_metadata
-from contractile.storage.zarr_files import open_zarr
 
 
 class Scratch:

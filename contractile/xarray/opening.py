@@ -12,10 +12,10 @@ from typing import Any, overload
 from contractile.operations.creation import open_array
 from contractile.storage import expand_paths
 from contractile.storage.checks import ContainerError
+from contractile.storage.formats.zarr_files import is_zarr
 from contractile.storage.joining import Path
 from contractile.storage.opening import split
 from contractile.storage.places import Local, is_url, place
-from contractile.storage.zarr_files import is_zarr
 from contractile.xarray.joining import Labelled, joined, ordered
 from contractile.xarray.variables import xr
 

@@ -27,7 +27,7 @@ from storage_support import (
 )
 
 from contractile.storage import expand_paths, open_source, wrap_source
-from contractile.storage.destinations import ZarrObjects
+from contractile.storage.outputs.destinations import ZarrObjects
 
 VALUES = sample((3, 10))
 

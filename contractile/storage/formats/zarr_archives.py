@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from contractile.storage import checks
-from contractile.storage.archives import Archive
 from contractile.storage.base import Address, Source
 from contractile.storage.checks import explained
+from contractile.storage.formats.archives import Archive
+from contractile.storage.formats.zarr_files import ZarrSource
+from contractile.storage.formats.zarr_metadata import MARKS, Opened, documents, opened
 from contractile.storage.places import Place
-from contractile.storage.zarr_files import ZarrSource
-from contractile.storage.zarr_metadata import MARKS, Opened, documents, opened
 
 
 def zarr_root(archive: Archive) -> str | None:
@@ -100,7 +100,7 @@ def _documents(archive: Archive, folder: str) -> Any:
 def _open_member(archive: Archive, folder: str, label: str) -> Opened | None:
     from zarr.storage import StorePath
 
-    from contractile.storage.zarr_stores import ArchiveStore
+    from contractile.storage.formats.zarr_stores import ArchiveStore
 
     if (found := _documents(archive, folder)) is None:
         return None

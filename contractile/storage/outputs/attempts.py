@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from contractile.storage.checks import BadFileError
-from contractile.storage.copied_in import COPY
-from contractile.storage.destinations import GUARD, Destination, ExistingZarr
+from contractile.storage.outputs.copied_in import COPY
+from contractile.storage.outputs.destinations import GUARD, Destination, ExistingZarr
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.staging import SUFFIX, VERSION, Record, Staging
 

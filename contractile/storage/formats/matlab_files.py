@@ -19,7 +19,7 @@ from contractile.extras import require
 from contractile.storage import checks
 from contractile.storage.base import Address, Source, slices
 from contractile.storage.checks import BadFileError, explained
-from contractile.storage.matlab73_files import dtype_of_class
+from contractile.storage.formats.matlab73_files import dtype_of_class
 from contractile.storage.places import Local
 from contractile.storage.raw import REMOTE_OVERHEAD, REMOTE_RATE
 

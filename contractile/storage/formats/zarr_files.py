@@ -14,21 +14,22 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Region
-from contractile.storage import checks, zarr_io
+from contractile.storage import checks
 from contractile.storage.base import Coordinate, Source
 from contractile.storage.checks import BadFileError, explained
 from contractile.storage.coordinates import coordinate
-from contractile.storage.places import Local, Place, Remote, Web
-from contractile.storage.raw import REMOTE_RATE, REMOTE_SECONDS
-from contractile.storage.regions import whole
-from contractile.storage.zarr_chunks import chunk_files
-from contractile.storage.zarr_metadata import (
+from contractile.storage.formats import zarr_io
+from contractile.storage.formats.zarr_chunks import chunk_files
+from contractile.storage.formats.zarr_metadata import (
     MARKS,
     Documents,
     Opened,
     documents,
     opened,
 )
+from contractile.storage.places import Local, Place, Remote, Web
+from contractile.storage.raw import REMOTE_RATE, REMOTE_SECONDS
+from contractile.storage.regions import whole
 
 
 def open_zarr(
@@ -241,7 +242,7 @@ class HeldZarrSource(ZarrSource):
         self.portable = zarr_io.is_portable(array)
 
     def present(self) -> Opened | None:
-        from contractile.storage.zarr_internals import read_key
+        from contractile.storage.formats.zarr_internals import read_key
 
         found = documents(lambda name: read_key(self._path / name), self.format)
         return None if found is None else opened(found, self._path, self.location)

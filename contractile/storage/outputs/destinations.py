@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.storage import disk, targets, zarr_io
+from contractile.storage import disk
 from contractile.storage.base import Target
 from contractile.storage.checks import BadFileError
 from contractile.storage.chunk_names import metadata_file
+from contractile.storage.formats import zarr_io
 from contractile.storage.journal import DONE, Journal
+from contractile.storage.outputs import targets
 from contractile.storage.places import DRAFT, Local, Place
 from contractile.storage.regions import whole
 

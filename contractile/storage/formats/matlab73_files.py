@@ -14,7 +14,7 @@ from contractile.storage import checks
 from contractile.storage.base import Address, slices
 from contractile.storage.checks import explained
 from contractile.storage.decoding import text
-from contractile.storage.hdf5_files import LibrarySource, is_filtered, open_file
+from contractile.storage.formats.hdf5_files import LibrarySource, is_filtered, open_file
 from contractile.storage.places import Local
 from contractile.storage.regions import batches, within
 

@@ -13,11 +13,12 @@ from collections.abc import Callable
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.storage import disk, targets
+from contractile.storage import disk
 from contractile.storage.base import Target
-from contractile.storage.destinations import Destination
+from contractile.storage.formats.numpy_files import npy_header
 from contractile.storage.journal import DONE, DONE_AS_TILE, Journal
-from contractile.storage.numpy_files import npy_header
+from contractile.storage.outputs import targets
+from contractile.storage.outputs.destinations import Destination
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RawTarget
 

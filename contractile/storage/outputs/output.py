@@ -11,13 +11,14 @@ import numpy as np
 import numpy.typing as npt
 
 from contractile.contraction import Shape
-from contractile.storage import choosing, zarr_io
-from contractile.storage.attempts import Attempt, Older, check_free
 from contractile.storage.base import Source, Target
 from contractile.storage.checks import BadFileError, explained, numeric
-from contractile.storage.copied_in import CopiedIn
+from contractile.storage.formats import zarr_io
 from contractile.storage.journal import Journal
 from contractile.storage.labels import Labels
+from contractile.storage.outputs import choosing
+from contractile.storage.outputs.attempts import Attempt, Older, check_free
+from contractile.storage.outputs.copied_in import CopiedIn
 from contractile.storage.places import Local, lies_in
 from contractile.storage.regions import subtract, whole
 from contractile.storage.scratch import Scratch

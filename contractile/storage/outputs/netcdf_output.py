@@ -12,9 +12,9 @@ import numpy as np
 
 from contractile.extras import require
 from contractile.storage.checks import BadDtypeError
-from contractile.storage.destinations import Destination
-from contractile.storage.file_output import OneFile
 from contractile.storage.labels import Attributes, Shared, Variable
+from contractile.storage.outputs.destinations import Destination
+from contractile.storage.outputs.file_output import OneFile
 from contractile.storage.places import Local, Place
 
 

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
-from contractile.storage.archives import Archive
+from contractile.storage.formats.archives import Archive
+from contractile.storage.formats.zarr_chunks import require_whole_blosc
 from contractile.storage.places import Local, Web
 from contractile.storage.raw import filler
-from contractile.storage.zarr_chunks import require_whole_blosc
 
 
 class ReadingStore(Store):

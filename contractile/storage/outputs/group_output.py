@@ -8,9 +8,10 @@ import os
 from collections.abc import Iterator
 
 from contractile.contraction import Shape
-from contractile.storage import group_metadata, targets
 from contractile.storage.checks import BadFileError
-from contractile.storage.destinations import (
+from contractile.storage.labels import Shared, Variable
+from contractile.storage.outputs import group_metadata, targets
+from contractile.storage.outputs.destinations import (
     GUARD,
     JOB_FILE,
     Destination,
@@ -19,7 +20,6 @@ from contractile.storage.destinations import (
     ZarrObjects,
     stored_metadata,
 )
-from contractile.storage.labels import Shared, Variable
 from contractile.storage.places import Local, Place
 from contractile.storage.regions import whole
 from contractile.storage.staging import SUFFIX

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from contractile.storage import zarr_io
 from contractile.storage.checks import BadFileError
-from contractile.storage.destinations import JOB_FILE, stored_metadata
+from contractile.storage.formats import zarr_io
 from contractile.storage.labels import (
     Attributes,
     Shared,
@@ -20,6 +19,7 @@ from contractile.storage.labels import (
     Variable,
     plain,
 )
+from contractile.storage.outputs.destinations import JOB_FILE, stored_metadata
 from contractile.storage.places import Place
 
 _CONSOLIDATED = "consolidated_metadata"

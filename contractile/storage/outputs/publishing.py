@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from contractile.storage.attempts import Older
 from contractile.storage.base import Source
 from contractile.storage.inputs import Inputs
-from contractile.storage.output import Output
+from contractile.storage.outputs.attempts import Older
+from contractile.storage.outputs.output import Output
 from contractile.storage.places import lies_in
 from contractile.storage.scratch import Scratch
 

@@ -8,13 +8,13 @@ import re
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.storage import destinations, group_output
-from contractile.storage.destinations import Destination
-from contractile.storage.file_output import NpyFile
 from contractile.storage.labels import Labels, Variable
-from contractile.storage.netcdf_output import NetcdfFile
+from contractile.storage.outputs import destinations, group_output
+from contractile.storage.outputs.destinations import Destination
+from contractile.storage.outputs.file_output import NpyFile
+from contractile.storage.outputs.netcdf_output import NetcdfFile
+from contractile.storage.outputs.targets import default_cells
 from contractile.storage.places import Local, Place, place
-from contractile.storage.targets import default_cells
 
 _SUFFIXES = (".npy", ".zarr", ".nc")
 _NAMED = re.compile(r"(.*\.nc):/?([^/]+)|(.*\.zarr)/+([^/]+)", re.I | re.S)

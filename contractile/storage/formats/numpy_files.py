@@ -14,7 +14,6 @@ import numpy as np
 from numpy.lib import format as npy
 
 from contractile.contraction import Shape
-from contractile.storage.archives import EXPANSION_OVERHEAD, Archive, expander
 from contractile.storage.base import Address, Source
 from contractile.storage.checks import (
     BadFileError,
@@ -25,6 +24,7 @@ from contractile.storage.checks import (
     truncated,
     unnamed,
 )
+from contractile.storage.formats.archives import EXPANSION_OVERHEAD, Archive, expander
 from contractile.storage.places import Local, Place
 from contractile.storage.raw import Found, PlainSource, RawSource
 from contractile.storage.strided import BUFFER_BYTES, Fill, Strides

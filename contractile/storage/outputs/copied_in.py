@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.storage import targets
 from contractile.storage.base import extent
-from contractile.storage.destinations import GUARD, Destination
 from contractile.storage.journal import Journal
+from contractile.storage.outputs import targets
+from contractile.storage.outputs.destinations import GUARD, Destination
 from contractile.storage.places import Local, Place
 from contractile.storage.regions import cut, whole
 

@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.storage import disk, zarr_io
+from contractile.storage import disk
 from contractile.storage.base import Target, extent
 from contractile.storage.checks import explained
 from contractile.storage.chunk_names import ChunkNames, folders_of, metadata_file
-from contractile.storage.journal import BlockSource, write_block
+from contractile.storage.formats import zarr_io
+from contractile.storage.formats.zarr_chunks import ChunkFiles, chunk_files
+from contractile.storage.journal import BlockFile, write_block
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RAW_OVERHEAD, RawTarget
 from contractile.storage.regions import batches, cut, whole
 from contractile.storage.strided import BUFFER_BYTES
-from contractile.storage.zarr_chunks import ChunkFiles, chunk_files
 
 _CELL_BYTES = 2**21
 
@@ -215,7 +216,7 @@ class TileTarget(Target):
         regions = set()
         for name in self.folder.names():
             try:
-                regions.add(BlockSource(self.folder / name).region)
+                regions.add(BlockFile(self.folder / name).region)
             except (FileNotFoundError, ValueError):
                 (self.folder / name).remove()
         return regions.__contains__
@@ -232,7 +233,7 @@ class Assembly:
         _require(self.folder, self.target.place)
         count = BUFFER_BYTES // self.target.dtype.itemsize
         for name in self.folder.names():
-            tile = BlockSource(self.folder / name)
+            tile = BlockFile(self.folder / name)
             for part in batches(whole(tile.shape), tile.chunks, count):
                 values = np.empty(extent(part), tile.dtype)
                 tile.read(part, values)

@@ -14,12 +14,13 @@ import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.extras import require
-from contractile.storage import checks, hdf5_links
-from contractile.storage import netcdf4_files as netcdf
+from contractile.storage import checks
 from contractile.storage.base import Address, Source, slices
 from contractile.storage.checks import BadFileError, explained
 from contractile.storage.decoding import ATTRIBUTES, Decoding, decoding_of
-from contractile.storage.hdf5_objects import Node
+from contractile.storage.formats import hdf5_links
+from contractile.storage.formats import netcdf4_files as netcdf
+from contractile.storage.formats.hdf5_objects import Node
 from contractile.storage.places import Local
 from contractile.storage.raw import (
     REMOTE_OVERHEAD,

@@ -15,8 +15,12 @@ from contractile.storage import checks
 from contractile.storage.base import Address, Source, slices
 from contractile.storage.checks import explained
 from contractile.storage.decoding import Decoding, decoding_of
-from contractile.storage.hdf5_files import LibrarySource, open_hdf5, wrap_dataset
-from contractile.storage.netcdf3_files import open_netcdf3
+from contractile.storage.formats.hdf5_files import (
+    LibrarySource,
+    open_hdf5,
+    wrap_dataset,
+)
+from contractile.storage.formats.netcdf3_files import open_netcdf3
 from contractile.storage.places import Local
 from contractile.storage.regions import within
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.storage.base import slices
+from contractile.storage.formats.zarr_chunks import compressor_names
 from contractile.storage.places import Place, Remote, Web, place
 from contractile.storage.raw import REMOTE_OVERHEAD
 from contractile.storage.regions import batches, within
-from contractile.storage.zarr_chunks import compressor_names
 
 _LOCAL_BATCH_BYTES = 2**20
 _REMOTE_BATCH_BYTES = 2**22
@@ -25,7 +25,7 @@ _BATCH_CHUNKS = 32
 def store_at(where: Place, read_only: bool) -> Any:
     from zarr.storage import FsspecStore, LocalStore
 
-    from contractile.storage.zarr_stores import WebStore
+    from contractile.storage.formats.zarr_stores import WebStore
 
     if isinstance(where, Web) and read_only:
         return WebStore(where)
@@ -39,7 +39,7 @@ def place_of(array: Any) -> Place | None:
     """Where an open array lies, if that is a folder or an fsspec URL."""
     from zarr.storage import FsspecStore, LocalStore
 
-    from contractile.storage.zarr_internals import unwrapped
+    from contractile.storage.formats.zarr_internals import unwrapped
 
     store = unwrapped(array.store)
     if isinstance(store, LocalStore):
@@ -72,7 +72,7 @@ def is_local(array: Any) -> bool:
     """Whether its store needs no network client, nor Zarr's threads."""
     from zarr.storage import LocalStore, MemoryStore
 
-    from contractile.storage.zarr_stores import ReadingStore
+    from contractile.storage.formats.zarr_stores import ReadingStore
 
     if isinstance(array.store, ReadingStore):
         return array.store.local
@@ -135,8 +135,8 @@ def _refusing_short_reads(array: Any) -> Any:
     import zarr
     from zarr.storage import StorePath
 
-    from contractile.storage.zarr_internals import guarding_blosc
-    from contractile.storage.zarr_stores import StrictStore
+    from contractile.storage.formats.zarr_internals import guarding_blosc
+    from contractile.storage.formats.zarr_stores import StrictStore
 
     metadata = array.metadata
     if metadata.zarr_format == 3:

@@ -14,7 +14,7 @@ from zarr.codecs import ShardingCodec
 from zarr.core.sync import sync
 from zarr.storage import WrapperStore
 
-from contractile.storage.zarr_chunks import require_whole_blosc
+from contractile.storage.formats.zarr_chunks import require_whole_blosc
 
 
 def unwrapped(store: Any) -> Any:

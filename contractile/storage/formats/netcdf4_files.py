@@ -9,7 +9,7 @@ import numpy as np
 from contractile.storage.base import Coordinate
 from contractile.storage.coordinates import coordinate
 from contractile.storage.decoding import ATTRIBUTES, default_fill, text
-from contractile.storage.hdf5_objects import Node
+from contractile.storage.formats.hdf5_objects import Node
 
 RENAMED = "_nc4_non_coord_"
 """NetCDF puts this before a variable that has the name of a dimension."""

@@ -1,0 +1,1 @@
+"""How a result is staged, written and published."""
