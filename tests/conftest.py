@@ -2,6 +2,7 @@ import pytest
 from forcing import smallest_tiles
 
 import contractile as ct
+from contractile.execution import prepared
 
 pytest_plugins = ["s3_fixture"]
 
@@ -11,6 +12,12 @@ def client():
     """Two real worker processes."""
     with ct.cluster(workers=2, threads=1) as client:
         yield client
+
+
+@pytest.fixture
+def in_tasks(monkeypatch):
+    """Small jobs too are planned and run as tasks."""
+    monkeypatch.setattr(prepared, "SMALL_SECONDS", 0)
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ def test_a_large_transposing_copy():
 
 
 @pytest.fixture(params=[True, False], ids=["numba", "numpy"])
-def compiled(request):
+def compiled(request, in_tasks):
     forget_plans()
     with (
         mock.patch.multiple(stepping, _WORTH_COMPILING=0, _LEAST_SAVING_SECONDS=0),
@@ -158,7 +158,7 @@ def test_a_small_gram_matrix_is_exactly_symmetric(side, direct_kernel):
 
 
 @pytest.mark.parametrize("direct", [False, True])
-def test_strips_follow_the_processor_of_the_workers(direct):
+def test_strips_follow_the_processor_of_the_workers(direct, in_tasks):
     a, b = pair([(1000, 40), (40, 7)], "c", "f8")
     with (
         mock.patch.object(recipe, "has_direct_kernel", return_value=direct),

@@ -62,8 +62,8 @@ def store(variables, stop_after=None, overwrite=False, resume=False, **options):
         for target, named, x in variables
     ]
     check_targets(outputs, [])
-    written = 0
-    with publishing(outputs, {"job": "one"}, Inputs([]), lambda x: x or "."):
+    written, jobs = 0, [{"job": "one"}] * len(outputs)
+    with publishing(outputs, jobs, Inputs([]), lambda x: x or "."):
         # The last variable goes first, so that a stop may leave work of it alone.
         for output, (*_, x) in list(zip(outputs, variables, strict=True))[::-1]:
             tiles = (

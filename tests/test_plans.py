@@ -65,7 +65,7 @@ def products_made(result, expected):
 
 
 @pytest.mark.parametrize(("unroll", "count"), [(None, 1), (1, 12), (4, 3), (8, 2)])
-def test_unroll_limits_the_matrices_in_a_kernel_call(unroll, count):
+def test_unroll_limits_the_matrices_in_a_kernel_call(unroll, count, in_tasks):
     x, y = values(3, 4, 20, 30), values(3, 4, 30, 20)
     shapes = products_made(ct.batch_matmul(x, y, unroll=unroll), x @ y)
     assert len(shapes) == count
@@ -82,7 +82,7 @@ def test_unroll_limits_the_matrices_in_a_kernel_call(unroll, count):
         (3, [[15, 16, 24, 32]] * 2),
     ],
 )
-def test_unroll_dim_is_the_axis_that_the_kernel_calls_cut(unroll_dim, lengths):
+def test_unroll_dim_is_the_axis_that_the_kernel_calls_cut(unroll_dim, lengths, in_tasks):
     result, expected = trilinear(16, unroll_dim=unroll_dim)
     seen, run = [], calls.Kernels.run
 

@@ -178,11 +178,20 @@ def test_a_file_that_changes_beneath_a_dask_operand_costs_the_work():
 
 
 def hidden_input(group):
-    """The product of a variable that xarray reads, and that variable's array."""
+    """The product of a variable that a task reads, and that variable's array."""
     values = xr.Dataset({"v": (("i", "j"), SQUARE)}).chunk(4)
     values.to_zarr(group, consolidated=False)
-    x = xr.open_zarr(group, consolidated=False).v.data
-    return ct.einsum("ij,jk->ki", x, SQUARE), zarr.open_array(group, path="v")
+    array = zarr.open_array(group, path="v")
+    x = da.from_delayed(dask.delayed(lambda: array[...])(), (8, 8), "f8")
+    return ct.einsum("ij,jk->ki", x, SQUARE), array
+
+
+def test_an_array_that_xarray_reads_is_refused():
+    _, array = hidden_input("g.zarr")
+    x = xr.open_zarr("g.zarr", consolidated=False).v.data
+    with pytest.raises(ValueError, match="which the result reads"):
+        ct.store(ct.einsum("ij,jk->ki", x, SQUARE), array)
+    assert_same(array[...], SQUARE)
 
 
 @pytest.mark.parametrize("in_memory", [False, True])

@@ -80,13 +80,18 @@ class _Reading:
         """The sizes of leaves: those that Dask computes, and those that we read."""
 
     @cached_property
-    def _has_xarray_files(self) -> bool:
+    def _reduces_ours(self) -> bool:
+        """Dask's reductions are left to it, unless they may be over our results or
+        over files that xarray has opened."""
         graph = self._top.graph
-        return any(xarray_files.is_lazy(_original(graph, x)) for x in graph.layers)
+        return any(
+            isinstance(layer, LazyLayer) or xarray_files.is_lazy(_original(graph, name))
+            for name, layer in graph.layers.items()
+        )
 
     def _pattern(self, blocks: Blocks) -> Pattern | None:
         found = pattern_of(blocks)
-        return found or (reduction_of(blocks) if self._has_xarray_files else None)
+        return found or (reduction_of(blocks) if self._reduces_ours else None)
 
     def visit(self, blocks: Blocks) -> Recursion[Node]:
         if blocks.name in self._nodes:
