@@ -4,9 +4,11 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 SUITE ?= all
 ORDINARY := --ignore=tests/system -n auto --maxprocesses 4
+QUICK := array cases errors expression formulas inputs kernels notation plan_snapshots \
+	program_nodes recognition rewriting stored_formats stored_programs
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-system test-install test-lowest test-newest bench
+.PHONY: demo test test-quick lint test-system test-install test-lowest test-newest bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo_inputs.py demo
@@ -15,6 +17,11 @@ demo: $(VENV)/.has-core
 
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest $(ORDINARY)
+
+# For daily work: no worker processes, signals or measured memory.
+test-quick: $(VENV)/.has-dev
+	$(BIN)/python -m pytest $(ORDINARY) $(QUICK:%=tests/test_%.py) tests/storage \
+		--ignore=tests/storage/test_storage_s3.py
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

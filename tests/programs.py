@@ -167,7 +167,9 @@ class Draw:
                 return
             scale = max(1, largest, *(_largest(x.array) for x in operands))
             terms = max(x.array.size for x in operands) / max(1, array.size)
-            error = 16 * np.finfo(array.dtype).eps * scale
+            # A step may sum all of an operand, whose errors add up as a random walk.
+            roundings = 16 + max(x.array.size for x in operands) ** 0.5
+            error = roundings * np.finfo(array.dtype).eps * scale
             error += 2 * scale * max(1, terms) * sum(x.error for x in operands)
             if error > 0.1:  # A test of it would show little.
                 return

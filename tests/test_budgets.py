@@ -106,6 +106,29 @@ def test_a_program_keeps_to_its_plan(program, tmp_path):
     (tmp_path / "x.npy").unlink()  # pytest would keep it
 
 
+def bytes_read_here():
+    return psutil.Process().io_counters().read_chars
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_threads_of_a_worker_read_each_panel_once(tmp_path):
+    a, b = values(5000, 5000, dtype="f4"), values(5000, 5001, dtype="f4")
+    np.save(tmp_path / "a.npy", a)
+    np.save(tmp_path / "b.npy", b)
+    with ct.cluster(workers=2, threads=2) as client:
+        product = ct.matmul(tmp_path / "a.npy", tmp_path / "b.npy", memory="50MB")
+        ct.compute(product[:2, :2])  # The workers import what they need.
+        plan = ct.execution.explain_store(product, tmp_path / "c.npy")
+        assert "tasks of 2 threads" in str(plan)
+        before = sum(client.run(bytes_read_here).values())
+        ct.store(product, tmp_path / "c.npy")
+        read = sum(client.run(bytes_read_here).values()) - before
+    assert read == pytest.approx(plan.bytes_read, rel=0.1)
+    np.testing.assert_array_equal(np.load(tmp_path / "c.npy")[::97], a[::97] @ b)
+    for path in tmp_path.iterdir():
+        path.unlink()  # pytest would keep it
+
+
 def test_the_plan_is_of_the_whole_program(tmp_path):
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f4", (10**6, 128))
     scores = ct.matmul(

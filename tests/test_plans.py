@@ -82,7 +82,9 @@ def test_unroll_limits_the_matrices_in_a_kernel_call(unroll, count, in_tasks):
         (3, [[15, 16, 24, 32]] * 2),
     ],
 )
-def test_unroll_dim_is_the_axis_that_the_kernel_calls_cut(unroll_dim, lengths, in_tasks):
+def test_unroll_dim_is_the_axis_that_the_kernel_calls_cut(
+    unroll_dim, lengths, in_tasks
+):
     result, expected = trilinear(16, unroll_dim=unroll_dim)
     seen, run = [], calls.Kernels.run
 
@@ -143,10 +145,19 @@ def test_a_product_of_a_million_squared_on_a_thousand_workers():
     n, memory = 10**6, 64 * 10**9
     plan = ct.plan("ik,kj->ij", (n, n), (n, n), workers=1000, threads=16, memory=memory)
     (stage,) = plan._stages
-    assert 16_000 <= np.prod([stage.parts(label) for label in "ijk"]) <= plan.tasks
+    tiles = np.prod([stage.parts(label) for label in "ijk"])
+    assert tiles <= plan.tasks
+    assert tiles * stage.threads >= 16_000
     assert plan.tasks < 10**6
     assert plan.peak_memory <= memory
     assert plan.bytes_moved <= 2 * 8 * 2 * n**3 / sqrt(memory / 16 / 8)
+
+
+def test_traffic_follows_a_workers_memory_and_not_a_threads():
+    n, memory = 10**6, 8 * 10**9
+    plan = ct.plan("ik,kj->ij", (n, n), (n, n), workers=1000, threads=32, memory=memory)
+    assert plan.peak_memory <= memory
+    assert plan.bytes_moved <= 1.5 * 8 * 2 * n**3 / sqrt(memory / 8)
 
 
 def test_a_hundred_operands():

@@ -14,6 +14,7 @@ from typing import Any
 import dask
 import numpy as np
 
+from contractile.callers import callers_level
 from contractile.execution.selections import searches
 from contractile.execution.shipping import Shipping
 from contractile.execution.workers import require_visible
@@ -234,7 +235,7 @@ class Job:
                         f"{amount(self.resources.memory, 'B')}. Store it first, or "
                         "write it with the operations that contractile plans",
                         RuntimeWarning,
-                        stacklevel=4,
+                        stacklevel=callers_level(),
                     )
 
     def describe(self, load: Node) -> str:

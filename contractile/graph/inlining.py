@@ -54,7 +54,7 @@ class GraphSource(Source):
 
     def read(self, region: Region, out: np.ndarray) -> None:
         for index in self._grid.touching(region):
-            block = dask.core.get(self._tasks[index], (self._name, *index))
+            (block,) = dask.core.get(self._tasks[index], [(self._name, *index)])
             part = intersect(self._grid.region(index), region)
             assert part is not None
             source = delivered(self._grid, self.dtype, [index], block)

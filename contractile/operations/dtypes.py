@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Literal, get_args
@@ -10,6 +9,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import DTypeLike
 
+from contractile.callers import callers_level
 from contractile.contraction import Contraction
 
 Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
@@ -65,7 +65,7 @@ def warn_of_wrapping(operation: str, dtype: np.dtype) -> None:
         f"{np.iinfo(dtype).max}; pass dtype='int64' or another wider type, "
         f"or dtype='{dtype}' if wrapping is what you want",
         RuntimeWarning,
-        stacklevel=_callers_level(),
+        stacklevel=callers_level(),
     )
 
 
@@ -95,14 +95,3 @@ def _check_cast(
         f"{problem} from {source} to {result} under the rule "
         f"{casting or 'same_kind'!r}; {remedy}"
     )
-
-
-def _callers_level() -> int:
-    """The ``stacklevel`` of the first frame that is the user's own code."""
-    level, frame = 0, inspect.currentframe()
-    while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("contractile", "opt_einsum", "xarray"):
-            break
-        level, frame = level + 1, frame.f_back
-    return level

@@ -84,21 +84,27 @@ def lower(
     arrays: Sequence[Lying],
     lengths: Lengths,
     dtype: np.dtype,
-    compiled: bool,
+    least_saving: float,
     strips: bool,
 ) -> Lowered:
-    """The cheapest way from the first two ``arrays`` to the third."""
+    """The cheapest way from the first two ``arrays`` to the third.
+
+    A generated loop must save ``least_saving`` seconds for each multiplication.
+    """
     terms = [sum(array.runs, ()) for array in arrays]
     sizes = [volume(term, lengths) for term in terms]
     best = _loop(arrays, sizes, lengths, dtype)
     if drifts(prod(lengths) // sizes[2], dtype) and _options(*arrays):
         best = best._replace(seconds=inf)  # NumPy's loops keep running sums.
-    if compiled and (found := _generated(arrays, sizes, lengths, dtype)):
-        best = min(best, found, key=lambda x: x.seconds)
     for option in _options(*arrays):
         found = _products(option, sizes, lengths, dtype, strips)
         if found.seconds + sum(found.copies) < best.seconds + sum(best.copies):
             best = found
+    to_beat = best.seconds + sum(best.copies) - least_saving * prod(lengths)
+    # No loop is faster than the memory that it goes through.
+    streaming = sum(sizes) * dtype.itemsize * rates.MEMORY_BYTE
+    if to_beat > streaming and (loop := _generated(arrays, sizes, lengths, dtype)):
+        return loop if loop.seconds < to_beat else best
     return best
 
 

@@ -99,6 +99,9 @@ class Search:
         """
         self._smooth = True
         cutting = self._descend(start, levels)
+        if self._rereads(cutting):  # Tiles came first, and may cut across the rows.
+            other = self._descend(self._descend(start, [PANEL]), levels)
+            cutting = min(cutting, other, key=self._cost)
         budget = self._model.machine.memory
         while self._seen[cutting].memory > budget and self._strictness < 1e4:
             cutting = self._descend(cutting, [TILE, PANEL, SLICE])
@@ -109,6 +112,11 @@ class Search:
         cutting = self._traded(self._sweep(cutting, self._cost), levels)
         self._smooth = False
         return min(self._recounted(cutting), key=self._cost)
+
+    def _rereads(self, cutting: Cutting) -> bool:
+        stored = (x for x in self._work.inputs if x.layout.home == "stored")
+        nbytes = sum(prod(x) * at.dtype.itemsize for x, at in stored)
+        return self._seen[cutting].bytes_read > 1.5 * nbytes
 
     def _recounted(self, cutting: Cutting) -> Iterator[Cutting]:
         """A few more tiles along one label, which may fill the last wave."""
@@ -294,8 +302,11 @@ class Search:
 
     def _ranked(self, best: Cutting) -> Cutting:
         """The best cutting or, for ``runner_up``, one that the model thinks slower."""
-        if self._seen[best].memory > self._model.machine.memory:
+        budget = self._model.machine.memory
+        fitting = [x for x in (best, *self._seen) if self._seen[x].memory <= budget]
+        if not fitting:
             return min(self._seen, key=lambda x: self._seen[x].memory)
+        best = min(fitting, key=self._cost)
         for _ in range(rank.get()):
             slower = (x for x in self._seen if self._cost(x) > self._cost(best) + 0.01)
             best = min(slower, key=self._cost, default=best)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from contractile.recipe import WIDER
 # Below this many points of work, loading Numba takes longer than it can save.
 _WORTH_COMPILING = 2**24
 _LEAST_SAVING_SECONDS = 0.05
+_MOST_USES = 16
 # A single-precision sum over more slices than this is kept in double precision.
 _MOST_NARROW_TURNS = 32
 _NO_BUFFERS = (0, 0, 0, 0)
@@ -38,7 +39,7 @@ class StepModel:
             )
             for x in work.links
         ]
-        self.compiled = [machine.compiled and repays_compiling(x) for x in work.links]
+        self.compiled = _to_compile(work.links, machine.compiled)
         self.workspace_bytes = max(map(_workspace_bytes, work.links, self.compiled))
         """What the kernels of formulas hold, which does not grow with the slice."""
 
@@ -83,7 +84,8 @@ class StepModel:
     ) -> Lowered:
         link, compiled = self._work.links[number], self.compiled[number]
         if link.kind == "product":
-            step = lower(arrays, sides, link.dtype, compiled, self._strips)
+            saving = _LEAST_SAVING_SECONDS / link.points if compiled else inf
+            step = lower(arrays, sides, link.dtype, saving, self._strips)
         elif link.kind == "sparse":
             step = self._sparse(link, item, sides)
         elif link.kind == "cross":
@@ -151,9 +153,26 @@ def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Low
     return Lowered(seconds, "cross", None, (0, 0, 0, points * width), ())
 
 
-def repays_compiling(link: Link) -> bool:
+def _to_compile(links: Sequence[Link], able: bool) -> list[bool]:
+    """Once some formulas repay loading Numba, a further loop costs far less."""
+    savings = [_saving(link) if able else 0 for link in links]
+    least = _LEAST_SAVING_SECONDS / 5 if sum(savings) > _LEAST_SAVING_SECONDS else inf
+    return [
+        able and _suits_a_loop(link) if link.formula is None else saving > least
+        for link, saving in zip(links, savings, strict=True)
+    ]
+
+
+def _suits_a_loop(link: Link) -> bool:
+    """Whether it is a long product that uses each element too seldom for BLAS."""
+    largest = max(volume(term, link.sizes) for term in link.terms)
+    suits = link.dtype.char in "fdFD" and link.points <= _MOST_USES * largest
+    return suits and link.points >= _WORTH_COMPILING
+
+
+def _saving(link: Link) -> float:
     if link.formula is None:
-        return link.dtype.char in "fdFD" and link.points >= _WORTH_COMPILING
+        return 0
     saving = 0.0
     for each in _passes(link) if link.points >= _WORTH_COMPILING else ():
         if formulas.compiles(*each):
@@ -162,7 +181,7 @@ def repays_compiling(link: Link) -> bool:
             )
             run = max(SHORTEST_RUN, *link.sizes[-1:], 1)
             saving += plain + formulas.run_seconds(*each, False) / run - compiled
-    return saving * link.points > _LEAST_SAVING_SECONDS
+    return saving * link.points
 
 
 def _passes(link: Link) -> list[tuple[Formula, Combiner | None]]:

@@ -170,10 +170,11 @@ def _accumulate(
         for panel in (x for each in boxes for x in _panels(stage, each)):
             progress.between_panels()
             later = any(panel[x][0] > box[x][0] for x in work.summed)
+            if returned and not later:  # before another thread can count its pages
+                watch.advance(0, volume(region_of(work.kept, panel)) * returned)
             team.run(panel, out, later or not overwriting)
             progress.done.append(region_of(labels, panel))
-            placed = 0 if later else volume(region_of(work.kept, panel)) * returned
-            watch.advance(weight * volume(progress.done[-1]), placed)
+            watch.advance(weight * volume(progress.done[-1]), 0)
     progress.end(alone)
 
 

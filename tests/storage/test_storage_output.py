@@ -300,7 +300,7 @@ def test_changed_job_is_refused_and_loses_nothing(path, overwrite):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda record: {"version": 3, "new": record}, "has version 3, .* version 2"),
+        (lambda record: {"version": 3, "new": record}, "has version 3, .* up to 2"),
         (lambda record: [record], "damaged"),
         (lambda record: {**record, "attempt": "../x"}, "damaged"),
         (lambda record: {**record, "fingerprint": None}, "damaged"),
