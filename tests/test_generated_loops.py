@@ -169,7 +169,7 @@ def test_lengths_and_scalars_make_no_new_loop():
 
 
 def test_what_numpy_does_alone_is_not_compiled():
-    assert not compiles(formula_of(["f4"], (np.exp, X)), None)
+    assert not compiles(formula_of(["f4"], (np.log, X)), None)
     assert not compiles(formula_of(["f2"], (np.add, X, X)), Combiner("sum"))
     assert not compiles(formula_of(["f4"]), Combiner("topk", k=3))
     assert compiles(formula_of(["f4"]), Combiner("var"))
@@ -228,3 +228,22 @@ def test_numpy_stands_in_for_a_missing_numba(monkeypatch, run_anew):
     monkeypatch.setattr(launches, "compiler", launches.compiler.__wrapped__)
     assert launches.compiler() is None
     assert run_anew() == ""
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_exp_is_right_to_two_last_places_over_its_whole_range(dtype):
+    kind, rng = np.finfo(dtype), np.random.default_rng(0)
+    edge = 1.2 * np.log(kind.max)
+    odd = [np.nan, np.inf, -np.inf, 0, kind.max, kind.min, kind.tiny]
+    limits = np.log([kind.max, kind.tiny, kind.smallest_subnormal])
+    near = limits[:, None] + np.linspace(-1, 1, 2001)
+    parts = [rng.uniform(-edge, edge, 10**5), rng.normal(size=10**5), odd, *near]
+    x = np.concatenate(parts).astype(dtype)
+    formula, found = formula_of([dtype], (np.exp, X)), np.empty_like(x)
+    assert compiles(formula, None)
+    evaluate(formula, [x], found, Workspace(), compiled=True)
+    with np.errstate(all="ignore"):
+        expected = np.exp(x.astype(np.longdouble)).astype(dtype)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(found[~finite], expected[~finite])
+    np.testing.assert_array_max_ulp(found[finite], expected[finite], 2)

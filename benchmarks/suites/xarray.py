@@ -82,7 +82,6 @@ def _compare(mine, theirs, target: int, options: Options) -> Row:
     timings = race([*sides, ours(run, options)], Agreement(), options.rounds)
     return {
         "times as fast": timings["xarray"].seconds / timings["contractile"].seconds,
-        "target": target,
         **comparison.seconds(timings),
         **comparison.peaks(timings),
     }
@@ -143,7 +142,6 @@ def _covariance(options: Options) -> Row:
         timings = race([loop, ours(run, options)], check, options.rounds)
     return {
         "ratio": timings["contractile"].seconds / timings["loop"].seconds,
-        "target": 1.25,
         "data MB": round(size / 1e6),
         "budget MB": MONTHS_BUDGET_MB,
         **comparison.peaks(timings),
@@ -215,7 +213,6 @@ def _open_many(options: Options) -> Row:
         )
     return {
         "ratio": timings["contractile"].seconds / timings["library"].seconds,
-        "target": 1.5,
         **comparison.seconds(timings),
         "library s": timings["library"].seconds,
         "with coordinates s": timings["thorough"].seconds,

@@ -40,6 +40,7 @@ _COMBINING |= dict.fromkeys(INDEXED + RANKED, 0.12e-9)
 _LOOP_PASS = 0.02e-9
 _LOOP_ARITHMETIC = 0.005e-9
 _LOOP_DIVISION = 0.025e-9
+_LOOP_EXPONENTIAL = 0.06e-9
 # Seconds for each element.
 _LOOP_COMBINING = {"var": 0.22e-9, "argmin": 0.08e-9, "argmax": 0.08e-9}
 _VARIANCE = 1.4e-9
@@ -110,8 +111,9 @@ def element_seconds(
     for (call, dtype), in_loop in zip(formula.operations, able, strict=True):
         involved = [dtype, *(dtypes[n] for n in slots(call))]
         if in_loop:
-            divides = call.function.__name__ in _DIVIDING
-            rate = _LOOP_DIVISION if divides else _LOOP_ARITHMETIC
+            name = call.function.__name__
+            rate = _LOOP_DIVISION if name in _DIVIDING else _LOOP_ARITHMETIC
+            rate = _LOOP_EXPONENTIAL if name == "exp" else rate
             looped += rate * max(x.itemsize for x in involved)
         else:
             seconds += _operation_seconds(call.function, involved)

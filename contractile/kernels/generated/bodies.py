@@ -19,7 +19,7 @@ _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 _EXTREMES = ("minimum", "maximum", "fmin", "fmax")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
 _DIRECT = (
-    *("add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt"),
+    *("add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt", "exp"),
     *COMPARISONS,
     *_ROUNDINGS,
     *_EXTREMES,

@@ -18,6 +18,7 @@ import numpy as np
 
 from contractile.kernels.generated.access import Access, Tail
 from contractile.kernels.generated.bodies import BOOL
+from contractile.kernels.generated.exponential import exp
 from contractile.kernels.generated.nests import Nest
 from contractile.kernels.generated.reductions import Total, across, combine, passes_of
 from contractile.kernels.generated.vectors import (
@@ -190,6 +191,8 @@ class _Emitter:
                     values.append(loaded[given[0]][given[1]])
                 elif name == "constant":
                     values.append(self.constants[given[0]])
+                elif name == "exp":
+                    values.append(exp(self.code, values[given[0]]))
                 elif name == "cast":
                     values.append(self.code.cast(values[given[0]], dtype))
                 else:
