@@ -136,7 +136,7 @@ def _loop(
     """NumPy's own loops."""
     work = prod(lengths)
     run, lost = inner_loop(arrays, lengths, dtype.itemsize)
-    element = rates.LOOP_ELEMENT * (3 if dtype.kind == "c" else 1) + lost
+    element = rates.LOOP_ELEMENT * (6 if dtype.kind == "c" else 1) + lost
     start = rates.EINSUM_RUN if work > sizes[-1] else rates.SHORT_RUN
     # Its buffers for casting and gathering hold 8192 elements of each array.
     spare = 3 * min(work, 8192) * dtype.itemsize
