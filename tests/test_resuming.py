@@ -192,7 +192,7 @@ def test_a_changed_job_is_refused_and_its_work_kept(files):
     interrupted(product, "c.npy")
     with pytest.raises(ValueError, match="dtype has changed"):
         ct.store(ct.matmul("a.npy", "b.npy", dtype="f4"), "c.npy", resume=True)
-    with pytest.raises(ValueError, match="the program has changed"):
+    with pytest.raises(ValueError, match="input 0 has changed"):
         ct.store(ct.matmul(ct.open("a.npy") + 1, "b.npy"), "c.npy", resume=True)
     with pytest.raises(FileExistsError, match="unfinished job"):
         ct.store(product(), "c.npy")

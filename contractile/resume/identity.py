@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from contractile.ir import Load, Map, Node, in_order
+from contractile.ir import Load, Map, Node, View, in_order
 from contractile.ir.digests import Digests
 from contractile.partition import Stage, Wiring
 from contractile.partition.work import Head
@@ -38,8 +38,7 @@ class Identity:
         """One for each result. The keys are words for the message that says what
         has changed."""
         digests = [self._digests.of(result) for result in results]
-        loads = (x for x in in_order(results) if isinstance(x, Load))
-        states = dict.fromkeys(map(self._state_of, loads))
+        states = dict.fromkeys(self._inputs(results))
         self._unknown = None
         job = {
             "job_id": self._job_id or "",
@@ -50,6 +49,20 @@ class Identity:
             job | {"the dtype": str(result.dtype), "the result for this target": str(n)}
             for n, result in enumerate(results)
         ]
+
+    def _inputs(self, results: Sequence[Node]) -> Iterator[str]:
+        """Each with the arithmetic on it alone, so that a message can point to it."""
+        source: dict[Node, Node | None] = {}
+        prepared: dict[Node, str] = {}
+        for node in in_order(results):
+            beneath = {source.get(x) for x in node.operands}
+            if isinstance(node, Load):
+                source[node], prepared[node] = node, ""
+            elif isinstance(node, Map | View) and len(beneath) == 1:
+                source[node] = load = beneath.pop()
+                if load is not None and isinstance(node, Map):
+                    prepared[load] = f", then arithmetic {self._digests.of(node)}"
+        return (self._state_of(load) + text for load, text in prepared.items())
 
     def older(self, results: Sequence[Node], stopped: bool) -> Iterator[Wording]:
         """The ways in which version 1 of the record may have described the job."""
