@@ -22,6 +22,8 @@ from contractile.recipe import (
 _FEW_SUMS = 512
 _BLOCK = 512
 _MOST_BLOCK_SUMS = 2**15
+# matmul holds the GIL for an output of up to so many elements, however long the sum.
+_UNDER_THE_GIL = 500
 
 
 class Stacking:
@@ -111,9 +113,8 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, strips: bool) -> Non
     rows, columns = out.shape[-2:]
     if drifts(a.shape[-1], out.dtype) and rows * columns <= _FEW_SUMS:
         return _multiply_in_blocks(a, b, out)
-    # matmul holds the GIL for an output of up to 500 elements, however long the
-    # sum. dot does not, but takes one matrix at a time and copies strided ones.
-    if out.size <= 500 and rows * columns * a.shape[-1] >= 2**14:
+    # dot lets go of the GIL, but takes one matrix at a time and copies strided ones.
+    if out.size <= _UNDER_THE_GIL and rows * columns * a.shape[-1] >= 2**14:
         first = (0,) * (out.ndim - 2)
         if a[first].flags.forc and b[first].flags.forc:
             a = np.broadcast_to(a, out.shape[:-2] + a.shape[-2:])
@@ -139,6 +140,7 @@ def _multiply_in_blocks(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
     along = a.strides[-1] == a.itemsize and b.strides[-2] == b.itemsize
     lanes = along and 1 in out.shape[-2:]  # Each lane of a vector has its own sum.
     length, block = a.shape[-1], LONGEST_RUNNING_SUM * 4 if lanes else _BLOCK
+    block = min(block, max(_BLOCK, length // (_UNDER_THE_GIL // out.size + 1)))
     a, b = (np.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
     if out.size > _MOST_BLOCK_SUMS // 2:
         for x, y, z in zip(a, b, out, strict=True):
