@@ -9,6 +9,7 @@ import contractile as ct
 from contractile.ir import Concat, Contract, Load, Map, Reduce, Reshape, View, in_order
 from contractile.ir.algebra import lighten
 from contractile.ir.interpreter import evaluate
+from contractile.ir.piecing import into_pieces
 from contractile.ir.pushing import push_slices
 from contractile.ir.rewriting import rewrite
 from contractile.ir.splitting import untangle
@@ -26,6 +27,10 @@ def untangled(roots):
     return untangle(roots, large=0)
 
 
+def in_pieces(roots):
+    return into_pieces(push_slices(roots), least=1)
+
+
 def after(rule, x):
     """The nodes that a rule gives, once they are seen to mean the same."""
     before = node_of(x)
@@ -40,7 +45,7 @@ def of_kind(nodes, kind):
     return [node for node in nodes if isinstance(node, kind)]
 
 
-@pytest.mark.parametrize("rule", [push_slices, untangled, lighten, rewrite])
+@pytest.mark.parametrize("rule", [push_slices, untangled, lighten, in_pieces, rewrite])
 def test_random_programs_keep_their_values(rule):
     for seed in range(150):
         program = random_program(seed)
@@ -126,3 +131,28 @@ def test_a_map_of_a_transpose_is_the_transpose_of_the_map():
     nodes = after(rewrite, np.abs(A).T + np.abs(A.T))
     assert len(of_kind(nodes, Map)) == 2
     assert len(of_kind(nodes, View)) == 1
+
+
+def test_maps_over_a_join_of_maps_go_into_its_pieces():
+    joined = np.concatenate([A * 2, A[:7] + 1, B.T / 4])
+    nodes = after(in_pieces, np.abs(joined - 1) * np.arange(61.0)[:, None])
+    assert of_kind(nodes, Concat) == nodes[-1:]
+    assert [x.shape[0] for x in nodes[-1].operands] == [24, 7, 30]
+
+
+def test_a_join_that_two_results_read_stays_whole():
+    joined = np.concatenate([A * 2, A + 1])
+    result = np.abs(joined).sum(0) + np.exp(joined).max(0)
+    assert after(in_pieces, result)[-1] is node_of(result)
+
+
+def test_a_gather_from_a_join_takes_runs_of_its_pieces():
+    joined = np.concatenate([A * 2, A + 1, B.T / 4])
+    nodes = after(push_slices, joined[[50, 49, 70, 3, 3, 3]])
+    assert [x.shape[0] for x in nodes[-1].operands] == [3, 3]
+
+
+def test_a_gather_of_one_row_again_and_again_is_a_broadcast():
+    nodes = after(push_slices, np.exp(A)[[5] * 40])
+    assert [x.shape for x in of_kind(nodes, Map)] == [(1, 2)]
+    assert not any(x.selects for x in of_kind(nodes, View))

@@ -89,6 +89,7 @@ class Builder:
         self._checkpoints, self._inherited = checkpoints, inherited or {}
         self._handles, self._layouts = dict(moved), dict(layouts)
         self._token = uuid.uuid4().hex
+        self._compiled = any(x.work.compiles_inputs for x in plan._stages)
         self._upstream: list[Blocks] = []
         self._made: dict[Place, Handle] = {}
         self.tasks: dict[Any, Any] = {}
@@ -293,8 +294,9 @@ class Builder:
             if isinstance(node, Load):
                 self._handles[node] = self._load(node)
             else:
-                reader, operands = reader_of(node, self._layouts.__contains__)
-                layout = layout_of(node, self._layouts.get)
+                known, compiled = self._layouts, self._compiled
+                reader, operands = reader_of(node, known.__contains__, compiled)
+                layout = layout_of(node, known.get, compiled)
                 handles = list(map(self._handle, operands))
                 self._handles[node] = reader_handle(node, layout, reader, handles)
         return self._handles[node]

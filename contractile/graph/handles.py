@@ -51,7 +51,7 @@ def direct_handle(source: Source) -> Handle:
 
 
 def reader_of(
-    node: Node, is_known: Callable[[Node], bool]
+    node: Node, is_known: Callable[[Node], bool], compiled: bool
 ) -> tuple[Reader, list[Node]]:
     """How a node is made as it is read, and from what."""
     if isinstance(node, Concat):
@@ -63,7 +63,8 @@ def reader_of(
         reader = Taking(tuple(pick.index for pick in node.picks))
     else:
         formula, leaves = formula_of(in_place(node), lambda x: not is_known(x))
-        return Evaluating(formula, tuple(x for _, x in leaves)), [x for x, _ in leaves]
+        places = tuple(x for _, x in leaves)
+        return Evaluating(formula, places, compiled), [x for x, _ in leaves]
     return reader, list(node.operands)
 
 

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from contractile.ir import build
 from contractile.ir.build import Index
 from contractile.ir.labels import is_sparse, labels_of, resized
-from contractile.ir.nodes import Concat, Load, Map, Node, Reshape, Select, View
+from contractile.ir.nodes import (
+    Concat,
+    Load,
+    Map,
+    Node,
+    Positions,
+    Reshape,
+    Select,
+    View,
+)
 from contractile.ir.walking import in_order
 
 Part = tuple[Index, ...]
@@ -22,6 +32,8 @@ _MOST_FOR_MAPS = 16
 _MOST_FOR_LARGE = 6
 _MOST_FOR_SMALL = 1.5
 _LARGE_BYTES = 2**26
+MOST_PIECES = 64
+"""Of a join that a rewrite takes apart."""
 
 
 def push_slices(roots: Sequence[Node]) -> list[Node]:
@@ -60,7 +72,10 @@ def _can_push(node: Node, part: Part) -> bool:
     if isinstance(node, Load | View | Reshape) or part == _whole(node):
         return True
     if isinstance(node, Concat):
-        return isinstance(index := part[node.axis], range) and index.step > 0
+        if isinstance(index := part[node.axis], range):
+            return index.step > 0
+        changes = int(np.count_nonzero(np.diff(_owners(node, index))))
+        return changes < min(MOST_PIECES, len(node.operands))
     labels = labels_of(node)
     fixed = set(labels.whole)
     for operand, term in zip(node.operands, labels.inputs, strict=True):
@@ -86,7 +101,7 @@ def _needs(node: Node, part: Part) -> list[tuple[Node, Part]]:
             index if axis is None else build.compose(index, part[axis])
             for axis, index in node.picks
         )
-        return [(node.operands[0], tuple(indices))]
+        return [(node.operands[0], tuple(map(_once, indices)))]
     if isinstance(node, Concat):
         return _pieces(node, part)
     labels = labels_of(node)
@@ -98,21 +113,40 @@ def _needs(node: Node, part: Part) -> list[tuple[Node, Part]]:
     ]
 
 
+def _once(index: Index) -> Index:
+    """A gather of one position again and again is a broadcast."""
+    if isinstance(index, range) or np.ptp(index.indices):
+        return index
+    return build.as_index(index.indices[:1])
+
+
 def _pieces(node: Concat, part: Part) -> list[tuple[Node, Part]]:
-    axis, index = node.axis, part[node.axis]
-    assert isinstance(index, range)
-    starts = accumulate((x.shape[axis] for x in node.operands), initial=0)
-    pieces = []
-    for operand, start in zip(node.operands, starts, strict=False):
-        first, last = (
-            len(range(index.start, edge, index.step))
-            for edge in (start, start + operand.shape[axis])
-        )
-        if inside := index[first:last]:
-            local = range(inside.start - start, inside.stop - start, inside.step)
-            own = (*part[:axis], build.as_index(local), *part[axis + 1 :])
-            pieces.append((operand, own))
-    return pieces
+    axis, index, marks = node.axis, part[node.axis], _marks(node)
+    runs: list[tuple[int, Any]] = []
+    if isinstance(index, range):
+        for n, edges in enumerate(pairwise(marks)):
+            first, last = (len(range(index.start, x, index.step)) for x in edges)
+            if x := index[first:last]:
+                runs.append((n, range(x.start - marks[n], x.stop - marks[n], x.step)))
+    else:
+        owners = _owners(node, index)
+        changes = (np.flatnonzero(np.diff(owners)) + 1).tolist()
+        for first, last in pairwise([0, *changes, len(index)]):
+            n = int(owners[first])
+            runs.append((n, index.indices[first:last] - marks[n]))
+    return [
+        (node.operands[n], (*part[:axis], build.as_index(local), *part[axis + 1 :]))
+        for n, local in runs
+    ]
+
+
+def _marks(node: Concat) -> list[int]:
+    return list(accumulate((x.shape[node.axis] for x in node.operands), initial=0))
+
+
+def _owners(node: Concat, index: Positions) -> np.ndarray:
+    """The piece that each position lies in."""
+    return np.searchsorted(_marks(node), index.indices, "right") - 1
 
 
 def _part(node: Node, part: Part, operands: Sequence[Node]) -> Node:

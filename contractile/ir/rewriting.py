@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contractile.ir import build, rules
 from contractile.ir.algebra import lighten
 from contractile.ir.nodes import Node
+from contractile.ir.piecing import into_pieces
 from contractile.ir.pushing import push_slices
 from contractile.ir.splitting import untangle
 from contractile.ir.walking import transform
@@ -25,7 +26,7 @@ _RULES = (
 def rewrite(roots: Sequence[Node]) -> list[Node]:
     """Afterwards only a root is empty, and a contraction has operands of its dtype."""
     roots = [rules.densified(x) for x in transform(roots, _by_rules)]
-    return push_slices(lighten(untangle(roots)))
+    return into_pieces(push_slices(lighten(untangle(roots))))
 
 
 def _by_rules(node: Node, operands: tuple[Node, ...]) -> Node:

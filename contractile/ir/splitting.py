@@ -23,11 +23,11 @@ from contractile.ir.nodes import (
     Reshape,
     View,
 )
+from contractile.ir.pushing import MOST_PIECES
 from contractile.ir.walking import Recursion, in_order, unwind
 
 # Smaller intermediates may as well be kept.
 _LARGE_BYTES = 2**20
-_MOST_PIECES = 64
 _PAIRS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 _PAIRS_WITHOUT_NAN = {"min": np.fmin, "max": np.fmax}
 
@@ -184,7 +184,7 @@ class _Untangling:
         """The node over each piece of a joined operand, and then those together."""
         joined = node.operands[position]
         assert isinstance(joined, Concat)
-        if len(joined.operands) > _MOST_PIECES:
+        if len(joined.operands) > MOST_PIECES:
             return None
         if isinstance(node, View):
             return _moved_pieces(node, joined)

@@ -11,12 +11,16 @@ from math import ceil
 from contractile.partition import rates
 from contractile.partition.facts import Driver, Machine, Request
 from contractile.partition.plan import Plan
-from contractile.partition.planner import OverBudgetError, Planner
+from contractile.partition.planner import OverBudgetError, Planner, Stages
 
 # Python objects, library pages touched for the first time, and the driver's threads.
 _FIXED_BYTES = 4 * 10**6
-# Importing Numba and compiling a few dozen loops.
-_NUMBA_BYTES = 170 * 10**6
+# Importing Numba, and compiling a formula's loops for a few layouts. Large programs
+# have formulas that differ only in constants, and share their loops.
+_NUMBA_BYTES = 120 * 10**6
+_FORMULA_BYTES = 6 * 10**6
+_MOST_NUMBA_BYTES = 170 * 10**6
+_LEAST_FOR_NUMBA = 220 * 10**6
 
 Placed = Callable[[int, bool], tuple[Request, Driver | None]]
 """A job with its operands placed to suit a budget, frugally or not."""
@@ -60,7 +64,7 @@ def _frugal_if_need_be(job: Placed, machine: Machine, probing: bool) -> Plan:
     or fit only with tiles that make the job far slower."""
 
     def planned(request: Request, driver: Driver | None) -> Plan:
-        planning = partial(_plan_stages, request, driver, probing)
+        planning = partial(_plan_stages, request, driver, probing, {})
         reserved = _FIXED_BYTES + (driver.resident if driver else 0)
         return _on_any_threads(planning, machine, reserved)
 
@@ -109,27 +113,36 @@ def _on_any_threads(planning: _Planning, machine: Machine, reserved: int) -> Pla
 
 
 def _with_numba(planning: _Planning, machine: Machine, reserved: int) -> Plan:
-    if machine.memory - reserved < 2 * _NUMBA_BYTES:
+    if machine.memory - reserved < _LEAST_FOR_NUMBA:
         machine = replace(machine, compiled=False)
     plan = planning(machine, reserved)
-    if not any(step.compiled for stage in plan._stages for step in stage.steps):
+    if not any(stage.compiles for stage in plan._stages):
         return plan
-    if plan.peak_memory + _NUMBA_BYTES <= machine.memory:
-        return replace(plan, peak_memory=plan.peak_memory + _NUMBA_BYTES)
+    numba = _numba_bytes(plan)
+    if plan.peak_memory + numba <= machine.memory:
+        return replace(plan, peak_memory=plan.peak_memory + numba)
     plans = []
     with suppress(OverBudgetError):
-        plans.append(planning(machine, reserved + _NUMBA_BYTES))
+        plans.append(planning(machine, reserved + numba))
     # The memory that it takes may cost more than its loops save.
-    if not plans or plans[0]._seconds > 1.05 * plan._seconds:
+    if not plans or plans[0]._seconds > 1.1 * plan._seconds:
         plans.append(planning(replace(machine, compiled=False), reserved))
     return min(plans, key=lambda x: (x.scratch_bytes, x._seconds))
+
+
+def _numba_bytes(plan: Plan) -> int:
+    steps = (x for stage in plan._stages for x in stage.steps if x.compiled)
+    formulas = len({(x.formula, x.combiner) for x in steps})
+    formulas += 2 * any(stage.work.compiles_inputs for stage in plan._stages)
+    return min(_NUMBA_BYTES + formulas * _FORMULA_BYTES, _MOST_NUMBA_BYTES)
 
 
 def _plan_stages(
     request: Request,
     driver: Driver | None,
     probing: bool,
+    stages: Stages,
     machine: Machine,
     reserved: int,
 ) -> Plan:
-    return Planner(request, machine, driver, reserved, probing).plan()
+    return Planner(request, machine, driver, reserved, probing, stages).plan()

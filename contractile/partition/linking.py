@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from contractile.ir import (
     Combiner,
     Concat,
@@ -100,6 +102,13 @@ class Linking:
                 continue
             group: _Group | None = None
             if isinstance(node, Map):
+                if node not in tops and self._is_repeated(node, uses[node]):
+                    inlined.add(node)
+                    for reader, places in uses[node]:
+                        assert reader is not None
+                        reader.operations += 1
+                        reader.computed.discard((node, places))
+                    continue
                 if node not in tops and (joined := self._joined(node, uses[node])):
                     inlined.add(node)
                     group, places = joined
@@ -115,6 +124,16 @@ class Linking:
                 if group is not None and operand not in self._ends:
                     group.computed.add((operand, places))
         return inlined
+
+    def _is_repeated(self, node: Map, uses: set[tuple[_Group | None, Places]]) -> bool:
+        """A mask of the inputs is as quickly made again as it is stored and read."""
+        leaves = operands_of(node, in_place(node)[1])
+        return (
+            node.dtype == bool
+            and isinstance(node.call.function, np.ufunc)
+            and all(x in self._ends for x, _ in leaves)
+            and all(x is not None and node.size >= x.points for x, _ in uses)
+        )
 
     def _joined(
         self, node: Map, uses: set[tuple[_Group | None, Places]]

@@ -27,7 +27,12 @@ from contractile.partition.merging import Goal, Group, ends_of, merged, needs
 from contractile.partition.order import forget_paths
 from contractile.partition.pairing import pairwise
 from contractile.partition.plan import Plan
-from contractile.partition.reading import is_reader, layout_of, needing_stages
+from contractile.partition.reading import (
+    is_reader,
+    layout_of,
+    needing_stages,
+    repays_compiling,
+)
 from contractile.partition.remembering import REPEATED
 from contractile.partition.stage import Keeping, Stage, stage_of
 from contractile.partition.stating import Wiring, state
@@ -42,6 +47,10 @@ _SCRATCH_RELUCTANCE = 3
 _MOST_PASSES = 3
 _TRAFFIC_WEIGHT = 0.1
 _ROUGH_EFFORT = 0.1
+
+Stages = dict[tuple[Work, Machine], tuple[int, Stage]]
+"""Those that were cut for one job, each with the room that it had. A stage that fits
+in less room serves there too."""
 
 
 class OverBudgetError(Exception):
@@ -68,6 +77,7 @@ class Planner:
         driver: Driver | None,
         reserved: int,
         probing: bool,
+        stages: Stages,
     ) -> None:
         """When ``probing``, it matters only whether a plan fits, not how fast it is."""
         self._request, self._probing = request, probing
@@ -78,6 +88,9 @@ class Planner:
         """Intermediates of one contraction."""
         self._begun: Collection[Node] = ()
         self._sinks: dict[Node, Sink] = {}
+        self._compiled = machine.compiled and repays_compiling(request.roots)
+        """Whether readers run generated loops."""
+        self._stages = stages
         marked = [*request.stored, *request.begun]
         nodes = transform([*request.roots, *marked], self._paired)
         count, stored = len(request.roots), len(request.stored)
@@ -235,7 +248,7 @@ class Planner:
             return found or (None if node in own else made(node))
 
         roots = [(goal.node, sink) for goal, sink in zip(group, sinks, strict=True)]
-        layout = partial(layout_of, known=known)
+        layout = partial(layout_of, known=known, compiled=self._compiled)
         work, wiring = state(roots, ends_of(group, kept), layout, self._begun)
         return replace(work, ragged=True) if self._request.ragged else work, wiring
 
@@ -365,6 +378,10 @@ class Planner:
         self, work: Work, held: int, effort: float, number: int, count: int
     ) -> Stage:
         machine = self._for(held)
+        key = work, replace(machine, memory=0)
+        room, like = self._stages.get(key, (0, None))
+        if like is not None and like.task_memory <= machine.memory <= room:
+            return like
         stage = _stage(work, machine, effort, search.rank.get())
         if self._driver is not None and _may_gain_from_teams(stage, machine):
             teams = replace(machine, threads=1, team=machine.threads)
@@ -377,6 +394,8 @@ class Planner:
             name = f"stage {number} of {count}" if count > 1 else "its one stage"
             needed = self._reserved + ceil(stage.task_memory / share)
             raise OverBudgetError(needed, f"{name}, {stage.equation}")
+        if not work.selects:  # A selection may fill all of its room.
+            self._stages[key] = machine.memory, stage
         return stage
 
 

@@ -18,6 +18,11 @@ from contractile.recipe import PIECE_POINTS, skips_between
 
 _DEEPEST = 8
 _IN_MEMORY_RATE = 5e9
+# NumPy takes about 0.1 s for so many operations on one element.
+_WORTH_COMPILING = 2 * 10**8
+
+Known = Callable[[Node], Layout | None]
+"""Places the loads, and the results of earlier stages."""
 
 
 def is_reader(node: Node) -> bool:
@@ -31,8 +36,13 @@ def needing_stages(roots: Sequence[Node]) -> set[Node]:
     nodes = in_order(roots)
     kept: set[Node] = set()
     beneath: set[Node] = set()
+    ends: set[Node] = set()  # Reductions, and the maps that are their epilogues.
+    for node in nodes:
+        sizes = (x.size for x in node.operands if x in ends)
+        if reduces(node) or (isinstance(node, Map) and node.size in sizes):
+            ends.add(node)
     for node in reversed(nodes):
-        if node in beneath and reduces(node):
+        if node in beneath and node in ends:
             kept.add(node)
         elif (
             isinstance(node, View)
@@ -55,22 +65,32 @@ def needing_stages(roots: Sequence[Node]) -> set[Node]:
     return kept
 
 
-def layout_of(node: Node, known: Callable[[Node], Layout | None]) -> Layout:
-    """``known`` places the loads, and the results of earlier stages."""
+def repays_compiling(roots: Sequence[Node]) -> bool:
+    """Whether the maps beneath readers are enough work for generated loops."""
+    beneath: set[Node] = set()
+    for node in reversed(in_order(roots)):
+        if is_reader(node) or (node in beneath and not reduces(node)):
+            beneath.update(node.operands)
+    return sum(x.size for x in beneath if isinstance(x, Map)) > _WORTH_COMPILING
+
+
+def layout_of(node: Node, known: Known, compiled: bool) -> Layout:
     if (found := known(node)) is not None:
         return found
     assert not isinstance(node, Load)
+    if not is_reader(node):
+        return _mapped(node, known, compiled)
+    layouts = [_read(x, known, compiled) for x in node.operands]
     if isinstance(node, Concat):
-        return _joined(node, [_read(x, known) for x in node.operands])
+        return _joined(node, layouts)
     if isinstance(node, Reshape):
-        return _reshaped(node, _read(node.operands[0], known))
-    if isinstance(node, View) and node.selects:
-        return _taken(node, _read(node.operands[0], known))
-    return _mapped(node, known)
+        return _reshaped(node, layouts[0])
+    assert isinstance(node, View)
+    return _taken(node, layouts[0])
 
 
-def _read(node: Node, known: Callable[[Node], Layout | None]) -> Layout:
-    layout, ones = layout_of(node, known), (1,) * node.ndim
+def _read(node: Node, known: Known, compiled: bool) -> Layout:
+    layout, ones = layout_of(node, known, compiled), (1,) * node.ndim
     if layout.home == "stored":
         return replace(layout, chunks=layout.chunks or ones)
     return Layout(
@@ -148,12 +168,14 @@ def _joined(node: Concat, layouts: Sequence[Layout]) -> Layout:
         spread=sum(share * x.spread for share, x in pairs),
         fetched=max(x.fetched for x in layouts),
         copies=sum(x.copies for x in layouts),
+        compiled=any(x.compiled for x in layouts),
     )
 
 
-def _mapped(node: Node, known: Callable[[Node], Layout | None]) -> Layout:
+def _mapped(node: Node, known: Known, compiled: bool) -> Layout:
     formula, leaves = formula_of(in_place(node), lambda x: known(x) is None)
-    layouts = [_read(leaf, known) for leaf, _ in leaves]
+    layouts = [_read(leaf, known, compiled) for leaf, _ in leaves]
+    compiled = compiled and formulas.compiles(formula, None)
     main = max(range(len(leaves)), key=lambda n: (leaves[n][0].size, layouts[n].spread))
     places, chunks = leaves[main][1], [1] * node.ndim
     for place, chunk in zip(places, layouts[main].chunks, strict=True):
@@ -164,8 +186,8 @@ def _mapped(node: Node, known: Callable[[Node], Layout | None]) -> Layout:
     order = (*(n for n in range(node.ndim) if n not in met), *met)
     shares = [min(1.0, x.size / node.size) * x.dtype.itemsize for x, _ in leaves]
     pairs = [(x / node.dtype.itemsize, y) for x, y in zip(shares, layouts, strict=True)]
-    seconds = formulas.element_seconds(formula, None, False) / node.dtype.itemsize
-    overhead = formulas.workspace_bytes(formula, None, node.size, False)
+    seconds = formulas.element_seconds(formula, None, compiled) / node.dtype.itemsize
+    overhead = formulas.workspace_bytes(formula, None, node.size, compiled)
     overhead += sum(_piece_bytes(leaf, layouts[main]) for leaf, _ in leaves)
     return replace(
         layouts[main],
@@ -177,4 +199,5 @@ def _mapped(node: Node, known: Callable[[Node], Layout | None]) -> Layout:
         spread=sum(share * x.spread for share, x in pairs),
         fetched=sum(share * x.fetched for share, x in pairs),
         copies=sum(x.copies for x in layouts),
+        compiled=compiled or any(x.compiled for x in layouts),
     )

@@ -78,6 +78,10 @@ class Stage:
         recipes = (self.recipe, *filter(None, self.epilogues))
         return [x for recipe in recipes for x in recipe.steps if isinstance(x, Step)]
 
+    @property
+    def compiles(self) -> bool:
+        return self.work.compiles_inputs or any(x.compiled for x in self.steps)
+
 
 def stage_of(model: TileModel, cutting: Cutting) -> Stage:
     work, unrolling, estimate = model.work, model.unrolling, model.estimate(cutting)

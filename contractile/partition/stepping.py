@@ -39,7 +39,7 @@ class StepModel:
             )
             for x in work.links
         ]
-        self.compiled = _to_compile(work.links, machine.compiled)
+        self.compiled = _to_compile(work, machine.compiled)
         self.workspace_bytes = max(map(_workspace_bytes, work.links, self.compiled))
         """What the kernels of formulas hold, which does not grow with the slice."""
 
@@ -153,13 +153,14 @@ def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Low
     return Lowered(seconds, "cross", None, (0, 0, 0, points * width), ())
 
 
-def _to_compile(links: Sequence[Link], able: bool) -> list[bool]:
+def _to_compile(work: Work, able: bool) -> list[bool]:
     """Once some formulas repay loading Numba, a further loop costs far less."""
-    savings = [_saving(link) if able else 0 for link in links]
-    least = _LEAST_SAVING_SECONDS / 5 if sum(savings) > _LEAST_SAVING_SECONDS else inf
+    savings = [_saving(link) if able else 0 for link in work.links]
+    loads = work.compiles_inputs or sum(savings) > _LEAST_SAVING_SECONDS
+    least = _LEAST_SAVING_SECONDS / 5 if loads else inf
     return [
         able and _suits_a_loop(link) if link.formula is None else saving > least
-        for link, saving in zip(links, savings, strict=True)
+        for link, saving in zip(work.links, savings, strict=True)
     ]
 
 

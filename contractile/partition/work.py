@@ -155,6 +155,11 @@ class Work:
         return self.in_one_array and self.results[0].sink.kind == "memory"
 
     @cached_property
+    def compiles_inputs(self) -> bool:
+        works = (self, *(x.epilogue for x in self.results if x.epilogue is not None))
+        return any(x.layout.compiled for work in works for x in work.inputs)
+
+    @cached_property
     def flops(self) -> int:
         """With each value counted once, and a symmetric result in full."""
         after = (x.epilogue.flops for x in self.results if x.epilogue is not None)

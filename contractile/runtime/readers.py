@@ -33,7 +33,9 @@ class Reader(ABC):
         """For each operand that the region is made from, a box that holds enough."""
 
     @abstractmethod
-    def read(self, of: Derived, region: Region, out: np.ndarray) -> None: ...
+    def read(
+        self, of: Derived, region: Region, out: np.ndarray, room: Workspace
+    ) -> None: ...
 
 
 class Derived(Source):
@@ -46,8 +48,10 @@ class Derived(Source):
         self._reader, self.shape, self.dtype, self.chunks, self.order = facts
         self.sources: Sources = dict(zip(numbers, sources, strict=True))
 
-    def read(self, region: Region, out: np.ndarray) -> None:
-        self._reader.read(self, region, out)
+    def read(
+        self, region: Region, out: np.ndarray, room: Workspace | None = None
+    ) -> None:
+        self._reader.read(self, region, out, room or Workspace())
 
     def pieces(self, region: Region, points: int = PIECE_POINTS) -> Iterator[Region]:
         """Unions of chunks, in the order of storage."""
@@ -75,14 +79,16 @@ class Taking(Reader):
     def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
         yield 0, tuple(map(_ends, self._within(region)))
 
-    def read(self, of: Derived, region: Region, out: np.ndarray) -> None:
+    def read(
+        self, of: Derived, region: Region, out: np.ndarray, room: Workspace
+    ) -> None:
         source, indices = of.sources[0], self._within(region)
         for axis, index in enumerate(indices):
             if isinstance(index, range) and index.step < 0:
                 indices[axis], out = index[::-1], np.flip(out, axis)
         if all(isinstance(index, range) and index.step == 1 for index in indices):
             return source.read(tuple(map(_ends, indices)), out)
-        room, runs = Workspace(), map(_runs, indices, _widths(source, indices))
+        runs = map(_runs, indices, _widths(source, indices))
         for each in product(*runs):
             spans, theirs, ours = zip(*each, strict=True)
             values = _values(source, spans, room, 0)
@@ -156,13 +162,18 @@ class Joining(Reader):
             span = max(start, marks[n]) - marks[n], min(stop, marks[n + 1]) - marks[n]
             yield n, (*region[:axis], span, *region[axis + 1 :])
 
-    def read(self, of: Derived, region: Region, out: np.ndarray) -> None:
+    def read(
+        self, of: Derived, region: Region, out: np.ndarray, room: Workspace
+    ) -> None:
         for n, part in self.needs(region):
             start, stop = (
                 x + self.marks[n] - region[self.axis][0] for x in part[self.axis]
             )
             index = (slice(None),) * self.axis + (slice(start, stop),)
-            of.sources[n].read(part, out[index])
+            if isinstance(piece := of.sources[n], Derived):
+                piece.read(part, out[index], room)  # New memory is slow to touch.
+            else:
+                piece.read(part, out[index])
 
 
 @dataclass(frozen=True)
@@ -179,8 +190,9 @@ class Reshaping(Reader):
                 spans.append((min(x for x, _ in ends), max(x for _, x in ends)))
         yield 0, tuple(spans)
 
-    def read(self, of: Derived, region: Region, out: np.ndarray) -> None:
-        room = Workspace()
+    def read(
+        self, of: Derived, region: Region, out: np.ndarray, room: Workspace
+    ) -> None:
         whole = out.flags.c_contiguous
         for piece in [region] if whole else of.pieces(region):
             values = out if whole else room.take(0, extent(piece), out.dtype)
@@ -237,13 +249,16 @@ class Evaluating(Reader):
 
     formula: Formula
     places: tuple[Places, ...]
+    compiled: bool
 
     def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
         for n, places in enumerate(self.places):
             yield n, tuple((0, 1) if x is None else region[x] for x in places)
 
-    def read(self, of: Derived, region: Region, out: np.ndarray) -> None:
-        room, axes = Workspace(), range(len(region))
+    def read(
+        self, of: Derived, region: Region, out: np.ndarray, room: Workspace
+    ) -> None:
+        axes = range(len(region))
         long = [[x for x in places if x is not None] for places in self.places]
         diagonal = any(len(set(x)) < len(x) for x in long)
         for piece in of.pieces(
@@ -257,4 +272,5 @@ class Evaluating(Reader):
                 arrays.append(
                     bare[(*(slice(None) if x in ours else None for x in axes), ...)]
                 )
-            formulas.evaluate(self.formula, arrays, out[within(piece, region)], room)
+            target = out[within(piece, region)]
+            formulas.evaluate(self.formula, arrays, target, room, self.compiled)
