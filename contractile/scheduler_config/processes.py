@@ -58,7 +58,7 @@ def running(arranged: Arrangement) -> Iterator[Client]:
                     launchers.append(_launch(arranged, group, address, security))
                 client = stack.enter_context(Client(address, security=security))
             wanted = sum(group.workers for group in arranged.groups)
-            _wait_for_workers(client, launchers, wanted)
+            _wait_for_workers(scheduler.scheduler, launchers, wanted)
         except KeyboardInterrupt:
             # Half-started nannies would close with tracebacks.
             for launcher, group in zip(launchers, arranged.groups, strict=False):
@@ -156,9 +156,10 @@ def _environment(security: Any) -> dict[str, str]:
     }
 
 
-def _wait_for_workers(client: Client, launchers: Launchers, wanted: int) -> None:
+def _wait_for_workers(scheduler: Any, launchers: Launchers, wanted: int) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    while (started := len(client.nthreads())) < wanted:
+    # Not through the client: Dask logs a traceback if a signal comes as a call begins.
+    while (started := len(scheduler.workers)) < wanted:
         if ended := [x for x in launchers if x.poll() is not None]:
             raise OSError(
                 f"the workers did not start: their launcher ended with status "
