@@ -40,6 +40,7 @@ def contractions(group):
 
 SUITES = {
     "programs": programs,
+    "programs_avx2": programs,
     "workloads": lambda: contractions(cases.workloads()),
     "tccg": lambda: contractions(cases.tccg()),
     "field": lambda: contractions(cases.field()),
@@ -47,11 +48,11 @@ SUITES = {
 
 
 def snapshot(suite):
-    """For two AVX-512 cores, whatever this machine has."""
-    lines = []
+    """For two cores, with AVX-512 unless named, whatever this machine has."""
+    lines, direct = [], "avx2" not in suite
     with (
         dask.config.set(num_workers=2),
-        mock.patch("contractile.recipe.has_direct_kernel", return_value=True),
+        mock.patch("contractile.recipe.has_direct_kernel", return_value=direct),
     ):
         for name, plan in SUITES[suite]():
             read, scratch = plan.bytes_read, plan.scratch_bytes

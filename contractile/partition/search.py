@@ -81,7 +81,7 @@ class Search:
         tries = seconds / self._slots * _TRIES_PER_SECOND * self._effort
         tries = min(tries, self._most)
         self._tries = ceil(tries)
-        start = self._sweep(start, lambda x: log(self.slice_cost(x)))
+        start = self._swept(start)
 
         stored = any(each.layout.home == "stored" for each in self._work.inputs)
         levels = [TILE, PANEL] if stored or seconds > _PANEL_SECONDS else [TILE]
@@ -91,6 +91,22 @@ class Search:
             cutting, self._tries = self._fitted(start, levels, tries), ceil(tries)
         cutting = self._sweep(self._descend(cutting, levels), self._cost)
         return self._ranked(self._traded(cutting, levels))
+
+    def _swept(self, seed: Cutting) -> Cutting:
+        """Good slices, before there are tiles."""
+
+        def cost(cutting: Cutting) -> float:
+            return log(self.slice_cost(cutting))
+
+        def products(cutting: Cutting) -> int:
+            steps = self._model.sliced(cutting).steps.values()
+            return sum(step.matrices is not None for step in steps)
+
+        found = self._sweep(seed, cost)
+        # Repeating a product may cease only when several labels are whole at once.
+        if products(found) > products(self._whole):
+            return min(found, self._sweep(self._whole, cost), key=cost)
+        return found
 
     def _fitted(self, start: Cutting, levels: list[int], tries: float) -> Cutting:
         """Get inside the budget, ignoring how tasks come out in waves.
