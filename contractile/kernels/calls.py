@@ -10,7 +10,9 @@ import numpy as np
 from contractile.kernels import formulas, sparse, special
 from contractile.kernels.copying import copy
 from contractile.kernels.exact import multiply_exactly
+from contractile.kernels.generated.launches import Again
 from contractile.kernels.matrices import Stacking, multiply
+from contractile.kernels.pieces import layouts
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Axes, Box, Recipe, Step
 
@@ -22,6 +24,7 @@ class Kernels:
         self._recipe, self._workspace = recipe, workspace
         self._stackings: dict[int, tuple[Stacking, Stacking, Stacking]] = {}
         self._linings: dict[int, list[tuple[Axes, tuple[Any, ...]]]] = {}
+        self._again: dict[object, Again | None] = {}
         self._kept: dict[int, dict[tuple[int, int], Any]] = {}
         """For each value, the forms that its readers have made of it."""
 
@@ -82,17 +85,22 @@ class Kernels:
         add: bool,
     ) -> None:
         assert step.formula is not None
+        key = (slot, add, layouts(*arrays, state[0])) if step.compiled else None
+        if (again := self._again.get(key)) is not None:
+            return again(arrays, state[0])
         lined, workspace = self._lined_up(slot, step, arrays), self._workspace
         if step.combiner is None:
-            return formulas.evaluate(
+            self._again[key] = formulas.evaluate(
                 step.formula, lined, state[0], workspace, step.compiled
             )
+            return None
         rank = lined[0].ndim
         kept = rank - len(step.reduced)
-        if len({x for term in step.terms for x in term}) < rank:  # repeated values
+        repeats = len({x for term in step.terms for x in term}) < rank
+        if repeats:
             spans = (here[x] for x in (*step.value.labels[:kept], *step.reduced))
             lined[0] = np.broadcast_to(lined[0], [stop - at for at, stop in spans])
-        formulas.fold(
+        again = formulas.fold(
             step.formula,
             lined,
             tuple(range(kept, rank)),
@@ -104,6 +112,8 @@ class Kernels:
             step.compiled,
             fresh=not add,
         )
+        self._again[key] = None if repeats else again
+        return None
 
     def _product(
         self, slot: int, step: Step, arrays: list[Any], out: np.ndarray, add: bool

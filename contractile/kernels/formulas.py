@@ -10,12 +10,13 @@ import numpy as np
 
 from contractile.ir import Combiner
 from contractile.ir.formula import Formula
-from contractile.kernels import combiners, folding
+from contractile.kernels import combiners, dots, folding
 from contractile.kernels.combiners import INDEXED, RANKED, State
 from contractile.kernels.costs import element_seconds, run_seconds, workspace_bytes
 from contractile.kernels.exponentials import fold_exponentials
 from contractile.kernels.generated import folds, launches, stages
 from contractile.kernels.generated.bodies import is_native
+from contractile.kernels.generated.launches import Again
 from contractile.kernels.generated.stages import compiles, routine_of
 from contractile.kernels.pieces import boxes, layouts
 from contractile.kernels.ranking import fold_ranked
@@ -43,18 +44,18 @@ def evaluate(
     out: np.ndarray,
     workspace: Workspace,
     compiled: bool = False,
-) -> None:
+) -> Again | None:
     """Write the formula's values into ``out``.
 
     The arrays have its rank, and broadcast to it. One of them may be the same memory
     with the same strides and itemsize.
     """
     if not out.size:
-        return
+        return None
     compiled = compiled and _generates(formula, None, out.size)
     if compiled and (cut := stages.stages(formula)).head is None:
-        launches.evaluate(cut.tail, [arrays[n] for n in cut.reads], out)
-        return
+        launch = launches.evaluate(cut.tail, [arrays[n] for n in cut.reads], out)
+        return Again(launch, cut.reads, False)
     laid = layouts(*arrays, out)
     steps = routine_of(formula, compiled)
     sweep = plan_sweep(steps, laid, (), None, out.dtype, generated=compiled)
@@ -63,6 +64,7 @@ def evaluate(
     with sweep.unbuffered():
         for box in boxes(sweep.walk.shape, sweep.sides):
             values_at(box, target[box])
+    return None
 
 
 def fold(
@@ -76,7 +78,7 @@ def fold(
     workspace: Workspace,
     compiled: bool = False,
     fresh: bool = False,
-) -> None:
+) -> Again | None:
     """Reduce the formula's values over ``axes``, and combine them into ``state``.
 
     The slice begins at ``starts`` along those axes, whose whole lengths are
@@ -89,29 +91,33 @@ def fold(
     if fresh and (empty or not plain):
         combiners.reset(combiner, state)
     if empty:
-        return
+        return None
     if combiner.name == "sumexp":
 
         def simply(of: Formula, given: Any, how: Combiner, out: np.ndarray) -> None:
             fold(of, given, axes, how, (out,), starts, sizes, workspace, compiled, True)
 
-        return fold_exponentials(formula, arrays, axes, combiner, state, simply)
+        fold_exponentials(formula, arrays, axes, combiner, state, simply)
+        return None
+    adds = combiner.name == "sum" and not combiner.skip_nan
+    whole = adds and fresh and not compiled
+    if whole and dots.write_sum(formula, arrays, axes, state[0]):
+        return None
     index = (*[None if n in axes else slice(None) for n in range(rank)], ...)
     state = [x[index] for x in state]
     if fresh and plain and not axes:
         if formula.dtype != state[0].dtype:
             compiled = compiled and compiles(formula, combiner)
             formula = cast(formula, state[0].dtype)
-        evaluate(formula, arrays, state[0], workspace, compiled)
-        return
+        return evaluate(formula, arrays, state[0], workspace, compiled)
     if compiled:
         size = prod(map(max, zip(*[x.shape for x in arrays], strict=True)))
         compiled = _generates(formula, combiner, size)
     dtype = formula.dtype
     if compiled and stages.folds(combiner, dtype) and is_native(state[0].dtype):
         place = state, starts, sizes, workspace
-        folds.fold(formula, arrays, axes, combiner, *place, fresh and plain)
-        return
+        again = folds.fold(formula, arrays, axes, combiner, *place, fresh and plain)
+        return again if plain else None
     if plain and state[0].itemsize > dtype.itemsize:
         dtype = state[0].dtype
     laid = tuple([(x.shape[:rank], x.strides[:rank]) for x in (*arrays, *state)])
@@ -128,6 +134,7 @@ def fold(
             folding.fold_moments(sweep, values_at, combiner, state)
         else:
             folding.fold_plain(sweep, values_at, combiner, state[0], fresh)
+    return None
 
 
 def _generates(formula: Formula, combiner: Combiner | None, elements: int) -> bool:

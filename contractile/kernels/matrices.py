@@ -39,16 +39,18 @@ class Stacking:
         self._first = [term.index(label) for label in first]
         self._second = [term.index(label) for label in second]
         self._last: tuple[np.ndarray | None, np.ndarray | None] = (None, None)
+        self._views: dict[object, list[int] | None] = {}
 
     def view(self, array: np.ndarray) -> np.ndarray | None:
         """The stack as a view that BLAS can use, or None if there is none."""
         if array is not self._last[0]:  # A reused buffer comes again and again.
             moved = array.transpose(self._axes)
-            try:
-                stack = moved.reshape(self._shape(array), copy=False)
-            except ValueError:
-                return None
-            self._last = (array, stack if _suits_blas(stack) else None)
+            layout = array.shape, array.strides, array.flags.aligned
+            if layout not in self._views:
+                shape = self._shape(array)
+                self._views[layout] = shape if _is_stack(moved, shape) else None
+            known = self._views[layout]
+            self._last = array, None if known is None else moved.reshape(known)
         return self._last[1]
 
     def buffer(
@@ -95,7 +97,12 @@ def _least_stride(array: np.ndarray, axes: list[int]) -> float:
     return min(strides, default=float("inf"))
 
 
-def _suits_blas(stack: np.ndarray) -> bool:
+def _is_stack(array: np.ndarray, shape: list[int]) -> bool:
+    """Whether it has a view of that shape which suits BLAS."""
+    try:
+        stack = array.reshape(shape, copy=False)
+    except ValueError:
+        return False
     *_, rows, columns = stack.shape
     *_, down, across = stack.strides
     item = stack.itemsize

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from math import prod
 
 import numpy as np
@@ -18,6 +19,8 @@ from contractile.partition.order import Pairing, around_sparse, bare, pairings
 Order = Callable[[Node], Sequence[int]]
 """Gives the axes of an array that is read, from slowest to fastest."""
 
+_MOST_FACTORS = 8
+
 
 def pairwise(node: Contract, path: Path, order: Order) -> Node:
     """What is left is a product of two dense operands that sums some label, a cross
@@ -26,6 +29,8 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
     if stated.component is not None:
         return node
     sparse = [n for n, operand in enumerate(node.operands) if is_sparse(operand)]
+    if not sparse and _is_one_pass(node):
+        return _step(node, list(node.operands), [*stated.inputs], stated.output, True)
     steps = around_sparse(stated, *sparse) if sparse else pairings(stated, path)
     most = max(len(step.labels) for step in steps)
     limits.require(
@@ -54,6 +59,14 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
         nodes.append(_step(node, *given, result, last=slot not in users))
         terms.append(result)
     return nodes[-1]
+
+
+def _is_one_pass(node: Contract) -> bool:
+    """Where several operands have the same labels, pairs would save no arithmetic."""
+    stated = node.contraction
+    alike = len({frozenset(term) for term in stated.inputs}) == 1
+    plain = stated.batch_limit is None and stated.unroll is None
+    return alike and plain and 2 < len(stated.inputs) <= _MOST_FACTORS
 
 
 def _order(node: Node, order: Order) -> list[int]:
@@ -102,12 +115,11 @@ def _step(
         for operand, term in zip(operands, terms, strict=True)
     ]
     moved = list(map(build.separated, moved))
-    if len(moved) == 2:
-        return build.elementwise(np.multiply, *moved)
+    product = reduce(partial(build.elementwise, np.multiply), moved)
     if not summed:
-        return moved[0]
+        return product
     axes = range(len(result), len(every))
-    return build.reduce(moved[0], axes, Combiner("sum"), whole.dtype)
+    return build.reduce(product, axes, Combiner("sum"), whole.dtype)
 
 
 def _laid_out(

@@ -11,7 +11,7 @@ from contractile.contraction import Shape
 from contractile.ir import Combiner
 from contractile.ir.formula import Formula
 from contractile.kernels.combiners import BLOCK, INDEXED, State
-from contractile.kernels.generated.launches import plan_launch
+from contractile.kernels.generated.launches import Again, plan_launch
 from contractile.kernels.generated.nests import Reduction
 from contractile.kernels.generated.stages import stages
 from contractile.kernels.pieces import boxes, extents, layouts
@@ -33,7 +33,7 @@ def fold(
     sizes: Sequence[int],
     workspace: Workspace,
     fresh: bool,
-) -> None:
+) -> Again | None:
     """The state has the arrays' rank. Only one of a single array may be fresh."""
     if combiner.name != "var" and formula.dtype != state[0].dtype:
         formula = cast(formula, state[0].dtype)
@@ -53,9 +53,9 @@ def fold(
         launch = plan_launch(tail, reduction, targets, laid, axes)
         if narrow and launch.visits > _VISITS:
             _widely(formula, arrays, axes, combiner, state[0], workspace, fresh)
-        else:
-            launch(given, first, fresh)
-        return
+            return None
+        launch(given, first, fresh)
+        return Again(launch, reads, fresh)
     laid = layouts(*arrays, *state)
     sweep = plan_sweep(head, laid, axes, combiner, formula.dtype, generated=True)
     walk = sweep.walk
@@ -64,7 +64,7 @@ def fold(
         and prod(-(-walk.shape[n] // sweep.sides[n]) for n in walk.axes) > _VISITS
     ):
         _widely(formula, arrays, axes, combiner, state[0], workspace, fresh)
-        return
+        return None
     views = sweep.views((*arrays, *state))
     runner = Runner(sweep, views[: len(arrays)], workspace)
     steps = tuple(weights[group[-1]] if group else 0 for group in walk.groups)
@@ -80,6 +80,7 @@ def fold(
             offset = sum(x.start * step for x, step in zip(box, steps, strict=True))
             launch = plan_launch(tail, reduction, targets, laid, walk.axes)
             launch(given, first + offset, fresh and not number)
+    return None
 
 
 def _widely(

@@ -8,6 +8,7 @@ from importlib import import_module
 from math import prod
 from operator import mul
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -90,10 +91,26 @@ class Launch:
 plan_launch = lru_cache(maxsize=1024)(Launch)
 
 
-def evaluate(formula: Formula, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
+class Again(NamedTuple):
+    """Repeats a call that was one launch, on other arrays of the same layouts.
+
+    Only their addresses count, so they need not be lined up.
+    """
+
+    launch: Launch
+    reads: tuple[int, ...]
+    fresh: bool
+
+    def __call__(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
+        self.launch([*[arrays[n] for n in self.reads], out], 0, self.fresh)
+
+
+def evaluate(formula: Formula, arrays: Sequence[np.ndarray], out: np.ndarray) -> Launch:
     """Of a formula that one loop can do."""
     laid = (*layouts(*arrays, out), (out.shape, (0,) * out.ndim))
-    plan_launch(formula, None, (out.dtype,), laid, ())((*arrays, out))
+    launch = plan_launch(formula, None, (out.dtype,), laid, ())
+    launch((*arrays, out))
+    return launch
 
 
 def _sides(walk: Walk, nest: Nest, run: int | None, fixed: list[int | None]) -> Shape:
