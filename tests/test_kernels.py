@@ -228,3 +228,31 @@ def test_rows_of_whole_pages_are_written_apart(
     steps = [max(call.args[2].strides[-2:]) for call in spy.call_args_list]
     assert len(steps) >= pieces
     assert all(step > 4096 and step % 4096 for step in steps)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "c16", "i1", "?"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "subscripts",
+    ["ij,ij,ij->i", "ij,ij,ij->j", "ij,ji,ij->", "ij,ij,ji,ij->ji", "ii,i,i"],
+)
+def test_operands_with_the_same_labels(subscripts, layout, dtype, in_tasks):
+    terms = subscripts.split("->")[0].split(",")
+    arrays = pair([(80,) * len(x) for x in terms], layout, dtype)
+    arrays = [x[(slice(40),) * x.ndim] for x in arrays]
+    arrays = [np.roll(x, n) if layout == "c" else x for n, x in enumerate(arrays)]
+    result = ct.einsum(subscripts, *arrays, dtype=dtype)
+    assert "BLAS" not in str(ct.explain(result))
+    assert_same(ct.compute(result), np.einsum(subscripts, *arrays))
+
+
+@pytest.mark.parametrize("kept", ["i", "j", ""])
+def test_a_sum_of_products_takes_one_pass(kept, in_tasks):
+    a, b = pair([(50, 40)] * 2, "c", "f8")
+    a[3, 5] = np.nan
+    with mock.patch.object(np, "einsum", wraps=np.einsum) as einsum:
+        found = ct.compute(ct.einsum(f"ij,ij,ij->{kept}", a, b, a))
+    assert [len(call.args) for call in einsum.call_args_list] == [7]
+    assert_same(found, np.einsum(f"ij,ij,ij->{kept}", a, b, a))
+    x = ct.asarray(a)
+    assert_same(ct.compute(np.nansum(x * x, 1)), np.nansum(a * a, 1))

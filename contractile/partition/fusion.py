@@ -28,6 +28,8 @@ _DEPTHS = (5, 2, 1, 0)
 # In a long chain fewer choices are weighed.
 _LONG_CHAIN = 12
 _DEPTHS_IN_A_LONG_CHAIN = (1, 0)
+# A short stage is not weighed against cuts whose arrays alone cost so much of it.
+_SHORT_SECONDS, _HOPELESS_SHARE = 0.5, 0.2
 
 Cuts = frozenset[Node]
 
@@ -109,6 +111,8 @@ class Fusion:
             best = inf, choices[-1]
             for cuts in choices:
                 seconds = sum(map(self._weights.keeping, cuts))
+                if best[0] < _SHORT_SECONDS and seconds > _HOPELESS_SHARE * best[0]:
+                    continue
                 if seconds < best[0]:
                     seconds += self._weights.stage(node, cuts)
                 for cut in sorted(cuts, key=self.points.__getitem__):
