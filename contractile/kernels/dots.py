@@ -51,10 +51,13 @@ def write_sum(
         shape == np.broadcast_shapes(*[x.shape for x in chosen])
         and out.shape == tuple([shape[n] for n in kept])
         and prod(shape[n] for n in axes) <= _MOST_TERMS
-        and all(x.shape[-1] >= _SHORTEST_RUN for x in chosen)
-        and all(x.strides[-1] == x.itemsize for x in chosen)
+        and any(all(_runs_along(x, n) for x in chosen) for n in every)
     )
     if suits:
         arguments = [x for factor in chosen for x in (factor, every)]
         np.einsum(*arguments, kept, out=out)  # type: ignore[call-overload]
     return suits
+
+
+def _runs_along(array: np.ndarray, axis: int) -> bool:
+    return array.strides[axis] == array.itemsize and array.shape[axis] >= _SHORTEST_RUN
