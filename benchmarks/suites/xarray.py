@@ -62,16 +62,16 @@ def _dot(options: Options) -> Row:
         partial(xr.dot, data, weights, dim=GRID, optimize=optimize)
         for optimize in (False, True)
     ]
-    return _compare(partial(cx.dot, data, weights, dim=GRID), theirs, 1, options)
+    return _compare(partial(cx.dot, data, weights, dim=GRID), theirs, options)
 
 
 def _mean(options: Options) -> Row:
     data, weights = _field(options, missing=0.3)
     mine = partial(cx.weighted_mean, data, weights, dim=GRID)
-    return _compare(mine, [lambda: data.weighted(weights).mean(GRID)], 4, options)
+    return _compare(mine, [lambda: data.weighted(weights).mean(GRID)], options)
 
 
-def _compare(mine, theirs, target: int, options: Options) -> Row:
+def _compare(mine, theirs, options: Options) -> Row:
     def run() -> np.ndarray:
         return ct.compute(mine().data)
 
