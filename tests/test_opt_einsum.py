@@ -121,3 +121,10 @@ RIGHT_FIRST = 2 * (2 * 60 * 3 + 50 * 2 * 3)
 def test_optimize_decides_the_order(optimize, flops):
     result = ct.einsum(CHAIN, *arrays_of(CHAIN_SHAPES), optimize=optimize)
     assert ct.explain(result).flops == flops
+
+
+def test_each_kind_of_array_keeps_its_backend():
+    """opt_einsum remembers a backend for each class that it has met."""
+    ours, dasks = ct.asarray(np.eye(3)), da.eye(3)
+    for x in (dasks, ours, dasks, ours):
+        assert type(oe.contract("ij,jk->ik", x, x)) is type(x)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import operator
+from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 import dask.array as da
@@ -63,11 +64,20 @@ def elementwise_call(task: Task) -> tuple[Any, dict[str, Any], np.dtype | None]:
 class _CountsAsDask(type):
     """xarray refuses to compute variables together unless their types are equal."""
 
+    _apart = False
+
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other is da.Array
+        return other is cls or (other is da.Array and not cls._apart)
 
     def __hash__(cls) -> int:
-        return hash(da.Array)
+        return id(cls) if cls._apart else hash(da.Array)
+
+
+@cache
+def _apart(kind: type) -> type:
+    """A like-named subclass that is not equal to Dask's class."""
+    names = {"__module__": kind.__module__, "__slots__": (), "_apart": True}
+    return type(kind)(kind.__name__, (kind,), names)
 
 
 def _state(attribute: str, recorded: str) -> Any:
@@ -102,6 +112,11 @@ class DeferredArray(core.Array, metaclass=_CountsAsDask):
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         return standing_on(cls, None, da.Array(*arguments, **keywords))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """opt_einsum and ``singledispatch`` remember by this what an array is."""
+        return type(self) if type(self)._apart else _apart(type(self))
 
     dask = _state("dask", "graph")
     _name = _state("_name", "name")
