@@ -256,3 +256,16 @@ def test_a_sum_of_products_takes_one_pass(kept, in_tasks):
     assert_same(found, np.einsum(f"ij,ij,ij->{kept}", a, b, a))
     x = ct.asarray(a)
     assert_same(ct.compute(np.nansum(x * x, 1)), np.nansum(a * a, 1))
+
+
+def test_maps_beneath_a_matrix_times_a_vector_are_done_in_its_loop():
+    rng = np.random.default_rng(0)
+    row, weights = rng.random((2, 2**20), "f4")
+    row[::3] = np.nan
+    data = xr.DataArray(np.broadcast_to(row, (256, 2**20)), dims=["t", "x"])
+    mean = weighted_mean(data, xr.DataArray(weights, dims="x"), "x").data
+    plan = str(ct.explain(mean))
+    assert "sum (Numba)" in plan and "BLAS" not in plan
+    known = ~np.isnan(row)
+    expected = np.average(row[known].astype("f8"), weights=weights[known])
+    np.testing.assert_allclose(ct.compute(mean), np.full(256, expected), rtol=1e-6)

@@ -108,6 +108,10 @@ class Linking:
                         assert reader is not None
                         reader.operations += 1
                         reader.computed.discard((node, places))
+                        for leaf in operands_of(node, places):
+                            if leaf[0] not in self._ends:
+                                uses[leaf[0]].add((reader, leaf[1]))
+                                reader.computed.add(leaf)
                     continue
                 if node not in tops and (joined := self._joined(node, uses[node])):
                     inlined.add(node)
@@ -127,12 +131,19 @@ class Linking:
 
     def _is_repeated(self, node: Map, uses: set[tuple[_Group | None, Places]]) -> bool:
         """A mask of the inputs is as quickly made again as it is stored and read."""
-        leaves = operands_of(node, in_place(node)[1])
+        whole = all(x is not None and node.size >= x.points for x, _ in uses)
+        negates = node.call.function in (np.invert, np.logical_not)
+        return whole and (
+            self._is_mask(node) or (negates and self._is_mask(node.operands[0]))
+        )
+
+    def _is_mask(self, node: Node) -> bool:
         return (
-            node.dtype == bool
+            isinstance(node, Map)
+            and node not in self._ends
+            and node.dtype == bool
             and isinstance(node.call.function, np.ufunc)
-            and all(x in self._ends for x, _ in leaves)
-            and all(x is not None and node.size >= x.points for x, _ in uses)
+            and all(x in self._ends for x, _ in operands_of(node, in_place(node)[1]))
         )
 
     def _joined(

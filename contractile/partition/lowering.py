@@ -185,7 +185,8 @@ def _products(
         each += max(m, n) * 5e-10
         spare = min(2 * max(m, n, k) * item, _BLAS_BUFFERS)
     else:
-        each = rates.BLAS_CALL + (m + 2) * (n + 2) * k * rates.multiply_add(dtype)
+        each = rates.BLAS_CALL if strips else rates.LOCKING_BLAS_CALL
+        each += (m + 2) * (n + 2) * k * rates.multiply_add(dtype)
         packing = ((m + n) * k * rates.PACK_BYTE + m * n * rates.READ_BYTE) * item
         # BLAS clears the result and then adds to it, in two passes.
         packing += m * n * item * rates.reach(m * n * item)

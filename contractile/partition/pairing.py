@@ -20,6 +20,7 @@ Order = Callable[[Node], Sequence[int]]
 """Gives the axes of an array that is read, from slowest to fastest."""
 
 _MOST_FACTORS = 8
+_WORTH_A_LOOP = 2**25
 
 
 def pairwise(node: Contract, path: Path, order: Order) -> Node:
@@ -29,8 +30,8 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
     if stated.component is not None:
         return node
     sparse = [n for n, operand in enumerate(node.operands) if is_sparse(operand)]
-    if not sparse and _is_one_pass(node):
-        return _step(node, list(node.operands), [*stated.inputs], stated.output, True)
+    if _has_like_operands(node):
+        return in_one_pass(node)
     steps = around_sparse(stated, *sparse) if sparse else pairings(stated, path)
     most = max(len(step.labels) for step in steps)
     limits.require(
@@ -61,12 +62,35 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
     return nodes[-1]
 
 
-def _is_one_pass(node: Contract) -> bool:
-    """Where several operands have the same labels, pairs would save no arithmetic."""
+def in_one_pass(node: Contract) -> Node:
+    """As a sum of elementwise products."""
     stated = node.contraction
-    alike = len({frozenset(term) for term in stated.inputs}) == 1
-    plain = stated.batch_limit is None and stated.unroll is None
-    return alike and plain and 2 < len(stated.inputs) <= _MOST_FACTORS
+    return _summed_maps(node, node.operands, stated.inputs, stated.output)
+
+
+def reads_maps_once(node: Contract) -> bool:
+    """Whether it is a long product that uses each value of some maps only once, so
+    that one loop might do both faster than BLAS does the product alone."""
+    points = prod(node.contraction.size.values())
+    if len(node.operands) != 2 or points < _WORTH_A_LOOP or not _is_plain(node):
+        return False
+    beneath = (through_moves(*in_place(x))[0] for x in node.operands)
+    return node.size < points and any(
+        isinstance(x, Map) and x.size == points for x in beneath
+    )
+
+
+def _has_like_operands(node: Contract) -> bool:
+    """Where several operands have the same labels, pairs would save no arithmetic."""
+    terms = node.contraction.inputs
+    alike = 2 < len(terms) <= _MOST_FACTORS and len(set(map(frozenset, terms))) == 1
+    return alike and _is_plain(node)
+
+
+def _is_plain(node: Contract) -> bool:
+    stated = node.contraction
+    asked = (stated.batch_limit, stated.unroll, stated.component)
+    return asked == (None, None, None) and not any(map(is_sparse, node.operands))
 
 
 def _order(node: Node, order: Order) -> list[int]:
@@ -105,6 +129,15 @@ def _step(
             batch_limit=stated.batch_limit if last else None,
         )
         return build.contract(pair, operands, operation=whole.operation)
+    return _summed_maps(whole, operands, terms, result)
+
+
+def _summed_maps(
+    whole: Contract, operands: Sequence[Node], terms: Sequence[Term], result: Term
+) -> Node:
+    size = whole.contraction.size
+    labels = dict.fromkeys(label for term in terms for label in term)
+    summed = tuple(x for x in labels if x not in result and size[x] > 1)
     every = result + summed
     moved = [
         build.move(

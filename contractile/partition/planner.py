@@ -25,7 +25,7 @@ from contractile.partition.fusion import Cuts, Fusion, Weights
 from contractile.partition.lowering import forget_options
 from contractile.partition.merging import Goal, Group, ends_of, merged, needs
 from contractile.partition.order import forget_paths
-from contractile.partition.pairing import pairwise
+from contractile.partition.pairing import in_one_pass, pairwise, reads_maps_once
 from contractile.partition.plan import Plan
 from contractile.partition.reading import (
     is_reader,
@@ -146,10 +146,13 @@ class Planner:
         raise over
 
     def _paired(self, node: Node, operands: tuple[Node, ...]) -> Node:
+        is_new = node not in self._request.begun
         node = build.with_operands(node, operands)
         if not isinstance(node, Contract):
             return node
         choices = [pairwise(node, path, self._order) for path in node.paths]
+        if self._machine.compiled and is_new and reads_maps_once(node):
+            choices.append(in_one_pass(node))
         if len(operands) > 2:
             self._inner.update(
                 x for top in choices for x in in_order([top], operands)[:-1]

@@ -14,6 +14,8 @@ import numpy as np
 PYTHON = 15e-6
 """Handling one array in one kernel call, with the GIL held."""
 BLAS_CALL = 9e-8
+LOCKING_BLAS_CALL = 4e-7
+"""Without its direct kernel, OpenBLAS takes a buffer under a lock for each product."""
 READ_BYTE = 2.5e-11
 PACK_BYTE = 6e-11
 """BLAS rearranging its input, in cache."""
