@@ -7,6 +7,8 @@ ORDINARY := --ignore=tests/system -n auto --maxprocesses 4
 QUICK := array cases errors expression formulas inputs kernels notation plan_snapshots \
 	program_nodes recognition rewriting stored_formats stored_programs
 export PATH := $(BIN):$(PATH)
+# Modules are compiled as they are first used, and once for the tests' many processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint test-system test-install test-lowest test-newest bench
 
@@ -66,5 +68,5 @@ $(VENV)/.has-uv: | $(BIN)/python
 	touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile -e ".[$*]"
 	touch $@

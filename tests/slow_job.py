@@ -1,6 +1,7 @@
 """The command, on a plan of many slow panels, noting each that it computes."""
 
 import os
+import signal
 import sys
 import time
 from unittest import mock
@@ -29,6 +30,8 @@ def noting(run, log, pause):
 
 
 if __name__ == "__main__":
+    # A shell's background job, as the tests may be, inherits that Ctrl-C is ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     log, tile, panel, pause, interval, *arguments = sys.argv[1:]
     file = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     with (
