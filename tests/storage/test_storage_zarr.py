@@ -7,7 +7,9 @@ import os
 import re
 import shutil
 import threading
+import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask.array as da
@@ -29,6 +31,7 @@ from zarr.abc.codec import BytesBytesCodec
 
 import contractile as ct
 from contractile.storage import open_source, wrap_source
+from contractile.storage.formats import zarr_internals, zarr_io
 
 VALUES = sample((7, 10))
 
@@ -218,3 +221,27 @@ def test_private_names_are_used_in_one_module():
     modules = Path(ct.__file__).parent.rglob("*.py")
     users = [path.name for path in modules if private.search(path.read_text())]
     assert users == ["zarr_internals.py"]
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_threads_may_be_the_first_to_use_a_store_together(tmp_path, writes):
+    class Slow(zarr.storage.LocalStore):
+        async def _open(self):
+            time.sleep(0.1)
+            await super()._open()
+
+    made = zarr.create_array(tmp_path / "a", data=np.arange(4.0), chunks=(2,))
+    store = Slow(tmp_path / "a")
+    assert not zarr_internals.is_open(store), "Zarr no longer opens stores lazily"
+    array = zarr.Array(zarr.AsyncArray(made.metadata, zarr.storage.StorePath(store)))
+    values = np.full(4, 7.0)
+
+    def move(at):
+        work = zarr_io.write if writes else zarr_io.read
+        work(array, ((at, at + 2),), values[at : at + 2])
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(move, [0, 2]))
+    assert zarr_internals.is_open(store)
+    assert_same(made[...], values)
+    assert values.tolist() == ([7] * 4 if writes else [0, 1, 2, 3])

@@ -54,3 +54,11 @@ def guarding_blosc(codecs: Any) -> tuple[Any, ...]:
         else:
             guarded.append(codec)
     return tuple(guarded)
+
+
+def is_open(store: Any) -> bool:
+    return bool(store._is_open)
+
+
+async def ensure_open(store: Any) -> None:
+    await store._ensure_open()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import threading
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from contractile.storage.regions import batches, within
 _LOCAL_BATCH_BYTES = 2**20
 _REMOTE_BATCH_BYTES = 2**22
 _BATCH_CHUNKS = 32
+_OPENING = threading.Lock()
 
 
 def store_at(where: Place, read_only: bool) -> Any:
@@ -91,7 +93,8 @@ def overhead(chunks: Shape, dtype: np.dtype, local: bool) -> int:
 def read(array: Any, region: Region, out: np.ndarray) -> None:
     from zarr.buffer.cpu import NDBuffer
 
-    inline = _runs_inline(array)
+    if inline := _runs_inline(array):
+        _open_once(array.store)
     if array.shards or "blosc" in compressor_names(array):
         array = _refusing_short_reads(array)
     if not region:
@@ -115,7 +118,8 @@ def read(array: Any, region: Region, out: np.ndarray) -> None:
 
 
 def write(array: Any, region: Region, values: np.ndarray) -> None:
-    inline = _runs_inline(array)
+    if inline := _runs_inline(array):
+        _open_once(array.store)
     parts = _batches(region, array.shards or array.chunks, array.dtype, inline)
     views = ((slices(part), values[within(part, region)]) for part in parts)
     if not inline:
@@ -176,6 +180,15 @@ def _runs_inline(array: Any) -> bool:
     except RuntimeError:
         return is_local(array)
     return False
+
+
+def _open_once(store: Any) -> None:
+    """A store opens at its first use, and fails if two threads' loops do so at once."""
+    from contractile.storage.formats.zarr_internals import ensure_open, is_open
+
+    if not is_open(store):
+        with _OPENING:
+            _run(ensure_open(store))
 
 
 def _run(work: Coroutine[Any, Any, None]) -> None:
