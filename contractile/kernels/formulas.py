@@ -13,7 +13,7 @@ from contractile.ir.formula import Formula
 from contractile.kernels import combiners, dots, folding
 from contractile.kernels.combiners import INDEXED, RANKED, State
 from contractile.kernels.costs import element_seconds, run_seconds, workspace_bytes
-from contractile.kernels.exponentials import fold_exponentials
+from contractile.kernels.exponentials import SUM, fold_exponentials
 from contractile.kernels.generated import folds, launches, stages
 from contractile.kernels.generated.bodies import is_native
 from contractile.kernels.generated.launches import Again
@@ -99,9 +99,8 @@ def fold(
 
         fold_exponentials(formula, arrays, axes, combiner, state, simply)
         return None
-    adds = combiner.name == "sum" and not combiner.skip_nan
-    whole = adds and fresh and not compiled
-    if whole and dots.write_sum(formula, arrays, axes, state[0]):
+    new_sum = fresh and not compiled and combiner == SUM
+    if new_sum and dots.write_sum(formula, arrays, axes, state[0]):
         return None
     index = (*[None if n in axes else slice(None) for n in range(rank)], ...)
     state = [x[index] for x in state]

@@ -29,9 +29,9 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
     stated, size = node.contraction, node.contraction.size
     if stated.component is not None:
         return node
-    sparse = [n for n, operand in enumerate(node.operands) if is_sparse(operand)]
     if _has_like_operands(node):
         return in_one_pass(node)
+    sparse = [n for n, operand in enumerate(node.operands) if is_sparse(operand)]
     steps = around_sparse(stated, *sparse) if sparse else pairings(stated, path)
     most = max(len(step.labels) for step in steps)
     limits.require(
