@@ -18,7 +18,15 @@ from contractile.ir import Combiner
 from contractile.ir.formula import Formula
 
 Kernel = Literal[
-    "matmul", "tiny", "loop", "generated", "cross", "sparse", "formula", "select"
+    "matmul",
+    "tiles",
+    "tiny",
+    "loop",
+    "generated",
+    "cross",
+    "sparse",
+    "formula",
+    "select",
 ]
 Box = dict[Label, tuple[int, int]]
 """A part of a stage's work: ``(start, stop)`` for each label."""
@@ -29,6 +37,7 @@ PIECE_POINTS = 2**18
 """The most that an input which is made as it is read handles at once."""
 LONGEST_RUNNING_SUM = 2048
 WIDER = {np.dtype("f4"): np.dtype("f8"), np.dtype("c8"): np.dtype("c16")}
+_FEW_SUMS = 512
 _WORTH_SKIPPING_BYTES = 2**16
 _PAGE, _CACHE_LINE = 4096, 64
 _AVX512 = ("SkylakeX", "Cooperlake", "SapphireRapids")
@@ -132,6 +141,12 @@ class Recipe:
     """Whether BLAS has the direct kernel."""
 
     @property
+    def is_taped(self) -> bool:
+        """Whether some turns of its loops may be recorded and played."""
+        twins = any(x.value.twin is not None for x in self.steps)
+        return not twins and any(isinstance(x, Step) and x.compiled for x in self.steps)
+
+    @property
     def writes_rows(self) -> bool:
         """Whether the last step's last label is, alone, one side of a matrix."""
         step = self.steps[-1]
@@ -191,3 +206,17 @@ def skips_between(shape: Shape, order: Axes, axis: int, dtype: np.dtype) -> bool
 def drifts(terms: int, dtype: np.dtype) -> bool:
     """Whether a running sum of so many terms would lose too many digits."""
     return terms > LONGEST_RUNNING_SUM and dtype in WIDER
+
+
+def needs_blocks(rows: int, columns: int, terms: int, dtype: np.dtype) -> bool:
+    """For a product of few results, BLAS keeps running sums."""
+    return drifts(terms, dtype) and rows * columns <= _FEW_SUMS
+
+
+def even_length(span: int, most: int) -> int:
+    """Of the fewest slices that cover a span. Only the last is shorter, and long ones
+    are whole vectors where they can be."""
+    even = -(-span // -(-span // most))
+    grain = 64 if even >= 256 else 16
+    rounded = -(-even // grain) * grain
+    return rounded if 2 * grain <= rounded <= min(most, span) else even

@@ -13,6 +13,7 @@ from contractile.partition import (
     planner,
     search,
     stating,
+    stepping,
 )
 from contractile.partition.cutting import Cutting, Rules
 
@@ -90,3 +91,15 @@ def smallest_tiles():
         return (coarsened([1] * len(sizes), sizes, MOST_TILES),) * 3
 
     return planning_with(lengths)
+
+
+@contextmanager
+def all_compiled():
+    """However short the job."""
+    forget_plans()
+    with (
+        mock.patch.object(stepping, "_WORTH_COMPILING_SECONDS", 0),
+        mock.patch.object(prepared, "SMALL_SECONDS", 0),
+    ):
+        yield
+    forget_plans()

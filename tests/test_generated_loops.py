@@ -1,10 +1,9 @@
 """Generated loops give what NumPy gives, are few, and are kept on disk."""
 
-import os
 import subprocess
 import sys
+from unittest import mock
 
-import numba
 import numpy as np
 import pytest
 from formula_cases import (
@@ -24,7 +23,7 @@ from formula_cases import (
 from contractile.ir import Combiner, Slot, astype, build, interpreter
 from contractile.kernels import Workspace, formulas, sweeps
 from contractile.kernels.formulas import compiles, evaluate, fold
-from contractile.kernels.generated import folds, jit, launches, stages
+from contractile.kernels.generated import compiling, folds, jit, launches, stages
 
 X, Y, Z = map(Slot, range(3))
 PRODUCT = (np.multiply, X, Y)
@@ -32,7 +31,6 @@ PRODUCT = (np.multiply, X, Y)
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(formulas, "_WORTH_COMPILING", 0)
     monkeypatch.setattr(launches, "_PIECE_BYTES", 8192)
     monkeypatch.setattr(sweeps, "BUFFER_BYTES", 8192)
     monkeypatch.setattr(folds, "_VISITS", 2)
@@ -171,7 +169,7 @@ def test_lengths_and_scalars_make_no_new_loop():
 def test_what_numpy_does_alone_is_not_compiled():
     assert not compiles(formula_of(["f4"], (np.log, X)), None)
     assert not compiles(formula_of(["f2"], (np.add, X, X)), Combiner("sum"))
-    assert not compiles(formula_of(["f4"]), Combiner("topk", k=3))
+    assert not compiles(formula_of(["f4"]), Combiner("topk", k=300))
     assert compiles(formula_of(["f4"]), Combiner("var"))
 
 
@@ -189,45 +187,48 @@ assert (best == x.max(1)).all()
 
 
 @pytest.fixture
-def run_anew(monkeypatch, capsys):
-    """Runs the job as if it were this process's first, and gives the cache's log."""
-    monkeypatch.setattr(jit, "_function_of", jit._function_of.__wrapped__)
-    monkeypatch.setattr(numba.config, "DEBUG_CACHE", 1)
+def run_anew(monkeypatch):
+    """Runs the job as if it were this process's first, and says if it compiled."""
 
     def run():
         forget_plans()
-        exec(JOB, {})
-        return capsys.readouterr().out
+        engine = jit._engine.__wrapped__()
+        with (
+            mock.patch.object(jit, "_function_of", jit._function_of.__wrapped__),
+            mock.patch.object(jit, "_engine", lambda: engine),
+            mock.patch.object(jit, "_compile", wraps=jit._compile) as compile_,
+        ):
+            exec(JOB, {})
+        forget_plans()
+        return compile_.called
 
     return run
 
 
 def test_workers_share_a_cache_and_survive_its_damage(tmp_path, monkeypatch, run_anew):
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", JOB]
-    workers = [subprocess.Popen(command, env=environment) for _ in range(2)]
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    workers = [subprocess.Popen([sys.executable, "-c", JOB]) for _ in range(2)]
     assert [worker.wait() for worker in workers] == [0, 0]
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    assert "data loaded" in run_anew()
-    (code,) = tmp_path.rglob("*.nbc")
+    assert not run_anew()
+    (code,) = (tmp_path / "contractile").iterdir()
     code.write_bytes(code.read_bytes()[:100])
-    assert "data loaded" not in run_anew()
+    assert run_anew()
+    assert not run_anew()
 
 
 def test_a_loop_is_compiled_in_memory_without_a_folder(tmp_path, monkeypatch, run_anew):
     (tmp_path / "file").touch()
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "file" / "cache"))
-    only = "UserProvidedCacheLocator"
-    monkeypatch.setattr(numba.config, "CACHE_LOCATOR_CLASSES", only)
-    assert run_anew() == ""
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert run_anew()
+    assert run_anew()
 
 
-def test_numpy_stands_in_for_a_missing_numba(monkeypatch, run_anew):
+def test_numpy_stands_in_for_a_missing_compiler(tmp_path, monkeypatch, run_anew):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.delitem(sys.modules, jit.__name__)
-    monkeypatch.setitem(sys.modules, "numba", None)
-    monkeypatch.setattr(launches, "compiler", launches.compiler.__wrapped__)
-    assert launches.compiler() is None
-    assert run_anew() == ""
+    monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+    monkeypatch.setattr(formulas, "compiler", compiling.compiler.__wrapped__)
+    assert not run_anew()
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

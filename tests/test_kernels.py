@@ -9,15 +9,15 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
-from forcing import planning_with
+from forcing import all_compiled, planning_with
 from strategies import assert_same
 
 import contractile as ct
 from contractile import recipe
-from contractile.kernels import Workspace, calls, copy, exact, matrices, special
-from contractile.kernels.generated import folds
+from contractile.kernels import Workspace, calls, copy, exact, matrices
 from contractile.kernels.matrices import multiply
-from contractile.partition import forget_plans, stepping
+from contractile.kernels.tapes import Native
+from contractile.partition import forget_plans
 from contractile.xarray import weighted_mean
 
 
@@ -66,18 +66,17 @@ def test_a_large_transposing_copy():
     assert_same(out, values + 1)
 
 
-@pytest.fixture(params=[True, False], ids=["numba", "numpy"])
-def compiled(request, in_tasks):
-    forget_plans()
+@pytest.fixture(params=[True, False], ids=["compiled", "numpy"])
+def compiled(request):
     with (
-        mock.patch.multiple(stepping, _WORTH_COMPILING=0, _LEAST_SAVING_SECONDS=0),
-        mock.patch.object(special, "_compiled", wraps=special._compiled) as cross,
-        mock.patch.object(folds, "fold", wraps=folds.fold) as fold,
+        all_compiled(),
+        mock.patch.object(
+            Native, "__call__", autospec=True, side_effect=Native.__call__
+        ) as call,
         dask.config.set({"contractile.compiled": request.param}),
     ):
         yield request.param
-    assert (cross.called or fold.called) == request.param
-    forget_plans()
+    assert call.called == request.param
 
 
 LAYOUTS = {"c": np.asarray, "fortran": np.asfortranarray, "gaps": lambda x: x[::2]}
@@ -96,7 +95,7 @@ def pair(shapes, layout, dtype):
 @pytest.mark.parametrize("other", [(5000, 3), (1, 3)])
 def test_cross(compiled, layout, dtype, other):
     a, b = pair([(5000, 3), other], layout, dtype)
-    assert ("Numba" in str(ct.explain(ct.cross(a, b)))) == compiled
+    assert ("compiled" in str(ct.explain(ct.cross(a, b)))) == compiled
     assert_same(ct.compute(ct.cross(a, b)), np.cross(a, b))
 
 
@@ -104,7 +103,7 @@ def test_cross(compiled, layout, dtype, other):
 @pytest.mark.parametrize("batch", [(5000,), (2, 1)], ids=["stack", "broadcast"])
 def test_tiny_matrices(compiled, batch, dtype):
     a, b = pair([(*batch, 2, 3), (5000, 3, 4)], "c", dtype)
-    assert ("Numba" in str(ct.explain(ct.matmul(a, b)))) == compiled
+    assert ("compiled" in str(ct.explain(ct.matmul(a, b)))) == compiled
     assert_same(ct.compute(ct.matmul(a, b)), a @ b)
 
 
@@ -118,11 +117,11 @@ def test_skipping_nan(compiled, layout):
     xr.testing.assert_allclose(found, data.weighted(weights).mean(("y", "x")))
 
 
-def test_a_small_job_imports_neither_numba_nor_distributed():
+def test_a_small_job_imports_neither_the_compiler_nor_distributed():
     code = (
         "import sys, numpy as np, contractile as ct\n"
         "ct.compute(ct.cross(np.ones((1000, 3)), np.ones(3)))\n"
-        "print(sorted({'numba', 'distributed'} & set(sys.modules)))"
+        "print(sorted({'llvmlite', 'distributed'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
@@ -265,7 +264,7 @@ def test_maps_beneath_a_matrix_times_a_vector_are_done_in_its_loop():
     data = xr.DataArray(np.broadcast_to(row, (256, 2**20)), dims=["t", "x"])
     mean = weighted_mean(data, xr.DataArray(weights, dims="x"), "x").data
     plan = str(ct.explain(mean))
-    assert "sum (Numba)" in plan and "BLAS" not in plan
+    assert "sum (compiled)" in plan and "BLAS" not in plan
     known = ~np.isnan(row)
     expected = np.average(row[known].astype("f8"), weights=weights[known])
     np.testing.assert_allclose(ct.compute(mean), np.full(256, expected), rtol=1e-6)

@@ -64,7 +64,7 @@ SUMS = {
 }
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["numpy", "numba"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["numpy", "compiled"])
 @pytest.mark.parametrize("name", SUMS)
 def test_the_mean_of_a_hundred_million_values(name, compiled):
     result, expected = SUMS[name]()

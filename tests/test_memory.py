@@ -255,9 +255,9 @@ def test_the_budget_of_the_call_holds_for_the_driver():
         assert ct.explain(ct.matmul(x, x.T, dtype="f8")).peak_memory <= 20e6
 
 
-def test_numba_is_left_out_of_a_small_budget():
+def test_the_compiler_is_left_out_of_a_small_budget():
     a = np.broadcast_to(1.0, (10**7, 3))
-    assert "cross (Numba)" in str(ct.explain(ct.cross(a, a, memory="2GB")))
+    assert "cross (compiled)" in str(ct.explain(ct.cross(a, a, memory="2GB")))
     assert "cross (NumPy)" in str(ct.explain(ct.cross(a, a, memory="100MB")))
 
 

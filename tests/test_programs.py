@@ -10,13 +10,12 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from forcing import forced_plans
+from forcing import all_compiled, forced_plans
 from programs import random_program
 from strategies import assert_same
 
 import contractile as ct
 from contractile.ir import splitting
-from contractile.partition import stepping
 
 
 def held(values, rng, path):
@@ -73,11 +72,11 @@ def test_larger_programs_under_the_tightest_budget(seed, tmp_path):
     program.check(ct.compute(*results, memory=least))
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_programs_in_generated_loops(seed):
+@pytest.mark.parametrize("seed", range(12))
+def test_programs_in_generated_loops(seed, tmp_path):
     program = random_program(seed, lengths=[3, 40, 64], most_elements=10**5)
-    with mock.patch.multiple(stepping, _WORTH_COMPILING=0, _LEAST_SAVING_SECONDS=0):
-        program.check(ct.compute(*program(map(ct.asarray, program.inputs))))
+    with all_compiled(), forced_plans(seed) if seed % 3 else nullcontext():
+        program.check(ct.compute(*results_of(program, seed, tmp_path)))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
-from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -16,6 +14,7 @@ from contractile import limits
 from contractile.contraction import Shape
 from contractile.graph.operands import Blocks
 from contractile.ir import Load, Node, in_order
+from contractile.kernels.generated.compiling import is_installed
 from contractile.partition import Layout, Machine, Sink, in_blocks
 from contractile.runtime.arrays import ArraySource, BlockSource, SparseSource
 from contractile.scheduler_config import Resources
@@ -24,7 +23,7 @@ from contractile.storage.raw import LOCAL_GAP
 
 
 def machine_of(resources: Resources) -> Machine:
-    compiled = bool(dask.config.get("contractile.compiled", True)) and _has_numba()
+    compiled = bool(dask.config.get("contractile.compiled", True)) and is_installed()
     return Machine(
         resources.workers,
         resources.threads,
@@ -34,11 +33,6 @@ def machine_of(resources: Resources) -> Machine:
         resources.direct_kernel,
         resources.on_demand,
     )
-
-
-@cache
-def _has_numba() -> bool:
-    return find_spec("numba") is not None
 
 
 def scratch_sink(several_hosts: bool, shape: Shape, dtype: np.dtype) -> Sink:

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from contractile.kernels import formulas, sparse, special
-from contractile.kernels.copying import copy
 from contractile.kernels.exact import multiply_exactly
-from contractile.kernels.generated.launches import Again
+from contractile.kernels.generated import products
+from contractile.kernels.generated.compiling import compiler
 from contractile.kernels.matrices import Stacking, multiply
-from contractile.kernels.pieces import layouts
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Axes, Box, Recipe, Step
 
@@ -24,7 +23,6 @@ class Kernels:
         self._recipe, self._workspace = recipe, workspace
         self._stackings: dict[int, tuple[Stacking, Stacking, Stacking]] = {}
         self._linings: dict[int, list[tuple[Axes, tuple[Any, ...]]]] = {}
-        self._again: dict[object, Again | None] = {}
         self._kept: dict[int, dict[tuple[int, int], Any]] = {}
         """For each value, the forms that its readers have made of it."""
 
@@ -39,6 +37,8 @@ class Kernels:
         step = self._recipe.steps[slot]
         assert isinstance(step, Step)
         arrays = [values[n] for n in step.slots]
+        if not _is_compiled(step):
+            self._workspace.recorder.spoil()
         if step.matrices is not None:
             self._product(slot, step, arrays, state[0], add)
         elif step.formula is not None:
@@ -55,7 +55,7 @@ class Kernels:
             room = out if direct else self._workspace.like("result", out, dtype)
             self._without_matrices(slot, step, arrays, here, room)
             if room is not out:
-                copy(out, room, add=add)
+                formulas.copy(out, room, self._workspace, step.compiled, add)
 
     def _lined_up(
         self, slot: int, step: Step, arrays: list[np.ndarray]
@@ -85,22 +85,16 @@ class Kernels:
         add: bool,
     ) -> None:
         assert step.formula is not None
-        key = (slot, add, layouts(*arrays, state[0])) if step.compiled else None
-        if (again := self._again.get(key)) is not None:
-            return again(arrays, state[0])
         lined, workspace = self._lined_up(slot, step, arrays), self._workspace
         if step.combiner is None:
-            self._again[key] = formulas.evaluate(
-                step.formula, lined, state[0], workspace, step.compiled
-            )
-            return None
+            formulas.evaluate(step.formula, lined, state[0], workspace, step.compiled)
+            return
         rank = lined[0].ndim
         kept = rank - len(step.reduced)
-        repeats = len({x for term in step.terms for x in term}) < rank
-        if repeats:
+        if len({x for term in step.terms for x in term}) < rank:
             spans = (here[x] for x in (*step.value.labels[:kept], *step.reduced))
             lined[0] = np.broadcast_to(lined[0], [stop - at for at, stop in spans])
-        again = formulas.fold(
+        formulas.fold(
             step.formula,
             lined,
             tuple(range(kept, rank)),
@@ -112,8 +106,6 @@ class Kernels:
             step.compiled,
             fresh=not add,
         )
-        self._again[key] = None if repeats else again
-        return None
 
     def _product(
         self, slot: int, step: Step, arrays: list[Any], out: np.ndarray, add: bool
@@ -127,27 +119,36 @@ class Kernels:
                 Stacking(tuple(range(out.ndim)), loops, rows, columns),
             )
         stackings, workspace = self._stackings[slot], self._workspace
-        dtype, room = step.value.dtype, out
-        stack = None if add or out.dtype != dtype else stackings[2].view(out)
+        dtype, room, compiled = step.value.dtype, out, _is_compiled(step)
+        direct = out.dtype == dtype and (compiled or not add)
+        stack = stackings[2].view(out) if direct else None
         if stack is None:
             room, stack = stackings[2].buffer(out, dtype, workspace, "result", True)
         a, b = (self._stack(slot, step, n, arrays[n]) for n in (0, 1))
-        if step.kernel == "tiny":
+        if compiled:
+            products.multiply(a, b, stack, add and room is out, workspace)
+        elif step.kernel == "tiny":
             np.matmul(a, b, out=stack)
         elif dtype.kind in "biu":
             multiply_exactly(a, b, stack, workspace)
         else:
             multiply(a, b, stack, self._recipe.strips)
         if room is not out:
-            copy(out, room, add=add)
+            formulas.copy(out, room, workspace, compiled, add)
 
     def _stack(self, slot: int, step: Step, n: int, array: np.ndarray) -> np.ndarray:
-        stacking = self._stackings[slot][n]
-        if not step.kept_copies[n]:
-            return stacking.read(array, self._workspace, ("operand", n))
-        kept = self._kept.setdefault(step.slots[n], {})
+        """An operand as a stack of matrices, copied only if it must be."""
+        stacking, workspace = self._stackings[slot][n], self._workspace
+        keeps = step.kept_copies[n]
+        kept = self._kept.setdefault(step.slots[n], {}) if keeps else {}
         if (slot, n) not in kept:
-            kept[slot, n] = stacking.read(array, self._workspace, ("operand", slot, n))
+            if (stack := stacking.view(array)) is None:
+                name = "operand", n, slot if keeps else None
+                room, stack = stacking.buffer(
+                    array, array.dtype, workspace, name, False
+                )
+                formulas.copy(room, array, workspace, step.compiled)
+            kept[slot, n] = stack
         return kept[slot, n]
 
     def _without_matrices(
@@ -157,7 +158,7 @@ class Kernels:
         if step.kernel == "cross":
             assert step.component is not None
             given = (arrays, step.terms, out, result)
-            special.cross(*given, step.component, self._workspace, step.compiled)
+            special.cross(*given, step.component, self._workspace, _is_compiled(step))
         elif step.kernel == "sparse":
             kept = self._kept.setdefault(step.slots[0], {})
             if (slot, 0) not in kept:
@@ -169,3 +170,7 @@ class Kernels:
             sparse.contract([kept[slot, 0], *arrays[1:]], step.terms, out, result, size)
         else:
             special.loop(arrays, step.terms, out, result)
+
+
+def _is_compiled(step: Step) -> bool:
+    return step.compiled and compiler() is not None

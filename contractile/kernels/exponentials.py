@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
-from contractile.ir import Call, Combiner, Slot
+from contractile.ir import Call, Combiner, Slot, astype
 from contractile.ir.formula import Formula, Operation
-from contractile.kernels import combiners
 
 MAX, SUM = Combiner("max"), Combiner("sum")
-
-Fold = Callable[[Formula, Sequence[np.ndarray], Combiner, np.ndarray], None]
-"""Overwrites an array with a formula's reduction over the slice."""
+_DOUBLE = np.dtype(np.float64)
 
 
 @lru_cache(256)
@@ -37,16 +33,20 @@ def shifted(formula: Formula) -> Formula:
     return Formula((*formula.inputs, dtype), tuple(operations))
 
 
-def fold_exponentials(
-    formula: Formula,
-    arrays: Sequence[np.ndarray],
-    axes: Sequence[int],
-    combiner: Combiner,
-    state: combiners.State,
-    fold: Fold,
-) -> None:
-    largest, total = (np.empty_like(part) for part in state)
-    fold(formula, arrays, MAX, largest)
-    shift = np.expand_dims(combiners.shift_of(largest), tuple(axes))
-    fold(shifted(formula), [*arrays, shift], SUM, total)
-    combiners.merge(combiner, state, (largest, total))
+@lru_cache(16)
+def shift(dtype: np.dtype) -> Formula:
+    """What the sum is taken relative to, given its largest exponent."""
+    call = Call(np.maximum, (Slot(0), np.finfo(dtype).min))
+    return Formula((dtype,), (Operation(call, dtype),))
+
+
+@lru_cache(16)
+def rescaled(dtype: np.dtype) -> Formula:
+    """Of a sum, its largest exponent so far, and a new shift."""
+    operations = (
+        Operation(Call(np.subtract, (Slot(1), Slot(2))), dtype),
+        Operation(Call(astype, (Slot(3), _DOUBLE)), _DOUBLE),
+        Operation(Call(np.exp, (Slot(4),)), _DOUBLE),
+        Operation(Call(np.multiply, (Slot(0), Slot(5))), _DOUBLE),
+    )
+    return Formula((_DOUBLE, dtype, dtype), operations)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
-from contractile.ir import Combiner
-from contractile.ir.formula import Formula
-from contractile.kernels import combiners, dots, folding
+from contractile.ir import Call, Combiner, Slot
+from contractile.ir.formula import Formula, Operation
+from contractile.kernels import combiners, copying, dots, exponentials, folding
 from contractile.kernels.combiners import INDEXED, RANKED, State
 from contractile.kernels.costs import element_seconds, run_seconds, workspace_bytes
-from contractile.kernels.exponentials import SUM, fold_exponentials
-from contractile.kernels.generated import folds, launches, stages
+from contractile.kernels.exponentials import MAX, SUM
+from contractile.kernels.generated import folds, launches, ranks, stages
 from contractile.kernels.generated.bodies import is_native
-from contractile.kernels.generated.launches import Again
+from contractile.kernels.generated.compiling import compiler
 from contractile.kernels.generated.stages import compiles, routine_of
 from contractile.kernels.pieces import boxes, layouts
 from contractile.kernels.ranking import fold_ranked
@@ -26,16 +25,14 @@ from contractile.kernels.workspace import Workspace
 
 __all__ = [
     "compiles",
+    "copy",
     "element_seconds",
     "evaluate",
+    "finish",
     "fold",
     "run_seconds",
     "workspace_bytes",
 ]
-
-
-# A smaller slice is an edge of some larger job, and not worth a loop of its own.
-_WORTH_COMPILING = 1024
 
 
 def evaluate(
@@ -44,18 +41,23 @@ def evaluate(
     out: np.ndarray,
     workspace: Workspace,
     compiled: bool = False,
-) -> Again | None:
+) -> None:
     """Write the formula's values into ``out``.
 
     The arrays have its rank, and broadcast to it. One of them may be the same memory
-    with the same strides and itemsize.
+    with the same strides and itemsize. Here and below, whatever is not done by compiled
+    calls alone spoils the workspace's recording.
     """
     if not out.size:
-        return None
-    compiled = compiled and _generates(formula, None, out.size)
+        return
+    if not formula.operations:
+        formula = cast(formula, formula.dtype)
+    compiled = compiled and _generates(formula, None)
     if compiled and (cut := stages.stages(formula)).head is None:
-        launch = launches.evaluate(cut.tail, [arrays[n] for n in cut.reads], out)
-        return Again(launch, cut.reads, False)
+        given = [arrays[n] for n in cut.reads]
+        launches.evaluate(cut.tail, given, out, workspace.recorder)
+        return
+    workspace.recorder.spoil()
     laid = layouts(*arrays, out)
     steps = routine_of(formula, compiled)
     sweep = plan_sweep(steps, laid, (), None, out.dtype, generated=compiled)
@@ -64,7 +66,60 @@ def evaluate(
     with sweep.unbuffered():
         for box in boxes(sweep.walk.shape, sweep.sides):
             values_at(box, target[box])
-    return None
+
+
+def copy(
+    out: np.ndarray,
+    values: np.ndarray,
+    workspace: Workspace,
+    compiled: bool,
+    add: bool = False,
+) -> None:
+    """Write or add the values, casting them as needed."""
+    if compiled and _generates(formula := _moving(values.dtype, out.dtype, add), None):
+        evaluate(formula, [values, out][: 1 + add], out, workspace, True)
+    else:
+        workspace.recorder.spoil()
+        copying.copy(out, values, add=add)
+
+
+@lru_cache(256)
+def _moving(source: np.dtype, target: np.dtype, add: bool) -> Formula:
+    if not add:
+        return cast(Formula((source,)), target)
+    total = Operation(Call(np.add, (Slot(0), Slot(1))), np.result_type(source, target))
+    return cast(Formula((source, target), (total,)), target)
+
+
+def finish(
+    combiner: Combiner,
+    state: State,
+    out: np.ndarray,
+    workspace: Workspace,
+    compiled: bool,
+) -> None:
+    if compiled and combiner.name not in ("var", "sumexp"):
+        copy(out, state[-1], workspace, True)
+    else:
+        workspace.recorder.spoil()
+        combiners.finish(combiner, state, out)
+
+
+def _reset(
+    combiner: Combiner, state: State, workspace: Workspace, compiled: bool
+) -> None:
+    if not compiled:
+        workspace.recorder.spoil()
+        combiners.reset(combiner, state)
+        return
+    # These are only ever given the same values, so a tape need not write them.
+    blanks = [
+        workspace.take(("blank", combiner, n, x.dtype), (1,) * x.ndim, x.dtype)
+        for n, x in enumerate(state)
+    ]
+    combiners.reset(combiner, blanks)
+    for part, blank in zip(state, blanks, strict=True):
+        copy(part, blank, workspace, True)
 
 
 def fold(
@@ -78,7 +133,7 @@ def fold(
     workspace: Workspace,
     compiled: bool = False,
     fresh: bool = False,
-) -> Again | None:
+) -> None:
     """Reduce the formula's values over ``axes``, and combine them into ``state``.
 
     The slice begins at ``starts`` along those axes, whose whole lengths are
@@ -89,34 +144,30 @@ def fold(
     plain = combiner.name in ("sum", "prod", "min", "max")
     empty = not all(x.size for x in (*arrays, state[0]))
     if fresh and (empty or not plain):
-        combiners.reset(combiner, state)
+        _reset(combiner, state, workspace, compiled)
     if empty:
         return None
     if combiner.name == "sumexp":
-
-        def simply(of: Formula, given: Any, how: Combiner, out: np.ndarray) -> None:
-            fold(of, given, axes, how, (out,), starts, sizes, workspace, compiled, True)
-
-        fold_exponentials(formula, arrays, axes, combiner, state, simply)
-        return None
+        return _fold_exponentials(formula, arrays, axes, state, workspace, compiled)
     new_sum = fresh and not compiled and combiner == SUM
     if new_sum and dots.write_sum(formula, arrays, axes, state[0]):
-        return None
+        return workspace.recorder.spoil()
     index = (*[None if n in axes else slice(None) for n in range(rank)], ...)
     state = [x[index] for x in state]
     if fresh and plain and not axes:
         if formula.dtype != state[0].dtype:
-            compiled = compiled and compiles(formula, combiner)
             formula = cast(formula, state[0].dtype)
         return evaluate(formula, arrays, state[0], workspace, compiled)
-    if compiled:
-        size = prod(map(max, zip(*[x.shape for x in arrays], strict=True)))
-        compiled = _generates(formula, combiner, size)
-    dtype = formula.dtype
+    compiled, dtype = compiled and _generates(formula, combiner), formula.dtype
     if compiled and stages.folds(combiner, dtype) and is_native(state[0].dtype):
-        place = state, starts, sizes, workspace
-        again = folds.fold(formula, arrays, axes, combiner, *place, fresh and plain)
-        return again if plain else None
+        if combiner.name not in RANKED:
+            place = state, starts, sizes, workspace
+            return folds.fold(formula, arrays, axes, combiner, *place, fresh and plain)
+        head, tail, reads = stages.stages(formula)
+        if head is None and len(axes) == 1:
+            given, ranking = [arrays[n] for n in reads], (combiner, state, starts[0])
+            return ranks.rank(tail, given, axes[0], *ranking, workspace.recorder)
+    workspace.recorder.spoil()
     if plain and state[0].itemsize > dtype.itemsize:
         dtype = state[0].dtype
     laid = tuple([(x.shape[:rank], x.strides[:rank]) for x in (*arrays, *state)])
@@ -136,6 +187,24 @@ def fold(
     return None
 
 
-def _generates(formula: Formula, combiner: Combiner | None, elements: int) -> bool:
-    worth = elements >= _WORTH_COMPILING and compiles(formula, combiner)
-    return worth and launches.compiler() is not None
+def _fold_exponentials(
+    formula: Formula,
+    arrays: Sequence[np.ndarray],
+    axes: tuple[int, ...],
+    state: State,
+    workspace: Workspace,
+    compiled: bool,
+) -> None:
+    (largest, total), dtype = state, formula.dtype
+    before, shift = (workspace.like(("sumexp", n), largest, dtype) for n in range(2))
+    how = (), (), workspace, compiled
+    copy(before, largest, workspace, compiled)
+    fold(formula, arrays, axes, MAX, (largest,), *how)
+    evaluate(exponentials.shift(dtype), [largest], shift, *how[2:])
+    evaluate(exponentials.rescaled(dtype), [total, before, shift], total, *how[2:])
+    given = [*arrays, np.expand_dims(shift, axes)]
+    fold(exponentials.shifted(formula), given, axes, SUM, (total,), *how)
+
+
+def _generates(formula: Formula, combiner: Combiner | None) -> bool:
+    return compiles(formula, combiner) and compiler() is not None

@@ -7,19 +7,17 @@ from math import prod
 
 import numpy as np
 
-from contractile.kernels.copying import copy
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import (
     LONGEST_RUNNING_SUM,
     WIDER,
     Axes,
-    drifts,
+    needs_blocks,
     padded_row,
     strip_height,
     worth_copying,
 )
 
-_FEW_SUMS = 512
 _BLOCK = 512
 _MOST_BLOCK_SUMS = 2**15
 # matmul holds the GIL for an output of up to so many elements, however long the sum.
@@ -73,16 +71,6 @@ class Stacking:
         room = stack.reshape([array.shape[axis] for axis in self._axes], copy=False)
         return room.transpose(self._back), stack
 
-    def read(
-        self, array: np.ndarray, workspace: Workspace, name: Hashable
-    ) -> np.ndarray:
-        """The stack, copied only if it must be."""
-        stack = self.view(array)
-        if stack is None:
-            room, stack = self.buffer(array, array.dtype, workspace, name, padded=False)
-            copy(room, array)
-        return stack
-
     def _shape(self, array: np.ndarray) -> list[int]:
         shape = array.shape
         return [
@@ -118,7 +106,7 @@ def _is_stack(array: np.ndarray, shape: list[int]) -> bool:
 def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, strips: bool) -> None:
     """``np.matmul(a, b, out=out)``, letting other threads run meanwhile."""
     rows, columns = out.shape[-2:]
-    if drifts(a.shape[-1], out.dtype) and rows * columns <= _FEW_SUMS:
+    if needs_blocks(rows, columns, a.shape[-1], out.dtype):
         return _multiply_in_blocks(a, b, out)
     # dot lets go of the GIL, but takes one matrix at a time and copies strided ones.
     if out.size <= _UNDER_THE_GIL and rows * columns * a.shape[-1] >= 2**14:

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise, product
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.ir import Combiner
-from contractile.kernels import combiners
+from contractile.kernels import formulas
 from contractile.kernels.calls import Kernels, State
+from contractile.kernels.combiners import INDEXED, RANKED
+from contractile.kernels.generated.compiling import compiler
+from contractile.kernels.tapes import Moving
+from contractile.kernels.turns import Anchors, Turns
 from contractile.kernels.workspace import Workspace
-from contractile.recipe import Box, Cut, Read, Recipe, Step
+from contractile.recipe import Box, Read, Recipe, Step
 
 _SUM = Combiner("sum")
+# A step's registers are for the arrays of its state, and last for its flat index.
+_REGISTERS = 4
 
 Fetch = Callable[[Read, Box], Any]
-"""Gives a slice of an input: a bare array, or sparse ``Entries``."""
+"""Gives a slice of an input: a bare array, sparse ``Entries``, or None for a view that
+would lie in several blocks."""
 
 
 class Total(NamedTuple):
@@ -40,6 +47,10 @@ class SliceLoop:
         self._values: list[Any] = []
         self._rooms: dict[int, np.ndarray] = {}
         self._here: Box = {label: (0, n) for label, n in recipe.size.items()}
+        self._everything = dict(self._here)
+        self._recorder = workspace.recorder
+        taped = recipe.is_taped and compiler() is not None
+        self._turns = Turns(self._here, self._recorder if taped else None)
         outer = [cut.label for cut in recipe.cuts]
         self._lacking = {
             slot: [x for x in outer if x not in step.value.labels + step.reduced]
@@ -58,31 +69,25 @@ class SliceLoop:
         recipe = self._recipe
         self._keys = [None] * len(recipe.steps)
         self._values = [None] * len(recipe.steps)
-        for _ in self._slices(recipe.cuts, box):
+
+        def work() -> None:
             for slot in recipe.body:
                 if slot in self._lacking:
                     self._head(slot, box, out, add)
                 else:
                     self._refresh(slot, fetch)
 
-    def _slices(self, cuts: Sequence[Cut], box: Box | None) -> Iterator[None]:
-        """Move to each slice in turn, of a box or of whole labels."""
-        size, labels = self._recipe.size, [cut.label for cut in cuts]
-        ends = (box[x] if box is not None else (0, size[x]) for x in labels)
-        for spans in product(*map(_spans, cuts, ends)):
-            self._here.update(zip(labels, spans, strict=True))
-            yield
+        anchors = partial(self._anchors, fetch, self._everything | box, out)
+        self._turns.whole(recipe.cuts, box, work, add, anchors)
 
     def _head(self, slot: int, box: Box, out: Sequence[Total], add: bool) -> None:
         step, here = self._recipe.steps[slot], self._here
         assert isinstance(step, Step) and step.head is not None
         if any(here[label][0] for label in self._lacking[slot]):
             return  # The first slice along that label has brought all that there is.
-        state, origin = out[step.head]
+        state = out[step.head].state
         if step.kernel != "select":
-            spans = zip(step.value.labels, origin, strict=False)
-            index = (*[slice(here[x][0] - at, here[x][1] - at) for x, at in spans], ...)
-            state = tuple([part[index] for part in state])
+            state = _part(out[step.head], step, here)
             self._values[slot] = state[0]
             self._kernels.forget(slot)
         add = add or any(here[x][0] != box[x][0] for x in step.reduced)
@@ -101,6 +106,8 @@ class SliceLoop:
             return
         self._keys[slot] = key
         if isinstance(step, Read):
+            if value.buffer is not None:
+                self._recorder.spoil()
             self._values[slot] = None  # dropped before its successor is made
             self._values[slot] = fetch(step, here)
             return
@@ -114,9 +121,9 @@ class SliceLoop:
             for n, (dtype, extra) in enumerate(step.parts)
         )
         self._into(slot, fetch, state)
-        combiners.finish(
-            combiner, state, room[..., None] if combiner.extra == (1,) else room
-        )
+        final = room[..., None] if combiner.extra == (1,) else room
+        self._recorder.expect({}, None)
+        formulas.finish(combiner, state, final, self._workspace, step.compiled)
         self._values[slot] = room
 
     def _is_like(self, slot: int, twin: int) -> bool:
@@ -144,23 +151,68 @@ class SliceLoop:
             return self._step(slot, state, False)
         for each in step.body:
             self._keys[each] = None
-        for turn, _ in enumerate(self._slices(step.loops, None)):
+
+        def work() -> None:
             for each in step.body:
                 self._refresh(each, fetch)
-            self._step(slot, state, turn > 0)
+            self._step(slot, state, any(self._here[x.label][0] for x in step.loops))
+
+        return self._turns.each(step.loops, self._everything, work)
 
     def _step(self, slot: int, state: Any, add: bool) -> None:
+        if self._recorder.recording:
+            self._expect(slot, state)
         self._kernels.run(slot, self._values, self._here, state, add)
 
+    def _expect(self, slot: int, state: Any) -> None:
+        """Tell the recorder which of a step's arrays move with the slice."""
+        steps, step = self._recipe.steps, self._recipe.steps[slot]
+        assert isinstance(step, Step)
+        if not step.compiled:
+            return
+        arrays = [(n, 0, self._values[n]) for n in step.slots]
+        arrays += [(slot, n, part) for n, part in enumerate(state)]
+        found: dict[int, Moving | None] = {}
+        for owner, number, array in arrays:
+            if steps[owner].value.buffer is None:
+                address, moving = self._moving(owner, number, array)
+                found[address] = (
+                    moving if found.get(address, moving) == moving else None
+                )
+        self._recorder.expect(found, self._index(slot, step))
 
-def _spans(cut: Cut, ends: tuple[int, int]) -> list[tuple[int, int]]:
-    """Even slices of at most the cut's length, none crossing an edge."""
-    start, stop = ends
-    inside = cut.edges[bisect_right(cut.edges, start) : bisect_left(cut.edges, stop)]
-    spans: list[tuple[int, int]] = []
-    for low, high in pairwise((start, *inside, stop)):
-        count = -(-(high - low) // cut.length)
-        # Rounded up, so that the first slice sizes the buffers for all.
-        marks = [low - (-(high - low) * i // count) for i in range(count + 1)]
-        spans += pairwise(marks)
-    return spans
+    def _moving(self, slot: int, number: int, array: np.ndarray) -> tuple[int, Moving]:
+        strides = zip(
+            self._recipe.steps[slot].value.labels, array.strides, strict=False
+        )
+        return array.ctypes.data, Moving(slot * _REGISTERS + number + 1, dict(strides))
+
+    def _index(self, slot: int, step: Step) -> Moving | None:
+        if step.combiner is None or step.combiner.name not in INDEXED + RANKED:
+            return None
+        sizes = [self._recipe.size[label] for label in step.reduced]
+        weights = {x: prod(sizes[n + 1 :]) for n, x in enumerate(step.reduced)}
+        return Moving((slot + 1) * _REGISTERS, weights)
+
+    def _anchors(self, fetch: Fetch, box: Box, out: Sequence[Total]) -> Anchors | None:
+        found: list[tuple[int, Moving]] = []
+        for slot, step in enumerate(self._recipe.steps):
+            if isinstance(step, Read):
+                if step.value.buffer is None:
+                    if (view := fetch(step, box)) is None:
+                        return None
+                    found.append(self._moving(slot, 0, view))
+                continue
+            if step.head is not None:
+                state = _part(out[step.head], step, box)
+                found += [self._moving(slot, n, x) for n, x in enumerate(state)]
+            if (index := self._index(slot, step)) is not None:
+                first = sum(box[x][0] * n for x, n in index.strides.items())
+                found.append((first, index))
+        return {register: (value, strides) for value, (register, strides) in found}
+
+
+def _part(total: Total, step: Step, box: Box) -> State:
+    spans = zip(step.value.labels, total.origin, strict=False)
+    index = (*[slice(box[x][0] - at, box[x][1] - at) for x, at in spans], ...)
+    return tuple([part[index] for part in total.state])

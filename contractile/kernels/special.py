@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 
 import numpy as np
 
+from contractile.kernels.generated import crosses
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Axes
-
-
-@cache
-def _compiled() -> ModuleType | None:
-    """The Numba kernels. A worker may lack Numba though the planner's host has it."""
-    try:
-        return import_module("contractile.kernels.compiled")
-    except ImportError:
-        return None
 
 
 def aligned(array: np.ndarray, term: Axes, labels: Axes) -> np.ndarray:
@@ -46,12 +35,13 @@ def cross(
     result: Axes,
     component: int,
     workspace: Workspace,
-    compile_: bool,
+    compiled: bool,
 ) -> None:
     labels = (*(label for label in result if label != component), component)
     a, b = (aligned(x, term, labels) for x, term in zip(arrays, terms, strict=True))
     out = aligned(out, result, labels)
-    if compile_ and _cross_compiled(a, b, out):
+    if compiled:
+        crosses.cross(a, b, out, workspace.recorder)
         return
     plus = workspace.like("cross plus", out[..., 0], out.dtype)
     minus = workspace.like("cross minus", plus, out.dtype)
@@ -59,20 +49,3 @@ def cross(
         np.multiply(a[..., j], b[..., k], out=plus)
         np.multiply(a[..., k], b[..., j], out=minus)
         np.subtract(plus, minus, out=out[..., i])
-
-
-def _cross_compiled(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> bool:
-    """Run a compiled loop if the arrays can be seen as lists of vectors."""
-    compiled = _compiled()
-    if compiled is None:
-        return False
-    a, b = np.broadcast_to(a, out.shape), np.broadcast_to(b, out.shape)
-    try:
-        a, b, out = (x.reshape(-1, 3, copy=False) for x in (a, b, out))
-    except ValueError:
-        return False
-    if all(x.flags.c_contiguous for x in (a, b, out)):
-        compiled.cross_packed(a.ravel(), b.ravel(), out.ravel())
-    else:
-        compiled.cross_strided(a, b, out)
-    return True

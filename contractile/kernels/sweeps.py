@@ -190,8 +190,7 @@ class Runner:
         # Buffers that begin a page apart would compete for the same cache sets.
         sizes = ((size * width + 63) // 64 * 64 + 192 for width in sweep.routine.widths)
         self._offsets = list(accumulate(sizes, initial=0))
-        arena = workspace.take("pieces", (self._offsets[-1] + 64,), np.uint8)
-        self._arena = arena[-arena.ctypes.data % 64 :] if size > 4096 else arena
+        self._arena = workspace.take("pieces", (self._offsets[-1],), np.uint8)
         self._buffers: dict[Shape, list[np.ndarray]] = {}
 
     def __call__(self, box: Box, out: np.ndarray | None = None) -> np.ndarray:

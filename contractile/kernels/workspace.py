@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -10,6 +11,9 @@ from numpy.typing import DTypeLike
 
 from contractile.buffers import allocate
 from contractile.contraction import Shape
+from contractile.kernels.tapes import Recorder
+
+_LINE = 64
 
 
 def memory_order(array: np.ndarray) -> list[int]:
@@ -22,6 +26,8 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, np.ndarray] = {}
+        self._spans: dict[Hashable, range] = {}
+        self.recorder = Recorder(partial(_holds, self._spans))
 
     def take(
         self,
@@ -33,8 +39,12 @@ class Workspace:
         """An uninitialised array, its axes laid out slowest to fastest by ``order``."""
         nbytes = prod(shape) * np.dtype(dtype).itemsize
         if name not in self._buffers or self._buffers[name].size < nbytes:
-            self._buffers.pop(name, None)
-            self._buffers[name] = allocate((nbytes,), np.uint8)
+            if self._buffers.pop(name, None) is not None:
+                self.recorder.forget()
+            room = allocate((nbytes + _LINE,), np.uint8)
+            start = room.ctypes.data + -room.ctypes.data % _LINE
+            self._buffers[name] = room[start - room.ctypes.data :][:nbytes]
+            self._spans[name] = range(start, start + nbytes)
         flat = self._buffers[name][:nbytes].view(dtype)
         if order is None:
             return flat.reshape(shape)
@@ -44,3 +54,7 @@ class Workspace:
     def like(self, name: Hashable, array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
         """An uninitialised array with the shape and memory order of ``array``."""
         return self.take(name, array.shape, dtype, memory_order(array))
+
+
+def _holds(spans: Mapping[Hashable, range], address: int) -> bool:
+    return any(address in span for span in spans.values())

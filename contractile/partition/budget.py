@@ -1,4 +1,4 @@
-"""What a job gives up to fit its budget: Numba, threads, or blocks kept on workers."""
+"""What a job gives up to fit its budget: the compiler, threads, or kept blocks."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from contractile.partition.planner import OverBudgetError, Planner, Stages
 
 # Python objects, library pages touched for the first time, and the driver's threads.
 _FIXED_BYTES = 4 * 10**6
-# Importing Numba, and compiling a formula's loops for a few layouts. Large programs
-# have formulas that differ only in constants, and share their loops.
-_NUMBA_BYTES = 120 * 10**6
-_FORMULA_BYTES = 6 * 10**6
-_MOST_NUMBA_BYTES = 170 * 10**6
-_LEAST_FOR_NUMBA = 220 * 10**6
+# Loading the compiler, and compiling a formula's loops for a few layouts. Large
+# programs have formulas that differ only in constants, and share their loops.
+_COMPILER_BYTES = 80 * 10**6
+_FORMULA_BYTES = 3 * 10**6
+_MOST_COMPILER_BYTES = 110 * 10**6
+_LEAST_FOR_COMPILER = 150 * 10**6
 
 Placed = Callable[[int, bool], tuple[Request, Driver | None]]
 """A job with its operands placed to suit a budget, frugally or not."""
@@ -105,36 +105,36 @@ def _on_any_threads(planning: _Planning, machine: Machine, reserved: int) -> Pla
     """A job that does not fit on all of a worker's threads runs on fewer."""
     while True:
         try:
-            return _with_numba(planning, machine, reserved)
+            return _with_compiler(planning, machine, reserved)
         except OverBudgetError:
             if machine.threads == 1:
                 raise
             machine = replace(machine, threads=machine.threads // 2)
 
 
-def _with_numba(planning: _Planning, machine: Machine, reserved: int) -> Plan:
-    if machine.memory - reserved < _LEAST_FOR_NUMBA:
+def _with_compiler(planning: _Planning, machine: Machine, reserved: int) -> Plan:
+    if machine.memory - reserved < _LEAST_FOR_COMPILER:
         machine = replace(machine, compiled=False)
     plan = planning(machine, reserved)
     if not any(stage.compiles for stage in plan._stages):
         return plan
-    numba = _numba_bytes(plan)
-    if plan.peak_memory + numba <= machine.memory:
-        return replace(plan, peak_memory=plan.peak_memory + numba)
+    compiler = _compiler_bytes(plan)
+    if plan.peak_memory + compiler <= machine.memory:
+        return replace(plan, peak_memory=plan.peak_memory + compiler)
     plans = []
     with suppress(OverBudgetError):
-        plans.append(planning(machine, reserved + numba))
+        plans.append(planning(machine, reserved + compiler))
     # The memory that it takes may cost more than its loops save.
     if not plans or plans[0]._seconds > 1.1 * plan._seconds:
         plans.append(planning(replace(machine, compiled=False), reserved))
     return min(plans, key=lambda x: (x.scratch_bytes, x._seconds))
 
 
-def _numba_bytes(plan: Plan) -> int:
+def _compiler_bytes(plan: Plan) -> int:
     steps = (x for stage in plan._stages for x in stage.steps if x.compiled)
     formulas = len({(x.formula, x.combiner) for x in steps})
     formulas += 2 * any(stage.work.compiles_inputs for stage in plan._stages)
-    return min(_NUMBA_BYTES + formulas * _FORMULA_BYTES, _MOST_NUMBA_BYTES)
+    return min(_COMPILER_BYTES + formulas * _FORMULA_BYTES, _MOST_COMPILER_BYTES)
 
 
 def _plan_stages(

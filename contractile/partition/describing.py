@@ -108,7 +108,7 @@ def kernels(stage: Stage) -> list[str]:
 
 
 def _kernel(step: Step) -> str:
-    library = "Numba" if step.compiled else "NumPy"
+    library = "compiled" if step.compiled else "NumPy"
     if step.kernel == "formula" and step.formula is not None:
         name = "elementwise" if step.formula.operations else "copy"
         if step.combiner is not None:
@@ -117,7 +117,8 @@ def _kernel(step: Step) -> str:
     return {
         "matmul": "BLAS, exact" if step.value.dtype.kind in "biu" else "BLAS",
         "tiny": "tiny matrices (NumPy)",
-        "generated": "small products (Numba)",
+        "tiles": "matrix products (compiled)",
+        "generated": "small products (compiled)",
         "loop": "NumPy loop",
         "cross": f"cross ({library})",
         "sparse": "sparse (SciPy)",

@@ -22,7 +22,7 @@ class Machine:
     memory: int
     distributed: bool = False
     compiled: bool = False
-    """Whether Numba kernels may be used."""
+    """Whether generated loops may be used."""
     strips: bool = False
     """Whether the workers' BLAS multiplies small matrices without rearranging them."""
     on_demand: int = 0

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
-from math import inf, prod
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from contractile.kernels.generated.products import ROOM_BYTES, suits_tiles, tile_seconds
 from contractile.partition import rates
 from contractile.recipe import (
     Axes,
     Kernel,
     Matrices,
     drifts,
+    needs_blocks,
     strip_height,
     with_padding,
     worth_copying,
@@ -46,6 +48,7 @@ class Lowered(NamedTuple):
     """The bytes of its copy of each input, of the result, and of all else."""
     copies: tuple[float, ...] = (0.0, 0.0)
     """Seconds to copy each input, paid only when that input has changed."""
+    compiled: bool = False
 
 
 class _Option(NamedTuple):
@@ -84,28 +87,20 @@ def lower(
     arrays: Sequence[Lying],
     lengths: Lengths,
     dtype: np.dtype,
-    least_saving: float,
+    compiled: bool,
     strips: bool,
 ) -> Lowered:
-    """The cheapest way from the first two ``arrays`` to the third.
-
-    A generated loop must save ``least_saving`` seconds for each multiplication.
-    """
+    """The cheapest way from the first two ``arrays`` to the third."""
     terms = [sum(array.runs, ()) for array in arrays]
     sizes = [volume(term, lengths) for term in terms]
-    best = _loop(arrays, sizes, lengths, dtype)
-    if drifts(prod(lengths) // sizes[2], dtype) and _options(*arrays):
-        best = best._replace(seconds=inf)  # NumPy's loops keep running sums.
-    for option in _options(*arrays):
-        found = _products(option, sizes, lengths, dtype, strips)
-        if found.seconds + sum(found.copies) < best.seconds + sum(best.copies):
-            best = found
-    to_beat = best.seconds + sum(best.copies) - least_saving * prod(lengths)
-    # No loop is faster than the memory that it goes through.
-    streaming = sum(sizes) * dtype.itemsize * rates.MEMORY_BYTE
-    if to_beat > streaming and (loop := _generated(arrays, sizes, lengths, dtype)):
-        return loop if loop.seconds < to_beat else best
-    return best
+    options = _options(*arrays)
+    found = [_products(x, sizes, lengths, dtype, compiled, strips) for x in options]
+    if compiled and (loop := _generated(arrays, sizes, lengths, dtype)):
+        found.append(loop)
+    # NumPy's loops keep running sums.
+    if not (found and (compiled or drifts(prod(lengths) // sizes[2], dtype))):
+        found.insert(0, _loop(arrays, sizes, lengths, dtype))
+    return min(found, key=lambda x: x.seconds + sum(x.copies))
 
 
 def inner_loop(
@@ -149,7 +144,7 @@ def _generated(
     """A generated loop, if each element is used only a few times or only once."""
     work = prod(lengths)
     unrolled = prod(n for n in lengths if n <= _UNROLLED_SIDE)
-    once = work == max(sizes[:2])
+    once = work == max(sizes)
     terms = [sum(array.runs, ()) for array in arrays]
     long = [x for x, n in enumerate(lengths) if n > _UNROLLED_SIDE]
     largest = terms[sizes.index(max(sizes))]
@@ -162,7 +157,7 @@ def _generated(
         lanes, lost = lanes if run >= 8 else 1, 0.0
     element = rates.GENERATED_PRODUCT * (2 if dtype.kind == "c" else 1) / lanes + lost
     seconds = work * (element + rates.GENERATED_RUN / max(run, unrolled))
-    return Lowered(seconds, "generated", None, (0, 0, 0, 2**18), ())
+    return Lowered(seconds, "generated", None, (0, 0, 0, 2**18), (), True)
 
 
 def _products(
@@ -170,6 +165,7 @@ def _products(
     sizes: list[int],
     lengths: Lengths,
     dtype: np.dtype,
+    compiled: bool,
     strips: bool,
 ) -> Lowered:
     groups, item = option.matrices, dtype.itemsize
@@ -177,8 +173,11 @@ def _products(
     m, n = volume(groups.rows, lengths), volume(groups.columns, lengths)
     k = volume(groups.inner, lengths)
     kernel: Kernel = "matmul"
-    spare = 0
-    if dtype.kind in "iu" and max(m, n, k) <= _TINY_SIDE:
+    spare, compiled = 0, compiled and not needs_blocks(m, n, k, dtype)
+    if compiled and suits_tiles(m, n, k):
+        kernel, spare = "tiles", ROOM_BYTES
+        each = _in_tiles(option, count, (m, n, k), sizes, dtype, 64 if strips else 32)
+    elif dtype.kind in "iu" and max(m, n, k) <= _TINY_SIDE:
         kernel, each = "tiny", 5e-9 + m * n * k * 6e-10
     elif m == 1 or n == 1:
         each = rates.BLAS_CALL / 3 + m * n * k * item * rates.READ_BYTE
@@ -192,7 +191,7 @@ def _products(
         packing += m * n * item * rates.reach(m * n * item)
         panels = (max(m, n) + min(m, n, 1024)) * min(k, 512) * max(item, 8)
         spare = min(panels + 2**17, _BLAS_BUFFERS)
-        if strips and strip_height(k, min(m, n), dtype):
+        if strips and not compiled and strip_height(k, min(m, n), dtype):
             saved, small_copy = _in_strips(option, sizes, m, n)
             # Nothing fetches the result ahead of the direct kernel.
             waiting = m * n * item * rates.reach(sizes[2] * item) / 2
@@ -200,7 +199,7 @@ def _products(
             spare += small_copy * item
         each += packing
     seconds = count * each
-    spare += 2**19 * drifts(k, dtype)  # the sums of its blocks
+    spare += 2**19 * (drifts(k, dtype) and not compiled)  # the sums of its blocks
     if dtype.kind in "biu" and kernel == "matmul":
         seconds += 3 * rates.PYTHON
         seconds += sum(size * (1e-9 + 16 * rates.reach(8 * size)) for size in sizes)
@@ -214,15 +213,40 @@ def _products(
         seconds += (count * used - size) * item * far
         buffers.append(nbytes if copied else 0)
         if copied:
-            element = item * (rates.COPY_BYTE + 2 * far) + rates.SHORT_RUN / length
+            start = rates.GENERATED_RUN if compiled else rates.SHORT_RUN
+            element = item * (rates.COPY_BYTE + 2 * far) + start / length
             element += transposed * (rates.TRANSPOSE_ELEMENT + item * far)
-            copies.append(rates.PYTHON + size * element)
+            copies.append(rates.PYTHON / (1 + 9 * compiled) + size * element)
         else:
             seconds += size * far * rates.SCATTER / length
             copies.append(0.0)
     seconds += copies.pop()
     buffers[-1] = with_padding(buffers[-1])
-    return Lowered(seconds, kernel, groups, (*buffers, spare), tuple(copies))
+    return Lowered(seconds, kernel, groups, (*buffers, spare), tuple(copies), compiled)
+
+
+def _in_tiles(
+    option: _Option,
+    count: int,
+    sides: tuple[int, int, int],
+    sizes: list[int],
+    dtype: np.dtype,
+    register_bytes: int,
+) -> float:
+    """One product by the generated kernel, whichever way round is the faster."""
+    (_, rows, columns, _), k = option.matrices, sides[2]
+    fastest = [run[-1:] for run in option.runs]
+    ways = []
+    for left, (m, n), across in ((0, sides[:2], columns), (1, sides[1::-1], rows)):
+        along = across[-1:]
+        dense = (
+            fastest[left] == option.matrices.inner[-1:],
+            fastest[1 - left] == along,
+            fastest[2] == along,
+        )
+        uses = count * k * n // sizes[1 - left]
+        ways.append(tile_seconds((m, n, k), dense, uses, dtype, register_bytes))
+    return min(ways)
 
 
 def _in_strips(option: _Option, sizes: list[int], m: int, n: int) -> tuple[float, int]:

@@ -35,7 +35,6 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
 
     def step(index: int, item: Item, value: Value) -> Step:
         link, lowered = work.link(item.slot), sliced.steps[index]
-        compiled = model.steps.compiled[item.slot - len(work.inputs)]
         formula, combiner = link.formula, link.combiner
         if lowered.kernel == "generated":
             product = Operation(Call(np.multiply, (Slot(0), Slot(1))), link.dtype)
@@ -55,7 +54,7 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
             combiner,
             item.places[link.whole[0]] if link.kind == "cross" else None,
             link.conjugate,
-            compiled and lowered.kernel in ("generated", "cross", "formula"),
+            lowered.compiled,
             model.steps.parts(
                 item, prod(sliced.counts[unrolled.knob[x]] for x in item.loops)
             ),

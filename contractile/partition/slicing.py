@@ -15,11 +15,11 @@ from contractile.partition.lowering import Lowered, Lying, lying, volume
 from contractile.partition.stepping import StepModel, most_entries, scatter
 from contractile.partition.unrolling import Item, Unrolled, Unrolling
 from contractile.partition.work import Work
-from contractile.recipe import with_padding
+from contractile.recipe import even_length, with_padding
 
 _BYTES_PER_ENTRY = 72
 _ADDING = ("formula", "generated", "select")
-"""The kernels that add to a total where it lies."""
+"""The kernels that add to a total where it lies, beside compiled products."""
 
 Named = Mapping[Label, int]
 """A length for each knob."""
@@ -81,7 +81,8 @@ class SliceModel:
         seconds, own, shared = 0.0, 0, [0, 0, 0, 0]
         arrays: list[Lying] = []
         steps: dict[int, Lowered] = {}
-        copied = []
+        copied: list[int] = []
+        arrays_handled, taped = 0.0, self.steps.taped
         for index, item in enumerate(unrolled.items):
             knobs = [unrolled.knob[label] for label in item.labels]
             sides = tuple([lengths[x] for x in knobs])
@@ -93,6 +94,7 @@ class SliceModel:
                 arrays.append(array)
                 copied += [index] * copies
                 seconds += times[index] * cost
+                arrays_handled += times[index]
                 continue
             room = sides if item.head is None else tuple([held[x] for x in knobs])
             arrays.append(lying(item.order, sides, room))
@@ -109,7 +111,12 @@ class SliceModel:
                 far = rates.reach(prod(room[: item.rank]) * width)
                 cost += nbytes * far * scatter(arrays[-1], sides, width)
                 adds = self._adds(item, knobs, tile, lengths, counts)
-            if adds and not result and step.kernel not in _ADDING:
+            in_place = step.kernel in _ADDING or (
+                step.compiled and step.matrices and not self._widens(item, turns)
+            )
+            arrays_handled += 3 * times[index] * turns
+            taped &= step.compiled
+            if adds and not result and not in_place:
                 cost += nbytes * (rates.COPY_BYTE + 2 * rates.reach(nbytes))
                 result = with_padding(nbytes)
             seconds += times[index] * turns * cost
@@ -122,6 +129,8 @@ class SliceModel:
                 else:
                     seconds += times[index] * turns * copying
                     shared[n] = max(shared[n], step.buffers[n])
+        untaped = self._untaped(counts, part, viewed) if taped and not copied else 1
+        seconds += arrays_handled * (untaped * rates.PYTHON + rates.TAPED)
         key = cut, tuple(copied)
         if key not in self._bufferings:
             self._bufferings[key] = Buffering(work, unrolled, set(copied))
@@ -152,6 +161,26 @@ class SliceModel:
             parts[max(parts, key=lambda x: panel[x] / parts[x])] *= factor
         return parts
 
+    def _untaped(
+        self, counts: Mapping[Label, float], panel: Named, viewed: tuple[int, ...]
+    ) -> float:
+        """The share of the turns that Python takes: up to three between two edges."""
+        share, size = 1.0, self.unrolling.size
+        for x, count in counts.items():
+            if count > 3:
+                span = panel[x] if x in self.unrolling.box else size[x]
+                runs = 1 + len(self._edges_of(viewed)[x]) * span / size[x]
+                share *= min(1, 3 * runs / count)
+        return share
+
+    def _widens(self, item: Item, turns: float) -> bool:
+        """Whether a step's total has another dtype than its values."""
+        if item.head is None:
+            return bool(self.steps.parts(item, turns))
+        return self.work.heads[item.head].parts[:1] != (
+            (self.work.dtype(item.slot), ()),
+        )
+
     def _adds(
         self,
         item: Item,
@@ -161,12 +190,9 @@ class SliceModel:
         counts: Mapping[Label, float],
     ) -> bool:
         """Whether a head's step adds to its total, and cannot write it in place."""
-        work = self.work
-        assert item.head is not None
-        wider = work.heads[item.head].parts[:1] != ((work.dtype(item.slot), ()),)
         return (
-            wider
-            or len(work.heads) > 1
+            self._widens(item, 1)
+            or len(self.work.heads) > 1
             or any(lengths[x] < tile[x] or counts[x] > 1 for x in knobs[item.rank :])
         )
 
@@ -205,14 +231,14 @@ class SliceModel:
             size = lengths[label]
             span = panel[label] if label in self.unrolling.box else size
             count: float = -(-span // length)
-            longest = -(-span // int(count))
+            longest = even_length(span, length)
             if viewed:
                 key = (label, viewed, length)
                 if key not in self._pieces:
                     marks = (0, *self._edges_of(viewed)[label], size)
                     gaps = [b - a for a, b in pairwise(marks) if b > a]
                     parts = [-(-gap // length) for gap in gaps]
-                    most = max(-(-g // p) for g, p in zip(gaps, parts, strict=True))
+                    most = max(even_length(gap, length) for gap in set(gaps))
                     self._pieces[key] = (sum(parts) if len(gaps) > 1 else 0, most)
                 total, most = self._pieces[key]
                 if total:
@@ -254,7 +280,7 @@ class SliceModel:
         if layout.strided or diagonal:
             array = Lying(tuple((x,) for run in array.runs for x in run), False)
         far = rates.reach(prod(whole) * width)
-        seconds = rates.PYTHON + count * width * far * scatter(array, sides, width)
+        seconds = count * width * far * scatter(array, sides, width)
         gathered = item.slot in self._blocked and item.slot not in viewed
         if gathered:
             blocks = prod(-(-n // x) for n, x in zip(sides, held, strict=True))

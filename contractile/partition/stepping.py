@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf, prod
+from math import prod
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from contractile.ir import Combiner
 from contractile.ir.formula import Formula
 from contractile.kernels import combiners, exponentials, formulas, selecting
 from contractile.kernels.costs import SHORTEST_RUN
+from contractile.kernels.generated.stages import is_one_loop
 from contractile.partition import rates
 from contractile.partition.facts import Machine
 from contractile.partition.lowering import Lowered, Lying, inner_loop, lower, volume
@@ -19,10 +20,8 @@ from contractile.partition.unrolling import Item
 from contractile.partition.work import Input, Link, Work
 from contractile.recipe import WIDER
 
-# Below this many points of work, loading Numba takes longer than it can save.
-_WORTH_COMPILING = 2**24
-_LEAST_SAVING_SECONDS = 0.05
-_MOST_USES = 16
+# What NumPy does in less time is not worth loading the compiler for.
+_WORTH_COMPILING_SECONDS = 0.05
 # A single-precision sum over more slices than this is kept in double precision.
 _MOST_NARROW_TURNS = 32
 _NO_BUFFERS = (0, 0, 0, 0)
@@ -39,7 +38,12 @@ class StepModel:
             )
             for x in work.links
         ]
-        self.compiled = _to_compile(work, machine.compiled)
+        wanted = machine.compiled and _repays_compiling(work, machine)
+        self.compiled = [wanted and _can_compile(work, x) for x in work.links]
+        self.taped = (
+            not work.mirror and all(self.compiled) and all(map(_is_whole, work.links))
+        )
+        """Whether compiled calls can do all, so that Python takes few of the turns."""
         self.workspace_bytes = max(map(_workspace_bytes, work.links, self.compiled))
         """What the kernels of formulas hold, which does not grow with the slice."""
 
@@ -84,15 +88,12 @@ class StepModel:
     ) -> Lowered:
         link, compiled = self._work.links[number], self.compiled[number]
         if link.kind == "product":
-            saving = _LEAST_SAVING_SECONDS / link.points if compiled else inf
-            step = lower(arrays, sides, link.dtype, saving, self._strips)
-        elif link.kind == "sparse":
-            step = self._sparse(link, item, sides)
-        elif link.kind == "cross":
-            step = _cross(link, arrays, sides, compiled)
-        else:
-            step = self._formula(link, item, arrays, sides, compiled)
-        return step._replace(seconds=step.seconds + 3 * rates.PYTHON)
+            return lower(arrays, sides, link.dtype, compiled, self._strips)
+        if link.kind == "sparse":
+            return self._sparse(link, item, sides)
+        if link.kind == "cross":
+            return _cross(link, arrays, sides, compiled)
+        return self._formula(link, item, arrays, sides, compiled)
 
     def _formula(
         self, link: Link, item: Item, arrays: list[Lying], sides: Shape, compiled: bool
@@ -114,10 +115,9 @@ class StepModel:
             seconds += points * formulas.run_seconds(*each, compiled) / run
         if reduces:  # Each slice goes over all of the state.
             seconds += prod(sides[: item.rank]) * rates.STATE_ELEMENT
-        calls = 1 if compiled else len(link.formula.operations) + 3 * reduces
-        return Lowered(
-            seconds + calls * rates.PYTHON / 3, "formula", None, _NO_BUFFERS, ()
-        )
+        if not compiled:
+            seconds += (len(link.formula.operations) + 3 * reduces) * rates.PYTHON / 3
+        return Lowered(seconds, "formula", None, _NO_BUFFERS, (), compiled)
 
     def _sparse(self, link: Link, item: Item, sides: Shape) -> Lowered:
         sparse, width = self._work.inputs[link.slots[0]], link.dtype.itemsize
@@ -146,43 +146,43 @@ def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Low
     largest = max(arrays, key=lambda x: volume(sum(x.runs, ()), sides))
     run = volume(largest.runs[-1], sides) if largest.runs else 1
     passes = 1 if compiled else 6
-    seconds = passes * (rates.PYTHON + points * rates.SHORT_RUN / run)
+    seconds = passes * points * rates.SHORT_RUN / run + (passes - 1) * rates.PYTHON
     seconds += points * (passes - 1) * width * rates.reach(4 * points * width)
     seconds += points * passes * rates.LOOP_ELEMENT / 2
     seconds += points * width * rates.reach(points * width) / 50
-    return Lowered(seconds, "cross", None, (0, 0, 0, points * width), ())
+    return Lowered(seconds, "cross", None, (0, 0, 0, points * width), (), compiled)
 
 
-def _to_compile(work: Work, able: bool) -> list[bool]:
-    """Once some formulas repay loading Numba, a further loop costs far less."""
-    savings = [_saving(link) if able else 0 for link in work.links]
-    loads = work.compiles_inputs or sum(savings) > _LEAST_SAVING_SECONDS
-    least = _LEAST_SAVING_SECONDS / 5 if loads else inf
-    return [
-        able and _suits_a_loop(link) if link.formula is None else saving > least
-        for link, saving in zip(work.links, savings, strict=True)
-    ]
+def _repays_compiling(work: Work, machine: Machine) -> bool:
+    """By NumPy's time, whose products alone use all threads."""
+    threads = machine.threads * machine.team
+    read = sum(
+        prod(x) * at.dtype.itemsize for x, at in work.inputs if at.home != "sparse"
+    )
+    seconds = read * rates.MEMORY_BYTE
+    for link in work.links:
+        made = prod(link.sizes[: link.rank]) * link.dtype.itemsize
+        seconds += made * rates.FRESH_BYTE
+        if link.formula is not None:
+            each = sum(formulas.element_seconds(*x, False) for x in _passes(link))
+            seconds += link.points * each
+        elif link.kind == "product":
+            seconds += link.points * rates.multiply_add(link.dtype) / threads
+    return seconds > _WORTH_COMPILING_SECONDS / (1 + 4 * work.compiles_inputs)
 
 
-def _suits_a_loop(link: Link) -> bool:
-    """Whether it is a long product that uses each element too seldom for BLAS."""
-    largest = max(volume(term, link.sizes) for term in link.terms)
-    suits = link.dtype.char in "fdFD" and link.points <= _MOST_USES * largest
-    return suits and link.points >= _WORTH_COMPILING
+def _can_compile(work: Work, link: Link) -> bool:
+    if link.formula is not None:
+        plain = not link.formula.operations and link.combiner is None
+        return plain or any(formulas.compiles(*x) for x in _passes(link))
+    # NumPy's matmul sees a matrix times its transpose, and does half the work.
+    suits = link.kind == "cross" or (link.kind == "product" and not work.mirror)
+    return suits and link.dtype.char in "fdFD"
 
 
-def _saving(link: Link) -> float:
-    if link.formula is None:
-        return 0
-    saving = 0.0
-    for each in _passes(link) if link.points >= _WORTH_COMPILING else ():
-        if formulas.compiles(*each):
-            plain, compiled = (
-                formulas.element_seconds(*each, x) for x in (False, True)
-            )
-            run = max(SHORTEST_RUN, *link.sizes[-1:], 1)
-            saving += plain + formulas.run_seconds(*each, False) / run - compiled
-    return saving * link.points
+def _is_whole(link: Link) -> bool:
+    """Whether it leaves nothing to NumPy."""
+    return link.formula is None or all(is_one_loop(*x) for x in _passes(link))
 
 
 def _passes(link: Link) -> list[tuple[Formula, Combiner | None]]:

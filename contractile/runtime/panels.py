@@ -31,11 +31,10 @@ class Panels:
         self,
         recipe: Recipe,
         sources: Sequence[Any],
-        workspace: Workspace,
         threads: int = 1,
         together: Callable[[Any], None] = lambda calls: calls[0](),
     ) -> None:
-        self._recipe, self._sources, self._workspace = recipe, sources, workspace
+        self._recipe, self._sources, self._workspace = recipe, sources, Workspace()
         self._threads, self._together = threads, together
         self._own: dict[int, tuple[Region, np.ndarray]] = {}
         self._held: list[tuple[Region, np.ndarray]] = []
@@ -74,8 +73,8 @@ class Panels:
             source.read(region, values)
         elif isinstance(source, SparseSource):
             return source.entries(region, read.term, read.value.dtype)
-        else:
-            values = source.view(region)
+        elif (values := source.view(region)) is None:
+            return None
         return bare_view(values, read.term)
 
     def _fill(self, source: Source, region: Region, values: np.ndarray) -> None:

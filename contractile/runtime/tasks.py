@@ -285,7 +285,7 @@ def _epilogue(
         block = values.reshape(extent(tuple(region)), copy=False)
         given.append(BlockSource(grid, values.dtype, {(1,) * len(region): block}))
     workspace, head = Workspace(), result.epilogue.heads[0]
-    panels = Panels(recipe, [*given, *sources], workspace)
+    panels = Panels(recipe, [*given, *sources])
     panels.move_to(box)
     state = (totals.turned(out, labels, head.labels),)
     total = Total(state, tuple(box[label][0] for label in head.labels))

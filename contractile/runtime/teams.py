@@ -27,7 +27,7 @@ class Team:
         self._stage, self._together = stage, together
         rooms = [Workspace() for _ in range(stage.threads)]
         self._members = [(SliceLoop(stage.recipe, room), room) for room in rooms]
-        self._panels = Panels(stage.recipe, sources, rooms[0], stage.threads, together)
+        self._panels = Panels(stage.recipe, sources, stage.threads, together)
 
     def run(self, panel: Box, out: Sequence[Total], add: bool) -> None:
         """Each thread takes a part of the panel along the labels that are kept."""

@@ -1,7 +1,9 @@
-"""One vectorised loop for a formula and its combiner, compiled by Numba.
+"""Compiled code: a loop for each formula and its combiner, and matrix products.
 
 ``bodies`` types a formula's arithmetic, and ``stages`` cuts it round what is left to
 NumPy. ``nests`` chooses the loops for a layout. ``emitting`` writes them in LLVM's
-assembly, with ``vectors``, ``access`` and ``reductions``. ``jit`` compiles that, and
-is the only module that imports Numba. ``launches`` calls the result.
+assembly, with ``vectors``, ``frames``, ``access`` and ``reductions``. ``launches``,
+``folds`` and ``ranks`` call the result. ``products`` calls ``tiles`` or ``blas``.
+``playing`` plays tapes of such calls. ``compiling`` leads to ``jit``, which is the only
+module that imports llvmlite.
 """

@@ -54,7 +54,7 @@ class Access:
             distinct = sorted(set(steps))
             span = range(distinct[0], distinct[-1] + size, size)
             if len(span) <= 3 * len(distinct):  # What lies between is the array's too.
-                whole = self._run(self._at(address, span[0]), len(span), None)
+                whole = self._run(code.at(address, span[0]), len(span), None)
                 distinct = list(span)
             else:
                 whole = self._gather(address, distinct)
@@ -79,14 +79,12 @@ class Access:
             name = f"masked.store.{x.suffix}.p0"
             code.intrinsic(name, "void", x, f"ptr {address}", "i32 1", self._mask(tail))
         elif self._packed:
-            code.lines.append(f"store {x}, ptr {address}, align 1")
+            code.store(x.type, x.name, address)
         else:
             # Lanes past the tail land on its last element, before that one's own.
             for n, offset in reversed(list(enumerate(self._offsets(tail)))):
                 one = code.shuffle(x, range(n * self._parts, (n + 1) * self._parts))
-                code.lines.append(
-                    f"store {one}, ptr {self._at(address, offset)}, align 1"
-                )
+                code.store(one.type, one.name, code.at(address, offset))
 
     def _offsets(self, tail: Tail | None) -> Sequence[Integer]:
         code, steps = self._code, self._steps
@@ -95,9 +93,6 @@ class Access:
         lanes = [code.least(n, tail.last) if tail else n for n in range(self._lanes)]
         return [code.integer("mul", n, steps) for n in lanes]
 
-    def _at(self, address: str, offset: Integer) -> str:
-        return self._code.value(f"getelementptr i8, ptr {address}, i64 {offset}")
-
     def _mask(self, tail: Tail) -> Vector:
         lanes = range(self._lanes * self._parts)
         return self._code.shuffle(tail.mask, [n // self._parts for n in lanes])
@@ -105,7 +100,7 @@ class Access:
     def _run(self, address: str, count: int, tail: Tail | None) -> Vector:
         x = Vector("", self._stored, count * self._parts)
         if not tail:
-            return self._code.like(x, f"load {x.type}, ptr {address}, align 1")
+            return x._replace(name=self._code.load(x.type, address))
         given = f"ptr {address}", "i32 1", self._mask(tail), filled(0, x)
         name = self._code.intrinsic(f"masked.load.{x.suffix}.p0", x.type, *given)
         return x._replace(name=name)
@@ -114,9 +109,9 @@ class Access:
         """One by one, which most processors do faster than their own gathers."""
         kind, size = element_type(self._stored), self._stored.itemsize
         places = [
-            self._at(self._at(address, offset), part * size)
+            self._code.at(self._code.at(address, offset), part * size)
             for offset in offsets
             for part in range(self._parts)
         ]
-        scalars = [self._code.value(f"load {kind}, ptr {x}, align 1") for x in places]
+        scalars = [self._code.load(kind, x) for x in places]
         return self._code.packed(scalars, self._stored)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import count, product
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ import numpy as np
 from contractile.kernels.generated.access import Access, Tail
 from contractile.kernels.generated.bodies import BOOL
 from contractile.kernels.generated.exponential import exp
+from contractile.kernels.generated.frames import Frame, Processor
 from contractile.kernels.generated.nests import Nest
 from contractile.kernels.generated.reductions import Total, across, combine, passes_of
 from contractile.kernels.generated.vectors import (
@@ -43,7 +44,7 @@ class _Loop(NamedTuple):
     strides: list[Integer]
 
 
-class _Spot(NamedTuple):
+class Spot(NamedTuple):
     """One vector of a run."""
 
     at: At
@@ -51,14 +52,10 @@ class _Spot(NamedTuple):
     tail: Tail | None = None
 
 
-def assembly(nest: Nest, name: str, register_bytes: int) -> str:
-    code = Code()
-    _Emitter(code, nest, register_bytes).emit()
-    bits = 8 * register_bytes
-    widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-    head = f"define void @{name}(ptr %given) noinline nounwind {widths} {{"
-    lines = [head, *code.entry, *code.lines, "ret void", "}", *code.declarations]
-    return "\n".join(lines)
+def assembly(nest: Nest, processor: Processor) -> str:
+    code = Frame()
+    Emitter(code, nest, processor.register_bytes).emit()
+    return code.text(processor)
 
 
 def _lanes(nest: Nest, register_bytes: int) -> int:
@@ -73,8 +70,8 @@ def _lanes(nest: Nest, register_bytes: int) -> int:
     return min(2 * register_bytes // widest, register_bytes)
 
 
-class _Emitter:
-    def __init__(self, code: Code, nest: Nest, register_bytes: int) -> None:
+class Emitter:
+    def __init__(self, code: Frame, nest: Nest, register_bytes: int) -> None:
         self.code, self.nest = code, nest
         self.lanes = _lanes(nest, register_bytes)
         self.passes = passes_of(code, nest)
@@ -85,11 +82,7 @@ class _Emitter:
         self.access = [self._access(n) for n in range(len(nest.dtypes))]
 
     def _read_arguments(self) -> None:
-        code, nest, numbers = self.code, self.nest, count()
-
-        def read(kind: str = "i64") -> str:
-            place = code.value(f"getelementptr i64, ptr %given, i64 {next(numbers)}")
-            return code.value(f"load {kind}, ptr {place}")
+        code, nest, read = self.code, self.nest, self.code.argument
 
         def known(value: int | None) -> Integer:
             given = read()
@@ -126,7 +119,7 @@ class _Emitter:
 
     def emit(self) -> None:
         code, run = self.code, self.inner[0]
-        with self._loops(self.origin, reduced=False) as at:
+        with self.loops(self.origin, reduced=False) as at:
             if not any(loop.reduced for loop in self.outer + self.inner):
                 self._map(at, run.length)
             elif self.stripped:
@@ -139,14 +132,10 @@ class _Emitter:
     def _advance(self, at: At, loop: _Loop, index: Integer) -> At:
         code = self.code
         *steps, counted = (code.integer("mul", index, x) for x in loop.strides)
-        moved = [
-            code.value(f"getelementptr i8, ptr {address}, i64 {step}")
-            for address, step in zip(at, steps, strict=False)
-        ]
-        return [*moved, code.integer("add", at[-1], counted)]
+        return [*map(code.at, at, steps), code.integer("add", at[-1], counted)]
 
     @contextmanager
-    def _loops(self, at: At, *, reduced: bool) -> Iterator[At]:
+    def loops(self, at: At, *, reduced: bool) -> Iterator[At]:
         with ExitStack() as stack:
             for loop in self.outer:
                 if loop.reduced == reduced:
@@ -154,17 +143,17 @@ class _Emitter:
                     at = self._advance(at, loop, index)
             yield at
 
-    def _run(self, at: At, length: Integer) -> Iterator[_Spot]:
+    def _run(self, at: At, length: Integer) -> Iterator[Spot]:
         """Yields inside the loop over whole vectors, and again for the tail."""
         code, lanes, run = self.code, self.lanes, self.inner[0]
         if self.nest.is_tile:
-            yield _Spot(at)
+            yield Spot(at)
             return
         whole = code.integer("and", length, -lanes)
 
-        def spot(start: str, tail: Tail | None = None) -> _Spot:
+        def spot(start: str, tail: Tail | None = None) -> Spot:
             cell = code.integer("udiv", start, lanes) if self.stripped else 0
-            return _Spot(self._advance(at, run, start), cell, tail)
+            return Spot(self._advance(at, run, start), cell, tail)
 
         with code.loop(whole, lanes) as start:
             yield spot(start)
@@ -177,7 +166,7 @@ class _Emitter:
             mask = code.apply("less_equal", literal(range(lanes), small), bound)
             yield spot(whole, Tail(mask, last))
 
-    def _values(self, at: At, length: Integer) -> Iterator[tuple[_Spot, list[Vector]]]:
+    def values(self, at: At, length: Integer) -> Iterator[tuple[Spot, list[Vector]]]:
         inputs = self.access[: self.nest.inputs]
         # LLVM cannot tell that stores leave these alone, and would load them anew.
         steady = [x.load(at[n]) if x.repeats else None for n, x in enumerate(inputs)]
@@ -212,7 +201,7 @@ class _Emitter:
         return index
 
     def _map(self, at: At, length: Integer) -> None:
-        for spot, values in self._values(at, length):
+        for spot, values in self.values(at, length):
             self._write(spot, values)
 
     def _reduce(self, at: At, length: Integer) -> None:
@@ -232,8 +221,8 @@ class _Emitter:
             for spot in self._kept(at, length):
                 for each, total in zip(cells, totals, strict=True):
                     each.put(spot, filled(total.identity, each.like))
-            with self._loops(at, reduced=True) as inside:
-                for spot, values in self._values(inside, length):
+            with self.loops(at, reduced=True) as inside:
+                for spot, values in self.values(inside, length):
                     earlier = [each.get(spot) for each in known]
                     terms = passes.terms(values, earlier, self._index(spot.at))
                     for each, total, term in zip(cells, totals, terms, strict=True):
@@ -256,11 +245,11 @@ class _Emitter:
     def _is_single(self) -> bool:
         return self.nest.dtypes[-1].char in "fF"
 
-    def _kept(self, at: At, length: Integer) -> Iterator[_Spot]:
-        return self._run(at, length) if self.stripped else iter([_Spot(at)])
+    def _kept(self, at: At, length: Integer) -> Iterator[Spot]:
+        return self._run(at, length) if self.stripped else iter([Spot(at)])
 
     def _accumulate(
-        self, spot: _Spot, cells: _Cells, total: Total, term: Vector
+        self, spot: Spot, cells: _Cells, total: Total, term: Vector
     ) -> None:
         if spot.tail and self.crosswise:
             term = self.code.where(spot.tail.mask, term, filled(total.identity, term))
@@ -268,7 +257,7 @@ class _Emitter:
         term = self.code.cast(term, total.dtype)
         cells.put(spot, combine(self.code, total.ufunc, cells.get(spot), term))
 
-    def _write(self, spot: _Spot, found: Sequence[Vector]) -> None:
+    def _write(self, spot: Spot, found: Sequence[Vector]) -> None:
         code, passes, first = self.code, self.passes, self.nest.inputs
         targets = list(zip(self.access[first:], spot.at[first:], strict=False))
         if passes is None:
@@ -292,14 +281,14 @@ class _Cells:
         self._code, self.like = code, Vector("", dtype, lanes)
         self._first = code.local(self.like.type, size)
 
-    def _at(self, spot: _Spot) -> str:
+    def _at(self, spot: Spot) -> str:
         text = f"getelementptr {self.like.type}, ptr {self._first}, i64 {spot.cell}"
         return self._code.value(text)
 
-    def get(self, spot: _Spot) -> Vector:
+    def get(self, spot: Spot) -> Vector:
         return self._code.like(
             self.like, f"load {self.like.type}, ptr {self._at(spot)}, align 1"
         )
 
-    def put(self, spot: _Spot, x: Vector) -> None:
+    def put(self, spot: Spot, x: Vector) -> None:
         self._code.lines.append(f"store {x}, ptr {self._at(spot)}, align 1")

@@ -11,7 +11,7 @@ from contractile.contraction import Shape
 from contractile.ir import Combiner
 from contractile.ir.formula import Formula
 from contractile.kernels.combiners import BLOCK, INDEXED, State
-from contractile.kernels.generated.launches import Again, plan_launch
+from contractile.kernels.generated.launches import plan_launch
 from contractile.kernels.generated.nests import Reduction
 from contractile.kernels.generated.stages import stages
 from contractile.kernels.pieces import boxes, extents, layouts
@@ -33,7 +33,7 @@ def fold(
     sizes: Sequence[int],
     workspace: Workspace,
     fresh: bool,
-) -> Again | None:
+) -> None:
     """The state has the arrays' rank. Only one of a single array may be fresh."""
     if combiner.name != "var" and formula.dtype != state[0].dtype:
         formula = cast(formula, state[0].dtype)
@@ -53,9 +53,10 @@ def fold(
         launch = plan_launch(tail, reduction, targets, laid, axes)
         if narrow and launch.visits > _VISITS:
             _widely(formula, arrays, axes, combiner, state[0], workspace, fresh)
-            return None
-        launch(given, first, fresh)
-        return Again(launch, reads, fresh)
+            return
+        launch(given, workspace.recorder, first, fresh)
+        return
+    workspace.recorder.spoil()
     laid = layouts(*arrays, *state)
     sweep = plan_sweep(head, laid, axes, combiner, formula.dtype, generated=True)
     walk = sweep.walk
@@ -64,7 +65,7 @@ def fold(
         and prod(-(-walk.shape[n] // sweep.sides[n]) for n in walk.axes) > _VISITS
     ):
         _widely(formula, arrays, axes, combiner, state[0], workspace, fresh)
-        return None
+        return
     views = sweep.views((*arrays, *state))
     runner = Runner(sweep, views[: len(arrays)], workspace)
     steps = tuple(weights[group[-1]] if group else 0 for group in walk.groups)
@@ -79,8 +80,7 @@ def fold(
             )
             offset = sum(x.start * step for x, step in zip(box, steps, strict=True))
             launch = plan_launch(tail, reduction, targets, laid, walk.axes)
-            launch(given, first + offset, fresh and not number)
-    return None
+            launch(given, workspace.recorder, first + offset, fresh and not number)
 
 
 def _widely(
@@ -93,6 +93,7 @@ def _widely(
     fresh: bool,
 ) -> None:
     """A sum through a state in double precision, a block of it at a time."""
+    workspace.recorder.spoil()
     wide = np.promote_types(state.dtype, np.float64)
     for box in boxes(state.shape, extents(state.shape, BLOCK)):
         target = state[box]

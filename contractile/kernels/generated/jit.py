@@ -1,69 +1,117 @@
-"""Compiling a nest with Numba, which keeps it on disk. Importing this loads Numba."""
+"""Compiling with LLVM, and keeping the code on disk. Importing this loads llvmlite.
+
+That is Numba's code generator. The rest of Numba would take ten times as long to load
+and to compile, and has nothing to add to loops that are already LLVM's assembly.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
-import pickle
+import os
 import threading
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-import llvmlite.binding
-import llvmlite.ir
-import numba
-import numpy as np
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic
+import llvmlite.binding as llvm
+import platformdirs
 
-from contractile.kernels.generated.emitting import assembly
-from contractile.kernels.generated.nests import Nest
+from contractile.kernels.generated.frames import Processor
+from contractile.kernels.tapes import Native
 
-Function = Callable[[np.ndarray], None]
-_SIGNATURE = numba.void(numba.int64[::1])
+Writer = Callable[[Any, Processor], str]
+"""Gives the assembly of a function named ``LOOP``."""
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # A call releases the GIL.
 _LOCK = threading.Lock()
-_TEXTS: dict[str, str] = {}
+_CHECK_BYTES = 32
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+_CPU, _FEATURES = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+PROCESSOR = Processor(
+    64 if _FEATURES.get("avx512f") else 32,
+    32 if _FEATURES.get("avx512f") else 16,
+    bool(_FEATURES.get("avx2") and _FEATURES.get("fma")),
+)
 
 
-def function_of(nest: Nest) -> Function:
+def function_of(write: Writer, subject: Hashable) -> Native:
     with _LOCK:
-        return _function_of(nest)
+        return _function_of(write, subject, PROCESSOR)
 
 
 @cache
-def _function_of(nest: Nest) -> Function:
-    processor = cpu_target.target_context.codegen().magic_tuple()
-    text = assembly(nest, "LOOP", 64 if "+avx512f" in processor[2] else 32)
-    name = "loop_" + hashlib.sha256(repr((processor, text)).encode()).hexdigest()[:32]
-    _TEXTS[name] = text.replace("@LOOP", f"@{name}")
+def _function_of(write: Writer, subject: Hashable, processor: Processor) -> Native:
+    text = write(subject, processor)
+    facts = llvm.llvm_version_info, _machine().triple, _CPU, _FEATURES.flatten(), text
+    name = "loop_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    engine = _engine()
+    if not engine.get_function_address(name):
+        path = folder() / name
+        if (code := _read(path)) is None:
+            code = _compile(text.replace("@LOOP", f"@{name}"))
+            _write(path, code)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+    address = engine.get_function_address(name)
+    return Native(address, _SIGNATURE(address))
 
-    def loop(given: np.ndarray) -> None:
-        _call(name, given)  # type: ignore[call-arg]
 
-    # Numba numbers the variants of a function in an index that it does not lock, so
-    # two workers could swap their code. Under its own name, a loop has one variant.
-    loop.__qualname__ = name
+def folder() -> Path:
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return Path(chosen, "contractile")
+    return platformdirs.user_cache_path("contractile")
+
+
+def _new_machine() -> Any:
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        _CPU, _FEATURES.flatten(), opt=2, codemodel="jitdefault", jit=True
+    )
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _engine() -> Any:
+    """It owns its machine, and holds all code for the life of the process."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())
+
+
+def _compile(text: str) -> bytes:
+    machine = _machine()
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization = options.slp_vectorization = False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+        return machine.emit_object(module)
+
+
+def _read(path: Path) -> bytes | None:
+    """None if the file is missing or damaged."""
     try:
-        return numba.njit(_SIGNATURE, nogil=True, cache=True)(loop)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
-        # There is no folder to write in, the disk is full, or a file was cut short.
-        return numba.njit(_SIGNATURE, nogil=True)(loop)
-    finally:
-        del _TEXTS[name]
+        saved = path.read_bytes()
+    except OSError:
+        return None
+    check, code = saved[:_CHECK_BYTES], saved[_CHECK_BYTES:]
+    return code if check == hashlib.sha256(code).digest() else None
 
 
-@intrinsic(prefer_literal=True)
-def _call(typing: Any, name: Any, given: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        module = llvmlite.binding.parse_assembly(_TEXTS[name.literal_value])
-        module.triple = builder.module.triple
-        module.data_layout = builder.module.data_layout
-        context.active_code_library.add_llvm_module(module)
-        data = context.make_array(given)(context, builder, arguments[1]).data
-        kind = llvmlite.ir.FunctionType(llvmlite.ir.VoidType(), [data.type])
-        builder.call(
-            llvmlite.ir.Function(builder.module, kind, name.literal_value), [data]
-        )
-        return context.get_dummy_value()
-
-    return numba.void(name, given), generate
+def _write(path: Path, code: bytes) -> None:
+    """Workers may do so at once. A folder that takes no files is done without."""
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

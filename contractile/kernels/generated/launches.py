@@ -2,35 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from importlib import import_module
+from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from operator import mul
-from types import ModuleType
-from typing import NamedTuple
 
 import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir.formula import Formula
 from contractile.kernels.generated.bodies import body_of
+from contractile.kernels.generated.compiling import compiled
+from contractile.kernels.generated.emitting import assembly
 from contractile.kernels.generated.nests import Nest, Reduction, arrange
 from contractile.kernels.pieces import Laid, Walk, boxes, extents, layouts, plan_walk
+from contractile.kernels.tapes import Native, Recorder
 
 _PIECE_BYTES = 2**19
 _CROSSED_RUN = 256
 _LONG_RUN = 256
-
-
-@cache
-def compiler() -> ModuleType | None:
-    """A worker may lack Numba though the planner's host has it."""
-    try:
-        jit = import_module("contractile.kernels.generated.jit")
-    except ImportError:
-        return None
-    return None if jit.numba.config.DISABLE_JIT else jit
 
 
 class Launch:
@@ -52,7 +42,7 @@ class Launch:
         body, constants = body_of(formula)
         nested = tuple(loops[:-inner]), tuple(loops[-inner:])
         self._nest = Nest(body, reduction, dtypes, len(formula.inputs), *nested)
-        self._function: Callable[[np.ndarray], None] | None = None
+        self._function: Native | None = None
         self._fixed = [
             0 if n is None else x[n] for n in self._order for x in walk.strides
         ]
@@ -67,50 +57,39 @@ class Launch:
         return [1 if n is None else shape[n] for n in self._order]
 
     def __call__(
-        self, arrays: Sequence[np.ndarray], first: int = 0, fresh: bool = False
+        self,
+        arrays: Sequence[np.ndarray],
+        recorder: Recorder,
+        first: int = 0,
+        fresh: bool = False,
     ) -> None:
-        if self._function is None:
-            jit = compiler()
-            assert jit is not None
-            self._function = jit.function_of(self._nest)
-        walk, origin = self._walk, [*[x.ctypes.data for x in arrays], first]
+        self._function = function = self._function or compiled(assembly, self._nest)
+        walk, origins = self._walk, [x.ctypes.data for x in arrays]
         if self._whole is not None:
-            self._function(np.array([fresh, *origin, *self._whole, *self._fixed]))
+            given = [fresh, *origins, first, *self._whole, *self._fixed]
+            recorder.call(function, given, origins, counts=True)
             return
         for box in boxes(walk.shape, self._sides):
             corner = [span.start for span in box]
             at = [
                 address + sum(map(mul, corner, steps))
-                for address, steps in zip(origin, walk.strides, strict=True)
+                for address, steps in zip((*origins, first), walk.strides, strict=True)
             ]
             lengths = self._lengths([span.stop - span.start for span in box])
             new = fresh and not any(corner[n] for n in walk.axes)
-            self._function(np.array([new, *at, *lengths, *self._fixed]))
+            given = [new, *at, *lengths, *self._fixed]
+            recorder.call(function, given, origins, counts=True)
 
 
 plan_launch = lru_cache(maxsize=1024)(Launch)
 
 
-class Again(NamedTuple):
-    """Repeats a call that was one launch, on other arrays of the same layouts.
-
-    Only their addresses count, so they need not be lined up.
-    """
-
-    launch: Launch
-    reads: tuple[int, ...]
-    fresh: bool
-
-    def __call__(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
-        self.launch([*[arrays[n] for n in self.reads], out], 0, self.fresh)
-
-
-def evaluate(formula: Formula, arrays: Sequence[np.ndarray], out: np.ndarray) -> Launch:
+def evaluate(
+    formula: Formula, arrays: Sequence[np.ndarray], out: np.ndarray, recorder: Recorder
+) -> None:
     """Of a formula that one loop can do."""
     laid = (*layouts(*arrays, out), (out.shape, (0,) * out.ndim))
-    launch = plan_launch(formula, None, (out.dtype,), laid, ())
-    launch((*arrays, out))
-    return launch
+    plan_launch(formula, None, (out.dtype,), laid, ())((*arrays, out), recorder)
 
 
 def _sides(walk: Walk, nest: Nest, run: int | None, fixed: list[int | None]) -> Shape:

@@ -12,6 +12,7 @@ from contractile.ir import Call, Combiner, Slot
 from contractile.ir.formula import Formula, Operation
 from contractile.kernels.generated import launches
 from contractile.kernels.generated.bodies import is_native, supported
+from contractile.kernels.generated.ranks import MOST
 from contractile.kernels.steps import (
     Routine,
     Step,
@@ -22,6 +23,10 @@ from contractile.kernels.steps import (
     simplified,
     slots,
 )
+from contractile.kernels.tapes import Recorder
+
+# Loops among NumPy's steps go on no tape.
+_UNRECORDED = Recorder(lambda address: False)
 
 
 class Stages(NamedTuple):
@@ -35,10 +40,16 @@ class Stages(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def compiles(formula: Formula, combiner: Combiner | None) -> bool:
-    """Whether ``compiled=True`` runs a generated loop, and so loads Numba."""
+    """Whether ``compiled=True`` runs a generated loop, and so loads the compiler."""
     if combiner is not None and folds(combiner, formula.dtype):
         return True
     return any(supported(simplified(formula)))
+
+
+@lru_cache(maxsize=4096)
+def is_one_loop(formula: Formula, combiner: Combiner | None) -> bool:
+    ends = folds(combiner, formula.dtype) if combiner else is_native(formula.dtype)
+    return ends and all(supported(simplified(formula)))
 
 
 @lru_cache(maxsize=1024)
@@ -53,7 +64,7 @@ def routine_of(formula: Formula, compiled: bool) -> Routine:
 
 def folds(combiner: Combiner, dtype: np.dtype) -> bool:
     """Whether a loop can combine values of this dtype."""
-    if combiner.name in ("prod", "topk", "argtopk") or not is_native(dtype):
+    if combiner.name == "prod" or abs(combiner.k) > MOST or not is_native(dtype):
         return False
     return dtype.kind != "c" or combiner.name == "sum"
 
@@ -100,7 +111,7 @@ class _Cut:
         part, reads = self.part(n)
 
         def run(values: Sequence[np.ndarray], out: np.ndarray) -> None:
-            launches.evaluate(part, [values[x] for x in reads], out)
+            launches.evaluate(part, [values[x] for x in reads], out, _UNRECORDED)
 
         self._add(n, Step(run, reads, self._dtypes[n]))
 

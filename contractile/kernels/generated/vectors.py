@@ -96,17 +96,33 @@ class Code:
     def integer(self, operation: str, a: Integer, b: Integer) -> str:
         return self.value(f"{operation} i64 {a}, {b}")
 
+    def at(self, address: str, offset: Integer) -> str:
+        return self.value(f"getelementptr i8, ptr {address}, i64 {offset}")
+
+    def load(self, kind: str, address: str) -> str:
+        return self.value(f"load {kind}, ptr {address}, align 1")
+
+    def store(self, kind: str, value: Integer, address: str) -> None:
+        self.lines.append(f"store {kind} {value}, ptr {address}, align 1")
+
     def least(self, a: Integer, b: Integer) -> str:
         return self.value(
             f"select i1 {self.integer('icmp slt', a, b)}, i64 {a}, i64 {b}"
         )
 
     @contextmanager
-    def loop(self, stop: Integer, step: int = 1) -> Iterator[str]:
+    def loop(
+        self, stop: Integer, step: Integer = 1, while_: str | None = None
+    ) -> Iterator[str]:
+        """It may be unrolled only if ``stop`` is an int. ``while_`` is the address of a
+        flag, by which it may be left early."""
         counter, label = self.local("i64"), self._name()
         self.lines += [f"store i64 0, ptr {counter}", f"br label %{label}", f"{label}:"]
         index = self.value(f"load i64, ptr {counter}")
-        with self.when(self.integer("icmp slt", index, stop)):
+        going = self.integer("icmp slt", index, stop)
+        if while_ is not None:
+            going = self.value(f"and i1 {going}, {self.load('i1', while_)}")
+        with self.when(going):
             yield index
             following = self.integer("add nsw", index, step)
             # Unrolling a long loop of wide vectors costs seconds and saves nothing.

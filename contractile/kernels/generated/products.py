@@ -1,0 +1,174 @@
+"""A stack of matrix products as one compiled call: of tiles, or else of BLAS."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from itertools import takewhile
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.kernels.generated import blas, tiles
+from contractile.kernels.generated.compiling import compiled, processor
+from contractile.kernels.generated.frames import stacked
+from contractile.kernels.generated.tiles import Tiling
+from contractile.kernels.pieces import Laid, layouts, plan_walk
+from contractile.kernels.tapes import Native
+from contractile.kernels.workspace import Workspace
+
+BLOCK_BYTES = 2**18
+"""Of the right factor, packed: a part of the L2 cache."""
+_BLOCK_TERMS = 256
+ROOM_BYTES = BLOCK_BYTES + 64 * _BLOCK_TERMS
+_MOST_ROWS = 8  # Each takes a register for its address.
+_LONGEST_SIDE = 512
+# Seconds for each byte; and for each element, and each product.
+_MULTIPLYING, _PACKING = 1 / 2e11, 2.5e-11
+_SCATTERING, _STARTING = 7e-10, 1.5e-8
+_LARGEST_INTEGER = 2**31 - 1
+
+
+class _Matrices(NamedTuple):
+    m: int
+    n: int
+    k: int
+    a: Shape
+    b: Shape
+    c: Shape
+    """The strides of each, between rows and between columns."""
+    swapped: bool = False
+
+    @property
+    def transposed(self) -> _Matrices:
+        m, n, k, a, b, c, swapped = self
+        return _Matrices(n, m, k, b[::-1], a[::-1], c[::-1], not swapped)
+
+
+class _Call(NamedTuple):
+    function: Native
+    swapped: bool
+    packs: bool
+    given: list[int]
+
+
+def multiply(
+    a: np.ndarray, b: np.ndarray, out: np.ndarray, add: bool, workspace: Workspace
+) -> None:
+    """Write or add ``a @ b`` into ``out``. All have one dtype and rank."""
+    call = _plan(layouts(a, b, out), out.dtype)
+    arrays = [b, a, out] if call.swapped else [a, b, out]
+    origins = [x.ctypes.data for x in arrays]
+    if call.packs:
+        origins.append(workspace.take("packed", (ROOM_BYTES,), np.uint8).ctypes.data)
+    workspace.recorder.call(call.function, [add, *origins, *call.given], origins)
+
+
+@lru_cache(maxsize=1024)
+def _plan(laid: tuple[Laid, ...], dtype: np.dtype) -> _Call:
+    (m, k), (_, n), _ = (shape[-2:] for shape, _ in laid)
+    item = dtype.itemsize
+    strides = [
+        tuple(step if length > 1 else item for length, step in zip(*x, strict=True))[
+            -2:
+        ]
+        for x in laid
+    ]
+    each = _Matrices(m, n, k, strides[0], strides[1], strides[2])
+    walk = plan_walk(tuple((shape[:-2], steps[:-2]) for shape, steps in laid), ())
+    depth, (size, _, fast) = len(walk.shape), processor()
+
+    def uses(way: _Matrices) -> int:
+        loops = [*zip(walk.shape, walk.strides[not way.swapped], strict=True)]
+        return prod(n for n, _ in takewhile(lambda x: not x[1], reversed(loops)))
+
+    def seconds(way: _Matrices) -> float:
+        dense = way.a[1] == item, way.b[1] == item, way.c[1] == item
+        return tile_seconds(way[:3], dense, uses(way), dtype, size)
+
+    call = None if fast and suits_tiles(m, n, k) else _by_blas(each, dtype, depth)
+    if call is None:
+        each = min(each, each.transposed, key=seconds)
+        call = _by_tiles(each, dtype, depth, uses(each))
+    a, b, c = walk.strides
+    stack = stacked(walk.shape, *((b, a) if call.swapped else (a, b)), c)
+    return call._replace(given=call.given + stack)
+
+
+def suits_tiles(m: int, n: int, k: int) -> bool:
+    """BLAS is as fast on large matrices, and faster with a vector."""
+    return m > 1 < n and min(m, n, k) <= _LONGEST_SIDE
+
+
+def tile_seconds(
+    sides: Shape, dense: tuple[bool, ...], uses: int, dtype: np.dtype, register: int
+) -> float:
+    """One product in cache. ``dense`` says which matrices have contiguous rows, and
+    ``uses`` how many products in turn have the same right factor."""
+    (m, n, k), item = sides, dtype.itemsize
+    whole, rest = divmod(n * item, register)
+    row = whole * register + (max(32, tiles.padded(rest)) if rest else 0)
+    height = m if m <= 4 else m + 2
+    seconds = height * k * (row + 4) * (1 + (dtype.kind == "c")) * _MULTIPLYING
+    seconds *= 1.0 if dense[0] else 1.1
+    seconds += k * row * (_PACKING if dense[1] else 3 * _PACKING) / uses
+    storing = row * _PACKING if dense[2] else n * _SCATTERING
+    return seconds + _STARTING + m * storing * -(-k // _BLOCK_TERMS)
+
+
+def _by_tiles(each: _Matrices, dtype: np.dtype, depth: int, uses: int) -> _Call:
+    """``uses`` is how many matrices in turn have the same right factor."""
+    m, n, k, a, b, c, swapped = each
+    item, parts, (size, registers, _) = (
+        dtype.itemsize,
+        1 + (dtype.kind == "c"),
+        processor(),
+    )
+    lanes = size // item
+    vectors = -(-n // lanes)
+    usual = (5 - parts) if registers > 16 else 2
+    width = 0 if vectors <= max(usual, 4 - parts) else usual * lanes
+    vectors = usual if width else vectors
+    most = min(_MOST_ROWS, (registers - vectors - 1) // (vectors * parts))
+    # A lower tile may leave fewer rows over, but loads more for each multiplication.
+    height = min(range(1, most + 1), key=lambda x: -(-m // x) * (x + 1.0))
+    height = height if m <= 8 * most else most
+    rest = n % width if width else n
+    whole = tiles.padded(rest % lanes or 1) == (rest % lanes or 1)
+    packing = "rows" if b[1] == item else "columns" if b[0] == item else "elements"
+    compact = whole and not width and b[0] == n * item
+    if packing == "rows" and (m * uses <= 2 * height or (compact and m * uses <= 64)):
+        packing = "none"
+    dense = a[1] == item, c[1] == item
+    tiling = Tiling(dtype, height, width, rest, packing, dense, depth)  # type: ignore[arg-type]
+    terms = -(-k // -(-k // _BLOCK_TERMS))
+    columns = max(1, BLOCK_BYTES // (terms * item * width)) * width if width else n
+    given = [m, n, k, columns, terms, *a, *b, *c]
+    return _Call(compiled(tiles.assembly, tiling), swapped, True, given)
+
+
+def _by_blas(each: _Matrices, dtype: np.dtype, depth: int) -> _Call | None:
+    item = dtype.itemsize
+    if each.m == 1 or (each.n > 1 and each.c[1] != item):
+        each = each.transposed
+    m, n, k, a, b, c, swapped = each
+
+    def lying(rows: int, columns: int, strides: Shape) -> tuple[int, int]:
+        down, across = (step // item for step in strides)
+        if across == 1 and (rows == 1 or down >= columns):
+            return blas.PLAIN, max(down, columns)
+        return blas.TRANSPOSED, max(across, rows)
+
+    left, leading = lying(m, k, a)
+    if n == 1:
+        name, sides = "gemv", [m, k] if left == blas.PLAIN else [k, m]
+        given = [left, *sides, leading, b[0] // item, c[0] // item]
+    else:
+        name, (right, other) = "gemm", lying(k, n, b)
+        given = [left, right, m, n, k, leading, other, max(c[0] // item, n)]
+    found = blas.find(name, dtype)
+    if found is None or (found[1] == "i32" and max(given) > _LARGEST_INTEGER):
+        return None
+    function = compiled(blas.assembly, blas.Routine(name, dtype, found[1], depth))
+    return _Call(function, swapped, False, [found[0], blas.ROW_MAJOR, *given])
