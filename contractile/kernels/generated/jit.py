@@ -29,6 +29,12 @@ Writer = Callable[[Any, Processor], str]
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # A call releases the GIL.
 _LOCK = threading.Lock()
 _CHECK_BYTES = 32
+# The vectors are explicit, so few passes are of use. LLVM 22's whole pipeline also ends
+# the process on some shuffles, in its VectorCombine.
+_PASSES = (
+    *("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "loop_unroll"),
+    *("simplify_cfg", "instruction_combine"),
+)
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -48,7 +54,8 @@ def function_of(write: Writer, subject: Hashable) -> Native:
 @cache
 def _function_of(write: Writer, subject: Hashable, processor: Processor) -> Native:
     text = write(subject, processor)
-    facts = llvm.llvm_version_info, _machine().triple, _CPU, _FEATURES.flatten(), text
+    target = _machine().triple, _CPU, _FEATURES.flatten()
+    facts = llvm.llvm_version_info, target, _PASSES, text
     name = "loop_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     engine = _engine()
     if not engine.get_function_address(name):
@@ -89,9 +96,10 @@ def _compile(text: str) -> bytes:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=2)
-        options.loop_vectorization = options.slp_vectorization = False
-        builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
+        passes = llvm.create_new_module_pass_manager()
+        for name in _PASSES:
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(module, llvm.create_pass_builder(machine, options))
         return machine.emit_object(module)
 
 
