@@ -210,7 +210,10 @@ def _products(
     ):
         nbytes = size * item
         far, length = rates.reach(nbytes), volume(run, lengths)
-        seconds += (count * used - size) * item * far
+        # Tiles read a factor as they go, even one that has not changed.
+        seconds += (
+            (count * used - size * (0.5 if kernel == "tiles" else 1)) * item * far
+        )
         buffers.append(nbytes if copied else 0)
         if copied:
             start = rates.GENERATED_RUN if compiled else rates.SHORT_RUN

@@ -10,13 +10,19 @@ from math import ceil, lcm, log, prod
 
 from contractile.partition import rates
 from contractile.partition.cutting import PANEL, SLICE, TILE, Cutting, Rules
-from contractile.partition.seeds import seed_slices
+from contractile.partition.seeds import seed_slices, seed_tiles
 from contractile.partition.tiling import TileModel
+from contractile.partition.timing import writing_seconds
+from contractile.partition.work import Work
 
 _SMALL_SECONDS = 2.5e-3
 _PANEL_SECONDS = 8.0
-# Plans tried for each second of work. One takes about 0.1 ms.
+# Plans tried for each second of work. One takes about 0.2 ms.
 _TRIES_PER_SECOND = 200
+# A shorter job gets fewer for each second, and any obvious plan that is nearly ideal.
+_SHORT_SECONDS, _NEARLY_IDEAL = 20.0, 1.12
+_PANEL_BYTES = 2**24
+_TASK_SECONDS = 0.3
 _MOST_TRIES = 1200
 _USUAL_STEPS, _USUAL_LABELS = 24, 10
 _LEAST_GAIN = 0.003
@@ -46,9 +52,13 @@ def choose(model: TileModel, effort: float) -> Cutting:
 def rough_seconds(model: TileModel) -> float:
     """One thread's time with the best of a few obvious slices, to compare stages."""
     search = Search(model, 0)
-    stored = [x for x in model.work.inputs if x.layout.home == "stored"]
-    reading = sum(prod(x) * at.dtype.itemsize / at.read_rate for x, at in stored)
-    return reading + min(map(search.slice_cost, search.seeds()))
+    return _reading(model.work) + min(map(search.slice_cost, search.seeds()))
+
+
+def _reading(work: Work) -> float:
+    """The seconds to read each stored input once."""
+    stored = (x for x in work.inputs if x.layout.home == "stored")
+    return sum(prod(x) * at.dtype.itemsize / at.read_rate for x, at in stored)
 
 
 class Search:
@@ -80,8 +90,11 @@ class Search:
         seconds = self.slice_cost(start)
         tries = seconds / self._slots * _TRIES_PER_SECOND * self._effort
         tries = min(tries, self._most)
-        self._tries = ceil(tries)
+        short = seconds < _SHORT_SECONDS * self._slots and not rank.get()
+        self._tries = int(tries / 12) if short else ceil(tries)
         start = self._swept(start)
+        if short and (obvious := self._obvious(start)) is not None:
+            return obvious
 
         stored = any(each.layout.home == "stored" for each in self._work.inputs)
         levels = [TILE, PANEL] if stored or seconds > _PANEL_SECONDS else [TILE]
@@ -91,6 +104,35 @@ class Search:
             cutting, self._tries = self._fitted(start, levels, tries), ceil(tries)
         cutting = self._sweep(self._descend(cutting, levels), self._cost)
         return self._ranked(self._traded(cutting, levels))
+
+    def _obvious(self, start: Cutting) -> Cutting | None:
+        """One that does little more than compute, read and write everything once."""
+        model, machine, work = self._model, self._model.machine, self._work
+        if machine.distributed or machine.team > 1:
+            return None
+        ideal = model.sliced(start).seconds * (0.55 if work.mirror else 1)
+        ideal += _reading(work) + sum(
+            writing_seconds(x.sink, prod(work.shape(x)) * x.dtype.itemsize, 1)
+            for x in work.results
+        )
+        ideal /= self._slots
+        waves = 1 + (ideal > _TASK_SECONDS)
+        room = max(1, min(_PANEL_BYTES, machine.memory // (8 * machine.threads)))
+        for tile, panel in seed_tiles(
+            model.unrolling, start.slice, waves * self._slots, room
+        ):
+            cutting = self.valid(Cutting(tile, panel, start.slice))
+            found = model.estimate(cutting)
+            fits = (
+                found.memory <= machine.memory and found.panel_seconds < _PANEL_SECONDS
+            )
+            if (
+                fits
+                and found.seconds
+                < _NEARLY_IDEAL * ideal + 2 * rates.LOCAL_TASK * found.tasks
+            ):
+                return cutting
+        return None
 
     def _swept(self, seed: Cutting) -> Cutting:
         """Good slices, before there are tiles."""
@@ -185,7 +227,7 @@ class Search:
         return cutting
 
     def seeds(self) -> list[Cutting]:
-        lengths = seed_slices(self._model.unrolling)
+        lengths = seed_slices(self._model.unrolling, self._model.slices.steps.taped)
         starts = (self.valid(self._whole._replace(slice=x)) for x in lengths)
         return list(dict.fromkeys(starts))
 

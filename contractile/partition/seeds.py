@@ -1,4 +1,4 @@
-"""Obvious slices for a stage, from which the search starts."""
+"""Obvious slices, tiles and panels for a stage, from which the search starts."""
 
 from __future__ import annotations
 
@@ -13,14 +13,18 @@ _FORMULA_POINTS = 16
 _HEAVY_SHARE = 0.05
 
 
-def seed_slices(unrolling: Unrolling) -> Iterator[Shape]:
-    """The largest array that the steps make, cut to a few sizes in a few ways."""
+def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
+    """The largest array that the steps make, cut to a few sizes in a few ways.
+
+    Slices are smaller where Python will not have to handle each.
+    """
     work, knobs = unrolling.work, unrolling.knobs
     arrays = [_array(unrolling, x) for x, _ in unrolling.computed if x.head is None]
     inner = bool(arrays)
     arrays = arrays or [_array(unrolling, x) for x in unrolling.reference.items]
     term, width = max(arrays, key=lambda x: prod(unrolling.size[y] for y in x[0]))
     free = _in_all_heavy_steps(unrolling)
+    large, middle, small = (2**21, 2**19, 2**18) if taped else (2**23, 2**21, 2**19)
     for start in _starts(unrolling):
 
         def nbytes(
@@ -29,8 +33,9 @@ def seed_slices(unrolling: Unrolling) -> Iterator[Shape]:
             return prod(lengths.get(x, 1) for x in of) * item
 
         lengths = dict(start)
-        yield tuple(lengths.values())
-        for limit in (2**23, 2**19):
+        if not (inner and nbytes(start) > 32 * large):
+            yield tuple(lengths.values())
+        for limit in (large, small):
             for label in term:
                 if label in free and (now := nbytes(lengths)) > limit:
                     lengths[label] = max(1, lengths[label] * limit // now)
@@ -39,16 +44,47 @@ def seed_slices(unrolling: Unrolling) -> Iterator[Shape]:
             continue
         # Shrinking all labels alike keeps the sides of matrices long.
         cut = [x for x in term if x in free and x in work.kept]
-        share = min(1, 2**21 / nbytes(start)) ** (1 / max(1, len(cut)))
+        share = min(1, middle / nbytes(start)) ** (1 / max(1, len(cut)))
         yield tuple(ceil(n * share) if x in cut else n for x, n in start.items())
         loose = [x for x in knobs if x not in unrolling.whole]
-        for chosen, limit in ((free, 2**21), (loose, 2**23)):
+        for chosen, limit in ((free, middle), (loose, large)):
             side = max(start.values(), default=1)
             lengths = dict(start)
             while side > 1 and max(nbytes(lengths, *x) for x in set(arrays)) > limit:
                 side = side * 2 // 3
                 lengths |= {x: min(side, start[x]) for x in chosen}
             yield tuple(lengths.values())
+
+
+def seed_tiles(
+    unrolling: Unrolling, slices: Shape, tasks: int, room: int
+) -> Iterator[tuple[Shape, Shape]]:
+    """Tiles for so many tasks, along kept labels or else along any, each with panels
+    of about ``room`` bytes."""
+    work, knobs = unrolling.work, unrolling.knobs
+    least = dict(zip(knobs, slices, strict=True))
+    free = [x for x in unrolling.outer if x not in unrolling.whole]
+    stored = [
+        _array(unrolling, x)
+        for x in unrolling.reads
+        if work.inputs[x.slot].layout.home == "stored"
+    ]
+    for labels in dict.fromkeys(
+        [tuple(x for x in free if x in work.kept), tuple(free)]
+    ):
+        tile, wanted = {x: unrolling.size[x] for x in knobs}, tasks
+        for label in sorted(labels, key=lambda x: (least[x] / tile[x], -tile[x])):
+            parts = min(wanted, tile[label])
+            tile[label], wanted = -(-tile[label] // parts), -(-wanted // parts)
+        panel = dict(tile)
+        for term, item in stored:
+            for label in (x for x in term if x in free):
+                parts = -(-prod(map(panel.__getitem__, term)) * item // room)
+                count = -(-tile[label] // max(1, panel[label] // parts))
+                panel[label] = max(
+                    -(-tile[label] // count), min(least[label], tile[label])
+                )
+        yield tuple(tile.values()), tuple(panel.values())
 
 
 def _array(unrolling: Unrolling, item: Item) -> tuple[Term, int]:

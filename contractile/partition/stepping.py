@@ -22,6 +22,7 @@ from contractile.recipe import WIDER
 
 # What NumPy does in less time is not worth loading the compiler for.
 _WORTH_COMPILING_SECONDS = 0.05
+_NUMPY_READ_BYTE, _NUMPY_NEW_BYTE = 6e-11, 2e-10
 # A single-precision sum over more slices than this is kept in double precision.
 _MOST_NARROW_TURNS = 32
 _NO_BUFFERS = (0, 0, 0, 0)
@@ -154,21 +155,26 @@ def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Low
 
 
 def _repays_compiling(work: Work, machine: Machine) -> bool:
-    """By NumPy's time, whose products alone use all threads."""
-    threads = machine.threads * machine.team
-    read = sum(
-        prod(x) * at.dtype.itemsize for x, at in work.inputs if at.home != "sparse"
-    )
-    seconds = read * rates.MEMORY_BYTE
+    """By the time that NumPy would take on a fast machine."""
+    dense = (x for x in work.inputs if x.layout.home != "sparse")
+    seconds = sum(prod(x) * at.dtype.itemsize for x, at in dense) * _NUMPY_READ_BYTE
     for link in work.links:
-        made = prod(link.sizes[: link.rank]) * link.dtype.itemsize
-        seconds += made * rates.FRESH_BYTE
+        seconds += prod(link.sizes[: link.rank]) * link.dtype.itemsize * _NUMPY_NEW_BYTE
         if link.formula is not None:
             each = sum(formulas.element_seconds(*x, False) for x in _passes(link))
             seconds += link.points * each
         elif link.kind == "product":
-            seconds += link.points * rates.multiply_add(link.dtype) / threads
+            seconds += _numpys_product(link, machine.threads * machine.team)
     return seconds > _WORTH_COMPILING_SECONDS / (1 + 4 * work.compiles_inputs)
+
+
+def _numpys_product(link: Link, threads: int) -> float:
+    """A stack's matrices take turns, and are copied if the stack's axis is last."""
+    a, b = link.terms
+    stack = {x for x in a if x in b and x < link.rank}
+    copied = sum(volume(x, link.sizes) for x in (a, b) if x and x[-1] in stack)
+    seconds = link.points * rates.multiply_add(link.dtype) / (1 if stack else threads)
+    return seconds + 2 * copied * rates.TRANSPOSE_ELEMENT
 
 
 def _can_compile(work: Work, link: Link) -> bool:
