@@ -157,6 +157,11 @@ def _generated(
         lanes, lost = lanes if run >= 8 else 1, 0.0
     element = rates.GENERATED_PRODUCT * (2 if dtype.kind == "c" else 1) / lanes + lost
     seconds = work * (element + rates.GENERATED_RUN / max(run, unrolled))
+    for term, other, size in zip(terms, terms[1::-1], sizes, strict=False):
+        # A factor is gone through again for each value of a label that it lacks.
+        if lacked := [n for n, label in enumerate(other) if label not in term]:
+            between = size // volume(other[: lacked[0]], lengths) * dtype.itemsize
+            seconds += (work - size) * dtype.itemsize * rates.reach(between)
     return Lowered(seconds, "generated", None, (0, 0, 0, 2**18), (), True)
 
 

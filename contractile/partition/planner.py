@@ -37,6 +37,7 @@ from contractile.partition.remembering import REPEATED
 from contractile.partition.stage import Keeping, Stage, stage_of
 from contractile.partition.stating import Wiring, state
 from contractile.partition.tiling import TileModel
+from contractile.partition.timing import good_enough
 from contractile.partition.unrolling import TangledError
 from contractile.partition.work import Work
 
@@ -162,7 +163,8 @@ class Planner:
             return choices[0]
         kept = needing_stages(choices)
         kept |= {x for x in in_order(operands) if reduces(x)}
-        return min(choices, key=self._fusion(choices, kept, self._roughly).seconds)
+        seconds = self._fusion(choices, kept, self._roughly).seconds
+        return good_enough(choices, seconds, _least_seconds(choices[0], operands))
 
     def _order(self, node: Node) -> Sequence[int]:
         if node in self._request.layouts:
@@ -415,6 +417,16 @@ def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
 def _seconds_with_traffic(stage: Stage) -> float:
     """Storage is shared with others, so half the traffic is worth a little time."""
     return stage.seconds * max(1, stage.bytes_moved) ** _TRAFFIC_WEIGHT
+
+
+def _least_seconds(top: Node, operands: Sequence[Node]) -> float:
+    """For the products of a contraction, and to read its operands."""
+    products = (x for x in in_order([top], operands) if isinstance(x, Contract))
+    points = sum(
+        prod(x.contraction.size.values()) for x in products if x not in operands
+    )
+    reading = sum(x.nbytes * rates.reach(x.nbytes) for x in set(operands))
+    return points * rates.multiply_add(top.dtype) + reading
 
 
 def _has_work(node: Node) -> bool:

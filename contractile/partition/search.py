@@ -12,7 +12,12 @@ from contractile.partition import rates
 from contractile.partition.cutting import PANEL, SLICE, TILE, Cutting, Rules
 from contractile.partition.seeds import seed_slices, seed_tiles
 from contractile.partition.tiling import TileModel
-from contractile.partition.timing import writing_seconds
+from contractile.partition.timing import (
+    good_enough,
+    is_near,
+    least_seconds,
+    writing_seconds,
+)
 from contractile.partition.work import Work
 
 _SMALL_SECONDS = 2.5e-3
@@ -52,7 +57,7 @@ def choose(model: TileModel, effort: float) -> Cutting:
 def rough_seconds(model: TileModel) -> float:
     """One thread's time with the best of a few obvious slices, to compare stages."""
     search = Search(model, 0)
-    return _reading(model.work) + min(map(search.slice_cost, search.seeds()))
+    return _reading(model.work) + search.slice_cost(search.seed())
 
 
 def _reading(work: Work) -> float:
@@ -86,15 +91,17 @@ class Search:
         model, budget = self._model, self._model.machine.memory
         if self._is_small() and model.estimate(self._whole).memory <= budget:
             return self._whole
-        start = min(self.seeds(), key=self.slice_cost)
+        start = self.seed()
         seconds = self.slice_cost(start)
         tries = seconds / self._slots * _TRIES_PER_SECOND * self._effort
         tries = min(tries, self._most)
         short = seconds < _SHORT_SECONDS * self._slots and not rank.get()
         self._tries = int(tries / 12) if short else ceil(tries)
-        start = self._swept(start)
+        if not (short and is_near(seconds, least_seconds(self._work))):
+            start = self._swept(start)
         if short and (obvious := self._obvious(start)) is not None:
             return obvious
+        tries /= 4 if short else 1
 
         stored = any(each.layout.home == "stored" for each in self._work.inputs)
         levels = [TILE, PANEL] if stored or seconds > _PANEL_SECONDS else [TILE]
@@ -116,11 +123,9 @@ class Search:
             for x in work.results
         )
         ideal /= self._slots
-        waves = 1 + (ideal > _TASK_SECONDS)
+        tasks = [2 * self._slots, self._slots][ideal < _TASK_SECONDS :]
         room = max(1, min(_PANEL_BYTES, machine.memory // (8 * machine.threads)))
-        for tile, panel in seed_tiles(
-            model.unrolling, start.slice, waves * self._slots, room
-        ):
+        for tile, panel in seed_tiles(model.unrolling, start.slice, tasks, room):
             cutting = self.valid(Cutting(tile, panel, start.slice))
             found = model.estimate(cutting)
             fits = (
@@ -226,10 +231,10 @@ class Search:
             cutting = self._descend(traded, levels)
         return cutting
 
-    def seeds(self) -> list[Cutting]:
+    def seed(self) -> Cutting:
         lengths = seed_slices(self._model.unrolling, self._model.slices.steps.taped)
         starts = (self.valid(self._whole._replace(slice=x)) for x in lengths)
-        return list(dict.fromkeys(starts))
+        return good_enough(starts, self.slice_cost, least_seconds(self._work))
 
     def slice_cost(self, cutting: Cutting) -> float:
         """One thread's time, before there are tiles; buffers get a part of its room."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
 from math import ceil, prod
 
 from contractile.contraction import Label, Shape, Term
@@ -12,78 +13,87 @@ from contractile.partition.unrolling import Item, Unrolling
 _FORMULA_POINTS = 16
 _HEAVY_SHARE = 0.05
 
+Lengths = dict[Label, int]
+
 
 def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
     """The largest array that the steps make, cut to a few sizes in a few ways.
 
-    Slices are smaller where Python will not have to handle each.
+    The likeliest come first. They are smaller where Python will not have to handle each.
     """
     work, knobs = unrolling.work, unrolling.knobs
     arrays = [_array(unrolling, x) for x, _ in unrolling.computed if x.head is None]
     inner = bool(arrays)
     arrays = arrays or [_array(unrolling, x) for x in unrolling.reference.items]
+    arrays = list(dict.fromkeys(arrays))
     term, width = max(arrays, key=lambda x: prod(unrolling.size[y] for y in x[0]))
     free = _in_all_heavy_steps(unrolling)
     large, middle, small = (2**21, 2**19, 2**18) if taped else (2**23, 2**21, 2**19)
-    for start in _starts(unrolling):
 
-        def nbytes(
-            lengths: dict[Label, int], of: Term = term, item: int = width
-        ) -> int:
-            return prod(lengths.get(x, 1) for x in of) * item
+    def nbytes(lengths: Lengths, of: Term = term, item: int = width) -> int:
+        return prod(lengths.get(x, 1) for x in of) * item
 
+    def capped(start: Lengths, labels: list[Label], limit: int) -> Lengths:
+        """Shrinking all labels alike keeps the sides of matrices long."""
+        side, lengths = max(start.values(), default=1), dict(start)
+        while side > 1 and max(nbytes(lengths, *x) for x in arrays) > limit:
+            side = _shorter(side)
+            lengths |= {x: min(side, start[x]) for x in labels}
+        return lengths
+
+    def in_order(start: Lengths, limit: int) -> Lengths:
         lengths = dict(start)
+        for label in term:
+            if label in free and (now := nbytes(lengths)) > limit:
+                lengths[label] = max(1, lengths[label] * limit // now)
+        return lengths
+
+    def shrunk(start: Lengths) -> Iterator[Lengths]:
+        if inner:
+            yield capped(start, free, middle)
         if not (inner and nbytes(start) > 32 * large):
-            yield tuple(lengths.values())
-        for limit in (large, small):
-            for label in term:
-                if label in free and (now := nbytes(lengths)) > limit:
-                    lengths[label] = max(1, lengths[label] * limit // now)
-            yield tuple(lengths.values())
-        if not inner:
-            continue
-        # Shrinking all labels alike keeps the sides of matrices long.
-        cut = [x for x in term if x in free and x in work.kept]
-        share = min(1, middle / nbytes(start)) ** (1 / max(1, len(cut)))
-        yield tuple(ceil(n * share) if x in cut else n for x, n in start.items())
-        loose = [x for x in knobs if x not in unrolling.whole]
-        for chosen, limit in ((free, middle), (loose, large)):
-            side = max(start.values(), default=1)
-            lengths = dict(start)
-            while side > 1 and max(nbytes(lengths, *x) for x in set(arrays)) > limit:
-                side = side * 2 // 3
-                lengths |= {x: min(side, start[x]) for x in chosen}
-            yield tuple(lengths.values())
+            yield start
+        yield from (in_order(start, limit) for limit in (large, small))
+        if inner:
+            cut = [x for x in term if x in free and x in work.kept]
+            share = min(1, middle / nbytes(start)) ** (1 / max(1, len(cut)))
+            yield {x: ceil(n * share) if x in cut else n for x, n in start.items()}
+            yield capped(start, [x for x in knobs if x not in unrolling.whole], large)
+
+    for start in reversed(_starts(unrolling)):
+        yield from (tuple(lengths.values()) for lengths in shrunk(start))
+
+
+def _shorter(side: int) -> int:
+    """The next below it of the powers of two, and of those times one and a half."""
+    power = 1 << (side - 1).bit_length() - 1
+    return power + power // 2 if power + power // 2 < side else power
 
 
 def seed_tiles(
-    unrolling: Unrolling, slices: Shape, tasks: int, room: int
+    unrolling: Unrolling, slices: Shape, tasks: Sequence[int], room: int
 ) -> Iterator[tuple[Shape, Shape]]:
-    """Tiles for so many tasks, along kept labels or else along any, each with panels
+    """Tiles for each number of tasks, along kept labels or else along any, with panels
     of about ``room`` bytes."""
-    work, knobs = unrolling.work, unrolling.knobs
-    least = dict(zip(knobs, slices, strict=True))
+    work, size = unrolling.work, unrolling.size
+    least = dict(zip(unrolling.knobs, slices, strict=True))
     free = [x for x in unrolling.outer if x not in unrolling.whole]
-    stored = [
-        _array(unrolling, x)
-        for x in unrolling.reads
-        if work.inputs[x.slot].layout.home == "stored"
-    ]
-    for labels in dict.fromkeys(
-        [tuple(x for x in free if x in work.kept), tuple(free)]
-    ):
-        tile, wanted = {x: unrolling.size[x] for x in knobs}, tasks
-        for label in sorted(labels, key=lambda x: (least[x] / tile[x], -tile[x])):
+    stored = (x for x in unrolling.reads if work.inputs[x.slot].layout.home == "stored")
+    arrays = (_array(unrolling, x) for x in stored)
+    large = [(x, n) for x, n in arrays if prod(map(size.__getitem__, x)) * n > 2 * room]
+    ranked = sorted(free, key=lambda x: (least[x] / size[x], -size[x]))
+    choices = (tuple(x for x in ranked if x in work.kept), tuple(ranked))
+    for wanted, labels in product(tasks, dict.fromkeys(filter(None, choices))):
+        tile = {x: size[x] for x in least}
+        for label in labels:
             parts = min(wanted, tile[label])
             tile[label], wanted = -(-tile[label] // parts), -(-wanted // parts)
         panel = dict(tile)
-        for term, item in stored:
+        for term, item in large:
             for label in (x for x in term if x in free):
                 parts = -(-prod(map(panel.__getitem__, term)) * item // room)
-                count = -(-tile[label] // max(1, panel[label] // parts))
-                panel[label] = max(
-                    -(-tile[label] // count), min(least[label], tile[label])
-                )
+                most = max(1, panel[label] // parts)
+                panel[label] = -(-tile[label] // -(-tile[label] // most))
         yield tuple(tile.values()), tuple(panel.values())
 
 
@@ -94,7 +104,7 @@ def _array(unrolling: Unrolling, item: Item) -> tuple[Term, int]:
     return knobs, unrolling.work.dtype(item.slot).itemsize
 
 
-def _starts(unrolling: Unrolling) -> list[dict[Label, int]]:
+def _starts(unrolling: Unrolling) -> list[Lengths]:
     """The whole, and slices that are views of the inputs' blocks."""
     whole = {knob: unrolling.size[knob] for knob in unrolling.knobs}
     viewed = dict(whole)

@@ -22,7 +22,7 @@ from contractile.recipe import WIDER
 
 # What NumPy does in less time is not worth loading the compiler for.
 _WORTH_COMPILING_SECONDS = 0.05
-_NUMPY_READ_BYTE, _NUMPY_NEW_BYTE = 6e-11, 2e-10
+_NUMPY_READ_BYTE, _NUMPY_NEW_BYTE, _NUMPY_MATRIX = 6e-11, 2e-10, 1.5e-8
 # A single-precision sum over more slices than this is kept in double precision.
 _MOST_NARROW_TURNS = 32
 _NO_BUFFERS = (0, 0, 0, 0)
@@ -174,6 +174,8 @@ def _numpys_product(link: Link, threads: int) -> float:
     stack = {x for x in a if x in b and x < link.rank}
     copied = sum(volume(x, link.sizes) for x in (a, b) if x and x[-1] in stack)
     seconds = link.points * rates.multiply_add(link.dtype) / (1 if stack else threads)
+    if stack and len(stack) < link.rank and link.rank < len(link.sizes):
+        seconds += volume(tuple(stack), link.sizes) * _NUMPY_MATRIX
     return seconds + 2 * copied * rates.TRANSPOSE_ELEMENT
 
 
