@@ -141,12 +141,6 @@ class Recipe:
     """Whether BLAS has the direct kernel."""
 
     @property
-    def is_taped(self) -> bool:
-        """Whether some turns of its loops may be recorded and played."""
-        twins = any(x.value.twin is not None for x in self.steps)
-        return not twins and any(isinstance(x, Step) and x.compiled for x in self.steps)
-
-    @property
     def writes_rows(self) -> bool:
         """Whether the last step's last label is, alone, one side of a matrix."""
         step = self.steps[-1]

@@ -6,6 +6,7 @@ GIL, and once all that are running. It needs permission to attach to that proces
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import subprocess
 import tempfile
@@ -23,7 +24,7 @@ from benchmarks.programs import JOBS
 from benchmarks.report import Row
 
 SECONDS_A_ROUND = 2
-SAMPLES_A_SECOND = 200
+SAMPLES_A_SECOND = 400
 
 
 def rows(options: Options) -> Iterator[Row]:
@@ -65,7 +66,15 @@ def _samples(pid: int, seconds: int, folder: Path, *flags: str) -> int:
     command = ["py-spy", "record", "--pid", pid, "--format", "raw", "--output", stacks]
     command += ["--duration", seconds, "--rate", SAMPLES_A_SECOND, *flags]
     subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
-    return sum(int(line.split()[-1]) for line in stacks.read_text().splitlines())
+    found = (line.rsplit(" ", 1) for line in stacks.read_text().splitlines())
+    return sum(int(count) for stack, count in found if _is_the_jobs(stack))
+
+
+def _is_the_jobs(stack: str) -> bool:
+    """Between two runs, the last one's result and plans are freed."""
+    return "forget_plans" not in stack and not stack.split(";")[-1].startswith(
+        "_repeat"
+    )
 
 
 def _repeat(
@@ -73,6 +82,7 @@ def _repeat(
 ) -> None:
     side = ours(_job(suite, name, folder, options), options)
     side.run()  # Imports and compiles.
+    gc.freeze()  # Or a collection would walk all that was imported.
     start = time.perf_counter()
     side.run()
     parent.send(time.perf_counter() - start)

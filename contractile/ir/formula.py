@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +43,13 @@ class Formula:
         return self._hash
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Formula, (self.inputs, self.operations)  # A hash is a process's own.
+        return _shared, (self.inputs, self.operations)  # A hash is a process's own.
+
+
+@lru_cache(4096)
+def _shared(inputs: tuple[np.dtype, ...], operations: tuple[Operation, ...]) -> Formula:
+    """Equal formulas are one, so that caches need not compare their parts."""
+    return Formula(inputs, operations)
 
 
 def in_place(node: Node) -> Placed:
@@ -100,4 +106,4 @@ def formula_of(
         arguments = (slots[x] if type(x) is Slot else x for x in node.call.arguments)
         call = replace(node.call, arguments=tuple(arguments))
         operations.append(Operation(call, node.dtype))
-    return Formula(tuple(x.dtype for x, _ in leaves), tuple(operations)), leaves
+    return _shared(tuple(x.dtype for x, _ in leaves), tuple(operations)), leaves

@@ -45,8 +45,8 @@ def evaluate(
     """Write the formula's values into ``out``.
 
     The arrays have its rank, and broadcast to it. One of them may be the same memory
-    with the same strides and itemsize. Here and below, whatever is not done by compiled
-    calls alone spoils the workspace's recording.
+    with the same strides and itemsize. Here and below, the workspace's recorder is
+    told before NumPy touches any value.
     """
     if not out.size:
         return
@@ -150,8 +150,10 @@ def fold(
     if combiner.name == "sumexp":
         return _fold_exponentials(formula, arrays, axes, state, workspace, compiled)
     new_sum = fresh and not compiled and combiner == SUM
+    if not compiled:
+        workspace.recorder.spoil()
     if new_sum and dots.write_sum(formula, arrays, axes, state[0]):
-        return workspace.recorder.spoil()
+        return None
     index = (*[None if n in axes else slice(None) for n in range(rank)], ...)
     state = [x[index] for x in state]
     if fresh and plain and not axes:

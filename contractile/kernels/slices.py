@@ -15,6 +15,7 @@ from contractile.kernels import formulas
 from contractile.kernels.calls import Kernels, State
 from contractile.kernels.combiners import INDEXED, RANKED
 from contractile.kernels.generated.compiling import compiler
+from contractile.kernels.generated.playing import player
 from contractile.kernels.tapes import Moving
 from contractile.kernels.turns import Anchors, Turns
 from contractile.kernels.workspace import Workspace
@@ -45,11 +46,15 @@ class SliceLoop:
         self._kernels = Kernels(recipe, workspace)
         self._keys: list[Region | None] = []
         self._values: list[Any] = []
-        self._rooms: dict[int, np.ndarray] = {}
         self._here: Box = {label: (0, n) for label, n in recipe.size.items()}
         self._everything = dict(self._here)
         self._recorder = workspace.recorder
-        taped = recipe.is_taped and compiler() is not None
+        compiled = any(isinstance(x, Step) and x.compiled for x in recipe.steps)
+        if compiled and compiler() is not None:
+            self._recorder.player = player()
+        # A twin is borrowed in some turns and not in others.
+        alike = all(x.value.twin is None for x in recipe.steps)
+        taped = alike and self._recorder.player is not None
         self._turns = Turns(self._here, self._recorder if taped else None)
         outer = [cut.label for cut in recipe.cuts]
         self._lacking = {
@@ -78,7 +83,9 @@ class SliceLoop:
                     self._refresh(slot, fetch)
 
         anchors = partial(self._anchors, fetch, self._everything | box, out)
-        self._turns.whole(recipe.cuts, box, work, add, anchors)
+        firsts = [box[x][0] == 0 for each in self._lacking.values() for x in each]
+        self._turns.whole(recipe.cuts, box, work, (add, *firsts), anchors)
+        self._recorder.flush()
 
     def _head(self, slot: int, box: Box, out: Sequence[Total], add: bool) -> None:
         step, here = self._recipe.steps[slot], self._here
@@ -134,12 +141,8 @@ class SliceLoop:
     def _room(self, slot: int) -> np.ndarray:
         value, here = self._recipe.steps[slot].value, self._here
         shape = tuple([here[x][1] - here[x][0] for x in value.labels])
-        room = self._rooms.get(slot)
-        if room is None or room.shape != shape:
-            name = ("value", value.buffer)
-            room = self._workspace.take(name, shape, value.dtype, value.order)
-            self._rooms[slot] = room
-        return room
+        name = ("value", value.buffer)
+        return self._workspace.take(name, shape, value.dtype, value.order)
 
     def _into(self, slot: int, fetch: Fetch, state: State) -> None:
         """All of a step, with its own loops, in place of what the state holds."""
@@ -160,16 +163,15 @@ class SliceLoop:
         return self._turns.each(step.loops, self._everything, work)
 
     def _step(self, slot: int, state: Any, add: bool) -> None:
-        if self._recorder.recording:
-            self._expect(slot, state)
+        self._expect(slot, state)
         self._kernels.run(slot, self._values, self._here, state, add)
 
     def _expect(self, slot: int, state: Any) -> None:
         """Tell the recorder which of a step's arrays move with the slice."""
         steps, step = self._recipe.steps, self._recipe.steps[slot]
         assert isinstance(step, Step)
-        if not step.compiled:
-            return
+        if not (step.compiled and self._recorder.recording):
+            return self._recorder.expect({}, None)
         arrays = [(n, 0, self._values[n]) for n in step.slots]
         arrays += [(slot, n, part) for n, part in enumerate(state)]
         found: dict[int, Moving | None] = {}
@@ -179,7 +181,7 @@ class SliceLoop:
                 found[address] = (
                     moving if found.get(address, moving) == moving else None
                 )
-        self._recorder.expect(found, self._index(slot, step))
+        return self._recorder.expect(found, self._index(slot, step))
 
     def _moving(self, slot: int, number: int, array: np.ndarray) -> tuple[int, Moving]:
         strides = zip(

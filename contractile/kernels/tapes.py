@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from contractile.contraction import Label
 
+_MOST_WAITING = 256
+
 
 class Native(NamedTuple):
     """A compiled function of one array of 64-bit integers."""
@@ -53,13 +55,19 @@ class Take:
 
 
 class Recorder:
-    """Makes a task's calls, and records them while there is a take."""
+    """Makes a task's calls, and records them while there is a take.
+
+    Given a player, it puts calls off until something else must be done. Python then
+    runs while it is in the cache, and gives up the GIL once for many calls.
+    """
 
     def __init__(self, is_fixed: Callable[[int], bool]) -> None:
         self._is_fixed = is_fixed
         self._takes: list[Take] = []
         self._moving: Mapping[int, Moving | None] = {}
         self._index: Moving | None = None
+        self._waiting, self._defers, self._registers = Take(), False, 1
+        self.player: Native | None = None
         self.saved: dict[Hashable, tuple[Take, Any]] = {}
         """Whole takes, each with where its arrays lay."""
 
@@ -68,19 +76,31 @@ class Recorder:
         """Whatever spoils a take spoils those around it."""
         return bool(self._takes) and self._takes[-1].whole
 
+    def expect(self, moving: Mapping[int, Moving | None], index: Moving | None) -> None:
+        """A step begins. Its arrays that move are given by address, with None for an
+        address that several have."""
+        self._moving, self._index = moving, index
+        self._defers = self.player is not None
+
     def spoil(self) -> None:
-        """Something was done that a tape would leave out."""
-        for take in self._takes:
-            take.whole = False
+        """To be called before a step does anything with values but ``call``."""
+        self.flush()
+        self._abandon()
 
     def forget(self) -> None:
-        """An array that was fixed has gone."""
+        """An array that was fixed is about to go."""
         self.spoil()
         self.saved.clear()
 
-    def expect(self, moving: Mapping[int, Moving | None], index: Moving | None) -> None:
-        """The next calls' arrays, by address. None is an address that several have."""
-        self._moving, self._index = moving, index
+    def flush(self) -> None:
+        """Make the calls that were put off, and put off no more of this step's."""
+        self._defers = False
+        if self._waiting.calls:
+            assert self.player is not None
+            tape, self._waiting = self._waiting.loop({}, 0, 1), Take()
+            registers = array("q", [0]) * self._registers
+            tape[0] = registers[0] = registers.buffer_info()[0]
+            self.player(tape)
 
     def call(
         self,
@@ -89,24 +109,35 @@ class Recorder:
         origins: Sequence[int],
         counts: bool = False,
     ) -> None:
-        """``given`` is a flag, an address in each of the arrays that begin at
-        ``origins``, a flat index if the function ``counts``, and so on."""
+        """``given`` is a flag, the addresses that are ``origins``, a flat index if the
+        function ``counts``, and so on."""
         words = array("q", given)
-        function(words)
-        if not self.recording:
-            return None
-        known = self._moving
+        if self.recording:
+            self._record(function, words, origins, counts)
+        if not self._defers:
+            return function(words)
+        self._waiting.enter(function, [], words)
+        return self.flush() if self._waiting.calls >= _MOST_WAITING else None
+
+    def _record(
+        self, function: Native, given: array[int], origins: Sequence[int], counts: bool
+    ) -> None:
+        known, changes = self._moving, list[int]()
         if not all(known[x] if x in known else self._is_fixed(x) for x in origins):
-            return self.spoil()
-        changes: list[int] = []
+            return self._abandon()
         each = [*map(known.get, origins), self._index if counts else None]
         for place, moving in enumerate(each, 1):
             if moving is not None:
                 register, strides = moving
                 changes += [place, register, given[place]]
+                self._registers = max(self._registers, register + 1)
                 for take in self._takes:  # An array's blocks may differ in strides.
                     take.whole &= take.strides.setdefault(register, strides) == strides
-        return self._takes[-1].enter(function, changes, words)
+        return self._takes[-1].enter(function, changes, given)
+
+    def _abandon(self) -> None:
+        for take in self._takes:
+            take.whole = False
 
     @contextmanager
     def take(self) -> Iterator[Take]:
@@ -117,19 +148,10 @@ class Recorder:
         finally:
             self._takes.pop()
 
-    def repeat(
-        self, player: Native, take: Take, label: Label, length: int, turns: int
-    ) -> None:
-        """Finish a loop along a label, whose first turn was the take."""
-        moves = {n: x.get(label, 0) * length for n, x in take.strides.items()}
-        play(player, take, moves, turns)
+    def repeat(self, take: Take, moves: Mapping[int, int], turns: int) -> None:
+        """Finish a loop whose first turn was the take."""
+        assert self.player is not None
+        own = [0, 0, 0]  # Register 0 holds the registers' address.
+        self._waiting.enter(self.player, own, take.loop(moves, 1, turns))
         if self.recording:
-            self._takes[-1].enter(player, [0, 0, 0], take.loop(moves, 0, turns))
-
-
-def play(player: Native, take: Take, moves: Mapping[int, int], turns: int) -> None:
-    """All turns but the first, which was the take. Register 0 holds their address."""
-    registers = array("q", [0]) * (1 + max(moves, default=0))
-    tape = take.loop(moves, 1, turns)
-    tape[0] = registers[0] = registers.buffer_info()[0]
-    player(tape)
+            self._takes[-1].enter(self.player, own, take.loop(moves, 0, turns))

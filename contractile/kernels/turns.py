@@ -11,8 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from contractile.kernels.generated.playing import player
-from contractile.kernels.tapes import Recorder, play
+from contractile.kernels.tapes import Recorder
 from contractile.recipe import Box, Cut, even_length
 
 # A take may be spoilt by chance, as where two slices of one array coincide.
@@ -55,7 +54,9 @@ class Turns:
                     with recorder.take() as take:
                         self._nest(inner, work)
                     if take.whole:
-                        recorder.repeat(player(), take, label, length, full - turn)
+                        strides = take.strides.items()
+                        moves = {n: x.get(label, 0) * length for n, x in strides}
+                        recorder.repeat(take, moves, full - turn)
                         turn = full - 1
                 turn += 1
         return None
@@ -76,7 +77,7 @@ class Turns:
             take, then = recorder.saved[key]
             if all(now[n][1] == then[n][1] for n in take.strides):
                 moves = {n: now[n][0] - then[n][0] for n in take.strides}
-                return play(player(), take, moves, 2)
+                return recorder.repeat(take, moves, 2)
         with recorder.take() as take:
             self.each(cuts, box, work)
         if take.whole and (now := anchors()) is not None:
@@ -92,4 +93,4 @@ def _runs(cut: Cut, start: int, stop: int) -> Iterator[range]:
 
 
 def _shape(cut: Cut, start: int, stop: int) -> Hashable:
-    return start == 0, *(run.stop - start for run in _runs(cut, start, stop))
+    return tuple([run.stop - start for run in _runs(cut, start, stop)])

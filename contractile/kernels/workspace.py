@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,6 +27,9 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, np.ndarray] = {}
+        self._arrays: dict[Hashable, Any] = {}
+        self._forms: dict[Hashable, object] = {}
+        """What each buffer was last taken as."""
         self._spans: dict[Hashable, range] = {}
         self.recorder = Recorder(partial(_holds, self._spans))
 
@@ -37,10 +41,24 @@ class Workspace:
         order: Sequence[int] | None = None,
     ) -> np.ndarray:
         """An uninitialised array, its axes laid out slowest to fastest by ``order``."""
+        if self._forms.get(name) != (shape, dtype, order):
+            self._forms[name] = self._arrays[name] = None
+            self._arrays[name] = self._carve(name, shape, dtype, order)
+            self._forms[name] = shape, dtype, order
+        return self._arrays[name]
+
+    def _carve(
+        self,
+        name: Hashable,
+        shape: Shape,
+        dtype: DTypeLike,
+        order: Sequence[int] | None,
+    ) -> np.ndarray:
         nbytes = prod(shape) * np.dtype(dtype).itemsize
         if name not in self._buffers or self._buffers[name].size < nbytes:
-            if self._buffers.pop(name, None) is not None:
+            if name in self._buffers:
                 self.recorder.forget()
+                del self._buffers[name]
             room = allocate((nbytes + _LINE,), np.uint8)
             start = room.ctypes.data + -room.ctypes.data % _LINE
             self._buffers[name] = room[start - room.ctypes.data :][:nbytes]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -37,8 +38,7 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
         link, lowered = work.link(item.slot), sliced.steps[index]
         formula, combiner = link.formula, link.combiner
         if lowered.kernel == "generated":
-            product = Operation(Call(np.multiply, (Slot(0), Slot(1))), link.dtype)
-            formula, combiner = Formula((link.dtype,) * 2, (product,)), Combiner("sum")
+            formula, combiner = _product(link.dtype), Combiner("sum")
         return Step(
             value,
             lowered.kernel,
@@ -79,6 +79,12 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
     cuts = tuple(map(cut, model.unrolling.outer))
     body, symmetric = tuple(unrolled.body), bool(work.mirror)
     return Recipe(tuple(steps), body, cuts, size, tuple(panels), symmetric, strips)
+
+
+@cache
+def _product(dtype: np.dtype) -> Formula:
+    product = Operation(Call(np.multiply, (Slot(0), Slot(1))), dtype)
+    return Formula((dtype, dtype), (product,))
 
 
 def panel_of(model: SliceModel, item: Item, panel: Named) -> Panel:

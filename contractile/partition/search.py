@@ -26,8 +26,8 @@ _PANEL_SECONDS = 8.0
 _TRIES_PER_SECOND = 200
 # A shorter job gets fewer for each second, and any obvious plan that is nearly ideal.
 _SHORT_SECONDS, _NEARLY_IDEAL = 20.0, 1.12
-_PANEL_BYTES = 2**24
-_TASK_SECONDS = 0.3
+_PANEL_BYTES = 2**25
+_TASK_SECONDS = 2.0
 _MOST_TRIES = 1200
 _USUAL_STEPS, _USUAL_LABELS = 24, 10
 _LEAST_GAIN = 0.003
@@ -124,7 +124,7 @@ class Search:
         )
         ideal /= self._slots
         tasks = [2 * self._slots, self._slots][ideal < _TASK_SECONDS :]
-        room = max(1, min(_PANEL_BYTES, machine.memory // (8 * machine.threads)))
+        room = max(1, min(_PANEL_BYTES, machine.memory // (4 * machine.threads)))
         for tile, panel in seed_tiles(model.unrolling, start.slice, tasks, room):
             cutting = self.valid(Cutting(tile, panel, start.slice))
             found = model.estimate(cutting)

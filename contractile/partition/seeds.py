@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import product
 from math import ceil, prod
@@ -12,6 +13,7 @@ from contractile.partition.unrolling import Item, Unrolling
 # An elementwise operation takes about as long as so many points of a product.
 _FORMULA_POINTS = 16
 _HEAVY_SHARE = 0.05
+_SIDES = sorted(x << n for x in (1, 3) for n in range(24))
 
 Lengths = dict[Label, int]
 
@@ -35,22 +37,36 @@ def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
 
     def capped(start: Lengths, labels: list[Label], limit: int) -> Lengths:
         """Shrinking all labels alike keeps the sides of matrices long."""
-        side, lengths = max(start.values(), default=1), dict(start)
-        while side > 1 and max(nbytes(lengths, *x) for x in arrays) > limit:
-            side = _shorter(side)
-            lengths |= {x: min(side, start[x]) for x in labels}
-        return lengths
 
-    def in_order(start: Lengths, limit: int) -> Lengths:
+        def within(side: int) -> Lengths:
+            return start | {x: min(side, start[x]) for x in labels}
+
+        def largest(side: int) -> int:
+            lengths = within(side)
+            return max([nbytes(lengths, *x) for x in arrays])
+
+        return within(_SIDES[max(0, bisect_right(_SIDES, limit, key=largest) - 1)])
+
+    def in_order(start: Lengths, limit: int, labels: Sequence[Label] = term) -> Lengths:
         lengths = dict(start)
-        for label in term:
+        for label in labels:
             if label in free and (now := nbytes(lengths)) > limit:
                 lengths[label] = max(1, lengths[label] * limit // now)
         return lengths
 
     def shrunk(start: Lengths) -> Iterator[Lengths]:
         if inner:
-            yield capped(start, free, middle)
+            yield (square := capped(start, free, middle))
+            # Short sides are due to many labels, or else to long sums.
+            if (
+                sum(start[x] > square[x] for x in free) > 2
+                or min(square.values(), default=0) < 32
+            ):
+                yield in_order(
+                    start, large, sorted(term, key=unrolling.size.__getitem__)
+                )
+            elif taped:
+                yield capped(start, free, 4 * large)
         if not (inner and nbytes(start) > 32 * large):
             yield start
         yield from (in_order(start, limit) for limit in (large, small))
@@ -64,12 +80,6 @@ def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
         yield from (tuple(lengths.values()) for lengths in shrunk(start))
 
 
-def _shorter(side: int) -> int:
-    """The next below it of the powers of two, and of those times one and a half."""
-    power = 1 << (side - 1).bit_length() - 1
-    return power + power // 2 if power + power // 2 < side else power
-
-
 def seed_tiles(
     unrolling: Unrolling, slices: Shape, tasks: Sequence[int], room: int
 ) -> Iterator[tuple[Shape, Shape]]:
@@ -79,8 +89,10 @@ def seed_tiles(
     least = dict(zip(unrolling.knobs, slices, strict=True))
     free = [x for x in unrolling.outer if x not in unrolling.whole]
     stored = (x for x in unrolling.reads if work.inputs[x.slot].layout.home == "stored")
-    arrays = (_array(unrolling, x) for x in stored)
-    large = [(x, n) for x, n in arrays if prod(map(size.__getitem__, x)) * n > 2 * room]
+    arrays = [_array(unrolling, x) for x in stored]
+    whole = {x.slot: work.inputs[x.slot] for x in unrolling.reads}.values()
+    fits = sum(prod(x) * at.dtype.itemsize for x, at in whole) <= room
+    room //= max(1, sum(prod(x) * at.dtype.itemsize > room / 2 for x, at in whole) // 2)
     ranked = sorted(free, key=lambda x: (least[x] / size[x], -size[x]))
     choices = (tuple(x for x in ranked if x in work.kept), tuple(ranked))
     for wanted, labels in product(tasks, dict.fromkeys(filter(None, choices))):
@@ -89,7 +101,7 @@ def seed_tiles(
             parts = min(wanted, tile[label])
             tile[label], wanted = -(-tile[label] // parts), -(-wanted // parts)
         panel = dict(tile)
-        for term, item in large:
+        for term, item in () if fits else arrays:
             for label in (x for x in term if x in free):
                 parts = -(-prod(map(panel.__getitem__, term)) * item // room)
                 most = max(1, panel[label] // parts)

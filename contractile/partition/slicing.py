@@ -18,6 +18,8 @@ from contractile.partition.work import Work
 from contractile.recipe import even_length, with_padding
 
 _BYTES_PER_ENTRY = 72
+# How many times as long Python takes over a call that it may record.
+_RECORDING = 2
 _ADDING = ("formula", "generated", "select")
 """The kernels that add to a total where it lies, beside compiled products."""
 
@@ -129,7 +131,9 @@ class SliceModel:
                 else:
                     seconds += times[index] * turns * copying
                     shared[n] = max(shared[n], step.buffers[n])
-        untaped = self._untaped(counts, part, viewed) if taped and not copied else 1
+        untaped: float = _RECORDING if any(x.compiled for x in steps.values()) else 1
+        if taped and not copied:
+            untaped *= self._untaped(counts, part, viewed)
         seconds += arrays_handled * (untaped * rates.PYTHON + rates.TAPED)
         key = cut, tuple(copied)
         if key not in self._bufferings:

@@ -12,7 +12,7 @@ from contractile.partition.facts import Machine, Sink
 from contractile.partition.work import Work
 
 T = TypeVar("T")
-_NEAR, _WORTH_ANY_SEARCH = 1.2, 20.0
+_NEAR, _WORTH_ANY_SEARCH = 1.25, 20.0
 # The slowest of many threads finishes this many tasks' time after the mean.
 _STRAGGLING = 0.03
 _STRAGGLING_PER_DOUBLING = 0.005

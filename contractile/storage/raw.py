@@ -67,6 +67,9 @@ def settled_stamp(place: Place, file: BinaryIO) -> Stamp:
 class RawSource(Source):
     """A subclass says where in the file its array lies."""
 
+    verbatim = True
+    """Whether the array's bytes are the file's own."""
+
     def __init__(
         self, place: Place, name: str | None = None, found: Found | None = None
     ) -> None:
@@ -95,8 +98,9 @@ class RawSource(Source):
     def read(self, region: Region, out: np.ndarray) -> None:
         with explained(f"read {self}"), self.place.open() as file:
             layout = self._present_layout(file)
-            fill = self.filler(file)
-            strided.read(fill, layout, region, out, self.gap, strided.new_buffer())
+            fill, buffer = self.filler(file), strided.new_buffer()
+            direct = self.verbatim and isinstance(self.place, Local)
+            strided.read(fill, layout, region, out, self.gap, buffer, direct)
 
     def locations(self) -> tuple[str, ...]:
         return (str(self.place),)

@@ -15,6 +15,7 @@ from contractile.storage.regions import cut, whole
 
 BUFFER_BYTES = 2**20
 """The most that passes through memory at a time: it should stay in the cache."""
+_DIRECT_BYTES = 2**26
 _MOST_RUNS = 4096
 
 Fill = Callable[[memoryview, int], None]
@@ -64,7 +65,7 @@ class Strides:
 
 @dataclass(frozen=True)
 class _Piece:
-    """Equally long runs of a file that together fit the buffer."""
+    """Equally long runs of a file that together fit the buffer, or need none."""
 
     values: np.ndarray
     offsets: list[int]
@@ -97,9 +98,13 @@ def read(
     out: np.ndarray,
     gap: int,
     buffer: np.ndarray,
+    direct: bool = False,
 ) -> None:
-    """Fill ``out``, reading across unwanted stretches of up to ``gap`` bytes."""
-    for piece in _pieces(layout, region, out, gap):
+    """Fill ``out``, reading across unwanted stretches of up to ``gap`` bytes.
+
+    A ``direct`` fill needs no memory of its own, however much it is asked for.
+    """
+    for piece in _pieces(layout, region, out, gap, direct):
         verbatim = piece.is_verbatim(layout.stored)
         for run, offset in piece.runs(piece.values if verbatim else buffer):
             fill(run, offset)
@@ -132,7 +137,7 @@ def write(
 
 
 def _pieces(
-    layout: Strides, region: Region, values: np.ndarray, gap: int
+    layout: Strides, region: Region, values: np.ndarray, gap: int, direct: bool = False
 ) -> Iterator[_Piece]:
     if values.shape != extent(region):
         raise ValueError(f"region {region} does not have the shape {values.shape}")
@@ -141,7 +146,10 @@ def _pieces(
     offset, strides, values = _in_file_order(layout, region, values)
     itemsize = layout.stored.itemsize
     outer = _outer_axes(values.shape, strides, itemsize, gap)
-    steps = _piece_shape(values.shape, strides, itemsize, outer)
+    verbatim = values.dtype == layout.stored and values.flags.c_contiguous
+    verbatim &= strides[outer:] == values.strides[outer:]
+    limit = _DIRECT_BYTES if direct and verbatim else BUFFER_BYTES
+    steps = _piece_shape(values.shape, strides, itemsize, outer, limit)
     for box in cut(whole(values.shape), steps):
         shape = extent(box)
         corner = sum(
@@ -189,17 +197,17 @@ def _outer_axes(shape: Shape, strides: tuple[int, ...], itemsize: int, gap: int)
 
 
 def _piece_shape(
-    shape: Shape, strides: tuple[int, ...], itemsize: int, outer: int
+    shape: Shape, strides: tuple[int, ...], itemsize: int, outer: int, limit: int
 ) -> Shape:
     steps = [1] * len(shape)
     size, runs = itemsize, 1
     for axis in reversed(range(len(shape))):
         if axis >= outer:
-            room = (BUFFER_BYTES - size) // max(strides[axis], 1) + 1
+            room = (limit - size) // max(strides[axis], 1) + 1
             steps[axis] = min(shape[axis], room)
             size += (steps[axis] - 1) * strides[axis]
         else:
-            steps[axis] = min(shape[axis], BUFFER_BYTES // size, _MOST_RUNS // runs)
+            steps[axis] = min(shape[axis], limit // size, _MOST_RUNS // runs)
             size *= steps[axis]
             runs *= steps[axis]
         if steps[axis] < shape[axis]:

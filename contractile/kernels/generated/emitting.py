@@ -2,8 +2,9 @@
 
 The function takes an array of 64-bit integers: whether the state is fresh, each
 array's address and the first flat index, every loop's length, every loop's strides,
-and the constants. Kept loops run outside reduced ones, so totals stay in registers.
-If a vector's lanes are kept and many, a strip of totals stays in the L1 cache instead.
+the constants, and the sides of a piece. Kept loops run outside reduced ones, so totals
+stay in registers. If a vector's lanes are kept and many, a strip of totals stays in the
+L1 cache instead.
 """
 
 from __future__ import annotations
@@ -118,8 +119,8 @@ class Emitter:
         return Access(self.code, dtype, self.lanes, steps)
 
     def emit(self) -> None:
-        code, run = self.code, self.inner[0]
-        with self.loops(self.origin, reduced=False) as at:
+        with self._pieces() as origin, self.loops(origin, reduced=False) as at:
+            code, run = self.code, self.inner[0]
             if not any(loop.reduced for loop in self.outer + self.inner):
                 self._map(at, run.length)
             elif self.stripped:
@@ -128,6 +129,27 @@ class Emitter:
                     self._reduce(self._advance(at, run, start), length)
             else:
                 self._reduce(at, run.length)
+
+    @contextmanager
+    def _pieces(self) -> Iterator[At]:
+        """Inside it, the loops have a piece's lengths."""
+        code, at = self.code, self.origin
+        with ExitStack() as stack:
+            for loops in (self.outer, self.inner) if self.nest.pieced else ():
+                for n, loop in enumerate(loops):
+                    side = code.argument()
+                    if isinstance(loop.length, int):
+                        continue
+                    start = stack.enter_context(code.loop(loop.length, side))
+                    at = self._advance(at, loop, start)
+                    left = code.integer("sub", loop.length, start)
+                    loops[n] = loop._replace(length=code.least(left, side))
+                    if loop.reduced:
+                        first = code.integer("icmp eq", start, 0)
+                        self.fresh = code.value(
+                            f"select i1 {first}, i64 {self.fresh}, i64 0"
+                        )
+            yield at
 
     def _advance(self, at: At, loop: _Loop, index: Integer) -> At:
         code = self.code

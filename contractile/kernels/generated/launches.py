@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
-from operator import mul
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from contractile.kernels.generated.bodies import body_of
 from contractile.kernels.generated.compiling import compiled
 from contractile.kernels.generated.emitting import assembly
 from contractile.kernels.generated.nests import Nest, Reduction, arrange
-from contractile.kernels.pieces import Laid, Walk, boxes, extents, layouts, plan_walk
+from contractile.kernels.pieces import Laid, Walk, extents, layouts, plan_walk
 from contractile.kernels.tapes import Native, Recorder
 
 _PIECE_BYTES = 2**19
@@ -36,25 +36,24 @@ class Launch:
     ) -> None:
         dtypes = (*formula.inputs, *targets)
         sizes = tuple(x.itemsize for x in dtypes)
-        self._walk = walk = plan_walk(laid, axes)
+        walk = plan_walk(laid, axes)
         twice = reduction is not None and reduction.passes == 2
-        self._order, loops, inner = arrange(walk, sizes, twice)
+        order, loops, inner = arrange(walk, sizes, twice)
         body, constants = body_of(formula)
         nested = tuple(loops[:-inner]), tuple(loops[-inner:])
-        self._nest = Nest(body, reduction, dtypes, len(formula.inputs), *nested)
+        nest = Nest(body, reduction, dtypes, len(formula.inputs), *nested)
+        fixed = [n for n, x in zip(order, loops, strict=True) if x.length]
+        sides = _sides(walk, nest, order[-1], fixed)
+        self._nest = replace(nest, pieced=sides != walk.shape)
         self._function: Native | None = None
-        self._fixed = [
-            0 if n is None else x[n] for n in self._order for x in walk.strides
+        self._given = [
+            *(1 if n is None else walk.shape[n] for n in order),
+            *(0 if n is None else x[n] for n in order for x in walk.strides),
+            *constants,
+            *(1 if n is None else sides[n] for n in order),
         ]
-        self._fixed += constants
-        fixed = [n for n, x in zip(self._order, loops, strict=True) if x.length]
-        self._sides = _sides(walk, self._nest, self._order[-1], fixed)
-        self._whole = self._lengths(walk.shape) if self._sides == walk.shape else None
-        self.visits = prod(-(-walk.shape[n] // self._sides[n]) for n in walk.axes)
+        self.visits = prod(-(-walk.shape[n] // sides[n]) for n in walk.axes)
         """How often each element of the state is updated."""
-
-    def _lengths(self, shape: Sequence[int]) -> list[int]:
-        return [1 if n is None else shape[n] for n in self._order]
 
     def __call__(
         self,
@@ -64,21 +63,9 @@ class Launch:
         fresh: bool = False,
     ) -> None:
         self._function = function = self._function or compiled(assembly, self._nest)
-        walk, origins = self._walk, [x.ctypes.data for x in arrays]
-        if self._whole is not None:
-            given = [fresh, *origins, first, *self._whole, *self._fixed]
-            recorder.call(function, given, origins, counts=True)
-            return
-        for box in boxes(walk.shape, self._sides):
-            corner = [span.start for span in box]
-            at = [
-                address + sum(map(mul, corner, steps))
-                for address, steps in zip((*origins, first), walk.strides, strict=True)
-            ]
-            lengths = self._lengths([span.stop - span.start for span in box])
-            new = fresh and not any(corner[n] for n in walk.axes)
-            given = [new, *at, *lengths, *self._fixed]
-            recorder.call(function, given, origins, counts=True)
+        origins = [x.ctypes.data for x in arrays]
+        given = [fresh, *origins, first, *self._given]
+        recorder.call(function, given, origins, counts=True)
 
 
 plan_launch = lru_cache(maxsize=1024)(Launch)

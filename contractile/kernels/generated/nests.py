@@ -47,6 +47,8 @@ class Nest:
     inner: tuple[Loop, ...]
     """What the lanes of a vector run over: one long loop, or all of some short ones.
     Either all are reduced or none."""
+    pieced: bool = False
+    """Whether the long loops go a piece at a time, to stay in the cache."""
 
     @property
     def is_tile(self) -> bool:

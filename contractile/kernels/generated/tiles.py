@@ -104,7 +104,7 @@ class _Writer:
                     corner = code.along(c, self.c[1], start)
                     places = [code.along(corner, self.c[0], row) for row in rows]
                     sums = self._sums(left, b, start, pieces, terms, places)
-                    self._store(sums, places, pieces, adds)
+                    self._put(sums, places, pieces, adds)
 
     def _panels(self, columns: str) -> Iterator[tuple[Integer, list[_Piece]]]:
         """Yields inside the loop over whole panels, and again for the rest."""
@@ -289,7 +289,7 @@ class _Writer:
             x = code.apply("add", x, code.apply("multiply", swapped, signs))
         return code.shuffle(x, range(piece.columns * self.parts))
 
-    def _store(
+    def _put(
         self,
         sums: list[list[Vector]],
         places: list[str],

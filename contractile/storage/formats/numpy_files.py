@@ -141,6 +141,8 @@ class CompressedSource(RawSource):
     def size(self, file: BinaryIO) -> int:
         return _entry(Archive(self.place, file), self.name).file_size
 
+    verbatim = False
+
     def filler(self, file: BinaryIO) -> Fill:
         return expander(self.place, _entry(Archive(self.place, file), self.name))
 
