@@ -9,7 +9,7 @@ import scipy.special
 
 from contractile.ir import Call, Combiner, Slot, astype, build, interpreter
 from contractile.ir.formula import Formula, Operation
-from contractile.kernels import Workspace, combiners
+from contractile.kernels import Workspace, combiners, formulas
 from contractile.kernels.formulas import evaluate, fold
 
 DTYPES = [np.dtype(x) for x in "?bBhHiIlLefdgFD"]
@@ -216,7 +216,7 @@ def folded(rng, formula, arrays, axes, combiner, dtype, compiled=False, most=3):
         fold(formula, cut, axes, combiner, *place, compiled, fresh=not count)
     combiners.merge(combiner, *states)
     out = oddly_laid(rng, np.zeros(kept + combiner.extra, dtype))
-    combiners.finish(combiner, states[0], out)
+    formulas.finish(combiner, states[0], out, Workspace())
     return out
 
 

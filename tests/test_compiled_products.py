@@ -81,3 +81,12 @@ def test_what_is_not_finite_stays_in_its_row_and_column():
     products.multiply(a, b, out, False, Workspace())
     with np.errstate(all="ignore"):
         assert_same(out, np.einsum("ik,kj->ij", a, b))
+
+
+@pytest.mark.parametrize("dtype", "fdFD")
+def test_a_matrix_times_its_transpose(dtype):
+    for seed, side in enumerate([1, 5, 49, 70, 70, 70]):
+        rng = np.random.default_rng(seed)
+        (_, a), (_, out) = (laid_out(rng, (2, side, n), dtype) for n in (9, side))
+        products.multiply(a, a.mT, out, False, Workspace(), alike=True)
+        assert_same(out, np.einsum("bik,bjk->bij", a, a))

@@ -19,7 +19,7 @@ from formula_cases import (
 )
 
 from contractile.ir import Combiner, Slot, build, interpreter
-from contractile.kernels import Workspace, combiners, ranking, sweeps
+from contractile.kernels import Workspace, combiners, formulas, ranking, sweeps
 from contractile.kernels.formulas import evaluate, fold, workspace_bytes
 
 NAMES = ["sum", "prod", "min", "max", "argmin", "argmax", "var", "topk", "argtopk"]
@@ -65,7 +65,7 @@ def reduced(values, axes, combiner, compiled=False):
     place = state, [0] * len(axes), [shape[n] for n in axes], Workspace()
     fold(formula, [values], axes, combiner, *place, compiled, fresh=True)
     out = np.empty(kept + combiner.extra, values.dtype)
-    combiners.finish(combiner, state, out)
+    formulas.finish(combiner, state, out, Workspace())
     return out
 
 

@@ -120,13 +120,14 @@ class Kernels:
             )
         stackings, workspace = self._stackings[slot], self._workspace
         dtype, room, compiled = step.value.dtype, out, _is_compiled(step)
-        direct = out.dtype == dtype and (compiled or not add)
+        alike = step.slots[0] == step.slots[1]
+        direct = out.dtype == dtype and (not add or (compiled and not alike))
         stack = stackings[2].view(out) if direct else None
         if stack is None:
             room, stack = stackings[2].buffer(out, dtype, workspace, "result", True)
         a, b = (self._stack(slot, step, n, arrays[n]) for n in (0, 1))
         if compiled:
-            products.multiply(a, b, stack, add and room is out, workspace)
+            products.multiply(a, b, stack, add and room is out, workspace, alike)
         elif step.kernel == "tiny":
             np.matmul(a, b, out=stack)
         elif dtype.kind in "biu":

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.ir import Combiner
+from contractile.ir import Call, Combiner, Slot, astype
+from contractile.ir.formula import Formula, Operation
 from contractile.kernels.pieces import boxes, extents
 
 State = Sequence[np.ndarray]
@@ -18,7 +20,7 @@ RANKED = ("topk", "argtopk")
 NO_INDEX = np.iinfo(np.int64).max
 BLOCK = 2**13
 """How many elements of a state are merged at a time."""
-_INDEX = np.dtype(np.int64)
+_BOOL, _INDEX = np.dtype(bool), np.dtype(np.int64)
 
 
 def moments_dtype(values_dtype: np.dtype) -> np.dtype:
@@ -95,18 +97,26 @@ def merge(combiner: Combiner, state: State, other: State) -> None:
             merge_ranked(combiner, mine, theirs)
 
 
-def finish(combiner: Combiner, state: State, out: np.ndarray) -> None:
-    if combiner.name != "var":
-        np.copyto(out, state[-1], casting="unsafe")
-        if combiner.name == "sumexp":  # An infinite maximum is taken from itself.
-            np.copyto(out, np.nan, where=np.isinf(state[0]))
-        return
-    count, _, squares = state
-    for block in _blocks(combiner, state):
-        freedom = np.maximum(count[block] - float(combiner.ddof), 0)
-        if combiner.skip_nan and count.dtype.kind == "f":
-            freedom = np.where(freedom > 0, freedom, np.nan)
-        np.divide(squares[block], freedom, out=out[block], casting="unsafe")
+@lru_cache(256)
+def finishing(combiner: Combiner, dtypes: tuple[np.dtype, ...]) -> Formula:
+    """A variance or a sum of exponentials, as a formula of its state's arrays."""
+    operations: list[Operation] = []
+
+    def add(function: Any, *given: Any, dtype: np.dtype = dtypes[-1]) -> Slot:
+        operations.append(Operation(Call(function, given), dtype))
+        return Slot(len(dtypes) + len(operations) - 1)
+
+    first, last = Slot(0), Slot(len(dtypes) - 1)
+    if combiner.name == "var":
+        freedom = add(np.subtract, add(astype, first, dtypes[-1]), float(combiner.ddof))
+        freedom = add(np.maximum, freedom, 0.0)
+        if combiner.skip_nan and dtypes[0].kind == "f":
+            some = add(np.greater, freedom, 0.0, dtype=_BOOL)
+            freedom = add(np.where, some, freedom, np.nan)
+        add(np.divide, last, freedom)
+    else:  # An infinite maximum is taken from itself.
+        add(np.where, add(np.isinf, first, dtype=_BOOL), np.nan, last)
+    return Formula(dtypes, tuple(operations))
 
 
 def _blocks(combiner: Combiner, state: State) -> Iterator[tuple[Any, ...]]:

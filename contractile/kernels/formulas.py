@@ -96,13 +96,13 @@ def finish(
     state: State,
     out: np.ndarray,
     workspace: Workspace,
-    compiled: bool,
+    compiled: bool = False,
 ) -> None:
-    if compiled and combiner.name not in ("var", "sumexp"):
-        copy(out, state[-1], workspace, True)
-    else:
-        workspace.recorder.spoil()
-        combiners.finish(combiner, state, out)
+    """Write a state's final values."""
+    if combiner.name not in ("var", "sumexp"):
+        return copy(out, state[-1], workspace, compiled)
+    formula = combiners.finishing(combiner, tuple([x.dtype for x in state]))
+    return evaluate(cast(formula, out.dtype), state, out, workspace, compiled)
 
 
 def _reset(

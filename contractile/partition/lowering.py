@@ -51,6 +51,13 @@ class Lowered(NamedTuple):
     compiled: bool = False
 
 
+class Means(NamedTuple):
+    compiled: bool
+    strips: bool
+    symmetric: bool
+    """Whether it is a matrix times its transpose, of which BLAS copies one half."""
+
+
 class _Option(NamedTuple):
     matrices: Matrices
     copied: tuple[bool, ...]
@@ -87,14 +94,13 @@ def lower(
     arrays: Sequence[Lying],
     lengths: Lengths,
     dtype: np.dtype,
-    compiled: bool,
-    strips: bool,
+    means: Means,
 ) -> Lowered:
     """The cheapest way from the first two ``arrays`` to the third."""
     terms = [sum(array.runs, ()) for array in arrays]
     sizes = [volume(term, lengths) for term in terms]
-    options = _options(*arrays)
-    found = [_products(x, sizes, lengths, dtype, compiled, strips) for x in options]
+    options, compiled = _options(*arrays), means.compiled
+    found = [_products(x, sizes, lengths, dtype, means) for x in options]
     if compiled and (loop := _generated(arrays, sizes, lengths, dtype)):
         found.append(loop)
     # NumPy's loops keep running sums.
@@ -170,16 +176,16 @@ def _products(
     sizes: list[int],
     lengths: Lengths,
     dtype: np.dtype,
-    compiled: bool,
-    strips: bool,
+    means: Means,
 ) -> Lowered:
     groups, item = option.matrices, dtype.itemsize
+    compiled, strips, symmetric = means
     count = volume(groups.loops, lengths)
     m, n = volume(groups.rows, lengths), volume(groups.columns, lengths)
     k = volume(groups.inner, lengths)
     kernel: Kernel = "matmul"
     spare, compiled = 0, compiled and not needs_blocks(m, n, k, dtype)
-    if compiled and suits_tiles(m, n, k):
+    if compiled and suits_tiles(m, n, k, symmetric):
         kernel, spare = "tiles", ROOM_BYTES
         each = _in_tiles(option, count, (m, n, k), sizes, dtype, 64 if strips else 32)
     elif dtype.kind in "iu" and max(m, n, k) <= _TINY_SIDE:
@@ -202,7 +208,7 @@ def _products(
             waiting = m * n * item * rates.reach(sizes[2] * item) / 2
             packing += saved * (waiting - packing)
             spare += small_copy * item
-        each += packing
+        each += packing + symmetric * m * n * 2 * rates.TRANSPOSE_ELEMENT
     seconds = count * each
     spare += 2**19 * (drifts(k, dtype) and not compiled)  # the sums of its blocks
     if dtype.kind in "biu" and kernel == "matmul":

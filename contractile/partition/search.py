@@ -96,8 +96,9 @@ class Search:
         tries = seconds / self._slots * _TRIES_PER_SECOND * self._effort
         tries = min(tries, self._most)
         short = seconds < _SHORT_SECONDS * self._slots and not rank.get()
-        self._tries = int(tries / 12) if short else ceil(tries)
-        if not (short and is_near(seconds, least_seconds(self._work))):
+        least = least_seconds(self._work) * short
+        self._tries = ceil(tries * (1 - least / seconds) ** 2)
+        if not is_near(seconds, least):
             start = self._swept(start)
         if short and (obvious := self._obvious(start)) is not None:
             return obvious
@@ -125,17 +126,15 @@ class Search:
         ideal /= self._slots
         tasks = [2 * self._slots, self._slots][ideal < _TASK_SECONDS :]
         room = max(1, min(_PANEL_BYTES, machine.memory // (4 * machine.threads)))
-        for tile, panel in seed_tiles(model.unrolling, start.slice, tasks, room):
-            cutting = self.valid(Cutting(tile, panel, start.slice))
-            found = model.estimate(cutting)
+        rooms = [-(-room // n) for n in (1, 2, 4)]
+        for tile, panels in seed_tiles(model.unrolling, start.slice, tasks, rooms):
+            cuttings = (self.valid(Cutting(tile, x, start.slice)) for x in panels)
+            found = model.estimate(cutting := min(cuttings, key=self._cost))
             fits = (
                 found.memory <= machine.memory and found.panel_seconds < _PANEL_SECONDS
             )
-            if (
-                fits
-                and found.seconds
-                < _NEARLY_IDEAL * ideal + 2 * rates.LOCAL_TASK * found.tasks
-            ):
+            starting = 2 * rates.LOCAL_TASK * found.tasks
+            if fits and found.seconds < _NEARLY_IDEAL * ideal + starting:
                 return cutting
         return None
 

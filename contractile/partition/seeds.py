@@ -21,7 +21,7 @@ Lengths = dict[Label, int]
 def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
     """The largest array that the steps make, cut to a few sizes in a few ways.
 
-    The likeliest come first. They are smaller where Python will not have to handle each.
+    The likeliest come first. They are smaller where Python need not handle each.
     """
     work, knobs = unrolling.work, unrolling.knobs
     arrays = [_array(unrolling, x) for x, _ in unrolling.computed if x.head is None]
@@ -66,7 +66,7 @@ def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
                     start, large, sorted(term, key=unrolling.size.__getitem__)
                 )
             elif taped:
-                yield capped(start, free, 4 * large)
+                yield capped(start, free, 2 * large)
         if not (inner and nbytes(start) > 32 * large):
             yield start
         yield from (in_order(start, limit) for limit in (large, small))
@@ -81,32 +81,34 @@ def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
 
 
 def seed_tiles(
-    unrolling: Unrolling, slices: Shape, tasks: Sequence[int], room: int
-) -> Iterator[tuple[Shape, Shape]]:
+    unrolling: Unrolling, slices: Shape, tasks: Sequence[int], rooms: Sequence[int]
+) -> Iterator[tuple[Shape, list[Shape]]]:
     """Tiles for each number of tasks, along kept labels or else along any, with panels
-    of about ``room`` bytes."""
+    of about so many bytes."""
     work, size = unrolling.work, unrolling.size
     least = dict(zip(unrolling.knobs, slices, strict=True))
     free = [x for x in unrolling.outer if x not in unrolling.whole]
     stored = (x for x in unrolling.reads if work.inputs[x.slot].layout.home == "stored")
     arrays = [_array(unrolling, x) for x in stored]
-    whole = {x.slot: work.inputs[x.slot] for x in unrolling.reads}.values()
-    fits = sum(prod(x) * at.dtype.itemsize for x, at in whole) <= room
-    room //= max(1, sum(prod(x) * at.dtype.itemsize > room / 2 for x, at in whole) // 2)
     ranked = sorted(free, key=lambda x: (least[x] / size[x], -size[x]))
     choices = (tuple(x for x in ranked if x in work.kept), tuple(ranked))
+
+    def panel_of(tile: Lengths, room: int) -> Shape:
+        panel = dict(tile)
+        for term, item in arrays:
+            for label in (x for x in term if x in free):
+                parts = -(-prod(map(panel.__getitem__, term)) * item // room)
+                most = max(1, panel[label] // parts)
+                panel[label] = -(-tile[label] // -(-tile[label] // most))
+        return tuple(panel.values())
+
     for wanted, labels in product(tasks, dict.fromkeys(filter(None, choices))):
         tile = {x: size[x] for x in least}
         for label in labels:
             parts = min(wanted, tile[label])
             tile[label], wanted = -(-tile[label] // parts), -(-wanted // parts)
-        panel = dict(tile)
-        for term, item in () if fits else arrays:
-            for label in (x for x in term if x in free):
-                parts = -(-prod(map(panel.__getitem__, term)) * item // room)
-                most = max(1, panel[label] // parts)
-                panel[label] = -(-tile[label] // -(-tile[label] // most))
-        yield tuple(tile.values()), tuple(panel.values())
+        panels = dict.fromkeys(panel_of(tile, room) for room in rooms)
+        yield tuple(tile.values()), list(panels)
 
 
 def _array(unrolling: Unrolling, item: Item) -> tuple[Term, int]:

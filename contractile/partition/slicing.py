@@ -114,10 +114,13 @@ class SliceModel:
                 cost += nbytes * far * scatter(arrays[-1], sides, width)
                 adds = self._adds(item, knobs, tile, lengths, counts)
             in_place = step.kernel in _ADDING or (
-                step.compiled and step.matrices and not self._widens(item, turns)
+                step.compiled
+                and step.matrices
+                and len(set(item.operands)) == 2
+                and not self._widens(item, turns)
             )
             arrays_handled += 3 * times[index] * turns
-            taped &= step.compiled
+            taped &= step.compiled and item.twin is None
             if adds and not result and not in_place:
                 cost += nbytes * (rates.COPY_BYTE + 2 * rates.reach(nbytes))
                 result = with_padding(nbytes)
@@ -236,6 +239,7 @@ class SliceModel:
             span = panel[label] if label in self.unrolling.box else size
             count: float = -(-span // length)
             longest = even_length(span, length)
+            count = max(span / longest, count - 0.5)  # The last may be shorter.
             if viewed:
                 key = (label, viewed, length)
                 if key not in self._pieces:

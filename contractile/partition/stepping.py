@@ -15,7 +15,14 @@ from contractile.kernels.costs import SHORTEST_RUN
 from contractile.kernels.generated.stages import is_one_loop
 from contractile.partition import rates
 from contractile.partition.facts import Machine
-from contractile.partition.lowering import Lowered, Lying, inner_loop, lower, volume
+from contractile.partition.lowering import (
+    Lowered,
+    Lying,
+    Means,
+    inner_loop,
+    lower,
+    volume,
+)
 from contractile.partition.unrolling import Item
 from contractile.partition.work import Input, Link, Work
 from contractile.recipe import WIDER
@@ -40,10 +47,8 @@ class StepModel:
             for x in work.links
         ]
         wanted = machine.compiled and _repays_compiling(work, machine)
-        self.compiled = [wanted and _can_compile(work, x) for x in work.links]
-        self.taped = (
-            not work.mirror and all(self.compiled) and all(map(_is_whole, work.links))
-        )
+        self.compiled = [wanted and _can_compile(x) for x in work.links]
+        self.taped = all(self.compiled) and all(map(_is_whole, work.links))
         """Whether compiled calls can do all, so that Python takes few of the turns."""
         self.workspace_bytes = max(map(_workspace_bytes, work.links, self.compiled))
         """What the kernels of formulas hold, which does not grow with the slice."""
@@ -52,7 +57,8 @@ class StepModel:
         self, item: Item, operands: Sequence[Lying], result: Lying, sides: Shape
     ) -> Lowered:
         number = item.slot - len(self._work.inputs)
-        key = (self._kinds[number], item.terms, *operands, result, sides)
+        alike = len(set(item.operands)) == 1
+        key = (self._kinds[number], item.terms, *operands, result, sides, alike)
         if key not in self._lowered:
             arrays = [
                 Lying(tuple(tuple(term[x] for x in run) for run in x.runs), x.unit)
@@ -89,7 +95,14 @@ class StepModel:
     ) -> Lowered:
         link, compiled = self._work.links[number], self.compiled[number]
         if link.kind == "product":
-            return lower(arrays, sides, link.dtype, compiled, self._strips)
+            # Factors that are twins in some slices only are left to NumPy's matmul,
+            # which sees a matrix times its transpose.
+            alike = len(set(item.operands)) == 1
+            compiled &= alike or not self._work.mirror
+            symmetric = alike and bool(self._work.mirror)
+            return lower(
+                arrays, sides, link.dtype, Means(compiled, self._strips, symmetric)
+            )
         if link.kind == "sparse":
             return self._sparse(link, item, sides)
         if link.kind == "cross":
@@ -179,13 +192,11 @@ def _numpys_product(link: Link, threads: int) -> float:
     return seconds + 2 * copied * rates.TRANSPOSE_ELEMENT
 
 
-def _can_compile(work: Work, link: Link) -> bool:
+def _can_compile(link: Link) -> bool:
     if link.formula is not None:
         plain = not link.formula.operations and link.combiner is None
         return plain or any(formulas.compiles(*x) for x in _passes(link))
-    # NumPy's matmul sees a matrix times its transpose, and does half the work.
-    suits = link.kind == "cross" or (link.kind == "product" and not work.mirror)
-    return suits and link.dtype.char in "fdFD"
+    return link.kind in ("cross", "product") and link.dtype.char in "fdFD"
 
 
 def _is_whole(link: Link) -> bool:

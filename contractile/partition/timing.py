@@ -18,7 +18,7 @@ _STRAGGLING = 0.03
 _STRAGGLING_PER_DOUBLING = 0.005
 # Of a last, short panel's time, this share is spent whatever its length.
 _FIXED_SHARE_OF_PANEL = 0.05
-_PANEL_SECONDS = 4 * rates.PYTHON
+_PANEL_SECONDS = 5e-4
 _TEAM_PANEL_SECONDS = 2e-4
 # The share of a product's time that BLAS saves on a matrix times its transpose.
 _SYMMETRY_SAVING = 0.45
@@ -64,6 +64,11 @@ def task_seconds(panel_seconds: float, panels: Sequence[float]) -> float:
 def meeting_seconds(panel_seconds: float, team: int) -> float:
     """What a team loses at each panel, since its threads wait for the slowest."""
     return (team > 1) * (_TEAM_PANEL_SECONDS * team + _STRAGGLING * panel_seconds)
+
+
+def with_storage(seconds: float, read: float) -> float:
+    """About the longer of a stage's own time and that of the storage that it reads."""
+    return (seconds**6 + (read * rates.STORAGE_BYTE) ** 6) ** (1 / 6)
 
 
 def symmetric_share(side: int) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from contractile.buffers import allocate
 from contractile.contraction import Region, Term
-from contractile.kernels import combiners, copy
+from contractile.kernels import Workspace, combiners, copy, formulas
 from contractile.partition.work import Head, Work
 from contractile.recipe import Box, padded_row
 from contractile.storage import Partial, extent, intersect
@@ -83,7 +83,7 @@ def final(work: Work, head: Head, state: State) -> np.ndarray:
     if head.combiner is None:
         copy(values, state[0])
     else:
-        combiners.finish(head.combiner, state, values)
+        formulas.finish(head.combiner, state, values, Workspace())
     return values[..., 0] if extra == (1,) else values
 
 

@@ -149,6 +149,9 @@ def _pieces(
     verbatim = values.dtype == layout.stored and values.flags.c_contiguous
     verbatim &= strides[outer:] == values.strides[outer:]
     limit = _DIRECT_BYTES if direct and verbatim else BUFFER_BYTES
+    if verbatim and not outer and values.nbytes <= limit:
+        yield _Piece(values, [offset], values.nbytes, strides)
+        return
     steps = _piece_shape(values.shape, strides, itemsize, outer, limit)
     for box in cut(whole(values.shape), steps):
         shape = extent(box)

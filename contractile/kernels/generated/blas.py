@@ -13,12 +13,13 @@ from contractile.kernels.generated.bodies import part_dtype
 from contractile.kernels.generated.frames import Frame, Processor
 from contractile.kernels.generated.vectors import element_type
 
-ROW_MAJOR, PLAIN, TRANSPOSED = 101, 111, 112
+ROW_MAJOR, PLAIN, TRANSPOSED, UPPER = 101, 111, 112, 121
+_MIRRORED_SIDE = 16
 # How builds name the C interface, with the width of their integers.
 _NAMES = (("scipy_cblas_{}64_", "i64"), ("cblas_{}64_", "i64"), ("cblas_{}", "i32"))
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 # An enumeration, an integer, a matrix or vector, and the two scalars.
-_PARAMETERS = {"gemm": "eeeiii1aibi0ci", "gemv": "eeii1aibi0ci"}
+_PARAMETERS = {"gemm": "eeeiii1aibi0ci", "gemv": "eeii1aibi0ci", "syrk": "eeeii1ai0ci"}
 
 
 class Routine(NamedTuple):
@@ -64,12 +65,33 @@ def assembly(routine: Routine, processor: Processor) -> str:
         if letter in "abc":
             return letter
         kind, value = "i32" if letter == "e" else routine.integer, code.argument()
+        integers.append(value)
         narrow = kind != "i64"
         return f"{kind} {code.value(f'trunc i64 {value} to i32') if narrow else value}"
 
+    integers: list[str] = []
     given = list(map(parameter, _PARAMETERS[routine.name]))
     with code.stack(origins, routine.depth) as at:
         arrays = {letter: f"ptr {x}" for letter, x in zip("abc", at, strict=True)}
         listed = ", ".join(arrays.get(x, x) for x in given)
         code.lines.append(f"call void {function}({listed})")
+        if routine.name == "syrk":
+            _mirror(code, at[2], integers[3], integers[-1], routine.dtype.itemsize)
     return code.text(processor)
+
+
+def _mirror(code: Frame, matrix: str, side: str, leading: str, item: int) -> None:
+    """Copy the upper triangle to the lower, a strip of rows at a time."""
+    kind, down = f"<{item // 4} x i32>", code.integer("mul", leading, item)
+
+    def place(row: str, column: str) -> str:
+        return code.along(code.along(matrix, down, row), item, column)
+
+    with code.loop(side, _MIRRORED_SIDE) as top:
+        bottom = code.least(code.integer("add", top, _MIRRORED_SIDE), side)
+        height = code.integer("sub", bottom, top)
+        with code.loop(bottom) as column, code.loop(height) as turn:
+            row = code.integer("add", top, turn)
+            with code.when(code.integer("icmp slt", column, row)):
+                value = code.load(kind, place(column, row))
+                code.store(kind, value, place(row, column))

@@ -23,7 +23,7 @@ BLOCK_BYTES = 2**18
 _BLOCK_TERMS = 256
 ROOM_BYTES = BLOCK_BYTES + 64 * _BLOCK_TERMS
 _MOST_ROWS = 8  # Each takes a register for its address.
-_LONGEST_SIDE = 512
+_SHORT_SIDE, _LONGEST_SIDE = 48, 512
 # Seconds for each byte; and for each element, and each product.
 _MULTIPLYING, _PACKING = 1 / 2e11, 2.5e-11
 _SCATTERING, _STARTING = 7e-10, 1.5e-8
@@ -54,10 +54,19 @@ class _Call(NamedTuple):
 
 
 def multiply(
-    a: np.ndarray, b: np.ndarray, out: np.ndarray, add: bool, workspace: Workspace
+    a: np.ndarray,
+    b: np.ndarray,
+    out: np.ndarray,
+    add: bool,
+    workspace: Workspace,
+    alike: bool = False,
 ) -> None:
-    """Write or add ``a @ b`` into ``out``. All have one dtype and rank."""
-    call = _plan(layouts(a, b, out), out.dtype)
+    """Write or add ``a @ b`` into ``out``. All have one dtype and rank.
+
+    Factors that are ``alike`` come from one array, and may be each other's transpose.
+    """
+    alike = alike and not add and a.ctypes.data == b.ctypes.data
+    call = _plan(layouts(a, b, out), out.dtype, alike and layouts(a) == layouts(b.mT))
     arrays = [b, a, out] if call.swapped else [a, b, out]
     origins = [x.ctypes.data for x in arrays]
     if call.packs:
@@ -66,7 +75,7 @@ def multiply(
 
 
 @lru_cache(maxsize=1024)
-def _plan(laid: tuple[Laid, ...], dtype: np.dtype) -> _Call:
+def _plan(laid: tuple[Laid, ...], dtype: np.dtype, symmetric: bool) -> _Call:
     (m, k), (_, n), _ = (shape[-2:] for shape, _ in laid)
     item = dtype.itemsize
     strides = [
@@ -87,7 +96,8 @@ def _plan(laid: tuple[Laid, ...], dtype: np.dtype) -> _Call:
         dense = way.a[1] == item, way.b[1] == item, way.c[1] == item
         return tile_seconds(way[:3], dense, uses(way), dtype, size)
 
-    call = None if fast and suits_tiles(m, n, k) else _by_blas(each, dtype, depth)
+    tiled = fast and suits_tiles(m, n, k, symmetric)
+    call = None if tiled else _by_blas(each, dtype, depth, symmetric)
     if call is None:
         each = min(each, each.transposed, key=seconds)
         call = _by_tiles(each, dtype, depth, uses(each))
@@ -96,9 +106,10 @@ def _plan(laid: tuple[Laid, ...], dtype: np.dtype) -> _Call:
     return call._replace(given=call.given + stack)
 
 
-def suits_tiles(m: int, n: int, k: int) -> bool:
-    """BLAS is as fast on large matrices, and faster with a vector."""
-    return m > 1 < n and min(m, n, k) <= _LONGEST_SIDE
+def suits_tiles(m: int, n: int, k: int, symmetric: bool) -> bool:
+    """BLAS is as fast on large matrices, and faster with a vector or a transpose."""
+    small = m <= _SHORT_SIDE if symmetric else min(m, n, k) <= _LONGEST_SIDE
+    return small and min(m, n) > 1
 
 
 def tile_seconds(
@@ -148,7 +159,9 @@ def _by_tiles(each: _Matrices, dtype: np.dtype, depth: int, uses: int) -> _Call:
     return _Call(compiled(tiles.assembly, tiling), swapped, True, given)
 
 
-def _by_blas(each: _Matrices, dtype: np.dtype, depth: int) -> _Call | None:
+def _by_blas(
+    each: _Matrices, dtype: np.dtype, depth: int, symmetric: bool
+) -> _Call | None:
     item = dtype.itemsize
     if each.m == 1 or (each.n > 1 and each.c[1] != item):
         each = each.transposed
@@ -164,6 +177,8 @@ def _by_blas(each: _Matrices, dtype: np.dtype, depth: int) -> _Call | None:
     if n == 1:
         name, sides = "gemv", [m, k] if left == blas.PLAIN else [k, m]
         given = [left, *sides, leading, b[0] // item, c[0] // item]
+    elif symmetric:
+        name, given = "syrk", [blas.UPPER, left, n, k, leading, max(c[0] // item, n)]
     else:
         name, (right, other) = "gemm", lying(k, n, b)
         given = [left, right, m, n, k, leading, other, max(c[0] // item, n)]
