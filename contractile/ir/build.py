@@ -147,7 +147,12 @@ def elementwise(function: Callable[..., Any], *arguments: Any, **keywords: Any) 
     operands = tuple(dict.fromkeys(x for x in arguments if isinstance(x, Node)))
     given = (Slot(operands.index(x)) if isinstance(x, Node) else x for x in arguments)
     call = Call(function, tuple(given), tuple(sorted(keywords.items())))
-    shape = np.broadcast_shapes(*(x.shape for x in operands))
+    shapes = {x.shape for x in operands}
+    shape = (
+        shapes.pop()
+        if len(shapes) == 1
+        else np.broadcast_shapes(*(x.shape for x in operands))
+    )
     with np.errstate(all="ignore"):
         dtype = call([np.ones(1, x.dtype) for x in operands]).dtype
     return Map(shape, native(dtype), operands, call)

@@ -57,12 +57,11 @@ def open_hdf5(address: Address) -> Source:
     with explained(f"read {place}"), place.open() as stream:
         stamp = settled_stamp(place, stream)
         with open_file(address, stream) as file:
-            dataset = _find(file, address)
-            header, scales = _describe(dataset, str(address), address.suffix)
-            others = _other_files(file, dataset, address)
-            layout = None if others is not None else _plain_layout(dataset, header)
+            node = _find(file, address)
+            header, scales = _describe(node, str(address), address.suffix)
             source: Source
-            if layout is None:
+            if (layout := _plain_layout(file, node, header)) is None:
+                others = _other_files(file, dataset := node.dataset, address)
                 source = DatasetSource(dataset, header, address, others)
             else:
                 source = ContiguousSource(header, address, Found(stamp, layout))
@@ -121,18 +120,18 @@ def _open_dataset(address: Address) -> Iterator[Any]:
         address.place.open() as stream,
         open_file(address, stream) as file,
     ):
-        yield _find(file, address)
+        yield _find(file, address).dataset
 
 
-def _find(file: Any, address: Address) -> Any:
+def _find(file: Any, address: Address) -> Node:
     name = address.name or "/"
     remote = not isinstance(address.place, Local)
     if remote and (link := hdf5_links.external_link(file, name)):
         raise hdf5_links.not_followed(str(address), link.filename)
     group, slash, last = name.rstrip("/").rpartition("/")
     for candidate in (name, f"{group}{slash}{netcdf.RENAMED}{last}"):
-        if (dataset := _array_at(file, candidate)) is not None:
-            return dataset
+        if (node := _array_at(file, candidate)) is not None:
+            return node
     if file.get(name) is None and (link := hdf5_links.external_link(file, name)):
         raise BadFileError(
             f"{address} is a link to {link.filename}:{link.path}, which is missing"
@@ -140,7 +139,7 @@ def _find(file: Any, address: Address) -> Any:
     raise checks.unnamed(str(address.place), address.name, _array_names(file, remote))
 
 
-def _array_at(file: Any, name: str) -> Any:
+def _array_at(file: Any, name: str) -> Node | None:
     h5py = require("h5py", "hdf5")
     try:
         item = h5py.h5o.open(file.id, name.encode(errors="surrogateescape"))
@@ -148,9 +147,7 @@ def _array_at(file: Any, name: str) -> Any:
         return None
     if not isinstance(item, h5py.h5d.DatasetID):
         return None
-    if h5py.h5a.exists(item, b"NAME") and netcdf.is_only_a_dimension(Node(item)):
-        return None
-    return h5py.Dataset(item, readonly=True)
+    return None if netcdf.is_only_a_dimension(node := Node(item)) else node
 
 
 def _array_names(file: Any, remote: bool) -> Iterator[str]:
@@ -167,20 +164,19 @@ def _array_names(file: Any, remote: bool) -> Iterator[str]:
             yield name.replace(netcdf.RENAMED, "")
 
 
-def _describe(dataset: Any, label: str, suffix: str) -> tuple[_Header, netcdf.Scales]:
+def _describe(node: Node, label: str, suffix: str) -> tuple[_Header, netcdf.Scales]:
     """The header, and the dimension scale of each axis."""
-    node = Node(dataset.id)
     if (shape := node.shape) is None:
         raise BadFileError(f"{label} has a null dataspace: it holds no array")
     try:
-        stored, inner = dataset.dtype, ()
+        stored, inner = node.types.dtype, ()
     except (TypeError, ValueError) as error:
         raise checks.not_numbers(label, f"a type that NumPy lacks ({error})") from None
     while stored.subdtype:  # Each element is an array, whose axes come last.
         stored, inner = stored.subdtype[0], (*inner, *stored.subdtype[1])
     dtype = checks.numeric(stored, label)
     attributes = node.some_attributes(ATTRIBUTES)
-    scales = netcdf.scales_of(dataset, node)
+    scales = netcdf.scales_of(node)
     is_netcdf = netcdf.is_netcdf(node, scales, suffix)
     full = netcdf.full_shape(node, scales) if is_netcdf else shape
     header = _Header(
@@ -201,19 +197,23 @@ def _other_files(file: Any, dataset: Any, address: Address) -> list[str] | None:
     return list(dict.fromkeys(others)) if others or dataset.is_virtual else None
 
 
-def _plain_layout(dataset: Any, header: _Header) -> Strides | None:
-    """The layout, if the dataset's file holds it just as NumPy would."""
-    h5py, identifier = require("h5py", "hdf5"), dataset.id
-    if (offset := identifier.get_offset()) is None or header.shape != dataset.shape:
+def _plain_layout(file: Any, node: Node, header: _Header) -> Strides | None:
+    """The layout, if this very file holds the dataset just as NumPy would."""
+    h5py, identifier = require("h5py", "hdf5"), node.id
+    if (offset := identifier.get_offset()) is None or header.shape != node.shape:
         return None
-    stored, size = dataset.dtype, math.prod(header.shape) * header.dtype.itemsize
+    properties = identifier.get_create_plist()
     plain = (
-        not h5py.h5i.get_file_id(identifier).get_intent() & h5py.h5f.ACC_RDWR
-        and dataset.chunks is None
-        and identifier.get_type() == h5py.h5t.py_create(stored, logical=True)
-        and identifier.get_storage_size() == size > 0
+        node.types.verbatim
+        and properties.get_layout() == h5py.h5d.CONTIGUOUS
+        and not properties.get_external_count()
+        and identifier.fileno == file.id.fileno
+        and not file.id.get_intent() & h5py.h5f.ACC_RDWR
+        and identifier.get_storage_size()
+        == math.prod(node.shape) * header.dtype.itemsize
+        > 0
     )
-    return Strides.dense(offset, header.shape, stored) if plain else None
+    return Strides.dense(offset, header.shape, node.types.dtype) if plain else None
 
 
 class ContiguousSource(RawSource):
@@ -227,10 +227,9 @@ class ContiguousSource(RawSource):
     def locate(self, file: BinaryIO) -> Strides:
         address = self._address
         with open_file(address, file) as opened:
-            dataset = _find(opened, address)
-            header, _ = _describe(dataset, str(self), address.suffix)
-            here = _other_files(opened, dataset, address) is None
-            layout = _plain_layout(dataset, header) if here else None
+            node = _find(opened, address)
+            header, _ = _describe(node, str(self), address.suffix)
+            layout = _plain_layout(opened, node, header)
         if layout is None or header != self._header:
             raise checks.changed(str(self))
         return layout
@@ -293,7 +292,7 @@ class _DatasetSource(LibrarySource):
             out[within(part, region)] = values[(..., *slices(part[rank:]))]
 
     def _verify(self, dataset: Any, region: Region | None = None) -> _Header:
-        header, _ = _describe(dataset, self.label, self._suffix)
+        header, _ = _describe(Node(dataset.id), self.label, self._suffix)
         if header != self._header:
             raise checks.changed(self.label)
         hdf5_links.other_files(dataset, self.label, region)
@@ -336,7 +335,7 @@ class HeldDatasetSource(_DatasetSource):
 
     def __init__(self, dataset: Any, suffix: str) -> None:
         label = f"{dataset.file.filename}:{dataset.name}"
-        header, _ = _describe(dataset, label, suffix)
+        header, _ = _describe(Node(dataset.id), label, suffix)
         hdf5_links.other_files(dataset, label)
         super().__init__(dataset, header, label, suffix, local=True)
         self.dataset = dataset

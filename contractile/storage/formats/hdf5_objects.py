@@ -6,14 +6,26 @@ thousands of small files are opened.
 
 from __future__ import annotations
 
-import functools
-from typing import Any
+from collections import deque
+from typing import Any, NamedTuple
 
 import numpy as np
 
 
+class Types(NamedTuple):
+    dtype: np.dtype
+    in_memory: Any
+    """HDF5's type for an array of that dtype."""
+    verbatim: bool
+    """Whether the stored bytes are such an array's."""
+
+
+_RECENT: deque[tuple[object, Any, Types]] = deque(maxlen=16)
+"""Types of numbers, which are compared far faster than they are translated."""
+
+
 class Node:
-    """An open dataset or group. Whoever makes one has found that h5py is installed."""
+    """An open dataset. Whoever makes one has found that h5py is installed."""
 
     def __init__(self, identifier: Any) -> None:
         import h5py
@@ -23,6 +35,9 @@ class Node:
         h5py.h5a.iterate(identifier, names.append)
         self.attributes = {name.decode(errors="replace") for name in names}
         """Their names."""
+        self._types: Types | None = None
+        self._space = identifier.get_space()
+        self.shape: Any = self._space.get_simple_extent_dims()
 
     def attribute(self, name: str) -> np.ndarray | None:
         """The values in one dimension; None if it is absent or empty."""
@@ -31,21 +46,24 @@ class Node:
         attribute = self._h5py.h5a.open(self.id, name.encode())
         if (shape := attribute.shape) is None:
             return None
-        values = np.zeros(shape, dtype := attribute.dtype)
-        attribute.read(values, _memory_type(dtype))
+        dtype, in_memory, _ = _types(attribute.get_type())
+        values = np.zeros(shape, dtype)
+        attribute.read(values, in_memory)
         return values.ravel()
 
     def some_attributes(self, names: frozenset[str]) -> dict[str, np.ndarray]:
-        values = {name: self.attribute(name) for name in self.attributes & names}
-        return {name: x for name, x in values.items() if x is not None}
+        found = ((name, self.attribute(name)) for name in self.attributes & names)
+        return {name: x for name, x in found if x is not None}
 
-    @functools.cached_property
-    def _space(self) -> Any:
-        return self.id.get_space()
+    @property
+    def types(self) -> Types:
+        self._types = self._types or _types(self.id.get_type())
+        return self._types
 
-    @functools.cached_property
-    def shape(self) -> Any:
-        return self._space.get_simple_extent_dims()
+    @property
+    def dataset(self) -> Any:
+        """Through the high-level API."""
+        return self._h5py.Dataset(self.id, readonly=True)
 
     def is_unlimited(self, axis: int) -> bool:
         most = self._space.get_simple_extent_dims(True) or ()
@@ -57,9 +75,13 @@ class Node:
         path = self._h5py.h5i.get_name(self.id) or b""
         return path.rpartition(b"/")[2].decode(errors="replace")
 
-    def values(self, dtype: np.dtype) -> np.ndarray:
+    def numbers(self) -> np.ndarray | None:
+        """Its values, if they are real numbers."""
+        dtype, in_memory, _ = self.types
+        if dtype.kind not in "iuf":
+            return None
         values, everything = np.empty(self.shape, dtype), self._h5py.h5s.ALL
-        self.id.read(everything, everything, values, _memory_type(dtype))
+        self.id.read(everything, everything, values, in_memory)
         return values
 
     def follow(self, reference: Any) -> Any:
@@ -71,18 +93,16 @@ class Node:
         return target if isinstance(target, self._h5py.h5d.DatasetID) else None
 
 
-def _memory_type(dtype: np.dtype) -> Any:
+def _types(stored: Any) -> Types:
     import h5py
 
-    if dtype.kind in "iuf" and not dtype.metadata:
-        return _number_type(dtype.str)
-    return h5py.h5t.py_create(
-        dtype
-    )  # The metadata counts, and a cache would not see it.
-
-
-@functools.cache
-def _number_type(dtype: str) -> Any:
-    import h5py
-
-    return h5py.h5t.py_create(np.dtype(dtype))
+    kind = type(stored), stored.get_size()
+    for other, known, types in tuple(_RECENT):
+        if other == kind and stored.equal(known):
+            return types
+    dtype, create = stored.dtype, h5py.h5t.py_create
+    verbatim = dtype.kind in "biufc" and stored == create(dtype, logical=True)
+    types = Types(dtype, create(dtype), verbatim)
+    if isinstance(stored, h5py.h5t.TypeIntegerID | h5py.h5t.TypeFloatID):
+        _RECENT.append((kind, stored.copy(), types))
+    return types

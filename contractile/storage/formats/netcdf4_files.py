@@ -27,7 +27,7 @@ def is_only_a_dimension(node: Node) -> bool:
     return (text(node.attribute("NAME")) or "").startswith(_DIMENSION)
 
 
-def scales_of(dataset: Any, node: Node) -> Scales:
+def scales_of(node: Node) -> Scales:
     scales: Scales = [None] * len(node.shape)
     listed = node.attribute("DIMENSION_LIST")
     if listed is not None and listed.dtype.hasobject:
@@ -41,7 +41,7 @@ def scales_of(dataset: Any, node: Node) -> Scales:
         scales[0] = node
         numbers = node.attribute("_Netcdf4Coordinates")
         if numbers is not None and len(numbers) == len(scales):
-            scales[1:] = [_numbered(dataset.parent, n) for n in numbers[1:]]
+            scales[1:] = [_numbered(node.dataset.parent, n) for n in numbers[1:]]
     return scales
 
 
@@ -95,7 +95,7 @@ def coordinates_of(scales: Scales, label: str) -> dict[int, Coordinate]:
         # A dimension without a variable has a scale that was never written.
         if not scale or len(scale.shape or ()) != 1 or not scale.id.get_storage_size():
             continue
-        if (dtype := scale.id.dtype).kind in "iuf":
+        if (numbers := scale.numbers()) is not None:
             attributes = scale.some_attributes(_OF_COORDINATES)
-            found[axis] = coordinate(scale.values(dtype), attributes, label)
+            found[axis] = coordinate(numbers, attributes, label)
     return found
