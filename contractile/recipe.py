@@ -35,6 +35,8 @@ Axes = tuple[int, ...]
 
 PIECE_POINTS = 2**18
 """The most that an input which is made as it is read handles at once."""
+COMPILED_PIECE_POINTS = 2**19
+"""The same if a generated loop makes it, which has no temporaries to keep in cache."""
 LONGEST_RUNNING_SUM = 2048
 WIDER = {np.dtype("f4"): np.dtype("f8"), np.dtype("c8"): np.dtype("c16")}
 _FEW_SUMS = 512

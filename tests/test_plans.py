@@ -157,7 +157,7 @@ def test_traffic_follows_a_workers_memory_and_not_a_threads():
     n, memory = 10**6, 8 * 10**9
     plan = ct.plan("ik,kj->ij", (n, n), (n, n), workers=1000, threads=32, memory=memory)
     assert plan.peak_memory <= memory
-    assert plan.bytes_moved <= 1.5 * 8 * 2 * n**3 / sqrt(memory / 8)
+    assert plan.bytes_moved <= 1.3 * 8 * 2 * n**3 / sqrt(memory / 8)
 
 
 def test_a_hundred_operands():

@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from math import ceil
+from functools import cache, partial
+from math import ceil, prod
 
 from contractile.partition import rates
 from contractile.partition.facts import Driver, Machine, Request
 from contractile.partition.plan import Plan
 from contractile.partition.planner import OverBudgetError, Planner, Stages
+from contractile.partition.reading import repays_compiling
 
 # Python objects, library pages touched for the first time, and the driver's threads.
 _FIXED_BYTES = 4 * 10**6
-# Loading the compiler, and compiling a formula's loops for a few layouts. Large
-# programs have formulas that differ only in constants, and share their loops.
-_COMPILER_BYTES = 80 * 10**6
-_FORMULA_BYTES = 3 * 10**6
-_MOST_COMPILER_BYTES = 110 * 10**6
+# Loading the compiler, and compiling some dozens of loops.
+_COMPILER_BYTES = 90 * 10**6
 _LEAST_FOR_COMPILER = 150 * 10**6
 
 Placed = Callable[[int, bool], tuple[Request, Driver | None]]
@@ -66,7 +64,8 @@ def _frugal_if_need_be(job: Placed, machine: Machine, probing: bool) -> Plan:
     def planned(request: Request, driver: Driver | None) -> Plan:
         planning = partial(_plan_stages, request, driver, probing, {})
         reserved = _FIXED_BYTES + (driver.resident if driver else 0)
-        return _on_any_threads(planning, machine, reserved)
+        surely = repays_compiling(request.roots)
+        return _on_any_threads(planning, machine, reserved, surely)
 
     request, driver = job(machine.memory, False)
     if not machine.distributed or driver is None:
@@ -101,40 +100,55 @@ def _is_cramped(plan: Plan) -> bool:
     return False
 
 
-def _on_any_threads(planning: _Planning, machine: Machine, reserved: int) -> Plan:
+def _on_any_threads(
+    planning: _Planning, machine: Machine, reserved: int, surely: bool
+) -> Plan:
     """A job that does not fit on all of a worker's threads runs on fewer."""
     while True:
         try:
-            return _with_compiler(planning, machine, reserved)
+            return _with_compiler(planning, machine, reserved, surely)
         except OverBudgetError:
             if machine.threads == 1:
                 raise
             machine = replace(machine, threads=machine.threads // 2)
 
 
-def _with_compiler(planning: _Planning, machine: Machine, reserved: int) -> Plan:
-    if machine.memory - reserved < _LEAST_FOR_COMPILER:
-        machine = replace(machine, compiled=False)
+def _with_compiler(
+    planning: _Planning, machine: Machine, reserved: int, surely: bool
+) -> Plan:
+    """``surely`` says that the job would use it."""
+    plain = replace(machine, compiled=False)
+    if not machine.compiled or machine.memory - reserved < _LEAST_FOR_COMPILER:
+        return planning(plain, reserved)
+
+    @cache
+    def beside_it() -> Plan | None:
+        with suppress(OverBudgetError):
+            return planning(machine, reserved + _COMPILER_BYTES)
+        return None
+
+    if surely and (tight := beside_it()) is not None and _reads_once(tight):
+        return tight
     plan = planning(machine, reserved)
     if not any(stage.compiles for stage in plan._stages):
         return plan
-    compiler = _compiler_bytes(plan)
-    if plan.peak_memory + compiler <= machine.memory:
-        return replace(plan, peak_memory=plan.peak_memory + compiler)
-    plans = []
-    with suppress(OverBudgetError):
-        plans.append(planning(machine, reserved + compiler))
+    if plan.peak_memory + _COMPILER_BYTES <= machine.memory:
+        return replace(plan, peak_memory=plan.peak_memory + _COMPILER_BYTES)
+    if (tight := beside_it()) is None:
+        return planning(plain, reserved)
+    if tight._seconds <= 1.1 * plan._seconds:
+        return tight
     # The memory that it takes may cost more than its loops save.
-    if not plans or plans[0]._seconds > 1.1 * plan._seconds:
-        plans.append(planning(replace(machine, compiled=False), reserved))
+    plans = tight, planning(plain, reserved)
     return min(plans, key=lambda x: (x.scratch_bytes, x._seconds))
 
 
-def _compiler_bytes(plan: Plan) -> int:
-    steps = (x for stage in plan._stages for x in stage.steps if x.compiled)
-    formulas = len({(x.formula, x.combiner) for x in steps})
-    formulas += 2 * any(stage.work.compiles_inputs for stage in plan._stages)
-    return min(_COMPILER_BYTES + formulas * _FORMULA_BYTES, _MOST_COMPILER_BYTES)
+def _reads_once(plan: Plan) -> bool:
+    """Whether more memory would save it little."""
+    inputs = (x for stage in plan._stages for x in stage.work.inputs)
+    stored = (x for x in inputs if x.layout.home == "stored")
+    once = sum(prod(x) * at.dtype.itemsize * at.spread for x, at in stored)
+    return not plan.scratch_bytes and 0 < plan.bytes_read <= 1.1 * once
 
 
 def _plan_stages(

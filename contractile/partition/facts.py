@@ -65,6 +65,8 @@ class Layout:
     """The bytes that come from storage for each byte of it that is read."""
     fetched: float = 0.0
     """The bytes of Dask's blocks that a task holds for each byte that it reads."""
+    pieces: Shape = ()
+    """If it is joined from others, how many lie along each axis."""
     compiled: bool = False
     """Whether it is made by generated loops as it is read."""
 

@@ -14,7 +14,7 @@ from contractile.ir.splitting import groups
 from contractile.kernels import formulas
 from contractile.partition import rates
 from contractile.partition.facts import Layout
-from contractile.recipe import PIECE_POINTS, skips_between
+from contractile.recipe import COMPILED_PIECE_POINTS, PIECE_POINTS, skips_between
 
 _DEEPEST = 8
 _IN_MEMORY_RATE = 5e9
@@ -106,9 +106,9 @@ def _read(node: Node, known: Known, compiled: bool) -> Layout:
     )
 
 
-def _piece_bytes(node: Node, layout: Layout) -> int:
+def _piece_bytes(node: Node, layout: Layout, points: int = PIECE_POINTS) -> int:
     """A piece is never less than a chunk."""
-    points = max(PIECE_POINTS, prod(layout.chunks))
+    points = max(points, prod(layout.chunks))
     return min(points, node.size) * node.dtype.itemsize
 
 
@@ -126,6 +126,7 @@ def _taken(node: View, layout: Layout) -> Layout:
     return replace(
         layout,
         chunks=tuple(chunks),
+        pieces=(),
         overhead=layout.overhead + 3 * _piece_bytes(operand, layout) * (not plain),
         read_rate=1 / (waste / layout.read_rate + (not plain) / _IN_MEMORY_RATE),
         spread=layout.spread * waste,
@@ -149,6 +150,7 @@ def _reshaped(node: Reshape, layout: Layout) -> Layout:
         layout,
         order=tuple(range(node.ndim)),
         chunks=tuple(chunks),
+        pieces=(),
         overhead=layout.overhead + _piece_bytes(node, replace(layout, chunks=())),
         read_rate=layout.read_rate if is_c else min(layout.read_rate, 1e9),
         request_seconds=max(layout.request_seconds, rates.PYTHON),
@@ -159,10 +161,11 @@ def _joined(node: Concat, layouts: Sequence[Layout]) -> Layout:
     shares = [x.size / node.size for x in node.operands]
     main = layouts[shares.index(max(shares))]
     pairs = list(zip(shares, layouts, strict=True))
-    # Each piece that a read meets costs a call.
+    along = tuple(len(layouts) if n == node.axis else 1 for n in range(node.ndim))
     calls = len(layouts) * rates.READ_CALL / node.nbytes
     return replace(
         main,
+        pieces=along,
         overhead=max(x.overhead for x in layouts),
         read_rate=1 / (calls + sum(share / x.read_rate for share, x in pairs)),
         spread=sum(share * x.spread for share, x in pairs),
@@ -175,12 +178,14 @@ def _joined(node: Concat, layouts: Sequence[Layout]) -> Layout:
 def _mapped(node: Node, known: Known, compiled: bool) -> Layout:
     formula, leaves = formula_of(in_place(node), lambda x: known(x) is None)
     layouts = [_read(leaf, known, compiled) for leaf, _ in leaves]
+    points = COMPILED_PIECE_POINTS if compiled else PIECE_POINTS
     compiled = compiled and formulas.compiles(formula, None)
     main = max(range(len(leaves)), key=lambda n: (leaves[n][0].size, layouts[n].spread))
     places, chunks = leaves[main][1], [1] * node.ndim
     for place, chunk in zip(places, layouts[main].chunks, strict=True):
         if place is not None:
             chunks[place] = chunk
+    along = dict(zip(places, layouts[main].pieces, strict=False))
     lying = (places[x] for x in layouts[main].order)
     met = dict.fromkeys(x for x in lying if x is not None)
     order = (*(n for n in range(node.ndim) if n not in met), *met)
@@ -188,12 +193,13 @@ def _mapped(node: Node, known: Known, compiled: bool) -> Layout:
     pairs = [(x / node.dtype.itemsize, y) for x, y in zip(shares, layouts, strict=True)]
     seconds = formulas.element_seconds(formula, None, compiled) / node.dtype.itemsize
     overhead = formulas.workspace_bytes(formula, None, node.size, compiled)
-    overhead += sum(_piece_bytes(leaf, layouts[main]) for leaf, _ in leaves)
+    overhead += sum(_piece_bytes(leaf, layouts[main], points) for leaf, _ in leaves)
     return replace(
         layouts[main],
         dtype=node.dtype,
         order=order,
         chunks=tuple(chunks),
+        pieces=tuple(along.get(n, 1) for n in range(node.ndim)),
         overhead=overhead + max(x.overhead for x in layouts),
         read_rate=1 / (seconds + sum(share / x.read_rate for share, x in pairs)),
         spread=sum(share * x.spread for share, x in pairs),

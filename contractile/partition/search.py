@@ -26,6 +26,7 @@ _PANEL_SECONDS = 8.0
 _TRIES_PER_SECOND = 200
 # A shorter job gets fewer for each second, and any obvious plan that is nearly ideal.
 _SHORT_SECONDS, _NEARLY_IDEAL = 20.0, 1.12
+_FITTING_SECONDS = 0.015  # about what a search for panels takes
 _PANEL_BYTES = 2**25
 _TASK_SECONDS = 2.0
 _MOST_TRIES = 1200
@@ -98,28 +99,33 @@ class Search:
         short = seconds < _SHORT_SECONDS * self._slots and not rank.get()
         least = least_seconds(self._work) * short
         self._tries = ceil(tries * (1 - least / seconds) ** 2)
+        self._tries = min(self._tries, ceil(self._most / 12)) if short else self._tries
         if not is_near(seconds, least):
             start = self._swept(start)
-        if short and (obvious := self._obvious(start)) is not None:
+        obvious, is_ideal = self._obvious(start) if short else (None, False)
+        if obvious is not None and is_ideal:
             return obvious
         tries /= 4 if short else 1
 
         stored = any(each.layout.home == "stored" for each in self._work.inputs)
         levels = [TILE, PANEL] if stored or seconds > _PANEL_SECONDS else [TILE]
         cutting, self._tries = start, int(tries / 3)
-        if model.estimate(start).memory > budget:
+        if obvious is not None and not self._rereads(obvious):
+            cutting = obvious
+        elif model.estimate(start).memory > budget:
             levels = [TILE, PANEL]
             cutting, self._tries = self._fitted(start, levels, tries), ceil(tries)
         cutting = self._sweep(self._descend(cutting, levels), self._cost)
         return self._ranked(self._traded(cutting, levels))
 
-    def _obvious(self, start: Cutting) -> Cutting | None:
-        """One that does little more than compute, read and write everything once."""
+    def _obvious(self, start: Cutting) -> tuple[Cutting | None, bool]:
+        """The best obvious one that fits, and whether it does little more than compute,
+        read and write everything once."""
         model, machine, work = self._model, self._model.machine, self._work
         if machine.distributed or machine.team > 1:
-            return None
+            return None, False
         ideal = model.sliced(start).seconds * (0.55 if work.mirror else 1)
-        ideal += _reading(work) + sum(
+        ideal += (reading := _reading(work)) + sum(
             writing_seconds(x.sink, prod(work.shape(x)) * x.dtype.itemsize, 1)
             for x in work.results
         )
@@ -127,16 +133,19 @@ class Search:
         tasks = [2 * self._slots, self._slots][ideal < _TASK_SECONDS :]
         room = max(1, min(_PANEL_BYTES, machine.memory // (4 * machine.threads)))
         rooms = [-(-room // n) for n in (1, 2, 4)]
+        fitting = []
         for tile, panels in seed_tiles(model.unrolling, start.slice, tasks, rooms):
             cuttings = (self.valid(Cutting(tile, x, start.slice)) for x in panels)
             found = model.estimate(cutting := min(cuttings, key=self._cost))
-            fits = (
-                found.memory <= machine.memory and found.panel_seconds < _PANEL_SECONDS
+            if found.memory > machine.memory or found.panel_seconds > _PANEL_SECONDS:
+                continue
+            fitting.append(cutting)
+            spare = 2 * rates.LOCAL_TASK * found.tasks + _FITTING_SECONDS * bool(
+                reading
             )
-            starting = 2 * rates.LOCAL_TASK * found.tasks
-            if fits and found.seconds < _NEARLY_IDEAL * ideal + starting:
-                return cutting
-        return None
+            if found.seconds < _NEARLY_IDEAL * ideal + spare:
+                return cutting, True
+        return min(fitting, key=self._cost, default=None), False
 
     def _swept(self, seed: Cutting) -> Cutting:
         """Good slices, before there are tiles."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
 from math import ceil, prod
 
@@ -83,26 +84,33 @@ def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
 def seed_tiles(
     unrolling: Unrolling, slices: Shape, tasks: Sequence[int], rooms: Sequence[int]
 ) -> Iterator[tuple[Shape, list[Shape]]]:
-    """Tiles for each number of tasks, along kept labels or else along any, with panels
+    """Tiles for each number of tasks, along kept labels or else summed ones, with panels
     of about so many bytes."""
     work, size = unrolling.work, unrolling.size
     least = dict(zip(unrolling.knobs, slices, strict=True))
     free = [x for x in unrolling.outer if x not in unrolling.whole]
     stored = (x for x in unrolling.reads if work.inputs[x.slot].layout.home == "stored")
     arrays = [_array(unrolling, x) for x in stored]
-    ranked = sorted(free, key=lambda x: (least[x] / size[x], -size[x]))
-    choices = (tuple(x for x in ranked if x in work.kept), tuple(ranked))
+    ranked = sorted(free, key=lambda x: least[x] / size[x])
+    choices = [tuple(x for x in ranked if x in y) for y in (work.kept, work.summed)]
+
+    def harm(term: Term, label: Label) -> tuple[int, ...]:
+        """Of cutting it: reading again, short runs, and more passes over the totals."""
+        lacking = sum(label not in other for other, _ in arrays)
+        return lacking, label == term[-1], label not in work.kept
 
     def panel_of(tile: Lengths, room: int) -> Shape:
         panel = dict(tile)
         for term, item in arrays:
-            for label in (x for x in term if x in free):
+            for label in sorted(
+                filter(free.__contains__, term), key=partial(harm, term)
+            ):
                 parts = -(-prod(map(panel.__getitem__, term)) * item // room)
                 most = max(1, panel[label] // parts)
                 panel[label] = -(-tile[label] // -(-tile[label] // most))
         return tuple(panel.values())
 
-    for wanted, labels in product(tasks, dict.fromkeys(filter(None, choices))):
+    for wanted, labels in product(tasks, filter(None, choices)):
         tile = {x: size[x] for x in least}
         for label in labels:
             parts = min(wanted, tile[label])

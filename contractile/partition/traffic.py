@@ -129,7 +129,9 @@ def _reading(
     if machine.distributed and machine.workers > 1:
         # A worker's threads share its link to the storage.
         seconds += nbytes * rates.NETWORK_BYTE * (machine.threads * machine.team - 1)
-    return seconds + rates.READ_CALL, nbytes
+    along = zip(layout.pieces, sides, each.shape, strict=False)
+    met = prod([max(1, count * side / size) for count, side, size in along])
+    return seconds + rates.READ_CALL * (1 + 3 * (met - 1)), nbytes
 
 
 def _runs_of(each: Input, sides: Sequence[int]) -> tuple[float, float]:

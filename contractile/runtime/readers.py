@@ -17,7 +17,7 @@ from contractile.ir.build import Index, as_array, compose
 from contractile.ir.formula import Formula, Places
 from contractile.ir.splitting import groups
 from contractile.kernels import Workspace, copy, formulas
-from contractile.recipe import PIECE_POINTS, skips_between
+from contractile.recipe import COMPILED_PIECE_POINTS, PIECE_POINTS, skips_between
 from contractile.runtime.arrays import Viewable, bare_view
 from contractile.storage import Source, extent
 from contractile.storage.regions import batches, within
@@ -261,9 +261,8 @@ class Evaluating(Reader):
         axes = range(len(region))
         long = [[x for x in places if x is not None] for places in self.places]
         diagonal = any(len(set(x)) < len(x) for x in long)
-        for piece in of.pieces(
-            region, isqrt(isqrt(PIECE_POINTS)) if diagonal else PIECE_POINTS
-        ):
+        points = COMPILED_PIECE_POINTS if self.compiled else PIECE_POINTS
+        for piece in of.pieces(region, isqrt(isqrt(points)) if diagonal else points):
             arrays = []
             for (n, part), places in zip(self.needs(piece), self.places, strict=True):
                 bare = bare_view(_values(of.sources[n], part, room, n), places)

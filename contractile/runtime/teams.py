@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from contractile.kernels import SliceLoop, Total, Workspace
+from contractile.kernels.generated.compiling import compiler
+from contractile.kernels.generated.reads import read_runs
 from contractile.partition import Stage
 from contractile.recipe import Box
 from contractile.runtime.panels import Panels
 from contractile.scheduler_config import single_threaded_blas
+from contractile.storage.strided import read_runs_with
 
 Calls = Sequence[Callable[[], None]]
 
@@ -45,6 +48,8 @@ class Team:
 
 @contextmanager
 def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
+    if stage.compiles and compiler() is not None:
+        read_runs_with(read_runs)
     if stage.threads == 1:
         yield Team(stage, sources, lambda calls: calls[0]())
         return

@@ -100,7 +100,8 @@ class RawSource(Source):
             layout = self._present_layout(file)
             fill, buffer = self.filler(file), strided.new_buffer()
             direct = self.verbatim and isinstance(self.place, Local)
-            strided.read(fill, layout, region, out, self.gap, buffer, direct)
+            descriptor = file.fileno() if direct else None
+            strided.read(fill, layout, region, out, self.gap, buffer, descriptor)
 
     def locations(self) -> tuple[str, ...]:
         return (str(self.place),)

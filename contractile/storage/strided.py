@@ -20,6 +20,15 @@ _MOST_RUNS = 4096
 
 Fill = Callable[[memoryview, int], None]
 """Fills a buffer with the bytes at an offset. Offsets rise from call to call."""
+ReadRuns = Callable[[int, int, int, list[int]], int]
+"""Reads runs of one size from a descriptor to an address, and counts the whole ones."""
+_read_runs: ReadRuns | None = None
+
+
+def read_runs_with(function: ReadRuns) -> None:
+    """From now on, in this process."""
+    global _read_runs
+    _read_runs = function
 
 
 @dataclass(frozen=True)
@@ -80,9 +89,11 @@ class _Piece:
         axes = zip(self.values.shape, self.values.strides, self.strides, strict=True)
         return all(length == 1 or ours == theirs for length, ours, theirs in axes)
 
-    def runs(self, memory: np.ndarray) -> Iterator[tuple[memoryview, int]]:
+    def runs(
+        self, memory: np.ndarray, first: int = 0
+    ) -> Iterator[tuple[memoryview, int]]:
         flat, size = memory.reshape(-1).view(np.uint8).data, self.run_bytes
-        for index, offset in enumerate(self.offsets):
+        for index, offset in enumerate(self.offsets[first:], first):
             yield flat[index * size : (index + 1) * size], offset
 
 
@@ -98,15 +109,22 @@ def read(
     out: np.ndarray,
     gap: int,
     buffer: np.ndarray,
-    direct: bool = False,
+    descriptor: int | None = None,
 ) -> None:
     """Fill ``out``, reading across unwanted stretches of up to ``gap`` bytes.
 
-    A ``direct`` fill needs no memory of its own, however much it is asked for.
+    If the bytes are those of an open ``descriptor``, they need pass through no buffer.
     """
-    for piece in _pieces(layout, region, out, gap, direct):
+    for piece in _pieces(layout, region, out, gap, descriptor is not None):
         verbatim = piece.is_verbatim(layout.stored)
-        for run, offset in piece.runs(piece.values if verbatim else buffer):
+        memory, done = piece.values if verbatim else buffer, 0
+        if _read_runs and descriptor is not None and len(piece.offsets) > 2:
+            assert memory.flags.writeable and memory.nbytes >= piece.run_bytes * len(
+                piece.offsets
+            )
+            address = memory.ctypes.data
+            done = _read_runs(descriptor, address, piece.run_bytes, piece.offsets)
+        for run, offset in piece.runs(memory, done):
             fill(run, offset)
         if verbatim:
             continue
