@@ -13,7 +13,7 @@ from benchmarks import report
 CHART = Path(__file__).parents[1] / "docs" / "performance.svg"
 SERIES = [
     ("ratio", "contractile", "#0b62a4"),
-    ("plain ratio", "contractile without Numba", "#8fc1e8"),
+    ("plain ratio", "contractile without compiled loops", "#8fc1e8"),
     ("dask ratio", "best-tuned Dask", "#b0b0b0"),
 ]
 

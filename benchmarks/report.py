@@ -15,7 +15,7 @@ from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_info
 
 RESULTS = Path(__file__).parent / "results"
-PACKAGES = {"contractile", "dask", "numba", "numpy", "opt_einsum", "zarr"}
+PACKAGES = {"contractile", "dask", "llvmlite", "numpy", "opt_einsum", "zarr"}
 PACKAGES |= {"cubed", "jax", "pytblis", "torch", "xarray"}
 
 Row = dict[str, Any]

@@ -11,6 +11,8 @@ from scipy.special import logsumexp, softmax
 
 import contractile as ct
 from contractile.kernels import calls
+from contractile.kernels.generated.reads import read_runs
+from contractile.storage import open_source, strided
 
 ROWS, COLUMNS = 420, 500
 
@@ -130,3 +132,19 @@ def test_ranks_among_ties_and_nan(k, dtype):
         np.testing.assert_array_equal(run(given.argtopk(k, 1))[0], order)
         found = run(given.topk(k, 1))[0]
         np.testing.assert_array_equal(found, np.take_along_axis(x, order, 1))
+
+
+def test_runs_of_a_file_are_read_in_one_call(tmp_path, monkeypatch):
+    values = np.arange(40 * 3000.0).reshape(40, 3000)
+    np.save(tmp_path / "a.npy", values)
+    spy = mock.Mock(wraps=read_runs)
+    monkeypatch.setattr(strided, "_read_runs", spy)
+    source, out = open_source(tmp_path / "a.npy"), np.empty((30, 100))
+    source.read(((5, 35), (200, 300)), out)
+    np.testing.assert_array_equal(out, values[5:35, 200:300])
+    assert spy.call_count == 1
+    with open(tmp_path / "a.npy", "rb") as file:
+        end = file.seek(0, 2)
+        offsets = [end - 800, end - 799, 0]
+        assert read_runs(file.fileno(), out.ctypes.data, 800, offsets) == 1
+    np.testing.assert_array_equal(out[0], values[-1, -100:])

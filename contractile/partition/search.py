@@ -32,6 +32,8 @@ _TASK_SECONDS = 2.0
 _MOST_TRIES = 1200
 _USUAL_STEPS, _USUAL_LABELS = 24, 10
 _LEAST_GAIN = 0.003
+# A plan that gives some of a cluster's threads no task must be so much faster.
+_IDLE_WORKERS = 0.03
 # BLAS gains nothing from longer sides.
 _LONG_SIDE = 2048
 
@@ -269,6 +271,8 @@ class Search:
         estimate = self._model.estimate(cutting)
         slow = max(0.0, log(estimate.panel_seconds / _PANEL_SECONDS))
         cost = log(estimate.seconds - self._smooth * estimate.idle_seconds) + slow / 10
+        if self._model.machine.distributed and self._tasks(cutting) < self._slots:
+            cost += _IDLE_WORKERS
         excess = log(estimate.memory / self._model.machine.memory)
         return cost + self._strictness * (excess + 0.1) if excess > 0 else cost
 
@@ -309,9 +313,13 @@ class Search:
 
     def _is_enough(self, cutting: Cutting) -> bool:
         """Whether it fits and gives each thread as many tasks."""
-        tasks = prod(-(-n // x) for n, x in zip(self._sizes, cutting.tile, strict=True))
         fits = self._seen[cutting].memory <= self._model.machine.memory
-        return fits and tasks % self._slots == 0 and not self._work.mirror
+        return (
+            fits and self._tasks(cutting) % self._slots == 0 and not self._work.mirror
+        )
+
+    def _tasks(self, cutting: Cutting) -> int:
+        return prod(-(-n // x) for n, x in zip(self._sizes, cutting.tile, strict=True))
 
     def _trade(self, cutting: Cutting) -> Cutting:
         """A better cutting with one length grown and another shrunk, or by a little."""

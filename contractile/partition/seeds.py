@@ -84,8 +84,8 @@ def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
 def seed_tiles(
     unrolling: Unrolling, slices: Shape, tasks: Sequence[int], rooms: Sequence[int]
 ) -> Iterator[tuple[Shape, list[Shape]]]:
-    """Tiles for each number of tasks, along kept labels or else summed ones, with panels
-    of about so many bytes."""
+    """Tiles for each number of tasks, along kept labels or else summed ones, with
+    panels of about so many bytes."""
     work, size = unrolling.work, unrolling.size
     least = dict(zip(unrolling.knobs, slices, strict=True))
     free = [x for x in unrolling.outer if x not in unrolling.whole]

@@ -68,7 +68,7 @@ def meeting_seconds(panel_seconds: float, team: int) -> float:
 
 def with_storage(seconds: float, read: float) -> float:
     """About the longer of a stage's own time and that of the storage that it reads."""
-    return (seconds**6 + (read * rates.STORAGE_BYTE) ** 6) ** (1 / 6)
+    return (seconds**12 + (read * rates.STORAGE_BYTE) ** 12) ** (1 / 12)
 
 
 def symmetric_share(side: int) -> float:

@@ -169,9 +169,10 @@ def _describe(node: Node, label: str, suffix: str) -> tuple[_Header, netcdf.Scal
     if (shape := node.shape) is None:
         raise BadFileError(f"{label} has a null dataspace: it holds no array")
     try:
-        stored, inner = node.types.dtype, ()
+        stored: Any = node.types.dtype
     except (TypeError, ValueError) as error:
         raise checks.not_numbers(label, f"a type that NumPy lacks ({error})") from None
+    inner: Shape = ()
     while stored.subdtype:  # Each element is an array, whose axes come last.
         stored, inner = stored.subdtype[0], (*inner, *stored.subdtype[1])
     dtype = checks.numeric(stored, label)
