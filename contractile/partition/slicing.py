@@ -125,6 +125,14 @@ class SliceModel:
                 cost += nbytes * (rates.COPY_BYTE + 2 * rates.reach(nbytes))
                 result = with_padding(nbytes)
             seconds += times[index] * turns * cost
+            for n in item.operands if step.kernel == "generated" else ():
+                # One that has not changed may have left the cache all the same.
+                theirs = unrolled.items[n]
+                along = (
+                    lengths[unrolled.knob[x]] for x in theirs.labels[: theirs.rank]
+                )
+                read = prod(along) * work.dtype(theirs.slot).itemsize
+                seconds += (times[index] * turns - times[n]) * read * rates.reach(read)
             shared[2:] = max(shared[2], result), max(shared[3], step.buffers[-1])
             own += self.steps.state_bytes(item, sides, turns)
             for n, copying in enumerate(step.copies):
