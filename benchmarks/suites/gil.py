@@ -1,7 +1,8 @@
 """The share of thread time that holds the GIL, which bounds the use of many cores.
 
-py-spy samples a process that repeats the job: once counting the thread that holds the
-GIL, and once all that are running. It needs permission to attach to that process.
+py-spy samples whether some thread holds the GIL, in a process that repeats the job. It
+needs permission to attach to that process. It does not pause it, since on busy cores it
+would then fall behind, and catch up with many samples of one moment.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 import contractile as ct
 from benchmarks import cases
@@ -50,7 +53,9 @@ def _measure(suite: str, name: str, folder: Path, options: Options) -> Row:
     try:
         seconds = here.recv()
         span = round(max(SECONDS_A_ROUND, seconds) * options.rounds)
-        held, running = (_samples(child.pid, span, folder, *x) for x in (["--gil"], []))
+        (process := psutil.Process(child.pid)).cpu_percent()
+        held = _samples(child.pid, span, folder)
+        running = round(span * SAMPLES_A_SECOND * process.cpu_percent() / 100)
     finally:
         child.kill()
         child.join()
@@ -61,10 +66,11 @@ def _measure(suite: str, name: str, folder: Path, options: Options) -> Row:
     }
 
 
-def _samples(pid: int, seconds: int, folder: Path, *flags: str) -> int:
+def _samples(pid: int, seconds: int, folder: Path) -> int:
     stacks = folder / "stacks.txt"
     command = ["py-spy", "record", "--pid", pid, "--format", "raw", "--output", stacks]
-    command += ["--duration", seconds, "--rate", SAMPLES_A_SECOND, *flags]
+    command += ["--duration", seconds, "--rate", SAMPLES_A_SECOND]
+    command += ["--gil", "--nonblocking"]
     subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
     found = (line.rsplit(" ", 1) for line in stacks.read_text().splitlines())
     return sum(int(count) for stack, count in found if _is_the_jobs(stack))

@@ -14,6 +14,8 @@ from contractile.partition.unrolling import Item, Unrolling
 # An elementwise operation takes about as long as so many points of a product.
 _FORMULA_POINTS = 16
 _HEAVY_SHARE = 0.05
+# Each task that shares a sum has all of its totals.
+_FEW_TOTALS_BYTES = 2**24
 _SIDES = sorted(x << n for x in (1, 3) for n in range(24))
 
 Lengths = dict[Label, int]
@@ -110,6 +112,8 @@ def seed_tiles(
                 panel[label] = -(-tile[label] // -(-tile[label] // most))
         return tuple(panel.values())
 
+    totals = sum(prod(work.shape(x)) * x.dtype.itemsize for x in work.results)
+    choices = choices[: 1 + (totals <= _FEW_TOTALS_BYTES)]
     for wanted, labels in product(tasks, filter(None, choices)):
         tile = {x: size[x] for x in least}
         for label in labels:

@@ -171,6 +171,8 @@ def _repays_compiling(work: Work, machine: Machine) -> bool:
     """By the time that NumPy would take on a fast machine."""
     dense = (x for x in work.inputs if x.layout.home != "sparse")
     seconds = sum(prod(x) * at.dtype.itemsize for x, at in dense) * _NUMPY_READ_BYTE
+    if machine.threads > 1 and all(map(_is_with_a_vector, work.links)):
+        seconds /= 2
     for link in work.links:
         seconds += prod(link.sizes[: link.rank]) * link.dtype.itemsize * _NUMPY_NEW_BYTE
         if link.formula is not None:
@@ -179,6 +181,12 @@ def _repays_compiling(work: Work, machine: Machine) -> bool:
         elif link.kind == "product":
             seconds += _numpys_product(link, machine.threads * machine.team)
     return seconds > _WORTH_COMPILING_SECONDS / (1 + 4 * work.compiles_inputs)
+
+
+def _is_with_a_vector(link: Link) -> bool:
+    """Whether it is one such product, for which BLAS reads with several threads."""
+    summed = set(range(link.rank, len(link.sizes)))
+    return link.kind == "product" and summed in map(set, link.terms)
 
 
 def _numpys_product(link: Link, threads: int) -> float:

@@ -12,7 +12,7 @@ from contractile.partition.facts import Machine, Sink
 from contractile.partition.work import Work
 
 T = TypeVar("T")
-_NEAR, _WORTH_ANY_SEARCH = 1.25, 20.0
+_NEAR, _MOST_SPARE_SECONDS, _WORTH_ANY_SEARCH = 0.25, 0.6, 20.0
 # The slowest of many threads finishes this many tasks' time after the mean.
 _STRAGGLING = 0.03
 _STRAGGLING_PER_DOUBLING = 0.005
@@ -41,7 +41,8 @@ def least_seconds(work: Work) -> float:
 
 def is_near(seconds: float, least: float) -> bool:
     """Whether looking further would likely cost more than it could save."""
-    return seconds < _NEAR * least and least < _WORTH_ANY_SEARCH
+    spare = min(_NEAR * least, _MOST_SPARE_SECONDS)
+    return seconds < least + spare and least < _WORTH_ANY_SEARCH
 
 
 def good_enough(choices: Iterable[T], seconds: Callable[[T], float], least: float) -> T:
