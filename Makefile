@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 SUITE ?= all
-ORDINARY := --ignore=tests/system -n auto --maxprocesses 4
+ORDINARY := --ignore=tests/system -n auto --maxprocesses 4 --dist worksteal
 QUICK := array cases errors expression formulas inputs kernels notation plan_snapshots \
 	program_nodes recognition rewriting stored_formats stored_programs
 export PATH := $(BIN):$(PATH)
