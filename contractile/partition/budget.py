@@ -77,7 +77,8 @@ def _frugal_if_need_be(job: Placed, machine: Machine, probing: bool) -> Plan:
             return planned(*job(machine.memory, True))
         except OverBudgetError as second:
             raise min(first, second, key=lambda x: x.needed) from None
-    if driver.shared and not probing and _is_cramped(plan):
+    fewer = plan._machine.threads < machine.threads
+    if driver.shared and not probing and (fewer or _is_cramped(plan)):
         with suppress(OverBudgetError):
             other = planned(*job(machine.memory, True))
             if 2 * other._seconds < plan._seconds:
