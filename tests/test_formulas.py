@@ -173,3 +173,11 @@ def test_numpys_buffer_size_is_left_as_it_was():
     before = np.getbufsize()
     reduced(np.ones((50, 300)), (0,), Combiner("max"))
     assert np.getbufsize() == before
+
+
+@pytest.mark.parametrize("test", [np.isnan, np.isinf, np.isfinite, np.signbit])
+def test_tests_of_floats_into_an_output_with_gaps(test):
+    x = np.random.default_rng(0).choice([np.nan, np.inf, -1, 0], 300)
+    out = np.zeros((300, 2), bool)
+    evaluate(formula_of([x.dtype], (test, Slot(0))), [x], out[:, 0], Workspace())
+    np.testing.assert_array_equal(out, np.stack([test(x), np.zeros(300, bool)], 1))

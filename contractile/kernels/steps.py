@@ -15,6 +15,8 @@ from contractile.ir.formula import Formula, Operation
 _BOOL = np.dtype(bool)
 # What a function that takes no ``out`` may hold, in arrays of its widest dtype.
 _TEMPORARIES = 6
+# NumPy 2.4 misplaces their results in an output that is not contiguous.
+_WRONG_WITH_GAPS = (np.isnan, np.isinf, np.isfinite, np.signbit)
 
 
 class Step(NamedTuple):
@@ -193,7 +195,8 @@ def numpy_step(call: Call, dtype: np.dtype, read: Sequence[np.dtype]) -> Step:
     if function is astype:
         x = reads[0]
         return Step(lambda values, out: _copy(values[x], out), reads, dtype)
-    if not isinstance(function, np.ufunc) and function is not np.clip:
+    takes_out = isinstance(function, np.ufunc) or function is np.clip
+    if not takes_out or function in _WRONG_WITH_GAPS:
         held = _TEMPORARIES * max(8, *(x.itemsize for x in (dtype, *read)))
         return Step(lambda values, out: _copy(call(values), out), reads, dtype, held)
     keywords: dict[str, Any] = dict(call.keywords) | {"order": "C"}
