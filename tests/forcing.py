@@ -7,13 +7,13 @@ from unittest import mock
 
 from contractile.execution import prepared
 from contractile.partition import (
+    compiling,
     forget_plans,
     fusion,
     merging,
     planner,
     search,
     stating,
-    stepping,
 )
 from contractile.partition.cutting import Cutting, Rules
 
@@ -98,7 +98,7 @@ def all_compiled():
     """However short the job."""
     forget_plans()
     with (
-        mock.patch.object(stepping, "_WORTH_COMPILING_SECONDS", 0),
+        mock.patch.object(compiling, "_WORTH_COMPILING_SECONDS", 0),
         mock.patch.object(prepared, "SMALL_SECONDS", 0),
     ):
         yield

@@ -228,6 +228,7 @@ def test_numpy_stands_in_for_a_missing_compiler(tmp_path, monkeypatch, run_anew)
     monkeypatch.delitem(sys.modules, jit.__name__)
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
     monkeypatch.setattr(formulas, "compiler", compiling.compiler.__wrapped__)
+    assert formulas.compiler() is None
     assert not run_anew()
 
 

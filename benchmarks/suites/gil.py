@@ -1,8 +1,8 @@
 """The share of thread time that holds the GIL, which bounds the use of many cores.
 
 py-spy samples whether some thread holds the GIL, in a process that repeats the job. It
-needs permission to attach to that process. It does not pause it, since on busy cores it
-would then fall behind, and catch up with many samples of one moment.
+needs permission to attach to that process. It does not pause it, which on two busy
+cores gave erratic shares. A sample that it fails to read counts as free.
 """
 
 from __future__ import annotations

@@ -22,10 +22,9 @@ from contractile.graph.chunking import (
 )
 from contractile.graph.functions import FunctionSource, read_item
 from contractile.graph.lazy import Chunking, Lazy, adopted, derived
-from contractile.graph.operands import load_source, load_wrapped
+from contractile.graph.operands import decoded, load_source, load_wrapped
 from contractile.graph.recognition import budget_beneath, recognise
 from contractile.ir import Node, Select, build
-from contractile.ir.operators import Symbol
 from contractile.ir.pushing import MOST_PIECES
 from contractile.runtime.arrays import SparseSource
 from contractile.storage import Source, open_sources, wrap_source
@@ -76,8 +75,8 @@ def from_paths(
         shape = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
         parts = [build.reshape(x, shape) for x in parts]
     node = build.concat(parts, axis) if len(parts) > 1 else parts[0]
-    if shared and decode and first.decoding is not None:
-        node = first.decoding.apply(Symbol(node)).node
+    if shared and decode:
+        node = decoded(node, first)
     return derived("open", node, Chunking(partial(joined_chunks, sources, axis, stack)))
 
 

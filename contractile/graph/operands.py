@@ -59,9 +59,13 @@ class Same:
 def load_source(source: Source, key: Hashable = None, decode: bool = True) -> Node:
     """The values of a source. Every source enters a program here."""
     node = build.load(source, key)
-    if source.decoding is None or not decode:
-        return node
-    return source.decoding.apply(Symbol(node)).node
+    return decoded(node, source) if decode else node
+
+
+def decoded(stored: Node, source: Source) -> Node:
+    """Numbers that are stored as the source's are."""
+    decoding = source.decoding
+    return stored if decoding is None else decoding.apply(Symbol(stored)).node
 
 
 def load_wrapped(source: Source, wrapped: object, decode: bool = True) -> Node:

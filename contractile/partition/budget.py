@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from math import ceil, prod
+from math import ceil
 
 from contractile.partition import rates
 from contractile.partition.facts import Driver, Machine, Request
@@ -148,7 +148,7 @@ def _reads_once(plan: Plan) -> bool:
     """Whether more memory would save it little."""
     inputs = (x for stage in plan._stages for x in stage.work.inputs)
     stored = (x for x in inputs if x.layout.home == "stored")
-    once = sum(prod(x) * at.dtype.itemsize * at.spread for x, at in stored)
+    once = sum(x.nbytes * x.layout.spread for x in stored)
     return not plan.scratch_bytes and 0 < plan.bytes_read <= 1.1 * once
 
 

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from math import ceil, inf, prod
+from math import ceil, inf
 
 from contractile.ir import Contract, Node, Select, build, in_order, transform
 from contractile.ir.labels import reduces
 from contractile.partition import rates, search
+from contractile.partition.bounds import good_enough, least_for_products
 from contractile.partition.cutting import Cutting
 from contractile.partition.facts import (
     Driver,
@@ -37,7 +38,6 @@ from contractile.partition.remembering import REPEATED
 from contractile.partition.stage import Keeping, Stage, stage_of
 from contractile.partition.stating import Wiring, state
 from contractile.partition.tiling import TileModel
-from contractile.partition.timing import good_enough
 from contractile.partition.unrolling import TangledError
 from contractile.partition.work import Work
 
@@ -164,7 +164,7 @@ class Planner:
         kept = needing_stages(choices)
         kept |= {x for x in in_order(operands) if reduces(x)}
         seconds = self._fusion(choices, kept, self._roughly).seconds
-        return good_enough(choices, seconds, _least_seconds(choices[0], operands))
+        return good_enough(choices, seconds, least_for_products(choices[0], operands))
 
     def _order(self, node: Node) -> Sequence[int]:
         if node in self._request.layouts:
@@ -407,7 +407,7 @@ class Planner:
 def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
     """Whether it reads its inputs again and again, for want of larger tiles."""
     work = stage.work
-    stored = sum(prod(x) * at.dtype.itemsize * at.spread for x, at in work.inputs)
+    stored = sum(x.nbytes * x.layout.spread for x in work.inputs)
     rereads = stage.bytes_read > _MOST_PASSES * stored and stage.seconds > 1
     return (
         rereads and machine.threads > 1 and bool(stage.team_parts) and not work.mirror
@@ -417,16 +417,6 @@ def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
 def _seconds_with_traffic(stage: Stage) -> float:
     """Storage is shared with others, so half the traffic is worth a little time."""
     return stage.seconds * max(1, stage.bytes_moved) ** _TRAFFIC_WEIGHT
-
-
-def _least_seconds(top: Node, operands: Sequence[Node]) -> float:
-    """For the products of a contraction, and to read its operands."""
-    products = (x for x in in_order([top], operands) if isinstance(x, Contract))
-    points = sum(
-        prod(x.contraction.size.values()) for x in products if x not in operands
-    )
-    reading = sum(x.nbytes * rates.reach(x.nbytes) for x in set(operands))
-    return points * rates.multiply_add(top.dtype) + reading
 
 
 def _has_work(node: Node) -> bool:

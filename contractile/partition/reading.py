@@ -162,6 +162,7 @@ def _joined(node: Concat, layouts: Sequence[Layout]) -> Layout:
     main = layouts[shares.index(max(shares))]
     pairs = list(zip(shares, layouts, strict=True))
     along = tuple(len(layouts) if n == node.axis else 1 for n in range(node.ndim))
+    # Each piece that a read meets costs a call.
     calls = len(layouts) * rates.READ_CALL / node.nbytes
     return replace(
         main,

@@ -9,15 +9,11 @@ from itertools import permutations
 from math import ceil, lcm, log, prod
 
 from contractile.partition import rates
+from contractile.partition.bounds import good_enough, is_near, least_seconds
 from contractile.partition.cutting import PANEL, SLICE, TILE, Cutting, Rules
 from contractile.partition.seeds import seed_slices, seed_tiles
 from contractile.partition.tiling import TileModel
-from contractile.partition.timing import (
-    good_enough,
-    is_near,
-    least_seconds,
-    writing_seconds,
-)
+from contractile.partition.timing import writing_seconds
 from contractile.partition.work import Work
 
 _SMALL_SECONDS = 2.5e-3
@@ -66,7 +62,7 @@ def rough_seconds(model: TileModel) -> float:
 def _reading(work: Work) -> float:
     """The seconds to read each stored input once."""
     stored = (x for x in work.inputs if x.layout.home == "stored")
-    return sum(prod(x) * at.dtype.itemsize / at.read_rate for x, at in stored)
+    return sum(x.nbytes / x.layout.read_rate for x in stored)
 
 
 class Search:
@@ -87,7 +83,7 @@ class Search:
         )
         self._effort, self._tries = effort * speed, 0
         self._most = _MOST_TRIES * speed * min(1, 2 * effort)
-        self._seen = model.estimates
+        self._seen, self._least = model.estimates, least_seconds(model.work)
         self._strictness, self._smooth = 3.0, False
 
     def best(self) -> Cutting:
@@ -99,7 +95,7 @@ class Search:
         tries = seconds / self._slots * _TRIES_PER_SECOND * self._effort
         tries = min(tries, self._most)
         short = seconds < _SHORT_SECONDS * self._slots and not rank.get()
-        least = least_seconds(self._work) * short
+        least = self._least * short
         self._tries = ceil(tries * (1 - least / seconds) ** 2)
         self._tries = min(self._tries, ceil(self._most / 12)) if short else self._tries
         if not is_near(seconds, least):
@@ -188,7 +184,7 @@ class Search:
 
     def _rereads(self, cutting: Cutting) -> bool:
         stored = (x for x in self._work.inputs if x.layout.home == "stored")
-        nbytes = sum(prod(x) * at.dtype.itemsize for x, at in stored)
+        nbytes = sum(x.nbytes for x in stored)
         return self._seen[cutting].bytes_read > 1.5 * nbytes
 
     def _recounted(self, cutting: Cutting) -> Iterator[Cutting]:
@@ -244,7 +240,7 @@ class Search:
     def seed(self) -> Cutting:
         lengths = seed_slices(self._model.unrolling, self._model.slices.steps.taped)
         starts = (self.valid(self._whole._replace(slice=x)) for x in lengths)
-        return good_enough(starts, self.slice_cost, least_seconds(self._work))
+        return good_enough(starts, self.slice_cost, self._least)
 
     def slice_cost(self, cutting: Cutting) -> float:
         """One thread's time, before there are tiles; buffers get a part of its room."""

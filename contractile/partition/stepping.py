@@ -8,12 +8,10 @@ from math import prod
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.ir import Combiner
-from contractile.ir.formula import Formula
-from contractile.kernels import combiners, exponentials, formulas, selecting
+from contractile.kernels import combiners, formulas, selecting
 from contractile.kernels.costs import SHORTEST_RUN
-from contractile.kernels.generated.stages import is_one_loop
 from contractile.partition import rates
+from contractile.partition.compiling import is_whole, passes_of, to_compile
 from contractile.partition.facts import Machine
 from contractile.partition.lowering import (
     Lowered,
@@ -27,9 +25,6 @@ from contractile.partition.unrolling import Item
 from contractile.partition.work import Input, Link, Work
 from contractile.recipe import WIDER
 
-# What NumPy does in less time is not worth loading the compiler for.
-_WORTH_COMPILING_SECONDS = 0.05
-_NUMPY_READ_BYTE, _NUMPY_NEW_BYTE, _NUMPY_MATRIX = 6e-11, 2e-10, 1.5e-8
 # A single-precision sum over more slices than this is kept in double precision.
 _MOST_NARROW_TURNS = 32
 _NO_BUFFERS = (0, 0, 0, 0)
@@ -46,9 +41,8 @@ class StepModel:
             )
             for x in work.links
         ]
-        wanted = machine.compiled and _repays_compiling(work, machine)
-        self.compiled = [wanted and _can_compile(x) for x in work.links]
-        self.taped = all(self.compiled) and all(map(_is_whole, work.links))
+        self.compiled = to_compile(work, machine)
+        self.taped = all(self.compiled) and all(map(is_whole, work.links))
         """Whether compiled calls can do all, so that Python takes few of the turns."""
         self.workspace_bytes = max(map(_workspace_bytes, work.links, self.compiled))
         """What the kernels of formulas hold, which does not grow with the slice."""
@@ -124,7 +118,7 @@ class StepModel:
         # Formulas are evaluated in pieces, so that crossing an array stays in cache.
         seconds = points * min(lost, 2 * rates.TRANSPOSE_ELEMENT)
         run = run if compiled else max(run, SHORTEST_RUN)
-        for each in _passes(link):
+        for each in passes_of(link):
             seconds += points * formulas.element_seconds(*each, compiled)
             seconds += points * formulas.run_seconds(*each, compiled) / run
         if reduces:  # Each slice goes over all of the state.
@@ -167,65 +161,11 @@ def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Low
     return Lowered(seconds, "cross", None, (0, 0, 0, points * width), (), compiled)
 
 
-def _repays_compiling(work: Work, machine: Machine) -> bool:
-    """By the time that NumPy would take on a fast machine."""
-    dense = (x for x in work.inputs if x.layout.home != "sparse")
-    seconds = sum(prod(x) * at.dtype.itemsize for x, at in dense) * _NUMPY_READ_BYTE
-    if machine.threads > 1 and all(map(_is_with_a_vector, work.links)):
-        seconds /= 2
-    for link in work.links:
-        seconds += prod(link.sizes[: link.rank]) * link.dtype.itemsize * _NUMPY_NEW_BYTE
-        if link.formula is not None:
-            each = sum(formulas.element_seconds(*x, False) for x in _passes(link))
-            seconds += link.points * each
-        elif link.kind == "product":
-            seconds += _numpys_product(link, machine.threads * machine.team)
-    return seconds > _WORTH_COMPILING_SECONDS / (1 + 4 * work.compiles_inputs)
-
-
-def _is_with_a_vector(link: Link) -> bool:
-    """Whether it is one such product, for which BLAS reads with several threads."""
-    summed = set(range(link.rank, len(link.sizes)))
-    return link.kind == "product" and summed in map(set, link.terms)
-
-
-def _numpys_product(link: Link, threads: int) -> float:
-    """A stack's matrices take turns, and are copied if the stack's axis is last."""
-    a, b = link.terms
-    stack = {x for x in a if x in b and x < link.rank}
-    copied = sum(volume(x, link.sizes) for x in (a, b) if x and x[-1] in stack)
-    seconds = link.points * rates.multiply_add(link.dtype) / (1 if stack else threads)
-    if stack and len(stack) < link.rank and link.rank < len(link.sizes):
-        seconds += volume(tuple(stack), link.sizes) * _NUMPY_MATRIX
-    return seconds + 2 * copied * rates.TRANSPOSE_ELEMENT
-
-
-def _can_compile(link: Link) -> bool:
-    if link.formula is not None:
-        plain = not link.formula.operations and link.combiner is None
-        return plain or any(formulas.compiles(*x) for x in _passes(link))
-    return link.kind in ("cross", "product") and link.dtype.char in "fdFD"
-
-
-def _is_whole(link: Link) -> bool:
-    """Whether it leaves nothing to NumPy."""
-    return link.formula is None or all(is_one_loop(*x) for x in _passes(link))
-
-
-def _passes(link: Link) -> list[tuple[Formula, Combiner | None]]:
-    """What the kernels evaluate or fold for a formula's link."""
-    assert link.formula is not None
-    if link.combiner is None or link.combiner.name != "sumexp":
-        return [(link.formula, link.combiner)]
-    shifted = exponentials.shifted(link.formula)
-    return [(link.formula, exponentials.MAX), (shifted, exponentials.SUM)]
-
-
 def _workspace_bytes(link: Link, compiled: bool) -> int:
     if link.formula is None:
         return selecting.workspace_bytes(link.points) if link.kind == "select" else 0
     return max(
-        formulas.workspace_bytes(*x, link.points, compiled) for x in _passes(link)
+        formulas.workspace_bytes(*x, link.points, compiled) for x in passes_of(link)
     )
 
 

@@ -127,8 +127,9 @@ class TileModel:
         idle = (ceil(tasks / slots) - max(1, full * tasks / slots)) * seconds
         sums = tiles * (shares - 1)
         read = traffic.read * tasks + after.read * tiles
-        total, idle = (timing.with_storage(x, read) for x in (total, total - idle))
-        idle = total - idle
+        working = timing.with_storage(total - idle, read)
+        total = timing.with_storage(total, read)
+        idle = total - working
         moved = read + (traffic.sent * tasks + (after.sent + written) * tiles) * full
         moved += sums * totals * (machine.workers > 1)
         return Estimate(

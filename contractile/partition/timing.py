@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from math import ceil, log2, prod
-from typing import TypeVar
 
-from contractile.kernels.costs import element_seconds
 from contractile.partition import rates
 from contractile.partition.facts import Machine, Sink
-from contractile.partition.work import Work
 
-T = TypeVar("T")
-_NEAR, _MOST_SPARE_SECONDS, _WORTH_ANY_SEARCH = 0.25, 0.6, 20.0
 # The slowest of many threads finishes this many tasks' time after the mean.
 _STRAGGLING = 0.03
 _STRAGGLING_PER_DOUBLING = 0.005
@@ -22,37 +17,6 @@ _PANEL_SECONDS = 5e-4
 _TEAM_PANEL_SECONDS = 2e-4
 # The share of a product's time that BLAS saves on a matrix times its transpose.
 _SYMMETRY_SAVING = 0.45
-
-
-def least_seconds(work: Work) -> float:
-    """One thread's time for the arithmetic, and to go through each input once."""
-    dense = (x for x in work.inputs if x.layout.home != "sparse")
-    sizes = (prod(x) * at.dtype.itemsize for x, at in dense)
-    seconds = sum(nbytes * rates.reach(nbytes) for nbytes in sizes)
-    for link in work.links:
-        if link.formula is not None:
-            each = element_seconds(link.formula, None, True)
-            seconds += link.points * each
-        elif link.kind == "product":
-            half = 0.5 if work.mirror else 1
-            seconds += link.points * rates.multiply_add(link.dtype) * half
-    return seconds
-
-
-def is_near(seconds: float, least: float) -> bool:
-    """Whether looking further would likely cost more than it could save."""
-    spare = min(_NEAR * least, _MOST_SPARE_SECONDS)
-    return seconds < least + spare and least < _WORTH_ANY_SEARCH
-
-
-def good_enough(choices: Iterable[T], seconds: Callable[[T], float], least: float) -> T:
-    """The fastest, or the first that is near the least time."""
-    tried: dict[T, float] = {}
-    for choice in choices:
-        tried[choice] = seconds(choice)
-        if is_near(tried[choice], least):
-            break
-    return min(tried, key=tried.__getitem__)
 
 
 def task_seconds(panel_seconds: float, panels: Sequence[float]) -> float:

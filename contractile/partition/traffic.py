@@ -158,7 +158,7 @@ def _receive(
         nbytes, block = nbytes * touched, block * chunk
         count *= max(1, touched / chunk)
     # A task goes to one of its blocks, and a worker keeps what it has fetched.
-    whole = prod(each.shape) * layout.dtype.itemsize
+    whole = each.nbytes
     sent = max(0, nbytes - block) * (workers - 1) / workers
     sent = min(sent, whole * (workers - 1) / tasks)
     traffic.seconds += count * rates.PYTHON * max(1, count / _MOST_DEPENDENCIES) ** 4

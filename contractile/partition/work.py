@@ -25,6 +25,10 @@ class Input(NamedTuple):
     layout: Layout
 
     @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.layout.dtype.itemsize
+
+    @property
     def axes(self) -> Axes:
         """Those that are longer than 1, which are all that links see."""
         return tuple(n for n, length in enumerate(self.shape) if length > 1)

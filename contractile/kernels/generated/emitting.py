@@ -308,9 +308,7 @@ class _Cells:
         return self._code.value(text)
 
     def get(self, spot: Spot) -> Vector:
-        return self._code.like(
-            self.like, f"load {self.like.type}, ptr {self._at(spot)}, align 1"
-        )
+        return self.like._replace(name=self._code.load(self.like.type, self._at(spot)))
 
     def put(self, spot: Spot, x: Vector) -> None:
-        self._code.lines.append(f"store {x}, ptr {self._at(spot)}, align 1")
+        self._code.store(x.type, x.name, self._at(spot))

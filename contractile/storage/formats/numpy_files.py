@@ -120,6 +120,8 @@ class StoredSource(RawSource):
 class CompressedSource(RawSource):
     """An array written by ``np.savez_compressed``; offsets count expanded bytes."""
 
+    verbatim = False
+
     def __init__(self, place: Place, name: str | None, found: Found) -> None:
         super().__init__(place, name, found)
         self.overhead += EXPANSION_OVERHEAD
@@ -140,8 +142,6 @@ class CompressedSource(RawSource):
 
     def size(self, file: BinaryIO) -> int:
         return _entry(Archive(self.place, file), self.name).file_size
-
-    verbatim = False
 
     def filler(self, file: BinaryIO) -> Fill:
         return expander(self.place, _entry(Archive(self.place, file), self.name))

@@ -1,0 +1,55 @@
+"""The least time that some work can take, and whether a plan is near enough to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+from typing import TypeVar
+
+from contractile.ir import Contract, Node, in_order
+from contractile.kernels.costs import element_seconds
+from contractile.partition import rates
+from contractile.partition.work import Work
+
+T = TypeVar("T")
+_NEAR, _MOST_SPARE_SECONDS, _WORTH_ANY_SEARCH = 0.25, 0.6, 20.0
+
+
+def least_seconds(work: Work) -> float:
+    """One thread's time for the arithmetic, and to go through each input once."""
+    dense = (x for x in work.inputs if x.layout.home != "sparse")
+    seconds = sum(x.nbytes * rates.reach(x.nbytes) for x in dense)
+    for link in work.links:
+        if link.formula is not None:
+            each = element_seconds(link.formula, None, True)
+            seconds += link.points * each
+        elif link.kind == "product":
+            half = 0.5 if work.mirror else 1
+            seconds += link.points * rates.multiply_add(link.dtype) * half
+    return seconds
+
+
+def least_for_products(top: Node, operands: Sequence[Node]) -> float:
+    """For the products of a contraction, and to read its operands."""
+    products = (x for x in in_order([top], operands) if isinstance(x, Contract))
+    points = sum(
+        prod(x.contraction.size.values()) for x in products if x not in operands
+    )
+    reading = sum(x.nbytes * rates.reach(x.nbytes) for x in set(operands))
+    return points * rates.multiply_add(top.dtype) + reading
+
+
+def is_near(seconds: float, least: float) -> bool:
+    """Whether looking further would likely cost more than it could save."""
+    spare = min(_NEAR * least, _MOST_SPARE_SECONDS)
+    return seconds < least + spare and least < _WORTH_ANY_SEARCH
+
+
+def good_enough(choices: Iterable[T], seconds: Callable[[T], float], least: float) -> T:
+    """The fastest, or the first that is near the least time."""
+    tried: dict[T, float] = {}
+    for choice in choices:
+        tried[choice] = seconds(choice)
+        if is_near(tried[choice], least):
+            break
+    return min(tried, key=tried.__getitem__)

@@ -1,0 +1,77 @@
+"""Which of a stage's links are given to generated code."""
+
+from __future__ import annotations
+
+from math import prod
+
+from contractile.ir import Combiner
+from contractile.ir.formula import Formula
+from contractile.kernels import exponentials, formulas
+from contractile.kernels.generated.stages import is_one_loop
+from contractile.partition import rates
+from contractile.partition.facts import Machine
+from contractile.partition.lowering import volume
+from contractile.partition.work import Link, Work
+
+# What NumPy does in less time is not worth loading the compiler for.
+_WORTH_COMPILING_SECONDS = 0.05
+_NUMPY_READ_BYTE, _NUMPY_NEW_BYTE, _NUMPY_MATRIX = 6e-11, 2e-10, 1.5e-8
+
+
+def to_compile(work: Work, machine: Machine) -> list[bool]:
+    wanted = machine.compiled and _repays_compiling(work, machine)
+    return [wanted and _can_compile(link) for link in work.links]
+
+
+def _repays_compiling(work: Work, machine: Machine) -> bool:
+    """By the time that NumPy would take on a fast machine."""
+    dense = (x for x in work.inputs if x.layout.home != "sparse")
+    seconds = sum(x.nbytes for x in dense) * _NUMPY_READ_BYTE
+    if machine.threads > 1 and all(map(_is_with_a_vector, work.links)):
+        seconds /= 2
+    for link in work.links:
+        seconds += prod(link.sizes[: link.rank]) * link.dtype.itemsize * _NUMPY_NEW_BYTE
+        if link.formula is not None:
+            each = sum(formulas.element_seconds(*x, False) for x in passes_of(link))
+            seconds += link.points * each
+        elif link.kind == "product":
+            seconds += _numpys_product(link, machine.threads * machine.team)
+    return seconds > _WORTH_COMPILING_SECONDS / (1 + 4 * work.compiles_inputs)
+
+
+def _is_with_a_vector(link: Link) -> bool:
+    """Whether it is one such product, for which BLAS reads with several threads."""
+    summed = set(range(link.rank, len(link.sizes)))
+    return link.kind == "product" and summed in map(set, link.terms)
+
+
+def _numpys_product(link: Link, threads: int) -> float:
+    """A stack's matrices take turns, and are copied if the stack's axis is last."""
+    a, b = link.terms
+    stack = {x for x in a if x in b and x < link.rank}
+    copied = sum(volume(x, link.sizes) for x in (a, b) if x and x[-1] in stack)
+    seconds = link.points * rates.multiply_add(link.dtype) / (1 if stack else threads)
+    if stack and len(stack) < link.rank and link.rank < len(link.sizes):
+        seconds += volume(tuple(stack), link.sizes) * _NUMPY_MATRIX
+    return seconds + 2 * copied * rates.TRANSPOSE_ELEMENT
+
+
+def _can_compile(link: Link) -> bool:
+    if link.formula is not None:
+        plain = not link.formula.operations and link.combiner is None
+        return plain or any(formulas.compiles(*x) for x in passes_of(link))
+    return link.kind in ("cross", "product") and link.dtype.char in "fdFD"
+
+
+def is_whole(link: Link) -> bool:
+    """Whether it leaves nothing to NumPy."""
+    return link.formula is None or all(is_one_loop(*x) for x in passes_of(link))
+
+
+def passes_of(link: Link) -> list[tuple[Formula, Combiner | None]]:
+    """What the kernels evaluate or fold for a formula's link."""
+    assert link.formula is not None
+    if link.combiner is None or link.combiner.name != "sumexp":
+        return [(link.formula, link.combiner)]
+    shifted = exponentials.shifted(link.formula)
+    return [(link.formula, exponentials.MAX), (shifted, exponentials.SUM)]
