@@ -48,9 +48,18 @@ def test_persisted_blocks_are_multiplied_where_they_lie(client):
         logs = client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log))
         return sum(entry["total"] for log in logs.values() for entry in log)
 
-    before = received()
-    assert_same(ct.compute(ct.einsum("bij,bij->b", x, x)), expected)
+    before, result = received(), ct.einsum("bij,bij->b", x, x)
+    assert ct.explain(result).bytes_moved == expected.nbytes
+    assert_same(ct.compute(result), expected)
     assert received() - before < x.nbytes / 4
+
+
+@pytest.mark.parametrize("blocks", [4, 8, 12, 32])
+def test_no_plan_moves_blocks_that_are_needed_one_at_a_time(client, blocks):
+    for side in (500, 700, 1500):
+        x = da.zeros((2 * blocks, side, side), chunks=(2, side, side)).map_blocks(abs)
+        result = ct.einsum("bij,bij->b", x, x)
+        assert ct.explain(result).bytes_moved == result.nbytes
 
 
 def test_chains_sparse_operands_and_every_target_on_workers(client, tmp_path):

@@ -43,6 +43,8 @@ READ_CALL = 1.5e-4
 STATE_ELEMENT = 1e-9
 """Combining one more slice's result into a reduction's state."""
 NETWORK_BYTE = 2e-9
+FETCH = 1e-2
+"""What a task waits for another worker's blocks, however small they are."""
 STORAGE_BYTE = 1 / 1.5e11
 """What a large parallel file system or object store gives all workers together."""
 LOCAL_TASK = 2e-4

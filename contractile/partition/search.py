@@ -11,7 +11,7 @@ from math import ceil, lcm, log, prod
 from contractile.partition import rates
 from contractile.partition.bounds import good_enough, is_near, least_seconds
 from contractile.partition.cutting import PANEL, SLICE, TILE, Cutting, Rules
-from contractile.partition.seeds import seed_slices, seed_tiles
+from contractile.partition.seeds import seed_slices, seed_tiles, within_blocks
 from contractile.partition.tiling import TileModel
 from contractile.partition.timing import writing_seconds
 from contractile.partition.work import Work
@@ -113,7 +113,13 @@ class Search:
         elif model.estimate(start).memory > budget:
             levels = [TILE, PANEL]
             cutting, self._tries = self._fitted(start, levels, tries), ceil(tries)
-        cutting = self._sweep(self._descend(cutting, levels), self._cost)
+        cutting = self._descend(cutting, levels)
+        if model.machine.distributed:
+            # Fetching ceases only with the last of several cuts, which gain nothing.
+            tile = tuple(within_blocks(model.unrolling).values())
+            in_place = self.valid(cutting._replace(tile=tile))
+            cutting = min(cutting, in_place, key=self._cost)
+        cutting = self._sweep(cutting, self._cost)
         return self._ranked(self._traded(cutting, levels))
 
     def _obvious(self, start: Cutting) -> tuple[Cutting | None, bool]:

@@ -133,7 +133,13 @@ def _array(unrolling: Unrolling, item: Item) -> tuple[Term, int]:
 def _starts(unrolling: Unrolling) -> list[Lengths]:
     """The whole, and slices that are views of the inputs' blocks."""
     whole = {knob: unrolling.size[knob] for knob in unrolling.knobs}
-    viewed = dict(whole)
+    viewed = within_blocks(unrolling)
+    return [whole] if viewed == whole else [whole, viewed]
+
+
+def within_blocks(unrolling: Unrolling) -> Lengths:
+    """The longest lengths that fit in one block of each input."""
+    viewed = {knob: unrolling.size[knob] for knob in unrolling.knobs}
     for item in unrolling.reads:
         each = unrolling.work.inputs[item.slot]
         if each.layout.home in ("blocks", "tasks"):
@@ -141,7 +147,7 @@ def _starts(unrolling: Unrolling) -> list[Lengths]:
             for knob, axis in zip(knobs, each.axes, strict=True):
                 if knob in viewed:
                     viewed[knob] = min(viewed[knob], each.layout.chunks[axis])
-    return [whole] if viewed == whole else [whole, viewed]
+    return viewed
 
 
 def _in_all_heavy_steps(unrolling: Unrolling) -> list[Label]:

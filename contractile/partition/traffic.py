@@ -162,7 +162,7 @@ def _receive(
     sent = max(0, nbytes - block) * (workers - 1) / workers
     sent = min(sent, whole * (workers - 1) / tasks)
     traffic.seconds += count * rates.PYTHON * max(1, count / _MOST_DEPENDENCIES) ** 4
-    traffic.seconds += sent * rates.NETWORK_BYTE
+    traffic.seconds += sent * rates.NETWORK_BYTE + min(1, sent / block) * rates.FETCH
     traffic.sent += sent
     traffic.held += max(0, nbytes - block)
     traffic.received.append(Received(max(nbytes, block), block, layout.copies))
