@@ -39,7 +39,8 @@ def rows(options: Options) -> Iterator[Row]:
         "weighted_mean": _mean,
         "regrid": _regrid,
         "monthly_covariance": _covariance,
-        "open_many": _open_many,
+        "open_many": partial(_open_many, False),
+        "open_many_records": partial(_open_many, True),
     }
     for name, measure in measures.items():
         if options.wants(name):
@@ -181,14 +182,23 @@ def _covariance_by_hand(folder: Path, target: Path) -> None:
     xr.DataArray(total / (rows * columns), dims=["time", "other"]).to_netcdf(target)
 
 
-def _open_many(options: Options) -> Row:
-    """2,000 small NetCDF-4 files, beside netCDF4 reading each one's header."""
+def _open_many(records: bool, options: Options) -> Row:
+    """2,000 small NetCDF-4 files, beside netCDF4 reading each one's header.
+
+    With ``records`` they are compressed, and have three axes with units and an
+    unlimited time.
+    """
     with tempfile.TemporaryDirectory() as folder:
         count = max(2, round(2000 * options.scale))
         paths = [Path(folder, f"{n}.nc") for n in range(count)]
         day = xr.DataArray(np.ones((1, 8)), {"time": [0], "x": np.arange(8)}, name="t")
         day.encoding = {"dtype": "int16", "scale_factor": 0.5, "_FillValue": -1}
-        day.to_netcdf(paths[0])
+        if records:
+            encoding, day = day.encoding, day.expand_dims({"y": [0.0, 1.0]}, 1)
+            day.encoding = encoding | {"zlib": True}
+            day.time.attrs = {"units": "days since 2000-01-01", "calendar": "standard"}
+            day.y.attrs = day.x.attrs = {"units": "m"}
+        day.to_netcdf(paths[0], unlimited_dims=["time"] * records)
         for n, path in enumerate(paths[1:], 1):
             with h5py.File(shutil.copy(paths[0], path), "r+") as file:
                 file["time"][0] = n
@@ -207,7 +217,7 @@ def _open_many(options: Options) -> Row:
 
         mine = ours(lambda: len(ct.open(f"{folder}/*.nc:t")), options)
         # To tell whether the files fit together, ours reads their coordinates too.
-        thorough = Side("thorough", partial(headers, "time", "x"))
+        thorough = Side("thorough", partial(headers, *day.dims))
         timings = race(
             [Side("library", headers), thorough, mine], check, options.rounds
         )

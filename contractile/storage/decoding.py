@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +70,9 @@ class Decoding:
 
     def __eq__(self, other: object) -> bool:
         """The text of the numbers tells their precision too, and NaN equals itself."""
-        return isinstance(other, Decoding) and repr(self) == repr(other)
+        return self is other or (
+            isinstance(other, Decoding) and repr(self) == repr(other)
+        )
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -104,6 +106,25 @@ def decoding_of(
     """
     if stored.kind == "b" or (not netcdf and ATTRIBUTES.isdisjoint(attributes)):
         return None
+    given = [(key, attributes[key]) for key in ATTRIBUTES.intersection(attributes)]
+    if not all(type(x) is np.ndarray and not x.dtype.hasobject for _, x in given):
+        return _decoding_of(attributes, stored, name, netcdf)
+    # The files of an archive mostly say the same.
+    said = frozenset([(key, x.dtype, x.tobytes()) for key, x in given])
+    cell = _remembered(said, stored, netcdf)
+    if not cell:
+        cell.append(_decoding_of(attributes, stored, name, netcdf))
+    return cell[0]
+
+
+@functools.lru_cache(64)
+def _remembered(*key: Hashable) -> list[Decoding | None]:
+    return []
+
+
+def _decoding_of(
+    attributes: Mapping[str, Any], stored: np.dtype, name: str, netcdf: bool
+) -> Decoding | None:
     integer = _meant_as(attributes.get("_Unsigned"), stored)
     scale, offset = (
         _factor(attributes, key, name) for key in ("scale_factor", "add_offset")

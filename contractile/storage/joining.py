@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from contractile.storage import coordinates
 from contractile.storage.base import Source
 from contractile.storage.checks import BadFileError, explained
-from contractile.storage.opening import open_source, readings, split
+from contractile.storage.opening import readings, source_opener, split
 from contractile.storage.places import Remote, is_url, place
 from contractile.storage.staging import SUFFIX
 
@@ -73,14 +73,16 @@ def open_sources(
     Their dtypes, packings and chunks may differ. No file is left open.
     """
     expanded = expand_paths(paths)
-    first = open_source(expanded[0], coordinates=len(expanded) > 1)
+    # All are found first, so that each loop's code stays in the processor's cache.
+    openers = [source_opener(path, len(expanded) > 1) for path in expanded]
+    first = openers[0]()
     if len(expanded) == 1 and not (axis or stack):  # It may have no axis at all.
         return [first]
     axis = normalize_axis_index(axis, len(first.shape) + stack, str(first))
     joined = None if stack else axis
     sources = [first]
-    for path in expanded[1:]:
-        sources.append(source := open_source(path, coordinates=True))
+    for opener in openers[1:]:
+        sources.append(source := opener())
         if difference := _difference(first, source, joined):
             raise BadFileError(f"{source} does not fit {first}: {difference}")
         if source.coordinates:  # The others, kept for every file, could fill memory.

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -43,6 +44,13 @@ _WRAPPERS: tuple[tuple[str, str, Callable[[Any], Source]], ...] = (
 
 def open_source(path: str | os.PathLike[str], coordinates: bool = False) -> Source:
     """Open ``a.npy``, ``a.zarr/group/array``, ``a.h5:/dataset`` and the like."""
+    return source_opener(path, coordinates)()
+
+
+def source_opener(
+    path: str | os.PathLike[str], coordinates: bool
+) -> Callable[[], Source]:
+    """Finds the file and its format, and leaves its header for later."""
     text = os.fsdecode(path)
     if (found := split(text)) is None:
         raise _missing(text)
@@ -53,8 +61,7 @@ def open_source(path: str | os.PathLike[str], coordinates: bool = False) -> Sour
     link = _absolute(typed) if isinstance(file, Local) else None
     address = Address(file, name, link, suffix, coordinates)
     with explained(f"read {file}"):
-        opener = _opener(address)
-    return opener(address)
+        return partial(_opener(address), address)
 
 
 def wrap_source(obj: object) -> Source | None:

@@ -7,7 +7,7 @@ import functools
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,10 +17,10 @@ from contractile.extras import require
 from contractile.storage import checks
 from contractile.storage.base import Address, Source, slices
 from contractile.storage.checks import BadFileError, explained
-from contractile.storage.decoding import ATTRIBUTES, Decoding, decoding_of
+from contractile.storage.decoding import Decoding, decoding_of
 from contractile.storage.formats import hdf5_links
 from contractile.storage.formats import netcdf4_files as netcdf
-from contractile.storage.formats.hdf5_objects import Node
+from contractile.storage.formats.hdf5_objects import Node, library
 from contractile.storage.places import Local
 from contractile.storage.raw import (
     REMOTE_OVERHEAD,
@@ -28,6 +28,7 @@ from contractile.storage.raw import (
     REMOTE_SECONDS,
     Found,
     RawSource,
+    Stamp,
     settled_stamp,
 )
 from contractile.storage.regions import batches, intersect, whole, within
@@ -56,17 +57,30 @@ def open_hdf5(address: Address) -> Source:
     require("h5py", "netcdf" if address.suffix in (".nc", ".nc4") else "hdf5")
     with explained(f"read {place}"), place.open() as stream:
         stamp = settled_stamp(place, stream)
-        with open_file(address, stream) as file:
-            node = _find(file, address)
-            header, scales = _describe(node, str(address), address.suffix)
-            source: Source
-            if (layout := _plain_layout(file, node, header)) is None:
-                others = _other_files(file, dataset := node.dataset, address)
-                source = DatasetSource(dataset, header, address, others)
-            else:
-                source = ContiguousSource(header, address, Found(stamp, layout))
-            if address.coordinates:
-                source.coordinates = netcdf.coordinates_of(scales, str(place))
+        file = _open(address, stream)
+        try:
+            source = _source(file, address, stamp)
+        except BaseException:
+            library().File(file).close()
+            raise
+        # Closing looks for the objects that are still open, and none is: a local file
+        # closes sooner as its last reference goes.
+        if not isinstance(place, Local):
+            library().File(file).close()
+    return source
+
+
+def _source(file: Any, address: Address, stamp: Stamp) -> Source:
+    node = _find(file, address)
+    header, scales = _describe(node, str(address), address.suffix)
+    kept = Address(address.place, address.name, address.link, address.suffix)
+    source: Source
+    if (layout := _plain_layout(file, node, header)) is None:
+        source = DatasetSource(node, header, kept, _other_files(file, node, address))
+    else:
+        source = ContiguousSource(header, kept, Found(stamp, layout))
+    if address.coordinates:
+        source.coordinates = netcdf.coordinates_of(scales, str(address.place))
     return source
 
 
@@ -86,15 +100,20 @@ def wrap_dataset(dataset: Any, suffix: str | None = None) -> Source:
 
 def open_file(address: Address, stream: BinaryIO) -> Any:
     """``stream`` is the open file, which h5py reads through if it is not local."""
-    h5py, place = require("h5py", "hdf5"), address.place
+    return library().File(_open(address, stream))
+
+
+def _open(address: Address, stream: BinaryIO) -> Any:
+    """The file's identifier."""
+    h5py, place = library(), address.place
     try:
         if not isinstance(place, Local):
-            return h5py.File(stream, "r", rdcc_nbytes=BATCH_BYTES)
+            return h5py.File(stream, "r", rdcc_nbytes=BATCH_BYTES).id
         # HDF5 looks for other files beside the name that it was given.
         link = address.link or place.path
         same = link == place.path or os.path.realpath(link) == place.path
         path = os.fsencode(link if same else place.path)
-        return h5py.File(h5py.h5f.open(path, h5py.h5f.ACC_RDONLY, _access()))
+        return h5py.h5f.open(path, h5py.h5f.ACC_RDONLY, _access())
     except OSError as error:
         if error.errno is not None:
             raise
@@ -106,7 +125,7 @@ def open_file(address: Address, stream: BinaryIO) -> Any:
 @functools.cache
 def _access() -> Any:
     """Each read takes a chunk once, so a larger cache would only cost memory."""
-    h5p = require("h5py", "hdf5").h5p
+    h5p = library().h5p
     access = h5p.create(h5p.FILE_ACCESS)
     unused, slots, _, policy = access.get_cache()
     access.set_cache(unused, slots, BATCH_BYTES, policy)
@@ -120,17 +139,20 @@ def _open_dataset(address: Address) -> Iterator[Any]:
         address.place.open() as stream,
         open_file(address, stream) as file,
     ):
-        yield _find(file, address).dataset
+        yield _find(file.id, address).dataset
 
 
-def _find(file: Any, address: Address) -> Node:
+def _find(identifier: Any, address: Address) -> Node:
     name = address.name or "/"
     remote = not isinstance(address.place, Local)
+    if not remote and (node := _array_at(identifier, name)) is not None:
+        return node
+    file = library().File(identifier)
     if remote and (link := hdf5_links.external_link(file, name)):
         raise hdf5_links.not_followed(str(address), link.filename)
     group, slash, last = name.rstrip("/").rpartition("/")
     for candidate in (name, f"{group}{slash}{netcdf.RENAMED}{last}"):
-        if (node := _array_at(file, candidate)) is not None:
+        if (node := _array_at(identifier, candidate)) is not None:
             return node
     if file.get(name) is None and (link := hdf5_links.external_link(file, name)):
         raise BadFileError(
@@ -140,9 +162,9 @@ def _find(file: Any, address: Address) -> Node:
 
 
 def _array_at(file: Any, name: str) -> Node | None:
-    h5py = require("h5py", "hdf5")
+    h5py = library()
     try:
-        item = h5py.h5o.open(file.id, name.encode(errors="surrogateescape"))
+        item = h5py.h5o.open(file, name.encode(errors="surrogateescape"))
     except KeyError:
         return None
     if not isinstance(item, h5py.h5d.DatasetID):
@@ -157,7 +179,7 @@ def _array_names(file: Any, remote: bool) -> Iterator[str]:
         try:
             leaves = hdf5_links.external_link(file, name) is not None
             is_lost = leaves and (remote or file.get(name) is None)
-            is_listed = is_lost or _array_at(file, name) is not None
+            is_listed = is_lost or _array_at(file.id, name) is not None
         except (TypeError, RuntimeError, UnicodeError):
             continue  # a user-defined link, a circle of links, or a garbled name
         if is_listed:
@@ -176,7 +198,7 @@ def _describe(node: Node, label: str, suffix: str) -> tuple[_Header, netcdf.Scal
     while stored.subdtype:  # Each element is an array, whose axes come last.
         stored, inner = stored.subdtype[0], (*inner, *stored.subdtype[1])
     dtype = checks.numeric(stored, label)
-    attributes = node.some_attributes(ATTRIBUTES)
+    attributes = node.some_attributes(netcdf.OF_DECODING)
     scales = netcdf.scales_of(node)
     is_netcdf = netcdf.is_netcdf(node, scales, suffix)
     full = netcdf.full_shape(node, scales) if is_netcdf else shape
@@ -190,26 +212,27 @@ def _describe(node: Node, label: str, suffix: str) -> tuple[_Header, netcdf.Scal
     return header, scales
 
 
-def _other_files(file: Any, dataset: Any, address: Address) -> list[str] | None:
+def _other_files(file: Any, node: Node, address: Address) -> list[str] | None:
     """None if the values are plainly in this file."""
-    others = hdf5_links.other_files(dataset, str(address))
-    if dataset.id.fileno != file.id.fileno:
-        others.append(os.path.realpath(dataset.file.filename))
-    return list(dict.fromkeys(others)) if others or dataset.is_virtual else None
+    others = hdf5_links.other_files(node, str(address))
+    if node.id.fileno != file.fileno:
+        others.append(os.path.realpath(node.dataset.file.filename))
+    is_virtual = node.properties.get_layout() == library().h5d.VIRTUAL
+    return list(dict.fromkeys(others)) if others or is_virtual else None
 
 
 def _plain_layout(file: Any, node: Node, header: _Header) -> Strides | None:
     """The layout, if this very file holds the dataset just as NumPy would."""
-    h5py, identifier = require("h5py", "hdf5"), node.id
+    h5py, identifier = library(), node.id
     if (offset := identifier.get_offset()) is None or header.shape != node.shape:
         return None
-    properties = identifier.get_create_plist()
+    properties = node.properties
     plain = (
         node.types.verbatim
         and properties.get_layout() == h5py.h5d.CONTIGUOUS
         and not properties.get_external_count()
-        and identifier.fileno == file.id.fileno
-        and not file.id.get_intent() & h5py.h5f.ACC_RDWR
+        and identifier.fileno == file.fileno
+        and not file.get_intent() & h5py.h5f.ACC_RDWR
         and identifier.get_storage_size()
         == math.prod(node.shape) * header.dtype.itemsize
         > 0
@@ -222,15 +245,15 @@ class ContiguousSource(RawSource):
 
     def __init__(self, header: _Header, address: Address, found: Found) -> None:
         super().__init__(address.place, address.name, found)
-        self._header, self._address = header, replace(address, coordinates=False)
+        self._header, self._address = header, address
         self.decoding, self.dimensions = header.decoding, header.dimensions
 
     def locate(self, file: BinaryIO) -> Strides:
         address = self._address
         with open_file(address, file) as opened:
-            node = _find(opened, address)
+            node = _find(opened.id, address)
             header, _ = _describe(node, str(self), address.suffix)
-            layout = _plain_layout(opened, node, header)
+            layout = _plain_layout(opened.id, node, header)
         if layout is None or header != self._header:
             raise checks.changed(str(self))
         return layout
@@ -266,21 +289,19 @@ class LibrarySource(Source):
         return batches(region, self.chunks, self._batch)
 
 
-def is_filtered(dataset: Any) -> bool:
-    return dataset.id.get_create_plist().get_nfilters() > 0
-
-
 class _DatasetSource(LibrarySource):
     def __init__(
-        self, dataset: Any, header: _Header, label: str, suffix: str, local: bool
+        self, node: Node, header: _Header, label: str, suffix: str, local: bool
     ) -> None:
         super().__init__(label, header.shape, header.dtype)
         self._header, self._suffix = header, suffix
         self.decoding, self.dimensions = header.decoding, header.dimensions
-        chunks = dataset.chunks
-        if inner := header.shape[dataset.ndim :]:
-            chunks = (*(chunks or (1,) * dataset.ndim), *inner)
-        self.stored_in(chunks, is_filtered(dataset), local)
+        properties, rank, chunks = node.properties, len(node.shape), None
+        if properties.get_layout() == library().h5d.CHUNKED:
+            chunks = properties.get_chunk()
+        if inner := header.shape[rank:]:
+            chunks = (*(chunks or (1,) * rank), *inner)
+        self.stored_in(chunks, properties.get_nfilters() > 0, local)
 
     def _copy(self, dataset: Any, region: Region, out: np.ndarray) -> None:
         header, rank = self._verify(dataset, region), dataset.ndim
@@ -293,10 +314,10 @@ class _DatasetSource(LibrarySource):
             out[within(part, region)] = values[(..., *slices(part[rank:]))]
 
     def _verify(self, dataset: Any, region: Region | None = None) -> _Header:
-        header, _ = _describe(Node(dataset.id), self.label, self._suffix)
+        header, _ = _describe(node := Node(dataset.id), self.label, self._suffix)
         if header != self._header:
             raise checks.changed(self.label)
-        hdf5_links.other_files(dataset, self.label, region)
+        hdf5_links.other_files(node, self.label, region)
         return header
 
 
@@ -304,11 +325,11 @@ class DatasetSource(_DatasetSource):
     """A dataset whose file each read opens for itself."""
 
     def __init__(
-        self, dataset: Any, header: _Header, address: Address, others: list[str] | None
+        self, node: Node, header: _Header, address: Address, others: list[str] | None
     ) -> None:
         local = isinstance(address.place, Local)
-        super().__init__(dataset, header, str(address), address.suffix, local)
-        self._address, self._others = replace(address, coordinates=False), others
+        super().__init__(node, header, str(address), address.suffix, local)
+        self._address, self._others = address, others
         self.portable = address.place.portable
 
     def read(self, region: Region, out: np.ndarray) -> None:
@@ -336,9 +357,9 @@ class HeldDatasetSource(_DatasetSource):
 
     def __init__(self, dataset: Any, suffix: str) -> None:
         label = f"{dataset.file.filename}:{dataset.name}"
-        header, _ = _describe(Node(dataset.id), label, suffix)
-        hdf5_links.other_files(dataset, label)
-        super().__init__(dataset, header, label, suffix, local=True)
+        header, _ = _describe(node := Node(dataset.id), label, suffix)
+        hdf5_links.other_files(node, label)
+        super().__init__(node, header, label, suffix, local=True)
         self.dataset = dataset
 
     def read(self, region: Region, out: np.ndarray) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from contractile.contraction import Region
 from contractile.extras import require
 from contractile.storage.checks import BadFileError
+from contractile.storage.formats.hdf5_objects import Node, library
 from contractile.storage.regions import intersect
 
 _MOST_LINKS = 16
@@ -23,7 +24,7 @@ _LZF = 32000
 
 def external_link(file: Any, name: str, depth: int = 0) -> Any:
     """The first link on the way to ``name`` that leads to another file, if any."""
-    h5py = require("h5py", "hdf5")
+    h5py = library()
     parts = [part for part in name.split("/") if part not in ("", ".")]
     for count in range(1, len(parts) + 1):
         link = file.get("/".join(parts[:count]), getlink=True)
@@ -45,17 +46,17 @@ def not_followed(label: str, other: str) -> BadFileError:
 
 
 def other_files(
-    dataset: Any, label: str, region: Region | None = None, depth: int = 0
+    node: Node, label: str, region: Region | None = None, depth: int = 0
 ) -> list[str]:
     """The files that hold the values, or those in ``region``. Raise if one is lost."""
-    properties = dataset.id.get_create_plist()
-    _load_filters(dataset, properties, label)
+    properties = node.properties
+    _load_filters(node, label)
     count = properties.get_external_count()
     names = [os.fsdecode(properties.get_external(n)[0]) for n in range(count)]
-    if names and dataset.file.driver == "fileobj":
+    if names and node.dataset.file.driver == "fileobj":
         raise not_followed(label, names[0])
     files = [os.path.abspath(name) for name in names]
-    if properties.get_layout() != require("h5py", "hdf5").h5d.VIRTUAL:
+    if properties.get_layout() != library().h5d.VIRTUAL:
         return files
     if depth > _MOST_LINKS:
         raise BadFileError(f"{label} is a virtual dataset that is its own source")
@@ -65,7 +66,7 @@ def other_files(
         if _maps_to(properties.get_virtual_vspace(n), region)
     }
     for file, name in sorted(mappings):
-        files += _source_files(dataset.file, file, name, label, depth)
+        files += _source_files(node.dataset.file, file, name, label, depth)
     return files
 
 
@@ -83,7 +84,7 @@ def _maps_to(space: Any, region: Region | None) -> bool:
 
 
 def _source_files(home: Any, file: str, name: str, label: str, depth: int) -> list[str]:
-    h5py = require("h5py", "hdf5")
+    h5py = library()
     if file != "." and home.driver == "fileobj":
         raise not_followed(label, file)
     if "%b" in f"{file} {name}".replace("%%", ""):
@@ -98,7 +99,7 @@ def _source_files(home: Any, file: str, name: str, label: str, depth: int) -> li
                 f"{label} is a virtual dataset, and {source.filename} lacks its source "
                 f"{name!r}"
             )
-        return other_files(dataset, label, None, depth + 1)
+        return other_files(Node(dataset.id), label, None, depth + 1)
 
     if file == ".":
         return inside(home)
@@ -130,19 +131,19 @@ def _candidates(parent: str, file: str) -> list[str]:
     return [*first, *(os.path.join(each, last) for each in folders)]
 
 
-def _load_filters(dataset: Any, properties: Any, label: str) -> None:
+def _load_filters(node: Node, label: str) -> None:
     """Each process has to register the plugins for itself."""
-    for index in range(properties.get_nfilters()):
-        code, _, _, name = properties.get_filter(index)
+    for index in range(node.properties.get_nfilters()):
+        code, _, _, name = node.properties.get_filter(index)
         if code < _FIRST_PLUGIN or code == _LZF:
             continue
-        available = require("h5py", "hdf5").h5z.filter_avail
+        available = library().h5z.filter_avail
         try:
             require("hdf5plugin", "hdf5")
         except ImportError:
             if not available(code):  # It may be on the user's HDF5_PLUGIN_PATH.
                 raise
-        if not available(code) and _was_applied(dataset, index):
+        if not available(code) and _was_applied(node, index):
             raise BadFileError(
                 f"{label} is compressed with the HDF5 filter {code} "
                 f"({name.decode(errors='replace')}), which hdf5plugin lacks: put its "
@@ -150,7 +151,7 @@ def _load_filters(dataset: Any, properties: Any, label: str) -> None:
             )
 
 
-def _was_applied(dataset: Any, index: int) -> bool:
+def _was_applied(node: Node, index: int) -> bool:
     """A writer that lacks an optional filter records it, and skips it in each chunk."""
-    applied = dataset.id.chunk_iter(lambda x: not x.filter_mask >> index & 1 or None)
+    applied = node.id.chunk_iter(lambda x: not x.filter_mask >> index & 1 or None)
     return bool(applied)

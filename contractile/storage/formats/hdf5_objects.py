@@ -6,10 +6,13 @@ thousands of small files are opened.
 
 from __future__ import annotations
 
-from collections import deque
+import functools
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from contractile.extras import require
 
 
 class Types(NamedTuple):
@@ -20,30 +23,26 @@ class Types(NamedTuple):
     """Whether the stored bytes are such an array's."""
 
 
-_RECENT: deque[tuple[object, Any, Types]] = deque(maxlen=16)
-"""Types of numbers, which are compared far faster than they are translated."""
-
-
 class Node:
-    """An open dataset. Whoever makes one has found that h5py is installed."""
+    """An open dataset. HDF5 closes it when the last reference goes."""
+
+    __slots__ = ("_properties", "_space", "_types", "attributes", "id", "shape")
 
     def __init__(self, identifier: Any) -> None:
-        import h5py
-
-        self.id, self._h5py = identifier, h5py
-        names: list[bytes] = []
-        h5py.h5a.iterate(identifier, names.append)
-        self.attributes = {name.decode(errors="replace") for name in names}
+        self.id = identifier
+        self.attributes: set[bytes] = set()
         """Their names."""
+        library().h5a.iterate(identifier, self.attributes.add)
         self._types: Types | None = None
+        self._properties = None
         self._space = identifier.get_space()
         self.shape: Any = self._space.get_simple_extent_dims()
 
-    def attribute(self, name: str) -> np.ndarray | None:
+    def attribute(self, name: bytes) -> np.ndarray | None:
         """The values in one dimension; None if it is absent or empty."""
         if name not in self.attributes:
             return None
-        attribute = self._h5py.h5a.open(self.id, name.encode())
+        attribute = library().h5a.open(self.id, name)
         if (shape := attribute.shape) is None:
             return None
         dtype, in_memory, _ = _types(attribute.get_type())
@@ -51,9 +50,12 @@ class Node:
         attribute.read(values, in_memory)
         return values.ravel()
 
-    def some_attributes(self, names: frozenset[str]) -> dict[str, np.ndarray]:
-        found = ((name, self.attribute(name)) for name in self.attributes & names)
-        return {name: x for name, x in found if x is not None}
+    def some_attributes(self, names: frozenset[bytes]) -> dict[str, np.ndarray]:
+        found = {}
+        for name in self.attributes & names:
+            if (values := self.attribute(name)) is not None:
+                found[name.decode()] = values
+        return found
 
     @property
     def types(self) -> Types:
@@ -61,18 +63,25 @@ class Node:
         return self._types
 
     @property
+    def properties(self) -> Any:
+        """Those with which it was created."""
+        if self._properties is None:
+            self._properties = self.id.get_create_plist()
+        return self._properties
+
+    @property
     def dataset(self) -> Any:
         """Through the high-level API."""
-        return self._h5py.Dataset(self.id, readonly=True)
+        return library().Dataset(self.id, readonly=True)
 
     def is_unlimited(self, axis: int) -> bool:
         most = self._space.get_simple_extent_dims(True) or ()
-        return most[axis : axis + 1] == (self._h5py.h5s.UNLIMITED,)
+        return most[axis : axis + 1] == (library().h5s.UNLIMITED,)
 
     @property
     def name(self) -> str:
         """Without its groups; empty if no link leads to it."""
-        path = self._h5py.h5i.get_name(self.id) or b""
+        path = library().h5i.get_name(self.id) or b""
         return path.rpartition(b"/")[2].decode(errors="replace")
 
     def numbers(self) -> np.ndarray | None:
@@ -80,29 +89,34 @@ class Node:
         dtype, in_memory, _ = self.types
         if dtype.kind not in "iuf":
             return None
-        values, everything = np.empty(self.shape, dtype), self._h5py.h5s.ALL
+        values, everything = np.empty(self.shape, dtype), library().h5s.ALL
         self.id.read(everything, everything, values, in_memory)
         return values
 
     def follow(self, reference: Any) -> Any:
         """A dataset's identifier; None if the reference dangles, as a copy's do."""
+        h5py = library()
         try:
-            target = self._h5py.h5r.dereference(reference, self.id)
+            target = h5py.h5r.dereference(reference, self.id)
         except (KeyError, OSError, RuntimeError, TypeError, ValueError):
             return None
-        return target if isinstance(target, self._h5py.h5d.DatasetID) else None
+        return target if isinstance(target, h5py.h5d.DatasetID) else None
+
+
+@functools.cache
+def library() -> ModuleType:
+    return require("h5py", "hdf5")
 
 
 def _types(stored: Any) -> Types:
-    import h5py
+    """Types are looked up far faster than they are translated."""
+    if not (cell := _translated(stored.encode())):
+        dtype, create = stored.dtype, library().h5t.py_create
+        verbatim = dtype.kind in "biufc" and stored == create(dtype, logical=True)
+        cell.append(Types(dtype, create(dtype), verbatim))
+    return cell[0]
 
-    kind = type(stored), stored.get_size()
-    for other, known, types in tuple(_RECENT):
-        if other == kind and stored.equal(known):
-            return types
-    dtype, create = stored.dtype, h5py.h5t.py_create
-    verbatim = dtype.kind in "biufc" and stored == create(dtype, logical=True)
-    types = Types(dtype, create(dtype), verbatim)
-    if isinstance(stored, h5py.h5t.TypeIntegerID | h5py.h5t.TypeFloatID):
-        _RECENT.append((kind, stored.copy(), types))
-    return types
+
+@functools.lru_cache(256)
+def _translated(encoded: bytes) -> list[Types]:
+    return []

@@ -14,7 +14,7 @@ from contractile.storage import checks
 from contractile.storage.base import Address, slices
 from contractile.storage.checks import explained
 from contractile.storage.decoding import text
-from contractile.storage.formats.hdf5_files import LibrarySource, is_filtered, open_file
+from contractile.storage.formats.hdf5_files import LibrarySource, open_file
 from contractile.storage.places import Local
 from contractile.storage.regions import batches, within
 
@@ -45,7 +45,8 @@ class Matlab73Source(LibrarySource):
             if _is_sparse(node):
                 chunks = (max(1, self.shape[0]), 1)
             elif 0 not in self.shape:
-                chunks, filtered = node.chunks and node.chunks[::-1], is_filtered(node)
+                chunks = node.chunks and node.chunks[::-1]
+                filtered = node.id.get_create_plist().get_nfilters() > 0
         self.stored_in(chunks, filtered, isinstance(address.place, Local))
         self.order = self.order[::-1]
 

@@ -9,37 +9,38 @@ import numpy as np
 from contractile.storage.base import Coordinate
 from contractile.storage.coordinates import coordinate
 from contractile.storage.decoding import ATTRIBUTES, default_fill, text
-from contractile.storage.formats.hdf5_objects import Node
+from contractile.storage.formats.hdf5_objects import Node, library
 
 RENAMED = "_nc4_non_coord_"
 """NetCDF puts this before a variable that has the name of a dimension."""
 _SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
 _DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _OF_FILES = (b"_NCProperties", b"_nc3_strict")
-_OF_VARIABLES = ("_Netcdf4Dimid", "_Netcdf4Coordinates")
-_OF_COORDINATES = ATTRIBUTES | {"units", "calendar"}
+_OF_VARIABLES = (b"_Netcdf4Dimid", b"_Netcdf4Coordinates")
+OF_DECODING = frozenset(name.encode() for name in ATTRIBUTES)
+_OF_COORDINATES = OF_DECODING | {b"units", b"calendar"}
 
 Scales = list[Node | None]
 """For each axis, the dataset that stands for its dimension."""
 
 
 def is_only_a_dimension(node: Node) -> bool:
-    return (text(node.attribute("NAME")) or "").startswith(_DIMENSION)
+    return (text(node.attribute(b"NAME")) or "").startswith(_DIMENSION)
 
 
 def scales_of(node: Node) -> Scales:
     scales: Scales = [None] * len(node.shape)
-    listed = node.attribute("DIMENSION_LIST")
+    listed = node.attribute(b"DIMENSION_LIST")
     if listed is not None and listed.dtype.hasobject:
         for axis, references in enumerate(listed[: len(scales)]):
             # Of several scales, NetCDF takes the last.
-            target = (
-                node.follow(np.ravel(references)[-1]) if np.size(references) else None
-            )
-            scales[axis] = None if target is None else Node(target)
-    elif scales and text(node.attribute("CLASS")) == "DIMENSION_SCALE":
+            if isinstance(references, np.ndarray):
+                references = references[-1] if references.size else None
+            if (target := node.follow(references)) is not None:
+                scales[axis] = Node(target)
+    elif scales and text(node.attribute(b"CLASS")) == "DIMENSION_SCALE":
         scales[0] = node
-        numbers = node.attribute("_Netcdf4Coordinates")
+        numbers = node.attribute(b"_Netcdf4Coordinates")
         if numbers is not None and len(numbers) == len(scales):
             scales[1:] = [_numbered(node.dataset.parent, n) for n in numbers[1:]]
     return scales
@@ -54,18 +55,16 @@ def _numbered(group: Any, number: int) -> Node | None:
 
 
 def is_netcdf(node: Node, scales: Scales, suffix: str) -> bool:
-    import h5py
-
     if suffix in _SUFFIXES:
         return True
     nodes = [node, *filter(None, scales)]
     return any(not x.attributes.isdisjoint(_OF_VARIABLES) for x in nodes) or any(
-        h5py.h5a.exists(node.id, name, obj_name=b"/") for name in _OF_FILES
+        library().h5a.exists(node.id, name, obj_name=b"/") for name in _OF_FILES
     )
 
 
 def dimension_names(scales: Scales) -> tuple[str, ...] | None:
-    names = tuple(scale.name if scale else "" for scale in scales)
+    names = tuple([scale.name if scale else "" for scale in scales])
     return names if names and all(names) else None
 
 
@@ -75,7 +74,7 @@ def full_shape(node: Node, scales: Scales) -> tuple[int, ...]:
     for axis, scale in enumerate(scales):
         if scale and node.is_unlimited(axis) and scale.is_unlimited(0):
             lengths = [shape[axis], scale.shape[0]]
-            users = scale.attribute("REFERENCE_LIST")
+            users = scale.attribute(b"REFERENCE_LIST")
             for reference, n in () if users is None else users.tolist():
                 if (user := scale.follow(reference)) is not None:
                     lengths += user.shape[n : n + 1]
