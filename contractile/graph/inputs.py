@@ -22,10 +22,9 @@ from contractile.graph.chunking import (
 )
 from contractile.graph.functions import FunctionSource, read_item
 from contractile.graph.lazy import Chunking, Lazy, adopted, derived
-from contractile.graph.operands import decoded, load_source, load_wrapped
+from contractile.graph.operands import load_joined, load_source, load_wrapped
 from contractile.graph.recognition import budget_beneath, recognise
 from contractile.ir import Node, Select, build
-from contractile.ir.pushing import MOST_PIECES
 from contractile.runtime.arrays import SparseSource
 from contractile.storage import Source, open_sources, wrap_source
 
@@ -64,19 +63,9 @@ def is_paths(value: object) -> bool:
 def from_paths(
     paths: Any, axis: int = 0, stack: bool = False, decode: bool = True
 ) -> Lazy:
-    """Each file is a load of its own, with its own decoding unless many share one."""
-    first, *others = sources = open_sources(paths, axis, stack)
-    shared = len(sources) > MOST_PIECES and all(
-        (x.dtype, x.decoding) == (first.dtype, first.decoding) for x in others
-    )
-    parts = [load_source(source, decode=decode and not shared) for source in sources]
-    axis %= max(1, parts[0].ndim + stack)
-    if stack:
-        shape = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
-        parts = [build.reshape(x, shape) for x in parts]
-    node = build.concat(parts, axis) if len(parts) > 1 else parts[0]
-    if shared and decode:
-        node = decoded(node, first)
+    sources = open_sources(paths, axis, stack)
+    axis %= max(1, len(sources[0].shape) + stack)
+    node = load_joined(sources, axis, stack, decode)
     return derived("open", node, Chunking(partial(joined_chunks, sources, axis, stack)))
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,12 @@ from dask.highlevelgraph import HighLevelGraph
 from contractile.contraction import Chunks, Shape
 from contractile.ir import Node, build
 from contractile.ir.operators import Symbol
+from contractile.ir.pushing import MOST_PIECES
 from contractile.runtime.arrays import Grid
 from contractile.storage import Source
+from contractile.storage.decoding import Decoding
+
+_MOST_FACTORS = 2**17
 
 
 @dataclass(eq=False)
@@ -59,12 +63,47 @@ class Same:
 def load_source(source: Source, key: Hashable = None, decode: bool = True) -> Node:
     """The values of a source. Every source enters a program here."""
     node = build.load(source, key)
-    return decoded(node, source) if decode else node
+    return _decoded(node, source.decoding if decode else None)
 
 
-def decoded(stored: Node, source: Source) -> Node:
-    """Numbers that are stored as the source's are."""
-    decoding = source.decoding
+def load_joined(
+    sources: Sequence[Source], axis: int, stack: bool, decode: bool
+) -> Node:
+    """Each is a load of its own, with its own decoding unless many can share one."""
+    shared = None
+    if decode and len(sources) > MOST_PIECES:
+        shared = _shared_decoding(sources, axis, stack)
+    parts = [load_source(x, decode=decode and shared is None) for x in sources]
+    if stack:
+        shape = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
+        parts = [build.reshape(x, shape) for x in parts]
+    return _decoded(build.concat(parts, axis) if len(parts) > 1 else parts[0], shared)
+
+
+def _shared_decoding(
+    sources: Sequence[Source], axis: int, stack: bool
+) -> Decoding | None:
+    """Where only scales and offsets differ, they become arrays along the axis."""
+    first, *others = decodings = [x.decoding for x in sources]
+    if first is None or any(x.dtype != sources[0].dtype for x in sources):
+        return None
+    if all(x == first for x in others):
+        return first
+    lengths = [1 if stack else x.shape[axis] for x in sources]
+    if sum(lengths) > _MOST_FACTORS or not all(map(first.is_like, others)):
+        return None
+    after = (1,) * (len(sources[0].shape) + stack - axis - 1)
+
+    def along(name: str) -> Symbol | None:
+        if getattr(first, name) is None:
+            return None
+        each = np.array([getattr(x, name) for x in decodings])
+        return Symbol(build.load(each.repeat(lengths).reshape(-1, *after)))
+
+    return replace(first, scale=along("scale"), offset=along("offset"))
+
+
+def _decoded(stored: Node, decoding: Decoding | None) -> Node:
     return stored if decoding is None else decoding.apply(Symbol(stored)).node
 
 

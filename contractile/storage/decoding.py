@@ -65,6 +65,16 @@ class Decoding:
             x = self._cast(x + self.offset)
         return x
 
+    def is_like(self, other: Decoding | None) -> bool:
+        """Whether they differ only in the values of their scales and offsets."""
+        return other is not None and self._form == other._form
+
+    @property
+    def _form(self) -> Hashable:
+        numbers = (*self.missing, self.valid_min, self.valid_max)
+        kinds = tuple(map(type, (*numbers, self.scale, self.offset)))
+        return self.dtype, str(self.integer), numbers, kinds
+
     def _cast(self, x: Any) -> Any:
         return x if x.dtype == self.dtype else x.astype(self.dtype)
 

@@ -1,7 +1,9 @@
 """Many files as one operand, and the command that lists what files hold."""
 
+import gc
 import os
 import resource
+from contextlib import suppress
 
 import h5py
 import numpy as np
@@ -11,6 +13,7 @@ import scipy.io
 import xarray as xr
 from storage_support import assert_same, read, sample
 
+import contractile as ct
 from contractile.cli import main
 from contractile.storage import expand_paths, open_sources
 
@@ -96,6 +99,43 @@ def test_axes_in_another_order_do_not_fit(tmp_path):
         open_sources(f"{tmp_path}/*.nc:t", stack=True)
     with pytest.raises(np.exceptions.AxisError, match=r"a\.nc:t: axis 2"):
         open_sources(f"{tmp_path}/*.nc:t", axis=2)
+
+
+@pytest.mark.parametrize("kind", ["f4", "f8"])
+@pytest.mark.parametrize("odd", [{}, {"_FillValue": -2}, {"add_offset": np.float64(1)}])
+def test_many_packings_give_what_each_file_gives(kind, odd, tmp_path):
+    rng, paths = np.random.default_rng(0), []
+    for n in range(70):
+        scale, offset = rng.random(2).astype(kind)
+        attributes = {"scale_factor": scale, "add_offset": offset, "_FillValue": -1}
+        with h5py.File(tmp_path / f"{n}.h5", "w") as file:
+            for name, length in (("uneven", 1 + n % 3), ("even", 2)):
+                file[name] = rng.integers(-3, 900, (3, length, 20), "i2") % 300 - 3
+                file[name].attrs.update(attributes | (odd if n == 40 else {}))
+        paths.append(tmp_path / f"{n}.h5")
+    joins = [
+        ("uneven", 1, np.concatenate),
+        ("even", 0, np.stack),
+        ("even", 3, np.stack),
+    ]
+    for name, axis, join in joins:
+        parts = [ct.compute(ct.open(f"{path}:{name}")) for path in paths]
+        found = ct.open(f"{tmp_path}/*.h5:{name}", axis=axis, stack=join is np.stack)
+        np.testing.assert_array_equal(ct.compute(found), join(parts, axis), strict=True)
+
+
+@pytest.mark.parametrize("name", ["t", "absent"])
+def test_no_file_stays_open_without_a_collection(name, tmp_path):
+    month(tmp_path / "1.nc", [0])
+    month(tmp_path / "2.nc", [1], zlib=True)
+    gc.disable()
+    try:
+        with suppress(ValueError):
+            open_sources(f"{tmp_path}/*.nc:{name}")
+        still_open = [x.path for x in psutil.Process().open_files()]
+    finally:
+        gc.enable()
+    assert not [path for path in still_open if path.startswith(str(tmp_path))]
 
 
 def test_more_files_than_descriptors_are_each_opened_once(tmp_path, monkeypatch):

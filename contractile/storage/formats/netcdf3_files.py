@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -30,8 +29,7 @@ _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
 _BLOCK_BYTES = 2**16
 
 
-@dataclass(frozen=True)
-class _Variable:
+class _Variable(NamedTuple):
     dimensions: tuple[str, ...]
     attributes: dict[str, Any]
     layout: Strides
@@ -129,10 +127,9 @@ class _Header:
             records = max(0, self._size - first) // step
         for name, variable in growing.items():
             one = variable.layout
-            layout = replace(
-                one, shape=(records, *one.shape[1:]), strides=(step, *one.strides[1:])
-            )
-            variables[name] = replace(variable, layout=layout)
+            shape, strides = (records, *one.shape[1:]), (step, *one.strides[1:])
+            layout = Strides(one.offset, shape, strides, one.stored)
+            variables[name] = variable._replace(layout=layout)
         return variables
 
     def _variable(self, dimensions: list[tuple[str, int]]) -> tuple[str, _Variable]:
@@ -163,13 +160,18 @@ class _Header:
         return iter(range(count))
 
     def _name(self) -> str:
-        return self._take(self._count()).rstrip(b"\0").decode(errors="replace")
+        name = self._take(self._number(self._count_bytes))
+        return name.rstrip(b"\0").decode(errors="replace")
 
     def _count(self) -> int:
         return self._number(self._count_bytes)
 
     def _number(self, size: int) -> int:
-        return int.from_bytes(self._take(size))
+        start = self._at
+        if start + size > len(self._data):
+            return int.from_bytes(self._take(size))
+        self._at = start + size
+        return int.from_bytes(self._data[start : start + size])
 
     def _take(self, size: int) -> bytes:
         start = self._at
