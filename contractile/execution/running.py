@@ -37,7 +37,7 @@ from contractile.storage import Journal, Partial, Scratch, Target
 if TYPE_CHECKING:
     from distributed import Client
 
-_INSTANT_SECONDS = 0.02
+_INSTANT_SECONDS, _BRIEF_SECONDS = 0.02, 0.5
 # A stage with less work than this, for each second between checkpoints, has none.
 _WORTH_A_JOURNAL = 1e-3
 
@@ -116,9 +116,11 @@ def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
 
 def _on_threads(state: _Run) -> None:
     plan, progress = state.plan, state.progress
-    instant = plan._seconds < _INSTANT_SECONDS
-    instant = instant and not any(isinstance(x.origin, Blocks) for x in state.job.loads)
-    if instant and not progress:
+    known = not any(isinstance(x.origin, Blocks) for x in state.job.loads)
+    instant = known and plan._seconds < _INSTANT_SECONDS
+    # Storage may be far slower than the plan expects, but memory is not.
+    brief = known and plan._seconds < _BRIEF_SECONDS and not plan.bytes_moved
+    if (instant or brief) and not progress:
         progress = False
     watch = _new_watch(progress, plan)
     builder = state.builder(state.job.pinned, watch)

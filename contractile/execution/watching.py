@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import Counter
@@ -125,7 +126,10 @@ class JobWatch(Watch):
 
 
 def _resident() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
+
+
+_process = lru_cache(1)(psutil.Process)
 
 
 def report(job: str, stop: bool = False) -> Report:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from math import prod
 from typing import TypeVar
 
@@ -12,7 +12,9 @@ from contractile.partition import rates
 from contractile.partition.work import Work
 
 T = TypeVar("T")
-_NEAR, _MOST_SPARE_SECONDS, _WORTH_ANY_SEARCH = 0.25, 0.6, 20.0
+_NEAR, _MOST_SPARE_SECONDS, _WORTH_ANY_SEARCH = 0.25, 0.3, 20.0
+# About what a few more estimates take of all threads' time.
+_TRIFLE_SECONDS = 0.008
 
 
 def least_seconds(work: Work) -> float:
@@ -29,19 +31,21 @@ def least_seconds(work: Work) -> float:
     return seconds
 
 
-def least_for_products(top: Node, operands: Sequence[Node]) -> float:
-    """For the products of a contraction, and to read its operands."""
-    products = (x for x in in_order([top], operands) if isinstance(x, Contract))
-    points = sum(
-        prod(x.contraction.size.values()) for x in products if x not in operands
-    )
-    reading = sum(x.nbytes * rates.reach(x.nbytes) for x in set(operands))
-    return points * rates.multiply_add(top.dtype) + reading
+def least_for_products(top: Node, ends: Collection[Node]) -> float:
+    """For the products that make a node, and to go through it and its inputs once."""
+    seconds = top.nbytes * rates.reach(top.nbytes)
+    for node in in_order([top], ends):
+        if node is not top and (node in ends or not node.operands):
+            seconds += node.nbytes * rates.reach(node.nbytes)
+        elif isinstance(node, Contract):
+            points = prod(node.contraction.size.values())
+            seconds += points * rates.multiply_add(node.dtype)
+    return seconds
 
 
 def is_near(seconds: float, least: float) -> bool:
     """Whether looking further would likely cost more than it could save."""
-    spare = min(_NEAR * least, _MOST_SPARE_SECONDS)
+    spare = min(max(_NEAR * least, _TRIFLE_SECONDS), _MOST_SPARE_SECONDS)
     return seconds < least + spare and least < _WORTH_ANY_SEARCH
 
 

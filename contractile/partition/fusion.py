@@ -41,6 +41,8 @@ class Weights(NamedTuple):
     """The seconds that it costs to keep a node."""
     reluctance: Callable[[Node], float]
     """The factor by which keeping it must be faster than the other choices."""
+    suffice: Callable[[Node, float], bool]
+    """Whether no other choice could gain much on so many seconds for a node."""
 
 
 class Fusion:
@@ -121,6 +123,8 @@ class Fusion:
                         seconds += made[0] * self._weights.reluctance(cut)
                 if seconds < best[0]:
                     best = seconds, cuts
+                    if cuts is not choices[-1] and self._weights.suffice(node, seconds):
+                        break
             self._best[node] = best
         return self._best[node]
 

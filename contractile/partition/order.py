@@ -18,7 +18,7 @@ from contractile import limits
 from contractile.contraction import Contraction, Label, Path, Term
 
 # Orders this close in arithmetic are told apart by the layouts they lead to.
-_NEAR_TIE = 1.2
+_NEAR_TIE, _TIE = 1.2, 1.02
 _WORTH_COMPARING = 1e8
 
 
@@ -145,13 +145,12 @@ def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
     least = cost(best)
     if least < _WORTH_COMPARING:
         return (best,)
-    others: list[Path]
+    # The likeliest comes first: summing the fastest axis of the largest operand.
+    others = [_absorbing(contraction, backwards) for backwards in (True, False)]
+    if min(map(cost, others)) <= least * _TIE:
+        best = min(others, key=cost)
     if count == 3:
         others = [(pair, (0, 1)) for pair in ((0, 1), (0, 2), (1, 2))]
-    else:
-        others = [_absorbing(contraction, backwards) for backwards in (False, True)]
-        if min(map(cost, others)) <= least:
-            best = min(others, key=cost)
     near = (path for path in others if cost(path) <= _NEAR_TIE * least)
     return tuple(dict.fromkeys((best, *near)))
 

@@ -11,7 +11,7 @@ from math import ceil, inf
 from contractile.ir import Contract, Node, Select, build, in_order, transform
 from contractile.ir.labels import reduces
 from contractile.partition import rates, search
-from contractile.partition.bounds import good_enough, least_for_products
+from contractile.partition.bounds import good_enough, is_near, least_for_products
 from contractile.partition.cutting import Cutting
 from contractile.partition.facts import (
     Driver,
@@ -35,6 +35,7 @@ from contractile.partition.reading import (
     repays_compiling,
 )
 from contractile.partition.remembering import REPEATED
+from contractile.partition.slicing import SliceModel
 from contractile.partition.stage import Keeping, Stage, stage_of
 from contractile.partition.stating import Wiring, state
 from contractile.partition.tiling import TileModel
@@ -61,7 +62,7 @@ class OverBudgetError(Exception):
 
 def forget_plans() -> None:
     """Empty the caches, so that the next plan is made from nothing."""
-    for cache in (_model, _cutting, _stage, _rough_seconds):
+    for cache in (_slices, _model, _cutting, _stage, _rough_seconds):
         cache.cache_clear()
     REPEATED.clear()
     forget_options()
@@ -190,11 +191,14 @@ class Planner:
             if weigh == self._roughly
             else self._machine.workers * self._machine.threads
         )
-        return Fusion(
-            roots,
-            kept,
-            Weights(stage, lambda x: self._keeping(x) / scale, self._reluctance),
-        )
+
+        def keeping(node: Node) -> float:
+            return self._keeping(node) / scale
+
+        def suffice(node: Node, seconds: float) -> bool:
+            return is_near(seconds * scale, least_for_products(node, kept))
+
+        return Fusion(roots, kept, Weights(stage, keeping, self._reluctance, suffice))
 
     def _keeping(self, node: Node) -> float:
         byte = rates.FRESH_BYTE + (self._machine.workers > 1) * rates.NETWORK_BYTE / 2
@@ -433,8 +437,14 @@ def _read_back(node: Node, sink: Sink) -> Layout:
 
 
 @lru_cache(32)
+def _slices(work: Work, machine: Machine) -> SliceModel:
+    return SliceModel(work, machine)
+
+
+@lru_cache(32)
 def _model(work: Work, machine: Machine) -> TileModel:
-    return TileModel(work, machine)
+    """What slices cost is the same under any budget."""
+    return TileModel(_slices(work, replace(machine, memory=0)), machine)
 
 
 @lru_cache(512)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import permutations
-from math import ceil, lcm, log, prod
+from math import ceil, inf, lcm, log, prod
 
 from contractile.partition import rates
 from contractile.partition.bounds import good_enough, is_near, least_seconds
@@ -27,7 +27,7 @@ _PANEL_BYTES = 2**25
 _TASK_SECONDS = 2.0
 _MOST_TRIES = 1200
 _USUAL_STEPS, _USUAL_LABELS = 24, 10
-_LEAST_GAIN = 0.003
+_LEAST_GAIN, _FAR_BEHIND = 0.003, 2.0
 # A plan that gives some of a cluster's threads no task must be so much faster.
 _IDLE_WORKERS = 0.03
 # BLAS gains nothing from longer sides.
@@ -244,9 +244,17 @@ class Search:
         return cutting
 
     def seed(self) -> Cutting:
-        lengths = seed_slices(self._model.unrolling, self._model.slices.steps.taped)
-        starts = (self.valid(self._whole._replace(slice=x)) for x in lengths)
-        return good_enough(starts, self.slice_cost, self._least)
+        return good_enough(self._seeds(), self.slice_cost, self._least)
+
+    def _seeds(self) -> Iterator[Cutting]:
+        """A way of cutting that is far behind would lose more by smaller slices."""
+        model, best = self._model, inf
+        for way in seed_slices(model.unrolling, model.slices.steps.taped):
+            for lengths in way:
+                yield (seed := self.valid(self._whole._replace(slice=lengths)))
+                best = min(best, self.slice_cost(seed))
+                if model.sliced(seed).seconds > _FAR_BEHIND * best:
+                    break
 
     def slice_cost(self, cutting: Cutting) -> float:
         """One thread's time, before there are tiles; buffers get a part of its room."""

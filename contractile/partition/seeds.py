@@ -16,15 +16,17 @@ _FORMULA_POINTS = 16
 _HEAVY_SHARE = 0.05
 # Each task that shares a sum has all of its totals.
 _FEW_TOTALS_BYTES = 2**24
+# A matrix product goes over its result once for about so many terms.
+_TERMS = 512
 _SIDES = sorted(x << n for x in (1, 3) for n in range(24))
 
 Lengths = dict[Label, int]
 
 
-def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
+def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[list[Shape]]:
     """The largest array that the steps make, cut to a few sizes in a few ways.
 
-    The likeliest come first. They are smaller where Python need not handle each.
+    The likeliest ways come first, each with its sizes from large to small. They are smaller where Python need not handle each.
     """
     work, knobs = unrolling.work, unrolling.knobs
     arrays = [_array(unrolling, x) for x, _ in unrolling.computed if x.head is None]
@@ -57,30 +59,32 @@ def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[Shape]:
                 lengths[label] = max(1, lengths[label] * limit // now)
         return lengths
 
-    def shrunk(start: Lengths) -> Iterator[Lengths]:
+    def shrunk(start: Lengths, gathered: bool) -> Iterator[list[Lengths]]:
         if inner:
-            yield (square := capped(start, free, middle))
+            yield [square := capped(start, free, middle)]
             # Short sides are due to many labels, or else to long sums.
             if (
                 sum(start[x] > square[x] for x in free) > 2
                 or min(square.values(), default=0) < 32
             ):
-                yield in_order(
-                    start, large, sorted(term, key=unrolling.size.__getitem__)
-                )
+                by_size = sorted(term, key=unrolling.size.__getitem__)
+                yield [in_order(start, large, by_size)]
             elif taped:
-                yield capped(start, free, 2 * large)
+                yield [capped(start, free, 2 * large)]
+        elif taped and gathered:
+            yield [_with_short_sums(start, work.summed)]
         if not (inner and nbytes(start) > 32 * large):
-            yield start
-        yield from (in_order(start, limit) for limit in (large, small))
+            yield [start]
+        yield [in_order(start, limit) for limit in (large, small)]
         if inner:
             cut = [x for x in term if x in free and x in work.kept]
             share = min(1, middle / nbytes(start)) ** (1 / max(1, len(cut)))
-            yield {x: ceil(n * share) if x in cut else n for x, n in start.items()}
-            yield capped(start, [x for x in knobs if x not in unrolling.whole], large)
+            yield [{x: ceil(n * share) if x in cut else n for x, n in start.items()}]
+            yield [capped(start, [x for x in knobs if x not in unrolling.whole], large)]
 
-    for start in reversed(_starts(unrolling)):
-        yield from (tuple(lengths.values()) for lengths in shrunk(start))
+    for gathered, start in enumerate(reversed(_starts(unrolling))):
+        for way in shrunk(start, bool(gathered)):
+            yield [tuple(lengths.values()) for lengths in way]
 
 
 def seed_tiles(
@@ -135,6 +139,15 @@ def _starts(unrolling: Unrolling) -> list[Lengths]:
     whole = {knob: unrolling.size[knob] for knob in unrolling.knobs}
     viewed = within_blocks(unrolling)
     return [whole] if viewed == whole else [whole, viewed]
+
+
+def _with_short_sums(whole: Lengths, summed: Sequence[Label]) -> Lengths:
+    """Products add in place, so blocks need be gathered only for a part of the sum."""
+    lengths, room = dict(whole), _TERMS
+    for label in reversed(summed):
+        lengths[label] = max(1, min(lengths[label], room))
+        room //= lengths[label]
+    return lengths
 
 
 def within_blocks(unrolling: Unrolling) -> Lengths:

@@ -61,6 +61,8 @@ class SliceModel:
         self._edges: dict[tuple[int, ...], dict[Label, tuple[int, ...]]] = {}
         self._pieces: dict[object, tuple[int, int]] = {}
         self._bufferings: dict[object, Buffering] = {}
+        self.known: dict[object, Sliced] = {}
+        """The estimates that its users have kept."""
 
     def estimate(self, tile: Named, panel: Named, wanted: Named) -> Sliced:
         work, size = self.work, self.unrolling.size
@@ -259,7 +261,8 @@ class SliceModel:
                 total, most = self._pieces[key]
                 if total:
                     longest = min(most, span)
-                    count = max(ceil(span / longest), total * span / size)
+                    count = max(span / longest, ceil(span / longest) - 0.5)
+                    count = max(count, total * span / size)
             lengths[label], counts[label] = longest, count
         return lengths, counts
 

@@ -18,7 +18,7 @@ from contractile.partition.facts import Machine
 from contractile.partition.recipes import recipe_of
 from contractile.partition.slicing import Named, Sliced, SliceModel
 from contractile.partition.traffic import Traffic, add_traffic
-from contractile.partition.work import Result, Work
+from contractile.partition.work import Result
 from contractile.recipe import Recipe, with_padding
 
 _LONG_TASK = 2.0
@@ -41,9 +41,9 @@ class Estimate(NamedTuple):
 
 
 class TileModel:
-    def __init__(self, work: Work, machine: Machine) -> None:
-        self.work, self.machine = work, machine
-        self.slices = SliceModel(work, machine)
+    def __init__(self, slices: SliceModel, machine: Machine) -> None:
+        self.slices, self.machine = slices, machine
+        self.work = work = slices.work
         self.unrolling = self.slices.unrolling
         self._epilogues = [
             SliceModel(x.epilogue, replace(machine, team=1)) if x.epilogue else None
@@ -56,9 +56,9 @@ class TileModel:
         return dict(zip(self.unrolling.knobs, lengths, strict=True))
 
     def sliced(self, cutting: Cutting) -> Sliced:
-        if cutting not in self._sliced:
-            self._sliced[cutting] = self.slices.estimate(*map(self.named, cutting))
-        return self._sliced[cutting]
+        if cutting not in (known := self.slices.known):
+            known[cutting] = self.slices.estimate(*map(self.named, cutting))
+        return known[cutting]
 
     def estimate(self, cutting: Cutting) -> Estimate:
         if cutting not in self.estimates:
