@@ -17,13 +17,15 @@ import psutil
 from contractile.runtime.tiles import Watch
 
 _WAIT_SECONDS = 0.002
+# Asking for the resident memory holds the GIL for as long as a small panel takes.
+_SAMPLE_SECONDS = 0.2
 
 
 class Report(NamedTuple):
     running: int
     flops: float
     peak: int
-    """The most resident bytes at the end of a panel, counted as the promise counts."""
+    """The most resident bytes seen between panels, counted as the promise counts."""
 
 
 @dataclass
@@ -33,6 +35,8 @@ class _State:
     peak: int = 0
     idle: int | None = None
     """Resident bytes before the first task, and those of the results since."""
+    due: float = 0.0
+    """When they are next measured."""
     stopping: bool = False
     busy: Counter[str] = field(default_factory=Counter)
     """For each worker in the process, the threads that its tasks hold."""
@@ -115,7 +119,9 @@ class JobWatch(Watch):
 
     def advance(self, flops: float, returned: int = 0) -> None:
         if self.measuring:
-            state, resident = _state(self.job), _resident()
+            state, now, resident = _state(self.job), time.monotonic(), 0
+            if now >= state.due and (flops or state.flops):
+                state.due, resident = now + _SAMPLE_SECONDS, _resident()
             with state.lock:
                 state.flops += flops
                 state.idle = (state.idle or 0) + returned

@@ -21,7 +21,9 @@ def picked(
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """For each piece of the slice, the flat indices, and any values given."""
     sides: list[int] = []
-    room = _PIECE
+    # Pieces bound the indices that are found at once, and copies of the mask.
+    few = mask.flags.c_contiguous and np.count_nonzero(mask) <= _PIECE
+    room = mask.size if few else _PIECE
     for length in reversed(mask.shape):
         sides.insert(0, max(1, min(length, room)))
         room //= sides[0]
@@ -31,9 +33,10 @@ def picked(
         if not len(rest):
             continue
         index, step = np.zeros(len(rest), np.int64), 1
+        flat = [x[box].flat[rest] for x in values]
         for axis in reversed(range(mask.ndim)):
             rest, place = np.divmod(rest, piece.shape[axis])
             place += region[axis][0] + (box[axis].start or 0)
             index += place * step
             step *= sizes[axis]
-        yield index, *(x[box][piece] for x in values)
+        yield index, *flat

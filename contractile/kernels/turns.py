@@ -45,10 +45,10 @@ class Turns:
         ((label, runs), *inner), here, recorder = loops, self._here, self._recorder
         for run in runs:
             length, full = run.step, (run.stop - run.start) // run.step
-            turn = 0
+            turn, first = 0, run is runs[0]
             while turn < len(run):
                 here[label] = run[turn], min(run[turn] + length, run.stop)
-                if recorder is None or not 0 < turn <= min(_ATTEMPTS, full - 2):
+                if recorder is None or not first <= turn <= min(_ATTEMPTS, full - 2):
                     self._nest(inner, work)
                 else:
                     with recorder.take() as take:

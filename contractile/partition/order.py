@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import combinations
 from math import prod
 from numbers import Integral
@@ -66,14 +66,15 @@ class _Steps:
         self._uses.update(contraction.output)
 
     def result(self, *slots: int) -> frozenset[Label]:
-        used = Counter(label for slot in slots for label in self.terms[slot])
-        return frozenset(label for label, n in used.items() if self._uses[label] > n)
+        used = [label for slot in slots for label in self.terms[slot]]
+        return frozenset([x for x in used if self._uses[x] > used.count(x)])
 
     def add(self, *slots: int) -> int:
         labels = frozenset().union(*(self.terms[slot] for slot in slots))
         self.terms.append(self.result(*slots))
-        self._uses.subtract(label for slot in slots for label in self.terms[slot])
-        self._uses.update(self.terms[-1])
+        for slot, change in (*[(x, -1) for x in slots], (-1, 1)):
+            for label in self.terms[slot]:
+                self._uses[label] += change
         self.steps.append(Pairing(slots, labels, self.terms[-1]))
         return len(self.terms) - 1
 
@@ -139,6 +140,7 @@ def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
     if name != "auto" or not 3 <= count <= 6:
         return (best,)
 
+    @cache
     def cost(path: Path) -> int:
         return sum(flops(x, contraction.size) for x in pairings(contraction, path))
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import chain
 from math import ceil, inf
 
 from contractile.ir import Contract, Node, Select, build, in_order, transform
@@ -152,20 +153,29 @@ class Planner:
         node = build.with_operands(node, operands)
         if not isinstance(node, Contract):
             return node
-        choices = [pairwise(node, path, self._order) for path in node.paths]
-        if self._machine.compiled and is_new and reads_maps_once(node):
-            choices.append(in_one_pass(node))
-        if len(operands) > 2:
-            self._inner.update(
-                x for top in choices for x in in_order([top], operands)[:-1]
-            )
-            self._inner.difference_update(operands)
-        if len(choices) == 1:
-            return choices[0]
-        kept = needing_stages(choices)
-        kept |= {x for x in in_order(operands) if reduces(x)}
-        seconds = self._fusion(choices, kept, self._roughly).seconds
-        return good_enough(choices, seconds, least_for_products(choices[0], operands))
+        fused = self._machine.compiled and is_new and reads_maps_once(node)
+
+        def choices() -> Iterator[Node]:
+            for path in node.paths:
+                top = pairwise(node, path, self._order)
+                if len(operands) > 2:
+                    self._inner.update(in_order([top], operands)[:-1])
+                    self._inner.difference_update(operands)
+                yield top
+            if fused:
+                yield in_one_pass(node)
+
+        first = next(tops := choices())
+        if len(node.paths) == 1 and not fused:
+            return first
+        made = {x for x in in_order(operands) if reduces(x)}
+
+        def seconds(top: Node) -> float:
+            kept = made | needing_stages([top])
+            return self._fusion([top], kept, self._roughly).seconds(top)
+
+        least = least_for_products(first, operands)
+        return good_enough(chain([first], tops), seconds, least)
 
     def _order(self, node: Node) -> Sequence[int]:
         if node in self._request.layouts:

@@ -26,7 +26,8 @@ Lengths = dict[Label, int]
 def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[list[Shape]]:
     """The largest array that the steps make, cut to a few sizes in a few ways.
 
-    The likeliest ways come first, each with its sizes from large to small. They are smaller where Python need not handle each.
+    The likeliest ways come first, each with its sizes from large to small. They are
+    smaller where Python need not handle each.
     """
     work, knobs = unrolling.work, unrolling.knobs
     arrays = [_array(unrolling, x) for x, _ in unrolling.computed if x.head is None]

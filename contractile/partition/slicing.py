@@ -181,13 +181,14 @@ class SliceModel:
     def _untaped(
         self, counts: Mapping[Label, float], panel: Named, viewed: tuple[int, ...]
     ) -> float:
-        """The share of the turns that Python takes: up to three between two edges."""
+        """The share of the turns that Python takes: the first, and up to two between
+        two edges."""
         share, size = 1.0, self.unrolling.size
         for x, count in counts.items():
             if count > 3:
                 span = panel[x] if x in self.unrolling.box else size[x]
                 runs = 1 + len(self._edges_of(viewed)[x]) * span / size[x]
-                share *= min(1, 3 * runs / count)
+                share *= min(1, (1 + 2 * runs) / count)
         return share
 
     def _widens(self, item: Item, turns: float) -> bool:

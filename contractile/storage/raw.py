@@ -98,10 +98,10 @@ class RawSource(Source):
     def read(self, region: Region, out: np.ndarray) -> None:
         with explained(f"read {self}"), self.place.open() as file:
             layout = self._present_layout(file)
-            fill, buffer = self.filler(file), strided.new_buffer()
+            fill = self.filler(file)
             direct = self.verbatim and isinstance(self.place, Local)
             descriptor = file.fileno() if direct else None
-            strided.read(fill, layout, region, out, self.gap, buffer, descriptor)
+            strided.read(fill, layout, region, out, self.gap, None, descriptor)
 
     def locations(self) -> tuple[str, ...]:
         return (str(self.place),)

@@ -108,7 +108,7 @@ def read(
     region: Region,
     out: np.ndarray,
     gap: int,
-    buffer: np.ndarray,
+    buffer: np.ndarray | None = None,
     descriptor: int | None = None,
 ) -> None:
     """Fill ``out``, reading across unwanted stretches of up to ``gap`` bytes.
@@ -117,7 +117,9 @@ def read(
     """
     for piece in _pieces(layout, region, out, gap, descriptor is not None):
         verbatim = piece.is_verbatim(layout.stored)
-        memory, done = piece.values if verbatim else buffer, 0
+        memory, done = piece.values, 0
+        if not verbatim:
+            memory = buffer = new_buffer() if buffer is None else buffer
         if _read_runs and descriptor is not None and len(piece.offsets) > 2:
             assert memory.flags.writeable and memory.nbytes >= piece.run_bytes * len(
                 piece.offsets
@@ -128,7 +130,7 @@ def read(
             fill(run, offset)
         if verbatim:
             continue
-        picked = np.ndarray(piece.values.shape, layout.stored, buffer, 0, piece.strides)
+        picked = np.ndarray(piece.values.shape, layout.stored, memory, 0, piece.strides)
         if layout.bfloat16:
             np.left_shift(picked, 16, out=piece.values.view(np.uint32), dtype=np.uint32)
         else:

@@ -86,8 +86,8 @@ def _coordinate(variable: _Variable, place: Place, file: BinaryIO) -> Coordinate
             fill(memoryview(data), layout.offset)
         values = np.ndarray(layout.shape, layout.stored, data, 0, layout.strides)
     else:
-        values, buffer = np.empty(length, layout.dtype), strided.new_buffer()
-        strided.read(fill, layout, whole(layout.shape), values, LOCAL_GAP, buffer)
+        values = np.empty(length, layout.dtype)
+        strided.read(fill, layout, whole(layout.shape), values, LOCAL_GAP)
     return coordinate(values, variable.attributes, str(place))
 
 
