@@ -23,7 +23,14 @@ from formula_cases import (
 from contractile.ir import Combiner, Slot, astype, build, interpreter
 from contractile.kernels import Workspace, formulas, sweeps
 from contractile.kernels.formulas import compiles, evaluate, fold
-from contractile.kernels.generated import compiling, folds, jit, launches, stages
+from contractile.kernels.generated import (
+    compiling,
+    folds,
+    jit,
+    launches,
+    stages,
+    transposes,
+)
 
 X, Y, Z = map(Slot, range(3))
 PRODUCT = (np.multiply, X, Y)
@@ -249,3 +256,18 @@ def test_exp_is_right_to_two_last_places_over_its_whole_range(dtype):
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(found[~finite], expected[~finite])
     np.testing.assert_array_max_ulp(found[finite], expected[finite], 2)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8", "c8", "c16"])
+def test_transposing_copies_fill_the_target_and_nothing_beside_it(dtype):
+    rng = np.random.default_rng(0)
+    for shape in [(4, 5), (19, 300), (131, 67), (70, 3, 41), (5, 33, 3, 290)]:
+        source = rng.integers(1, 100, shape[::-1]).astype(dtype).T
+        source = source * (1 + 2j) if source.dtype.kind == "c" else source
+        for values in (source, source[..., ::-1], source[..., :1]):
+            around = np.zeros([n + 2 for n in shape], dtype)
+            out = around[(slice(1, -1),) * len(shape)]
+            assert transposes.copy(out, values, Workspace().recorder)
+            np.testing.assert_array_equal(
+                around, np.pad(np.broadcast_to(values, shape), 1)
+            )

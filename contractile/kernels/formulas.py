@@ -13,7 +13,7 @@ from contractile.kernels import combiners, copying, dots, exponentials, folding
 from contractile.kernels.combiners import INDEXED, RANKED, State
 from contractile.kernels.costs import element_seconds, run_seconds, workspace_bytes
 from contractile.kernels.exponentials import MAX, SUM
-from contractile.kernels.generated import folds, launches, ranks, stages
+from contractile.kernels.generated import folds, launches, ranks, stages, transposes
 from contractile.kernels.generated.bodies import is_native
 from contractile.kernels.generated.compiling import compiler
 from contractile.kernels.generated.stages import compiles, routine_of
@@ -55,7 +55,9 @@ def evaluate(
     compiled = compiled and _generates(formula, None)
     if compiled and (cut := stages.stages(formula)).head is None:
         given = [arrays[n] for n in cut.reads]
-        launches.evaluate(cut.tail, given, out, workspace.recorder)
+        plain = cut.tail == _moving(out.dtype, out.dtype, False)
+        if not (plain and transposes.copy(out, given[0], workspace.recorder)):
+            launches.evaluate(cut.tail, given, out, workspace.recorder)
         return
     workspace.recorder.spoil()
     laid = layouts(*arrays, out)

@@ -9,6 +9,7 @@ import numpy as np
 
 from contractile.kernels.generated.bodies import part_dtype
 from contractile.kernels.generated.vectors import (
+    LINE,
     Code,
     Integer,
     Vector,
@@ -17,6 +18,8 @@ from contractile.kernels.generated.vectors import (
 )
 
 _BYTE = np.dtype(np.uint8)
+# A processor's own prefetching stops at the end of each page.
+_AHEAD = 2048
 
 
 class Tail(NamedTuple):
@@ -66,6 +69,13 @@ class Access:
             )
             for part in range(self._parts)
         ]
+
+    def look_ahead(self, address: str) -> None:
+        """Ask for what later vectors will load, if they follow this one in memory."""
+        if not (isinstance(self._steps, str) or self.repeats):
+            span = self._dtype.itemsize * len(set(self._steps))
+            for offset in range(_AHEAD, _AHEAD + span, LINE):
+                self._code.prefetch(self._code.at(address, offset))
 
     def store(self, address: str, parts: Sequence[Vector], tail: Tail | None) -> None:
         code, count = self._code, self._lanes

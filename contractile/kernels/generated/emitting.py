@@ -193,6 +193,8 @@ class Emitter:
         # LLVM cannot tell that stores leave these alone, and would load them anew.
         steady = [x.load(at[n]) if x.repeats else None for n, x in enumerate(inputs)]
         for spot in self._run(at, length):
+            for access, address in zip(inputs, spot.at, strict=False):
+                access.look_ahead(address)
             loaded = [
                 steady[n] or x.load(spot.at[n], spot.tail) for n, x in enumerate(inputs)
             ]

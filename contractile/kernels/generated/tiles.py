@@ -15,15 +15,15 @@ import numpy as np
 
 from contractile.kernels.generated.bodies import part_dtype
 from contractile.kernels.generated.frames import Frame, Processor
+from contractile.kernels.generated.transposes import transposed
 from contractile.kernels.generated.vectors import (
+    LINE,
     Integer,
     Vector,
     element_type,
     filled,
     literal,
 )
-
-_LINE = 64
 
 
 class Tiling(NamedTuple):
@@ -164,7 +164,8 @@ class _Writer:
                 at = code.along(code.along(source, self.item, first), self.b[1], start)
                 columns = (code.along(at, self.b[1], n) for n in range(count))
                 read = [self._load(column, lanes) for column in columns]
-                for n, x in enumerate(self._transposed(read)):
+                read += [filled(0, read[0])] * (lanes - count)
+                for n, x in enumerate(transposed(code, read)):
                     put(x, code.integer("add", first, n), start, count)
 
         done: Integer = 0
@@ -182,22 +183,6 @@ class _Writer:
                 at = code.along(source, self.b[0], term)
                 at = code.along(at, self.b[1], piece.start)
                 put(self._load(at, piece.columns, self.b[1]), term, *piece)
-
-    def _transposed(self, rows: list[Vector]) -> list[Vector]:
-        """Each round exchanges the corners of blocks half as large as the last's."""
-        lanes, parts = self.lanes, self.parts
-        rows = rows + [filled(0, rows[0])] * (lanes - len(rows))
-        for side in (lanes >> n for n in range(1, lanes.bit_length())):
-            upper = [n + (lanes - side) * bool(n & side) for n in range(lanes)]
-            rows = [
-                self.code.shuffle(
-                    rows[n & ~side],
-                    [(x + (n & side)) * parts + p for x in upper for p in range(parts)],
-                    rows[n | side],
-                )
-                for n in range(lanes)
-            ]
-        return rows
 
     def _load(self, address: str, count: int, step: Integer | None = None) -> Vector:
         """So many elements, as real numbers."""
@@ -235,15 +220,15 @@ class _Writer:
                 code.store(like.type, "zeroinitializer", cell)
         if self.tiling.dense[1]:
             for place in places:
-                for offset in range(0, sum(counts) * self.item, _LINE):
-                    self._prefetch(code.at(place, offset))
+                for offset in range(0, sum(counts) * self.item, LINE):
+                    code.prefetch(code.at(place, offset))
         with code.loop(terms) as term:
             at = code.along(*right, term)
             ys = [
                 self._load(code.at(at, piece.start * self.item), count)
                 for piece, count in zip(pieces, counts, strict=True)
             ]
-            self._prefetch(self._ahead(left[0], term))
+            code.prefetch(self._ahead(left[0], term))
             for address, row in zip(left, cells, strict=True):
                 address = code.along(address, self.a[1], term)
                 for part, each in enumerate(row):
@@ -262,15 +247,10 @@ class _Writer:
         """Term by term, this goes over the left factor's part for a later tile."""
         code, height = self.code, self.tiling.height
         if not self.tiling.dense[0]:
-            return code.at(code.along(corner, self.a[1], term), _LINE)
+            return code.at(code.along(corner, self.a[1], term), LINE)
         row = code.integer("add", code.integer("and", term, 7), 2 * height)
         at = code.along(corner, self.a[0], row)
         return code.along(at, self.item, code.integer("and", term, -8))
-
-    def _prefetch(self, address: str) -> None:
-        self.code.intrinsic(
-            "prefetch.p0", "void", f"ptr {address}", "i32 0", "i32 3", "i32 1"
-        )
 
     def _add(self, address: str, ys: Sequence[Vector], cells: Sequence[str]) -> None:
         code = self.code

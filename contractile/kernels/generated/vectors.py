@@ -14,6 +14,8 @@ import numpy as np
 
 from contractile.kernels.generated.bodies import BOOL, COMPARISONS
 
+LINE = 64
+"""The bytes of a cache line."""
 INDEX = np.dtype(np.int64)
 Integer = str | int
 """A register of 64 bits, or a literal."""
@@ -101,6 +103,11 @@ class Code:
 
     def load(self, kind: str, address: str) -> str:
         return self.value(f"load {kind}, ptr {address}, align 1")
+
+    def prefetch(self, address: str) -> None:
+        """To be read soon. Any address will do, even one that is not mapped."""
+        given = f"ptr {address}", "i32 0", "i32 3", "i32 1"
+        self.intrinsic("prefetch.p0", "void", *given)
 
     def store(self, kind: str, value: Integer, address: str) -> None:
         self.lines.append(f"store {kind} {value}, ptr {address}, align 1")
