@@ -49,6 +49,7 @@ class Matrices(NamedTuple):
     """How a pairwise step is read as a stack of matrix products."""
 
     loops: Axes
+    """Any that the result lacks are summed over once the products are made."""
     rows: Axes
     columns: Axes
     inner: Axes

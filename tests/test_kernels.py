@@ -268,3 +268,25 @@ def test_maps_beneath_a_matrix_times_a_vector_are_done_in_its_loop():
     known = ~np.isnan(row)
     expected = np.average(row[known].astype("f8"), weights=weights[known])
     np.testing.assert_allclose(ct.compute(mean), np.full(256, expected), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c16"])
+@pytest.mark.parametrize("cut", [1, 3])
+@pytest.mark.parametrize(
+    "subscripts", ["pqrs,qs->pr", "sq,pqrs->rp", "qpsr,qs->pr", "bqrs,bqs->br"]
+)
+def test_sums_that_lie_apart_are_not_copied_together(subscripts, cut, dtype):
+    size = {"b": 3, "p": 3, "q": 7, "r": 90, "s": 100}
+    terms = subscripts.split("->")[0].split(",")
+    rng = np.random.default_rng(0)
+    shapes = [[size[x] for x in term] for term in terms]
+    arrays = [rng.integers(-9, 10, shape).astype(dtype) for shape in shapes]
+
+    def lengths(sizes):
+        return sizes, sizes, [-(-n // cut) if n < 10 else n for n in sizes]
+
+    spy = mock.patch.object(calls, "multiply_and_sum", wraps=calls.multiply_and_sum)
+    with planning_with(lengths), spy as summing:
+        found = ct.compute(ct.einsum(subscripts, *arrays))
+    assert summing.called
+    assert_same(found, np.einsum(subscripts, *arrays))

@@ -11,7 +11,7 @@ from contractile.kernels import formulas, sparse, special
 from contractile.kernels.exact import multiply_exactly
 from contractile.kernels.generated import products
 from contractile.kernels.generated.compiling import compiler
-from contractile.kernels.matrices import Stacking, multiply
+from contractile.kernels.matrices import Stacking, multiply, multiply_and_sum
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Axes, Box, Recipe, Step
 
@@ -110,9 +110,9 @@ class Kernels:
     def _product(
         self, slot: int, step: Step, arrays: list[Any], out: np.ndarray, add: bool
     ) -> None:
+        assert step.matrices is not None
+        loops, rows, columns, inner = step.matrices
         if slot not in self._stackings:
-            assert step.matrices is not None
-            loops, rows, columns, inner = step.matrices
             self._stackings[slot] = (
                 Stacking(step.terms[0], loops, rows, inner),
                 Stacking(step.terms[1], loops, inner, columns),
@@ -132,6 +132,8 @@ class Kernels:
             np.matmul(a, b, out=stack)
         elif dtype.kind in "biu":
             multiply_exactly(a, b, stack, workspace)
+        elif looped := sum(x >= out.ndim for x in loops):
+            multiply_and_sum(a, b, stack, looped, workspace)
         else:
             multiply(a, b, stack, self._recipe.strips)
         if room is not out:

@@ -12,6 +12,7 @@ from contractile.recipe import (
     LONGEST_RUNNING_SUM,
     WIDER,
     Axes,
+    drifts,
     needs_blocks,
     padded_row,
     strip_height,
@@ -128,6 +129,18 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, strips: bool) -> Non
         _multiply_in_strips(a, b if dense else np.ascontiguousarray(b), out, height)
     else:
         np.matmul(a, b, out=out)
+
+
+def multiply_and_sum(
+    a: np.ndarray, b: np.ndarray, out: np.ndarray, looped: int, workspace: Workspace
+) -> None:
+    """Summed over the stack's last ``looped`` axes, where ``out`` has length 1."""
+    axes = tuple(range(-2 - looped, -2))
+    shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + out.shape[-2:]
+    products = workspace.take("products", shape, out.dtype)
+    multiply(a, b, products, False)
+    wide = WIDER[out.dtype] if drifts(products.size // out.size, out.dtype) else None
+    np.add.reduce(products, axes, wide, out, keepdims=True)
 
 
 def _multiply_in_blocks(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from math import prod
 
 from contractile.ir import Combiner
@@ -12,6 +13,7 @@ from contractile.partition import rates
 from contractile.partition.facts import Machine
 from contractile.partition.lowering import volume
 from contractile.partition.work import Link, Work
+from contractile.recipe import Axes
 
 # What NumPy does in less time is not worth loading the compiler for.
 _WORTH_COMPILING_SECONDS = 0.05
@@ -46,14 +48,22 @@ def _is_with_a_vector(link: Link) -> bool:
 
 
 def _numpys_product(link: Link, threads: int) -> float:
-    """A stack's matrices take turns, and are copied if the stack's axis is last."""
+    """A stack's matrices take turns. A factor is copied if the stack's axis is its
+    last, or if its summed axes lie apart."""
     a, b = link.terms
     stack = {x for x in a if x in b and x < link.rank}
-    copied = sum(volume(x, link.sizes) for x in (a, b) if x and x[-1] in stack)
+
+    def is_copied(term: Axes) -> bool:
+        summed = [n for n, x in enumerate(term) if x >= link.rank]
+        apart = any(m - n > 1 for n, m in pairwise(summed))
+        return (apart and not _is_with_a_vector(link)) or bool(stack & set(term[-1:]))
+
+    copied = sum(volume(x, link.sizes) for x in (a, b) if is_copied(x))
     seconds = link.points * rates.multiply_add(link.dtype) / (1 if stack else threads)
     if stack and len(stack) < link.rank and link.rank < len(link.sizes):
         seconds += volume(tuple(stack), link.sizes) * _NUMPY_MATRIX
-    return seconds + 2 * copied * rates.TRANSPOSE_ELEMENT
+    fresh = link.dtype.itemsize * _NUMPY_NEW_BYTE
+    return seconds + copied * max(fresh, 2 * rates.TRANSPOSE_ELEMENT)
 
 
 def _can_compile(link: Link) -> bool:

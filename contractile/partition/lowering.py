@@ -100,6 +100,8 @@ def lower(
     terms = [sum(array.runs, ()) for array in arrays]
     sizes = [volume(term, lengths) for term in terms]
     options, compiled = _options(*arrays), means.compiled
+    if not compiled and dtype.char in "fdFD":
+        options += _with_looped_sums(*arrays)
     found = [_products(x, sizes, lengths, dtype, means) for x in options]
     if compiled and (loop := _generated(arrays, sizes, lengths, dtype)):
         found.append(loop)
@@ -191,8 +193,10 @@ def _products(
     elif dtype.kind in "iu" and max(m, n, k) <= _TINY_SIDE:
         kernel, each = "tiny", 5e-9 + m * n * k * 6e-10
     elif m == 1 or n == 1:
-        each = rates.BLAS_CALL / 3 + m * n * k * item * rates.READ_BYTE
-        each += max(m, n) * 5e-10
+        # BLAS reads several of a matrix's runs at once, but is slow to start each.
+        along = option.runs[n > 1][-1:] == groups.inner[-1:]
+        each = rates.BLAS_CALL / 3 + (m * n if along else k) * rates.SHORT_RUN
+        each += m * n * k * item * rates.READ_BYTE / (2 if m * n > 1 else 1)
         spare = min(2 * max(m, n, k) * item, _BLAS_BUFFERS)
     else:
         each = rates.BLAS_CALL if strips else rates.LOCKING_BLAS_CALL
@@ -210,6 +214,9 @@ def _products(
             spare += small_copy * item
         each += packing + symmetric * m * n * 2 * rates.TRANSPOSE_ELEMENT
     seconds = count * each
+    if count * m * n > sizes[2]:  # The products are made apart, and then added.
+        seconds += count * (rates.SHORT_RUN + m * n * rates.LOOP_ELEMENT)
+        spare += count * m * n * item
     spare += 2**19 * (drifts(k, dtype) and not compiled)  # the sums of its blocks
     if dtype.kind in "biu" and kernel == "matmul":
         seconds += 3 * rates.PYTHON
@@ -310,6 +317,29 @@ def _options(a: Lying, b: Lying, c: Lying) -> tuple[_Option, ...]:
                 if matrices not in found:
                     found[matrices] = _option(matrices, arrays, held, viewed)
     return tuple(found.values())
+
+
+def _with_looped_sums(*arrays: Lying) -> tuple[_Option, ...]:
+    """A product with a vector would not repay a copy that joins its summed axes."""
+    terms = [sum(array.runs, ()) for array in arrays]
+    small, large = sorted(terms[:2], key=len)
+    summed = [x for x in large if x not in terms[2]]
+    if len(summed) < 2 or not set(summed) <= set(small) <= set(large):
+        return ()
+    last = _pieces(arrays[terms.index(large)].runs, set(summed))[-1]
+    looped = tuple(x for x in summed if x not in last)
+    if not looped:
+        return ()
+    kept = Lying((looped, *arrays[2].runs), arrays[2].unit)
+    return tuple(
+        x._replace(matrices=x.matrices._replace(loops=_last(looped, x.matrices.loops)))
+        for x in _options(*arrays[:2], kept)
+        if not any(x.copied)
+    )
+
+
+def _last(some: Axes, labels: Axes) -> Axes:
+    return (*(x for x in labels if x not in some), *some)
 
 
 def _groups(
