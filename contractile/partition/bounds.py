@@ -15,6 +15,8 @@ T = TypeVar("T")
 _NEAR, _MOST_SPARE_SECONDS, _WORTH_ANY_SEARCH = 0.25, 0.3, 20.0
 # About what a few more estimates take of all threads' time.
 _TRIFLE_SECONDS = 0.008
+# The same for a few more stages, each with its own model.
+_ROUGH_TRIFLE_SECONDS = 0.04
 
 
 def least_seconds(work: Work) -> float:
@@ -43,17 +45,21 @@ def least_for_products(top: Node, ends: Collection[Node]) -> float:
     return seconds
 
 
-def is_near(seconds: float, least: float) -> bool:
-    """Whether looking further would likely cost more than it could save."""
-    spare = min(max(_NEAR * least, _TRIFLE_SECONDS), _MOST_SPARE_SECONDS)
+def is_near(seconds: float, least: float, rough: bool = False) -> bool:
+    """Whether looking further would likely cost more than it could save. ``rough``
+    seconds serve to compare stages."""
+    trifle = max(_TRIFLE_SECONDS, rough * min(least, _ROUGH_TRIFLE_SECONDS))
+    spare = min(max(_NEAR * least, trifle), _MOST_SPARE_SECONDS)
     return seconds < least + spare and least < _WORTH_ANY_SEARCH
 
 
-def good_enough(choices: Iterable[T], seconds: Callable[[T], float], least: float) -> T:
+def good_enough(
+    choices: Iterable[T], seconds: Callable[[T], float], least: float, rough: bool
+) -> T:
     """The fastest, or the first that is near the least time."""
     tried: dict[T, float] = {}
     for choice in choices:
         tried[choice] = seconds(choice)
-        if is_near(tried[choice], least):
+        if is_near(tried[choice], least, rough):
             break
     return min(tried, key=tried.__getitem__)

@@ -175,7 +175,7 @@ class Planner:
             return self._fusion([top], kept, self._roughly).seconds(top)
 
         least = least_for_products(first, operands)
-        return good_enough(chain([first], tops), seconds, least)
+        return good_enough(chain([first], tops), seconds, least, rough=True)
 
     def _order(self, node: Node) -> Sequence[int]:
         if node in self._request.layouts:
@@ -206,7 +206,7 @@ class Planner:
             return self._keeping(node) / scale
 
         def suffice(node: Node, seconds: float) -> bool:
-            return is_near(seconds * scale, least_for_products(node, kept))
+            return is_near(seconds * scale, least_for_products(node, kept), rough=True)
 
         return Fusion(roots, kept, Weights(stage, keeping, self._reluctance, suffice))
 

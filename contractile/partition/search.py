@@ -56,7 +56,7 @@ def choose(model: TileModel, effort: float) -> Cutting:
 def rough_seconds(model: TileModel) -> float:
     """One thread's time with the best of a few obvious slices, to compare stages."""
     search = Search(model, 0)
-    return _reading(model.work) + search.slice_cost(search.seed())
+    return _reading(model.work) + search.slice_cost(search.seed(rough=True))
 
 
 def _reading(work: Work) -> float:
@@ -243,8 +243,8 @@ class Search:
             cutting = self._descend(traded, levels)
         return cutting
 
-    def seed(self) -> Cutting:
-        return good_enough(self._seeds(), self.slice_cost, self._least)
+    def seed(self, rough: bool = False) -> Cutting:
+        return good_enough(self._seeds(), self.slice_cost, self._least, rough)
 
     def _seeds(self) -> Iterator[Cutting]:
         """A way of cutting that is far behind would lose more by smaller slices."""
