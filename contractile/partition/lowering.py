@@ -212,7 +212,9 @@ def _products(
             waiting = m * n * item * rates.reach(sizes[2] * item) / 2
             packing += saved * (waiting - packing)
             spare += small_copy * item
-        each += packing + symmetric * m * n * 2 * rates.TRANSPOSE_ELEMENT
+        each += packing
+    if symmetric and min(m, n) > 1 and kernel != "tiny":
+        each += m * n * 2 * rates.TRANSPOSE_ELEMENT
     seconds = count * each
     if count * m * n > sizes[2]:  # The products are made apart, and then added.
         seconds += count * (rates.SHORT_RUN + m * n * rates.LOOP_ELEMENT)

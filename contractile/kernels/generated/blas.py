@@ -11,10 +11,10 @@ import numpy as np
 
 from contractile.kernels.generated.bodies import part_dtype
 from contractile.kernels.generated.frames import Frame, Processor
+from contractile.kernels.generated.transposes import mirror
 from contractile.kernels.generated.vectors import element_type
 
 ROW_MAJOR, PLAIN, TRANSPOSED, UPPER = 101, 111, 112, 121
-_MIRRORED_SIDE = 16
 # How builds name the C interface, with the width of their integers.
 _NAMES = (("scipy_cblas_{}64_", "i64"), ("cblas_{}64_", "i64"), ("cblas_{}", "i32"))
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
@@ -76,22 +76,7 @@ def assembly(routine: Routine, processor: Processor) -> str:
         listed = ", ".join(arrays.get(x, x) for x in given)
         code.lines.append(f"call void {function}({listed})")
         if routine.name == "syrk":
-            _mirror(code, at[2], integers[3], integers[-1], routine.dtype.itemsize)
+            item = routine.dtype.itemsize
+            strides = code.integer("mul", integers[-1], item), item
+            mirror(code, at[2], integers[3], strides, item)
     return code.text(processor)
-
-
-def _mirror(code: Frame, matrix: str, side: str, leading: str, item: int) -> None:
-    """Copy the upper triangle to the lower, a strip of rows at a time."""
-    kind, down = f"<{item // 4} x i32>", code.integer("mul", leading, item)
-
-    def place(row: str, column: str) -> str:
-        return code.along(code.along(matrix, down, row), item, column)
-
-    with code.loop(side, _MIRRORED_SIDE) as top:
-        bottom = code.least(code.integer("add", top, _MIRRORED_SIDE), side)
-        height = code.integer("sub", bottom, top)
-        with code.loop(bottom) as column, code.loop(height) as turn:
-            row = code.integer("add", top, turn)
-            with code.when(code.integer("icmp slt", column, row)):
-                value = code.load(kind, place(column, row))
-                code.store(kind, value, place(row, column))

@@ -23,7 +23,7 @@ BLOCK_BYTES = 2**18
 _BLOCK_TERMS = 256
 ROOM_BYTES = BLOCK_BYTES + 64 * _BLOCK_TERMS
 _MOST_ROWS = 8  # Each takes a register for its address.
-_SHORT_SIDE, _LONGEST_SIDE = 48, 512
+_LONGEST_SIDE = 512
 # Seconds for each byte; and for each element, and each product.
 _MULTIPLYING, _PACKING = 1 / 2e11, 2.5e-11
 _SCATTERING, _STARTING = 7e-10, 1.5e-8
@@ -100,16 +100,16 @@ def _plan(laid: tuple[Laid, ...], dtype: np.dtype, symmetric: bool) -> _Call:
     call = None if tiled else _by_blas(each, dtype, depth, symmetric)
     if call is None:
         each = min(each, each.transposed, key=seconds)
-        call = _by_tiles(each, dtype, depth, uses(each))
+        call = _by_tiles(each, dtype, depth, uses(each), symmetric)
     a, b, c = walk.strides
     stack = stacked(walk.shape, *((b, a) if call.swapped else (a, b)), c)
     return call._replace(given=call.given + stack)
 
 
 def suits_tiles(m: int, n: int, k: int, symmetric: bool) -> bool:
-    """BLAS is as fast on large matrices, and faster with a vector or a transpose."""
-    small = m <= _SHORT_SIDE if symmetric else min(m, n, k) <= _LONGEST_SIDE
-    return small and min(m, n) > 1
+    """BLAS is faster with a vector, and as fast on large matrices. For a symmetric
+    result it rearranges as much for half the work, so they must be twice as large."""
+    return min(m, n, k) <= _LONGEST_SIDE * (1 + symmetric) and min(m, n) > 1
 
 
 def tile_seconds(
@@ -128,7 +128,9 @@ def tile_seconds(
     return seconds + _STARTING + m * storing * -(-k // _BLOCK_TERMS)
 
 
-def _by_tiles(each: _Matrices, dtype: np.dtype, depth: int, uses: int) -> _Call:
+def _by_tiles(
+    each: _Matrices, dtype: np.dtype, depth: int, uses: int, symmetric: bool
+) -> _Call:
     """``uses`` is how many matrices in turn have the same right factor."""
     m, n, k, a, b, c, swapped = each
     item, parts, (size, registers, _) = (
@@ -152,7 +154,8 @@ def _by_tiles(each: _Matrices, dtype: np.dtype, depth: int, uses: int) -> _Call:
     if packing == "rows" and (m * uses <= 2 * height or (compact and m * uses <= 64)):
         packing = "none"
     dense = a[1] == item, c[1] == item
-    tiling = Tiling(dtype, height, width, rest, packing, dense, depth)  # type: ignore[arg-type]
+    half = symmetric and 0 < width < n
+    tiling = Tiling(dtype, height, width, rest, packing, dense, depth, half)  # type: ignore[arg-type]
     terms = -(-k // -(-k // _BLOCK_TERMS))
     columns = max(1, BLOCK_BYTES // (terms * item * width)) * width if width else n
     given = [m, n, k, columns, terms, *a, *b, *c]

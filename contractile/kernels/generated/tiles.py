@@ -9,13 +9,14 @@ twice as wide, with separate sums for the left factor's real and imaginary parts
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from contractile.kernels.generated.bodies import part_dtype
 from contractile.kernels.generated.frames import Frame, Processor
-from contractile.kernels.generated.transposes import transposed
+from contractile.kernels.generated.transposes import mirror, transposed
 from contractile.kernels.generated.vectors import (
     LINE,
     Integer,
@@ -41,6 +42,8 @@ class Tiling(NamedTuple):
     """Whether the rows of the left factor, and of the result, are contiguous."""
     depth: int
     """The loops over matrices."""
+    half: bool
+    """The result is symmetric, so what lies under its diagonal is copied."""
 
 
 def assembly(tiling: Tiling, processor: Processor) -> str:
@@ -77,11 +80,17 @@ class _Writer:
             each[1] = self.item if is_dense else each[1]
 
     def write(self) -> None:
-        code, tiling = self.code, self.tiling
+        code = self.code
         packed = code.local("ptr")
         code.store("ptr", "null", packed)
+        with code.stack(self.origins, self.tiling.depth) as (a, b, c):
+            self._product(a, b, c, packed)
+            if self.tiling.half:
+                mirror(code, c, self.m, self.c, self.item)
+
+    def _product(self, a: str, b: str, c: str, packed: str) -> None:
+        code, tiling = self.code, self.tiling
         with (
-            code.stack(self.origins, tiling.depth) as (a, b, c),
             code.loop(self.n, self.block_n) as column,
             code.loop(self.k, self.block_k) as term,
         ):
@@ -93,7 +102,8 @@ class _Writer:
                 self._pack_block(b, columns, terms, packed)
             adds = code.value(f"or i1 {self.adds}, {code.integer('icmp ne', term, 0)}")
             last = code.integer("sub", self.m, 1)
-            with code.loop(self.m, tiling.height) as top:
+            bottom = code.integer("add", column, columns) if tiling.half else self.m
+            with code.loop(bottom, tiling.height) as top:
                 # Past the last row, a tile does that row again.
                 rows = [
                     code.least(code.integer("add", top, n), last)
@@ -103,8 +113,16 @@ class _Writer:
                 for start, pieces in self._panels(columns):
                     corner = code.along(c, self.c[1], start)
                     places = [code.along(corner, self.c[0], row) for row in rows]
-                    sums = self._sums(left, b, start, pieces, terms, places)
-                    self._put(sums, places, pieces, adds)
+                    with self._if_needed(top, code.integer("add", column, start)):
+                        sums = self._sums(left, b, start, pieces, terms, places)
+                        self._put(sums, places, pieces, adds)
+
+    def _if_needed(self, top: str, column: str) -> AbstractContextManager[object]:
+        """Of a half, only the tiles that reach the diagonal or lie above it."""
+        if not (self.tiling.half and self.tiling.width):
+            return nullcontext()
+        end = self.code.integer("add", column, self.tiling.width)
+        return self.code.when(self.code.integer("icmp slt", top, end))
 
     def _panels(self, columns: str) -> Iterator[tuple[Integer, list[_Piece]]]:
         """Yields inside the loop over whole panels, and again for the rest."""

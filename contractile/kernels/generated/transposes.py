@@ -21,6 +21,7 @@ from contractile.kernels.tapes import Native, Recorder
 
 _FEWEST_LANES, _MOST_LANES = 4, 16
 _SIDE_BYTES = 256
+_MIRRORED_SIDE = 16
 
 
 class _Square(NamedTuple):
@@ -136,3 +137,22 @@ def transposed(code: Frame, rows: list[Vector]) -> list[Vector]:
             for n in range(count)
         ]
     return rows
+
+
+def mirror(
+    code: Frame, matrix: str, side: str, strides: Sequence[Integer], item: int
+) -> None:
+    """Copy the upper triangle to the lower, a strip of rows at a time."""
+    kind = f"<{item // 4} x i32>"
+
+    def place(row: str, column: str) -> str:
+        return code.along(code.along(matrix, strides[0], row), strides[1], column)
+
+    with code.loop(side, _MIRRORED_SIDE) as top:
+        bottom = code.least(code.integer("add", top, _MIRRORED_SIDE), side)
+        height = code.integer("sub", bottom, top)
+        with code.loop(bottom) as column, code.loop(height) as turn:
+            row = code.integer("add", top, turn)
+            with code.when(code.integer("icmp slt", column, row)):
+                value = code.load(kind, place(column, row))
+                code.store(kind, value, place(row, column))
