@@ -150,6 +150,8 @@ def _accumulate(
     pieces = subtract(region_of(labels, box), holes)
     # Where it can, the first slice overwrites what it finds, which saves a pass.
     overwriting = len(work.heads) == 1 and not holes
+    if not (overwriting or direct):
+        totals.touch(work, states)
     if not overwriting or tile.checkpoints is not None:
         totals.reset(work, states)
     out = [

@@ -58,6 +58,14 @@ def reset(work: Work, states: Sequence[State]) -> None:
             combiners.reset(head.combiner, state)
 
 
+def touch(work: Work, states: Sequence[State]) -> None:
+    """Write the zeros of new states. A page that is read first is then replaced when it
+    is written, and for that the system interrupts all of the process's cores."""
+    for head, state in zip(work.heads, states, strict=True):
+        for part in state if head.parts else ():
+            part[...] = 0
+
+
 def added(
     work: Work, box: Box, first: Sequence[Any], second: Sequence[Any]
 ) -> list[Any]:
