@@ -84,9 +84,20 @@ def test_what_is_not_finite_stays_in_its_row_and_column():
 
 
 @pytest.mark.parametrize("dtype", "fdFD")
-def test_a_matrix_times_its_transpose(dtype):
-    for seed, side in enumerate([1, 5, 49, 70, 70, 70]):
+@pytest.mark.parametrize(
+    "processor",
+    [Processor(32, 16, False), Processor(32, 16, True), Processor(64, 32, True)],
+    ids=["BLAS", "256", "512"],
+)
+def test_a_matrix_times_its_transpose(processor, dtype):
+    sides = [(1, 9), (5, 9), (49, 9), (70, 9), (70, 9), (128, 90), (230, 90)]
+    for seed, (side, terms) in enumerate(sides):
         rng = np.random.default_rng(seed)
-        (_, a), (_, out) = (laid_out(rng, (2, side, n), dtype) for n in (9, side))
-        products.multiply(a, a.mT, out, False, Workspace(), alike=True)
+        _, a = laid_out(rng, (2, side, terms), dtype)
+        around, out = laid_out(rng, (2, side, side), dtype)
+        before, old = around.copy(), out.copy()
+        with mock.patch.object(jit, "PROCESSOR", processor):
+            products.multiply(a, a.mT, out, False, Workspace(), alike=True)
         assert_same(out, np.einsum("bik,bjk->bij", a, a))
+        out[...] = old
+        assert_same(around, before)
