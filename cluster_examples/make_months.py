@@ -14,7 +14,7 @@ def write_months(folder: Path, rows: int, compressed: bool = False) -> None:
     land = np.outer(np.cos(np.deg2rad(lat)), np.sin(np.deg2rad(2 * lon))) > 0.5
     climate = np.where(land, np.nan, 275 + 25 * np.cos(np.deg2rad(lat))[:, None])
     for month in np.arange("2020-01", "2022-01", dtype="datetime64[M]"):
-        days = np.arange(month, month + 1, dtype="datetime64[D]")
+        days = np.arange(month, month + np.timedelta64(1, "M"), dtype="datetime64[D]")
         season = 3 * np.sin(2 * np.pi * month.astype(int) / 12)
         values = random.standard_normal((len(days), *land.shape), "float32")
         values += climate + season
