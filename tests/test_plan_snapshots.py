@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 
@@ -67,6 +68,20 @@ def snapshot(suite):
 def test_plans_are_as_recorded(suite, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert snapshot(suite) == (FOLDER / f"{suite}.txt").read_text("utf-8")
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("chunks", [256, (128, -1)])
+def test_a_large_product_of_small_blocks_is_left_to_blas(chunks, direct):
+    x = np.broadcast_to(1.0, (4096, 4096))
+    a, b = (da.from_array(x, chunks, name=False) for _ in "ab")
+    a, b = dask.persist(a.map_blocks(np.copy), b.map_blocks(np.copy))
+    with (
+        dask.config.set(num_workers=2),
+        mock.patch("contractile.recipe.has_direct_kernel", return_value=direct),
+    ):
+        plan = ct.explain(ct.matmul(a, b), memory="8GB")
+    assert [rows["kernels"] for _, rows, _ in plan._description.sections] == ["BLAS"]
 
 
 if __name__ == "__main__":

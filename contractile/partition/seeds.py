@@ -16,8 +16,9 @@ _FORMULA_POINTS = 16
 _HEAVY_SHARE = 0.05
 # Each task that shares a sum has all of its totals.
 _FEW_TOTALS_BYTES = 2**24
-# A matrix product goes over its result once for about so many terms.
-_TERMS = 512
+# With fewer, a large product would go to the generated kernel, which AVX2 runs slower
+# than BLAS.
+_TERMS = 1024
 _SIDES = sorted(x << n for x in (1, 3) for n in range(24))
 
 Lengths = dict[Label, int]
