@@ -8,10 +8,10 @@ from unittest import mock
 from contractile.execution import prepared
 from contractile.partition import (
     compiling,
+    costing,
     forget_plans,
     fusion,
     merging,
-    planner,
     search,
     stating,
 )
@@ -77,8 +77,8 @@ def forced_plans(seed):
 
     return planning_with(
         lengths,
-        mock.patch.object(planner, "_may_gain_from_teams", teams),
-        mock.patch.object(planner, "_seconds_with_traffic", lambda x: -x.threads),
+        mock.patch.object(costing, "_may_gain_from_teams", teams),
+        mock.patch.object(costing, "_seconds_with_traffic", lambda x: -x.threads),
         mock.patch.object(fusion.Fusion, "choices", choices),
         mock.patch.object(merging, "_gains", gains),
         mock.patch.object(stating, "_LARGE_RESULT", rng.choice([0, 2**18])),

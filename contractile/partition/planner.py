@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from math import ceil, inf
 
 from contractile.ir import Contract, Node, Select, build, in_order, transform
 from contractile.ir.labels import reduces
-from contractile.partition import rates, search
+from contractile.partition import rates
 from contractile.partition.bounds import good_enough, is_near, least_for_products
-from contractile.partition.cutting import Cutting
+from contractile.partition.costing import (
+    best_stage,
+    forget_stages,
+    quick_estimate,
+    rough_seconds,
+)
 from contractile.partition.facts import (
     Driver,
     Layout,
@@ -36,10 +41,8 @@ from contractile.partition.reading import (
     repays_compiling,
 )
 from contractile.partition.remembering import REPEATED
-from contractile.partition.slicing import SliceModel
-from contractile.partition.stage import Keeping, Stage, stage_of
+from contractile.partition.stage import Keeping, Stage
 from contractile.partition.stating import Wiring, state
-from contractile.partition.tiling import TileModel
 from contractile.partition.unrolling import TangledError
 from contractile.partition.work import Work
 
@@ -47,9 +50,6 @@ _KEPT_SHARE = 0.4
 # Scratch storage may be slow, small or shared, so it must save far more than it costs.
 _SCRATCH_BYTE = 8 * rates.WRITE_BYTE
 _SCRATCH_RELUCTANCE = 3
-_MOST_PASSES = 3
-_TRAFFIC_WEIGHT = 0.1
-_ROUGH_EFFORT = 0.1
 
 Stages = dict[tuple[Work, Machine], tuple[int, Stage]]
 """Those that were cut for one job, each with the room that it had. A stage that fits
@@ -63,8 +63,7 @@ class OverBudgetError(Exception):
 
 def forget_plans() -> None:
     """Empty the caches, so that the next plan is made from nothing."""
-    for cache in (_slices, _model, _cutting, _stage, _rough_seconds):
-        cache.cache_clear()
+    forget_stages()
     REPEATED.clear()
     forget_options()
     forget_paths()
@@ -237,7 +236,7 @@ class Planner:
             return in_memory(node.ndim, node.dtype) if node in kept else None
 
         work, _ = self._work(group, [Sink("memory")] * len(group), kept, known)
-        return _rough_seconds(work, self._for(0))
+        return rough_seconds(work, self._for(0))
 
     def _fully(self, group: Group, kept: Collection[Node]) -> float:
         def known(node: Node) -> Layout | None:
@@ -249,8 +248,7 @@ class Planner:
         ]
         work, _ = self._work(group, sinks, kept, known)
         machine = self._for(self._allowance if self._machine.distributed else 0)
-        cutting = _cutting(work, machine, _ROUGH_EFFORT, 0)
-        estimate = _model(work, machine).estimate(cutting)
+        estimate = quick_estimate(work, machine)
         return estimate.seconds + 1e3 * max(0, estimate.memory - machine.memory)
 
     def _work(
@@ -401,12 +399,7 @@ class Planner:
         room, like = self._stages.get(key, (0, None))
         if like is not None and like.task_memory <= machine.memory <= room:
             return like
-        stage = _stage(work, machine, effort, search.rank.get())
-        if self._driver is not None and _may_gain_from_teams(stage, machine):
-            teams = replace(machine, threads=1, team=machine.threads)
-            other = _stage(work, teams, effort, search.rank.get())
-            fits = other.task_memory <= machine.memory
-            stage = min(stage, other, key=_seconds_with_traffic) if fits else stage
+        stage = best_stage(work, machine, effort, teams=self._driver is not None)
         if stage.task_memory > machine.memory:
             share = 1 - held / max(1, self._machine.memory - self._reserved)
             share = share if self._machine.distributed else 1
@@ -416,21 +409,6 @@ class Planner:
         if not work.selects:  # A selection may fill all of its room.
             self._stages[key] = machine.memory, stage
         return stage
-
-
-def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
-    """Whether it reads its inputs again and again, for want of larger tiles."""
-    work = stage.work
-    stored = sum(x.nbytes * x.layout.spread for x in work.inputs)
-    rereads = stage.bytes_read > _MOST_PASSES * stored and stage.seconds > 1
-    return (
-        rereads and machine.threads > 1 and bool(stage.team_parts) and not work.mirror
-    )
-
-
-def _seconds_with_traffic(stage: Stage) -> float:
-    """Storage is shared with others, so half the traffic is worth a little time."""
-    return stage.seconds * max(1, stage.bytes_moved) ** _TRAFFIC_WEIGHT
 
 
 def _has_work(node: Node) -> bool:
@@ -444,29 +422,3 @@ def _read_back(node: Node, sink: Sink) -> Layout:
     return replace(
         layout, home="stored", chunks=sink.cells, overhead=sink.overhead, gap=sink.gap
     )
-
-
-@lru_cache(32)
-def _slices(work: Work, machine: Machine) -> SliceModel:
-    return SliceModel(work, machine)
-
-
-@lru_cache(32)
-def _model(work: Work, machine: Machine) -> TileModel:
-    """What slices cost is the same under any budget."""
-    return TileModel(_slices(work, replace(machine, memory=0)), machine)
-
-
-@lru_cache(512)
-def _cutting(work: Work, machine: Machine, effort: float, rank: int) -> Cutting:
-    return search.choose(_model(work, machine), effort)
-
-
-@lru_cache(512)
-def _stage(work: Work, machine: Machine, effort: float, rank: int) -> Stage:
-    return stage_of(_model(work, machine), _cutting(work, machine, effort, rank))
-
-
-@lru_cache(512)
-def _rough_seconds(work: Work, machine: Machine) -> float:
-    return search.rough_seconds(_model(work, machine))
