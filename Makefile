@@ -4,8 +4,9 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 SUITE ?= all
 ORDINARY := --ignore=tests/system -n auto --maxprocesses 4 --dist worksteal
-QUICK := array cases errors expression formulas inputs kernels notation plan_snapshots \
-	program_nodes recognition rewriting stored_formats stored_programs
+QUICK := cases errors expression inputs kernels notation plan_snapshots program_nodes \
+	rewriting stored_formats
+QUICK_STORAGE := decoding hdf5 journal regions
 export PATH := $(BIN):$(PATH)
 # Modules are compiled as they are first used, and once for the tests' many processes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,8 +23,8 @@ test: $(VENV)/.has-dev
 
 # For daily work: no worker processes, signals or measured memory.
 test-quick: $(VENV)/.has-dev
-	$(BIN)/python -m pytest $(ORDINARY) $(QUICK:%=tests/test_%.py) tests/storage \
-		--ignore=tests/storage/test_storage_s3.py
+	$(BIN)/python -m pytest $(ORDINARY) $(QUICK:%=tests/test_%.py) \
+		$(QUICK_STORAGE:%=tests/storage/test_storage_%.py)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
