@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import h5py
 import netCDF4
@@ -39,8 +40,9 @@ def rows(options: Options) -> Iterator[Row]:
         "weighted_mean": _mean,
         "regrid": _regrid,
         "monthly_covariance": _covariance,
-        "open_many": partial(_open_many, False),
-        "open_many_records": partial(_open_many, True),
+        "open_many": partial(_open_many, "NETCDF4", False),
+        "open_many_records": partial(_open_many, "NETCDF4", True),
+        "open_many_classic": partial(_open_many, "NETCDF3_CLASSIC", True),
     }
     for name, measure in measures.items():
         if options.wants(name):
@@ -182,11 +184,11 @@ def _covariance_by_hand(folder: Path, target: Path) -> None:
     xr.DataArray(total / (rows * columns), dims=["time", "other"]).to_netcdf(target)
 
 
-def _open_many(records: bool, options: Options) -> Row:
-    """2,000 small NetCDF-4 files, beside netCDF4 reading each one's header.
+def _open_many(kind: Any, records: bool, options: Options) -> Row:
+    """2,000 small NetCDF files, beside netCDF4 reading each one's header.
 
-    With ``records`` they are compressed, and have three axes with units and an
-    unlimited time.
+    With ``records`` they have three axes with units and an unlimited time, and are
+    compressed if the format allows.
     """
     with tempfile.TemporaryDirectory() as folder:
         count = max(2, round(2000 * options.scale))
@@ -195,12 +197,12 @@ def _open_many(records: bool, options: Options) -> Row:
         day.encoding = {"dtype": "int16", "scale_factor": 0.5, "_FillValue": -1}
         if records:
             encoding, day = day.encoding, day.expand_dims({"y": [0.0, 1.0]}, 1)
-            day.encoding = encoding | {"zlib": True}
+            day.encoding = encoding | {"zlib": kind == "NETCDF4"}
             day.time.attrs = {"units": "days since 2000-01-01", "calendar": "standard"}
             day.y.attrs = day.x.attrs = {"units": "m"}
-        day.to_netcdf(paths[0], unlimited_dims=["time"] * records)
+        day.to_netcdf(paths[0], format=kind, unlimited_dims=["time"] * records)
         for n, path in enumerate(paths[1:], 1):
-            with h5py.File(shutil.copy(paths[0], path), "r+") as file:
+            with netCDF4.Dataset(shutil.copy(paths[0], path), "r+") as file:
                 file["time"][0] = n
 
         def headers(*coordinates: str) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,8 +24,8 @@ class Address:
     """The absolute path of a local file, before symbolic links were followed."""
     suffix: str = ""
     """In lower case. It decides between formats that share their first bytes."""
-    coordinates: bool = False
-    """Whether to read the coordinates too, while the file is open."""
+    coordinates: Expected | None = None
+    """If given, the coordinates are read too, while the file is open."""
 
     def __str__(self) -> str:
         return f"{self.place}:{self.name}" if self.name else str(self.place)
@@ -38,6 +38,10 @@ class Coordinate:
     values: np.ndarray
     units: str | None = None
     calendar: str | None = None
+
+
+Expected = Mapping[int, Coordinate]
+"""By axis, the coordinates of another file that this one should repeat."""
 
 
 class Source(ABC):

@@ -25,6 +25,20 @@ def coordinate(
     )
 
 
+def repeats(expected: Coordinate, stored: np.ndarray) -> bool:
+    """Whether numbers that are not packed say the same, whatever their attributes."""
+    known = expected.values
+    return (
+        stored.shape == known.shape
+        and not is_time(expected)
+        and (
+            stored.tobytes() == known.tobytes()
+            if stored.dtype == known.dtype
+            else bool((stored == known).all())
+        )
+    )
+
+
 def is_time(coordinate: Coordinate) -> bool:
     return " since " in (coordinate.units or "")
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from contractile.storage.checks import BadFileError
 
-ATTRIBUTES = frozenset(
-    ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
-) | {"valid_range", "valid_min", "valid_max"}
+PACKING = frozenset(("scale_factor", "add_offset", "_Unsigned"))
+_MASKING = ("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
+ATTRIBUTES = PACKING.union(_MASKING)
 """All that ``decoding_of`` looks at."""
 
 _DEFAULT_FILLS = {

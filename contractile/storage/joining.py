@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from contractile.storage import coordinates
 from contractile.storage.base import Source
 from contractile.storage.checks import BadFileError, explained
-from contractile.storage.opening import readings, source_opener, split
+from contractile.storage.opening import readings, source_openers, split
 from contractile.storage.places import Remote, is_url, place
 from contractile.storage.staging import SUFFIX
 
@@ -74,15 +74,16 @@ def open_sources(
     """
     expanded = expand_paths(paths)
     # All are found first, so that each loop's code stays in the processor's cache.
-    openers = [source_opener(path, len(expanded) > 1) for path in expanded]
-    first = openers[0]()
+    openers = source_openers(expanded)
+    first = openers[0]({} if len(expanded) > 1 else None)
     if len(expanded) == 1 and not (axis or stack):  # It may have no axis at all.
         return [first]
     axis = normalize_axis_index(axis, len(first.shape) + stack, str(first))
     joined = None if stack else axis
     sources = [first]
+    expected = {n: x for n, x in (first.coordinates or {}).items() if n != joined}
     for opener in openers[1:]:
-        sources.append(source := opener())
+        sources.append(source := opener(expected))
         if difference := _difference(first, source, joined):
             raise BadFileError(f"{source} does not fit {first}: {difference}")
         if source.coordinates:  # The others, kept for every file, could fill memory.
@@ -112,7 +113,7 @@ def _difference(first: Source, other: Source, joined: int | None) -> str | None:
         return f"its shape is {other.shape}, not {first.shape}{rule}"
     ours, theirs = first.coordinates or {}, other.coordinates or {}
     for axis in shared:
-        if axis not in ours or axis not in theirs:
+        if axis not in ours or theirs.get(axis, ours[axis]) is ours[axis]:
             continue
         if joined is None and coordinates.is_time(ours[axis]):
             continue  # Stacked files, such as one for each year, have their own times.

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+import stat
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from contractile.storage.base import Address, Source
+from contractile.storage.base import Address, Expected, Source
 from contractile.storage.checks import BadFileError, explained, pickled
 from contractile.storage.formats.archives import Archive
 from contractile.storage.formats.hdf5_files import open_hdf5, wrap_dataset
@@ -33,6 +34,7 @@ _CONTAINERS = (*_HDF5, ".npz", ".safetensors", ".mat", ".zip")
 _SUFFIXES = (*_CONTAINERS, ".npy", ".zarr")
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_BEFORE_NAME = re.compile(r":|(?<=\.zip)/", re.IGNORECASE)
 _STAGED = re.compile(rf"{re.escape(SUFFIX)}/attempt-[0-9a-f]+(/|$)")
 _WRAPPERS: tuple[tuple[str, str, Callable[[Any], Source]], ...] = (
     ("zarr", "Array", wrap_zarr),
@@ -42,26 +44,40 @@ _WRAPPERS: tuple[tuple[str, str, Callable[[Any], Source]], ...] = (
 )
 
 
-def open_source(path: str | os.PathLike[str], coordinates: bool = False) -> Source:
+class Located(NamedTuple):
+    typed: str
+    """The path of the file, as it was given."""
+    file: Place
+    name: str | None
+    """What came after that path."""
+    is_regular: bool = False
+    """Whether it is known to be a local file, and no link."""
+
+
+def open_source(path: str | os.PathLike[str]) -> Source:
     """Open ``a.npy``, ``a.zarr/group/array``, ``a.h5:/dataset`` and the like."""
-    return source_opener(path, coordinates)()
+    return source_openers([os.fsdecode(path)])[0](None)
 
 
-def source_opener(
-    path: str | os.PathLike[str], coordinates: bool
-) -> Callable[[], Source]:
-    """Finds the file and its format, and leaves its header for later."""
-    text = os.fsdecode(path)
-    if (found := split(text)) is None:
+def source_openers(paths: Iterable[str]) -> list[Callable[[Expected | None], Source]]:
+    """Finds each file and its format, and leaves its header for later."""
+    real_folder = functools.cache(os.path.realpath)
+    return [_source_opener(path, real_folder) for path in paths]
+
+
+def _source_opener(
+    text: str, real_folder: Callable[[str], str]
+) -> Callable[[Expected | None], Source]:
+    if (found := split(text, real_folder)) is None:
         raise _missing(text)
-    typed, file, name = found
+    typed, file, name, is_regular = found
     # Behind a symbolic link, as in a model cache, the name may say nothing.
     if (suffix := _suffix(file)) not in _SUFFIXES:
         suffix = _suffix(Local(typed))
     link = _absolute(typed) if isinstance(file, Local) else None
-    address = Address(file, name, link, suffix, coordinates)
     with explained(f"read {file}"):
-        return partial(_opener(address), address)
+        opener = _opener(file, suffix, is_regular)
+    return lambda expected: opener(Address(file, name, link, suffix, expected))
 
 
 def wrap_source(obj: object) -> Source | None:
@@ -75,17 +91,27 @@ def wrap_source(obj: object) -> Source | None:
     return None
 
 
-def split(text: str) -> tuple[str, Place, str | None] | None:
-    """The path of the file that exists, its place, and the name after it."""
-    for path, name in readings(text):
-        if path and not is_url(path) and not os.path.lexists(_absolute(path)):
-            continue  # Far cheaper than resolving it.
+def split(
+    text: str, real_folder: Callable[[str], str] = os.path.realpath
+) -> Located | None:
+    """The reading of ``text`` whose file exists."""
+    for path, after in readings(text):
+        name = after.rstrip("/") or None
+        if path and not is_url(path):
+            try:
+                mode = os.lstat(absolute := _absolute(path)).st_mode
+            except (OSError, ValueError):
+                continue
+            if stat.S_ISREG(mode):  # The files of a folder share the way to it.
+                folder, _, last = absolute.rpartition("/")
+                real = f"{real_folder(folder or '/').rstrip('/')}/{last}"
+                return Located(path, Local(real), name, True)
         file = place(path)
         with explained(f"read {file}"):
             # A web server need not answer for a folder.
             exists = file.exists() or (isinstance(file, Web) and is_zarr(file))
             if exists and (path == text or _is_container(file)):
-                return path, file, name.rstrip("/") or None
+                return Located(path, file, name)
     return None
 
 
@@ -98,9 +124,8 @@ def readings(text: str) -> Iterator[tuple[str, str]]:
     if is_url(text):
         start = (text + "/").index("/", text.index("://") + 3)
     yield text, ""
-    for at in reversed(range(max(start, 1), len(text))):
-        if text[at] == ":" or (text[at] == "/" and text[:at].lower().endswith(".zip")):
-            yield text[:at], text[at + 1 :]
+    for mark in reversed([*_BEFORE_NAME.finditer(text, max(start, 1))]):
+        yield text[: mark.start()], text[mark.end() :]
 
 
 def _readings_with_query(text: str) -> Iterator[tuple[str, str]]:
@@ -117,7 +142,7 @@ def _readings_with_query(text: str) -> Iterator[tuple[str, str]]:
 def _absolute(path: str) -> str:
     """Not normalised, since ``link/..`` is not where it seems."""
     path = os.path.expanduser(path.removeprefix("file://")).rstrip("/") or "/"
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    return path if path.startswith("/") else os.path.join(os.getcwd(), path)
 
 
 def _is_container(file: Place) -> bool:
@@ -155,9 +180,8 @@ def _suffix(file: Place) -> str:
     return os.path.splitext(path.rstrip("/"))[1].lower()
 
 
-def _opener(address: Address) -> Opener:
-    file, suffix = address.place, address.suffix
-    is_file = isinstance(file, Local) and os.path.isfile(file.path)
+def _opener(file: Place, suffix: str, is_regular: bool) -> Opener:
+    is_file = is_regular or (isinstance(file, Local) and os.path.isfile(file.path))
     if _STAGED.search(file.path) or (not is_file and _is_staged(file)):
         raise BadFileError(_unfinished(file))
     if isinstance(file, Local):
@@ -236,7 +260,7 @@ def _follows_a_user_block(stream: BinaryIO) -> bool:
 
 
 def _open_folder(address: Address) -> Source:
-    return open_zarr(address.place, address.name, address.coordinates)
+    return open_zarr(address.place, address.name, address.coordinates is not None)
 
 
 def _open_archive(address: Address) -> Source:

@@ -54,11 +54,11 @@ def filler(place: Place, file: BinaryIO) -> Fill:
     return fill
 
 
-def settled_stamp(place: Place, file: BinaryIO) -> Stamp:
+def settled_stamp(place: Place, file: BinaryIO | None) -> Stamp:
     """Facts that any later write changes; None while the clock cannot tell."""
     if not isinstance(place, Local):
         return None
-    stat = os.fstat(file.fileno())
+    stat = os.stat(place.path if file is None else file.fileno())
     if time.time() - stat.st_ctime < _SETTLED_SECONDS:
         return None
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

@@ -97,7 +97,7 @@ def _read(path: str, names: Sequence[str | None], first: _File | None) -> _File:
     if (found := split(path)) is None:
         open_array(path)  # Says what is known of a missing file.
     assert found is not None
-    file, where, inner = found
+    file, where, inner, _ = found
     zarr = is_zarr(where) if is_url(file) else os.path.isdir(where.path)
     if zarr and inner is None and not _is_group(where):
         file, inner = os.path.split(str(where).rstrip("/"))

@@ -6,6 +6,7 @@ import resource
 from contextlib import suppress
 
 import h5py
+import netCDF4
 import numpy as np
 import psutil
 import pytest
@@ -83,6 +84,27 @@ def test_a_file_that_does_not_fit_is_named(writer, tmp_path):
         other = month(tmp_path / f"b{number}", writer=writer, **options)
         with pytest.raises(ValueError, match=f"b{number}.t .*{message}"):
             open_sources([first, other])
+
+
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_CLASSIC", "NETCDF3_64BIT_DATA"])
+@pytest.mark.parametrize("history", [10, 65_500, 200_000])
+def test_coordinates_are_compared_as_decoded(kind, history, tmp_path):
+    for n, (stored, scale) in enumerate([(2, None), (1, 2.0), (2, None), (2, 2.0)]):
+        with netCDF4.Dataset(tmp_path / f"{n}.nc", "w", format=kind) as file:
+            file.history = "x" * history
+            for name, length in (("time", None), ("y", 20_000)):
+                file.createDimension(name, length)
+            file.createVariable("time", "f8", "time")[:] = [n, n + 0.5]
+            file.createVariable("y", "i4", "y")[:] = stored * np.arange(20_000)
+            file.createVariable("t", "i2", ("time", "y"))[:] = np.full((2, 20_000), n)
+            if scale:
+                file["y"].scale_factor = scale
+    sources = open_sources(f"{tmp_path}/[012].nc:t")
+    assert [read(source).mean() for source in sources] == [0, 1, 2]
+    with pytest.raises(ValueError, match=r"3\.nc:t .*its y is 4.0 at index 1, not 2"):
+        open_sources(f"{tmp_path}/*.nc:t")
+    with pytest.raises(ValueError, match=r"repeats the time 2\.0"):
+        open_sources([f"{tmp_path}/{n}.nc:t" for n in (0, 2, 2)])
 
 
 def test_files_that_count_time_from_their_own_start_fit(tmp_path):

@@ -55,7 +55,11 @@ class _Header:
 def open_hdf5(address: Address) -> Source:
     place = address.place
     require("h5py", "netcdf" if address.suffix in (".nc", ".nc4") else "hdf5")
-    with explained(f"read {place}"), place.open() as stream:
+    local = isinstance(place, Local)
+    with (
+        explained(f"read {place}"),
+        contextlib.nullcontext() if local else place.open() as stream,
+    ):
         stamp = settled_stamp(place, stream)
         file = _open(address, stream)
         try:
@@ -65,7 +69,7 @@ def open_hdf5(address: Address) -> Source:
             raise
         # Closing looks for the objects that are still open, and none is: a local file
         # closes sooner as its last reference goes.
-        if not isinstance(place, Local):
+        if not local:
             library().File(file).close()
     return source
 
@@ -79,8 +83,8 @@ def _source(file: Any, address: Address, stamp: Stamp) -> Source:
         source = DatasetSource(node, header, kept, _other_files(file, node, address))
     else:
         source = ContiguousSource(header, kept, Found(stamp, layout))
-    if address.coordinates:
-        source.coordinates = netcdf.coordinates_of(scales, str(address.place))
+    if (expected := address.coordinates) is not None:
+        source.coordinates = netcdf.coordinates_of(scales, str(address.place), expected)
     return source
 
 
@@ -103,7 +107,7 @@ def open_file(address: Address, stream: BinaryIO) -> Any:
     return library().File(_open(address, stream))
 
 
-def _open(address: Address, stream: BinaryIO) -> Any:
+def _open(address: Address, stream: BinaryIO | None) -> Any:
     """The file's identifier."""
     h5py, place = library(), address.place
     try:

@@ -26,27 +26,32 @@ class Types(NamedTuple):
 class Node:
     """An open dataset. HDF5 closes it when the last reference goes."""
 
-    __slots__ = ("_properties", "_space", "_types", "attributes", "id", "shape")
+    __slots__ = ("_attributes", "_properties", "_space", "_types", "id")
 
     def __init__(self, identifier: Any) -> None:
         self.id = identifier
-        self.attributes: set[bytes] = set()
-        """Their names."""
-        library().h5a.iterate(identifier, self.attributes.add)
+        self._attributes: set[bytes] | None = None
         self._types: Types | None = None
+        self._space: tuple[Any, Any] | None = None
         self._properties = None
-        self._space = identifier.get_space()
-        self.shape: Any = self._space.get_simple_extent_dims()
 
-    def attribute(self, name: bytes) -> np.ndarray | None:
-        """The values in one dimension; None if it is absent or empty."""
+    @property
+    def attributes(self) -> set[bytes]:
+        """Their names."""
+        if self._attributes is None:
+            self._attributes = set()
+            library().h5a.iterate(self.id, self._attributes.add)
+        return self._attributes
+
+    def attribute(self, name: bytes, least: int = 1) -> np.ndarray | None:
+        """The values in one dimension; None if it is absent or has too few."""
         if name not in self.attributes:
             return None
         attribute = library().h5a.open(self.id, name)
-        if (shape := attribute.shape) is None:
+        if (count := attribute.get_space().get_simple_extent_npoints()) < least:
             return None
         dtype, in_memory, _ = _types(attribute.get_type())
-        values = np.zeros(shape, dtype)
+        values = np.zeros(count, dtype)
         attribute.read(values, in_memory)
         return values.ravel()
 
@@ -56,6 +61,17 @@ class Node:
             if (values := self.attribute(name)) is not None:
                 found[name.decode()] = values
         return found
+
+    @property
+    def shape(self) -> Any:
+        """None for a null dataspace."""
+        return self._extent()[1]
+
+    def _extent(self) -> tuple[Any, Any]:
+        if self._space is None:
+            space = self.id.get_space()
+            self._space = space, space.get_simple_extent_dims()
+        return self._space
 
     @property
     def types(self) -> Types:
@@ -75,7 +91,7 @@ class Node:
         return library().Dataset(self.id, readonly=True)
 
     def is_unlimited(self, axis: int) -> bool:
-        most = self._space.get_simple_extent_dims(True) or ()
+        most = self._extent()[0].get_simple_extent_dims(True) or ()
         return most[axis : axis + 1] == (library().h5s.UNLIMITED,)
 
     @property

@@ -7,8 +7,9 @@ cut file lacks. With its offset known, a variable is read like any other uncut a
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator
+from struct import Struct
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -16,8 +17,8 @@ import numpy as np
 from contractile.storage import checks, strided
 from contractile.storage.base import Address, Coordinate, Source
 from contractile.storage.checks import BadFileError, explained
-from contractile.storage.coordinates import coordinate
-from contractile.storage.decoding import Decoding, decoding_of
+from contractile.storage.coordinates import coordinate, repeats
+from contractile.storage.decoding import ATTRIBUTES, PACKING, Decoding, decoding_of
 from contractile.storage.places import Place
 from contractile.storage.raw import LOCAL_GAP, Found, RawSource, filler, settled_stamp
 from contractile.storage.regions import whole
@@ -27,158 +28,184 @@ _TYPES = ("i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "i8", "u8")
 _DTYPES = {number: np.dtype(f">{code}") for number, code in enumerate(_TYPES, 1)}
 _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
 _BLOCK_BYTES = 2**16
+_WANTED = {name.encode(): name for name in (*ATTRIBUTES, "units", "calendar")}
+_FIELDS = {
+    version: (Struct(f">{count}"), Struct(f">I{count}"), Struct(f">I{count}{offset}"))
+    for version, count, offset in ((1, "I", "I"), (2, "I", "Q"), (5, "Q", "Q"))
+}
+"""A count; a tag or type with a count; and a variable's type, size and offset."""
 
 
 class _Variable(NamedTuple):
     dimensions: tuple[str, ...]
+    lengths: tuple[int, ...]
+    """The length 0 marks the unlimited dimension, along which variables interleave."""
     attributes: dict[str, Any]
-    layout: Strides
+    """Only those that say what the numbers mean."""
+    stored: np.dtype
+    offset: int
 
     def decoding(self, label: str) -> Decoding | None:
-        dtype = checks.numeric(self.layout.stored, label)
+        dtype = checks.numeric(self.stored, label)
         return decoding_of(self.attributes, dtype, label, netcdf=True)
 
 
 def open_netcdf3(address: Address) -> Source:
-    place = address.place
+    place, label = address.place, str(address)
     with explained(f"read {place}"), place.open() as file:
         stamp = settled_stamp(place, file)
-        variables = _read_variables(place, file)
-        variable = _pick(variables, place, address.name)
-        decoding = variable.decoding(str(address))
-        if (size := file.seek(0, os.SEEK_END)) < variable.layout.end:
-            raise checks.truncated(str(address), size, variable.layout.end)
-        source = ClassicSource(place, address.name, Found(stamp, variable.layout))
+        header = _Header(place, file)
+        variable = header.pick(address.name)
+        decoding, layout = variable.decoding(label), header.layout(variable)
+        if header.size < layout.end:
+            raise checks.truncated(label, header.size, layout.end)
+        source = ClassicSource(place, address.name, Found(stamp, layout))
         source.decoding, source.dimensions = decoding, variable.dimensions
-        if address.coordinates:
+        if (expected := address.coordinates) is not None:
             source.coordinates = {
-                axis: _coordinate(variables[name], place, file)
+                axis: found
                 for axis, name in enumerate(variable.dimensions)
-                if name in variables and _is_coordinate(variables[name], name)
+                if (found := _coordinate(header, name, expected.get(axis)))
             }
     return source
 
 
 class ClassicSource(RawSource):
     def locate(self, file: BinaryIO) -> Strides:
-        variable = _pick(_read_variables(self.place, file), self.place, self.name)
+        header = _Header(self.place, file)
+        variable = header.pick(self.name)
         if variable.decoding(str(self)) != self.decoding:
             raise checks.changed(str(self))
-        return variable.layout
+        return header.layout(variable)
 
 
-def _pick(variables: dict[str, _Variable], place: Place, name: str | None) -> _Variable:
-    if (variable := variables.get((name or "").lstrip("/"))) is None:
-        raise checks.unnamed(str(place), name, variables)
-    return variable
-
-
-def _is_coordinate(variable: _Variable, name: str) -> bool:
-    return variable.dimensions == (name,) and variable.layout.stored.kind != "S"
-
-
-def _coordinate(variable: _Variable, place: Place, file: BinaryIO) -> Coordinate:
-    layout = variable.layout
-    (length,), (stride,), fill = layout.shape, layout.strides, filler(place, file)
-    if length * stride <= _BLOCK_BYTES:  # One read, with none of the planning.
-        data = bytearray(max(0, layout.end - layout.offset))
-        if data:
-            fill(memoryview(data), layout.offset)
-        values = np.ndarray(layout.shape, layout.stored, data, 0, layout.strides)
-    else:
-        values = np.empty(length, layout.dtype)
-        strided.read(fill, layout, whole(layout.shape), values, LOCAL_GAP)
-    return coordinate(values, variable.attributes, str(place))
-
-
-def _read_variables(place: Place, file: BinaryIO) -> dict[str, _Variable]:
-    try:
-        return _Header(file).variables()
-    except (EOFError, LookupError, ValueError) as error:
-        raise BadFileError(
-            f"{place} is truncated or is not a NetCDF-3 file: {error}"
-        ) from None
+def _coordinate(
+    header: _Header, name: str, expected: Coordinate | None
+) -> Coordinate | None:
+    variable = header.variables.get(name)
+    if not variable or variable.dimensions != (name,) or variable.stored.kind == "S":
+        return None
+    values, attributes = header.values(variable), variable.attributes
+    if expected and PACKING.isdisjoint(attributes) and repeats(expected, values):
+        return expected
+    return coordinate(values, attributes, str(header.place))
 
 
 class _Header:
     """Takes the fields of a header one after the other."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._size = file, file.seek(0, os.SEEK_END)
-        self._data, self._at = b"", 0
+    def __init__(self, place: Place, file: BinaryIO) -> None:
+        self.place, self._file, self.size = place, file, file.seek(0, os.SEEK_END)
+        self._data, self._at = b"", 4
         file.seek(0)
-        magic = self._take(4)
-        if magic[:3] != b"CDF" or magic[3] not in (1, 2, 5):
+        try:
+            self._parse()
+        except (EOFError, LookupError, ValueError) as error:
+            raise BadFileError(
+                f"{place} is truncated or is not a NetCDF-3 file: {error}"
+            ) from None
+
+    def pick(self, name: str | None) -> _Variable:
+        if (variable := self.variables.get((name or "").lstrip("/"))) is None:
+            raise checks.unnamed(str(self.place), name, self.variables)
+        return variable
+
+    def layout(self, variable: _Variable) -> Strides:
+        one = Strides.dense(variable.offset, variable.lengths, variable.stored)
+        if variable.lengths[:1] != (0,):
+            return one
+        shape, strides = (self._records, *one.shape[1:]), (self._step, *one.strides[1:])
+        return Strides(one.offset, shape, strides, one.stored)
+
+    def values(self, variable: _Variable) -> np.ndarray:
+        """Those of a variable of one dimension."""
+        (length,), stored = variable.lengths, variable.stored
+        step = stored.itemsize if length else self._step
+        length = length or self._records
+        end = variable.offset + (length - 1) * step + stored.itemsize
+        if length and end <= len(self._data):  # They came with the header.
+            view = np.ndarray(length, stored, self._data, variable.offset, (step,))
+            return view.astype(stored.newbyteorder("="))
+        layout, fill = self.layout(variable), filler(self.place, self._file)
+        values = np.empty(length, layout.dtype)
+        strided.read(fill, layout, whole(layout.shape), values, LOCAL_GAP)
+        return values
+
+    def _parse(self) -> None:
+        magic = self._reach(4)[:4]
+        if magic[:3] != b"CDF" or magic[3] not in _FIELDS:
             raise ValueError(f"it starts with {magic!r}")
-        self._count_bytes = 8 if magic[3] == 5 else 4
-        self._offset_bytes = 4 if magic[3] == 1 else 8
-
-    def variables(self) -> dict[str, _Variable]:
-        records = self._count()
-        dimensions = [(self._name(), self._count()) for _ in self._list(_DIMENSIONS)]
+        self._count, self._pair, self._ending = _FIELDS[magic[3]]
+        (self._records,) = self._take(self._count)
+        dimensions = [
+            (self._name(), *self._take(self._count)) for _ in self._list(_DIMENSIONS)
+        ]
         self._attributes()
-        variables = dict(self._variable(dimensions) for _ in self._list(_VARIABLES))
-        # The length 0 marks the unlimited dimension, along which variables interleave.
-        growing = {k: v for k, v in variables.items() if v.layout.shape[:1] == (0,)}
-        sizes = [variable.layout.strides[0] for variable in growing.values()]
-        step = sizes[0] if len(sizes) == 1 else sum(size + -size % 4 for size in sizes)
-        if step and records == 256**self._count_bytes - 1:  # The writer was streaming.
-            first = min(variable.layout.offset for variable in growing.values())
-            records = max(0, self._size - first) // step
-        for name, variable in growing.items():
-            one = variable.layout
-            shape, strides = (records, *one.shape[1:]), (step, *one.strides[1:])
-            layout = Strides(one.offset, shape, strides, one.stored)
-            variables[name] = variable._replace(layout=layout)
-        return variables
+        self.variables = dict(
+            [self._variable(dimensions) for _ in self._list(_VARIABLES)]
+        )
+        growing = [x for x in self.variables.values() if x.lengths[:1] == (0,)]
+        sizes = [math.prod(x.lengths[1:]) * x.stored.itemsize for x in growing]
+        self._step = sizes[0] if len(sizes) == 1 else sum([n + -n % 4 for n in sizes])
+        if self._step and self._records == 256**self._count.size - 1:
+            first = min(x.offset for x in growing)  # The writer was streaming.
+            self._records = max(0, self.size - first) // self._step
 
-    def _variable(self, dimensions: list[tuple[str, int]]) -> tuple[str, _Variable]:
-        name = self._name()
-        own = [dimensions[self._count()] for _ in range(self._count())]
+    def _variable(self, dimensions: list[tuple[Any, ...]]) -> tuple[str, _Variable]:
+        name, take, count = self._name(), self._take, self._count
+        own = [dimensions[take(count)[0]] for _ in range(take(count)[0])]
+        labels, lengths = zip(*own, strict=True) if own else ((), ())
         attributes = self._attributes()
-        stored = _DTYPES[self._number(4)]
-        self._count()  # Its size, which overflows for a large variable.
-        shape = tuple(length for _, length in own)
-        layout = Strides.dense(self._number(self._offset_bytes), shape, stored)
-        return name, _Variable(tuple(label for label, _ in own), attributes, layout)
+        kind, _, offset = take(self._ending)  # The size overflows if it is large.
+        return name, _Variable(labels, lengths, attributes, _DTYPES[kind], offset)
 
     def _attributes(self) -> dict[str, Any]:
-        attributes: dict[str, Any] = {}
-        for _ in self._list(_ATTRIBUTES):
-            name, stored = self._name(), _DTYPES[self._number(4)]
-            data = self._take(self._count() * stored.itemsize)
-            is_text = stored.kind == "S"
-            attributes[name] = (
-                data.rstrip(b"\0") if is_text else np.frombuffer(data, stored)
-            )
-        return attributes
+        """Most of a header is attributes, so this makes no call that it can avoid."""
+        found: dict[str, Any] = {}
+        entries, count, pair = self._list(_ATTRIBUTES), self._count, self._pair
+        data, at, wide = self._data, self._at, count.size
+        for _ in entries:
+            if (start := at + wide) > len(data):
+                data = self._reach(start)
+            (size,) = count.unpack_from(data, at)
+            if (at := start + size + -size % 4 + wide + 4) > len(data):
+                data = self._reach(at)
+            kind, length = pair.unpack_from(data, at - wide - 4)
+            stored = _DTYPES[kind]
+            end = at + length * stored.itemsize
+            if name := _WANTED.get(data[start : start + size].rstrip(b"\0")):
+                value = self._reach(end)[at:end]
+                is_text = stored.kind == "S"
+                found[name] = (
+                    value.rstrip(b"\0") if is_text else np.frombuffer(value, stored)
+                )
+            at = end + -end % 4
+        self._at = at
+        return found
 
-    def _list(self, tag: int) -> Iterator[int]:
-        found, count = self._number(4), self._count()
+    def _list(self, tag: int) -> range:
+        found, count = self._take(self._pair)
         if found != tag and count:
             raise ValueError("its header is damaged")
-        return iter(range(count))
+        return range(count)
 
     def _name(self) -> str:
-        name = self._take(self._number(self._count_bytes))
+        (size,) = self._take(self._count)
+        start, self._at = self._at, self._at + size + -size % 4
+        name = self._reach(self._at)[start : start + size]
         return name.rstrip(b"\0").decode(errors="replace")
 
-    def _count(self) -> int:
-        return self._number(self._count_bytes)
+    def _take(self, fields: Struct) -> tuple[int, ...]:
+        start, self._at = self._at, self._at + fields.size
+        if self._at > len(self._data):
+            self._reach(self._at)
+        return fields.unpack_from(self._data, start)
 
-    def _number(self, size: int) -> int:
-        start = self._at
-        if start + size > len(self._data):
-            return int.from_bytes(self._take(size))
-        self._at = start + size
-        return int.from_bytes(self._data[start : start + size])
-
-    def _take(self, size: int) -> bytes:
-        start = self._at
-        self._at += size + -size % 4
-        while self._at > len(self._data):
-            wanted = max(self._at - len(self._data), len(self._data), _BLOCK_BYTES)
-            if self._at > self._size or not (more := self._file.read(wanted)):
+    def _reach(self, end: int) -> bytes:
+        """The file's first bytes, at least so many."""
+        while end > len(self._data):
+            wanted = max(end - len(self._data), len(self._data), _BLOCK_BYTES)
+            if end > self.size or not (more := self._file.read(wanted)):
                 raise EOFError("it ends within its header")
             self._data += more
-        return self._data[start : start + size]
+        return self._data

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from contractile.storage.base import Coordinate
-from contractile.storage.coordinates import coordinate
-from contractile.storage.decoding import ATTRIBUTES, default_fill, text
+from contractile.storage.base import Coordinate, Expected
+from contractile.storage.coordinates import coordinate, repeats
+from contractile.storage.decoding import ATTRIBUTES, PACKING, default_fill, text
 from contractile.storage.formats.hdf5_objects import Node, library
 
 RENAMED = "_nc4_non_coord_"
@@ -18,6 +18,7 @@ _DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _OF_FILES = (b"_NCProperties", b"_nc3_strict")
 _OF_VARIABLES = (b"_Netcdf4Dimid", b"_Netcdf4Coordinates")
 OF_DECODING = frozenset(name.encode() for name in ATTRIBUTES)
+_OF_PACKING = frozenset(name.encode() for name in PACKING)
 _OF_COORDINATES = OF_DECODING | {b"units", b"calendar"}
 
 Scales = list[Node | None]
@@ -74,7 +75,8 @@ def full_shape(node: Node, scales: Scales) -> tuple[int, ...]:
     for axis, scale in enumerate(scales):
         if scale and node.is_unlimited(axis) and scale.is_unlimited(0):
             lengths = [shape[axis], scale.shape[0]]
-            users = scale.attribute(b"REFERENCE_LIST")
+            # A lone user of another dataset's scale is this variable.
+            users = scale.attribute(b"REFERENCE_LIST", 1 if scale is node else 2)
             for reference, n in () if users is None else users.tolist():
                 if (user := scale.follow(reference)) is not None:
                     lengths += user.shape[n : n + 1]
@@ -88,13 +90,23 @@ def padding(attributes: dict[str, Any], dtype: np.dtype) -> Any:
     return fills.astype(dtype)[0]
 
 
-def coordinates_of(scales: Scales, label: str) -> dict[int, Coordinate]:
+def coordinates_of(
+    scales: Scales, label: str, expected: Expected
+) -> dict[int, Coordinate]:
     found = {}
     for axis, scale in enumerate(scales):
         # A dimension without a variable has a scale that was never written.
-        if not scale or len(scale.shape or ()) != 1 or not scale.id.get_storage_size():
+        if not scale or not scale.id.get_storage_size() or len(scale.shape or ()) != 1:
             continue
-        if (numbers := scale.numbers()) is not None:
+        if (numbers := scale.numbers()) is None:
+            continue
+        if (
+            axis in expected
+            and repeats(expected[axis], numbers)
+            and _OF_PACKING.isdisjoint(scale.attributes)
+        ):
+            found[axis] = expected[axis]
+        else:
             attributes = scale.some_attributes(_OF_COORDINATES)
             found[axis] = coordinate(numbers, attributes, label)
     return found

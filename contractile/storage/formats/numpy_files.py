@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import mmap
 import os
@@ -29,6 +30,10 @@ from contractile.storage.places import Local, Place
 from contractile.storage.raw import Found, PlainSource, RawSource
 from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
 
+_USUAL_HEADER = 128
+_MOST_HEADER = 2**20
+"""Far more than NumPy accepts."""
+
 
 def npy_header(shape: Shape, dtype: np.dtype) -> bytes:
     header = io.BytesIO()
@@ -38,18 +43,32 @@ def npy_header(shape: Shape, dtype: np.dtype) -> bytes:
 
 
 def _read_header(file: IO[bytes], name: str) -> Strides:
+    """From the start of the file."""
+    head = file.read(_USUAL_HEADER)
+    width = 2 if head[6:8] == b"\1\0" else 4
+    end = min(8 + width + int.from_bytes(head[8 : 8 + width], "little"), _MOST_HEADER)
+    while len(head) < end and (more := file.read(end - len(head))):
+        head += more
     try:
-        if npy.read_magic(file) == (1, 0):
-            shape, fortran, dtype = npy.read_array_header_1_0(file)
-        else:
-            shape, fortran, dtype = npy.read_array_header_2_0(file)
-        if any(length < 0 for length in shape):
-            raise ValueError(f"its shape is {shape}")
+        layout = _parsed(head[:end])
     except (ValueError, SyntaxError, tokenize.TokenError) as error:
         raise BadFileError(
             f"{name} is truncated or is not a .npy file: {error}"
         ) from None
-    numeric(dtype, name)
+    numeric(layout.stored, name)
+    return layout
+
+
+@functools.lru_cache(64)
+def _parsed(header: bytes) -> Strides:
+    """NumPy compiles a header as Python, and the files of a series have few."""
+    file = io.BytesIO(header)
+    if npy.read_magic(file) == (1, 0):
+        shape, fortran, dtype = npy.read_array_header_1_0(file)
+    else:
+        shape, fortran, dtype = npy.read_array_header_2_0(file)
+    if any(length < 0 for length in shape):
+        raise ValueError(f"its shape is {shape}")
     return Strides.dense(file.tell(), shape, dtype, fortran)
 
 

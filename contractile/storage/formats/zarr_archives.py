@@ -42,7 +42,7 @@ def open_zipped_zarr(address: Address, archive: Archive, root: str) -> Source:
             names = (key.removeprefix(root).lstrip("/") for key in arrays)
             raise checks.unnamed(str(place), name, names)
         source = ZippedSource(found, label, archive, folder)
-        if address.coordinates:
+        if address.coordinates is not None:
             source.coordinates = source.read_coordinates()
     return source
 
