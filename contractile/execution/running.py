@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -32,6 +31,7 @@ from contractile.resume.identity import Identity
 from contractile.runtime.selections import Found
 from contractile.runtime.tiles import Checkpoints, write_image
 from contractile.scheduler_config import single_threaded_blas
+from contractile.scheduler_config.pools import borrowed_pool
 from contractile.storage import Journal, Partial, Scratch, Target
 
 if TYPE_CHECKING:
@@ -130,9 +130,7 @@ def _on_threads(state: _Run) -> None:
         if instant and plan.tasks == len(plan._stages):
             values = dask.local.get_sync(builder.graph(), keys)
         else:
-            # A pool of our own, so that no task is still writing when this returns.
-            threads = ThreadPoolExecutor(plan._machine.threads, "contractile")
-            with single_threaded_blas(), threads as pool:
+            with single_threaded_blas(), borrowed_pool(plan._machine.threads) as pool:
                 try:
                     values = dask.threaded.get(builder.graph(), keys, pool=pool)
                 except BaseException:

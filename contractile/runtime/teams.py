@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise, product
@@ -18,6 +18,7 @@ from contractile.partition import Stage
 from contractile.recipe import Box
 from contractile.runtime.panels import Panels
 from contractile.scheduler_config import single_threaded_blas
+from contractile.scheduler_config.pools import borrowed_pool
 from contractile.storage.strided import read_runs_with
 
 Calls = Sequence[Callable[[], None]]
@@ -53,7 +54,7 @@ def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
     if stage.threads == 1:
         yield Team(stage, sources, lambda calls: calls[0]())
         return
-    with ThreadPoolExecutor(stage.threads, "contractile-team") as pool:
+    with borrowed_pool(stage.threads) as pool:
 
         def together(calls: Calls) -> None:
             futures = [pool.submit(_as_in_a_task, call) for call in calls]

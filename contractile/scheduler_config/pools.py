@@ -1,0 +1,30 @@
+"""Threads that are kept from one job to the next.
+
+Starting a thread beside a busy one can take a whole tick of the system's scheduler,
+which is a fifth of a short job.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+_IDLE: dict[int, ThreadPoolExecutor] = {}
+"""By their number of threads."""
+os.register_at_fork(after_in_child=_IDLE.clear)
+
+
+@contextmanager
+def borrowed_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool that nobody else uses meanwhile. The borrower waits for its own calls;
+    after an error, this waits for them, so that none is still writing."""
+    pool = _IDLE.pop(threads, None) or ThreadPoolExecutor(threads, "contractile")
+    try:
+        yield pool
+    except BaseException:
+        pool.shutdown()
+        raise
+    if _IDLE.setdefault(threads, pool) is not pool:
+        pool.shutdown()
