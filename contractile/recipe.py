@@ -88,6 +88,8 @@ class Read(NamedTuple):
     """The label of each of the input's axes; None if its length is 1."""
     panel: int | None = None
     """The panel that it is a part of, if any."""
+    streamed: bool = False
+    """Whether compiled code reads it from the input's file into its buffer."""
 
 
 class Panel(NamedTuple):

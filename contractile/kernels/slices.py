@@ -16,6 +16,7 @@ from contractile.kernels.calls import Kernels, State
 from contractile.kernels.combiners import INDEXED, RANKED
 from contractile.kernels.generated.compiling import compiler
 from contractile.kernels.generated.playing import player
+from contractile.kernels.generated.reads import InFile, read_slice
 from contractile.kernels.tapes import Moving
 from contractile.kernels.turns import Anchors, Turns
 from contractile.kernels.workspace import Workspace
@@ -26,8 +27,8 @@ _SUM = Combiner("sum")
 _REGISTERS = 4
 
 Fetch = Callable[[Read, Box], Any]
-"""Gives a slice of an input: a bare array, sparse ``Entries``, or None for a view that
-would lie in several blocks."""
+"""Gives a slice of an input: a bare array, sparse ``Entries``, a place ``InFile``, or
+None for a view that would lie in several blocks. Filling a buffer spoils the takes."""
 
 
 class Total(NamedTuple):
@@ -113,11 +114,7 @@ class SliceLoop:
             return
         self._keys[slot] = key
         if isinstance(step, Read):
-            if value.buffer is not None:
-                self._recorder.spoil()
-            self._values[slot] = None  # dropped before its successor is made
-            self._values[slot] = fetch(step, here)
-            return
+            return self._read(slot, step, fetch)
         room = self._room(slot)
         if not step.parts:
             return self._into(slot, fetch, (room,))
@@ -132,6 +129,19 @@ class SliceLoop:
         self._recorder.expect({}, None)
         formulas.finish(combiner, state, final, self._workspace, step.compiled)
         self._values[slot] = room
+
+    def _read(self, slot: int, step: Read, fetch: Fetch) -> None:
+        self._values[slot] = None  # dropped before its successor is made
+        if isinstance(found := fetch(step, self._here), InFile):
+            self._values[slot] = room = self._room(slot)
+            self._recorder.expect({}, self._in_file(slot, found)[1])
+            read_slice(found, room, self._recorder)
+        else:
+            self._values[slot] = found
+
+    def _in_file(self, slot: int, place: InFile) -> tuple[int, Moving]:
+        strides = zip(self._recipe.steps[slot].value.labels, place.strides, strict=True)
+        return place.offset, Moving((slot + 1) * _REGISTERS, dict(strides))
 
     def _is_like(self, slot: int, twin: int) -> bool:
         steps, here = self._recipe.steps, self._here
@@ -204,6 +214,8 @@ class SliceLoop:
                     if (view := fetch(step, box)) is None:
                         return None
                     found.append(self._moving(slot, 0, view))
+                elif step.streamed:  # No take is whole unless it is a place in a file.
+                    found.append(self._in_file(slot, fetch(step, box)))
                 continue
             if step.head is not None:
                 state = _part(out[step.head], step, box)

@@ -18,6 +18,8 @@ from contractile.recipe import Axes
 # What NumPy does in less time is not worth loading the compiler for.
 _WORTH_COMPILING_SECONDS = 0.05
 _NUMPY_READ_BYTE, _NUMPY_NEW_BYTE, _NUMPY_MATRIX = 6e-11, 2e-10, 1.5e-8
+# Mapping a file that the system has cached.
+_NUMPY_MAPPED_BYTE = 3e-11
 
 
 def to_compile(work: Work, machine: Machine) -> list[bool]:
@@ -31,6 +33,8 @@ def _repays_compiling(work: Work, machine: Machine) -> bool:
     seconds = sum(x.nbytes for x in dense) * _NUMPY_READ_BYTE
     if machine.threads > 1 and all(map(_is_with_a_vector, work.links)):
         seconds /= 2
+    stored = (x for x in work.inputs if x.layout.streams)
+    seconds += sum(x.nbytes for x in stored) * _NUMPY_MAPPED_BYTE
     for link in work.links:
         seconds += prod(link.sizes[: link.rank]) * link.dtype.itemsize * _NUMPY_NEW_BYTE
         if link.formula is not None:

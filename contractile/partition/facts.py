@@ -69,6 +69,8 @@ class Layout:
     """If it is joined from others, how many lie along each axis."""
     compiled: bool = False
     """Whether it is made by generated loops as it is read."""
+    streams: bool = False
+    """Whether compiled code can read its slices straight from a file."""
 
 
 @dataclass(frozen=True)

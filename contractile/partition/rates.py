@@ -47,6 +47,8 @@ FETCH = 1e-2
 """What a task waits for another worker's blocks, however small they are."""
 STORAGE_BYTE = 1 / 1.5e11
 """What a large parallel file system or object store gives all workers together."""
+SLOW_STORAGE_BYTE = 2e-8
+"""What one task gets from a busy disk."""
 LOCAL_TASK = 2e-4
 CLUSTER_TASK = 3e-3
 SCHEDULER_TASK = 5e-4

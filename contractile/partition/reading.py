@@ -92,7 +92,7 @@ def layout_of(node: Node, known: Known, compiled: bool) -> Layout:
 def _read(node: Node, known: Known, compiled: bool) -> Layout:
     layout, ones = layout_of(node, known, compiled), (1,) * node.ndim
     if layout.home == "stored":
-        return replace(layout, chunks=layout.chunks or ones)
+        return replace(layout, chunks=layout.chunks or ones, streams=False)
     return Layout(
         "stored",
         node.dtype,

@@ -24,13 +24,13 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
         knob = unrolled.knob[label]
         return Cut(label, sliced.lengths[knob], sliced.edges[knob])
 
-    def read(item: Item, value: Value) -> Read:
+    def read(index: int, item: Item, value: Value) -> Read:
         each = work.inputs[item.slot]
         along = dict(zip(each.axes, item.places, strict=True))
         axes = range(len(each.shape))
         term = tuple(item.labels[along[n]] if n in along else None for n in axes)
         if each.layout.home != "stored" or value.buffer is not None:
-            return Read(value, item.slot, term)
+            return Read(value, item.slot, term, streamed=index in sliced.streamed)
         held = panel_of(model, item, panel)
         return Read(value, item.slot, term, panels.setdefault(held, len(panels)))
 
@@ -75,7 +75,7 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
         if index in factors:  # Duplicate entries are added in the product's dtype.
             value = value._replace(dtype=factors[index])
         given = item.slot < len(work.inputs)
-        steps.append(read(item, value) if given else step(index, item, value))
+        steps.append((read if given else step)(index, item, value))
     cuts = tuple(map(cut, model.unrolling.outer))
     body, symmetric = tuple(unrolled.body), bool(work.mirror)
     return Recipe(tuple(steps), body, cuts, size, tuple(panels), symmetric, strips)

@@ -128,7 +128,7 @@ class Search:
         model, machine, work = self._model, self._model.machine, self._work
         if machine.distributed or machine.team > 1:
             return None, False
-        ideal = model.sliced(start).seconds * (0.55 if work.mirror else 1)
+        ideal = (sliced := model.sliced(start)).seconds * (0.55 if work.mirror else 1)
         ideal += (reading := _reading(work)) + sum(
             writing_seconds(x.sink, prod(work.shape(x)) * x.dtype.itemsize, 1)
             for x in work.results
@@ -138,7 +138,10 @@ class Search:
         room = max(1, min(_PANEL_BYTES, machine.memory // (4 * machine.threads)))
         rooms = [-(-room // n) for n in (1, 2, 4)]
         fitting = []
-        for tile, panels in seed_tiles(model.unrolling, start.slice, tasks, rooms):
+        streamed = {sliced.unrolled.items[n].slot for n in sliced.streamed}
+        for tile, panels in seed_tiles(
+            model.unrolling, start.slice, tasks, rooms, streamed
+        ):
             cuttings = (self.valid(Cutting(tile, x, start.slice)) for x in panels)
             found = model.estimate(cutting := min(cuttings, key=self._cost))
             if found.memory > machine.memory or found.panel_seconds > _PANEL_SECONDS:
@@ -248,8 +251,10 @@ class Search:
 
     def _seeds(self) -> Iterator[Cutting]:
         """A way of cutting that is far behind would lose more by smaller slices."""
-        model, best = self._model, inf
-        for way in seed_slices(model.unrolling, model.slices.steps.taped):
+        model, slices, best = self._model, self._model.slices, inf
+        for way in seed_slices(
+            model.unrolling, slices.steps.taped, slices.streaming.slots
+        ):
             for lengths in way:
                 yield (seed := self.valid(self._whole._replace(slice=lengths)))
                 best = min(best, self.slice_cost(seed))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import product
 from math import ceil, prod
@@ -19,23 +19,33 @@ _FEW_TOTALS_BYTES = 2**24
 # With fewer, a large product would go to the generated kernel, which AVX2 runs slower
 # than BLAS.
 _TERMS = 1024
+_STREAMED_PANEL_BYTES = 2**28
 _SIDES = sorted(x << n for x in (1, 3) for n in range(24))
 
 Lengths = dict[Label, int]
 
 
-def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[list[Shape]]:
+def seed_slices(
+    unrolling: Unrolling, taped: bool, streams: Collection[int]
+) -> Iterator[list[Shape]]:
     """The largest array that the steps make, cut to a few sizes in a few ways.
 
     The likeliest ways come first, each with its sizes from large to small. They are
-    smaller where Python need not handle each.
+    smaller where Python need not handle each, and for the inputs that may be streams.
     """
     work, knobs = unrolling.work, unrolling.knobs
     arrays = [_array(unrolling, x) for x, _ in unrolling.computed if x.head is None]
     inner = bool(arrays)
     arrays = arrays or [_array(unrolling, x) for x in unrolling.reference.items]
     arrays = list(dict.fromkeys(arrays))
-    term, width = max(arrays, key=lambda x: prod(unrolling.size[y] for y in x[0]))
+
+    def size_of(array: tuple[Term, int]) -> int:
+        return prod(unrolling.size[x] for x in array[0])
+
+    term, width = max(arrays, key=size_of)
+    flowing = [_array(unrolling, x) for x in unrolling.reads if x.slot in streams]
+    stream = max(flowing, key=size_of, default=((), 0))
+    stream_bytes = size_of(stream) * stream[1]
     free = _in_all_heavy_steps(unrolling)
     large, middle, small = (2**21, 2**19, 2**18) if taped else (2**23, 2**21, 2**19)
 
@@ -54,14 +64,19 @@ def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[list[Shape]]:
 
         return within(_SIDES[max(0, bisect_right(_SIDES, limit, key=largest) - 1)])
 
-    def in_order(start: Lengths, limit: int, labels: Sequence[Label] = term) -> Lengths:
+    def in_order(
+        start: Lengths, limit: int, labels: Sequence[Label] = term, of: Term = term
+    ) -> Lengths:
         lengths = dict(start)
         for label in labels:
-            if label in free and (now := nbytes(lengths)) > limit:
+            if label in free and (now := nbytes(lengths, of)) > limit:
                 lengths[label] = max(1, lengths[label] * limit // now)
         return lengths
 
     def shrunk(start: Lengths, gathered: bool) -> Iterator[list[Lengths]]:
+        if stream_bytes > 4 * large and size_of(stream) >= size_of((term, width)):
+            for limit in (small * width // stream[1], large * width // stream[1]):
+                yield [in_order(start, limit, stream[0], stream[0])]
         if inner:
             yield [square := capped(start, free, middle)]
             # Short sides are due to many labels, or else to long sums.
@@ -90,15 +105,20 @@ def seed_slices(unrolling: Unrolling, taped: bool) -> Iterator[list[Shape]]:
 
 
 def seed_tiles(
-    unrolling: Unrolling, slices: Shape, tasks: Sequence[int], rooms: Sequence[int]
+    unrolling: Unrolling,
+    slices: Shape,
+    tasks: Sequence[int],
+    rooms: Sequence[int],
+    streamed: Collection[int],
 ) -> Iterator[tuple[Shape, list[Shape]]]:
     """Tiles for each number of tasks, along kept labels or else summed ones, with
-    panels of about so many bytes."""
+    panels of about so many bytes of each input that is not ``streamed``."""
     work, size = unrolling.work, unrolling.size
     least = dict(zip(unrolling.knobs, slices, strict=True))
     free = [x for x in unrolling.outer if x not in unrolling.whole]
     stored = (x for x in unrolling.reads if work.inputs[x.slot].layout.home == "stored")
-    arrays = [_array(unrolling, x) for x in stored]
+    read = [(_array(unrolling, x), x.slot in streamed) for x in stored]
+    arrays = [array for array, _ in read]
     ranked = sorted(free, key=lambda x: least[x] / size[x])
     choices = [tuple(x for x in ranked if x in y) for y in (work.kept, work.summed)]
 
@@ -109,11 +129,12 @@ def seed_tiles(
 
     def panel_of(tile: Lengths, room: int) -> Shape:
         panel = dict(tile)
-        for term, item in arrays:
+        for (term, item), flows in read:
+            limit = _STREAMED_PANEL_BYTES // len(streamed) if flows else room
             for label in sorted(
                 filter(free.__contains__, term), key=partial(harm, term)
             ):
-                parts = -(-prod(map(panel.__getitem__, term)) * item // room)
+                parts = -(-prod(map(panel.__getitem__, term)) * item // limit)
                 most = max(1, panel[label] // parts)
                 panel[label] = -(-tile[label] // -(-tile[label] // most))
         return tuple(panel.values())

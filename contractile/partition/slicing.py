@@ -13,6 +13,7 @@ from contractile.partition.buffering import Buffering
 from contractile.partition.facts import Machine
 from contractile.partition.lowering import Lowered, Lying, lying, volume
 from contractile.partition.stepping import StepModel, most_entries, scatter
+from contractile.partition.streaming import Streaming
 from contractile.partition.unrolling import Item, Unrolled, Unrolling
 from contractile.partition.work import Work
 from contractile.recipe import even_length, with_padding
@@ -41,6 +42,8 @@ class Sliced(NamedTuple):
     """The slices along each knob, in a panel or in a step's own loop."""
     halved: bool
     """Whether BLAS sees a matrix times its transpose, on tiles of the diagonal."""
+    streamed: list[int]
+    """The reads that compiled code makes from a file."""
 
 
 class SliceModel:
@@ -58,6 +61,7 @@ class SliceModel:
                     (knob, each.layout.chunks[axis], each.layout.edges[axis])
                     for knob, axis in zip(knobs, each.axes, strict=True)
                 )
+        self.streaming = Streaming(self.unrolling, self.steps.taped and self.team == 1)
         self._edges: dict[tuple[int, ...], dict[Label, tuple[int, ...]]] = {}
         self._pieces: dict[object, tuple[int, int]] = {}
         self._bufferings: dict[object, Buffering] = {}
@@ -86,12 +90,16 @@ class SliceModel:
         arrays: list[Lying] = []
         steps: dict[int, Lowered] = {}
         copied: list[int] = []
+        streamed = self.streaming.reads(unrolled, lengths, cut)
         arrays_handled, taped = 0.0, self.steps.taped
         for index, item in enumerate(unrolled.items):
             knobs = [unrolled.knob[label] for label in item.labels]
             sides = tuple([lengths[x] for x in knobs])
             if item.slot < len(work.inputs):
-                array, cost, copies = self._read(item, knobs, sides, panel, viewed)
+                if index in streamed:
+                    array, cost, copies = lying(item.order, sides, sides), 0.0, True
+                else:
+                    array, cost, copies = self._read(item, knobs, sides, panel, viewed)
                 if (each := work.inputs[item.slot]).layout.home == "sparse":
                     spans = [sides[n] for n in item.places]
                     own += most_entries(each, spans) * _BYTES_PER_ENTRY
@@ -145,7 +153,7 @@ class SliceModel:
                     seconds += times[index] * turns * copying
                     shared[n] = max(shared[n], step.buffers[n])
         untaped: float = _RECORDING if any(x.compiled for x in steps.values()) else 1
-        if taped and not copied:
+        if taped and copied == streamed:
             untaped *= self._untaped(counts, part, viewed)
         seconds += arrays_handled * (untaped * rates.PYTHON + rates.TAPED)
         key = cut, tuple(copied)
@@ -169,6 +177,7 @@ class SliceModel:
             times,
             counts,
             halved,
+            streamed,
         )
 
     def team_parts(self, panel: Named) -> dict[Label, int]:

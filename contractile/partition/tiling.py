@@ -35,6 +35,7 @@ class Estimate(NamedTuple):
     bytes_read: int
     bytes_moved: int
     panel_seconds: float
+    """For how long a task may be unable to stop."""
     idle_seconds: float
     """The part of ``seconds`` that is due to a short last tile or last wave."""
     sliced: Sliced
@@ -132,8 +133,9 @@ class TileModel:
         idle = total - working
         moved = read + (traffic.sent * tasks + (after.sent + written) * tiles) * full
         moved += sums * totals * (machine.workers > 1)
+        longest = computing + traffic.streamed * rates.SLOW_STORAGE_BYTE
         return Estimate(
-            total, nbytes, tasks + sums, int(read), int(moved), computing, idle, sliced
+            total, nbytes, tasks + sums, int(read), int(moved), longest, idle, sliced
         )
 
     def _totals(self, spans: Named) -> int:

@@ -37,6 +37,8 @@ class Traffic:
     """Its panels, and the blocks that it has fetched."""
     overhead: int = 0
     """The most that one read needs beside its panel."""
+    streamed: float = 0.0
+    """The bytes that it reads in the course of one panel, and does not hold."""
     received: list[Received] = field(default_factory=list)
 
 
@@ -89,7 +91,9 @@ def add_traffic(
                 item, model, tile, panel
             )
             traffic.held += prod(sides) * each.layout.dtype.itemsize
-        seconds, nbytes = _reading(each, sides, spans, machine)
+        streamed = index in sliced.streamed
+        seconds, nbytes = _reading(each, sides, spans, machine, streamed)
+        traffic.streamed += streamed * sliced.times[index] * nbytes
         mean = prod(
             m / (-(-m // n) * n) for n, m in zip(spans, each.shape, strict=True)
         )
@@ -111,7 +115,11 @@ def _unborrowed(item: Item, model: SliceModel, tile: Named, panel: Named) -> flo
 
 
 def _reading(
-    each: Input, sides: Sequence[int], spans: Sequence[int], machine: Machine
+    each: Input,
+    sides: Sequence[int],
+    spans: Sequence[int],
+    machine: Machine,
+    streamed: bool,
 ) -> tuple[float, float]:
     """The seconds and bytes for one part of an input, out of a tile's ``spans``."""
     layout = each.layout
@@ -129,6 +137,8 @@ def _reading(
     if machine.distributed and machine.workers > 1:
         # A worker's threads share its link to the storage.
         seconds += nbytes * rates.NETWORK_BYTE * (machine.threads * machine.team - 1)
+    if streamed:
+        return seconds, nbytes
     along = zip(layout.pieces, sides, each.shape, strict=False)
     met = prod([max(1, count * side / size) for count, side, size in along])
     return seconds + rates.READ_CALL * (1 + 3 * (met - 1)), nbytes

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from array import array
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,9 +13,11 @@ import numpy as np
 
 from contractile.contraction import Label, Region
 from contractile.kernels import Workspace
+from contractile.kernels.generated.compiling import compiler
+from contractile.kernels.generated.reads import InFile
 from contractile.recipe import Box, Read, Recipe
 from contractile.runtime.arrays import SparseSource, bare_view
-from contractile.storage import Source, extent
+from contractile.storage import Source, Stream, extent
 from contractile.storage.regions import within
 
 
@@ -38,6 +42,28 @@ class Panels:
         self._threads, self._together = threads, together
         self._own: dict[int, tuple[Region, np.ndarray]] = {}
         self._held: list[tuple[Region, np.ndarray]] = []
+        self._streams: dict[int, tuple[Stream, array[int]]] = {}
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Meanwhile, streamed reads are given as places in files, which are open."""
+        reads = [x for x in self._recipe.steps if isinstance(x, Read) and x.streamed]
+        with ExitStack() as opened:
+            for read in reads if reads and compiler() is not None else ():
+                if stream := self._sources[read.source].stream():
+                    opened.enter_context(stream.file)
+                    self._streams[read.source] = stream, array("q", [0])
+            yield
+
+    def check(self) -> None:
+        """Raise unless all that came from the streams was right."""
+        for stream, failed in self._streams.values():
+            stream.check()
+            if failed[0]:
+                raise OSError(
+                    f"cannot read {stream.file.name}: it has been cut short, or its "
+                    "device has failed"
+                )
 
     def move_to(self, box: Box) -> None:
         self._held = []
@@ -61,10 +87,13 @@ class Panels:
     def fetch(self, room: Workspace, read: Read, here: Box) -> Any:
         """``room`` is that of the thread that asks."""
         source, region = self._sources[read.source], region_of(read.term, here)
+        if read.streamed and (stream := self._streams.get(read.source)):
+            return _place(*stream, read, region)
         if read.panel is not None:
             held, values = self._held[read.panel]
             values = values[within(region, held)]
         elif read.value.buffer is not None:
+            room.recorder.spoil()
             labels = [read.value.labels[axis] for axis in read.value.order]
             places = [-1 if x is None else labels.index(x) for x in read.term]
             order = sorted(range(len(places)), key=places.__getitem__)
@@ -82,6 +111,15 @@ class Panels:
         self._together(
             [partial(source.read, x, values[within(x, region)]) for x in parts]
         )
+
+
+def _place(stream: Stream, failed: array[int], read: Read, region: Region) -> InFile:
+    pairs = zip(region, stream.strides, strict=True)
+    offset = stream.offset + sum([start * stride for (start, _), stride in pairs])
+    strides = [
+        n for n, x in zip(stream.strides, read.term, strict=True) if x is not None
+    ]
+    return InFile(stream.file.fileno(), offset, strides, failed)
 
 
 def _between_chunks(source: Source, region: Region, count: int) -> list[Region]:

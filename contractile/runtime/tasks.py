@@ -291,9 +291,10 @@ def _epilogue(
     panels.move_to(box)
     state = (totals.turned(out, labels, head.labels),)
     total = Total(state, tuple(box[label][0] for label in head.labels))
-    SliceLoop(recipe, workspace).run_epilogue(
-        partial(panels.fetch, workspace), box, total
-    )
+    with panels.streaming():
+        loop = SliceLoop(recipe, workspace)
+        loop.run_epilogue(partial(panels.fetch, workspace), box, total)
+    panels.check()
 
 
 def _bare(tile: Tile, number: int, values: np.ndarray) -> tuple[np.ndarray, list[str]]:

@@ -31,20 +31,21 @@ class Team:
         self._stage, self._together = stage, together
         rooms = [Workspace() for _ in range(stage.threads)]
         self._members = [(SliceLoop(stage.recipe, room), room) for room in rooms]
-        self._panels = Panels(stage.recipe, sources, stage.threads, together)
+        self.panels = Panels(stage.recipe, sources, stage.threads, together)
 
     def run(self, panel: Box, out: Sequence[Total], add: bool) -> None:
         """Each thread takes a part of the panel along the labels that are kept."""
-        self._panels.move_to(panel)
+        self.panels.move_to(panel)
         counts = self._stage.team_parts
         spans = product(*(_divided(panel[x], count) for x, count in counts.items()))
         parts = (panel | dict(zip(counts, each, strict=True)) for each in spans)
         self._together(
             [
-                partial(loop.run, partial(self._panels.fetch, room), part, out, add=add)
+                partial(loop.run, partial(self.panels.fetch, room), part, out, add=add)
                 for (loop, room), part in zip(self._members, parts, strict=False)
             ]
         )
+        self.panels.check()
 
 
 @contextmanager
@@ -52,7 +53,9 @@ def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
     if stage.compiles and compiler() is not None:
         read_runs_with(read_runs)
     if stage.threads == 1:
-        yield Team(stage, sources, lambda calls: calls[0]())
+        team = Team(stage, sources, lambda calls: calls[0]())
+        with team.panels.streaming():
+            yield team
         return
     with borrowed_pool(stage.threads) as pool:
 

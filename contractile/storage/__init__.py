@@ -1,6 +1,6 @@
 """Sources and targets: read a region, write a tile, resume."""
 
-from contractile.storage.base import Source, Target, extent, slices
+from contractile.storage.base import Source, Stream, Target, extent, slices
 from contractile.storage.decoding import Decoding
 from contractile.storage.joining import expand_paths, open_sources
 from contractile.storage.journal import Journal, Partial
@@ -19,6 +19,7 @@ __all__ = [
     "Scratch",
     "Source",
     "StoredCoordinate",
+    "Stream",
     "Target",
     "expand_paths",
     "extent",

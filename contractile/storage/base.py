@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -44,6 +45,16 @@ Expected = Mapping[int, Coordinate]
 """By axis, the coordinates of another file that this one should repeat."""
 
 
+class Stream(NamedTuple):
+    """An open file, and where in it an array lies, in bytes."""
+
+    file: BinaryIO
+    offset: int
+    strides: tuple[int, ...]
+    check: Callable[[], None] = lambda: None
+    """Raises if what has been read so far is not to be trusted."""
+
+
 class Source(ABC):
     """An array that tasks read by region, from many threads or processes at once.
 
@@ -68,6 +79,8 @@ class Source(ABC):
     """Whether a worker process can read it from a small pickle."""
     gap: int = 0
     """If uncut, the longest stretch of unwanted bytes that ``read`` reads across."""
+    streams: bool = False
+    """Whether its values lie in a local file just as they would in memory."""
     note: str | None = None
     """A sentence for the plan, where reading costs what one would not expect."""
     decoding: Decoding | None = None
@@ -83,6 +96,10 @@ class Source(ABC):
 
         Any strides work; an array contiguous in ``order`` is the fastest.
         """
+
+    def stream(self) -> Stream | None:
+        """Its file, opened for a task to read by itself, if it ``streams``."""
+        return None
 
     def locations(self) -> tuple[str, ...]:
         """The absolute paths or URLs that reading touches."""

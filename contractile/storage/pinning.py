@@ -12,14 +12,16 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from contractile.contraction import Region
-from contractile.storage.base import Source
+from contractile.storage.base import Source, Stream
 from contractile.storage.checks import explained
 from contractile.storage.chunk_names import ChunkNames, folders_of, metadata_file
 from contractile.storage.places import Local, Stamp, is_url
+from contractile.storage.regions import whole
 
 _MOST_LISTED = 2000
 """A job may read a few chunks of millions, and must not wait for a list of them."""
@@ -110,6 +112,13 @@ class _Pinned(Source):
 
     def read(self, region: Region, out: np.ndarray) -> None:
         self._source.read(region, out)
+        self._check(region)
+
+    def stream(self) -> Stream | None:
+        found = self._source.stream()
+        return found and found._replace(check=partial(self._check, whole(self.shape)))
+
+    def _check(self, region: Region) -> None:
         with explained(f"read {self._source}"):
             changed = any(pin.has_changed(region) for pin in self._pins)
         if changed:

@@ -6,13 +6,14 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.storage import strided
-from contractile.storage.base import Source, Target
+from contractile.storage.base import Source, Stream, Target
 from contractile.storage.checks import changed, explained, truncated
 from contractile.storage.places import Local, Place
 from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
@@ -102,6 +103,20 @@ class RawSource(Source):
             direct = self.verbatim and isinstance(self.place, Local)
             descriptor = file.fileno() if direct else None
             strided.read(fill, layout, region, out, self.gap, None, descriptor)
+
+    @property
+    def streams(self) -> bool:  # type: ignore[override]
+        local = self.verbatim and isinstance(self.place, Local)
+        return local and self.layout.is_like_memory
+
+    def stream(self) -> Stream | None:
+        with explained(f"read {self}"), ExitStack() as opened:
+            file = opened.enter_context(self.place.open())
+            layout = self._present_layout(file)
+            if not (self.streams and layout.is_like_memory):
+                return None
+            opened.pop_all()
+            return Stream(file, layout.offset, layout.strides)
 
     def locations(self) -> tuple[str, ...]:
         return (str(self.place),)

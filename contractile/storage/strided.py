@@ -63,6 +63,16 @@ class Strides:
         return tuple(sorted(axes, key=lambda axis: -abs(self.strides[axis])))
 
     @property
+    def is_like_memory(self) -> bool:
+        """Whether the bytes are those of a dense array of ``dtype``."""
+        step = self.stored.itemsize
+        for axis in reversed(self.order):
+            if self.shape[axis] > 1 and self.strides[axis] != step:
+                return False
+            step *= self.shape[axis]
+        return self.stored.isnative and not self.bfloat16
+
+    @property
     def end(self) -> int:
         """The size that the file must have."""
         if 0 in self.shape:
