@@ -38,6 +38,7 @@ from contractile.partition import (
 from contractile.partition.remembering import REPEATED, Recent
 from contractile.runtime.arrays import ArrayTarget
 from contractile.scheduler_config import available_memory, find_resources
+from contractile.scheduler_config.machine import memory_limit
 from contractile.scheduler_config.sizes import parse_count
 from contractile.storage import Scratch
 
@@ -46,8 +47,9 @@ if TYPE_CHECKING:
 
     from numpy.typing import DTypeLike
 
-# Asking the system how much memory is left takes longer than a small job does.
-_SURELY_FITS = 2**24
+# Asking the system how much memory is left takes a millisecond, so it is not done for
+# results under this share of all that the process may have.
+_SURELY_FITS = 1 / 128
 
 
 class _TooLargeError(ValueError, MemoryError):
@@ -275,7 +277,7 @@ def run_tasks(
 
 def _require_room(job: Job, goals: Sequence[Node]) -> None:
     nbytes = sum(x.nbytes for x in goals if not isinstance(x, Select))
-    if nbytes > _SURELY_FITS and nbytes > (left := available_memory()):
+    if nbytes > _SURELY_FITS * memory_limit() and nbytes > (left := available_memory()):
         raise _TooLargeError(
             f"{job.caller}: the result takes {amount(nbytes, 'B')}, but this machine "
             f"has {amount(left, 'B')} of memory left: write it to a file with "

@@ -6,17 +6,20 @@ from collections.abc import Callable, Collection, Iterable
 from math import prod
 from typing import TypeVar
 
+from contractile.contraction import Shape
 from contractile.ir import Contract, Node, in_order
 from contractile.kernels.costs import element_seconds
 from contractile.partition import rates
+from contractile.partition.slicing import repeats
+from contractile.partition.unrolling import Unrolling
 from contractile.partition.work import Work
 
 T = TypeVar("T")
 _NEAR, _MOST_SPARE_SECONDS, _WORTH_ANY_SEARCH = 0.25, 0.3, 20.0
-# About what a few more estimates take of all threads' time.
-_TRIFLE_SECONDS = 0.008
+# About what a few more estimates take, while all threads wait.
+_TRIFLE_SECONDS = 0.004
 # The same for a few more stages, each with its own model.
-_ROUGH_TRIFLE_SECONDS = 0.04
+_ROUGH_TRIFLE_SECONDS = 0.02
 
 
 def least_seconds(work: Work) -> float:
@@ -33,6 +36,20 @@ def least_seconds(work: Work) -> float:
     return seconds
 
 
+def repeated_seconds(unrolling: Unrolling, slices: Shape) -> float:
+    """The least time of the product that such slices would repeat the most."""
+    size, seconds = unrolling.size, 0.0
+    counts = {
+        x: -(-size[x] // n) for x, n in zip(unrolling.outer, slices, strict=False)
+    }
+    for item, link in unrolling.computed:
+        if link.kind == "product" and item.owner is None:
+            own = prod([counts[x] for x in item.depends])
+            times = repeats(unrolling.outer, counts, item.depends) / own
+            seconds = max(seconds, times * link.points * rates.multiply_add(link.dtype))
+    return seconds / 2 if unrolling.work.mirror else seconds
+
+
 def least_for_products(top: Node, ends: Collection[Node]) -> float:
     """For the products that make a node, and to go through it and its inputs once."""
     seconds = top.nbytes * rates.reach(top.nbytes)
@@ -45,21 +62,27 @@ def least_for_products(top: Node, ends: Collection[Node]) -> float:
     return seconds
 
 
-def is_near(seconds: float, least: float, rough: bool = False) -> bool:
-    """Whether looking further would likely cost more than it could save. ``rough``
-    seconds serve to compare stages."""
-    trifle = max(_TRIFLE_SECONDS, rough * min(least, _ROUGH_TRIFLE_SECONDS))
-    spare = min(max(_NEAR * least, trifle), _MOST_SPARE_SECONDS)
+def is_near(seconds: float, least: float, slots: int, rough: bool = False) -> bool:
+    """Whether looking further would likely cost so many threads more than it could
+    save of one thread's seconds. ``rough`` seconds serve to compare stages."""
+    waiting = max(2, slots)
+    trifle = rough * min(least, waiting * _ROUGH_TRIFLE_SECONDS)
+    spare = min(_NEAR * least, _MOST_SPARE_SECONDS)
+    spare = max(spare, trifle, waiting * _TRIFLE_SECONDS)
     return seconds < least + spare and least < _WORTH_ANY_SEARCH
 
 
 def good_enough(
-    choices: Iterable[T], seconds: Callable[[T], float], least: float, rough: bool
+    choices: Iterable[T],
+    seconds: Callable[[T], float],
+    least: float,
+    slots: int,
+    rough: bool,
 ) -> T:
     """The fastest, or the first that is near the least time."""
     tried: dict[T, float] = {}
     for choice in choices:
         tried[choice] = seconds(choice)
-        if is_near(tried[choice], least, rough):
+        if is_near(tried[choice], least, slots, rough):
             break
     return min(tried, key=tried.__getitem__)

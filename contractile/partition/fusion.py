@@ -30,6 +30,7 @@ _LONG_CHAIN = 12
 _DEPTHS_IN_A_LONG_CHAIN = (1, 0)
 # A short stage is not weighed against cuts whose arrays alone cost so much of it.
 _SHORT_SECONDS, _HOPELESS_SHARE = 0.5, 0.2
+_NOTABLY_LESS = 0.95
 
 Cuts = frozenset[Node]
 
@@ -41,6 +42,8 @@ class Weights(NamedTuple):
     """The seconds that it costs to keep a node."""
     reluctance: Callable[[Node], float]
     """The factor by which keeping it must be faster than the other choices."""
+    least: Callable[[Node, Cuts], float]
+    """About the least that it can take to make a node from those others."""
     suffice: Callable[[Node, float], bool]
     """Whether no other choice could gain much on so many seconds for a node."""
 
@@ -115,6 +118,8 @@ class Fusion:
                 seconds = sum(map(self._weights.keeping, cuts))
                 if best[0] < _SHORT_SECONDS and seconds > _HOPELESS_SHARE * best[0]:
                     continue
+                if best[0] < inf and self._is_beaten(node, cuts, best[0] - seconds):
+                    continue
                 if seconds < best[0]:
                     seconds += self._weights.stage(node, cuts)
                 for cut in sorted(cuts, key=self.points.__getitem__):
@@ -127,6 +132,14 @@ class Fusion:
                         break
             self._best[node] = best
         return self._best[node]
+
+    def _is_beaten(self, node: Node, cuts: Cuts, seconds: float) -> bool:
+        """Whether stages with these cuts cannot take notably less than so long."""
+        least = self._weights.least(node, cuts)
+        for cut in cuts:
+            known = self._best.get(cut)
+            least += known[0] if known else self._weights.least(cut, frozenset())
+        return least > _NOTABLY_LESS * seconds
 
     def choices(self, root: Node) -> list[Cuts]:
         """From the most fused to the least."""

@@ -92,7 +92,8 @@ class Planner:
         self._sinks: dict[Node, Sink] = {}
         self._compiled = machine.compiled and repays_compiling(request.roots)
         """Whether readers run generated loops."""
-        self._stages = stages
+        self._stages, self._slots = stages, machine.workers * machine.threads
+        self._works: dict[object, tuple[Work, Wiring]] = {}
         marked = [*request.stored, *request.begun]
         nodes = transform([*request.roots, *marked], self._paired)
         count, stored = len(request.roots), len(request.stored)
@@ -122,8 +123,7 @@ class Planner:
             return self._fitting(kept, fusion.cuttable, first)
         if self._probing or not fusion.has_weighed:
             return plan
-        slots = self._machine.workers * self._machine.threads
-        expected = sum(map(fusion.seconds, {*self._roots, *kept})) / slots
+        expected = sum(map(fusion.seconds, {*self._roots, *kept})) / self._slots
         if plan._seconds < 1.6 * expected + 0.1:
             return plan
         try:
@@ -174,7 +174,9 @@ class Planner:
             return self._fusion([top], kept, self._roughly).seconds(top)
 
         least = least_for_products(first, operands)
-        return good_enough(chain([first], tops), seconds, least, rough=True)
+        return good_enough(
+            chain([first], tops), seconds, least, self._slots, rough=True
+        )
 
     def _order(self, node: Node) -> Sequence[int]:
         if node in self._request.layouts:
@@ -195,19 +197,21 @@ class Planner:
             except TangledError:
                 return inf
 
-        scale = (
-            1
-            if weigh == self._roughly
-            else self._machine.workers * self._machine.threads
-        )
+        scale = 1 if weigh == self._roughly else self._slots
 
         def keeping(node: Node) -> float:
             return self._keeping(node) / scale
 
-        def suffice(node: Node, seconds: float) -> bool:
-            return is_near(seconds * scale, least_for_products(node, kept), rough=True)
+        def least(node: Node, cuts: Cuts) -> float:
+            return least_for_products(node, cuts.union(kept)) / scale
 
-        return Fusion(roots, kept, Weights(stage, keeping, self._reluctance, suffice))
+        def suffice(node: Node, seconds: float) -> bool:
+            return is_near(
+                seconds * scale, least_for_products(node, kept), self._slots, rough=True
+            )
+
+        weights = Weights(stage, keeping, self._reluctance, least, suffice)
+        return Fusion(roots, kept, weights)
 
     def _keeping(self, node: Node) -> float:
         byte = rates.FRESH_BYTE + (self._machine.workers > 1) * rates.NETWORK_BYTE / 2
@@ -221,12 +225,12 @@ class Planner:
 
     def _weight(self, plan: Plan) -> float:
         """Its seconds, with those of scratch storage counted as fusion counts them."""
-        slots, seconds = self._machine.workers * self._machine.threads, 0.0
+        seconds = 0.0
         for stage, wiring in zip(plan._stages, plan._wirings, strict=True):
             pairs = zip(wiring.results, stage.keepings, strict=True)
             stored = [node for node, keeping in pairs if keeping == "scratch"]
             seconds += stage.seconds * max(map(self._reluctance, stored), default=1)
-            seconds += stage.scratch_bytes * rates.WRITE_BYTE / slots
+            seconds += stage.scratch_bytes * rates.WRITE_BYTE / self._slots
         return seconds
 
     def _roughly(self, group: Group, kept: Collection[Node]) -> float:
@@ -258,16 +262,21 @@ class Planner:
         kept: Collection[Node],
         made: Callable[[Node], Layout | None],
     ) -> tuple[Work, Wiring]:
+        roots = tuple(zip([goal.node for goal in group], sinks, strict=True))
+        given = [(x, made(x)) for x in needs(group, kept)] if kept else []
+        key = roots, *given, len(self._begun)
+        if key in self._works:
+            return self._works[key]
         own = {node for node, output in group if output is None}
 
         def known(node: Node) -> Layout | None:
             found = self._request.layouts.get(node)
             return found or (None if node in own else made(node))
 
-        roots = [(goal.node, sink) for goal, sink in zip(group, sinks, strict=True)]
         layout = partial(layout_of, known=known, compiled=self._compiled)
         work, wiring = state(roots, ends_of(group, kept), layout, self._begun)
-        return replace(work, ragged=True) if self._request.ragged else work, wiring
+        work = replace(work, ragged=True) if self._request.ragged else work
+        return self._works.setdefault(key, (work, wiring))
 
     def _planned(
         self, fusion: Fusion, weigh: Callable[[Group, Collection[Node]], float]

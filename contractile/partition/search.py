@@ -9,7 +9,12 @@ from itertools import permutations
 from math import ceil, inf, lcm, log, prod
 
 from contractile.partition import rates
-from contractile.partition.bounds import good_enough, is_near, least_seconds
+from contractile.partition.bounds import (
+    good_enough,
+    is_near,
+    least_seconds,
+    repeated_seconds,
+)
 from contractile.partition.cutting import PANEL, SLICE, TILE, Cutting, Rules
 from contractile.partition.seeds import seed_slices, seed_tiles, within_blocks
 from contractile.partition.tiling import TileModel
@@ -98,7 +103,7 @@ class Search:
         least = self._least * short
         self._tries = ceil(tries * (1 - least / seconds) ** 2)
         self._tries = min(self._tries, ceil(self._most / 12)) if short else self._tries
-        if not is_near(seconds, least):
+        if not is_near(seconds, least, self._slots):
             start = self._swept(start)
         obvious, is_ideal = self._obvious(start) if short else (None, False)
         if obvious is not None and is_ideal:
@@ -247,7 +252,9 @@ class Search:
         return cutting
 
     def seed(self, rough: bool = False) -> Cutting:
-        return good_enough(self._seeds(), self.slice_cost, self._least, rough)
+        return good_enough(
+            self._seeds(), self.slice_cost, self._least, self._slots, rough
+        )
 
     def _seeds(self) -> Iterator[Cutting]:
         """A way of cutting that is far behind would lose more by smaller slices."""
@@ -256,7 +263,10 @@ class Search:
             model.unrolling, slices.steps.taped, slices.streaming.slots
         ):
             for lengths in way:
-                yield (seed := self.valid(self._whole._replace(slice=lengths)))
+                seed = self.valid(self._whole._replace(slice=lengths))
+                if best < inf and repeated_seconds(model.unrolling, seed.slice) > best:
+                    break
+                yield seed
                 best = min(best, self.slice_cost(seed))
                 if model.sliced(seed).seconds > _FAR_BEHIND * best:
                     break
