@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ import contractile as ct
 from contractile.execution import computing, job, prepared
 from contractile.partition import forget_plans
 from contractile.partition.remembering import Recent
-from contractile.scheduler_config.blas import blas_of_one_caller
+from contractile.scheduler_config.blas import blas_of_one_caller, blas_threads
 
 rng = np.random.default_rng(0)
 DTYPES = ["f8", "f4", "c16", "f2", "i8", "u1", "?"]
@@ -49,7 +50,8 @@ def layouts(array):
     spaced = np.repeat(array[..., None], 2, -1)[..., 0]
     swapped = array.astype(array.dtype.newbyteorder())
     flipped = np.flip(np.flip(array).copy()) if array.ndim else array.copy()
-    return [array.copy(), array.copy("F"), spaced, swapped, flipped]
+    cropped = np.pad(array, 1)[(slice(1, -1),) * array.ndim] if array.ndim else array
+    return [array.copy(), array.copy("F"), spaced, swapped, flipped, cropped]
 
 
 def random_case(pick):
@@ -137,6 +139,31 @@ def test_many_threads_share_an_expression(route):
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(lambda x: planned(x, x, x), arrays))
     assert_allclose(results, arrays @ arrays @ arrays)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "dtype", "view", "direct"),
+    [
+        ("ij,jk->ik", [(500, 500)] * 2, "f8", ..., True),
+        ("ij,j->i", [(2000, 2000), (2000,)], "f8", ..., True),
+        ("ij,j->i", [(2000, 4000), (4000,)], "f8", np.s_[..., ::2], False),
+        ("ijk,j->ik", [(200, 100, 200), (100,)], "f8", ..., False),
+        ("ij,i->j", [(50_000, 160), (50_000,)], "f4", ..., False),  # It would drift.
+    ],
+)
+def test_a_brief_product_is_left_to_the_threads_of_blas(
+    subscripts, shapes, dtype, view, direct
+):
+    arrays = [rng.integers(-3, 4, shape).astype(dtype)[view] for shape in shapes]
+    expected = np.einsum(subscripts, *arrays)
+    for threads in (2, 1):
+        with (
+            threadpool_limits(threads, "blas"),
+            dask.config.set(num_workers=2),
+            counted(computing, "run") as run,
+        ):
+            assert_array_equal(ct.compute(ct.einsum(subscripts, *arrays)), expected)
+            assert run.called != (direct and blas_threads() == 2)
 
 
 def test_only_one_caller_has_threaded_blas():

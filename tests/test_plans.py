@@ -276,3 +276,14 @@ def test_a_tight_budget_is_not_met_by_one_long_task(workers, threads, memory):
     shapes = [(10**6, 10**6), (10**6,)]
     plan = ct.plan("ij,j->i", *shapes, workers=workers, threads=threads, memory=memory)
     assert plan.tasks >= (workers or 1) * plan._machine.threads > 4
+
+
+def test_a_box_out_of_an_array_is_multiplied_where_it_lies():
+    table = np.random.default_rng(0).integers(-3, 4, (40, 900, 700)) * 1.0
+    a, b = table[5:, 100:, :600], table[0, :600, 50:]
+    for x, copies in ((a, False), (table[5:, 100:, ::2][..., :300], True)):
+        y = b[: x.shape[-1]]
+        with dask.config.set({"contractile.compiled": False}):
+            (stage,) = ct.explain(ct.matmul(x, y))._stages
+        assert stage.work.inputs[0].layout.strided == copies
+    assert_same(ct.compute(ct.matmul(a[:3], b)), a[:3] @ b)

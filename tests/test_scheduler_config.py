@@ -1,5 +1,6 @@
 """Finding resources, limiting BLAS, starting clusters and connecting to them."""
 
+import multiprocessing
 import os
 import signal
 import socket
@@ -33,6 +34,7 @@ from contractile.scheduler_config import (
     parse_memory,
     single_threaded_blas,
 )
+from contractile.scheduler_config.pools import borrowed_pool
 from contractile.scheduler_config.workers import assumed
 
 MB, MiB = 10**6, 2**20
@@ -742,3 +744,30 @@ def test_failing_srun_is_reported(two_nodes, tmp_path):
     with pytest.raises(OSError, match="workers did not start.*status 9"):
         cluster(slurm=True).__enter__()
     assert active_client() is None
+
+
+def test_threads_serve_the_next_job_but_never_two_at_once():
+    with borrowed_pool(3) as first, borrowed_pool(3) as second:
+        assert first is not second
+    with borrowed_pool(3) as third:
+        assert third is second
+
+
+def test_an_error_waits_for_the_calls_that_still_run():
+    with pytest.raises(KeyboardInterrupt), borrowed_pool(2) as pool:
+        call = pool.submit(time.sleep, 0.2)
+        raise KeyboardInterrupt
+    assert call.done()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_starts_threads_of_its_own():
+    def use():
+        with borrowed_pool(1) as pool:
+            assert pool.submit(abs, -1).result(timeout=20) == 1
+
+    use()
+    child = multiprocessing.get_context("fork").Process(target=use)
+    child.start()
+    child.join()
+    assert child.exitcode == 0

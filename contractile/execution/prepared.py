@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -21,8 +21,9 @@ from contractile.kernels.whole import (
 )
 from contractile.partition.pairing import pairwise
 from contractile.partition.remembering import REPEATED
+from contractile.recipe import needs_blocks
 from contractile.scheduler_config import Resources
-from contractile.scheduler_config.blas import blas_of_one_caller
+from contractile.scheduler_config.blas import blas_of_one_caller, blas_threads
 
 # Tasks start in about this time, and then gain on whole arrays by threads and slices.
 SMALL_SECONDS = 2e-3
@@ -33,6 +34,8 @@ _THREADED_STARTS = 20
 # Rough costs on one core: a byte read or written, a matrix of a stack, and a
 # multiply-add in BLAS and outside it.
 _BYTE, _MATRIX, _BLAS_POINT, _PLAIN_POINT = 1e-10, 1e-7, 4e-11, 1e-9
+# A byte of a matrix that BLAS's threads multiply by a vector.
+_VECTOR_BYTE = 4e-11
 # A tighter budget is for the planner to meet or refuse.
 _SPARE_BYTES = 2**24
 _ROOMY = 2**17
@@ -57,6 +60,8 @@ class Prepared:
     """Each one's register and dtype, and ``copy`` as ``np.array`` takes it."""
     memory: int
     """The least budget."""
+    needs_threads: bool
+    """Whether it is small only with BLAS's threads, and with dense arguments."""
 
     def __call__(self, arrays: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
         values = [*arrays, *self.registers]
@@ -83,7 +88,7 @@ def run_if_small(
         return None
 
     def make() -> Prepared | None:
-        if sum(x.nbytes for x in arrays) * _BYTE > SMALL_SECONDS:
+        if not _may_be_small(results, sum(x.nbytes for x in arrays)):
             return None
         blanks = blanks_for(outline.loads)
         return prepare(paired(exchanged(results, blanks)), list(blanks.values()))
@@ -91,8 +96,32 @@ def run_if_small(
     prepared = REPEATED.get(outline.key, make)
     if prepared is None or prepared.memory > resources.memory:
         return None
-    # Waiting for BLAS's threads on busy cores would take many times as long as this.
-    return prepared(arrays, threads=1)
+    if not prepared.needs_threads:
+        # Waiting for BLAS's threads on busy cores would take many times as long.
+        return prepared(arrays, threads=1)
+    dense = all(x.flags.c_contiguous and x.flags.aligned for x in arrays)
+    suits = dense and blas_threads() == resources.threads
+    return prepared(arrays, resources.threads) if suits else None
+
+
+def _may_be_small(results: Sequence[Node], nbytes: int) -> bool:
+    """A quick look at a program that reads so many bytes."""
+    if nbytes * _BYTE <= SMALL_SECONDS:
+        return True
+    longest = _THREADED_STARTS * SMALL_SECONDS
+    return nbytes * _VECTOR_BYTE < longest and all(map(_is_with_a_vector, results))
+
+
+def _is_with_a_vector(node: Node) -> bool:
+    """Whether it is a matrix times a vector, and so a pass over the matrix."""
+    if not isinstance(node, Contract) or len(node.operands) != 2:
+        return False
+    small, large = sorted(x.size for x in node.operands)
+    return (
+        node.dtype.char in "fdFD"
+        and small * node.size == large
+        and node.size > 1 < small
+    )
 
 
 def paired(results: Sequence[Node]) -> list[Node]:
@@ -107,18 +136,14 @@ def paired(results: Sequence[Node]) -> list[Node]:
     return transform(rewrite(results), rule)
 
 
-def prepare(
-    roots: Sequence[Node], arguments: Sequence[Node], threaded: bool = False
-) -> Prepared | None:
-    """None if tasks would do better. A load that is no argument is a constant array.
-
-    ``threaded`` says that the calls will have BLAS's threads.
-    """
+def prepare(roots: Sequence[Node], arguments: Sequence[Node]) -> Prepared | None:
+    """None if tasks would do better. A load that is no argument is a constant array."""
     nodes = in_order(roots)
     steps = [x for x in nodes if not isinstance(x, Load)]
     if not all(map(is_supported, steps)):
         return None
-    if (left := _time_left(steps, roots, threaded)) <= 0:
+    passes = set(filter(_is_with_a_vector, steps))
+    if max(_time_left(steps, roots, passes)) <= 0:
         return None
     probes = {x: np.empty(x.shape, x.dtype) for x in arguments}
     probes |= {x: x.origin for x in nodes if isinstance(x, Load) and x not in probes}
@@ -128,7 +153,11 @@ def prepare(
     for node in steps:
         made[node] = whole(node, [probes[x] for x in node.operands])
         probes[node] = made[node].probe
-    if _MATRIX * sum(x.matrices for x in made.values()) >= left:
+    passes = {x for x in passes if made[x].in_place and made[x].matrices == 1}
+    alone, threaded = _time_left(steps, roots, passes)
+    if (calling := _MATRIX * sum(x.matrices for x in made.values())) >= max(
+        alone, threaded
+    ):
         return None
     rooms = _rooms(made, roots)
     calls = _calls(made, roots, register, list(rooms))
@@ -140,6 +169,7 @@ def prepare(
         tuple(rooms.values()),
         tuple((register[x], x.dtype, None if x in fresh else True) for x in roots),
         _SPARE_BYTES + sum(map(_bytes, steps)),
+        calling >= alone,
     )
 
 
@@ -196,8 +226,11 @@ def _bytes(node: Node) -> int:
     )
 
 
-def _time_left(steps: Sequence[Node], roots: Sequence[Node], threaded: bool) -> float:
-    """How much longer the program could take, and still be small."""
+def _time_left(
+    steps: Sequence[Node], roots: Sequence[Node], passes: Collection[Node]
+) -> tuple[float, float]:
+    """How much longer the program could take and still be small, on one thread and
+    with BLAS's. Those read the operands of the ``passes`` too."""
     blas, other = 0.0, _BYTE * (sum(map(_bytes, steps)) + sum(x.nbytes for x in roots))
     for node in steps:
         points = node.size * summed_length(node) * isinstance(node, Contract)
@@ -206,6 +239,8 @@ def _time_left(steps: Sequence[Node], roots: Sequence[Node], threaded: bool) -> 
         else:
             other += _PLAIN_POINT * points
     left = SMALL_SECONDS * (1 + len(steps) / _STEPS_A_START) - other
-    if threaded and blas < _THREADED_STARTS * SMALL_SECONDS:
-        return left + blas / 2
-    return left - blas
+    read = sum(map(_bytes, passes))
+    long = blas + read * _VECTOR_BYTE >= _THREADED_STARTS * SMALL_SECONDS
+    if long or any(needs_blocks(x.size, 1, summed_length(x), x.dtype) for x in steps):
+        return left - blas, 0.0
+    return left - blas, left + blas / 2 + read * _BYTE

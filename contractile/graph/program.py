@@ -63,9 +63,7 @@ def layout_of(load: Load) -> Layout:
     """Where it lies now."""
     origin, rank = load.origin, tuple(range(load.ndim))
     if isinstance(origin, np.ndarray):
-        order = ArraySource(origin).order
-        dense = origin.transpose(order).flags.c_contiguous and origin.flags.aligned
-        return Layout("memory", origin.dtype, order, strided=not dense)
+        return _in_memory(origin)
     if isinstance(origin, Blocks):
         return in_blocks("tasks", origin.chunks, load.dtype)
     if isinstance(origin, SparseSource):
@@ -86,4 +84,23 @@ def layout_of(load: Load) -> Layout:
         gap=origin.gap,
         spread=float(bool(origin.locations())),
         streams=origin.streams,
+    )
+
+
+def _in_memory(array: np.ndarray) -> Layout:
+    order, cropped = ArraySource(array).order, list[int]()
+    dense, faster = array.itemsize, None
+    for axis in reversed([n for n in order if array.shape[n] > 1]):
+        stride = array.strides[axis]
+        if stride > dense and faster is not None:
+            cropped.append(faster)
+        elif stride != dense:
+            return Layout("memory", array.dtype, order, strided=True)
+        dense, faster = stride * array.shape[axis], axis
+    return Layout(
+        "memory",
+        array.dtype,
+        order,
+        strided=not array.flags.aligned,
+        cropped=tuple(cropped),
     )

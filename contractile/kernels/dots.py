@@ -11,25 +11,24 @@ import numpy as np
 from contractile.ir.formula import Formula
 from contractile.kernels.steps import slots
 
-_DOUBLE = np.dtype(np.float64)
 # einsum has loops of their own for so many factors.
 _MOST_FACTORS = 3
 # Its sums are running ones, which NumPy's ``sum`` would beat in accuracy beyond this.
-_MOST_TERMS = 8192
+_MOST_TERMS = {np.dtype("f8"): 8192, np.dtype("f4"): 64}
 _SHORTEST_RUN = 8
 _MOST_AXES = 32
 
 
 @lru_cache(1024)
-def factors(formula: Formula) -> tuple[int, ...]:
-    """The inputs that a formula multiplies, if that is all it does and einsum suits."""
-    if not formula.operations or any(x != _DOUBLE for x in formula.inputs):
+def _factors(formula: Formula) -> tuple[int, ...]:
+    """The inputs that a formula multiplies, if that is all it does."""
+    if any(x != formula.dtype for x in formula.inputs):
         return ()
     found: list[tuple[int, ...]] = [(n,) for n in range(len(formula.inputs))]
     for call, dtype in formula.operations:
         read = slots(call) * (2 if call.function is np.square else 1)
         multiplies = call.function in (np.multiply, np.square) and len(read) == 2
-        if not multiplies or dtype != _DOUBLE:
+        if not multiplies or dtype != formula.dtype:
             return ()
         found.append(found[read[0]] + found[read[1]])
         if len(found[-1]) > _MOST_FACTORS:
@@ -37,21 +36,27 @@ def factors(formula: Formula) -> tuple[int, ...]:
     return found[-1]
 
 
+def can_sum(formula: Formula, terms: int, dtype: np.dtype) -> bool:
+    """Whether einsum suits a sum of so many of its values, into that dtype."""
+    fits = dtype == formula.dtype and terms <= _MOST_TERMS.get(dtype, 0)
+    return fits and bool(_factors(formula))
+
+
 def write_sum(
     formula: Formula, arrays: Sequence[np.ndarray], axes: Sequence[int], out: np.ndarray
 ) -> bool:
     """Whether it could. ``out`` lacks the ``axes``."""
-    chosen = [arrays[n] for n in factors(formula)]
-    if not chosen or out.dtype != _DOUBLE or not 0 < arrays[0].ndim <= _MOST_AXES:
+    chosen = [arrays[n] for n in _factors(formula)]
+    if not (chosen and axes) or arrays[0].ndim > _MOST_AXES:
         return False
     shape = np.broadcast_shapes(*[x.shape for x in arrays])
     every = list(range(len(shape)))
     kept = [n for n in every if n not in axes]
     suits = (
-        shape == np.broadcast_shapes(*[x.shape for x in chosen])
+        can_sum(formula, prod(shape[n] for n in axes), out.dtype)
+        and shape == np.broadcast_shapes(*[x.shape for x in chosen])
         and out.shape == tuple([shape[n] for n in kept])
-        and prod(shape[n] for n in axes) <= _MOST_TERMS
-        and any(all(_runs_along(x, n) for x in chosen) for n in every)
+        and any(all(_runs_along(x, n, n in axes) for x in chosen) for n in every)
     )
     if suits:
         arguments = [x for factor in chosen for x in (factor, every)]
@@ -59,5 +64,10 @@ def write_sum(
     return suits
 
 
-def _runs_along(array: np.ndarray, axis: int) -> bool:
-    return array.strides[axis] == array.itemsize and array.shape[axis] >= _SHORTEST_RUN
+def _runs_along(array: np.ndarray, axis: int, summed: bool) -> bool:
+    """Whether that is its fastest axis. Only a sum may be short, or have gaps."""
+    length, stride = array.shape[axis], abs(array.strides[axis])
+    if not summed:
+        return stride == array.itemsize and length >= _SHORTEST_RUN
+    others = (abs(x) for x, n in zip(array.strides, array.shape, strict=True) if n > 1)
+    return length > 1 and 0 < stride == min(others)

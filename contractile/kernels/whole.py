@@ -35,6 +35,8 @@ class Whole(NamedTuple):
     fresh: bool
     """Whether the result is sure to share no memory with the operands."""
     matrices: int = 0
+    in_place: bool = False
+    """Whether BLAS reads the larger factor where it lies."""
 
 
 def summed_length(node: Node) -> int:
@@ -166,6 +168,7 @@ def _product(node: Contract, *probes: np.ndarray) -> Whole:
         if long and large.is_stack(loops + rows[:count], rows[count:], inner):
             loops, rows = loops + rows[:count], rows[count:]
             break
+    in_place = large.is_stack(loops, rows, inner)
     left, right = large, small
     if any(x in rows for x in [x for x in output if size[x] > 1][-1:]):
         left, right, rows, columns = small, large, columns, rows
@@ -188,4 +191,4 @@ def _product(node: Contract, *probes: np.ndarray) -> Whole:
         return matmul(read_a(a), read_b(b), out).reshape(shape).transpose(axes)
 
     probe = np.empty(shape, node.dtype).transpose(axes)
-    return Whole(multiply, probe, True, prod(size[x] for x in loops))
+    return Whole(multiply, probe, True, prod(size[x] for x in loops), in_place)

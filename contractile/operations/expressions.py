@@ -107,7 +107,7 @@ class Expression:
             values = map(build.load, self._run(found, [None] * len(found), None))
             (steps,) = exchanged([steps], dict(zip(found, values, strict=True)))
             self._root = steps
-        prepared = prepare([steps], list(self._blanks.values()), threaded=True)
+        prepared = prepare([steps], list(self._blanks.values()))
         fits = prepared is not None and prepared.memory <= self._resources.memory
         self._prepared = prepared if fits else None
 

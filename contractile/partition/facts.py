@@ -49,6 +49,8 @@ class Layout:
     """For each axis, where its blocks begin."""
     strided: bool = False
     """Whether there are gaps between the elements, so that BLAS may need a copy."""
+    cropped: tuple[int, ...] = ()
+    """If it is a box out of a dense array, the axes that end in a gap."""
     overhead: int = 0
     read_rate: float = 2e9
     request_seconds: float = 2e-6

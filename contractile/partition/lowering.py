@@ -141,6 +141,8 @@ def _loop(
     run, lost = inner_loop(arrays, lengths, dtype.itemsize)
     element = rates.LOOP_ELEMENT * (6 if dtype.kind == "c" else 1) + lost
     start = rates.EINSUM_RUN if work > sizes[-1] else rates.SHORT_RUN
+    if work > max(sizes):  # einsum then goes through its buffers.
+        start *= 4
     # Its buffers for casting and gathering hold 8192 elements of each array.
     spare = 3 * min(work, 8192) * dtype.itemsize
     return Lowered(work * (element + start / run), "loop", None, (0, 0, 0, spare))

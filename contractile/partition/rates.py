@@ -26,7 +26,7 @@ TRANSPOSE_ELEMENT = 7e-10
 LOOP_ELEMENT = 4e-10
 SHORT_RUN = 8e-9
 """Starting one of NumPy's inner loops."""
-EINSUM_RUN = 2e-8
+EINSUM_RUN = 1e-8
 GENERATED_PRODUCT = 2.5e-10
 """One multiplication and addition in a generated loop, of a scalar or a vector."""
 GENERATED_RUN = 1e-9

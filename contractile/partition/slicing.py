@@ -21,6 +21,8 @@ from contractile.recipe import even_length, with_padding
 _BYTES_PER_ENTRY = 72
 # How many times as long Python takes over a call that it may record.
 _RECORDING = 2
+# What comes from memory with an element that has gaps around it, as a multiple.
+_GAPS = 3
 _ADDING = ("formula", "generated", "select")
 """The kernels that add to a total where it lies, beside compiled products."""
 
@@ -305,11 +307,15 @@ class SliceModel:
         elif item.slot in self._blocked:
             chunks = dict(zip(item.places, each.axes, strict=True))
             held = tuple([layout.chunks[chunks[n]] for n in range(item.rank)])
+        elif layout.cropped:
+            gaps = dict(zip(item.places, each.axes, strict=True))
+            held = tuple([x + (gaps[n] in layout.cropped) for n, x in enumerate(held)])
         array, diagonal = lying(item.order, sides, held), len(item.places) > item.rank
-        if layout.strided or diagonal:
-            array = Lying(tuple((x,) for run in array.runs for x in run), False)
         far = rates.reach(prod(whole) * width)
         seconds = count * width * far * scatter(array, sides, width)
+        if layout.strided or diagonal:
+            array = Lying(tuple((x,) for run in array.runs for x in run), False)
+            seconds *= _GAPS
         gathered = item.slot in self._blocked and item.slot not in viewed
         if gathered:
             blocks = prod(-(-n // x) for n, x in zip(sides, held, strict=True))

@@ -8,7 +8,8 @@ from math import prod
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.kernels import combiners, formulas, selecting
+from contractile.ir import Combiner
+from contractile.kernels import combiners, dots, formulas, selecting
 from contractile.kernels.costs import SHORTEST_RUN
 from contractile.partition import rates
 from contractile.partition.compiling import is_whole, passes_of, to_compile
@@ -28,6 +29,7 @@ from contractile.recipe import WIDER
 # A single-precision sum over more slices than this is kept in double precision.
 _MOST_NARROW_TURNS = 32
 _NO_BUFFERS = (0, 0, 0, 0)
+_SUM = Combiner("sum")
 
 
 class StepModel:
@@ -115,6 +117,13 @@ class StepModel:
         run, lost = inner_loop(
             arrays[: len(arrays) - reduces], sides, link.dtype.itemsize
         )
+        if not compiled and _is_for_einsum(link, item, sides):
+            seconds = points * (
+                rates.LOOP_ELEMENT
+                + rates.EINSUM_RUN / run
+                + min(lost, rates.LOOP_ELEMENT)
+            )
+            return Lowered(seconds + rates.PYTHON, "formula", None, _NO_BUFFERS, ())
         # Formulas are evaluated in pieces, so that crossing an array stays in cache.
         seconds = points * min(lost, 2 * rates.TRANSPOSE_ELEMENT)
         run = run if compiled else max(run, SHORTEST_RUN)
@@ -147,6 +156,17 @@ class StepModel:
         return Lowered(
             seconds, "sparse", None, (0, 0, 0, 2 * (spare + result) * width), ()
         )
+
+
+def _is_for_einsum(link: Link, item: Item, sides: Shape) -> bool:
+    """It cannot add to a total, so a slice must hold whole sums."""
+    terms = prod(sides[item.rank :])
+    return (
+        link.formula is not None
+        and link.combiner == _SUM
+        and terms == prod(link.sizes[link.rank :])
+        and dots.can_sum(link.formula, terms, link.dtype)
+    )
 
 
 def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Lowered:

@@ -30,6 +30,13 @@ def single_threaded_blas() -> Iterator[None]:
         _PROCESS_LIMIT.release()
 
 
+def blas_threads() -> int:
+    """The most that a product would now run on."""
+    libraries = get_cached_controller().lib_controllers
+    counts = (x.get_num_threads() or 1 for x in libraries if x.user_api == "blas")
+    return max(counts, default=1)
+
+
 @contextmanager
 def blas_of_one_caller(threads: int) -> Iterator[None]:
     """Leave BLAS its threads, if it has no more than so many, for one caller at a time.
@@ -37,9 +44,7 @@ def blas_of_one_caller(threads: int) -> Iterator[None]:
     Any other caller gets one thread, as tasks do, since threaded BLAS has given wrong
     products when it was called from several threads at once.
     """
-    libraries = get_cached_controller().lib_controllers
-    counts = (x.get_num_threads() or 1 for x in libraries if x.user_api == "blas")
-    if all(n <= threads for n in counts) and _THREADED_CALLER.acquire(blocking=False):
+    if blas_threads() <= threads and _THREADED_CALLER.acquire(blocking=False):
         try:
             yield
         finally:
