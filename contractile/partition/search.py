@@ -35,6 +35,8 @@ _USUAL_STEPS, _USUAL_LABELS = 24, 10
 _LEAST_GAIN, _FAR_BEHIND = 0.003, 2.0
 # A plan that gives some of a cluster's threads no task must be so much faster.
 _IDLE_WORKERS = 0.03
+# Slices that have to be cut further than the obvious ones take so many times as long.
+_UNFIT = 2
 # BLAS gains nothing from longer sides.
 _LONG_SIDE = 2048
 
@@ -60,8 +62,10 @@ def choose(model: TileModel, effort: float) -> Cutting:
 
 def rough_seconds(model: TileModel) -> float:
     """One thread's time with the best of a few obvious slices, to compare stages."""
-    search = Search(model, 0)
-    return _reading(model.work) + search.slice_cost(search.seed(rough=True))
+    search, machine = Search(model, 0), model.machine
+    seed = search.seed(rough=True)
+    fits = model.sliced(seed).least_panels * machine.threads <= machine.memory
+    return (_reading(model.work) + search.slice_cost(seed)) * (1 if fits else _UNFIT)
 
 
 def _reading(work: Work) -> float:

@@ -46,6 +46,8 @@ class Sliced(NamedTuple):
     """Whether BLAS sees a matrix times its transpose, on tiles of the diagonal."""
     streamed: list[int]
     """The reads that compiled code makes from a file."""
+    least_panels: int
+    """The bytes of the stored inputs' slices that tiles and panels cannot shorten."""
 
 
 class SliceModel:
@@ -94,6 +96,7 @@ class SliceModel:
         copied: list[int] = []
         streamed = self.streaming.reads(unrolled, lengths, cut)
         arrays_handled, taped = 0.0, self.steps.taped
+        least_panels, box = 0, self.unrolling.box
         for index, item in enumerate(unrolled.items):
             knobs = [unrolled.knob[label] for label in item.labels]
             sides = tuple([lengths[x] for x in knobs])
@@ -105,6 +108,8 @@ class SliceModel:
                 if (each := work.inputs[item.slot]).layout.home == "sparse":
                     spans = [sides[n] for n in item.places]
                     own += most_entries(each, spans) * _BYTES_PER_ENTRY
+                elif each.layout.home == "stored" and not box.issuperset(knobs):
+                    least_panels += prod(sides) * each.layout.dtype.itemsize
                 arrays.append(array)
                 copied += [index] * copies
                 seconds += times[index] * cost
@@ -180,6 +185,7 @@ class SliceModel:
             counts,
             halved,
             streamed,
+            least_panels,
         )
 
     def team_parts(self, panel: Named) -> dict[Label, int]:
