@@ -16,7 +16,7 @@ from strategies import assert_same
 
 import contractile as ct
 from contractile.kernels import slices
-from contractile.partition import streaming
+from contractile.partition import fusion, planner, streaming
 from contractile.runtime import panels
 from contractile.storage.raw import RawSource
 
@@ -66,6 +66,59 @@ def test_only_bytes_that_are_the_values_are_streamed(form, tmp_path):
     assert reads.called == streams
     assert reads.call_count < 30, "a tape plays most of them"
     assert psutil.Process().open_files() == before or form == "zipped"
+
+
+VIEWS = {
+    "rows": (True, lambda x: x[7:-5]),
+    "box": (True, lambda x: x[3:, 2:90]),
+    "box made flat": (False, lambda x: x[:, 7:97].reshape(-1, 90 * 300)[2:]),
+    "flat": (True, lambda x: x[1:].reshape(-1, 150)),
+    "turned": (True, lambda x: x[4:].transpose(2, 0, 1)),
+    "narrow": (False, lambda x: x[..., 1:]),
+    "steps": (False, lambda x: x[::2]),
+    "backwards": (False, lambda x: x[::-1]),
+    "gathered": (False, lambda x: x[[5, 3, *range(9, 60)]]),
+}
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("name", VIEWS)
+def test_boxes_and_reshapes_of_a_file(name, order, tmp_path):
+    streams, view = VIEWS[name]
+    values = VALUES.ravel()[: 96 * 100 * 300].reshape(96, 100, 300)
+    np.save(tmp_path / "x.npy", values.copy(order))
+    with counted() as reads:
+        found = ct.compute(view(ct.open(tmp_path / "x.npy")) * 2 + 1)
+    assert_same(found, view(values) * 2 + 1)
+    assert reads.called == streams or order == "F"
+
+
+def test_an_intermediate_streams_from_scratch_storage(tmp_path):
+    np.save(tmp_path / "x.npy", VALUES)
+    x = ct.open(tmp_path / "x.npy")
+    with (
+        counted(),
+        mock.patch.object(planner, "_KEPT_SHARE", 0),
+        mock.patch.object(
+            fusion.Fusion,
+            "choices",
+            lambda self, root: [frozenset(self.cuttable - {root})],
+        ),
+    ):
+        result = abs(x @ np.eye(96)[::-1]).sum(1)
+        assert_same(ct.compute(result), abs(VALUES).sum(1))
+        *_, before, last = ct.explain(result)._stages
+    assert before.keepings == ("scratch",) and last.recipe.steps[0].streamed
+
+
+@pytest.mark.parametrize("width", [96, 48])
+def test_a_file_that_was_written_anew_in_another_order(width, tmp_path):
+    np.save(tmp_path / "x.npy", VALUES[:12_000])
+    x = ct.open(tmp_path / "x.npy").reshape(-1, width) * 2
+    np.save(tmp_path / "x.npy", np.asfortranarray(VALUES[:12_000]))
+    with all_compiled():
+        assert ct.explain(x)._stages[0].recipe.steps[0].streamed
+        assert_same(ct.compute(x), VALUES[:12_000].reshape(-1, width) * 2)
 
 
 @pytest.mark.parametrize("first", [0, 20])

@@ -83,7 +83,7 @@ def layout_of(load: Load) -> Layout:
         request_seconds=origin.request_seconds,
         gap=origin.gap,
         spread=float(bool(origin.locations())),
-        streams=origin.streams,
+        streams=load.size * origin.streams,
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from math import prod
 from typing import TypeVar
 
@@ -10,6 +10,8 @@ from contractile.contraction import Shape
 from contractile.ir import Contract, Node, in_order
 from contractile.kernels.costs import element_seconds
 from contractile.partition import rates
+from contractile.partition.facts import Layout
+from contractile.partition.linking import Ends
 from contractile.partition.slicing import repeats
 from contractile.partition.unrolling import Unrolling
 from contractile.partition.work import Work
@@ -50,12 +52,17 @@ def repeated_seconds(unrolling: Unrolling, slices: Shape) -> float:
     return seconds / 2 if unrolling.work.mirror else seconds
 
 
-def least_for_products(top: Node, ends: Collection[Node]) -> float:
+def least_for_products(
+    top: Node, ends: Collection[Node], layouts: Mapping[Node, Layout]
+) -> float:
     """For the products that make a node, and to go through it and its inputs once."""
+    read = Ends(ends.__contains__)
     seconds = top.nbytes * rates.reach(top.nbytes)
-    for node in in_order([top], ends):
-        if node is not top and (node in ends or not node.operands):
+    for node in in_order([top], read):
+        if node is not top and node in read:
             seconds += node.nbytes * rates.reach(node.nbytes)
+            if node in layouts and layouts[node].home == "stored":
+                seconds += node.nbytes / layouts[node].read_rate
         elif isinstance(node, Contract):
             points = prod(node.contraction.size.values())
             seconds += points * rates.multiply_add(node.dtype)

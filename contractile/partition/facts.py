@@ -71,8 +71,8 @@ class Layout:
     """If it is joined from others, how many lie along each axis."""
     compiled: bool = False
     """Whether it is made by generated loops as it is read."""
-    streams: bool = False
-    """Whether compiled code can read its slices straight from a file."""
+    streams: int = 0
+    """If compiled code can read it straight from a file, the elements of each run."""
 
 
 @dataclass(frozen=True)

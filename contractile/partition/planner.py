@@ -173,7 +173,7 @@ class Planner:
             kept = made | needing_stages([top])
             return self._fusion([top], kept, self._roughly).seconds(top)
 
-        least = least_for_products(first, operands)
+        least = least_for_products(first, operands, self._request.layouts)
         return good_enough(
             chain([first], tops), seconds, least, self._slots, rough=True
         )
@@ -197,17 +197,21 @@ class Planner:
             except TangledError:
                 return inf
 
+        layouts = self._request.layouts
         scale = 1 if weigh == self._roughly else self._slots
 
         def keeping(node: Node) -> float:
             return self._keeping(node) / scale
 
         def least(node: Node, cuts: Cuts) -> float:
-            return least_for_products(node, cuts.union(kept)) / scale
+            return least_for_products(node, cuts.union(kept), layouts) / scale
 
         def suffice(node: Node, seconds: float) -> bool:
             return is_near(
-                seconds * scale, least_for_products(node, kept), self._slots, rough=True
+                seconds * scale,
+                least_for_products(node, kept, layouts),
+                self._slots,
+                rough=True,
             )
 
         weights = Weights(stage, keeping, self._reluctance, least, suffice)
@@ -429,5 +433,10 @@ def _read_back(node: Node, sink: Sink) -> Layout:
     if sink.kind != "stored":
         return layout
     return replace(
-        layout, home="stored", chunks=sink.cells, overhead=sink.overhead, gap=sink.gap
+        layout,
+        home="stored",
+        chunks=sink.cells,
+        overhead=sink.overhead,
+        gap=sink.gap,
+        streams=node.size * sink.contiguous,
     )

@@ -92,7 +92,7 @@ def layout_of(node: Node, known: Known, compiled: bool) -> Layout:
 def _read(node: Node, known: Known, compiled: bool) -> Layout:
     layout, ones = layout_of(node, known, compiled), (1,) * node.ndim
     if layout.home == "stored":
-        return replace(layout, chunks=layout.chunks or ones, streams=False)
+        return replace(layout, chunks=layout.chunks or ones)
     return Layout(
         "stored",
         node.dtype,
@@ -123,8 +123,14 @@ def _taken(node: View, layout: Layout) -> Layout:
         elif not skips_between(operand.shape, layout.order, axis, node.dtype):
             waste *= max(1, step)
     plain = all(isinstance(x, range) and abs(x.step) == 1 for _, x in node.picks)
+    run = int(all(isinstance(x, range) and x.step == 1 for _, x in node.picks))
+    for axis in reversed(layout.order):
+        run *= len(node.picks[axis].index)
+        if len(node.picks[axis].index) < operand.shape[axis]:
+            break
     return replace(
         layout,
+        streams=min(run, layout.streams),
         chunks=tuple(chunks),
         pieces=(),
         overhead=layout.overhead + 3 * _piece_bytes(operand, layout) * (not plain),
@@ -149,6 +155,7 @@ def _reshaped(node: Reshape, layout: Layout) -> Layout:
     return replace(
         layout,
         order=tuple(range(node.ndim)),
+        streams=node.size * (is_c and layout.streams == node.size),
         chunks=tuple(chunks),
         pieces=(),
         overhead=layout.overhead + _piece_bytes(node, replace(layout, chunks=())),
@@ -167,6 +174,7 @@ def _joined(node: Concat, layouts: Sequence[Layout]) -> Layout:
     return replace(
         main,
         pieces=along,
+        streams=0,
         overhead=max(x.overhead for x in layouts),
         read_rate=1 / (calls + sum(share / x.read_rate for share, x in pairs)),
         spread=sum(share * x.spread for share, x in pairs),
@@ -199,6 +207,7 @@ def _mapped(node: Node, known: Known, compiled: bool) -> Layout:
         layouts[main],
         dtype=node.dtype,
         order=order,
+        streams=0,
         chunks=tuple(chunks),
         pieces=tuple(along.get(n, 1) for n in range(node.ndim)),
         overhead=overhead + max(x.overhead for x in layouts),

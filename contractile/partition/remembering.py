@@ -54,8 +54,14 @@ def remembered(
     layouts = tuple(request.layouts.get(load) for load in outline.loads)
     key = outline.key, layouts, request.sinks, machine, search.rank.get()
     blanks = blanks_for(outline.loads)
-    plan = kept.get(key, lambda: _rewired(make(), blanks))
-    return _rewired(plan, {blank: load for load, blank in blanks.items()})
+    made: list[Plan] = []
+
+    def blanked() -> Plan:
+        made.append(make())
+        return _rewired(made[0], blanks)
+
+    plan = kept.get(key, blanked)
+    return made[0] if made else _rewired(plan, {x: load for load, x in blanks.items()})
 
 
 def _rewired(plan: Plan, loads: Mapping[Node, Node]) -> Plan:

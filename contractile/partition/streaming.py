@@ -23,7 +23,8 @@ _MOST_STREAMS = 4
 class Streaming:
     def __init__(self, unrolling: Unrolling, possible: bool) -> None:
         self._unrolling, self._inputs = unrolling, unrolling.work.inputs
-        able = [n for n, x in enumerate(self._inputs) if possible and x.layout.streams]
+        runs = [x.layout.streams * x.layout.dtype.itemsize for x in self._inputs]
+        able = [n for n, run in enumerate(runs) if possible and run >= _LEAST_RUN_BYTES]
         able.sort(key=lambda n: -self._inputs[n].nbytes)
         self.slots = frozenset(able[:_MOST_STREAMS])
         """The inputs that stream if their slices suit."""
@@ -55,6 +56,7 @@ class Streaming:
         if not along or along != loops or len(item.places) > item.rank:
             return False
         sides = [lengths[unrolled.knob[x]] for x in labels]
-        width = self._inputs[item.slot].layout.dtype.itemsize
-        run = prod(sides[labels.index(along[-1]) :]) * width
+        layout = self._inputs[item.slot].layout
+        width = layout.dtype.itemsize
+        run = min(layout.streams, prod(sides[labels.index(along[-1]) :])) * width
         return run >= _LEAST_RUN_BYTES and prod(sides) * width <= _MOST_SLICE_BYTES

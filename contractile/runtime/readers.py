@@ -19,8 +19,9 @@ from contractile.ir.splitting import groups
 from contractile.kernels import Workspace, copy, formulas
 from contractile.recipe import COMPILED_PIECE_POINTS, PIECE_POINTS, skips_between
 from contractile.runtime.arrays import Viewable, bare_view
-from contractile.storage import Source, extent
+from contractile.storage import Source, Stream, extent
 from contractile.storage.regions import batches, within
+from contractile.storage.strided import Strides
 
 Sources = Mapping[int, Source]
 
@@ -37,6 +38,10 @@ class Reader(ABC):
         self, of: Derived, region: Region, out: np.ndarray, room: Workspace
     ) -> None: ...
 
+    def stream(self, of: Derived) -> Stream | None:
+        """As ``Source.stream``."""
+        return None
+
 
 class Derived(Source):
     def __init__(
@@ -52,6 +57,9 @@ class Derived(Source):
         self, region: Region, out: np.ndarray, room: Workspace | None = None
     ) -> None:
         self._reader.read(self, region, out, room or Workspace())
+
+    def stream(self) -> Stream | None:
+        return self._reader.stream(self)
 
     def pieces(self, region: Region, points: int = PIECE_POINTS) -> Iterator[Region]:
         """Unions of chunks, in the order of storage."""
@@ -98,6 +106,15 @@ class Taking(Reader):
                 pairs = zip(out.shape, ours, strict=True)
                 ours = np.ix_(*(np.arange(n)[x] for n, x in pairs))
             out[ours] = values
+
+    def stream(self, of: Derived) -> Stream | None:
+        is_box = all(isinstance(x, range) and x.step == 1 for x in self.indices)
+        if not is_box or (whole := of.sources[0].stream()) is None:
+            return None
+        corner = zip(self.indices, whole.strides, strict=True)
+        return whole._replace(
+            offset=whole.offset + sum(_ends(x)[0] * n for x, n in corner)
+        )
 
     def _within(self, region: Region) -> list[Index]:
         pairs = zip(self.indices, region, strict=True)
@@ -204,6 +221,18 @@ class Reshaping(Reader):
                 of.sources[0].read(box, part.reshape(extent(box), copy=False))
             if not whole:
                 copy(out[within(piece, region)], values)
+
+    def stream(self, of: Derived) -> Stream | None:
+        if (found := of.sources[0].stream()) is None:
+            return None
+        old, new = (
+            Strides.dense(0, x, of.dtype).strides for x in (self.before, self.after)
+        )
+        axes = zip(self.before, found.strides, old, strict=True)
+        if all(length == 1 or stride == dense for length, stride, dense in axes):
+            return found._replace(strides=new)
+        found.file.close()  # It has been written anew, in another order.
+        return None
 
     def _groups(self, region: Region) -> Iterator[tuple[Shape, Shape, Region]]:
         for old, new in groups(self.before, self.after):
