@@ -96,18 +96,22 @@ def test_boxes_and_reshapes_of_a_file(name, order, tmp_path):
 def test_an_intermediate_streams_from_scratch_storage(tmp_path):
     np.save(tmp_path / "x.npy", VALUES)
     x = ct.open(tmp_path / "x.npy")
+
+    def unfused(self, root):
+        return [frozenset(node for node, _ in self._cone(root, None, 0, bool))]
+
     with (
         counted(),
         mock.patch.object(planner, "_KEPT_SHARE", 0),
         mock.patch.object(
             fusion.Fusion,
             "choices",
-            lambda self, root: [frozenset(self.cuttable - {root})],
+            unfused,
         ),
     ):
         result = abs(x @ np.eye(96)[::-1]).sum(1)
         assert_same(ct.compute(result), abs(VALUES).sum(1))
-        *_, before, last = ct.explain(result)._stages
+        before, last = ct.explain(result)._stages
     assert before.keepings == ("scratch",) and last.recipe.steps[0].streamed
 
 
