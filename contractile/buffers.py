@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
-from contextlib import suppress
 from math import prod
 
 import numpy as np
@@ -12,6 +12,8 @@ from numpy.typing import DTypeLike
 # glibc keeps freed blocks of up to 32 MB in the heap of the thread that used them,
 # where they still count as resident. Memory mapped by hand goes back at once.
 _MAP_FROM = 2**18
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -19,8 +21,9 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     nbytes = prod(shape) * np.dtype(dtype).itemsize
     if nbytes < _MAP_FROM:
         return np.zeros(shape, dtype)
-    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    array = np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype)
     if hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= 2**21:
-        with suppress(OSError):  # a kernel built without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, dtype).reshape(shape)
+        # mmap's own would hold the GIL while it waits for other threads' page faults.
+        # A kernel that was built without huge pages refuses, which does no harm.
+        _madvise(array.ctypes.data, nbytes, mmap.MADV_HUGEPAGE)
+    return array.reshape(shape)

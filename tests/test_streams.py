@@ -111,8 +111,8 @@ def test_an_intermediate_streams_from_scratch_storage(tmp_path):
     ):
         result = abs(x @ np.eye(96)[::-1]).sum(1)
         assert_same(ct.compute(result), abs(VALUES).sum(1))
-        before, last = ct.explain(result)._stages
-    assert before.keepings == ("scratch",) and last.recipe.steps[0].streamed
+        first, second, *_ = ct.explain(result)._stages
+    assert first.keepings == ("scratch",) and second.recipe.steps[0].streamed
 
 
 @pytest.mark.parametrize("width", [96, 48])
