@@ -15,7 +15,7 @@ SIDES = [1, 2, 3, 7, 8, 13, 16, 33, 70, 150]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(products, "_BLOCK_TERMS", 40)
+    monkeypatch.setattr(products, "BLOCK_TERMS", 40)
     monkeypatch.setattr(products, "BLOCK_BYTES", 2**14)
     products._plan.cache_clear()
     yield
@@ -101,3 +101,19 @@ def test_a_matrix_times_its_transpose(processor, dtype):
         assert_same(out, np.einsum("bik,bjk->bij", a, a))
         out[...] = old
         assert_same(around, before)
+
+
+@pytest.mark.parametrize("dtype", "fdFD")
+@pytest.mark.parametrize("rows", [1024, 1021, 101])
+def test_a_left_factor_whose_columns_lie_pages_apart(dtype, rows):
+    values = np.random.default_rng(rows).integers(-4, 5, (2, 90, 1024))
+    x = (values[0] + 1j * values[1] if dtype in "FD" else values[0]).astype(dtype)
+    a, b = x[:, :rows].T, x[:, 100:170].copy()
+    out = np.ones((rows, 70), dtype)
+    with (
+        mock.patch.object(jit, "PROCESSOR", Processor(32, 16, True)),
+        mock.patch.object(products, "Tiling", wraps=products.Tiling) as tiling,
+    ):
+        products.multiply(a, b, out, True, Workspace())
+    assert_same(out, a @ b + 1)
+    assert tiling.call_args.args[-1], "it gathers"

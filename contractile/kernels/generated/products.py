@@ -13,15 +13,14 @@ from contractile.contraction import Shape
 from contractile.kernels.generated import blas, tiles
 from contractile.kernels.generated.compiling import compiled, processor
 from contractile.kernels.generated.frames import stacked
-from contractile.kernels.generated.tiles import Tiling
+from contractile.kernels.generated.tiles import BLOCK_TERMS, Tiling
 from contractile.kernels.pieces import Laid, layouts, plan_walk
 from contractile.kernels.tapes import Native
 from contractile.kernels.workspace import Workspace
 
 BLOCK_BYTES = 2**18
 """Of the right factor, packed: a part of the L2 cache."""
-_BLOCK_TERMS = 256
-ROOM_BYTES = BLOCK_BYTES + 64 * _BLOCK_TERMS
+ROOM_BYTES = BLOCK_BYTES + 64 * BLOCK_TERMS
 _MOST_ROWS = 8  # Each takes a register for its address.
 _LONGEST_SIDE = 512
 # Seconds for each byte; and for each element, and each product.
@@ -125,7 +124,7 @@ def tile_seconds(
     seconds *= 1.0 if dense[0] else 1.1
     seconds += k * row * (_PACKING if dense[1] else 3 * _PACKING) / uses
     storing = row * _PACKING if dense[2] else n * _SCATTERING
-    return seconds + _STARTING + m * storing * -(-k // _BLOCK_TERMS)
+    return seconds + _STARTING + m * storing * -(-k // BLOCK_TERMS)
 
 
 def _by_tiles(
@@ -155,8 +154,11 @@ def _by_tiles(
         packing = "none"
     dense = a[1] == item, c[1] == item
     half = symmetric and 0 < width < n
-    tiling = Tiling(dtype, height, width, rest, packing, dense, depth, half)  # type: ignore[arg-type]
-    terms = -(-k // -(-k // _BLOCK_TERMS))
+    # AVX-512 has too few panels in a block to repay it, but for the widest elements.
+    crowded = item > 8 or (size < 64 and a[1] % 2048 == 0)
+    gathers = crowded and a[0] == item != a[1] and 0 < 2 * width <= n
+    tiling = Tiling(dtype, height, width, rest, packing, dense, depth, half, gathers)  # type: ignore[arg-type]
+    terms = -(-k // -(-k // BLOCK_TERMS))
     columns = max(1, BLOCK_BYTES // (terms * item * width)) * width if width else n
     given = [m, n, k, columns, terms, *a, *b, *c]
     return _Call(compiled(tiles.assembly, tiling), swapped, True, given)

@@ -1,8 +1,8 @@
 """A stack of matrix products in LLVM's assembly, a tile of registers at a time.
 
-Vectors run along the result's rows. The left factor is read where it lies, an element
-at a time. A block of the right one is first packed into panels as wide as a tile,
-unless it is used too seldom to repay that. A complex matrix is read as a real one
+Vectors run along the result's rows. The left factor is read an element at a time, as a
+rule where it lies. A block of the right one is first packed into panels as wide as a
+tile, unless it is used too seldom to repay that. A complex matrix is read as a real one
 twice as wide, with separate sums for the left factor's real and imaginary parts.
 """
 
@@ -26,6 +26,8 @@ from contractile.kernels.generated.vectors import (
     literal,
 )
 
+BLOCK_TERMS = 256
+
 
 class Tiling(NamedTuple):
     """What the code is specialised on."""
@@ -44,6 +46,9 @@ class Tiling(NamedTuple):
     """The loops over matrices."""
     half: bool
     """The result is symmetric, so what lies under its diagonal is copied."""
+    gathers: bool
+    """Whether each tile's part of the left factor, which lies by columns, is copied.
+    Columns that lie pages apart would not stay in the cache from panel to panel."""
 
 
 def assembly(tiling: Tiling, processor: Processor) -> str:
@@ -110,12 +115,28 @@ class _Writer:
                     for n in range(tiling.height)
                 ]
                 left = [code.along(a, self.a[0], row) for row in rows]
+                if tiling.gathers:
+                    left = self._gathered(left, top, terms)
                 for start, pieces in self._panels(columns):
                     corner = code.along(c, self.c[1], start)
                     places = [code.along(corner, self.c[0], row) for row in rows]
                     with self._if_needed(top, code.integer("add", column, start)):
                         sums = self._sums(left, b, start, pieces, terms, places)
                         self._put(sums, places, pieces, adds)
+
+    def _gathered(self, left: list[str], top: str, terms: str) -> list[str]:
+        code, height = self.code, len(left)
+        room = code.local(element_type(self.real), BLOCK_TERMS * height * self.parts)
+        inside = code.integer("icmp sle", code.integer("add", top, height), self.m)
+        outside = code.value(f"xor i1 {inside}, true")
+        for case, rows, count in ((inside, left[:1], height), (outside, left, 1)):
+            with code.when(case), code.loop(terms) as term:
+                place = code.along(room, height * self.item, term)
+                code.prefetch(code.at(code.along(left[-1], self.a[1], term), LINE))
+                for n, row in enumerate(rows):
+                    x = self._load(code.along(row, self.a[1], term), count)
+                    code.store(x.type, x.name, code.at(place, n * self.item))
+        return [code.at(room, n * self.item) for n in range(height)]
 
     def _if_needed(self, top: str, column: str) -> AbstractContextManager[object]:
         """Of a half, only the tiles that reach the diagonal or lie above it."""
@@ -246,9 +267,11 @@ class _Writer:
                 self._load(code.at(at, piece.start * self.item), count)
                 for piece, count in zip(pieces, counts, strict=True)
             ]
-            code.prefetch(self._ahead(left[0], term))
+            step = len(left) * self.item if self.tiling.gathers else self.a[1]
+            if not self.tiling.gathers:
+                code.prefetch(self._ahead(left[0], term))
             for address, row in zip(left, cells, strict=True):
-                address = code.along(address, self.a[1], term)
+                address = code.along(address, step, term)
                 for part, each in enumerate(row):
                     self._add(code.at(address, part * self.real.itemsize), ys, each)
         return [
