@@ -68,6 +68,11 @@ $(VENV)/.has-uv: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
 	touch $@
 
+# uv takes seconds where pip takes minutes.
+$(VENV)/.has-dev: pyproject.toml $(VENV)/.has-uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -e ".[dev]"
+	touch $@
+
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile -e ".[$*]"
 	touch $@

@@ -105,13 +105,22 @@ def _on_any_threads(
     planning: _Planning, machine: Machine, reserved: int, surely: bool
 ) -> Plan:
     """A job that does not fit on all of a worker's threads runs on fewer."""
-    while True:
-        try:
-            return _with_compiler(planning, machine, reserved, surely)
-        except OverBudgetError:
-            if machine.threads == 1:
-                raise
-            machine = replace(machine, threads=machine.threads // 2)
+
+    def on(threads: int) -> Plan:
+        return _with_compiler(
+            planning, replace(machine, threads=threads), reserved, surely
+        )
+
+    try:
+        return on(machine.threads)
+    except OverBudgetError:
+        if machine.threads == 1:
+            raise
+    alone = on(1)  # If that fails too, no number between need be tried.
+    for halvings in range(1, machine.threads.bit_length() - 1):
+        with suppress(OverBudgetError):
+            return on(machine.threads >> halvings)
+    return alone
 
 
 def _with_compiler(
