@@ -271,3 +271,16 @@ def test_transposing_copies_fill_the_target_and_nothing_beside_it(dtype):
             np.testing.assert_array_equal(
                 around, np.pad(np.broadcast_to(values, shape), 1)
             )
+
+
+@pytest.mark.parametrize("dtype", ["c16", "c8", "f8", "i2"])
+@pytest.mark.parametrize("tile", [(2, 3), (6, 3), (2, 7)])
+def test_short_rows_of_odd_length_with_gaps_between_them(dtype, tile):
+    x = np.arange(5 * 8 * 9).reshape(5, 8, 9).astype(dtype)
+    box, out = (..., slice(tile[0]), slice(tile[1])), np.zeros_like(x)
+    evaluate(
+        formula_of([x.dtype], (np.add, X, X)), [x[box]], out[box], Workspace(), True
+    )
+    expected = np.zeros_like(x)
+    expected[box] = 2 * x[box]
+    assert_same(out, expected)

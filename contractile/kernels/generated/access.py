@@ -93,8 +93,8 @@ class Access:
         else:
             # Lanes past the tail land on its last element, before that one's own.
             for n, offset in reversed(list(enumerate(self._offsets(tail)))):
-                one = code.shuffle(x, range(n * self._parts, (n + 1) * self._parts))
-                code.store(one.type, one.name, code.at(address, offset))
+                lanes = range(n * self._parts, (n + 1) * self._parts)
+                code.store_lanes(x, lanes, code.at(address, offset))
 
     def _offsets(self, tail: Tail | None) -> Sequence[Integer]:
         code, steps = self._code, self._steps

@@ -330,8 +330,8 @@ class _Writer:
                     code.store(x.type, x.name, at)
                     continue
                 for n in range(count):
-                    one = code.shuffle(x, range(n * self.parts, (n + 1) * self.parts))
-                    code.store(one.type, one.name, code.along(at, step, n))
+                    lanes = range(n * self.parts, (n + 1) * self.parts)
+                    code.store_lanes(x, lanes, code.along(at, step, n))
 
         with code.when(adds):  # All are read first, since a row may be there twice.
             put([code.apply("add", self._load(*x[:2], step), x[2]) for x in spots])

@@ -112,6 +112,12 @@ class Code:
     def store(self, kind: str, value: Integer, address: str) -> None:
         self.lines.append(f"store {kind} {value}, ptr {address}, align 1")
 
+    def store_lanes(self, x: Vector, lanes: range, address: str) -> None:
+        """Volatile, since LLVM 22 joins neighbouring stores of parts of a vector, and
+        takes the wrong lanes if the joint part starts at no multiple of its length."""
+        part = self.shuffle(x, lanes)
+        self.store("volatile " * (len(lanes) > 1) + part.type, part.name, address)
+
     def least(self, a: Integer, b: Integer) -> str:
         return self.value(
             f"select i1 {self.integer('icmp slt', a, b)}, i64 {a}, i64 {b}"
