@@ -284,3 +284,11 @@ def test_short_rows_of_odd_length_with_gaps_between_them(dtype, tile):
     expected = np.zeros_like(x)
     expected[box] = 2 * x[box]
     assert_same(out, expected)
+
+
+def test_ranks_of_values_that_repeat_along_the_axis():
+    formula = formula_of(["f8", "f8"], (np.negative, X))
+    arrays = [np.arange(5.0)[:, None], np.zeros((5, 40))]
+    rng, combiner = np.random.default_rng(0), Combiner("topk", k=3)
+    found = folded(rng, formula, arrays, (1,), combiner, formula.dtype, True, 1)
+    assert_same(found, -np.arange(5.0)[:, None].repeat(3, 1))

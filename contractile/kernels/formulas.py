@@ -168,8 +168,11 @@ def fold(
             place = state, starts, sizes, workspace
             return folds.fold(formula, arrays, axes, combiner, *place, fresh and plain)
         head, tail, reads = stages.stages(formula)
-        if head is None and len(axes) == 1:
+        if head is None and len(axes) == 1 and reads:
             given, ranking = [arrays[n] for n in reads], (combiner, state, starts[0])
+            # An input that is never read may be the only one along the axis.
+            shape = np.broadcast_shapes(*[x.shape for x in arrays])
+            given[0] = np.broadcast_to(given[0], shape)
             return ranks.rank(tail, given, axes[0], *ranking, workspace.recorder)
     workspace.recorder.spoil()
     if plain and state[0].itemsize > dtype.itemsize:
