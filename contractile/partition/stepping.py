@@ -8,9 +8,9 @@ from math import prod
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.ir import Combiner
 from contractile.kernels import combiners, dots, formulas, selecting
 from contractile.kernels.costs import SHORTEST_RUN
+from contractile.kernels.exponentials import SUM
 from contractile.partition import rates
 from contractile.partition.compiling import is_whole, passes_of, to_compile
 from contractile.partition.facts import Machine
@@ -29,7 +29,6 @@ from contractile.recipe import WIDER
 # A single-precision sum over more slices than this is kept in double precision.
 _MOST_NARROW_TURNS = 32
 _NO_BUFFERS = (0, 0, 0, 0)
-_SUM = Combiner("sum")
 
 
 class StepModel:
@@ -163,7 +162,7 @@ def _is_for_einsum(link: Link, item: Item, sides: Shape) -> bool:
     terms = prod(sides[item.rank :])
     return (
         link.formula is not None
-        and link.combiner == _SUM
+        and link.combiner == SUM
         and terms == prod(link.sizes[link.rank :])
         and dots.can_sum(link.formula, terms, link.dtype)
     )

@@ -113,7 +113,7 @@ class RawSource(Source):
         with explained(f"read {self}"), ExitStack() as opened:
             file = opened.enter_context(self.place.open())
             layout = self._present_layout(file)
-            if not (self.streams and layout.is_like_memory):
+            if not self.streams:
                 return None
             opened.pop_all()
             return Stream(file, layout.offset, layout.strides)
