@@ -1,5 +1,6 @@
 """Whole programs and selections on real workers, of which some die."""
 
+import os
 import time
 from contextlib import suppress
 from itertools import count
@@ -10,6 +11,8 @@ import pytest
 import zarr
 from distributed import WorkerPlugin
 from forcing import forced_plans, planning_with
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from fsspec.implementations.local import LocalFileSystem
 from programs import random_program
 from slow_job import lengths_of
 from test_lost_workers import killing_workers
@@ -22,6 +25,7 @@ from whole_programs import (
     neighbours,
     save_inputs,
 )
+from zarr.storage import FsspecStore, LocalStore, WrapperStore
 
 import contractile as ct
 from contractile.kernels import SliceLoop
@@ -42,6 +46,25 @@ def workers():
 @pytest.mark.parametrize("spilling", [False, True])
 def test_selections_are_stored(workers, spilling):
     check_stored_selections(spilling)
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        LocalStore,
+        lambda path: WrapperStore(WrapperStore(LocalStore(path))),
+        lambda path: FsspecStore(
+            AsyncFileSystemWrapper(LocalFileSystem(True), asynchronous=True), path=path
+        ),
+    ],
+)
+def test_open_zarr_arrays_with_relative_paths(workers, store):
+    assert os.getcwd() not in workers.run(os.getcwd).values()
+    a = np.arange(36.0).reshape(6, 6)
+    given = zarr.create_array(store("a.zarr"), data=a, chunks=(2, 3))
+    target = zarr.create_array(store("c.zarr"), data=-a, chunks=(3, 2))
+    ct.store(ct.matmul(given, a), target)
+    np.testing.assert_array_equal(target[:], a @ a)
 
 
 @pytest.mark.parametrize("seed", range(100, 124))

@@ -64,7 +64,7 @@ def wrap_zarr(array: Any) -> Source:
     # As from da.from_zarr. Our own way of reading a folder needs less memory.
     if isinstance(place, Local) and type(array.store) in (FsspecStore, LocalStore):
         return open_zarr(place)
-    return HeldZarrSource(array, place)
+    return HeldZarrSource(zarr_io.anchored(array), place)
 
 
 def _unnamed(group: Place, name: str | None) -> BadFileError:

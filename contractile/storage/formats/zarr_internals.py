@@ -5,6 +5,7 @@ tests/storage/test_storage_zarr.py says what is assumed of each.
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,15 @@ def unwrapped(store: Any) -> Any:
     while isinstance(store, WrapperStore):
         store = store._store
     return store
+
+
+def with_inner(store: Any, inner: Any) -> Any:
+    """``inner`` in copies of the wrappers that ``store`` has."""
+    if not isinstance(store, WrapperStore):
+        return inner
+    wrapper = copy(store)
+    wrapper._store = with_inner(store._store, inner)
+    return wrapper
 
 
 def read_key(path: Any) -> bytes | None:

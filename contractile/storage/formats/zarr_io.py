@@ -6,6 +6,7 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Coroutine
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from contractile.contraction import Region, Shape
 from contractile.storage.base import slices
 from contractile.storage.formats.zarr_chunks import compressor_names
-from contractile.storage.places import Place, Remote, Web, place
+from contractile.storage.places import Local, Place, Remote, Web, place
 from contractile.storage.raw import REMOTE_OVERHEAD
 from contractile.storage.regions import batches, within
 
@@ -56,6 +57,26 @@ def place_of(array: Any) -> Place | None:
     if "file" in fs.protocol:
         return place(path)
     return (Web if "http" in fs.protocol else Remote)(path, fs)
+
+
+def anchored(array: Any) -> Any:
+    """The array by an absolute path, since a worker has its own working directory."""
+    import zarr
+    from zarr.storage import FsspecStore, LocalStore, StorePath
+
+    from contractile.storage.formats.zarr_internals import unwrapped, with_inner
+
+    store = unwrapped(array.store)
+    if isinstance(store, LocalStore) and not store.root.is_absolute():
+        store = copy(store)
+        store.root = store.root.absolute()
+    elif isinstance(store, FsspecStore) and isinstance(place_of(array), Local):
+        store = copy(store)
+        store.path = place(store.path).path
+    else:
+        return array
+    path = StorePath(with_inner(array.store, store), array.path)
+    return zarr.Array(zarr.AsyncArray(array.metadata, path, array.async_array.config))
 
 
 def location_of(array: Any) -> str:

@@ -267,4 +267,4 @@ class ExistingZarr(Destination):
 
     def target(self, work: Place) -> Target:
         guard = None if self.place is None else work / GUARD
-        return targets.ExistingZarrTarget(self.array, guard)
+        return targets.ExistingZarrTarget(zarr_io.anchored(self.array), guard)
