@@ -11,6 +11,7 @@ from contractile.partition import (
     costing,
     forget_plans,
     fusion,
+    memory,
     merging,
     search,
     stating,
@@ -84,6 +85,25 @@ def forced_plans(seed):
         mock.patch.object(stating, "_LARGE_RESULT", rng.choice([0, 2**18])),
         mock.patch.object(stating, "_LONG_SUM", rng.choice([8, 2**16])),
     )
+
+
+@contextmanager
+def in_teams(bands):
+    """Wherever it can be, with no room to add whole shares if there are ``bands``."""
+    usual = memory.worker_bytes
+
+    def worker_bytes(task, received, machine, busy, tasks, shares):
+        tight = bands and machine.seated and shares > 1
+        return usual(task, received, machine, busy, tasks, shares) + tight * 2**50
+
+    with (
+        mock.patch.object(
+            costing, "_may_gain_from_teams", lambda x, _: not x.work.mirror
+        ),
+        mock.patch.object(costing, "_seconds_with_traffic", lambda x: -x.threads),
+        mock.patch.object(memory, "worker_bytes", worker_bytes),
+    ):
+        yield
 
 
 def smallest_tiles():

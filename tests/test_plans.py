@@ -153,11 +153,14 @@ def test_a_product_of_a_million_squared_on_a_thousand_workers():
     assert plan.bytes_moved <= 2 * 8 * 2 * n**3 / sqrt(memory / 16 / 8)
 
 
-def test_traffic_follows_a_workers_memory_and_not_a_threads():
-    n, memory = 10**6, 8 * 10**9
+@pytest.mark.parametrize("gigabytes", [2, 8, 16, 24, 32, 48, 64, 128])
+def test_traffic_follows_a_workers_memory_and_not_a_threads(gigabytes):
+    n, memory = 10**6, gigabytes * 10**9
     plan = ct.plan("ik,kj->ij", (n, n), (n, n), workers=1000, threads=32, memory=memory)
     assert plan.peak_memory <= memory
-    assert plan.bytes_moved <= 1.3 * 8 * 2 * n**3 / sqrt(memory / 8)
+    for_memory = 2 * n**3 / sqrt(memory / 8)
+    for_workers = 1000 * 3 * (n**3 / 1000) ** (2 / 3)
+    assert plan.bytes_moved <= 8 * max(1.3 * for_memory, 1.11 * for_workers)
 
 
 def test_a_hundred_operands():

@@ -170,8 +170,9 @@ def _on_workers(client: Client, state: _Run) -> None:
         poll = partial(ask_workers, client, watch.job)
         try:
             with _shown(poll, plan, builder, state.progress):
+                graph, seats = builder.graph(), builder.seats
                 return on_cluster(
-                    client, builder.graph(), builder.ends, writers, watch.job
+                    client, graph, seats, builder.ends, writers, watch.job
                 )
         except ClusterLostError:
             if not (retries and shipping.is_lost() and client.status == "running"):

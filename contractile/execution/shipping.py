@@ -150,7 +150,7 @@ class Shipping:
         if isinstance(origin, Blocks):
             require_visible(client, [target])
             graph, keys = writing_graph(origin, target)
-            on_cluster(client, graph, keys, {}, uuid.uuid4().hex)
+            on_cluster(client, graph, {}, keys, {}, uuid.uuid4().hex)
         else:
             _write(origin, target)
         return source

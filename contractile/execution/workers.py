@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
+
+import dask
 
 from contractile.execution.watching import Report, report
 from contractile.storage import Source, Target
@@ -40,6 +43,7 @@ def require_visible(client: Client, places: Sequence[Source | Target]) -> None:
 def on_cluster(
     client: Client,
     graph: dict[Any, Any],
+    seats: Mapping[Any, int],
     ends: list[str],
     writers: Mapping[Any, Callable[[Any], None]],
     job: str,
@@ -48,7 +52,8 @@ def on_cluster(
     from distributed import as_completed
 
     keys = [*ends, *writers]
-    futures = client.get(graph, keys, sync=False) if keys else []
+    with dask.annotate(**_placed(client, seats)):
+        futures = client.get(graph, keys, sync=False) if keys else []
     try:
         for future in as_completed(futures):
             if future.key in writers:
@@ -64,6 +69,17 @@ def on_cluster(
 
 def ask_workers(client: Client, job: str, stop: bool = False) -> dict[str, Report]:
     return _within(_POLL_SECONDS, client, report, job, stop)
+
+
+def _placed(client: Client, seats: Mapping[Any, int]) -> dict[str, Any]:
+    """Annotations that give tasks their workers, for as long as those live."""
+    workers = sorted(client.nthreads()) if seats else []
+    if not workers or "workers" in dask.get_annotations():
+        return {}
+    chosen = defaultdict(
+        list, {x: [workers[n % len(workers)]] for x, n in seats.items()}
+    )
+    return {"workers": chosen.__getitem__, "allow_other_workers": True}
 
 
 def _problem(places: Sequence[Source | Target]) -> str | None:

@@ -27,6 +27,7 @@ from contractile.graph.handles import (
 from contractile.graph.inlining import GraphSource
 from contractile.graph.operands import Blocks
 from contractile.graph.program import source_of
+from contractile.graph.sharing import Adder, Seats, bands_of
 from contractile.ir import Contract, Load, Node, in_order
 from contractile.partition import Layout, Plan, Stage
 from contractile.partition.facts import in_memory
@@ -97,18 +98,21 @@ class Builder:
         """For each result left as blocks, their keys."""
         self.ends: list[str] = []
         """For each stage that writes an output, a task that follows all of its own."""
+        self.seats: dict[Any, int] = {}
+        """For the tasks that are given a worker, its number."""
         self.done_flops = 0.0
         """The work that earlier runs have done."""
         earlier = list(map(self._earlier, range(len(plan._stages))))
         needed = self._needed(earlier)
         previous: list[TaskRef] = []
+        # Then the plan knows what is alive.
+        in_turn = not plan._machine.distributed or any(x.band for x in plan._stages)
         for number, stage in enumerate(plan._stages):
             share = earlier[number].share if number in needed else 1
             self.done_flops += stage.work.flops * share
             if number in needed:
                 done = self._stage(number, earlier[number], previous)
-                # Local stages run in turn, so that the plan knows what is alive.
-                if done is not None and not plan._machine.distributed:
+                if done is not None and in_turn:
                     previous = [done]
 
     def graph(self) -> dict[Any, Any]:
@@ -185,6 +189,7 @@ class Builder:
                 targets[n] = self._add(name, _room, work.shape(result), result.dtype)
         journals = tuple(outlet.journal if outlet else None for outlet in outlets)
         tiles: dict[Any, Box] = {}
+        seats = Seats(stage, self._plan._machine.workers)
         for index, box in _boxes(stage, work.kept):
             if work.mirror and not _comes_first(stage, box):
                 continue
@@ -193,7 +198,9 @@ class Builder:
                 saves = self._checkpoints.get(number)
                 tiles[key] = box
                 tile = Tile(stage, box, self._watch, journals, saves, left)
-                self._tile(number, key, tile, List(*targets), previous)
+                first, before = seats.take(key)
+                turn = first, [*previous, *before]
+                self._tile(number, key, tile, earlier, List(*targets), *turn)
         done = None
         if any(x is not None for x in targets) and not work.selects:
             name = self._name(number, "done")
@@ -239,42 +246,47 @@ class Builder:
         return blocks_handle(grid, result.dtype, lambda index: at[grid.region(index)])
 
     def _tile(
-        self, number: int, key: Any, tile: Tile, targets: List, previous: list[TaskRef]
+        self,
+        number: int,
+        key: Any,
+        tile: Tile,
+        earlier: Earlier,
+        targets: List,
+        seat: int,
+        previous: list[TaskRef],
     ) -> None:
         stage, wiring = tile.stage, self._plan._wirings[number]
-        after = List(
-            *(
-                self._sources(recipe, nodes, tile.box, len(result.heads))
-                for recipe, nodes, result in zip(
-                    stage.epilogues, wiring.after, stage.work.results, strict=True
-                )
-            )
+        results = list(
+            zip(stage.epilogues, wiring.after, stage.work.results, strict=True)
         )
+
+        def after(box: Box) -> List:
+            return List(
+                *(self._sources(x, y, box, len(z.heads)) for x, y, z in results)
+            )
+
         boxes = [tile.box | box for _, box in _boxes(stage, stage.work.summed)]
         sources = [self._sources(stage.recipe, wiring.inputs, box) for box in boxes]
         if len(boxes) == 1:
-            self._add(key, tasks.whole_tile, tile, targets, after, *sources, *previous)
-            return
-        parts = []
-        for n, box in enumerate(boxes):
-            name = (self._name(number, "share"), *key[1:], n)
+            given = tile, targets, after(tile.box), *sources, *previous
+            parts = [self._add(key, tasks.whole_tile, *given)]
+        else:
+            bands, parts = bands_of(tile, earlier), []
             overflow = targets if stage.work.selects else ()
-            parts.append(
-                self._add(name, tasks.share, tile, box, overflow, sources[n], *previous)
-            )
-        level, sums = 0, self._name(number, "sum")
-        while len(parts) > 2:
-            pairs = enumerate(zip(parts[::2], parts[1::2], strict=False))
-            parts = [
-                *(
-                    self._add((sums, *key[1:], level, n), tasks.add, tile, *x)
-                    for n, x in pairs
-                ),
-                *parts[len(parts) // 2 * 2 :],
-            ]
-            level += 1
-        saved = tuple(boxes) if tile.checkpoints else ()
-        self._add(key, tasks.last_sum, tile, targets, after, saved, *parts)
+            for n, box in enumerate(boxes):
+                name = (self._name(number, "share"), *key[1:], n)
+                given = tile, bands[-1], box, overflow, sources[n], *previous
+                parts.append(self._add(name, tasks.share, *given))
+            sums = (self._name(number, "sum"), *key[1:])
+            saved = tuple(boxes) if tile.checkpoints else ()
+            adder = Adder(self._add, tile, key, sums, targets, after, saved)
+            if stage.band:
+                for name, n in adder.in_bands(parts, bands):
+                    self.seats[name] = seat + n
+            else:
+                adder.in_a_tree(parts)
+        if stage.seated:
+            self.seats |= {x.key: n for n, x in enumerate(parts, seat)}
 
     def _sources(
         self, recipe: Recipe | None, nodes: Sequence[Node], box: Box, first: int = 0

@@ -14,15 +14,19 @@ from contractile.partition.tiling import Estimate, TileModel
 from contractile.partition.work import Work
 
 _MOST_PASSES = 3
-_TRAFFIC_WEIGHT = 0.1
 _ROUGH_EFFORT = 0.1
 
 
-def best_stage(work: Work, machine: Machine, effort: float, teams: bool) -> Stage:
-    """It may not fit. With ``teams``, a worker's threads may share each task."""
+def best_stage(
+    work: Work, machine: Machine, effort: float, teams: bool, alone: bool
+) -> Stage:
+    """It may not fit. With ``teams``, a worker's threads may share each task.
+    ``alone`` says that it and all earlier stages leave their results in storage."""
     stage = _stage(work, machine, effort, search.rank.get())
     if teams and _may_gain_from_teams(stage, machine):
-        together = replace(machine, threads=1, team=machine.threads)
+        seated = alone and machine.distributed and not machine.on_demand
+        seated &= not (work.selects or work.fetches)
+        together = replace(machine, threads=1, team=machine.threads, seated=seated)
         other = _stage(work, together, effort, search.rank.get())
         if other.task_memory <= machine.memory:
             return min(stage, other, key=_seconds_with_traffic)
@@ -50,8 +54,7 @@ def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
 
 
 def _seconds_with_traffic(stage: Stage) -> float:
-    """Storage is shared with others, so half the traffic is worth a little time."""
-    return stage.seconds * max(1, stage.bytes_moved) ** _TRAFFIC_WEIGHT
+    return stage.seconds * max(1, stage.bytes_moved) ** search.TRAFFIC_WEIGHT
 
 
 @lru_cache(32)

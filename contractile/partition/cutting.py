@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from math import lcm
 from typing import NamedTuple
 
 from contractile.contraction import Shape
@@ -44,12 +43,10 @@ class Rules:
             for item, link in unrolling.computed
             if link.batch is not None
         ]
-        self.cells, self._largest = [1] * len(knobs), list(self.sizes)
+        self.cells = [work.cell(x) if x in work.kept else 1 for x in knobs]
+        self._largest = list(self.sizes)
         for result in work.results:
             for axis, label in enumerate(result.output):
-                if label in work.kept and result.sink.cells:
-                    cell = lcm(self.cells[number[label]], result.sink.cells[axis])
-                    self.cells[number[label]] = cell
                 if label in work.kept and result.sink.largest:
                     self._largest[number[label]] = result.sink.largest[axis]
         self.grains: list[list[int]] = [[] for _ in knobs]

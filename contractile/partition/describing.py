@@ -137,6 +137,8 @@ def _rows(stage: Stage) -> dict[str, str]:
     schedule += f" of {stage.threads} threads" * (stage.threads > 1)
     if stage.schedule == "reduce":
         schedule += f"; {stage.shares:,} share a total"
+    for label, length in stage.band.items():
+        schedule += f", added in bands of {label}={length:,}"
     inner = [x for step in stage.steps for x in step.loops][:4]
     slices = {cut.label: cut.length for cut in (*recipe.cuts, *inner)}
     rows = {

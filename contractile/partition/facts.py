@@ -29,6 +29,8 @@ class Machine:
     """How many of the workers exist only if the cluster grows."""
     team: int = 1
     """The threads of each task, of which a worker runs ``threads`` at once."""
+    seated: bool = False
+    """Whether each task is given its worker, and no other stage need run beside it."""
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,17 @@ def worker_bytes(
     return nbytes + _lingering(received, machine.workers, busy, tasks)
 
 
+def banded_bytes(task: Footprint, machine: Machine, shares: int, band: float) -> int:
+    """For a worker that has one task's totals, of which a ``band`` is that fraction.
+
+    As many bands as shares are under way, and all may be here, beside one that has
+    been added, its sum and a copy for sending.
+    """
+    adding = task.totals + ceil(band * ((shares + 3) * task.totals + task.finishing))
+    working = task.slices + task.panels + task.totals + task.finishing
+    return max(adding, working) + task.overhead + machine.team * _THREAD_BYTES
+
+
 def _lingering(received: list[Received], workers: int, busy: int, tasks: int) -> int:
     """The blocks that a worker has fetched, beyond those of its running tasks."""
     count = ceil(min(tasks, _IMBALANCE * tasks / workers))

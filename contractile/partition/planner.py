@@ -332,7 +332,7 @@ class Planner:
         last_use = {x: n for n, group in enumerate(groups) for x in needs(group, kept)}
         layouts: dict[Node, Layout] = {}
         alive: dict[Node, int] = {}
-        stages, wirings, peak = [], [], 0
+        stages, wirings, peak, alone = [], [], 0, True
         effort = 1 / len(groups) ** 0.5 if groups else 1
         for number, group in enumerate(groups):
             places: list[tuple[Keeping, Sink]] = []
@@ -347,7 +347,8 @@ class Planner:
             if machine.distributed and driver is not None:
                 held = self._allowance if kept else 0
             work, wiring = self._work(group, [x for _, x in places], kept, layouts.get)
-            stage = self._cut(work, held, effort, number + 1, len(groups))
+            alone &= all(sink.kind == "stored" for _, sink in places)
+            stage = self._cut(work, held, effort, alone, (number + 1, len(groups)))
             stage = replace(stage, keepings=tuple(x for x, _ in places))
             stages.append(stage)
             wirings.append(wiring._replace(outputs=tuple(x for _, x in group)))
@@ -405,18 +406,18 @@ class Planner:
         return replace(self._machine, memory=room)
 
     def _cut(
-        self, work: Work, held: int, effort: float, number: int, count: int
+        self, work: Work, held: int, effort: float, alone: bool, place: tuple[int, int]
     ) -> Stage:
         machine = self._for(held)
-        key = work, replace(machine, memory=0)
+        key = work, replace(machine, memory=0, seated=alone)
         room, like = self._stages.get(key, (0, None))
         if like is not None and like.task_memory <= machine.memory <= room:
             return like
-        stage = best_stage(work, machine, effort, teams=self._driver is not None)
+        stage = best_stage(work, machine, effort, self._driver is not None, alone)
         if stage.task_memory > machine.memory:
             share = 1 - held / max(1, self._machine.memory - self._reserved)
             share = share if self._machine.distributed else 1
-            name = f"stage {number} of {count}" if count > 1 else "its one stage"
+            name = "stage {} of {}".format(*place) if place[1] > 1 else "its one stage"
             needed = self._reserved + ceil(stage.task_memory / share)
             raise OverBudgetError(needed, f"{name}, {stage.equation}")
         if not work.selects:  # A selection may fill all of its room.

@@ -16,7 +16,12 @@ from contractile.partition.bounds import (
     repeated_seconds,
 )
 from contractile.partition.cutting import PANEL, SLICE, TILE, Cutting, Rules
-from contractile.partition.seeds import seed_slices, seed_tiles, within_blocks
+from contractile.partition.seeds import (
+    even_tiles,
+    seed_slices,
+    seed_tiles,
+    within_blocks,
+)
 from contractile.partition.tiling import TileModel
 from contractile.partition.timing import writing_seconds
 from contractile.partition.work import Work
@@ -39,6 +44,9 @@ _IDLE_WORKERS = 0.03
 _UNFIT = 2
 # BLAS gains nothing from longer sides.
 _LONG_SIDE = 2048
+_MOST_SHARES = 12
+TRAFFIC_WEIGHT = 0.1
+"""Storage is shared with others, so half the traffic is worth a little time."""
 
 Cost = Callable[[Cutting], float]
 
@@ -128,6 +136,8 @@ class Search:
             tile = tuple(within_blocks(model.unrolling).values())
             in_place = self.valid(cutting._replace(tile=tile))
             cutting = min(cutting, in_place, key=self._cost)
+        if model.machine.seated:
+            cutting = min(cutting, *self._in_full_waves(cutting), key=self._cost)
         cutting = self._sweep(cutting, self._cost)
         return self._ranked(self._traded(cutting, levels))
 
@@ -212,6 +222,34 @@ class Search:
             count = -(-self._sizes[n] // cutting.tile[n])
             for parts in range(count + 1, count + min(self._slots, 24)):
                 yield self._set(cutting, TILE, n, -(-self._sizes[n] // parts))
+
+    def _in_full_waves(self, like: Cutting) -> Iterator[Cutting]:
+        """For each number of shares, the fewest waves of tiles that fit.
+
+        With many workers, a descent would need several moves at once to reach these.
+        """
+        model, labels = self._model, self._model.unrolling.knobs
+        kept = [n for n in self.rules.tiled if labels[n] in self._work.kept]
+        summed = [n for n in self.rules.tiled if n not in kept]
+        tiles = prod(-(-self._sizes[n] // like.tile[n]) for n in kept)
+        for shares in range(1, 1 + min(self._slots, _MOST_SHARES if summed else 1)):
+            at_once = self._slots // shares
+            fewest = max(1, tiles * 3 // 4 // at_once)
+            for waves in range(fewest, fewest + 3):
+                tile = even_tiles(self._sizes, self._cells, kept, waves * at_once)
+                tile = even_tiles(tile, self._cells, summed, shares)
+                shorter = 1.0
+                for _ in range(3):
+                    panel = tuple(
+                        x if n in kept else ceil(like.panel[n] / shorter)
+                        for n, x in enumerate(tile)
+                    )
+                    yield (cutting := self.valid(Cutting(tile, panel, like.slice)))
+                    found = model.estimate(cutting)
+                    slow = found.panel_seconds / _PANEL_SECONDS
+                    if slow <= 1 and found.memory <= model.machine.memory:
+                        break
+                    shorter *= 1.05 * slow if slow > 1 else 2
 
     def _squarish(self, start: Cutting, ratio: float) -> Cutting:
         """The largest tile of equal sides that fits, which reads a product least.
@@ -300,7 +338,9 @@ class Search:
         estimate = self._model.estimate(cutting)
         slow = max(0.0, log(estimate.panel_seconds / _PANEL_SECONDS))
         cost = log(estimate.seconds - self._smooth * estimate.idle_seconds) + slow / 10
-        if self._model.machine.distributed and self._tasks(cutting) < self._slots:
+        if self._model.machine.seated:
+            cost += TRAFFIC_WEIGHT * log(1 + estimate.bytes_moved)
+        elif self._model.machine.distributed and self._tasks(cutting) < self._slots:
             cost += _IDLE_WORKERS
         excess = log(estimate.memory / self._model.machine.memory)
         return cost + self._strictness * (excess + 0.1) if excess > 0 else cost

@@ -150,6 +150,23 @@ def seed_tiles(
         yield tuple(tile.values()), list(panels)
 
 
+def even_tiles(
+    sizes: Shape, cells: Sequence[int], knobs: Sequence[int], most: int
+) -> Shape:
+    """At most so many tiles, cut along these knobs into sides that are about equal."""
+    tile, counts = list(sizes), dict.fromkeys(knobs, 1)
+    while growing := [
+        n
+        for n in knobs
+        if tile[n] > cells[n]
+        and prod(counts.values()) // counts[n] * (counts[n] + 1) <= most
+    ]:
+        n = max(growing, key=tile.__getitem__)
+        counts[n] += 1
+        tile[n] = min(sizes[n], -(-sizes[n] // (counts[n] * cells[n])) * cells[n])
+    return tuple(tile)
+
+
 def _array(unrolling: Unrolling, item: Item) -> tuple[Term, int]:
     """The knobs of an item's value, slowest first, and the bytes of an element."""
     knob = unrolling.reference.knob

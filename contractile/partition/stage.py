@@ -41,6 +41,10 @@ class Stage:
     """Of each task. Several share its panels, and their worker runs no other task."""
     team_parts: dict[Label, int]
     """Into how many parts those threads divide each side of a panel."""
+    band: dict[Label, int]
+    """If a tile's shares are added a band at a time, its length along one label."""
+    seated: bool
+    """Whether each task is given its worker."""
     keepings: tuple[Keeping, ...] = ()
 
     def parts(self, label: Label) -> int:
@@ -130,4 +134,6 @@ def stage_of(model: TileModel, cutting: Cutting) -> Stage:
         ),
         model.machine.team,
         model.slices.team_parts(panel),
+        estimate.band,
+        model.machine.seated,
     )

@@ -23,6 +23,7 @@ from contractile.recipe import Recipe, with_padding
 
 _LONG_TASK = 2.0
 _EPILOGUE_SLICE = 2**17
+_BANDS = 8, 16, 32, 64, 128
 _SELECTION_PARTS = 12
 _MOST_SELECTED_BYTES = 2**26
 
@@ -39,6 +40,8 @@ class Estimate(NamedTuple):
     idle_seconds: float
     """The part of ``seconds`` that is due to a short last tile or last wave."""
     sliced: Sliced
+    band: dict[Label, int]
+    """If a tile's shares are added a band at a time, its length along one label."""
 
 
 class TileModel:
@@ -74,7 +77,7 @@ class TileModel:
             if model is None:
                 after.append(None)
                 continue
-            sides, sliced = self._sides(model, tile)
+            sides, sliced = self._sides(model, tile | self.estimate(cutting).band)
             after.append(recipe_of(model, sliced, sides, strips))
         return recipe_of(self.slices, self.sliced(cutting), panel, strips), tuple(after)
 
@@ -119,14 +122,20 @@ class TileModel:
         received = traffic.received + after.received
         nbytes = memory.worker_bytes(task, received, machine, busy, tasks, shares)
         # Blocks beneath a reader may all come to one worker.
-        nbytes += sum(x.layout.copies for x in work.inputs if x.layout.home == "stored")
+        copies = sum(x.layout.copies for x in work.inputs if x.layout.home == "stored")
         writing += after.seconds
-        total = timing.stage_seconds(
-            machine, seconds, writing, tiles, shares, 0 if work.selects else totals
-        )
+        times = seconds, writing, tiles, shares, 0 if work.selects else totals
+        sums, band = tiles * (shares - 1), dict[Label, int]()
+        if nbytes > machine.memory and machine.seated and 1 < shares <= slots:
+            band, nbytes = self._band(tile, task, shares, nbytes)
+        if band:
+            (bands,) = (-(-tile[x] // length) for x, length in band.items())
+            total = timing.banded_seconds(slots, *times, bands)
+            slots, adding = slots - slots % shares, bands * tasks
+        else:
+            total, adding = timing.stage_seconds(machine, *times), sums
         full = prod(size[x] / (parts[x] * tile[x]) for x in parts)
         idle = (ceil(tasks / slots) - max(1, full * tasks / slots)) * seconds
-        sums = tiles * (shares - 1)
         read = traffic.read * tasks + after.read * tiles
         working = timing.with_storage(total - idle, read)
         total = timing.with_storage(total, read)
@@ -134,9 +143,28 @@ class TileModel:
         moved = read + (traffic.sent * tasks + (after.sent + written) * tiles) * full
         moved += sums * totals * (machine.workers > 1)
         longest = computing + traffic.streamed * rates.SLOW_STORAGE_BYTE
-        return Estimate(
-            total, nbytes, tasks + sums, int(read), int(moved), longest, idle, sliced
-        )
+        counts = nbytes + copies, tasks + adding, int(read), int(moved)
+        return Estimate(total, *counts, longest, idle, sliced, band)
+
+    def _band(
+        self, tile: Named, task: memory.Footprint, shares: int, whole: int
+    ) -> tuple[dict[Label, int], int]:
+        """The widest that fits or else the narrowest, and a worker's bytes with it.
+        There is none if it would need more than the ``whole`` tile does."""
+        work, found = self.work, (dict[Label, int](), whole)
+        free = (x for x in work.kept if x not in self.unrolling.whole)
+        cells = {x: work.cell(x) for x in free}
+        label = max(cells, key=lambda x: tile[x] // cells[x], default=None)
+        if label is None:
+            return found
+        for count in _BANDS:
+            length = -(-tile[label] // (count * cells[label])) * cells[label]
+            nbytes = memory.banded_bytes(
+                task, self.machine, shares, length / tile[label]
+            )
+            if found[1] > max(nbytes, self.machine.memory) and length < tile[label]:
+                found = {label: length}, nbytes
+        return found
 
     def _totals(self, spans: Named) -> int:
         """The bytes of one task's states."""

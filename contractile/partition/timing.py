@@ -59,14 +59,40 @@ def stage_seconds(
     """``shares`` tasks work on each tile, and their totals are added in a tree."""
     slots, tasks = machine.workers * machine.threads, tiles * shares
     starting = rates.CLUSTER_TASK if machine.distributed else rates.LOCAL_TASK
-    waves = ceil(tasks / slots) + _STRAGGLING + _STRAGGLING_PER_DOUBLING * log2(slots)
+    waves = ceil(tasks / slots) + _straggling(slots)
     seconds = waves * (task + starting) + ceil(tiles / slots) * writing
     sums = tiles * (shares - 1)
     if sums:
-        byte = rates.FRESH_BYTE + 3 * rates.reach(total_bytes) + rates.COPY_BYTE
+        byte = _adding_byte(total_bytes)
         if machine.workers > 1:
             byte += 2 * rates.NETWORK_BYTE * machine.threads  # in and out
         in_turn = ceil(log2(shares)) + sums / slots
         seconds += in_turn * (total_bytes * byte + starting)
     scheduling = rates.SCHEDULER_TASK if machine.distributed else rates.LOCAL_TASK / 2
     return seconds + (tasks + sums) * scheduling
+
+
+def banded_seconds(
+    workers: int,
+    task: float,
+    writing: float,
+    tiles: int,
+    shares: int,
+    total_bytes: int,
+    bands: int,
+) -> float:
+    """As ``stage_seconds``, where a tile keeps its workers until its last band ends."""
+    byte = _adding_byte(total_bytes // bands) + rates.NETWORK_BYTE
+    passing = total_bytes * byte + bands * rates.FETCH
+    ending = passing * (1 + (shares - 2) / bands) + writing
+    waves = ceil(tiles / (workers // shares))
+    scheduling = tiles * shares * (bands + 1) * rates.SCHEDULER_TASK
+    return (waves + _straggling(workers)) * task + waves * ending + scheduling
+
+
+def _straggling(slots: int) -> float:
+    return _STRAGGLING + _STRAGGLING_PER_DOUBLING * log2(slots)
+
+
+def _adding_byte(nbytes: int) -> float:
+    return rates.FRESH_BYTE + 3 * rates.reach(nbytes) + rates.COPY_BYTE

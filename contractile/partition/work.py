@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
+from math import lcm, prod
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -117,6 +117,11 @@ class Work:
         labels = (x for head in self.heads for x in head.labels + head.reduced)
         return tuple(x for x in dict.fromkeys(labels) if x not in self.kept)
 
+    def cell(self, label: Label) -> int:
+        """What is written along a kept label must begin at a multiple of this."""
+        sinks = (x for x in self.results if x.sink.cells)
+        return lcm(*(x.sink.cells[x.output.index(label)] for x in sinks))
+
     def link(self, slot: int) -> Link:
         return self.links[slot - len(self.inputs)]
 
@@ -160,8 +165,16 @@ class Work:
 
     @cached_property
     def compiles_inputs(self) -> bool:
+        return any(x.compiled for x in self._layouts())
+
+    @property
+    def fetches(self) -> bool:
+        """Whether its tasks need blocks that lie on a cluster's workers."""
+        return any(x.home == "tasks" or x.fetched for x in self._layouts())
+
+    def _layouts(self) -> list[Layout]:
         works = (self, *(x.epilogue for x in self.results if x.epilogue is not None))
-        return any(x.layout.compiled for work in works for x in work.inputs)
+        return [x.layout for work in works for x in work.inputs]
 
     @cached_property
     def flops(self) -> int:

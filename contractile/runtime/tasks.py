@@ -67,15 +67,25 @@ def whole_tile(
 
 
 def share(
-    tile: Tile, box: Box, targets: Sequence[Any], sources: Sequence[Any], *_: object
+    tile: Tile,
+    last: Tile,
+    box: Box,
+    targets: Sequence[Any],
+    sources: Sequence[Any],
+    *_: object,
 ) -> States | None:
-    """One task's part of a tile's totals, or None if the tile has been written."""
-    if tile.is_written():
+    """One task's part of a tile's totals, or None if the tile has been written up to
+    its ``last`` band."""
+    if last.is_written():
         return None
     with _running(tile, last=False):
         states = _new_states(tile, targets, False)
         _accumulate(tile, box, sources, states, False, alone=False)
         return states
+
+
+def band_of(tile: Tile, band: Box, states: States | None, *_: object) -> States | None:
+    return states and totals.part_of(tile.stage.work, states, tile.box, band)
 
 
 def add(tile: Tile, first: States | None, second: States | None) -> States | None:

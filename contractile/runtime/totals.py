@@ -83,6 +83,16 @@ def added(
     return states
 
 
+def part_of(work: Work, states: Sequence[State], box: Box, part: Box) -> list[State]:
+    """Views of the states of ``box``."""
+    views = []
+    for head, state in zip(work.heads, states, strict=True):
+        spans = (spans_of(work, head.labels, x) for x in (part, box))
+        index = within(*spans)
+        views.append(tuple(array[index] for array in state))
+    return views
+
+
 def final(work: Work, head: Head, state: State) -> np.ndarray:
     if work.is_plain(head):
         return state[0]

@@ -1,0 +1,173 @@
+"""Tasks that take all of a worker's threads, and shares that are added in bands."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import dask
+import numpy as np
+import pytest
+import zarr
+from distributed import WorkerPlugin, get_task_stream
+from forcing import forced_plans, in_teams, planning_with
+from measured import reset_peak, status
+from programs import random_program
+from strategies import assert_same
+from test_lost_workers import killing_workers, panels, values
+
+import contractile as ct
+from contractile.execution import running
+from contractile.storage import Journal
+
+A, B = values(60, 30), values(30, 90)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", A)
+    np.save("b.npy", B)
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with ct.cluster(workers=3, threads=2) as client:
+        yield client
+
+
+@pytest.fixture
+def stages():
+    """Those of the last job that was run."""
+    with mock.patch.object(running, "_Run", wraps=running._Run) as run:
+        yield lambda: run.call_args.args[1]._stages
+
+
+def cutting(cuts):
+    return planning_with(lambda sizes: [tuple(cuts.get(n, n) for n in sizes)] * 3)
+
+
+def product():
+    return ct.open("a.npy") @ ct.open("b.npy")
+
+
+def places(stream, role):
+    return Counter(x["worker"] for x in stream.data if f"-{role}-" in x["key"][0])
+
+
+def test_each_worker_gets_its_part_of_a_stage_that_follows_another(workers, stages):
+    first = product()
+    with (
+        cutting({60: 20}),
+        in_teams(bands=False),
+        mock.patch("contractile.partition.planner._KEPT_SHARE", 0),
+        mock.patch("contractile.partition.fusion.Fusion.cuts", lambda x: x.cuttable),
+        get_task_stream() as stream,
+    ):
+        ct.store(first @ ct.open("b.npy").T, "c.npy")
+    assert [(x.tasks, x.threads) for x in stages()] == [(3, 2)] * len(stages())
+    assert len(stages()) > 1
+    assert list(places(stream, "tile").values()) == [len(stages())] * 3
+    assert_same(np.load("c.npy"), A @ B @ B.T)
+
+
+@pytest.mark.parametrize("shares", [2, 3])
+@pytest.mark.parametrize("target", ["c.npy", "c.zarr"])
+def test_shares_are_added_in_bands(workers, stages, shares, target):
+    scale = values(90)
+    np.save("s.npy", scale)
+    with cutting({60: 25, 30: 30 // shares}), in_teams(bands=True):
+        lazy = np.maximum(product(), 1) * ct.open("s.npy")
+        if target == "c.zarr":
+            ct.store(
+                lazy,
+                zarr.create_array(target, shape=(60, 90), chunks=(5, 7), dtype="f8"),
+            )
+        else:
+            ct.store(lazy, target)
+    assert [(x.shares, bool(x.band)) for x in stages()] == [(shares, True)]
+    assert_same(np.asarray(ct.open(target)), np.maximum(A @ B, 1) * scale)
+
+
+@pytest.mark.parametrize("seed", [7, 12, 33, 46, 83, 117])
+def test_random_programs_in_bands(workers, stages, seed):
+    program = random_program(seed)
+    for n, each in enumerate(program.inputs):
+        np.save(f"in{n}.npy", each)
+    results = program(ct.open(f"in{n}.npy") for n in range(len(program.inputs)))
+    targets = [f"out{n}.npy" for n in program.results]
+    with forced_plans(seed), in_teams(bands=True):
+        ct.store(results, targets)
+    program.check(map(np.load, targets))
+    assert any(x.band for x in stages()), "choose a seed whose plan has bands"
+
+
+class Failing(WorkerPlugin):
+    """The disk fills when so many bands have been written."""
+
+    name = "failing"
+
+    def __init__(self, count):
+        self.count = count
+
+    def setup(self, worker):
+        self.mark = usual = Journal.mark
+
+        def mark(journal, regions):
+            if len(journal.finished()) >= self.count:
+                raise OSError("the disk is full")
+            usual(journal, regions)
+
+        Journal.mark = mark
+
+    def teardown(self, worker):
+        Journal.mark = self.mark
+
+
+@pytest.mark.parametrize("later", [{60: 30, 30: 10}, {60: 20, 90: 45, 30: 15}, {}])
+def test_a_job_that_stopped_between_bands_is_resumed(workers, stages, later):
+    workers.register_plugin(Failing(3))
+    with (
+        dask.config.set({"contractile.checkpoint-interval": 0}),
+        cutting({60: 30, 30: 10}),
+        in_teams(bands=True),
+        pytest.raises(OSError, match="full"),
+    ):
+        ct.store(product() + 1, "c.npy", resume=True)
+    assert stages()[0].band
+    workers.unregister_worker_plugin("failing")
+    assert len(list(Path().glob("c.npy.*/*/journal/done-*"))) == 3
+    with cutting(later), in_teams(bands=True):
+        ct.store(product() + 1, "c.npy", resume=True)
+    assert_same(np.load("c.npy"), A @ B + 1)
+
+
+def test_a_worker_is_lost_between_tiles_in_bands(stages, tmp_path):
+    log = tmp_path / "log"
+    with (
+        ct.cluster(workers=3, threads=2) as client,
+        cutting({60: 10, 30: 10}),
+        in_teams(bands=True),
+        killing_workers(client, 1, log, after=20),
+    ):
+        ct.store(product(), "c.npy")
+    assert stages()[0].band
+    assert_same(np.load("c.npy"), A @ B)
+    # Each of the 18 shares has a panel for each of two threads.
+    assert 36 <= len(panels(log)) <= 36 + 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_worker_holds_one_share_and_a_few_bands(workers, stages):
+    a, b = values(6000, 30), values(30, 3001)
+    np.save("a.npy", a)
+    np.save("b.npy", b)
+    with cutting({6000: 2000, 30: 10}), in_teams(bands=True):
+        ct.store(product()[:20], "small.npy")  # The workers import what they need.
+        before = workers.run(reset_peak)
+        ct.store(product(), "c.npy", memory="72MB")
+    peaks = workers.run(status, "VmHWM")
+    (stage,) = stages()
+    assert stage.band and stage.task_memory < 1.5 * 8 * 2000 * 3001
+    assert max(peaks[x] - before[x] for x in peaks) <= stage.task_memory
+    assert_same(np.load("c.npy"), a @ b)
