@@ -165,7 +165,8 @@ def _laid_out(
     """The larger input's order, with new labels where the summed ones stood.
 
     BLAS then writes the result in place. Batch labels, this step's and the
-    next one's, go first, so that each matrix of either is contiguous.
+    next one's, go first, so that each matrix of either is contiguous. But a next
+    step that uses each value once is a loop, which takes any order.
     """
     *others, large = sorted(
         (orders[x] for x in step.slots), key=lambda x: prod(size[y] for y in x)
@@ -175,7 +176,7 @@ def _laid_out(
     place = summed[-1] if summed else 0
     order = [x for x in (*large[:place], *new, *large[place:]) if x in step.result]
     batch = {x for other in others for x in other if x in large} if summed else set()
-    if user.labels != user.result:
+    if user.labels not in (user.result, step.result):
         for theirs in partners:
             batch |= user.result & theirs
     return tuple(sorted(order, key=lambda label: label not in batch))
