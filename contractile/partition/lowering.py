@@ -29,6 +29,7 @@ _TINY_SIDE = 8
 _UNROLLED_SIDE = 16
 _MOST_UNROLLED = 512
 _BLAS_BUFFERS = 34 * 2**20
+_CACHE_BYTES = 2**20
 
 
 class Lying(NamedTuple):
@@ -270,7 +271,8 @@ def _in_tiles(
             fastest[2] == along,
         )
         uses = count * k * n // sizes[1 - left]
-        ways.append(tile_seconds((m, n, k), dense, uses, dtype, register_bytes))
+        far = sizes[left] * dtype.itemsize > _CACHE_BYTES
+        ways.append(tile_seconds((m, n, k), dense, uses, dtype, register_bytes, far))
     return min(ways)
 
 

@@ -17,15 +17,18 @@ from contractile.kernels.generated.tiles import BLOCK_TERMS, Tiling
 from contractile.kernels.pieces import Laid, layouts, plan_walk
 from contractile.kernels.tapes import Native
 from contractile.kernels.workspace import Workspace
+from contractile.recipe import drifts
 
 BLOCK_BYTES = 2**18
 """Of the right factor, packed: a part of the L2 cache."""
 ROOM_BYTES = BLOCK_BYTES + 64 * BLOCK_TERMS
 _MOST_ROWS = 8  # Each takes a register for its address.
 _LONGEST_SIDE = 512
+_STREAMS = 32  # So many runs of memory can the processor follow at once.
+_FEW_ROWS = 64
 # Seconds for each byte; and for each element, and each product.
-_MULTIPLYING, _PACKING = 1 / 2e11, 2.5e-11
-_SCATTERING, _STARTING = 7e-10, 1.5e-8
+_MULTIPLYING, _PACKING, _STRIDING = 1 / 2e11, 2.5e-11, 7e-11
+_SCATTERING, _STARTING = 1.5e-9, 1.5e-8
 _LARGEST_INTEGER = 2**31 - 1
 
 
@@ -112,19 +115,34 @@ def suits_tiles(m: int, n: int, k: int, symmetric: bool) -> bool:
 
 
 def tile_seconds(
-    sides: Shape, dense: tuple[bool, ...], uses: int, dtype: np.dtype, register: int
+    sides: Shape,
+    dense: tuple[bool, ...],
+    uses: int,
+    dtype: np.dtype,
+    register: int,
+    far: bool = True,
 ) -> float:
-    """One product in cache. ``dense`` says which matrices have contiguous rows, and
-    ``uses`` how many products in turn have the same right factor."""
+    """One product. ``dense`` says which matrices have contiguous rows, ``uses`` how
+    many products in turn have the same right factor, and ``far`` whether the left one
+    may be outside the cache. Only what is lost by that is counted."""
     (m, n, k), item = sides, dtype.itemsize
     whole, rest = divmod(n * item, register)
     row = whole * register + (max(32, tiles.padded(rest)) if rest else 0)
     height = m if m <= 4 else m + 2
     seconds = height * k * (row + 4) * (1 + (dtype.kind == "c")) * _MULTIPLYING
-    seconds *= 1.0 if dense[0] else 1.1
+    if not dense[0]:
+        seconds = 1.1 * seconds + m * k * item * _STRIDING * (far and k > _STREAMS)
     seconds += k * row * (_PACKING if dense[1] else 3 * _PACKING) / uses
     storing = row * _PACKING if dense[2] else n * _SCATTERING
     return seconds + _STARTING + m * storing * -(-k // BLOCK_TERMS)
+
+
+def _block_terms(rows: int, k: int, dense: bool, dtype: np.dtype) -> int:
+    """A right factor that serves few rows is better fetched in long runs of few terms,
+    unless adding so many blocks would lose digits."""
+    if not dense or rows > _FEW_ROWS or drifts(k, dtype):
+        return BLOCK_TERMS
+    return _STREAMS if rows <= _FEW_ROWS // 4 else 2 * _STREAMS
 
 
 def _by_tiles(
@@ -158,7 +176,7 @@ def _by_tiles(
     crowded = item > 8 or (size < 64 and a[1] % 2048 == 0)
     gathers = crowded and a[0] == item != a[1] and 0 < 2 * width <= n
     tiling = Tiling(dtype, height, width, rest, packing, dense, depth, half, gathers)  # type: ignore[arg-type]
-    terms = -(-k // -(-k // BLOCK_TERMS))
+    terms = -(-k // -(-k // _block_terms(m * uses, k, b[1] == item, dtype)))
     columns = max(1, BLOCK_BYTES // (terms * item * width)) * width if width else n
     given = [m, n, k, columns, terms, *a, *b, *c]
     return _Call(compiled(tiles.assembly, tiling), swapped, True, given)

@@ -27,6 +27,7 @@ from contractile.kernels.generated.vectors import (
 )
 
 BLOCK_TERMS = 256
+_ROWS_AT_ONCE = 8
 
 
 class Tiling(NamedTuple):
@@ -182,9 +183,16 @@ class _Writer:
         with code.when(code.value(f"or i1 {moved}, {resized}")):
             code.store("ptr", b, packed)
             code.store("i64", size, known)
-            for start, pieces in self._panels(columns):
-                source = code.along(b, self.b[1], start)
-                self._pack(source, *self._panel(start, pieces, terms), pieces, terms)
+            # The processor fetches ahead along a few rows, but not along many.
+            step = _ROWS_AT_ONCE if self.tiling.packing == "rows" else BLOCK_TERMS
+            with code.loop(terms, step) as first:
+                count = code.least(code.integer("sub", terms, first), step)
+                for start, pieces in self._panels(columns):
+                    source = code.along(b, self.b[0], first)
+                    source = code.along(source, self.b[1], start)
+                    panel, row = self._panel(start, pieces, terms)
+                    panel = code.along(panel, row, first)
+                    self._pack(source, panel, row, pieces, count)
 
     def _pack(
         self, source: str, panel: str, row: int, pieces: list[_Piece], terms: str
