@@ -19,15 +19,17 @@ from contractile.partition.work import Work
 T = TypeVar("T")
 _NEAR, _MOST_SPARE_SECONDS, _WORTH_ANY_SEARCH = 0.25, 0.3, 20.0
 # About what a few more estimates take, while all threads wait.
-_TRIFLE_SECONDS = 0.004
+_TRIFLE_SECONDS = 0.008
 # The same for a few more stages, each with its own model.
 _ROUGH_TRIFLE_SECONDS = 0.02
 
 
 def least_seconds(work: Work) -> float:
-    """One thread's time for the arithmetic, and to go through each input once."""
+    """One thread's time for the arithmetic, and to go through each array once."""
     dense = (x for x in work.inputs if x.layout.home != "sparse")
-    seconds = sum(x.nbytes * rates.reach(x.nbytes) for x in dense)
+    sizes = [x.nbytes for x in dense]
+    sizes += [prod(work.shape(x)) * x.dtype.itemsize for x in work.results]
+    seconds = sum(x * rates.reach(x) for x in sizes)
     for link in work.links:
         if link.formula is not None:
             each = element_seconds(link.formula, None, True)

@@ -20,6 +20,7 @@ _WORTH_COMPILING_SECONDS = 0.05
 _NUMPY_READ_BYTE, _NUMPY_NEW_BYTE, _NUMPY_MATRIX = 6e-11, 2e-10, 1.5e-8
 # Mapping a file that the system has cached.
 _NUMPY_MAPPED_BYTE = 3e-11
+_NUMPY_TILE = 8
 
 
 def to_compile(work: Work, machine: Machine) -> list[bool]:
@@ -53,21 +54,35 @@ def _is_with_a_vector(link: Link) -> bool:
 
 def _numpys_product(link: Link, threads: int) -> float:
     """A stack's matrices take turns. A factor is copied if the stack's axis is its
-    last, or if its summed axes lie apart."""
+    last, or if its summed axes lie apart or among others. Two factors with the same
+    axes need no matrices."""
     a, b = link.terms
+    if set(a) == set(b):
+        return link.points * rates.multiply_add(link.dtype)
     stack = {x for x in a if x in b and x < link.rank}
 
-    def is_copied(term: Axes) -> bool:
+    def copying(term: Axes) -> float:
         summed = [n for n, x in enumerate(term) if x >= link.rank]
         apart = any(m - n > 1 for n, m in pairwise(summed))
-        return (apart and not _is_with_a_vector(link)) or bool(stack & set(term[-1:]))
+        fresh = link.dtype.itemsize * _NUMPY_NEW_BYTE
+        seconds = volume(term, link.sizes) * max(fresh, 2 * rates.TRANSPOSE_ELEMENT)
+        if (apart and not _is_with_a_vector(link)) or stack & set(term[-1:]):
+            return seconds
+        if summed and not stack and summed[-1] < len(term) - 1:
+            return min(seconds, volume(term[: summed[0]], link.sizes) * _NUMPY_MATRIX)
+        return 0.0
 
-    copied = sum(volume(x, link.sizes) for x in (a, b) if is_copied(x))
-    seconds = link.points * rates.multiply_add(link.dtype) / (1 if stack else threads)
+    m, n = (volume(tuple(set(x) - set(y)), link.sizes) for x, y in ((a, b), (b, a)))
+    seconds = link.points * rates.multiply_add(link.dtype)
+    if (
+        not stack and min(m, n) > 1 and max(m, n) < _NUMPY_TILE
+    ):  # It is one tile, on one thread.
+        seconds *= _NUMPY_TILE**2 / (m * n)
+    elif not stack:
+        seconds /= threads
     if stack and len(stack) < link.rank and link.rank < len(link.sizes):
         seconds += volume(tuple(stack), link.sizes) * _NUMPY_MATRIX
-    fresh = link.dtype.itemsize * _NUMPY_NEW_BYTE
-    return seconds + copied * max(fresh, 2 * rates.TRANSPOSE_ELEMENT)
+    return seconds + copying(a) + copying(b)
 
 
 def _can_compile(link: Link) -> bool:

@@ -172,6 +172,10 @@ def _generated(
         # A factor is gone through again for each value of a label that it lacks.
         if lacked := [n for n, label in enumerate(other) if label not in term]:
             between = size // volume(other[: lacked[0]], lengths) * dtype.itemsize
+            if work <= _UNROLLED_SIDE * size:  # The loop goes a piece at a time.
+                between = min(between, _CACHE_BYTES)
+            elif not once and size * dtype.itemsize > _CACHE_BYTES:
+                return None
             seconds += (work - size) * dtype.itemsize * rates.reach(between)
     return Lowered(seconds, "generated", None, (0, 0, 0, 2**18), (), True)
 

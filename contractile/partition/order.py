@@ -147,8 +147,12 @@ def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
     least = cost(best)
     if least < _WORTH_COMPARING:
         return (best,)
-    # The likeliest comes first: summing the fastest axis of the largest operand.
-    others = [_absorbing(contraction, backwards) for backwards in (True, False)]
+    # The likeliest comes first: the step with the largest array takes its fastest axis.
+    size, terms = contraction.size, (*contraction.inputs, contraction.output)
+    *sizes, made = (prod(size[x] for x in term) for term in terms)
+    held = sizes.index(max(sizes))
+    turns = [terms[-1]] * (made > sizes[held]) + [terms[held][::-1], terms[held]]
+    others = [_absorbing(terms[:-1], held, turn) for turn in turns]
     if min(map(cost, others)) <= least * _TIE:
         best = min(others, key=cost)
     if count == 3:
@@ -157,16 +161,14 @@ def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
     return tuple(dict.fromkeys((best, *near)))
 
 
-def _absorbing(contraction: Contraction, backwards: bool) -> Path:
-    """The largest operand takes in the others, in the order of its own axes."""
-    terms, size = contraction.inputs, contraction.size
+def _absorbing(terms: Sequence[Term], held: int, turn: Term) -> Path:
+    """One operand takes in the others, as their labels come in ``turn``."""
     waiting = list(range(len(terms)))
-    held = max(waiting, key=lambda n: prod(size[label] for label in terms[n]))
-    place = {label: axis for axis, label in enumerate(terms[held])}
     others = sorted(
         (n for n in waiting if n != held),
-        key=lambda n: max((place.get(label, -1) for label in terms[n]), default=-1),
-        reverse=backwards,
+        key=lambda n: min(
+            map(turn.index, set(turn) & set(terms[n])), default=len(turn)
+        ),
     )
     path = []
     for other in others:

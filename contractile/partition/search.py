@@ -113,7 +113,7 @@ class Search:
         tries = min(tries, self._most)
         short = seconds < _SHORT_SECONDS * self._slots and not rank.get()
         least = self._least * short
-        self._tries = ceil(tries * (1 - least / seconds) ** 2)
+        self._tries = int(tries * max(0.02, (1 - least / seconds) ** 2))
         self._tries = min(self._tries, ceil(self._most / 12)) if short else self._tries
         if not is_near(seconds, least, self._slots):
             start = self._swept(start)
@@ -352,6 +352,8 @@ class Search:
             n = free[turn % len(free)]
             moves = {*self._moves(cutting, SLICE, n, (0.5, 2))}
             moves |= {self._set(cutting, SLICE, n, x) for x in (1, self._sizes[n])}
+            if 2 * self._tries < len(moves):
+                break
             self._tries -= len(moves)
             move = min(sorted(moves), key=cost)
             if cost(move) < least - _LEAST_GAIN:

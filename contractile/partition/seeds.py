@@ -13,7 +13,7 @@ from contractile.partition.unrolling import Item, Unrolling
 
 # An elementwise operation takes about as long as so many points of a product.
 _FORMULA_POINTS = 16
-_HEAVY_SHARE = 0.05
+_HEAVY_SHARE, _UNEVEN = 0.05, 0.1
 # Each task that shares a sum has all of its totals.
 _FEW_TOTALS_BYTES = 2**24
 # With fewer, a large product would go to the generated kernel, which AVX2 runs slower
@@ -47,6 +47,8 @@ def seed_slices(
     stream = max(flowing, key=size_of, default=((), 0))
     stream_bytes = size_of(stream) * stream[1]
     free = _in_all_heavy_steps(unrolling)
+    most = max(prod(x.shape) for x in work.inputs)
+    is_a_pass = all(x.points <= most for x in work.links)
     large, middle, small = (2**21, 2**19, 2**18) if taped else (2**23, 2**21, 2**19)
 
     def nbytes(lengths: Lengths, of: Term = term, item: int = width) -> int:
@@ -77,6 +79,8 @@ def seed_slices(
         if stream_bytes > 4 * large and size_of(stream) >= size_of((term, width)):
             for limit in (small * width // stream[1], large * width // stream[1]):
                 yield [in_order(start, limit, stream[0], stream[0])]
+        if inner and is_a_pass:
+            yield [in_order(start, small if taped else middle)]
         if inner:
             yield [square := capped(start, free, middle)]
             # Short sides are due to many labels, or else to long sums.
@@ -92,6 +96,10 @@ def seed_slices(
             yield [_with_short_sums(start, work.summed)]
         if not (inner and nbytes(start) > 32 * large):
             yield [start]
+        if (batch := _in_all_large_arrays(unrolling, term, large)) != term[
+            : len(batch)
+        ]:
+            yield [in_order(start, large, batch)]
         yield [in_order(start, limit) for limit in (large, small)]
         if inner:
             cut = [x for x in term if x in free and x in work.kept]
@@ -119,7 +127,11 @@ def seed_tiles(
     stored = (x for x in unrolling.reads if work.inputs[x.slot].layout.home == "stored")
     read = [(_array(unrolling, x), x.slot in streamed) for x in stored]
     arrays = [array for array, _ in read]
-    ranked = sorted(free, key=lambda x: least[x] / size[x])
+    # A label of length 3 would leave one of two threads idle half the time.
+    ranked = sorted(
+        free,
+        key=lambda x: (-size[x] % tasks[-1] > size[x] * _UNEVEN, least[x] / size[x]),
+    )
     choices = [tuple(x for x in ranked if x in y) for y in (work.kept, work.summed)]
 
     def harm(term: Term, label: Label) -> tuple[int, ...]:
@@ -201,6 +213,15 @@ def within_blocks(unrolling: Unrolling) -> Lengths:
                 if knob in viewed:
                     viewed[knob] = min(viewed[knob], each.layout.chunks[axis])
     return viewed
+
+
+def _in_all_large_arrays(unrolling: Unrolling, term: Term, least: int) -> Term:
+    """Cutting a label that one of them lacks would go through that one again."""
+    for item in unrolling.reference.items:
+        theirs, width = _array(unrolling, item)
+        if prod(unrolling.size[x] for x in theirs) * width > least:
+            term = tuple(x for x in term if x in theirs)
+    return term
 
 
 def _in_all_heavy_steps(unrolling: Unrolling) -> list[Label]:

@@ -21,6 +21,7 @@ from contractile.kernels.tapes import Native, Recorder
 _PIECE_BYTES = 2**19
 _CROSSED_RUN = 256
 _LONG_RUN = 256
+_REPEATED_RUN, _REPEATS = 1024, 64
 
 
 class Launch:
@@ -88,6 +89,8 @@ def _sides(walk: Walk, nest: Nest, run: int | None, fixed: list[int | None]) -> 
             ([run], _CROSSED_RUN),
             *(([n], _CROSSED_RUN) for n in free if n in crossing),
         ]
+    elif not nest.is_tile and run is not None and (again := _repeats(walk, nest, run)):
+        wishes = [([run], _REPEATED_RUN), ([n for n in free if n in again], _REPEATS)]
     turned = any(n < m for n in walk.axes for m in walk.kept if m in free and m != run)
     turned &= nest.is_tile or walk.shape[-1] < _LONG_RUN
     if not (wishes or turned or (nest.reduction and nest.reduction.passes == 2)):
@@ -103,3 +106,17 @@ def _sides(walk: Walk, nest: Nest, run: int | None, fixed: list[int | None]) -> 
     shape = tuple(1 if axis in fixed else n for axis, n in enumerate(walk.shape))
     sides = extents(shape, max(1, _PIECE_BYTES // size // tile), wishes)
     return tuple(walk.shape[n] if n in fixed else x for n, x in enumerate(sides))
+
+
+def _repeats(walk: Walk, nest: Nest, run: int) -> set[int]:
+    """The loops whose every turn goes through more of some input than a piece holds."""
+    order = [*(n for n in (*walk.kept, *walk.axes) if n != run), run]
+    found = set()
+    for steps, dtype in zip(walk.strides, nest.dtypes[: nest.inputs], strict=False):
+        nbytes = dtype.itemsize
+        for n in reversed(order):
+            if steps[n]:
+                nbytes *= walk.shape[n]
+            elif nbytes > _PIECE_BYTES:
+                found.add(n)
+    return found
