@@ -96,9 +96,8 @@ def seed_slices(
             yield [_with_short_sums(start, work.summed)]
         if not (inner and nbytes(start) > 32 * large):
             yield [start]
-        if (batch := _in_all_large_arrays(unrolling, term, large)) != term[
-            : len(batch)
-        ]:
+        batch = () if inner else _in_all_large_arrays(unrolling, term, large)
+        if batch != term[: len(batch)]:
             yield [in_order(start, large, batch)]
         yield [in_order(start, limit) for limit in (large, small)]
         if inner:
