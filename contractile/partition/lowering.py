@@ -326,6 +326,8 @@ def _options(a: Lying, b: Lying, c: Lying) -> tuple[_Option, ...]:
                 matrices = Matrices(loops, rows, columns, summed)
                 if matrices not in found:
                     found[matrices] = _option(matrices, arrays, held, viewed)
+                if all(viewed) and len(loops) == len(in_a & in_b & in_c):
+                    return (found[matrices],)  # No copy could give larger ones.
     return tuple(found.values())
 
 

@@ -50,6 +50,8 @@ _KEPT_SHARE = 0.4
 # Scratch storage may be slow, small or shared, so it must save far more than it costs.
 _SCRATCH_BYTE = 8 * rates.WRITE_BYTE
 _SCRATCH_RELUCTANCE = 3
+# Over the products' least time. Within it, another order seldom repays its planning.
+_USUAL_EXCESS = 1.4
 
 Stages = dict[tuple[Work, Machine], tuple[int, Stage]]
 """Those that were cut for one job, each with the room that it had. A stage that fits
@@ -175,7 +177,7 @@ class Planner:
 
         least = least_for_products(first, operands, self._request.layouts)
         return good_enough(
-            chain([first], tops), seconds, least, self._slots, rough=True
+            chain([first], tops), seconds, least * _USUAL_EXCESS, self._slots, True
         )
 
     def _order(self, node: Node) -> Sequence[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import permutations
+from itertools import islice, permutations
 from math import ceil, inf, lcm, log, prod
 
 from contractile.partition import rates
@@ -45,6 +45,7 @@ _UNFIT = 2
 # BLAS gains nothing from longer sides.
 _LONG_SIDE = 2048
 _MOST_SHARES = 12
+_ROUGH_SEEDS = 3
 TRAFFIC_WEIGHT = 0.1
 """Storage is shared with others, so half the traffic is worth a little time."""
 
@@ -294,13 +295,15 @@ class Search:
         return cutting
 
     def seed(self, rough: bool = False) -> Cutting:
-        return good_enough(
-            self._seeds(), self.slice_cost, self._least, self._slots, rough
-        )
+        seeds = self._seeds()
+        if rough:  # One more for each second that the stage must take.
+            seeds = islice(seeds, _ROUGH_SEEDS + int(self._least / self._slots))
+        return good_enough(seeds, self.slice_cost, self._least, self._slots, rough)
 
     def _seeds(self) -> Iterator[Cutting]:
         """A way of cutting that is far behind would lose more by smaller slices."""
         model, slices, best = self._model, self._model.slices, inf
+        seen: set[Cutting] = set()
         for way in seed_slices(
             model.unrolling, slices.steps.taped, slices.streaming.slots
         ):
@@ -308,7 +311,9 @@ class Search:
                 seed = self.valid(self._whole._replace(slice=lengths))
                 if best < inf and repeated_seconds(model.unrolling, seed.slice) > best:
                     break
-                yield seed
+                if seed not in seen:
+                    seen.add(seed)
+                    yield seed
                 best = min(best, self.slice_cost(seed))
                 if model.sliced(seed).seconds > _FAR_BEHIND * best:
                     break

@@ -82,16 +82,18 @@ def seed_slices(
         if inner and is_a_pass:
             yield [in_order(start, small if taped else middle)]
         if inner:
-            yield [square := capped(start, free, middle)]
+            square = capped(start, free, middle)
+            by_size = in_order(
+                start, large, sorted(term, key=unrolling.size.__getitem__)
+            )
             # Short sides are due to many labels, or else to long sums.
-            if (
-                sum(start[x] > square[x] for x in free) > 2
-                or min(square.values(), default=0) < 32
-            ):
-                by_size = sorted(term, key=unrolling.size.__getitem__)
-                yield [in_order(start, large, by_size)]
-            elif taped:
-                yield [capped(start, free, 2 * large)]
+            if sum(start[x] > square[x] for x in free) > 2:
+                yield from ([by_size], [square])
+            elif min(square.values(), default=0) < 32:
+                yield from ([square], [by_size])
+            else:
+                yield [square]
+                yield [capped(start, free, 2 * large)] * taped
         elif taped and gathered:
             yield [_with_short_sums(start, work.summed)]
         if not (inner and nbytes(start) > 32 * large):
