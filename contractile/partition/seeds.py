@@ -128,11 +128,14 @@ def seed_tiles(
     stored = (x for x in unrolling.reads if work.inputs[x.slot].layout.home == "stored")
     read = [(_array(unrolling, x), x.slot in streamed) for x in stored]
     arrays = [array for array, _ in read]
-    # A label of length 3 would leave one of two threads idle half the time.
-    ranked = sorted(
-        free,
-        key=lambda x: (-size[x] % tasks[-1] > size[x] * _UNEVEN, least[x] / size[x]),
-    )
+
+    def unfitness(label: Label) -> tuple[bool, float]:
+        """A length of 3 would leave one of two threads idle half the time. Of the
+        labels that have slices enough, the outermost comes first."""
+        idle = -size[label] % tasks[-1] / size[label]
+        return idle > _UNEVEN, max(least[label] / size[label], 0.5 / tasks[-1])
+
+    ranked = sorted(free, key=unfitness)
     choices = [tuple(x for x in ranked if x in y) for y in (work.kept, work.summed)]
 
     def harm(term: Term, label: Label) -> tuple[int, ...]:
