@@ -183,16 +183,22 @@ class _Writer:
         with code.when(code.value(f"or i1 {moved}, {resized}")):
             code.store("ptr", b, packed)
             code.store("i64", size, known)
-            # The processor fetches ahead along a few rows, but not along many.
-            step = _ROWS_AT_ONCE if self.tiling.packing == "rows" else BLOCK_TERMS
-            with code.loop(terms, step) as first:
-                count = code.least(code.integer("sub", terms, first), step)
+            for first, count in self._few_at_once(terms):
                 for start, pieces in self._panels(columns):
                     source = code.along(b, self.b[0], first)
                     source = code.along(source, self.b[1], start)
                     panel, row = self._panel(start, pieces, terms)
                     panel = code.along(panel, row, first)
                     self._pack(source, panel, row, pieces, count)
+
+    def _few_at_once(self, terms: str) -> Iterator[tuple[Integer, str]]:
+        """The processor fetches ahead along a few rows, but not along many."""
+        code = self.code
+        if self.tiling.packing != "rows":
+            yield 0, terms
+            return
+        with code.loop(terms, _ROWS_AT_ONCE) as first:
+            yield first, code.least(code.integer("sub", terms, first), _ROWS_AT_ONCE)
 
     def _pack(
         self, source: str, panel: str, row: int, pieces: list[_Piece], terms: str
