@@ -32,7 +32,8 @@ _PANEL_SECONDS = 8.0
 _TRIES_PER_SECOND = 200
 # A shorter job gets fewer for each second, and any obvious plan that is nearly ideal.
 _SHORT_SECONDS, _NEARLY_IDEAL = 20.0, 1.12
-_FITTING_SECONDS = 0.015  # about what a search for panels takes
+# About what a search takes, with panels and for tiles alone.
+_FITTING_SECONDS, _TILING_SECONDS = 0.015, 0.005
 _PANEL_BYTES = 2**25
 _TASK_SECONDS = 2.0
 _MOST_TRIES = 1200
@@ -45,7 +46,7 @@ _UNFIT = 2
 # BLAS gains nothing from longer sides.
 _LONG_SIDE = 2048
 _MOST_SHARES = 12
-_ROUGH_SEEDS = 3
+_FEWEST_SEEDS, _SEEDS_PER_SECOND = 3, 25
 TRAFFIC_WEIGHT = 0.1
 """Storage is shared with others, so half the traffic is worth a little time."""
 
@@ -167,9 +168,8 @@ class Search:
             if found.memory > machine.memory or found.panel_seconds > _PANEL_SECONDS:
                 continue
             fitting.append(cutting)
-            spare = 2 * rates.LOCAL_TASK * found.tasks + _FITTING_SECONDS * bool(
-                reading
-            )
+            spare = _FITTING_SECONDS if reading else _TILING_SECONDS
+            spare += 2 * rates.LOCAL_TASK * found.tasks
             if found.seconds < _NEARLY_IDEAL * ideal + spare:
                 return cutting, True
         return min(fitting, key=self._cost, default=None), False
@@ -295,9 +295,8 @@ class Search:
         return cutting
 
     def seed(self, rough: bool = False) -> Cutting:
-        seeds = self._seeds()
-        if rough:  # One more for each second that the stage must take.
-            seeds = islice(seeds, _ROUGH_SEEDS + int(self._least / self._slots))
+        more = self._least / self._slots * (1 if rough else _SEEDS_PER_SECOND)
+        seeds = islice(self._seeds(), _FEWEST_SEEDS + int(min(more, _MOST_TRIES)))
         return good_enough(seeds, self.slice_cost, self._least, self._slots, rough)
 
     def _seeds(self) -> Iterator[Cutting]:

@@ -47,8 +47,7 @@ def seed_slices(
     stream = max(flowing, key=size_of, default=((), 0))
     stream_bytes = size_of(stream) * stream[1]
     free = _in_all_heavy_steps(unrolling)
-    most = max(prod(x.shape) for x in work.inputs)
-    is_a_pass = all(x.points <= most for x in work.links)
+    most_read = max(prod(x.shape) for x in work.inputs)
     large, middle, small = (2**21, 2**19, 2**18) if taped else (2**23, 2**21, 2**19)
 
     def nbytes(lengths: Lengths, of: Term = term, item: int = width) -> int:
@@ -79,8 +78,8 @@ def seed_slices(
         if stream_bytes > 4 * large and size_of(stream) >= size_of((term, width)):
             for limit in (small * width // stream[1], large * width // stream[1]):
                 yield [in_order(start, limit, stream[0], stream[0])]
-        if inner and is_a_pass:
-            yield [in_order(start, small if taped else middle)]
+        if inner and most_read >= size_of((term, width)):  # Its runs must stay long.
+            yield [in_order(start, small)]
         if inner:
             square = capped(start, free, middle)
             by_size = in_order(
