@@ -15,7 +15,7 @@ from contractile.partition.unrolling import Item, Unrolling
 _FORMULA_POINTS = 16
 _HEAVY_SHARE, _UNEVEN = 0.05, 0.1
 # Each task that shares a sum has all of its totals.
-_FEW_TOTALS_BYTES = 2**24
+_FEW_TOTALS_BYTES, _DWARFING = 2**24, 16
 # With fewer, a large product would go to the generated kernel, which AVX2 runs slower
 # than BLAS.
 _TERMS = 1024
@@ -48,6 +48,7 @@ def seed_slices(
     stream_bytes = size_of(stream) * stream[1]
     free = _in_all_heavy_steps(unrolling)
     most_read = max(prod(x.shape) for x in work.inputs)
+    made = _array(unrolling, unrolling.reference.items[-1])
     large, middle, small = (2**21, 2**19, 2**18) if taped else (2**23, 2**21, 2**19)
 
     def nbytes(lengths: Lengths, of: Term = term, item: int = width) -> int:
@@ -78,7 +79,10 @@ def seed_slices(
         if stream_bytes > 4 * large and size_of(stream) >= size_of((term, width)):
             for limit in (small * width // stream[1], large * width // stream[1]):
                 yield [in_order(start, limit, stream[0], stream[0])]
-        if inner and most_read >= size_of((term, width)):  # Its runs must stay long.
+        # An array in memory that is the largest of all must keep its runs long.
+        if inner and size_of(made) > max(most_read, size_of((term, width))):
+            yield [in_order(start, 4 * large, made[0], made[0])]
+        elif inner and most_read >= size_of((term, width)):
             yield [in_order(start, small)]
         if inner:
             square = capped(start, free, middle)
@@ -156,6 +160,10 @@ def seed_tiles(
 
     totals = sum(prod(work.shape(x)) * x.dtype.itemsize for x in work.results)
     choices = choices[: 1 + (totals <= _FEW_TOTALS_BYTES)]
+    # Cutting a kept label may have each task read an input that dwarfs all totals.
+    dwarfing = _DWARFING * totals * tasks[-1]
+    if not _in_all_large_arrays(unrolling, choices[0], dwarfing):
+        choices.reverse()
     for wanted, labels in product(tasks, filter(None, choices)):
         tile = {x: size[x] for x in least}
         for label in labels:
