@@ -292,3 +292,23 @@ def test_ranks_of_values_that_repeat_along_the_axis():
     rng, combiner = np.random.default_rng(0), Combiner("topk", k=3)
     found = folded(rng, formula, arrays, (1,), combiner, formula.dtype, True, 1)
     assert_same(found, -np.arange(5.0)[:, None].repeat(3, 1))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "axes"),
+    [
+        ([(9, 3, 1, 1100), (9, 1, 3, 1100)], (0, 3)),
+        ([(3, 1, 2, 2500), (1, 3, 2, 2500)], (2,)),
+        ([(70, 2500), (1, 2500)], (1,)),
+    ],
+)
+def test_an_input_that_repeats_is_taken_a_piece_at_a_time(shapes, axes):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, x) * 1.0 for x in shapes)
+    formula, expected = formula_of([a.dtype] * 2, PRODUCT), (a * b).sum(axes)
+    state, sizes = np.empty_like(expected), [(a * b).shape[x] for x in axes]
+    given = axes, Combiner("sum"), (state,), (0,) * len(axes), tuple(sizes)
+    with mock.patch.object(launches, "compiled", wraps=launches.compiled) as compiled:
+        fold(formula, [a, b], *given, Workspace(), True, fresh=True)
+    assert compiled.call_args.args[1].pieced
+    assert_same(state, expected)

@@ -290,3 +290,29 @@ def test_a_box_out_of_an_array_is_multiplied_where_it_lies():
             (stage,) = ct.explain(ct.matmul(x, y))._stages
         assert stage.work.inputs[0].layout.strided == copies
     assert_same(ct.compute(ct.matmul(a[:3], b)), a[:3] @ b)
+
+
+def last_stage(subscripts, **sizes):
+    terms = subscripts.split("->")[0].split(",")
+    arrays = [np.empty([sizes[x] for x in term]) for term in terms]
+    return ct.explain(ct.einsum(subscripts, *arrays))._stages[-1]
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "sizes", "label"),
+    [
+        ("xgp,gp->xg", {"x": 3, "g": 40_000, "p": 100}, "g"),
+        ("ijn,jkn->ikn", {"i": 3, "j": 3, "k": 3, "n": 10**6}, "n"),
+        ("gp,g,gq->pq", {"g": 80_000, "p": 200, "q": 200}, "g"),
+        ("abc,ia,jb,kc->ijk", dict(a=20, b=20, c=20, i=280, j=280, k=280), "i"),
+    ],
+)
+def test_each_thread_has_its_own_part_of_the_large_arrays(subscripts, sizes, label):
+    stage = last_stage(subscripts, **sizes)
+    cut = {x: n for x, n in stage.tile.items() if n < sizes[x]}
+    assert cut == {label: sizes[label] // 4}
+
+
+def test_a_product_is_not_transposed_for_a_loop_that_follows():
+    stage = last_stage("ijk,jr,kr->ir", i=300, j=300, k=400, r=32)
+    assert stage.steps[0].value.labels == ("i", "j", "r")
