@@ -304,7 +304,11 @@ def last_stage(subscripts, **sizes):
         ("xgp,gp->xg", {"x": 3, "g": 40_000, "p": 100}, "g"),
         ("ijn,jkn->ikn", {"i": 3, "j": 3, "k": 3, "n": 10**6}, "n"),
         ("gp,g,gq->pq", {"g": 80_000, "p": 200, "q": 200}, "g"),
-        ("abc,ia,jb,kc->ijk", dict(a=20, b=20, c=20, i=280, j=280, k=280), "i"),
+        (
+            "abc,ia,jb,kc->ijk",
+            {"a": 20, "b": 20, "c": 20, "i": 280, "j": 280, "k": 280},
+            "i",
+        ),
     ],
 )
 def test_each_thread_has_its_own_part_of_the_large_arrays(subscripts, sizes, label):
