@@ -20,7 +20,7 @@ _WORTH_COMPILING_SECONDS = 0.05
 _NUMPY_READ_BYTE, _NUMPY_NEW_BYTE, _NUMPY_MATRIX = 6e-11, 2e-10, 1.5e-8
 # Mapping a file that the system has cached.
 _NUMPY_MAPPED_BYTE = 3e-11
-_NUMPY_TILE = 8
+_NUMPY_TILE, _NUMPY_SUM = 8, 2e-9
 
 
 def to_compile(work: Work, machine: Machine) -> list[bool]:
@@ -53,36 +53,41 @@ def _is_with_a_vector(link: Link) -> bool:
 
 
 def _numpys_product(link: Link, threads: int) -> float:
-    """A stack's matrices take turns. A factor is copied if the stack's axis is its
-    last, or if its summed axes lie apart or among others. Two factors with the same
-    axes need no matrices."""
-    a, b = link.terms
-    if set(a) == set(b):
-        return link.points * rates.multiply_add(link.dtype)
-    stack = {x for x in a if x in b and x < link.rank}
-
-    def copying(term: Axes) -> float:
-        summed = [n for n, x in enumerate(term) if x >= link.rank]
-        apart = any(m - n > 1 for n, m in pairwise(summed))
-        fresh = link.dtype.itemsize * _NUMPY_NEW_BYTE
-        seconds = volume(term, link.sizes) * max(fresh, 2 * rates.TRANSPOSE_ELEMENT)
-        if (apart and not _is_with_a_vector(link)) or stack & set(term[-1:]):
-            return seconds
-        if summed and not stack and summed[-1] < len(term) - 1:
-            return min(seconds, volume(term[: summed[0]], link.sizes) * _NUMPY_MATRIX)
-        return 0.0
-
-    m, n = (volume(tuple(set(x) - set(y)), link.sizes) for x, y in ((a, b), (b, a)))
+    """A stack's matrices take turns. Two factors with the same axes need none."""
+    (a, b), sizes = link.terms, link.sizes
     seconds = link.points * rates.multiply_add(link.dtype)
-    if (
-        not stack and min(m, n) > 1 and max(m, n) < _NUMPY_TILE
-    ):  # It is one tile, on one thread.
-        seconds *= _NUMPY_TILE**2 / (m * n)
+    if set(a) == set(b):
+        return seconds + prod(sizes[: link.rank]) * _NUMPY_SUM
+    stack = {x for x in a if x in b and x < link.rank}
+    m, n = (volume(tuple(set(x) - set(y)), sizes) for x, y in ((a, b), (b, a)))
+    if not stack and min(m, n) > 1 and max(m, n) < _NUMPY_TILE:
+        seconds *= _NUMPY_TILE**2 / (m * n)  # It is one tile, on one thread.
     elif not stack:
         seconds /= threads
-    if stack and len(stack) < link.rank and link.rank < len(link.sizes):
-        seconds += volume(tuple(stack), link.sizes) * _NUMPY_MATRIX
-    return seconds + copying(a) + copying(b)
+    elif link.rank < len(sizes):
+        locks = link.dtype.kind == "c" and min(m, n) > 1
+        each = rates.LOCKING_BLAS_CALL if locks else _NUMPY_MATRIX
+        seconds += volume(tuple(stack), sizes) * each
+    return seconds + sum(_numpys_copy(link, x, stack) for x in (a, b))
+
+
+def _numpys_copy(link: Link, term: Axes, stack: set[int]) -> float:
+    """Of a factor that is no stack of matrices as it lies."""
+    summed = [n for n, x in enumerate(term) if x >= link.rank]
+    stacked = [n for n, x in enumerate(term) if x in stack]
+    element = max(link.dtype.itemsize * _NUMPY_NEW_BYTE, 2 * rates.TRANSPOSE_ELEMENT)
+    seconds = volume(term, link.sizes) * element
+    if stack & set(term[-1:]):
+        return 2 * seconds
+    if _lie_apart(stacked) or (_lie_apart(summed) and not _is_with_a_vector(link)):
+        return seconds
+    if summed and not stack and summed[-1] < len(term) - 1:  # A loop would do too.
+        return min(seconds, volume(term[: summed[0]], link.sizes) * _NUMPY_MATRIX)
+    return 0.0
+
+
+def _lie_apart(places: list[int]) -> bool:
+    return any(m - n > 1 for n, m in pairwise(places))
 
 
 def _can_compile(link: Link) -> bool:
