@@ -137,14 +137,6 @@ def tile_seconds(
     return seconds + _STARTING + m * storing * -(-k // BLOCK_TERMS)
 
 
-def _block_terms(rows: int, k: int, dense: bool, dtype: np.dtype) -> int:
-    """A right factor that serves few rows is better fetched in long runs of few terms,
-    unless adding so many blocks would lose digits."""
-    if not dense or rows > _FEW_ROWS or drifts(k, dtype):
-        return BLOCK_TERMS
-    return _STREAMS if rows <= _FEW_ROWS // 4 else 2 * _STREAMS
-
-
 def _by_tiles(
     each: _Matrices, dtype: np.dtype, depth: int, uses: int, symmetric: bool
 ) -> _Call:
@@ -172,11 +164,18 @@ def _by_tiles(
         packing = "none"
     dense = a[1] == item, c[1] == item
     half = symmetric and 0 < width < n
-    # AVX-512 has too few panels in a block to repay it, but for the widest elements.
-    crowded = item > 8 or (size < 64 and a[1] % 2048 == 0)
+    # With narrow registers, only columns that share a place in the cache repay it.
+    crowded = item > 8 or size == 64 or a[1] % 2048 == 0
     gathers = crowded and a[0] == item != a[1] and 0 < 2 * width <= n
     tiling = Tiling(dtype, height, width, rest, packing, dense, depth, half, gathers)  # type: ignore[arg-type]
-    terms = -(-k // -(-k // _block_terms(m * uses, k, b[1] == item, dtype)))
+    terms = BLOCK_TERMS
+    if not drifts(k, dtype):  # Else adding more blocks would lose digits.
+        if b[1] == item and m * uses <= _FEW_ROWS:
+            # A right factor that serves few rows is fetched in few long runs.
+            terms = _STREAMS * (1 if m * uses <= _FEW_ROWS // 4 else 2)
+        elif gathers and size == 64:  # More panels then repay each copy.
+            terms //= 2
+    terms = -(-k // -(-k // terms))
     columns = max(1, BLOCK_BYTES // (terms * item * width)) * width if width else n
     given = [m, n, k, columns, terms, *a, *b, *c]
     return _Call(compiled(tiles.assembly, tiling), swapped, True, given)
