@@ -194,9 +194,10 @@ def _products(
     k = volume(groups.inner, lengths)
     kernel: Kernel = "matmul"
     spare, compiled = 0, compiled and not needs_blocks(m, n, k, dtype)
-    if compiled and suits_tiles(m, n, k, symmetric):
+    register = 64 if strips else 32
+    if compiled and suits_tiles(m, n, k, symmetric, dtype, register):
         kernel, spare = "tiles", ROOM_BYTES
-        each = _in_tiles(option, count, (m, n, k), sizes, dtype, 64 if strips else 32)
+        each = _in_tiles(option, count, (m, n, k), sizes, dtype, register)
     elif dtype.kind in "iu" and max(m, n, k) <= _TINY_SIDE:
         kernel, each = "tiny", 5e-9 + m * n * k * 6e-10
     elif m == 1 or n == 1:

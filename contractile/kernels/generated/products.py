@@ -19,8 +19,8 @@ from contractile.kernels.tapes import Native
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import drifts
 
-BLOCK_BYTES = 2**18
-"""Of the right factor, packed: a part of the L2 cache."""
+BLOCK_BYTES = 2**19
+"""Of the right factor, packed: a part of the L2 cache. Without AVX-512 it is half."""
 ROOM_BYTES = BLOCK_BYTES + 64 * BLOCK_TERMS
 _MOST_ROWS = 8  # Each takes a register for its address.
 _LONGEST_SIDE = 512
@@ -98,7 +98,7 @@ def _plan(laid: tuple[Laid, ...], dtype: np.dtype, symmetric: bool) -> _Call:
         dense = way.a[1] == item, way.b[1] == item, way.c[1] == item
         return tile_seconds(way[:3], dense, uses(way), dtype, size)
 
-    tiled = fast and suits_tiles(m, n, k, symmetric)
+    tiled = fast and suits_tiles(m, n, k, symmetric, dtype, size)
     call = None if tiled else _by_blas(each, dtype, depth, symmetric)
     if call is None:
         each = min(each, each.transposed, key=seconds)
@@ -108,10 +108,14 @@ def _plan(laid: tuple[Laid, ...], dtype: np.dtype, symmetric: bool) -> _Call:
     return call._replace(given=call.given + stack)
 
 
-def suits_tiles(m: int, n: int, k: int, symmetric: bool) -> bool:
-    """BLAS is faster with a vector, and as fast on large matrices. For a symmetric
-    result it rearranges as much for half the work, so they must be twice as large."""
-    return min(m, n, k) <= _LONGEST_SIDE * (1 + symmetric) and min(m, n) > 1
+def suits_tiles(
+    m: int, n: int, k: int, symmetric: bool, dtype: np.dtype, register: int
+) -> bool:
+    """BLAS is faster with a vector, and as fast on large matrices, but for double
+    complex ones on AVX-512. For a symmetric result it rearranges as much for half the
+    work, so they must be twice as large."""
+    gains = dtype.char == "D" and register == 64
+    return min(m, n) > 1 and (gains or min(m, n, k) <= _LONGEST_SIDE * (1 + symmetric))
 
 
 def tile_seconds(
@@ -176,7 +180,8 @@ def _by_tiles(
         elif gathers and size == 64:  # More panels then repay each copy.
             terms //= 2
     terms = -(-k // -(-k // terms))
-    columns = max(1, BLOCK_BYTES // (terms * item * width)) * width if width else n
+    block = BLOCK_BYTES * size // 64
+    columns = max(1, block // (terms * item * width)) * width if width else n
     given = [m, n, k, columns, terms, *a, *b, *c]
     return _Call(compiled(tiles.assembly, tiling), swapped, True, given)
 
