@@ -19,6 +19,7 @@ from contractile.kernels.whole import (
     summed_length,
     whole,
 )
+from contractile.partition.order import bare
 from contractile.partition.pairing import pairwise
 from contractile.partition.remembering import REPEATED
 from contractile.recipe import needs_blocks
@@ -113,14 +114,17 @@ def _may_be_small(results: Sequence[Node], nbytes: int) -> bool:
 
 
 def _is_with_a_vector(node: Node) -> bool:
-    """Whether it is a matrix times a vector, and so a pass over the matrix."""
+    """Whether it is one matrix times a vector, and so a pass over the matrix."""
     if not isinstance(node, Contract) or len(node.operands) != 2:
         return False
+    size = node.contraction.size
+    short, long = sorted((bare(x, size) for x in node.contraction.inputs), key=len)
     small, large = sorted(x.size for x in node.operands)
     return (
         node.dtype.char in "fdFD"
         and small * node.size == large
         and node.size > 1 < small
+        and set(short) in (set(long[: len(short)]), set(long[-len(short) :]))
     )
 
 
