@@ -11,7 +11,7 @@ import gc
 import multiprocessing
 import subprocess
 import tempfile
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -89,9 +89,9 @@ def _repeat(
     side = ours(_job(suite, name, folder, options), options)
     side.run()  # Imports and compiles.
     gc.freeze()  # Or a collection would walk all that was imported.
-    start = time.perf_counter()
-    side.run()
-    parent.send(time.perf_counter() - start)
+    parent.send(
+        min(timeit.repeat(side.run, side.prepare, repeat=options.rounds, number=1))
+    )
     while not parent.poll():  # True also once the parent has gone.
         side.prepare()
         side.run()
