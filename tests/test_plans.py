@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 import subprocess
+import threading
+from contextlib import nullcontext
 from dataclasses import FrozenInstanceError
 from math import sqrt
 from unittest import mock
@@ -320,3 +322,24 @@ def test_each_thread_has_its_own_part_of_the_large_arrays(subscripts, sizes, lab
 def test_a_product_is_not_transposed_for_a_loop_that_follows():
     stage = last_stage("ijk,jr,kr->ir", i=300, j=300, k=400, r=32)
     assert stage.steps[0].value.labels == ("i", "j", "r")
+
+
+@pytest.mark.parametrize("failing", [None, True, False])
+def test_one_wave_of_brief_tasks_needs_no_scheduler(failing):
+    """``failing`` says whether the error comes in the caller's own thread."""
+    a, usual, threads = values(2000, 1500), SliceLoop.run, set()
+
+    def run(*arguments, **keywords):
+        threads.add(threading.current_thread())
+        if failing == (threading.current_thread() is threading.main_thread()):
+            raise OSError("a task fails")
+        usual(*arguments, **keywords)
+
+    with (
+        mock.patch("dask.threaded.get", side_effect=AssertionError),
+        mock.patch.object(SliceLoop, "run", run),
+        nullcontext() if failing is None else pytest.raises(OSError, match="fails"),
+    ):
+        found = ct.compute(ct.einsum("ij,ij,ij->i", a, a + 1, a + 2))
+        assert_same(found, (a * (a + 1) * (a + 2)).sum(1))
+        assert len(threads) > 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +14,7 @@ import dask
 import dask.local
 import dask.threaded
 import dask.utils
+from dask.task_spec import DataNode
 
 from contractile.contraction import Region
 from contractile.execution.job import Job
@@ -127,16 +129,41 @@ def _on_threads(state: _Run) -> None:
     selected = {x: key for x, keys in builder.blocks.items() for key in keys}
     keys = [*selected.values(), *builder.ends]
     with _shown(lambda: {"": report(watch.job)}, plan, builder, progress):
+        graph, threads = builder.graph(), plan._machine.threads
         if instant and plan.tasks == len(plan._stages):
-            values = dask.local.get_sync(builder.graph(), keys)
+            values = dask.local.get_sync(graph, keys)
         else:
-            with single_threaded_blas(), borrowed_pool(plan._machine.threads) as pool:
+            with single_threaded_blas(), borrowed_pool(threads) as pool:
                 try:
-                    values = dask.threaded.get(builder.graph(), keys, pool=pool)
+                    if (
+                        brief
+                        and not selected
+                        and _in_one_wave(graph, keys, pool, threads)
+                    ):
+                        return
+                    values = dask.threaded.get(graph, keys, pool=pool)
                 except BaseException:
                     report(watch.job, stop=True)
                     raise
     state.found.update(zip(selected, values, strict=False))
+
+
+def _in_one_wave(
+    graph: dict[Any, Any], ends: Sequence[Any], pool: Executor, threads: int
+) -> bool:
+    """Run the tasks if all can start at once, and say whether they could. Scheduling
+    them would take a twentieth of a short job."""
+    data = {key: x() for key, x in graph.items() if isinstance(x, DataNode)}
+    tasks = [x for key, x in graph.items() if key not in data and key not in ends]
+    if not 0 < len(tasks) <= threads or any(
+        x.dependencies - data.keys() for x in tasks
+    ):
+        return False
+    others = [pool.submit(task, data) for task in tasks[1:]]
+    tasks[0](data)
+    for other in others:
+        other.result()
+    return True
 
 
 def _on_workers(client: Client, state: _Run) -> None:
