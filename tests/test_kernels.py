@@ -292,3 +292,17 @@ def test_sums_that_lie_apart_are_not_copied_together(subscripts, cut, dtype):
         found = ct.compute(ct.einsum(subscripts, *arrays))
     assert summing.called
     assert_same(found, np.einsum(subscripts, *arrays))
+
+
+@pytest.mark.parametrize("dtype", "fD")
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("length", [16, 101])
+def test_short_rows_are_multiplied_across_the_stack(length, swapped, dtype):
+    rng = np.random.default_rng(length)
+    a = rng.integers(-4, 5, (2, length, 5, 7, 12)).astype(dtype)[..., :11]
+    b = rng.integers(-4, 5, (2, 1, 5, 11, 1)).astype(dtype)
+    out = np.empty((2, length, 1, 7, 1), dtype)
+    given = (b.mT, a.mT, out.mT) if swapped else (a, b, out)
+    with mock.patch.object(matrices, "multiply", side_effect=AssertionError):
+        matrices.multiply_and_sum(*given, 1, Workspace())
+    np.testing.assert_array_equal(out, (a @ b).sum(2, keepdims=True))

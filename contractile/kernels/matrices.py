@@ -7,12 +7,15 @@ from math import prod
 
 import numpy as np
 
+from contractile.contraction import Shape
+from contractile.kernels.pieces import spans
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import (
     LONGEST_RUNNING_SUM,
     WIDER,
     Axes,
     drifts,
+    even_length,
     needs_blocks,
     padded_row,
     strip_height,
@@ -23,6 +26,7 @@ _BLOCK = 512
 _MOST_BLOCK_SUMS = 2**15
 # matmul holds the GIL for an output of up to so many elements, however long the sum.
 _UNDER_THE_GIL = 500
+_SHORT_ROW_BYTES, _MOST_STREAMS = 2048, 48
 
 
 class Stacking:
@@ -135,12 +139,38 @@ def multiply_and_sum(
     a: np.ndarray, b: np.ndarray, out: np.ndarray, looped: int, workspace: Workspace
 ) -> None:
     """Summed over the stack's last ``looped`` axes, where ``out`` has length 1."""
-    axes = tuple(range(-2 - looped, -2))
+    if out.shape[-2] == 1:
+        a, b, out = b.mT, a.mT, out.mT
+    axes = tuple(range(out.ndim - 2 - looped, out.ndim - 2))
     shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + out.shape[-2:]
-    products = workspace.take("products", shape, out.dtype)
-    multiply(a, b, products, False)
+    if (far := _far_rows(a, b, shape)) is None:
+        products = workspace.take("products", shape, out.dtype)
+        multiply(a, b, products, False)
+    else:
+        loops = sorted({*range(a.ndim - 1)} - {far}, key=lambda n: -a.strides[n])
+        order = (*loops, far, a.ndim - 1)
+        products = workspace.take("products", shape, out.dtype, order)
+        left, made = a.transpose(order), products.transpose(order)
+        right = b.mT.transpose(order).mT
+        for rows in spans(shape[far], even_length(shape[far], _MOST_STREAMS)):
+            np.matmul(left[..., rows, :], right, out=made[..., rows, :])
     wide = WIDER[out.dtype] if drifts(products.size // out.size, out.dtype) else None
     np.add.reduce(products, axes, wide, out, keepdims=True)
+
+
+def _far_rows(a: np.ndarray, b: np.ndarray, shape: Shape) -> int | None:
+    """An axis of the stack to take as the rows of products with a vector.
+
+    Short rows that follow each other are one stream for the processor to fetch. Rows
+    that lie far apart are many, each of which the next product continues.
+    """
+    row = a.shape[-1] * a.itemsize
+    short = a.strides[-1] == a.itemsize and row <= a.strides[-2] <= _SHORT_ROW_BYTES
+    shared = (n for n in range(a.ndim - 2) if b.shape[n] == 1)
+    far = max(shared, key=shape.__getitem__, default=None)
+    if not short or shape[-1] > 1 or far is None or shape[far] < _MOST_STREAMS // 3:
+        return None
+    return far if a.strides[far] > a.strides[-2] else None
 
 
 def _multiply_in_blocks(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
