@@ -38,7 +38,7 @@ _PANEL_BYTES = 2**25
 _TASK_SECONDS = 2.0
 _MOST_TRIES = 1200
 _USUAL_STEPS, _USUAL_LABELS = 24, 10
-_LEAST_GAIN, _FAR_BEHIND = 0.003, 2.0
+_LEAST_GAIN, _FAR_BEHIND, _HOPELESS = 0.003, 2.0, 5.0
 # A plan that gives some of a cluster's threads no task must be so much faster.
 _IDLE_WORKERS = 0.03
 # Slices that have to be cut further than the obvious ones take so many times as long.
@@ -295,9 +295,19 @@ class Search:
         return cutting
 
     def seed(self, rough: bool = False) -> Cutting:
-        more = self._least / self._slots * (1 if rough else _SEEDS_PER_SECOND)
-        seeds = islice(self._seeds(), _FEWEST_SEEDS + int(min(more, _MOST_TRIES)))
+        seeds = self._worth_trying(rough)
         return good_enough(seeds, self.slice_cost, self._least, self._slots, rough)
+
+    def _worth_trying(self, rough: bool) -> Iterator[Cutting]:
+        """A longer stage gets more seeds. A short one that is only being weighed is
+        given up after two that are hopeless."""
+        more = self._least / self._slots * (1 if rough else _SEEDS_PER_SECOND)
+        best, count = inf, _FEWEST_SEEDS + int(min(more, _MOST_TRIES))
+        for earlier, seed in enumerate(islice(self._seeds(), count)):
+            yield seed
+            best = min(best, self.slice_cost(seed))
+            if rough and earlier and more < 1 and best > _HOPELESS * self._least:
+                return
 
     def _seeds(self) -> Iterator[Cutting]:
         """A way of cutting that is far behind would lose more by smaller slices."""
