@@ -38,7 +38,9 @@ _PANEL_BYTES = 2**25
 _TASK_SECONDS = 2.0
 _MOST_TRIES = 1200
 _USUAL_STEPS, _USUAL_LABELS = 24, 10
-_LEAST_GAIN, _FAR_BEHIND, _HOPELESS = 0.003, 2.0, 5.0
+_LEAST_GAIN, _FAR_BEHIND = 0.003, 2.0
+# Multiples of a stage's least time.
+_FAIR, _HOPELESS = 1.4, 5.0
 # A plan that gives some of a cluster's threads no task must be so much faster.
 _IDLE_WORKERS = 0.03
 # Slices that have to be cut further than the obvious ones take so many times as long.
@@ -299,14 +301,16 @@ class Search:
         return good_enough(seeds, self.slice_cost, self._least, self._slots, rough)
 
     def _worth_trying(self, rough: bool) -> Iterator[Cutting]:
-        """A longer stage gets more seeds. A short one that is only being weighed is
-        given up after two that are hopeless."""
-        more = self._least / self._slots * (1 if rough else _SEEDS_PER_SECOND)
-        best, count = inf, _FEWEST_SEEDS + int(min(more, _MOST_TRIES))
-        for earlier, seed in enumerate(islice(self._seeds(), count)):
+        """A longer stage gets more seeds. A short one ends with two if it is only being
+        weighed and both are hopeless, or if it is slow to estimate and one is fair."""
+        seconds, best = self._least / self._slots, inf
+        more = int(min(seconds * (1 if rough else _SEEDS_PER_SECOND), _MOST_TRIES))
+        for earlier, seed in enumerate(islice(self._seeds(), _FEWEST_SEEDS + more)):
             yield seed
             best = min(best, self.slice_cost(seed))
-            if rough and earlier and more < 1 and best > _HOPELESS * self._least:
+            hopeless = rough and best > _HOPELESS * self._least
+            fair = len(self._work.links) > 2 and best < _FAIR * self._least
+            if earlier and seconds < 1 and (hopeless or fair):
                 return
 
     def _seeds(self) -> Iterator[Cutting]:
