@@ -128,6 +128,7 @@ def _on_threads(state: _Run) -> None:
     builder = state.builder(state.job.pinned, watch)
     selected = {x: key for x, keys in builder.blocks.items() for key in keys}
     keys = [*selected.values(), *builder.ends]
+    simple = brief and not selected
     with _shown(lambda: {"": report(watch.job)}, plan, builder, progress):
         graph, threads = builder.graph(), plan._machine.threads
         if instant and plan.tasks == len(plan._stages):
@@ -135,11 +136,7 @@ def _on_threads(state: _Run) -> None:
         else:
             with single_threaded_blas(), borrowed_pool(threads) as pool:
                 try:
-                    if (
-                        brief
-                        and not selected
-                        and _in_one_wave(graph, keys, pool, threads)
-                    ):
+                    if simple and _in_one_wave(graph, keys, pool, threads):
                         return
                     values = dask.threaded.get(graph, keys, pool=pool)
                 except BaseException:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from contractile.partition import search
+from contractile.partition import search, starting
 from contractile.partition.cutting import Cutting
 from contractile.partition.facts import Machine
 from contractile.partition.slicing import SliceModel
@@ -80,4 +80,4 @@ def _stage(work: Work, machine: Machine, effort: float, rank: int) -> Stage:
 
 @lru_cache(512)
 def rough_seconds(work: Work, machine: Machine) -> float:
-    return search.rough_seconds(_model(work, machine))
+    return starting.rough_seconds(_model(work, machine))

@@ -5,26 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import islice, permutations
-from math import ceil, inf, lcm, log, prod
+from itertools import permutations
+from math import ceil, lcm, log, prod
 
 from contractile.partition import rates
 from contractile.partition.bounds import (
-    good_enough,
     is_near,
     least_seconds,
-    repeated_seconds,
 )
 from contractile.partition.cutting import PANEL, SLICE, TILE, Cutting, Rules
 from contractile.partition.seeds import (
     even_tiles,
-    seed_slices,
     seed_tiles,
     within_blocks,
 )
+from contractile.partition.starting import best_seed, reading_seconds, slice_cost
 from contractile.partition.tiling import TileModel
 from contractile.partition.timing import writing_seconds
-from contractile.partition.work import Work
 
 _SMALL_SECONDS = 2.5e-3
 _PANEL_SECONDS = 8.0
@@ -38,17 +35,12 @@ _PANEL_BYTES = 2**25
 _TASK_SECONDS = 2.0
 _MOST_TRIES = 1200
 _USUAL_STEPS, _USUAL_LABELS = 24, 10
-_LEAST_GAIN, _FAR_BEHIND = 0.003, 2.0
-# Multiples of a stage's least time.
-_FAIR, _HOPELESS = 1.4, 5.0
+_LEAST_GAIN = 0.003
 # A plan that gives some of a cluster's threads no task must be so much faster.
 _IDLE_WORKERS = 0.03
-# Slices that have to be cut further than the obvious ones take so many times as long.
-_UNFIT = 2
 # BLAS gains nothing from longer sides.
 _LONG_SIDE = 2048
 _MOST_SHARES = 12
-_FEWEST_SEEDS, _SEEDS_PER_SECOND = 3, 25
 TRAFFIC_WEIGHT = 0.1
 """Storage is shared with others, so half the traffic is worth a little time."""
 
@@ -70,20 +62,6 @@ def runner_up(place: int) -> Iterator[None]:
 def choose(model: TileModel, effort: float) -> Cutting:
     """The fastest cutting found that fits the budget, or else the smallest."""
     return Search(model, effort).best()
-
-
-def rough_seconds(model: TileModel) -> float:
-    """One thread's time with the best of a few obvious slices, to compare stages."""
-    search, machine = Search(model, 0), model.machine
-    seed = search.seed(rough=True)
-    fits = model.sliced(seed).least_panels * machine.threads <= machine.memory
-    return (_reading(model.work) + search.slice_cost(seed)) * (1 if fits else _UNFIT)
-
-
-def _reading(work: Work) -> float:
-    """The seconds to read each stored input once."""
-    stored = (x for x in work.inputs if x.layout.home == "stored")
-    return sum(x.nbytes / x.layout.read_rate for x in stored)
 
 
 class Search:
@@ -111,8 +89,8 @@ class Search:
         model, budget = self._model, self._model.machine.memory
         if self._is_small() and model.estimate(self._whole).memory <= budget:
             return self._whole
-        start = self.seed()
-        seconds = self.slice_cost(start)
+        start = best_seed(model, self.rules, self._least, rough=False)
+        seconds = slice_cost(model, start)
         tries = seconds / self._slots * _TRIES_PER_SECOND * self._effort
         tries = min(tries, self._most)
         short = seconds < _SHORT_SECONDS * self._slots and not rank.get()
@@ -152,7 +130,7 @@ class Search:
         if machine.distributed or machine.team > 1:
             return None, False
         ideal = (sliced := model.sliced(start)).seconds * (0.55 if work.mirror else 1)
-        ideal += (reading := _reading(work)) + sum(
+        ideal += (reading := reading_seconds(work)) + sum(
             writing_seconds(x.sink, prod(work.shape(x)) * x.dtype.itemsize, 1)
             for x in work.results
         )
@@ -180,7 +158,7 @@ class Search:
         """Good slices, before there are tiles."""
 
         def cost(cutting: Cutting) -> float:
-            return log(self.slice_cost(cutting))
+            return log(slice_cost(self._model, cutting))
 
         def products(cutting: Cutting) -> int:
             steps = self._model.sliced(cutting).steps.values()
@@ -295,48 +273,6 @@ class Search:
         while (traded := self._trade(cutting)) != cutting:
             cutting = self._descend(traded, levels)
         return cutting
-
-    def seed(self, rough: bool = False) -> Cutting:
-        seeds = self._worth_trying(rough)
-        return good_enough(seeds, self.slice_cost, self._least, self._slots, rough)
-
-    def _worth_trying(self, rough: bool) -> Iterator[Cutting]:
-        """A longer stage gets more seeds. A short one ends with two if it is only being
-        weighed and both are hopeless, or if it is slow to estimate and one is fair."""
-        seconds, best = self._least / self._slots, inf
-        more = int(min(seconds * (1 if rough else _SEEDS_PER_SECOND), _MOST_TRIES))
-        for earlier, seed in enumerate(islice(self._seeds(), _FEWEST_SEEDS + more)):
-            yield seed
-            best = min(best, self.slice_cost(seed))
-            hopeless = rough and best > _HOPELESS * self._least
-            fair = len(self._work.links) > 2 and best < _FAIR * self._least
-            if earlier and seconds < 1 and (hopeless or fair):
-                return
-
-    def _seeds(self) -> Iterator[Cutting]:
-        """A way of cutting that is far behind would lose more by smaller slices."""
-        model, slices, best = self._model, self._model.slices, inf
-        seen: set[Cutting] = set()
-        for way in seed_slices(
-            model.unrolling, slices.steps.taped, slices.streaming.slots
-        ):
-            for lengths in way:
-                seed = self.valid(self._whole._replace(slice=lengths))
-                if best < inf and repeated_seconds(model.unrolling, seed.slice) > best:
-                    break
-                if seed not in seen:
-                    seen.add(seed)
-                    yield seed
-                best = min(best, self.slice_cost(seed))
-                if model.sliced(seed).seconds > _FAR_BEHIND * best:
-                    break
-
-    def slice_cost(self, cutting: Cutting) -> float:
-        """One thread's time, before there are tiles; buffers get a part of its room."""
-        machine, sliced = self._model.machine, self._model.sliced(cutting)
-        excess = max(1.0, 3 * sliced.memory * machine.threads / machine.memory)
-        fresh = sliced.memory * rates.FRESH_BYTE * machine.threads
-        return (sliced.seconds * (0.55 if sliced.halved else 1) + fresh) * excess**0.2
 
     def _is_small(self) -> bool:
         work = self._work
