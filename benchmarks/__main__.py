@@ -16,6 +16,7 @@ SUITES = [
     "field",
     "tccg",
     "expression",
+    "threshold",
     "gil",
     "backward",
     "overhead",

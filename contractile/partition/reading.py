@@ -18,7 +18,7 @@ from contractile.recipe import COMPILED_PIECE_POINTS, PIECE_POINTS, skips_betwee
 
 _DEEPEST = 8
 _IN_MEMORY_RATE = 5e9
-# NumPy takes about 0.1 s for so many operations on one element.
+# NumPy takes about 0.1 s for so many operations on four bytes or more.
 _WORTH_COMPILING = 2 * 10**8
 
 Known = Callable[[Node], Layout | None]
@@ -71,7 +71,13 @@ def repays_compiling(roots: Sequence[Node]) -> bool:
     for node in reversed(in_order(roots)):
         if is_reader(node) or (node in beneath and not reduces(node)):
             beneath.update(node.operands)
-    return sum(x.size for x in beneath if isinstance(x, Map)) > _WORTH_COMPILING
+    maps = (x for x in beneath if isinstance(x, Map))
+    return sum(map(_operations, maps)) > _WORTH_COMPILING
+
+
+def _operations(node: Map) -> float:
+    widest = max(x.dtype.itemsize for x in (node, *node.operands))
+    return node.size * min(1, widest / 4)
 
 
 def layout_of(node: Node, known: Known, compiled: bool) -> Layout:

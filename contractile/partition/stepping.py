@@ -12,7 +12,7 @@ from contractile.kernels import combiners, dots, formulas, selecting
 from contractile.kernels.costs import SHORTEST_RUN
 from contractile.kernels.exponentials import SUM
 from contractile.partition import rates
-from contractile.partition.compiling import is_whole, passes_of, to_compile
+from contractile.partition.compiling import is_whole, to_compile
 from contractile.partition.facts import Machine
 from contractile.partition.lowering import (
     Lowered,
@@ -23,7 +23,7 @@ from contractile.partition.lowering import (
     volume,
 )
 from contractile.partition.unrolling import Item
-from contractile.partition.work import Input, Link, Work
+from contractile.partition.work import Input, Link, Work, passes_of
 from contractile.recipe import WIDER
 
 # A single-precision sum over more slices than this is kept in double precision.

@@ -16,6 +16,7 @@ import numpy as np
 from contractile.contraction import Label, Shape, Term
 from contractile.ir import Combiner
 from contractile.ir.formula import Formula
+from contractile.kernels import exponentials
 from contractile.partition.facts import Layout, Sink
 from contractile.recipe import Axes
 
@@ -58,6 +59,15 @@ class Link(NamedTuple):
     def points(self) -> int:
         ranks = self.whole if self.combiner is not None else ()
         return prod(n for axis, n in enumerate(self.sizes) if axis not in ranks)
+
+
+def passes_of(link: Link) -> list[tuple[Formula, Combiner | None]]:
+    """What the kernels evaluate or fold for a formula's link."""
+    assert link.formula is not None
+    if link.combiner is None or link.combiner.name != "sumexp":
+        return [(link.formula, link.combiner)]
+    shifted = exponentials.shifted(link.formula)
+    return [(link.formula, exponentials.MAX), (shifted, exponentials.SUM)]
 
 
 class Head(NamedTuple):
