@@ -14,7 +14,7 @@ from strategies import assert_same
 
 import contractile as ct
 from contractile import recipe
-from contractile.kernels import Workspace, calls, copy, exact, matrices
+from contractile.kernels import Workspace, calls, copy, dots, exact, matrices
 from contractile.kernels.matrices import multiply
 from contractile.kernels.tapes import Native
 from contractile.partition import forget_plans
@@ -257,6 +257,18 @@ def test_a_sum_of_products_takes_one_pass(kept, in_tasks):
     assert_same(found, np.einsum(f"ij,ij,ij->{kept}", a, b, a))
     x = ct.asarray(a)
     assert_same(ct.compute(np.nansum(x * x, 1)), np.nansum(a * a, 1))
+
+
+@pytest.mark.parametrize("rows", [(100_003,), (7, 14_285)])
+@pytest.mark.parametrize("count", [2, 3])
+def test_short_rows_taken_from_several_places_keep_their_sums(rows, count):
+    rng = np.random.default_rng(0)
+    factors = [rng.integers(-9, 9, (*rows, 2, 3)).astype("f8") for _ in range(count)]
+    term, out = list(range(len(rows) + 2)), np.full(rows, np.nan)
+    with mock.patch.object(dots, "_sum_rows", wraps=dots._sum_rows) as in_turns:
+        dots.einsum(factors, [term] * count, out, term[:-2])
+    assert in_turns.called
+    assert_same(out, np.prod(factors, 0).sum((-2, -1)))
 
 
 def test_maps_beneath_a_matrix_times_a_vector_are_done_in_its_loop():

@@ -17,6 +17,9 @@ _MOST_FACTORS = 3
 _MOST_TERMS = {np.dtype("f8"): 8192, np.dtype("f4"): 64}
 _SHORTEST_RUN = 8
 _MOST_AXES = 32
+# Short rows come from memory a fifth sooner if they are taken from several places in
+# turn, since the processor fetches ahead in each.
+_PLACES, _ROW_BYTES, _BEYOND_CACHE = 4, range(48, 2049), 2**22
 
 
 @lru_cache(1024)
@@ -59,9 +62,37 @@ def write_sum(
         and any(all(_runs_along(x, n, n in axes) for x in chosen) for n in every)
     )
     if suits:
-        arguments = [x for factor in chosen for x in (factor, every)]
-        np.einsum(*arguments, kept, out=out)  # type: ignore[call-overload]
+        einsum(chosen, [every] * len(chosen), out, kept)
     return suits
+
+
+def einsum(
+    factors: Sequence[np.ndarray],
+    terms: Sequence[Sequence[int]],
+    out: np.ndarray,
+    result: Sequence[int],
+) -> None:
+    arguments = [x for pair in zip(factors, terms, strict=True) for x in pair]
+    first = factors[0]
+    if (
+        first.nbytes >= _BEYOND_CACHE
+        and first.nbytes // out.size in _ROW_BYTES
+        and all(x == terms[0] and x[: out.ndim] == result for x in terms)
+        and all(x.shape == first.shape for x in factors)
+        and all(x.flags.c_contiguous for x in (*factors, out))
+    ):
+        _sum_rows([x.reshape(out.size, -1) for x in factors], out.reshape(-1))
+    else:
+        np.einsum(*arguments, result, out=out)  # type: ignore[call-overload]
+
+
+def _sum_rows(factors: list[np.ndarray], out: np.ndarray) -> None:
+    equation = ",".join(["...i"] * len(factors)) + "->..."
+    length = len(out) // _PLACES
+    rest = length * _PLACES
+    turns = (x[:rest].reshape(_PLACES, length, -1).swapaxes(0, 1) for x in factors)
+    np.einsum(equation, *turns, out=out[:rest].reshape(_PLACES, length).T, order="C")
+    np.einsum(equation, *(x[rest:] for x in factors), out=out[rest:])
 
 
 def _runs_along(array: np.ndarray, axis: int, summed: bool) -> bool:

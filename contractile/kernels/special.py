@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from contractile.kernels import dots
 from contractile.kernels.generated import crosses
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Axes
@@ -25,7 +26,7 @@ def loop(
         a, b = (aligned(x, term, result) for x, term in zip(arrays, terms, strict=True))
         np.multiply(a, b, out=out)
     else:
-        np.einsum(arrays[0], terms[0], arrays[1], terms[1], result, out=out)
+        dots.einsum(arrays, terms, out, result)
 
 
 def cross(
