@@ -115,6 +115,8 @@ def take(node: Node, indices: Sequence[Index]) -> Node:
 
 def move(node: Node, places: Sequence[int | None], shape: Shape) -> Node:
     """Each axis goes whole to its place in ``shape``; one of length 1 needs none."""
+    if node.size and shape == node.shape and list(places) == list(range(node.ndim)):
+        return node
     pairs = zip(places, node.shape, strict=True)
     return view(node, [Pick(place, range(length)) for place, length in pairs], shape)
 

@@ -137,7 +137,8 @@ def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
         what, remedy = f"operands with optimize={name!r}", "use 'auto-hq' or 'greedy'"
         limits.require(count, limits.SEARCHED_OPERANDS, what, remedy)
     best = _checked(_ask(strategy, contraction), count)
-    if name != "auto" or not 3 <= count <= 6:
+    most = 2 * (count - 1) * prod(contraction.size.values())
+    if name != "auto" or not 3 <= count <= 6 or most < _WORTH_COMPARING:
         return (best,)
 
     @cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import permutations
+from itertools import islice, permutations
 from math import ceil, lcm, log, prod
 
 from contractile.partition import rates
@@ -19,7 +19,12 @@ from contractile.partition.seeds import (
     seed_tiles,
     within_blocks,
 )
-from contractile.partition.starting import best_seed, reading_seconds, slice_cost
+from contractile.partition.starting import (
+    best_seed,
+    first_slices,
+    reading_seconds,
+    slice_cost,
+)
 from contractile.partition.tiling import TileModel
 from contractile.partition.timing import writing_seconds
 
@@ -29,6 +34,7 @@ _PANEL_SECONDS = 8.0
 _TRIES_PER_SECOND = 200
 # A shorter job gets fewer for each second, and any obvious plan that is nearly ideal.
 _SHORT_SECONDS, _NEARLY_IDEAL = 20.0, 1.12
+_BRIEF_SECONDS = 0.04
 # About what a search takes, with panels and for tiles alone.
 _FITTING_SECONDS, _TILING_SECONDS = 0.015, 0.005
 _PANEL_BYTES = 2**25
@@ -89,6 +95,8 @@ class Search:
         model, budget = self._model, self._model.machine.memory
         if self._is_small() and model.estimate(self._whole).memory <= budget:
             return self._whole
+        if (guess := self._first_guess()) is not None:
+            return guess
         start = best_seed(model, self.rules, self._least, rough=False)
         seconds = slice_cost(model, start)
         tries = seconds / self._slots * _TRIES_PER_SECOND * self._effort
@@ -122,6 +130,23 @@ class Search:
             cutting = min(cutting, *self._in_full_waves(cutting), key=self._cost)
         cutting = self._sweep(cutting, self._cost)
         return self._ranked(self._traded(cutting, levels))
+
+    def _first_guess(self) -> Cutting | None:
+        """For a brief job on local arrays, one estimate may be all that is needed."""
+        model, machine = self._model, self._model.machine
+        local = not machine.distributed and machine.team == 1 and not rank.get()
+        if not local or reading_seconds(self._work) or model.slices.known:
+            return None
+        if self._least > _BRIEF_SECONDS * self._slots:
+            return None
+        slices = first_slices(model)
+        tiles = seed_tiles(model.unrolling, slices, [self._slots], [], ())
+        for tile, _ in islice(tiles, 1):
+            found = model.estimate(guess := self.valid(Cutting(tile, tile, slices)))
+            near = is_near(found.seconds * self._slots, self._least, self._slots)
+            if near and found.memory <= machine.memory:
+                return guess
+        return None
 
     def _obvious(self, start: Cutting) -> tuple[Cutting | None, bool]:
         """The best obvious one that fits, and whether it does little more than compute,

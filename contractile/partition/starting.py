@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from math import inf
 
+from contractile.contraction import Shape
 from contractile.partition import rates
 from contractile.partition.bounds import good_enough, least_seconds, repeated_seconds
 from contractile.partition.cutting import Cutting, Rules
@@ -51,15 +52,25 @@ def best_seed(model: TileModel, rules: Rules, least: float, rough: bool) -> Cutt
     return good_enough(seeds, partial(slice_cost, model), least, slots, rough)
 
 
+def first_slices(model: TileModel) -> Shape:
+    """The likeliest of the obvious ones."""
+    return next(_ways(model))[0]
+
+
+def _ways(model: TileModel) -> Iterator[list[Shape]]:
+    slices = model.slices
+    return seed_slices(model.unrolling, slices.steps.taped, slices.streaming.slots)
+
+
 def _worth_trying(
     model: TileModel, rules: Rules, least: float, seconds: float, rough: bool
 ) -> Iterator[Cutting]:
     """A stage of more ``seconds`` gets more seeds. A short one ends with two if it is
     only being weighed and both are hopeless, or is slow to estimate and one is fair."""
-    slices, best, seen = model.slices, inf, set[Cutting]()
+    best, seen = inf, set[Cutting]()
     most = _FEWEST_SEEDS + seconds * (1 if rough else _SEEDS_PER_SECOND)
     whole = rules.valid(Cutting(rules.sizes, rules.sizes, rules.sizes))
-    for way in seed_slices(model.unrolling, slices.steps.taped, slices.streaming.slots):
+    for way in _ways(model):
         for lengths in way:
             seed = rules.valid(whole._replace(slice=lengths))
             if best < inf and repeated_seconds(model.unrolling, seed.slice) > best:

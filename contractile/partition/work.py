@@ -7,7 +7,7 @@ Slots number the inputs first, and then the links.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import lcm, prod
 from typing import Literal, NamedTuple
 
@@ -32,7 +32,12 @@ class Input(NamedTuple):
     @property
     def axes(self) -> Axes:
         """Those that are longer than 1, which are all that links see."""
-        return tuple(n for n, length in enumerate(self.shape) if length > 1)
+        return _long_axes(self.shape)
+
+
+@lru_cache(1024)
+def _long_axes(shape: Shape) -> Axes:
+    return tuple(n for n, length in enumerate(shape) if length > 1)
 
 
 class Link(NamedTuple):
