@@ -265,7 +265,7 @@ def test_short_rows_taken_from_several_places_keep_their_sums(rows, count):
     rng = np.random.default_rng(0)
     factors = [rng.integers(-9, 9, (*rows, 2, 3)).astype("f8") for _ in range(count)]
     term, out = list(range(len(rows) + 2)), np.full(rows, np.nan)
-    with mock.patch.object(dots, "_sum_rows", wraps=dots._sum_rows) as in_turns:
+    with mock.patch.object(dots, "sum_rows", wraps=dots.sum_rows) as in_turns:
         dots.einsum(factors, [term] * count, out, term[:-2])
     assert in_turns.called
     assert_same(out, np.prod(factors, 0).sum((-2, -1)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from benchmarks.options import Options
 from benchmarks.report import Row
 
 MOST_BYTES = 4e9
+# With more multiply-adds, einsum's own loop takes well over 50 ms.
+MOST_PLAIN_POINTS = 5e8
 # Each takes so many float32 or float64 matrices of one shape.
 FORMULAS: dict[str, tuple[int, str, Callable[..., Any]]] = {
     "sum": (1, "f8", lambda a: a.sum(0)),
@@ -58,10 +61,13 @@ def _contraction(case: Case, options: Options) -> Iterator[Row]:
         return case.lazy(blanks[:1] * 2 if case.same_operand else blanks)
 
     if length := _first_compiled(lazy, lambda n: sized(n).nbytes):
-        sides = peers.in_memory(
-            sized(length), sized(length).arrays(), replace(options, peers=()), True
-        )
-        yield _row(case.name, length, list(sides), options)
+        found = sized(length)
+        arrays, alone = found.arrays(), replace(options, peers=())
+        sides = list(peers.in_memory(found, arrays, alone, c_order=True))
+        if case.op == "einsum" and prod(found.sizes.values()) < MOST_PLAIN_POINTS:
+            plain = partial(np.einsum, case.equation, *arrays)
+            sides.append(Side("numpy", lambda: np.ascontiguousarray(plain())))
+        yield _row(case.name, length, sides, options)
 
 
 def _formula(name: str, options: Options) -> Iterator[Row]:

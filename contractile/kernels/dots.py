@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 
 from contractile.ir.formula import Formula
+from contractile.kernels.pieces import spans
 from contractile.kernels.steps import slots
 
 # einsum has loops of their own for so many factors.
@@ -20,6 +21,7 @@ _MOST_AXES = 32
 # Short rows come from memory a fifth sooner if they are taken from several places in
 # turn, since the processor fetches ahead in each.
 _PLACES, _ROW_BYTES, _BEYOND_CACHE = 4, range(48, 2049), 2**22
+_LANES, _MOST_LANES, _LONGEST_ROW = 96, 2**15, 2**20
 
 
 @lru_cache(1024)
@@ -39,10 +41,14 @@ def _factors(formula: Formula) -> tuple[int, ...]:
     return found[-1]
 
 
+def is_product(formula: Formula) -> bool:
+    return bool(_factors(formula))
+
+
 def can_sum(formula: Formula, terms: int, dtype: np.dtype) -> bool:
     """Whether einsum suits a sum of so many of its values, into that dtype."""
     fits = dtype == formula.dtype and terms <= _MOST_TERMS.get(dtype, 0)
-    return fits and bool(_factors(formula))
+    return fits and is_product(formula)
 
 
 def write_sum(
@@ -75,24 +81,56 @@ def einsum(
     arguments = [x for pair in zip(factors, terms, strict=True) for x in pair]
     first = factors[0]
     if (
-        first.nbytes >= _BEYOND_CACHE
-        and first.nbytes // out.size in _ROW_BYTES
+        _is_in_turns(first, out)
+        and first.size // out.size <= _MOST_TERMS.get(out.dtype, 0)
         and all(x == terms[0] and x[: out.ndim] == result for x in terms)
         and all(x.shape == first.shape for x in factors)
         and all(x.flags.c_contiguous for x in (*factors, out))
     ):
-        _sum_rows([x.reshape(out.size, -1) for x in factors], out.reshape(-1))
+        sum_rows([x.reshape(out.size, -1) for x in factors], out.reshape(-1))
     else:
         np.einsum(*arguments, result, out=out)  # type: ignore[call-overload]
 
 
-def _sum_rows(factors: list[np.ndarray], out: np.ndarray) -> None:
-    equation = ",".join(["...i"] * len(factors)) + "->..."
-    length = len(out) // _PLACES
-    rest = length * _PLACES
-    turns = (x[:rest].reshape(_PLACES, length, -1).swapaxes(0, 1) for x in factors)
-    np.einsum(equation, *turns, out=out[:rest].reshape(_PLACES, length).T, order="C")
-    np.einsum(equation, *(x[rest:] for x in factors), out=out[rest:])
+def suits_rows(factors: int, length: int, dtype: np.dtype) -> bool:
+    """Whether ``sum_rows`` is the way for rows of that length, and not BLAS."""
+    if dtype.kind == "c":
+        return factors == 2 and length <= _SHORTEST_RUN
+    if factors == 2:
+        return (
+            length <= _MOST_TERMS[dtype] and length * dtype.itemsize < _ROW_BYTES.stop
+        )
+    return factors <= _MOST_FACTORS and length <= _LONGEST_ROW
+
+
+def sum_rows(factors: Sequence[np.ndarray], out: np.ndarray) -> None:
+    """Of the product of dense matrices of one shape."""
+    first, terms = factors[0], ",".join(["...i"] * len(factors)) + "->..."
+    if first.shape[1] > _MOST_TERMS.get(first.dtype, _SHORTEST_RUN):
+        return _sum_in_lanes(factors, out)
+    length = len(out) // _PLACES * _is_in_turns(first, out)
+    if rest := length * _PLACES:
+        turns = (x[:rest].reshape(_PLACES, length, -1).swapaxes(0, 1) for x in factors)
+        np.einsum(terms, *turns, out=out[:rest].reshape(_PLACES, length).T, order="C")
+    np.einsum(terms, *(x[rest:] for x in factors), out=out[rest:])
+
+
+def _is_in_turns(factor: np.ndarray, out: np.ndarray) -> bool:
+    return factor.nbytes >= _BEYOND_CACHE and factor.nbytes // out.size in _ROW_BYTES
+
+
+def _sum_in_lanes(factors: Sequence[np.ndarray], out: np.ndarray) -> None:
+    """The stretches of a row are added to each other, so no running sum is long."""
+    length = factors[0].shape[1]
+    count = min(-(-length // _LANES), _MOST_TERMS[out.dtype])
+    width = length // count
+    stretches, ends = (",".join([x] * len(factors)) for x in ("nsi", "ni"))
+    for rows in spans(len(out), max(1, _MOST_LANES // width)):
+        parts = (x[rows, : count * width].reshape(-1, count, width) for x in factors)
+        np.einsum(stretches + "->ni", *parts).sum(1, out=out[rows])
+        if count * width < length:
+            rest = (x[rows, count * width :] for x in factors)
+            out[rows] += np.einsum(ends + "->n", *rest)
 
 
 def _runs_along(array: np.ndarray, axis: int, summed: bool) -> bool:

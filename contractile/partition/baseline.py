@@ -11,7 +11,7 @@ from itertools import groupby
 from math import prod
 
 from contractile.ir import astype
-from contractile.kernels import formulas
+from contractile.kernels import dots, formulas
 from contractile.partition import rates
 from contractile.partition.lowering import volume
 from contractile.partition.work import Link, Work, passes_of
@@ -47,7 +47,7 @@ def _seconds(work: Work, link: Link, threads: int) -> float:
     one_pass = read * _READ + made * _NEW
     if link.kind != "product":
         return one_pass * (3 if link.kind == "cross" else 1)
-    stacked = _product(link, read, made, threads)
+    stacked = product_seconds(link, read, made, threads)
     for slot, term in zip(link.slots, link.terms, strict=True):
         # A map's result can be made in any order.
         if slot < len(work.inputs) or work.link(slot).formula is None:
@@ -81,6 +81,8 @@ def _formula(link: Link, read: int) -> float:
         return seconds + link.points / _run(link) * _RUN * len(link.terms)
     if link.combiner.name == "var":  # It makes the deviations, and then their squares.
         seconds += link.points * link.formula.dtype.itemsize * (2 * _READ + _NEW)
+    if link.combiner.name == "sum" and dots.is_product(link.formula):
+        return seconds  # Plain einsum makes no array between.
     # The values are made before they are combined, which casts them on the way.
     values = (x for call, x in link.formula.operations if call.function is not astype)
     return seconds + link.points * min((x.itemsize for x in values), default=0) * _NEW
@@ -93,8 +95,8 @@ def _run(link: Link) -> int:
     return prod(link.sizes[start:])
 
 
-def _product(link: Link, read: int, made: int, threads: int) -> float:
-    """As a stack of matrices, which take turns."""
+def product_seconds(link: Link, read: int, made: int, threads: int) -> float:
+    """As a stack of matrices, which take turns. It reads and makes so many bytes."""
     count, m, n = _stack(link)
     wide, real = min(m, n) > 1, link.dtype.kind != "c"
     arithmetic = link.points * rates.multiply_add(link.dtype) * _BLAS_BEST
