@@ -223,7 +223,7 @@ def _compute(
         resources = find_resources(memory)
     except ValueError as error:
         raise ValueError(f"compute: {error}") from None
-    small = None if progress else run_if_small([x.node for x in xs], resources)
+    small = None if progress else run_if_small([x.node for x in xs], outs, resources)
     return small or run_tasks(
         Job("compute", xs, memory, resources), outs, REPEATED, progress
     )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from contractile.execution.stacks import Stack, are_dense, stack_of
 from contractile.ir import Contract, Load, Node, View, build, in_order, transform
 from contractile.ir.outlines import blanks_for, exchanged, outline_of
 from contractile.ir.rewriting import rewrite
@@ -32,6 +33,8 @@ SMALL_SECONDS = 2e-3
 _STEPS_A_START = 80
 # BLAS's own threads keep up with tasks for longer, where products are most of the work.
 _THREADED_STARTS = 20
+# Our threads do so on a stack, until tasks would compile.
+_STACK_STARTS = 25
 # Rough costs on one core: a byte read or written, a matrix of a stack, and a
 # multiply-add in BLAS and outside it.
 _BYTE, _MATRIX, _BLAS_POINT, _PLAIN_POINT = 1e-10, 1e-7, 4e-11, 1e-9
@@ -79,30 +82,44 @@ class Prepared:
 
 
 def run_if_small(
-    results: Sequence[Node], resources: Resources
+    results: Sequence[Node], outs: Sequence[Any], resources: Resources
 ) -> list[np.ndarray] | None:
-    """The values of a small program on NumPy arrays, and None for any other."""
+    """The values of a small program on NumPy arrays, and None for any other. Each is
+    its entry of ``outs``, or a new array."""
     if resources.distributed or (outline := outline_of(results)) is None:
         return None
     arrays = [load.origin for load in outline.loads]
     if any(type(x) is not np.ndarray for x in arrays):
         return None
 
-    def make() -> Prepared | None:
+    def make() -> Prepared | Stack | None:
+        stack = brief_stack(results[0], outline.loads, resources)
+        if stack is not None and len(results) == 1:
+            return stack
         if not _may_be_small(results, sum(x.nbytes for x in arrays)):
             return None
         blanks = blanks_for(outline.loads)
         return prepare(paired(exchanged(results, blanks)), list(blanks.values()))
 
-    prepared = REPEATED.get(outline.key, make)
+    prepared = REPEATED.get((outline.key, resources.threads), make)
     if prepared is None or prepared.memory > resources.memory:
         return None
+    if isinstance(prepared, Stack):
+        return [prepared(arrays, *outs)] if are_dense(arrays) else None
     if not prepared.needs_threads:
         # Waiting for BLAS's threads on busy cores would take many times as long.
         return prepared(arrays, threads=1)
-    dense = all(x.flags.c_contiguous and x.flags.aligned for x in arrays)
-    suits = dense and blas_threads() == resources.threads
+    suits = are_dense(arrays) and blas_threads() == resources.threads
     return prepared(arrays, resources.threads) if suits else None
+
+
+def brief_stack(
+    node: Node, arguments: Sequence[Node], resources: Resources
+) -> Stack | None:
+    """One that is worth threads, and not worth the compiler."""
+    stack = stack_of(node, arguments, resources)
+    shortest, longest = SMALL_SECONDS / 2, _STACK_STARTS * SMALL_SECONDS
+    return stack if stack and shortest < stack.seconds < longest else None
 
 
 def _may_be_small(results: Sequence[Node], nbytes: int) -> bool:

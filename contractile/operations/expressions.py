@@ -10,7 +10,8 @@ import numpy as np
 from contractile.execution.computing import checked_shape, run_tasks
 from contractile.execution.job import Job
 from contractile.execution.placing import check_out
-from contractile.execution.prepared import paired, prepare
+from contractile.execution.prepared import brief_stack, paired, prepare
+from contractile.execution.stacks import are_dense
 from contractile.graph import as_lazy
 from contractile.graph.inputs import from_node
 from contractile.ir import Load, Node, View, build, in_order
@@ -102,12 +103,17 @@ class Expression:
         shapes = [x.shape for x in nodes]
         contraction = from_subscripts(subscripts, shapes, dtype, "expression")
         self._root = build.contract(contraction, nodes, find_paths(contraction, "auto"))
+        arguments = list(self._blanks.values())
+        stack = brief_stack(self._root, arguments, self._resources)
+        self._stack = (
+            stack if stack and stack.memory <= self._resources.memory else None
+        )
         (steps,) = paired([self._root])
         if found := self._constant_steps(steps):
             values = map(build.load, self._run(found, [None] * len(found), None))
             (steps,) = exchanged([steps], dict(zip(found, values, strict=True)))
             self._root = steps
-        prepared = prepare([steps], list(self._blanks.values()))
+        prepared = prepare([steps], arguments)
         fits = prepared is not None and prepared.memory <= self._resources.memory
         self._prepared = prepared if fits else None
 
@@ -119,7 +125,9 @@ class Expression:
         arrays = operands if usual else self._checked(operands)
         if out is not None:
             check_out(out, self._root.shape, self._dtype, "expression: out")
-        if self._prepared is not None:
+        if self._stack is not None and are_dense(arrays):
+            result = self._stack(arrays, out)
+        elif self._prepared is not None:
             (result,) = self._prepared(arrays, self._resources.threads)
         else:
             loads = (as_lazy(x, "expression: an operand").node for x in arrays)
