@@ -19,7 +19,7 @@ from contractile.recipe import Axes
 
 # Seconds for each byte: reading it, touching it first, rearranging it inside BLAS,
 # gathering it across an array's rows, and mapping it from a cached file.
-_READ, _NEW, _PACK, _GATHER, _MAP = 5.5e-11, 1.25e-10, 4e-11, 1.8e-10, 3e-11
+_READ, _NEW, _PACK, _GATHER, _MAP = 5.5e-11, 1.25e-10, 5.5e-11, 1.8e-10, 3e-11
 # Seconds for each multiply-add of plain einsum, and for each run of an inner loop.
 _POINT, _RUN = 7e-10, 2e-9
 # Seconds for each matrix of a stack. A complex one takes a buffer under a lock.
@@ -53,7 +53,8 @@ def _seconds(work: Work, link: Link, threads: int) -> float:
         if slot < len(work.inputs) or work.link(slot).formula is None:
             stacked += _copy(link, term)
     if link is work.links[-1] and _is_shuffled(link):
-        stacked += made * (_READ + _NEW)
+        across = all(link.rank - 1 in term for term in link.terms)
+        stacked += made * (_READ + _NEW + _GATHER * across)
     looped = link.points * _POINT * (4 if link.dtype.kind == "c" else 1)
     return min(stacked, one_pass + looped)
 
@@ -109,7 +110,7 @@ def product_seconds(link: Link, read: int, made: int, threads: int) -> float:
         memory += read * _PACK + 2 * made * _READ
     if wide and count > 1:  # The threads wait for each other after every matrix.
         busy -= (busy - 1) / 4
-    elif wide and max(m, n) < _TILE:  # It is one tile, on one thread.
+    elif wide and real and max(m, n) < _TILE:  # It is one tile, on one thread.
         arithmetic, busy = arithmetic * _TILE**2 / (m * n), 1
     each = _RUN if m == n == 1 else _COMPLEX_MATRIX if wide and not real else _MATRIX
     return arithmetic / busy + memory / min(busy, _MEMORY_THREADS) + count * each
