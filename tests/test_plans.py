@@ -340,6 +340,6 @@ def test_one_wave_of_brief_tasks_needs_no_scheduler(failing):
         mock.patch.object(SliceLoop, "run", run),
         nullcontext() if failing is None else pytest.raises(OSError, match="fails"),
     ):
-        found = ct.compute(ct.einsum("ij,ij,ij->i", a, a + 1, a + 2))
-        assert_same(found, (a * (a + 1) * (a + 2)).sum(1))
+        found = ct.compute(ct.einsum("ij,ij,ij->j", a, a + 1, a + 2))
+        assert_same(found, (a * (a + 1) * (a + 2)).sum(0))
         assert len(threads) > 1

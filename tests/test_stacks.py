@@ -1,6 +1,8 @@
 """Brief contractions along a stack, which threads share out with no tasks."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import dask
@@ -114,6 +116,31 @@ def test_out_is_written_directly_unless_it_is_an_operand(shared_out):
         assert ct.compute(ct.matmul(a, b), out=b) is b
     assert_array_equal([out, b], [expected, expected])
     assert shared_out.call_count == 2
+
+
+@pytest.mark.parametrize("in_caller", [True, False])
+def test_an_error_in_any_thread_reaches_the_caller(in_caller, shared_out):
+    a, b = integers((2, 3000, 16, 16), "f8")
+
+    def multiply(*_):
+        if in_caller == (threading.current_thread() is threading.main_thread()):
+            raise OSError("a part fails")
+
+    with (
+        mock.patch.object(stacks, "multiply", multiply),
+        pytest.raises(OSError, match="fails"),
+    ):
+        ct.compute(ct.matmul(a, b))
+    assert_array_equal(ct.compute(ct.matmul(a, b)), a @ b)
+
+
+def test_threads_share_a_stack(shared_out):
+    a, b = integers((2, 3000, 16, 16), "f8")
+    product = ct.expression("bij,bjk->bik", a.shape, b.shape)
+    with ThreadPoolExecutor(4) as pool:
+        for n, found in enumerate(pool.map(lambda n: product(n * a, b), range(8))):
+            assert_array_equal(found, n * a @ b)
+    assert shared_out.call_count == 8
 
 
 def test_constants_conjugates_and_casts_keep_their_values(shared_out, however_small):
