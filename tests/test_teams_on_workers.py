@@ -1,7 +1,10 @@
 """Tasks that take all of a worker's threads, and shares that are added in bands."""
 
 import sys
+import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +20,8 @@ from strategies import assert_same
 from test_lost_workers import killing_workers, panels, values
 
 import contractile as ct
-from contractile.execution import running
+from contractile.execution import running, watching
+from contractile.runtime import totals
 from contractile.storage import Journal
 
 A, B = values(60, 30), values(30, 90)
@@ -53,6 +57,41 @@ def product():
 
 def places(stream, role):
     return Counter(x["worker"] for x in stream.data if f"-{role}-" in x["key"][0])
+
+
+def test_a_tile_is_let_go_before_its_threads_are(stages):
+    """Or the next task would start beside it, whenever a thread is slow to go on."""
+    tiles, left, arguments = [], [], []
+    new_states, usual = totals.new_states, watching.JobWatch.running
+    submit = ThreadPoolExecutor.submit
+
+    def noting(*given):
+        states = list(new_states(*given))
+        tiles.append(weakref.ref(states[0][0]))
+        return states
+
+    @contextmanager
+    def holding(*given):
+        with usual(*given):
+            yield
+            left.append(sum(tile() is not None for tile in tiles))
+
+    def keeping(pool, function, *given):
+        arguments.append(given)  # as a pool's thread does, for a moment
+        return submit(pool, function, *given)
+
+    with (
+        dask.config.set(scheduler="threads", num_workers=2),
+        cutting({60: 20}),
+        in_teams(bands=False),
+        mock.patch.object(totals, "new_states", noting),
+        mock.patch.object(watching.JobWatch, "running", holding),
+        mock.patch.object(ThreadPoolExecutor, "submit", keeping),
+    ):
+        ct.store(product(), "c.npy")
+    assert [(x.tasks, x.threads) for x in stages()] == [(3, 2)]
+    assert (len(tiles), left) == (3, [0, 0, 0])
+    assert_same(np.load("c.npy"), A @ B)
 
 
 def test_each_worker_gets_its_part_of_a_stage_that_follows_another(workers, stages):

@@ -50,20 +50,27 @@ def whole_tile(
     *_: object,
 ) -> Any:
     """Compute a tile. Write the results that have a target, and return the others."""
-    work = tile.stage.work
-    box = {**tile.box, **{label: (0, work.size[label]) for label in work.summed}}
     if tile.is_written():
         return None
+    # Its buffers must be gone before the next task gets its threads.
     with _running(tile, last=True):
-        direct = work.is_direct and isinstance(targets[0], ArrayTarget)
-        if direct:
-            values, labels = _bare(tile, 0, targets[0].array[index_of(tile.region(0))])
-            states: States = [(totals.turned(values, labels, work.heads[0].labels),)]
-        else:
-            padded = work.in_one_array and tile.stage.recipe.writes_rows
-            states = _new_states(tile, targets, padded and targets[0] is not None)
-        _accumulate(tile, box, sources, states, direct, alone=True)
-        return _finish(tile, targets, after, states, [box], direct)
+        return _whole_tile(tile, targets, after, sources)
+
+
+def _whole_tile(
+    tile: Tile, targets: Sequence[Any], after: Sequence[Any], sources: Sequence[Any]
+) -> Any:
+    work = tile.stage.work
+    box = {**tile.box, **{label: (0, work.size[label]) for label in work.summed}}
+    direct = work.is_direct and isinstance(targets[0], ArrayTarget)
+    if direct:
+        values, labels = _bare(tile, 0, targets[0].array[index_of(tile.region(0))])
+        states: States = [(totals.turned(values, labels, work.heads[0].labels),)]
+    else:
+        padded = work.in_one_array and tile.stage.recipe.writes_rows
+        states = _new_states(tile, targets, padded and targets[0] is not None)
+    _accumulate(tile, box, sources, states, direct, alone=True)
+    return _finish(tile, targets, after, states, [box], direct)
 
 
 def share(
@@ -107,9 +114,10 @@ def last_sum(
     *parts: States | None,
 ) -> Any:
     with _running(tile, last=True):
-        if (states := _added(tile, *parts)) is None:
-            return None
-        return _finish(tile, targets, after, states, boxes, False)
+        states = _added(tile, *parts)
+        found = states and _finish(tile, targets, after, states, boxes, False)
+        del states  # before the next task gets its threads
+        return found
 
 
 def one_of(values: Sequence[Any], number: int, watch: Watch | None) -> Any:

@@ -60,7 +60,7 @@ def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
     with borrowed_pool(stage.threads) as pool:
 
         def together(calls: Calls) -> None:
-            futures = [pool.submit(_as_in_a_task, call) for call in calls]
+            futures = [pool.submit(_as_in_a_task, [call]) for call in calls]
             wait(futures)
             for future in futures:
                 future.result()
@@ -68,9 +68,11 @@ def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
         yield Team(stage, sources, together)
 
 
-def _as_in_a_task(call: Callable[[], None]) -> None:
+def _as_in_a_task(held: list[Callable[[], None]]) -> None:
+    """It takes the call out of the list. A pool's thread still has its arguments when
+    it answers, and would keep the task's buffers past the start of the next task."""
     with single_threaded_blas(), np.errstate(all="ignore"):
-        call()
+        held.pop()()
 
 
 def _divided(span: tuple[int, int], count: int) -> list[tuple[int, int]]:
