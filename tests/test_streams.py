@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 from contextlib import contextmanager
 from unittest import mock
 
@@ -169,9 +170,13 @@ def test_a_worker_without_the_compiler_reads_the_slices_itself(tmp_path):
 def test_a_file_that_is_cut_meanwhile_is_an_error(run, message, tmp_path):
     np.save(path := tmp_path / "x.npy", VALUES)
     real, size = RawSource.stream, os.path.getsize(path)
+    lock = threading.Lock()  # Tasks would undo each other's patch.
 
     def cutting(source):
-        with mock.patch.object(source, "_present_layout", lambda _: source.layout):
+        unchecked = mock.patch.object(
+            source, "_present_layout", lambda _: source.layout
+        )
+        with lock, unchecked:
             stream = real(source)
         os.truncate(path, size - 100_000)
         return stream
