@@ -118,6 +118,19 @@ def test_out_is_written_directly_unless_it_is_an_operand(shared_out):
     assert shared_out.call_count == 2
 
 
+@pytest.mark.parametrize("plain", [True, False])
+def test_out_may_be_another_mapping_of_an_operands_file(plain, shared_out, tmp_path):
+    a, b = integers((2, 24, 128, 128), "f8")
+    np.save(path := tmp_path / "a.npy", a)
+    mapped, out = (np.asarray(np.load(path, mmap_mode=x)) for x in ("r", "r+"))
+    if plain:
+        ct.compute(ct.matmul(mapped, b), out=out)
+    else:
+        ct.expression("bij,bjk->bik", a.shape, b.shape)(mapped, b, out=out)
+    assert_array_equal(out, a @ b)
+    assert plain or shared_out.called
+
+
 @pytest.mark.parametrize("in_caller", [True, False])
 def test_an_error_in_any_thread_reaches_the_caller(in_caller, shared_out):
     a, b = integers((2, 3000, 16, 16), "f8")

@@ -239,7 +239,7 @@ def run_tasks(
         for number, out in zip(job.numbers, outs, strict=True)
         if out is not None
         and not isinstance(job.goals[number], Select)
-        and is_apart(out, job.given)
+        and is_apart(out, (x.origin for x in job.given))
     }
     _require_room(job, [x for n, x in enumerate(job.goals) if n not in given])
     sinks = sinks_in_memory(job)

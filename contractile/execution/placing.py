@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from itertools import combinations
 from math import isnan
 from typing import Any
 
 import numpy as np
 
-from contractile.ir import Load
 from contractile.runtime.arrays import BlockSource
 from contractile.storage import Source
 from contractile.storage.formats.numpy_files import memmap_beneath
@@ -57,11 +56,10 @@ def is_dense(out: np.ndarray) -> bool:
     return out.flags.c_contiguous and out.flags.aligned and out.dtype.isnative
 
 
-def is_apart(out: np.ndarray, loads: Sequence[Load]) -> bool:
+def is_apart(out: np.ndarray, origins: Iterable[Any]) -> bool:
     """Whether writing it is sure to change no input. Functions and Dask's tasks could
     read anything."""
-    for load in loads:
-        origin = load.origin
+    for origin in origins:
         if isinstance(origin, np.ndarray | BlockSource):
             arrays = [origin] if isinstance(origin, np.ndarray) else origin.arrays
             if any(np.may_share_memory(out, x) for x in arrays):

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from contractile.execution.stacks import Stack, are_dense, stack_of
+from contractile.execution.placing import is_dense
+from contractile.execution.stacks import Stack, stack_of
 from contractile.ir import Contract, Load, Node, View, build, in_order, transform
 from contractile.ir.outlines import blanks_for, exchanged, outline_of
 from contractile.ir.rewriting import rewrite
@@ -105,11 +106,11 @@ def run_if_small(
     if prepared is None or prepared.memory > resources.memory:
         return None
     if isinstance(prepared, Stack):
-        return [prepared(arrays, *outs)] if are_dense(arrays) else None
+        return [prepared(arrays, *outs)] if all(map(is_dense, arrays)) else None
     if not prepared.needs_threads:
         # Waiting for BLAS's threads on busy cores would take many times as long.
         return prepared(arrays, threads=1)
-    suits = are_dense(arrays) and blas_threads() == resources.threads
+    suits = all(map(is_dense, arrays)) and blas_threads() == resources.threads
     return prepared(arrays, resources.threads) if suits else None
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contractile.contraction import Shape, Term
+from contractile.execution.placing import is_apart, is_dense
 from contractile.ir import Contract, Node
 from contractile.kernels import dots
 from contractile.kernels.matrices import multiply
@@ -75,8 +76,7 @@ class Stack:
 
     def __call__(self, arrays: Sequence[np.ndarray], out: Any) -> np.ndarray:
         """Of dense arrays. The result is ``out`` if that can be written directly."""
-        direct = type(out) is np.ndarray and are_dense([out])
-        direct = direct and not any(np.may_share_memory(out, x) for x in arrays)
+        direct = type(out) is np.ndarray and is_dense(out) and is_apart(out, arrays)
         result = out if direct else np.empty(self.shape, self.dtype)
         threads = self.threads
         stacks = [self._with_sums_last(arrays[x.argument], x) for x in self.factors]
@@ -104,12 +104,6 @@ class Stack:
         if factor.sums_first:
             return array.reshape(self.count, self.inner, factor.own).mT
         return array.reshape(self.count, factor.own, self.inner)
-
-
-def are_dense(arrays: Sequence[np.ndarray]) -> bool:
-    return all(
-        x.flags.c_contiguous and x.flags.aligned and x.dtype.isnative for x in arrays
-    )
 
 
 def stack_of(

@@ -9,9 +9,8 @@ import numpy as np
 
 from contractile.execution.computing import checked_shape, run_tasks
 from contractile.execution.job import Job
-from contractile.execution.placing import check_out
+from contractile.execution.placing import check_out, is_dense
 from contractile.execution.prepared import brief_stack, paired, prepare
-from contractile.execution.stacks import are_dense
 from contractile.graph import as_lazy
 from contractile.graph.inputs import from_node
 from contractile.ir import Load, Node, View, build, in_order
@@ -125,7 +124,7 @@ class Expression:
         arrays = operands if usual else self._checked(operands)
         if out is not None:
             check_out(out, self._root.shape, self._dtype, "expression: out")
-        if self._stack is not None and are_dense(arrays):
+        if self._stack is not None and all(map(is_dense, arrays)):
             result = self._stack(arrays, out)
         elif self._prepared is not None:
             (result,) = self._prepared(arrays, self._resources.threads)
