@@ -37,6 +37,8 @@ PIECE_POINTS = 2**18
 """The most that an input which is made as it is read handles at once."""
 COMPILED_PIECE_POINTS = 2**19
 """The same if a generated loop makes it, which has no temporaries to keep in cache."""
+DIRECT_POINTS = 10**6
+"""OpenBLAS's direct kernel takes real products of up to so many multiply-adds."""
 LONGEST_RUNNING_SUM = 2048
 WIDER = {np.dtype("f4"): np.dtype("f8"), np.dtype("c8"): np.dtype("c16")}
 _FEW_SUMS = 512
@@ -171,7 +173,7 @@ def strip_height(inner: int, columns: int, dtype: np.dtype) -> int:
     Strips bring a product within reach of the direct kernel, which saves 10 to 40%.
     Without that kernel they would cost up to a fifth more.
     """
-    height = min(256, 10**6 // (inner * columns) // 16 * 16)
+    height = min(256, DIRECT_POINTS // (inner * columns) // 16 * 16)
     suits = dtype.char in "fd" and 1 < columns <= 128 and height >= 32
     return height if suits else 0
 

@@ -94,8 +94,8 @@ def run_if_small(
         return None
 
     def make() -> Prepared | Stack | None:
-        stack = brief_stack(results[0], outline.loads, resources)
-        if stack is not None and len(results) == 1:
+        first, *others = results
+        if not others and (stack := brief_stack(first, outline.loads, resources)):
             return stack
         if not _may_be_small(results, sum(x.nbytes for x in arrays)):
             return None

@@ -33,7 +33,7 @@ from contractile.resume.identity import Identity
 from contractile.runtime.selections import Found
 from contractile.runtime.tiles import Checkpoints, write_image
 from contractile.scheduler_config import single_threaded_blas
-from contractile.scheduler_config.pools import borrowed_pool
+from contractile.scheduler_config.pools import borrowed_pool, side_by_side
 from contractile.storage import Journal, Partial, Scratch, Target
 
 if TYPE_CHECKING:
@@ -156,10 +156,7 @@ def _in_one_wave(
         x.dependencies - data.keys() for x in tasks
     ):
         return False
-    others = [pool.submit(task, data) for task in tasks[1:]]
-    tasks[0](data)
-    for other in others:
-        other.result()
+    side_by_side(pool, [partial(task, data) for task in tasks])
     return True
 
 

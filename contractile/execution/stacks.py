@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise, takewhile
 from math import prod
 from typing import Any, NamedTuple
@@ -19,17 +20,17 @@ from contractile.ir import Contract, Node
 from contractile.kernels import dots
 from contractile.kernels.matrices import multiply
 from contractile.partition.baseline import product_seconds
+from contractile.partition.lowering import BLAS_BUFFERS
 from contractile.partition.order import bare
+from contractile.partition.pairing import is_plain
 from contractile.partition.work import Link
 from contractile.scheduler_config import Resources, single_threaded_blas
-from contractile.scheduler_config.pools import borrowed_pool
+from contractile.scheduler_config.pools import borrowed_pool, side_by_side
 
 # Each thread gets so many matrices, unless all get the same number.
 _LEAST_SHARE = 8
 # For smaller matrices, the planner finds loops that beat a call for each.
 _LEAST_POINTS = 24
-# BLAS's buffers, for each thread.
-_BLAS_BYTES = 34 * 2**20
 
 
 class _Factor(NamedTuple):
@@ -63,7 +64,7 @@ class Stack:
     @property
     def memory(self) -> int:
         """The least budget. Strips may copy a factor that is an eighth of the other."""
-        return _BLAS_BYTES * self.threads + self._read // 8 + self._made
+        return BLAS_BUFFERS * self.threads + self._read // 8 + self._made
 
     @property
     def _made(self) -> int:
@@ -82,12 +83,9 @@ class Stack:
         stacks = [self._with_sums_last(arrays[x.argument], x) for x in self.factors]
         stacks.append(result.reshape(self.count, *(x.own for x in self.factors[:2])))
         edges = [self.count * n // threads for n in range(threads + 1)]
-        mine, *theirs = ([x[a:b] for x in stacks] for a, b in pairwise(edges))
+        parts = ([x[a:b] for x in stacks] for a, b in pairwise(edges))
         with single_threaded_blas(), borrowed_pool(threads) as pool:
-            others = [pool.submit(self._contract, *part) for part in theirs]
-            self._contract(*mine)
-            for other in others:
-                other.result()
+            side_by_side(pool, [partial(self._contract, *part) for part in parts])
         return result
 
     def _contract(self, *stacks: np.ndarray) -> None:
@@ -110,7 +108,7 @@ def stack_of(
     node: Node, arguments: Sequence[Node], resources: Resources
 ) -> Stack | None:
     """None unless the node is such a contraction of the arguments themselves."""
-    if not isinstance(node, Contract) or not _is_plain(node, arguments):
+    if not isinstance(node, Contract) or not _suits_blas(node, arguments):
         return None
     size, threads = node.contraction.size, resources.threads
     terms = [bare(x, size) for x in node.contraction.inputs]
@@ -143,13 +141,12 @@ def stack_of(
     return Stack(factors, count, inner, node.shape, node.dtype, threads, strips)
 
 
-def _is_plain(node: Contract, arguments: Sequence[Node]) -> bool:
-    stated = node.contraction
+def _suits_blas(node: Contract, arguments: Sequence[Node]) -> bool:
     return (
         len(node.operands) > 1
         and node.dtype.char in "fdFD"
         and all(x in arguments and x.dtype == node.dtype for x in node.operands)
         and all(x.size for x in node.operands)
-        and not (stated.conjugate and node.dtype.kind == "c")
-        and (stated.component, stated.unroll, stated.batch_limit) == (None, None, None)
+        and not (node.contraction.conjugate and node.dtype.kind == "c")
+        and is_plain(node)
     )

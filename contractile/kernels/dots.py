@@ -78,7 +78,7 @@ def einsum(
     out: np.ndarray,
     result: Sequence[int],
 ) -> None:
-    arguments = [x for pair in zip(factors, terms, strict=True) for x in pair]
+    """As ``np.einsum``, with many short rows taken from several places in turn."""
     first = factors[0]
     if (
         _is_in_turns(first, out)
@@ -89,6 +89,7 @@ def einsum(
     ):
         sum_rows([x.reshape(out.size, -1) for x in factors], out.reshape(-1))
     else:
+        arguments = [x for pair in zip(factors, terms, strict=True) for x in pair]
         np.einsum(*arguments, result, out=out)  # type: ignore[call-overload]
 
 

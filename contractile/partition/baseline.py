@@ -15,7 +15,7 @@ from contractile.kernels import dots, formulas
 from contractile.partition import rates
 from contractile.partition.lowering import volume
 from contractile.partition.work import Link, Work, passes_of
-from contractile.recipe import Axes
+from contractile.recipe import DIRECT_POINTS, Axes
 
 # Seconds for each byte: reading it, touching it first, rearranging it inside BLAS,
 # gathering it across an array's rows, and mapping it from a cached file.
@@ -26,9 +26,7 @@ _POINT, _RUN = 7e-10, 2e-9
 _MATRIX, _COMPLEX_MATRIX = 1.2e-8, 7e-8
 # The best times of BLAS and of ufuncs, over those that the planner counts on.
 _BLAS_BEST, _UFUNC_BEST = 0.5, 0.55
-# OpenBLAS does a real product of up to so many points directly, on one thread.
-_DIRECT_POINTS = 10**6
-# It takes a thread for so many. Memory keeps only a few threads busy.
+# OpenBLAS takes a thread for so many multiply-adds. Memory keeps only a few busy.
 _POINTS_A_THREAD, _MEMORY_THREADS = 2**18, 4
 _TILE = 8
 
@@ -104,7 +102,7 @@ def product_seconds(link: Link, read: int, made: int, threads: int) -> float:
     arithmetic /= 2 if len(set(link.slots)) == 1 else 1
     memory = read * _READ + made * _NEW
     busy: float = max(1, min(threads, link.points // count // _POINTS_A_THREAD))
-    if wide and real and link.points // count <= _DIRECT_POINTS:
+    if wide and real and link.points // count <= DIRECT_POINTS:
         busy = 1
     elif wide:  # BLAS also clears the result, and reads it again to add to it.
         memory += read * _PACK + 2 * made * _READ

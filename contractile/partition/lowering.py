@@ -28,8 +28,9 @@ Lengths = Sequence[int]
 _TINY_SIDE = 8
 _UNROLLED_SIDE = 16
 _MOST_UNROLLED = 512
-_BLAS_BUFFERS = 34 * 2**20
 _CACHE_BYTES = 2**20
+BLAS_BUFFERS = 34 * 2**20
+"""The most bytes that BLAS itself holds for one thread."""
 
 
 class Lying(NamedTuple):
@@ -205,7 +206,7 @@ def _products(
         along = option.runs[n > 1][-1:] == groups.inner[-1:]
         each = rates.BLAS_CALL / 3 + (m * n if along else k) * rates.SHORT_RUN
         each += m * n * k * item * rates.READ_BYTE / (2 if m * n > 1 else 1)
-        spare = min(2 * max(m, n, k) * item, _BLAS_BUFFERS)
+        spare = min(2 * max(m, n, k) * item, BLAS_BUFFERS)
     else:
         each = rates.BLAS_CALL if strips else rates.LOCKING_BLAS_CALL
         each += (m + 2) * (n + 2) * k * rates.multiply_add(dtype)
@@ -213,7 +214,7 @@ def _products(
         # BLAS clears the result and then adds to it, in two passes.
         packing += m * n * item * rates.reach(m * n * item)
         panels = (max(m, n) + min(m, n, 1024)) * min(k, 512) * max(item, 8)
-        spare = min(panels + 2**17, _BLAS_BUFFERS)
+        spare = min(panels + 2**17, BLAS_BUFFERS)
         if strips and not compiled and strip_height(k, min(m, n), dtype):
             saved, small_copy = _in_strips(option, sizes, m, n)
             # Nothing fetches the result ahead of the direct kernel.

@@ -72,7 +72,7 @@ def reads_maps_once(node: Contract) -> bool:
     """Whether it is a long product that uses each value of some maps only once, so
     that one loop might do both faster than BLAS does the product alone."""
     points = prod(node.contraction.size.values())
-    if len(node.operands) != 2 or points < _WORTH_A_LOOP or not _is_plain(node):
+    if len(node.operands) != 2 or points < _WORTH_A_LOOP or not is_plain(node):
         return False
     beneath = (through_moves(*in_place(x))[0] for x in node.operands)
     return node.size < points and any(
@@ -84,10 +84,10 @@ def _has_like_operands(node: Contract) -> bool:
     """Where several operands have the same labels, pairs would save no arithmetic."""
     terms = node.contraction.inputs
     alike = 2 < len(terms) <= _MOST_FACTORS and len(set(map(frozenset, terms))) == 1
-    return alike and _is_plain(node)
+    return alike and is_plain(node)
 
 
-def _is_plain(node: Contract) -> bool:
+def is_plain(node: Contract) -> bool:
     stated = node.contraction
     asked = (stated.batch_limit, stated.unroll, stated.component)
     return asked == (None, None, None) and not any(map(is_sparse, node.operands))
