@@ -9,6 +9,7 @@ array([[11]])
 
 from importlib.metadata import version as _version
 
+from contractile import system as _system  # noqa: F401 (It refuses Windows.)
 from contractile.array import Array
 from contractile.execution import compute, explain, plan, store
 from contractile.operations import (

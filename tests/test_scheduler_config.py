@@ -26,7 +26,6 @@ from contractile.scheduler_config import (
     arrangement,
     available_memory,
     blas,
-    cgroups,
     cluster,
     connect,
     find_resources,
@@ -36,6 +35,7 @@ from contractile.scheduler_config import (
 )
 from contractile.scheduler_config.pools import borrowed_pool
 from contractile.scheduler_config.workers import assumed
+from contractile.system import cgroups
 
 MB, MiB = 10**6, 2**20
 DIRECT = has_direct_kernel()

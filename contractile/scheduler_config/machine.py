@@ -7,7 +7,9 @@ import functools
 import psutil
 from dask.system import cpu_count
 
-from contractile.scheduler_config import allocation, cgroups
+from contractile.scheduler_config import allocation
+from contractile.system import cgroups
+from contractile.system.memory import address_space_left
 
 
 def cores() -> int:
@@ -22,17 +24,12 @@ def memory_limit() -> int:
 
 def available_memory() -> int:
     """The bytes that this process could still allocate now."""
-    process = psutil.Process()
-    used = process.memory_info()
     left = _least(
         psutil.virtual_memory().available,
-        memory_limit() - used.rss,
+        memory_limit() - psutil.Process().memory_info().rss,
         cgroups.memory_left(),
+        address_space_left(),
     )
-    if hasattr(psutil, "RLIMIT_AS"):  # Some batch systems limit with `ulimit -v`.
-        address_space, _ = process.rlimit(psutil.RLIMIT_AS)
-        if address_space != psutil.RLIM_INFINITY:
-            left = min(left, address_space - used.vms)
     return max(0, left)
 
 

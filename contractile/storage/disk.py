@@ -6,24 +6,23 @@ was made, renamed or removed in it may be as before, whatever became of the othe
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from contractile.system import flushing
+from contractile.system.renaming import exchange
+
 # Some file systems cannot flush a folder, and one may be writable but not readable.
-_NOT_FOR_FOLDERS = (errno.EINVAL, errno.EOPNOTSUPP, errno.EACCES)
-_NO_EXCHANGE = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM)
-_AT_FDCWD = -100
-_RENAME_EXCHANGE = 2
+_NOT_FOR_FOLDERS = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EACCES)
 
 
 def flush(path: str) -> None:
     """Return once a file's contents, or a folder's list of names, are on the disk."""
     try:
         with _opened(path) as descriptor:
-            os.fsync(descriptor)
+            flushing.flush(descriptor)
     except OSError as error:
         if not (error.errno in _NOT_FOR_FOLDERS and os.path.isdir(path)):
             raise
@@ -31,10 +30,9 @@ def flush(path: str) -> None:
 
 def flush_together(paths: Sequence[str]) -> None:
     """Faster than one by one, since the disk has all of them before the first wait."""
-    for path in paths if hasattr(os, "posix_fadvise") else ():
+    for path in paths:
         with _opened(path) as descriptor:
-            # Linux starts to write the dirty pages, and keeps those in its cache.
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            flushing.start_writing(descriptor)
     for path in paths:
         flush(path)
 
@@ -54,19 +52,6 @@ def swap_in(new: str, target: str, spare: str) -> None:
     else:  # As on NFS. For a moment, the target has no folder.
         move(target, spare)
         move(new, target)
-
-
-def exchange(first: str, second: str) -> bool:
-    """Swap two names in one step, and tell whether the system is able to."""
-    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    if rename is None:
-        return False
-    old, new = os.fsencode(first), os.fsencode(second)
-    if rename(_AT_FDCWD, old, _AT_FDCWD, new, _RENAME_EXCHANGE) == 0:
-        return True
-    if (number := ctypes.get_errno()) in _NO_EXCHANGE:
-        return False
-    raise OSError(number, os.strerror(number), second)
 
 
 def _flush_folders(*paths: str) -> None:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 from array import array
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +12,7 @@ from contractile.kernels.generated.compiling import compiled
 from contractile.kernels.generated.frames import Frame, Processor, stacked
 from contractile.kernels.tapes import Recorder
 from contractile.kernels.workspace import memory_order
+from contractile.system.positioned import pread_address
 
 # A signal may interrupt a read, or cut it short.
 _MOST_FRUITLESS_READS = 16
@@ -31,7 +30,8 @@ class InFile(NamedTuple):
 
 def read_runs(descriptor: int, address: int, size: int, offsets: Sequence[int]) -> int:
     """Lay the runs end to end, and say how many came whole before one did not."""
-    given = array("q", [0, address, _pread(), descriptor, size, len(offsets), *offsets])
+    pread = pread_address()
+    given = array("q", [0, address, pread, descriptor, size, len(offsets), *offsets])
     compiled(_assembly, None)(given)
     return given[0]
 
@@ -46,13 +46,9 @@ def read_slice(place: InFile, out: np.ndarray, recorder: Recorder) -> None:
         *([x[n] for n in axes] for x in (out.shape, out.strides, place.strides))
     )
     address, failed = out.ctypes.data, place.failed.buffer_info()[0]
-    given = [0, address, place.offset, _pread(), place.descriptor, size, failed, *loops]
+    pread = pread_address()
+    given = [0, address, place.offset, pread, place.descriptor, size, failed, *loops]
     recorder.call(compiled(_slice_assembly, len(axes)), given, [address], counts=True)
-
-
-@cache
-def _pread() -> int:
-    return ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value or 0
 
 
 def _assembly(subject: None, processor: Processor) -> str:
