@@ -8,7 +8,6 @@ import threading
 from typing import Any
 
 import numpy as np
-import psutil
 
 from contractile.contraction import Region
 from contractile.storage import checks
@@ -23,6 +22,7 @@ from contractile.storage.formats.hdf5_files import (
 from contractile.storage.formats.netcdf3_files import open_netcdf3
 from contractile.storage.places import Local
 from contractile.storage.regions import within
+from contractile.system.open_files import is_open_only_to_read
 
 _LOCK = threading.Lock()
 """The NetCDF library serves one thread at a time, and leaves that to its callers."""
@@ -52,7 +52,8 @@ def by_its_path(variable: Any) -> Source | None:
     path = os.path.realpath(group.filepath())
     name = f"{group.path}/{variable.name}".lstrip("/")
     opener = {"NETCDF3": open_netcdf3, "HDF5": open_hdf5}.get(group.disk_format)
-    if opener is None or not _is_open_to_read(path):
+    # netCDF4 does not tell its mode, nor whether it works on a copy in memory.
+    if opener is None or not is_open_only_to_read(path):
         return None
     link = os.path.join(os.getcwd(), group.filepath())
     return opener(Address(Local(path), name, link, ".nc"))
@@ -63,12 +64,6 @@ def _root(variable: Any) -> Any:
     while group.parent is not None:
         group = group.parent
     return group
-
-
-def _is_open_to_read(path: str) -> bool:
-    """netCDF4 does not tell its mode, nor whether it works on a copy in memory."""
-    files = psutil.Process().open_files()
-    return {getattr(x, "mode", None) for x in files if x.path == path} == {"r"}
 
 
 def _decoding(variable: Any, dtype: np.dtype, label: str) -> Decoding | None:
