@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import json
 import os
 import re
@@ -17,13 +15,13 @@ from contractile.storage.checks import BadFileError
 from contractile.storage.journal import DONE, Journal
 from contractile.storage.places import DRAFT, Local, Place
 from contractile.storage.scratch import holds_work
+from contractile.system.locks import lock
 
 SUFFIX = ".partial"
 RECORD = "contractile-record.json"
 SCRATCH = "contractile-scratch"
 VERSION = 2
 _LOCK = "contractile-lock"
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _POINTER = "contractile-scratch-at"
 _OURS = re.compile(rf"attempt-[0-9a-f]+|{SCRATCH}|{_POINTER}|{DRAFT.pattern}")
 
@@ -149,15 +147,13 @@ def _try_lock(path: str, output: str) -> BinaryIO | None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
         file = stack.enter_context(open(os.open(path, flags, 0o666), "wb"))
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = lock(file.fileno(), wait=False)
         except BlockingIOError:
             raise BlockingIOError(
                 f"cannot write {output}: another job is writing it. Wait for that job, "
                 "stop it, or choose another output"
             ) from None
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
+        if not locked:
             message = f"the file system has no locks: run one job at a time on {output}"
             warnings.warn(message, stacklevel=2)
         if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):

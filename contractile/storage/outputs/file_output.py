@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import math
 import os
@@ -21,6 +20,7 @@ from contractile.storage.outputs import targets
 from contractile.storage.outputs.destinations import Destination
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RawTarget
+from contractile.system.attributes import read_attribute, write_attribute
 
 _RECEIPT = "user.contractile.job"
 
@@ -52,9 +52,7 @@ class OneFile(Destination):
     def holds(self, job: str) -> bool:
         if not self.exists():
             return False
-        receipts = [self._receipt.read()]
-        with contextlib.suppress(OSError, AttributeError):
-            receipts.append(os.getxattr(self.place.path, _RECEIPT))
+        receipts = [self._receipt.read(), read_attribute(self.place.path, _RECEIPT)]
         return digest(job, self.place.state()).encode() in receipts
 
     def needed(self) -> int:
@@ -97,9 +95,7 @@ class OneFile(Destination):
         data = work / "data"
         # The format has no room for a note of which job wrote the file.
         receipt = digest(job, data.state()).encode()
-        try:
-            os.setxattr(data.path, _RECEIPT, receipt)
-        except (OSError, AttributeError):
+        if not write_attribute(data.path, _RECEIPT, receipt):
             self._receipt.write(receipt)
         data.flush()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Iterator
 
@@ -23,6 +22,7 @@ from contractile.storage.outputs.destinations import (
 from contractile.storage.places import Local, Place
 from contractile.storage.regions import whole
 from contractile.storage.staging import SUFFIX
+from contractile.system.locks import lock
 
 _ADDITIONS = "group.json"
 
@@ -198,5 +198,5 @@ def _taking_turns(group: Place) -> Iterator[None]:
             descriptor = os.open(group.path, os.O_RDONLY)
             stack.callback(os.close, descriptor)
             with contextlib.suppress(OSError):  # Not every file system locks a folder.
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                lock(descriptor, wait=True)
         yield
