@@ -92,6 +92,9 @@ def _index(index: Any) -> Any:
 def _scalar(value: Any) -> str:
     """NumPy's own ``repr`` follows its print options."""
     if isinstance(value, np.generic | np.ndarray):
+        if value.dtype.char == "G":  # Its ``item`` is a NumPy scalar again.
+            with np.printoptions(legacy=False):
+                return f"{value.dtype.name} {value.item()!r}"
         exact: Any = np.format_float_scientific if value.dtype.char == "g" else None
         return f"{value.dtype.name} {exact(value) if exact else repr(value.item())}"
     return value.name if isinstance(value, np.dtype) else repr(value)

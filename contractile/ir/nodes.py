@@ -41,14 +41,33 @@ class Call:
 
     @cached_property
     def _key(self) -> Hashable:
-        # 1, 1.0 and True are equal in Python, and so are the two zeros.
-        return self.function, repr(self.arguments), repr(self.keywords)
+        return self.function, _exact_key(self.arguments), _exact_key(self.keywords)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Call) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
+
+
+def _exact_key(value: Any) -> Hashable:
+    """Return a key that only values of the same type and the same bits share.
+
+    Python's ``==`` confuses 1, 1.0 and True, and the two zeros. NumPy's ``repr``
+    follows the print options, which may hide a scalar's type or its last digits.
+    """
+    kind = type(value)
+    if kind in (Slot, int, bool, str) or value is None:
+        return kind, value
+    if isinstance(value, tuple | list):
+        return kind, *map(_exact_key, value)
+    if not isinstance(value, float | complex | np.generic | np.ndarray):
+        return kind, repr(value)
+    array = np.asarray(value)
+    if array.dtype.char in "gG":  # A long double's bytes include arbitrary padding.
+        parts = (*array.real.flat, *array.imag.flat)
+        return kind, array.dtype, array.shape, *map(np.format_float_scientific, parts)
+    return kind, array.dtype, array.shape, array.tobytes()
 
 
 def astype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
