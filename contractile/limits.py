@@ -8,6 +8,8 @@ AXES = 48
 """Of those longer than 1 in one step. NumPy's einsum has 52 labels."""
 SEARCHED_OPERANDS = 16
 """For a strategy that tries every order."""
+SEARCH_SECONDS = 1.5
+"""For a strategy whose time can grow exponentially with the operands."""
 NODES = 200_000
 BLOCKS = 2_000_000
 

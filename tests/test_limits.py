@@ -1,12 +1,14 @@
 """Large programs are planned, and those past a stated limit are refused by name."""
 
+import time
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
 import dask.array as da
 import numpy as np
 import pytest
-from opt_einsum import get_symbol
+from opt_einsum import contract_path, get_symbol
 from strategies import assert_same
 
 import contractile as ct
@@ -81,12 +83,58 @@ def test_past_a_limit(build, words):
         ct.explain(build())
 
 
-def test_too_many_operations():
+@pytest.mark.parametrize("run", [ct.explain, ct.compute, np.asarray])
+def test_too_many_operations(run):
     with (
         mock.patch.object(limits, "NODES", 100),
         pytest.raises(ValueError, match="operations are past the limit of 100"),
     ):
-        ct.explain(sum(range(1, 200), ct.asarray(np.ones(3))))
+        run(sum(range(101), ct.asarray(np.ones(3))))
+
+
+def ring(count):
+    terms = (get_symbol(n) + get_symbol((n + 1) % count) for n in range(count))
+    return ",".join(terms) + "->", *[np.eye(2)] * count
+
+
+def test_the_optimal_order_of_many_operands_is_a_cheapest_one():
+    sides = [30, 1, 40, 10, 25, 2, 50, 3, 20]
+    matrices = [np.ones(shape) for shape in pairwise(sides)]
+    subscripts = "ab,bc,cd,de,ef,fg,gh,hi->ai"
+    path, _ = contract_path(subscripts, *matrices, optimize="optimal")
+    ours, theirs = (
+        ct.einsum(subscripts, *matrices, optimize=x) for x in ("optimal", path)
+    )
+    assert ct.explain(ours).flops <= ct.explain(theirs).flops
+    assert_same(ct.compute(ours), np.linalg.multi_dot(matrices))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("optimal", 16), ("branch-all", 16), ("branch-2", 200), ("dp", 2000)],
+)
+def test_a_search_that_takes_too_long_is_refused(name, count):
+    began = time.monotonic()
+    with (
+        mock.patch.object(limits, "SEARCH_SECONDS", 0.1),
+        pytest.raises(ValueError, match=f"optimize='{name}' found no order"),
+    ):
+        ct.einsum(*ring(count), optimize=name)
+    assert time.monotonic() - began < 5
+
+
+def test_auto_hq_settles_for_a_greedy_order_when_its_time_is_up():
+    terms = ",".join("a" + get_symbol(n + 1) for n in range(16))
+    with mock.patch.object(limits, "SEARCH_SECONDS", 0):
+        total = ct.einsum(terms + "->", *[np.ones((2, 2))] * 16, optimize="auto-hq")
+    assert ct.compute(total) == 2**17
+
+
+def test_too_many_labels():
+    terms = [[5 * n + axis for axis in range(5)] for n in range(8001)]
+    arguments = [x for term in terms for x in (np.ones((1,) * 5), term)]
+    with pytest.raises(ValueError, match=r"40,005 labels .* 40,000"):
+        ct.einsum(*arguments, [])
 
 
 def test_the_manual_states_each_limit():

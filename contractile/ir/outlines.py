@@ -10,7 +10,7 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir.nodes import Load, Map, Node, Positions, View
-from contractile.ir.walking import in_order, transform
+from contractile.ir.walking import program_nodes, transform
 
 
 class Outline(NamedTuple):
@@ -20,11 +20,14 @@ class Outline(NamedTuple):
 
 
 def outline_of(roots: Sequence[Node]) -> Outline | None:
-    """None if the operations themselves may hold data."""
+    """Return the program's outline, or None if its operations may hold data.
+
+    Raises ValueError if the program is past the limit on operations.
+    """
     number: dict[Node, int] = {}
     key: list[Hashable] = []
     loads = []
-    for node in in_order(roots):
+    for node in program_nodes(roots):
         number[node] = len(number)
         if isinstance(node, Load):
             loads.append(node)

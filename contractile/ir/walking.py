@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Generator, Iterable, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
+from contractile import limits
 from contractile.ir.nodes import Node
 
 T = TypeVar("T")
@@ -41,6 +42,16 @@ def in_order(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
             if root or node not in ends:
                 waiting += [(x, False, False) for x in reversed(node.operands)]
     return list(done)
+
+
+def program_nodes(roots: Iterable[Node]) -> list[Node]:
+    """Return ``in_order(roots)``, or raise ValueError if the program is too long."""
+    nodes = in_order(roots)
+    if len(nodes) > limits.NODES:
+        operations = sum(1 for node in nodes if node.operands)
+        remedy = "compute or store a part first"
+        limits.require(operations, limits.NODES, "operations", remedy)
+    return nodes
 
 
 def transform(

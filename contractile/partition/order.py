@@ -12,10 +12,10 @@ from numbers import Integral
 from typing import Any
 
 from opt_einsum import get_symbol
-from opt_einsum.paths import get_path_fn
 
 from contractile import limits
 from contractile.contraction import Contraction, Label, Path, Term
+from contractile.partition.strategies import named_strategy
 
 # Orders this close in arithmetic are told apart by the layouts they lead to.
 _NEAR_TIE, _TIE = 1.2, 1.02
@@ -128,14 +128,8 @@ def flops(step: Pairing, size: Mapping[Label, int]) -> int:
 
 @lru_cache(256)
 def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
-    try:
-        strategy = get_path_fn(name)
-    except KeyError as error:
-        raise ValueError(f"optimize={name!r}: {error.args[0]}") from None
     count = len(contraction.inputs)
-    if name in ("optimal", "branch-all"):
-        what, remedy = f"operands with optimize={name!r}", "use 'auto-hq' or 'greedy'"
-        limits.require(count, limits.SEARCHED_OPERANDS, what, remedy)
+    strategy = named_strategy(name, count)
     best = _checked(_ask(strategy, contraction), count)
     most = 2 * (count - 1) * prod(contraction.size.values())
     if name != "auto" or not 3 <= count <= 6 or most < _WORTH_COMPARING:
