@@ -4,15 +4,18 @@ Each worker is a batch job of its own, submitted from a login node.
 """
 
 import argparse
+import os
 import signal
+import tempfile
 from pathlib import Path
 
+import dask
 from distributed import Client, Security, SpecCluster
 
 import contractile as ct
 
 
-def make_cluster(args: argparse.Namespace) -> SpecCluster:
+def make_cluster(args: argparse.Namespace, private: str) -> SpecCluster:
     # Importing dask-jobqueue makes Ctrl-C exit with status 0, as if the job had
     # succeeded. So import it late, and put the handler back.
     on_interrupt = signal.getsignal(signal.SIGINT)
@@ -21,27 +24,42 @@ def make_cluster(args: argparse.Namespace) -> SpecCluster:
 
     signal.signal(signal.SIGINT, on_interrupt)
 
-    # Dask's HTTP servers have no authentication, so they stay on loopback.
-    scheduler = {"dashboard_address": "127.0.0.1:0"}
-    worker = ["--dashboard-address", "127.0.0.1:0"]
-    size = {"cores": args.cores, "processes": 1, "memory": args.job_memory}
+    # Dask always opens HTTP ports, which ask for no key. So they stay on loopback,
+    # and get no pages. The workers' jobs inherit this environment.
+    http = "127.0.0.1:0"
+    dask.config.set({"distributed.scheduler.http.routes": []})
+    os.environ["DASK_DISTRIBUTED__WORKER__HTTP__ROUTES"] = "[]"
+    # Dask imports from its local directory, which by default all users share.
+    scheduler = {
+        "dashboard": False,
+        "dashboard_address": http,
+        "local_directory": private,
+    }
+    worker = ["--no-dashboard", "--dashboard-address", http]
+    common = {
+        "cores": args.cores,
+        "processes": 1,
+        "memory": args.job_memory,
+        # A Dask port without TLS runs anyone's code, on loopback too. The workers
+        # read the key from a file in the private folder.
+        "security": Security.temporary(),
+        "shared_temp_directory": private,
+    }
     if args.local:
         return LocalCluster(
-            **size,
+            **common,
+            local_directory=private,
             scheduler_options=scheduler | {"host": "127.0.0.1"},
             worker_extra_args=[*worker, "--host", "127.0.0.1"],
         )
     return SLURMCluster(
-        **size,
+        **common,
         queue=args.queue,
         walltime=args.walltime,
         interface=args.interface,
+        local_directory='"$(mktemp -d)"',  # Each job's shell makes its own.
         scheduler_options=scheduler,
         worker_extra_args=worker,
-        # A Dask port without TLS runs anyone's code. The workers read the key from
-        # a file in the shared folder that only this user can open.
-        security=Security.temporary(),
-        shared_temp_directory=str(args.folder.resolve()),
     )
 
 
@@ -55,9 +73,21 @@ def main() -> None:
     parser.add_argument("--walltime", default="01:00:00")
     parser.add_argument("--interface", help="the network to use, such as ib0")
     parser.add_argument("--local", action="store_true", help="try it without a queue")
+    parser.add_argument(
+        "--keys",
+        type=Path,
+        default=Path.home(),
+        help="where the key goes: a folder that all nodes see and only you can write",
+    )
     args = parser.parse_args()
 
-    with make_cluster(args) as cluster, Client(cluster) as client:
+    with (
+        tempfile.TemporaryDirectory(
+            prefix=".dask-", dir=args.keys.resolve()
+        ) as private,
+        make_cluster(args, private) as cluster,
+        Client(cluster) as client,
+    ):
         cluster.scale(jobs=args.jobs)
         client.wait_for_workers(1)  # The others join in as they leave the queue.
         product = ct.matmul(args.folder / "A.npy", args.folder / "B.npy")

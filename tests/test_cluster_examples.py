@@ -1,11 +1,13 @@
 """Each of ``cluster_examples/``, small, on loopback and without root."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -74,7 +76,6 @@ def kill_with_children(process):
 
 @pytest.mark.usefixtures("commands")
 def test_several_nodes(data, tmp_path):
-    pytest.importorskip("cryptography")
     scripts, keys = EXAMPLES / "several_nodes", tmp_path / "my keys"
     run(sys.executable, scripts / "make_keys.py", keys)
     assert all(path.stat().st_mode & 0o077 == 0 for path in [keys, *keys.iterdir()])
@@ -91,6 +92,12 @@ def test_several_nodes(data, tmp_path):
             DASK_CONFIG=str(keys / "dask.json"),
         )
         assert "tls://127.0.0.1:" in (keys / "scheduler-file").read_text()
+        port = json.loads((keys / "scheduler-file").read_text())["services"][
+            "dashboard"
+        ]
+        with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as pages:
+            pages.request("GET", "/info/main/workers.html")
+            assert pages.getresponse().status == 404
     assert "2 workers" in plan
     assert_product(data)
 
@@ -98,7 +105,7 @@ def test_several_nodes(data, tmp_path):
 # Not importorskip: importing dask-jobqueue would replace pytest's Ctrl-C handler.
 @pytest.mark.skipif(not find_spec("dask_jobqueue"), reason="needs dask-jobqueue")
 def test_jobqueue(data, tmp_path):
-    size = ["--jobs=1", "--cores=2", "--job-memory=1GB"]
+    size = ["--jobs=1", "--cores=2", "--job-memory=1GB", f"--keys={tmp_path}"]
     # dask-jobqueue writes its default settings into this folder.
     settings = {"DASK_CONFIG": str(tmp_path / "settings")}
     plan = run(

@@ -475,7 +475,6 @@ def client_keys(security):
 
 
 def test_connect_over_tls_through_configuration():
-    pytest.importorskip("cryptography")
     right, wrong = Security.temporary(), Security.temporary()
     with LocalCluster(n_workers=0, security=right, **LOOPBACK) as running:
         address = running.scheduler_address
@@ -707,7 +706,6 @@ def test_single_node_allocation_stays_on_loopback(two_nodes, slurm, monkeypatch)
 
 @linux_only
 def test_cluster_across_nodes_requires_tls(two_nodes, slurm):
-    pytest.importorskip("cryptography")
     slurm(JOB_CPUS_PER_NODE="2,1")
     with cluster(workers=2, slurm=True) as client:
         assert sorted(client.nthreads().values()) == [1, 2]
@@ -719,7 +717,6 @@ def test_cluster_across_nodes_requires_tls(two_nodes, slurm):
 
 @linux_only
 def test_settings_of_an_outer_step_are_dropped(two_nodes, slurm, tmp_path, monkeypatch):
-    pytest.importorskip("cryptography")
     slurm(CPU_BIND="mask_cpu:0x1", CPU_BIND_LIST="0x1", MEM_BIND="local", NTASKS=1)
     slurm(CPUS_PER_TASK=2, TRES_PER_TASK="cpu=2", GPUS_PER_TASK=1, HINT="nomultithread")
     slurm(HOSTFILE="hosts", DEBUG=1, STDINMODE="none", CONF="site.conf", TMPDIR="/fast")
@@ -739,7 +736,6 @@ def test_settings_of_an_outer_step_are_dropped(two_nodes, slurm, tmp_path, monke
 
 @linux_only
 def test_failing_srun_is_reported(two_nodes, tmp_path):
-    pytest.importorskip("cryptography")
     (tmp_path / "srun").write_text("#!/bin/sh\nexit 9")
     with pytest.raises(OSError, match="workers did not start.*status 9"):
         cluster(slurm=True).__enter__()

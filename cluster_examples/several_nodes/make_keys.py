@@ -29,7 +29,14 @@ def main() -> None:
         "worker": pair,
         "client": pair,
     }
-    settings = {"distributed": {"comm": {"require-encryption": True, "tls": tls}}}
+    no_pages = {"http": {"routes": []}}  # Dask's HTTP ports ask for no key.
+    settings = {
+        "distributed": {
+            "comm": {"require-encryption": True, "tls": tls},
+            "scheduler": no_pages,
+            "worker": no_pages,
+        }
+    }
     (folder / "dask.json").write_text(json.dumps(settings, indent=2))
     print(f"wrote the key and Dask's settings to {folder}")
 

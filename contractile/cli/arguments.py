@@ -174,6 +174,8 @@ def _check_combination(parser: ArgumentParser, args: Namespace) -> None:
         parser.error(
             "--workers and --threads cannot change a cluster that is already running"
         )
+    if args.status_pages and not (args.workers or args.slurm):
+        parser.error("--status-pages needs --workers or --slurm")
 
 
 def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
@@ -261,6 +263,12 @@ def _add_resources(parser: ArgumentParser) -> None:
     add("--memory", metavar="SIZE", help="the budget of each process, such as 2GB")
     add("--threads", type=values.count, metavar="N", help="threads of each process")
     add("--workers", type=values.count, metavar="N", help="start N worker processes")
+    add(
+        "--status-pages",
+        action="store_true",
+        help="serve Dask's status pages for --workers or --slurm, to every user of "
+        "this machine",
+    )
     add = group.add_mutually_exclusive_group().add_argument
     add("--scheduler", metavar="ADDRESS", help="use a running Dask cluster")
     add("--scheduler-file", metavar="FILE", help="the same, by its scheduler file")

@@ -60,7 +60,9 @@ def _run(args: Namespace) -> None:
     with dask.config.set(_settings(args)):
         # Before any worker starts, so that bad input is refused at once.
         result = _result(args)
-        with _workers(args):
+        with _workers(args) as client:
+            if args.status_pages:
+                _say(f"status pages are at {client.dashboard_link}")
             _report(_plan(result, args), page, args)
             if not args.dry_run:
                 ct.store(
@@ -92,7 +94,7 @@ def _result(args: Namespace) -> dask.array.Array:
     return operation(*leading, *operands, dtype=args.dtype, **args.keywords)
 
 
-def _workers(args: Namespace) -> AbstractContextManager[object]:
+def _workers(args: Namespace) -> AbstractContextManager[Any]:
     if args.scheduler or args.scheduler_file:
         return connect(address=args.scheduler, scheduler_file=args.scheduler_file)
     if args.workers or args.slurm:
@@ -101,6 +103,7 @@ def _workers(args: Namespace) -> AbstractContextManager[object]:
             threads=args.threads,
             memory=args.memory,
             slurm=args.slurm,
+            status_pages=args.status_pages,
         )
     return nullcontext()
 

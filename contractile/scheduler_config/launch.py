@@ -22,11 +22,12 @@ def cluster(
     threads: int | None = None,
     memory: int | str | None = None,
     slurm: bool = False,
+    status_pages: bool = False,
 ) -> Iterator[Client]:
     """Start Dask workers, yield their ``Client``, and stop them on leaving.
 
-    On one machine everything listens on loopback. Across machines every connection
-    requires TLS, with a key made for this cluster (the extra ``tls``).
+    Every connection requires TLS, with a key made for this cluster, so other users
+    cannot connect. On one machine everything listens on loopback.
 
     Parameters
     ----------
@@ -39,6 +40,9 @@ def cluster(
         the machine or the allocation allows.
     slurm
         Start the workers with ``srun`` on all nodes of the current Slurm allocation.
+    status_pages
+        Serve Dask's dashboard and status pages on loopback, at the client's
+        ``dashboard_link``. Every user of the machine can read them.
 
     Examples
     --------
@@ -57,4 +61,4 @@ def cluster(
     with ExitStack() as stack:
         if budget is not None:
             stack.enter_context(dask.config.set({"contractile.memory": budget}))
-        yield stack.enter_context(processes.running(arranged))
+        yield stack.enter_context(processes.running(arranged, status_pages))

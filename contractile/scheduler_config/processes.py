@@ -1,4 +1,4 @@
-"""Starting and stopping the scheduler and Dask's worker launcher.
+"""Starting and stopping the scheduler and the launchers of its workers.
 
 Workers are not children of ``LocalCluster``. Those would import the user's main
 script again, die of the terminal's Ctrl-C before the driver could stop in good order,
@@ -18,25 +18,23 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import dask
-from distributed import Client, LocalCluster, Security
+from distributed import Security
 
-from contractile.extras import require
-from contractile.scheduler_config import slurm
+from contractile.scheduler_config import nannies, slurm
 from contractile.scheduler_config.arrangement import LOOPBACK, Arrangement, Group
+from contractile.scheduler_config.scheduler import (
+    Client,
+    http_address,
+    running_scheduler,
+)
 from contractile.scheduler_config.signals import signals_deferred
 
 # Importing from a busy shared file system can take minutes.
 _START_SECONDS = 600
 _STOP_SECONDS = 15
-_NO_WORKERS = "distributed.scheduler.no-workers-timeout"
-_NO_WORKERS_SECONDS = 300
-
-# Dask's HTTP servers have no authentication, even on a TLS cluster.
-_HTTP_ADDRESS = f"{LOOPBACK}:0"
 
 _INHERITED_SETTINGS = ("array", "contractile", "distributed", "temporary-directory")
 
@@ -44,28 +42,32 @@ Launchers = list[subprocess.Popen[bytes]]
 
 
 @contextmanager
-def running(arranged: Arrangement) -> Iterator[Client]:
+def running(arranged: Arrangement, status_pages: bool) -> Iterator[Client]:
     """Run a cluster until the block is left, whichever way."""
-    security = _security(arranged)
+    # Loopback needs a key too: every user of the machine can connect to it.
+    security = Security.temporary()
     with ExitStack() as stack:
         launchers: Launchers = []
         try:
             with signals_deferred():
-                scheduler = stack.enter_context(_scheduler(arranged, security))
-                address = scheduler.scheduler_address
+                scheduler = stack.enter_context(
+                    running_scheduler(arranged.host, security, status_pages)
+                )
+                address = scheduler.address
                 stack.callback(_stop, launchers)
                 for group in arranged.groups:
-                    launchers.append(_launch(arranged, group, address, security))
+                    options = _nanny_options(arranged, group, status_pages)
+                    launchers.append(_launch(group, address, options, security))
                 client = stack.enter_context(Client(address, security=security))
             wanted = sum(group.workers for group in arranged.groups)
-            _wait_for_workers(scheduler.scheduler, launchers, wanted)
+            _wait_for_workers(scheduler, launchers, wanted)
         except KeyboardInterrupt:
             # Half-started nannies would close with tracebacks.
             for launcher, group in zip(launchers, arranged.groups, strict=False):
                 if not group.prefix:
                     os.killpg(launcher.pid, signal.SIGKILL)
             raise
-        watch = partial(_give_up_after, launchers, scheduler.scheduler)
+        watch = partial(_give_up_after, launchers, scheduler)
         threading.Thread(target=watch, name="contractile-launcher", daemon=True).start()
         yield client
 
@@ -77,53 +79,32 @@ def _give_up_after(launchers: Launchers, scheduler: Any) -> None:
     scheduler.no_workers_timeout = 1
 
 
-def _security(arranged: Arrangement) -> Security:
-    if not arranged.across_machines:
-        return Security()
-    require("cryptography", "tls")
-    return Security.temporary()
-
-
-def _scheduler(arranged: Arrangement, security: Security) -> LocalCluster:
-    # Nobody adds workers to this cluster, so Dask must not wait for them for ever.
-    patience = dask.config.get(_NO_WORKERS, None) or _NO_WORKERS_SECONDS
-    with dask.config.set({_NO_WORKERS: patience}):
-        return LocalCluster(
-            n_workers=0,
-            host=arranged.host,
-            security=security,
-            dashboard_address=_HTTP_ADDRESS,
-            silence_logs=logging.ERROR,
-        )
-
-
 def _launch(
-    arranged: Arrangement, group: Group, address: str, security: Security
+    group: Group, address: str, options: dict[str, Any], security: Security
 ) -> subprocess.Popen[bytes]:
-    spec = json.dumps(dict.fromkeys(range(group.nannies), _nanny(arranged, group)))
-    command = [sys.executable, "-P", "-m", "distributed.cli.dask_spec", address]
+    script = [sys.executable, "-P", nannies.__file__]
     environment = _environment(security)
     return subprocess.Popen(
-        [*group.prefix, *command, "--spec", spec],
+        [*group.prefix, *script, address, str(group.nannies), json.dumps(options)],
         stdin=subprocess.PIPE,
         env=slurm.step_environment(environment) if group.prefix else environment,
         start_new_session=True,  # Signals to the driver's group are for it alone.
     )
 
 
-def _nanny(arranged: Arrangement, group: Group) -> dict[str, Any]:
-    options = {
+def _nanny_options(
+    arranged: Arrangement, group: Group, status_pages: bool
+) -> dict[str, Any]:
+    return {
         "nthreads": group.threads,
         "memory_limit": group.memory_limit,
         "host": None if arranged.across_machines else LOOPBACK,
         "interface": arranged.interface,
         "dashboard": False,
-        "dashboard_address": _HTTP_ADDRESS,
+        "dashboard_address": http_address(status_pages),
         "death_timeout": _START_SECONDS,
         "silence_logs": logging.ERROR,
-        "preload_nanny": [str(Path(__file__).with_name("lifeline.py"))],
     }
-    return {"cls": "distributed.Nanny", "opts": options}
 
 
 def _environment(security: Any) -> dict[str, str]:
