@@ -35,6 +35,16 @@ def cells_of(chunks: Chunks) -> Shape | None:
     return tuple(axis[0] for axis in chunks) if regular else None
 
 
+def regular_chunks(chunks: Chunks) -> Chunks:
+    """Cut each axis evenly at the length of its longest chunk, as Zarr requires.
+
+    >>> regular_chunks(((31, 28, 31), (4, 1)))
+    ((31, 31, 28), (4, 1))
+    """
+    sides = tuple(max(1, *axis) for axis in chunks)
+    return normalize_chunks(sides, tuple(map(sum, chunks)))
+
+
 def auto_chunks(shape: Shape, dtype: np.dtype, previous: Shape | None = None) -> Chunks:
     if not all(shape):
         return tuple((length,) for length in shape)

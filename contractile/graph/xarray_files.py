@@ -1,9 +1,9 @@
 """Variables that xarray has opened and not yet read.
 
 xarray keeps one as a chain of private wrappers around an array of its backend. Where
-each link is known, tasks read the file itself, and xarray's decoding is a formula.
-That spares the libraries' caches, which grow with each open file. Otherwise xarray is
-asked for a part at a time, which is always right.
+each link is known, tasks read the file itself, and each step that xarray has chosen
+becomes a ``Decoding``. That spares the libraries' caches, which grow with each open
+file. Otherwise xarray is asked for a part at a time, which is always right.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from contractile.graph.functions import FunctionSource
 from contractile.graph.operands import Same, load_source, load_wrapped
 from contractile.ir import Node, Pick, build
 from contractile.ir.operators import Symbol
-from contractile.storage import wrap_source
+from contractile.storage import Decoding, wrap_source
 from contractile.storage.formats.netcdf_variables import by_its_path
 
 _PLAIN = ("ImplicitToExplicitIndexingAdapter", "CopyOnWriteArray", "MemoryCachedArray")
@@ -94,20 +94,19 @@ def _indexed(node: Node, key: tuple[Any, ...], shape: tuple[int, ...]) -> Node:
 def _masked(
     x: Any, encoded_fill_values: Any, decoded_fill_value: Any, dtype: Any
 ) -> Any:
+    """Translate xarray's masking, which compares the numbers after it has cast them."""
     x = x.astype(dtype)
-    fill = x.dtype.type(decoded_fill_value)
+    if x.dtype.kind not in "fc" or not np.isnan(decoded_fill_value):
+        raise ValueError("missing values do not become NaN")
     for value in sorted(encoded_fill_values, key=repr):
-        x = np.where(x == value, fill, x)
+        x = Decoding(x.dtype, missing=(value,)).apply(x)
     return x
 
 
 def _scaled(x: Any, scale_factor: Any, add_offset: Any, dtype: Any) -> Any:
     if np.ndim(scale_factor) or np.ndim(add_offset):
         raise ValueError("the packing is not one number")
-    x = x.astype(dtype)
-    if scale_factor is not None:
-        x = (x * scale_factor).astype(dtype)
-    return x if add_offset is None else (x + add_offset).astype(dtype)
+    return Decoding(np.dtype(dtype), scale=scale_factor, offset=add_offset).apply(x)
 
 
 _STEPS: dict[str, Callable[..., Any]] = {

@@ -10,13 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from contractile.storage import valid_ranges
 from contractile.storage.checks import BadFileError
+from contractile.storage.valid_ranges import ValidRange, as_meant, exactly, valid_range
 
 PACKING = frozenset(("scale_factor", "add_offset", "_Unsigned"))
-_MASKING = ("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
+_MASKING = ("_FillValue", "missing_value", *valid_ranges.ATTRIBUTES)
 ATTRIBUTES = PACKING.union(_MASKING)
 """All that ``decoding_of`` looks at."""
 
+_AMBIGUOUS_RANGE = (
+    "has a valid range whose type does not show whether it is in packed or unpacked "
+    "units. Open it with decode=True to decode it without that range, as xarray does, "
+    "or with decode=False for the stored numbers"
+)
 _DEFAULT_FILLS = {
     "i1": -127,
     "u1": 255,
@@ -33,7 +40,11 @@ _DEFAULT_FILLS = {
 
 @dataclass(frozen=True, eq=False)
 class Decoding:
-    """The numbers are NumPy scalars, whose own precision is part of the result."""
+    """The steps from stored numbers to values.
+
+    The numbers are NumPy scalars, whose own precision is part of the result. Stopped
+    jobs hold a digest of the operations in ``apply``, so those must not change.
+    """
 
     dtype: np.dtype
     """Of the decoded values."""
@@ -45,6 +56,8 @@ class Decoding:
     valid_max: Any = None
     scale: Any = None
     offset: Any = None
+    doubt: str | None = None
+    """Why the user must choose whether to decode, worded to follow a file's name."""
 
     def apply(self, x: Any) -> Any:
         """Decode a NumPy array or a lazy one, rounding where xarray rounds."""
@@ -102,7 +115,17 @@ class Decoding:
             "plus": self.offset,
         }
         words = [f"{word} {x!s}" for word, x in steps.items() if x is not None]
-        return ", ".join(words) or f"as {self.dtype}"
+        summary = ", ".join(words) or f"as {self.dtype}"
+        return f"{summary} (if decode=True)" if self.doubt else summary
+
+
+def chosen_decoding(
+    decoding: Decoding | None, decode: bool | None, name: object
+) -> Decoding | None:
+    """Apply the user's ``decode=``. With None, refuse a decoding that is in doubt."""
+    if decode is None and decoding is not None and decoding.doubt:
+        raise BadFileError(f"{name} {decoding.doubt}")
+    return decoding if decode or decode is None else None
 
 
 def decoding_of(
@@ -146,32 +169,39 @@ def _decoding_of(
         for value in np.ravel(attributes[key])
     ]
     fills = [value for value in declared if value == value]
-    if not fills and integer is None and scale in (None, 1) and offset in (None, 0):
-        scale = offset = None
-    dtype = stored if integer is None else integer
+    dtype = meant = stored if integer is None else integer
     if scale is not None or offset is not None:
         # After a fill of NaN, xarray takes floats for decoded, and keeps their dtype.
         if fills or not declared or stored.kind != "f":
             dtype = _unpacked(dtype, scale, offset)
     elif fills and dtype.kind in "iu":
         dtype = np.dtype("f4" if dtype.itemsize <= 2 else "f8")
+    if not fills and integer is None and scale in (None, 1) and offset in (None, 0):
+        if offset is None and np.dtype(type(scale)) == stored:
+            dtype = stored
+        scale = offset = None  # They change the dtype at most.
 
-    limits: list[Any] = [None, None]
+    valid = ValidRange()
     if netcdf and dtype.kind == "f":
-        limits = [_as_meant(x, stored, integer) for x in _limits(attributes, stored)]
+        valid = valid_range(attributes, stored, meant, scale, offset)
         if "_FillValue" not in attributes and stored.itemsize > 1:
             fills.append(default_fill(stored))
-    missing = [_as_meant(value, stored, integer) for value in fills]
+    missing = [as_meant(value, stored, meant) for value in fills]
     if integer is not None:
-        missing += [_exactly(value, integer) for value in fills]
+        missing += [exactly(value, integer) for value in fills]
+    if stored.kind in "fc":
+        missing += [_rounded(value, stored) for value in fills]
     decoding = Decoding(
         dtype,
         integer,
         tuple(dict.fromkeys(x for x in missing if x is not None)),
-        *limits,
-        *(dtype.type(x) if type(x) in (int, float) else x for x in (scale, offset)),
+        valid.low,
+        valid.high,
+        dtype.type(scale) if type(scale) in (int, float) else scale,
+        dtype.type(offset) if type(offset) in (int, float) else offset,
+        _AMBIGUOUS_RANGE if valid.is_ambiguous else None,
     )
-    steps = (integer, *decoding.missing, *limits, scale, offset)
+    steps = (integer, *decoding.missing, *valid[:2], scale, offset, decoding.doubt)
     is_idle = dtype == stored and all(step is None for step in steps)
     return None if is_idle else decoding
 
@@ -223,28 +253,21 @@ def _unpacked(dtype: np.dtype, scale: Any, offset: Any) -> np.dtype:
     return np.promote_types(result, "c8") if dtype.kind == "c" else result
 
 
-def _limits(attributes: Mapping[str, Any], stored: np.dtype) -> list[Any]:
-    if not any(key.startswith("valid_") for key in attributes):
-        return [None, None]
-    pair = [_exactly(x, stored) for x in np.ravel(attributes.get("valid_range", ()))]
-    if len(pair) == 2 and None not in pair:
-        return pair
-    ends = (np.ravel(attributes.get(key, ())) for key in ("valid_min", "valid_max"))
-    return [end[0] if len(end) == 1 else None for end in ends]
+def _rounded(fill: Any, stored: np.dtype) -> Any:
+    """Find the stored float for a fill value that was written in another precision.
 
-
-def _as_meant(value: Any, stored: np.dtype, integer: np.dtype | None) -> Any:
-    number = _exactly(value, stored)
-    return number if number is None or integer is None else number.view(integer)
-
-
-def _exactly(value: Any, dtype: np.dtype) -> Any:
-    """``value`` as a scalar of ``dtype``; None if no number of that dtype equals it."""
-    if value is None or type(value) is dtype.type:
-        return value
-    given = np.asarray(value)
-    if given.dtype.kind not in ("iufc" if dtype.kind == "c" else "iuf"):
+    >>> _rounded(np.float64(1e20), np.dtype("f4"))
+    np.float32(1e+20)
+    >>> _rounded(np.float32(-999.9), np.dtype("f8"))
+    np.float64(-999.9)
+    """
+    if not isinstance(fill, np.number) or (
+        np.iscomplexobj(fill) and stored.kind == "f"
+    ):
         return None
+    if isinstance(fill, np.floating) and fill.itemsize < stored.itemsize:
+        fill = np.float64(np.format_float_scientific(fill))
     with np.errstate(all="ignore"):
-        number = given.astype(dtype)[()]
-    return number if number.item() == given.item() else None
+        number = fill.astype(stored)
+    # A fill beyond the range of the type must not hide its zeros or infinities.
+    return number if number and np.isfinite(number) else None

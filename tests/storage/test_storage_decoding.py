@@ -195,7 +195,7 @@ def test_a_lazy_array_is_decoded_lazily():
         ("f4", {"_FillValue": np.float32("nan")}),
         ("i2", {}),
         ("i2", {"valid_range": np.array([0, 5], "i2")}),
-        ("i2", {"scale_factor": 1.0, "add_offset": 0.0}),
+        ("f8", {"scale_factor": 1.0, "add_offset": 0.0, "_FillValue": np.nan}),
         ("u1", {"_Unsigned": "true"}),
         ("f4", {"_FillValue": np.float32("nan"), "missing_value": "none"}),
     ],
