@@ -41,8 +41,14 @@ def regular_chunks(chunks: Chunks) -> Chunks:
     >>> regular_chunks(((31, 28, 31), (4, 1)))
     ((31, 31, 28), (4, 1))
     """
-    sides = tuple(max(1, *axis) for axis in chunks)
-    return normalize_chunks(sides, tuple(map(sum, chunks)))
+    return tuple(map(_regular_axis, chunks))
+
+
+def _regular_axis(lengths: tuple[int, ...]) -> tuple[int, ...]:
+    if not (total := sum(lengths)) > 0:  # It is empty, or its length is unknown.
+        return lengths
+    count, rest = divmod(total, side := max(lengths))
+    return (side,) * count + ((rest,) if rest else ())
 
 
 def auto_chunks(shape: Shape, dtype: np.dtype, previous: Shape | None = None) -> Chunks:
