@@ -187,12 +187,13 @@ class Load(Node):
 
     origin: Any
     key: Hashable = None
-    """Equal for loads of the same values. By default the origin's identity."""
+    """Equal for loads of the same values. By default the origin's identity or, for a
+    NumPy array, its memory."""
 
     def facts(self) -> Hashable:
         if isinstance(array := self.origin, np.ndarray):
             address = array.__array_interface__["data"][0]
-            return address, array.strides, array.dtype
+            return address, array.strides, array.dtype, self.key
         return id(self.origin) if self.key is None else self.key
 
 

@@ -1,4 +1,4 @@
-"""opt_einsum's named strategies for ordering a contraction, each with a bounded time."""
+"""opt_einsum's named strategies for ordering a contraction, with a time limit."""
 
 from __future__ import annotations
 
