@@ -13,7 +13,8 @@ import numpy as np
 from contractile import limits
 from contractile.contraction import Shape
 from contractile.graph.operands import Blocks
-from contractile.ir import Load, Node, in_order
+from contractile.ir import Load, Node
+from contractile.ir.walking import program_nodes
 from contractile.kernels.generated.compiling import is_installed
 from contractile.partition import Layout, Machine, Sink, in_blocks
 from contractile.runtime.arrays import ArraySource, BlockSource, SparseSource
@@ -42,10 +43,7 @@ def scratch_sink(several_hosts: bool, shape: Shape, dtype: np.dtype) -> Sink:
 
 def loads_of(roots: Sequence[Node]) -> list[Load]:
     """Raises ValueError if the program is too large to plan."""
-    nodes = in_order(roots)
-    limits.require(
-        len(nodes), limits.NODES, "operations", "compute or store a part first"
-    )
+    nodes = program_nodes(roots)
     loads = [x for x in nodes if isinstance(x, Load) and x.size]
     for blocks in (x.origin for x in loads if isinstance(x.origin, Blocks)):
         count, what = prod(map(len, blocks.chunks)), f"Dask chunks in {blocks.name}"
