@@ -18,7 +18,13 @@ from contractile.storage import checks, strided
 from contractile.storage.base import Address, Coordinate, Source
 from contractile.storage.checks import BadFileError, explained
 from contractile.storage.coordinates import coordinate, repeats
-from contractile.storage.decoding import ATTRIBUTES, PACKING, Decoding, decoding_of
+from contractile.storage.decoding import (
+    ATTRIBUTES,
+    PACKING,
+    Decoding,
+    decoding_of,
+    text,
+)
 from contractile.storage.places import Place
 from contractile.storage.raw import LOCAL_GAP, Found, RawSource, filler, settled_stamp
 from contractile.storage.regions import whole
@@ -62,12 +68,20 @@ def open_netcdf3(address: Address) -> Source:
         source = ClassicSource(place, address.name, Found(stamp, layout))
         source.decoding, source.dimensions = decoding, variable.dimensions
         if (expected := address.coordinates) is not None:
+            source.units = text(variable.attributes.get("units"))
             source.coordinates = {
                 axis: found
                 for axis, name in enumerate(variable.dimensions)
                 if (found := _coordinate(header, name, expected.get(axis)))
             }
     return source
+
+
+def classic_data_names(place: Place) -> set[str]:
+    """List a NetCDF-3 file's variables, without the coordinates of its dimensions."""
+    with place.open() as file:
+        variables = _Header(place, file).variables
+    return {name for name, x in variables.items() if x.dimensions != (name,)}
 
 
 class ClassicSource(RawSource):

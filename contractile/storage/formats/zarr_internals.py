@@ -39,6 +39,11 @@ def read_key(path: Any) -> bytes | None:
     return None if data is None else data.to_bytes()
 
 
+def write_key(path: Any, data: bytes | None) -> None:
+    """Store bytes at a ``StorePath``, or with None delete what is there."""
+    sync(path.delete() if data is None else path.set(cpu.Buffer.from_bytes(data)))
+
+
 @dataclass(frozen=True)
 class _BeforeBlosc(BytesBytesCodec):
     """Sees each chunk just before Blosc does, also inside a shard."""
