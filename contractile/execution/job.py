@@ -19,8 +19,9 @@ from contractile.execution.selections import searches
 from contractile.execution.shipping import Shipping
 from contractile.execution.workers import require_visible
 from contractile.graph import as_lazy
+from contractile.graph.dask_memory import held_bytes
 from contractile.graph.handles import Handle, direct_handle
-from contractile.graph.inlining import GraphSource, inlined, largest_bytes
+from contractile.graph.inlining import GraphSource, inlined
 from contractile.graph.lazy import least
 from contractile.graph.operands import Blocks
 from contractile.graph.program import layout_of, loads_of, machine_of, scratch_sink
@@ -227,7 +228,7 @@ class Job:
         """Of what the plan cannot see into, where that may break a budget."""
         for load in self.loads if self._budget is not None else ():
             if isinstance(blocks := load.origin, Blocks) and not blocks.held:
-                nbytes = largest_bytes(blocks, "shape")
+                nbytes = held_bytes(blocks)
                 if nbytes + plan.peak_memory > self.resources.memory and nbytes > 2**20:
                     warnings.warn(
                         f"{self.caller}: Dask computes {blocks.name}, and may hold up "

@@ -15,6 +15,7 @@ import numpy as np
 from dask.task_spec import DataNode
 
 from contractile.contraction import Region
+from contractile.graph.dask_memory import largest_block_bytes
 from contractile.graph.layers import LazyLayer
 from contractile.graph.operands import Blocks
 from contractile.ir import in_order
@@ -62,18 +63,9 @@ class GraphSource(Source):
             del block, source
 
 
-def largest_bytes(blocks: Blocks, side: str) -> int:
-    """The largest ``"shape"`` or ``"chunksize"`` of the arrays on the way to it."""
-    layers = blocks.graph.layers.values()
-    notes = [getattr(layer, "collection_annotations", None) or {} for layer in layers]
-    found = [prod(x[side]) * x["dtype"].itemsize for x in notes if side in x]
-    own = blocks.shape if side == "shape" else map(max, blocks.chunks)
-    return int(max([prod(own) * blocks.dtype.itemsize, *filter(np.isfinite, found)]))
-
-
 def inlined(blocks: Blocks, room: int) -> GraphSource | None:
     """None unless each block needs only a few others, and those fit in ``room``."""
-    overhead = _BLOCKS_ALIVE * largest_bytes(blocks, "chunksize")
+    overhead = _BLOCKS_ALIVE * largest_block_bytes(blocks)
     ours = [x.node for x in blocks.graph.layers.values() if isinstance(x, LazyLayer)]
     if (
         overhead > room
