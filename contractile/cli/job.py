@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import sys
@@ -20,6 +21,7 @@ import contractile as ct
 from contractile.cli import info
 from contractile.cli.arguments import parse
 from contractile.cli.remedies import with_flags
+from contractile.escaping import printable
 from contractile.execution import ClusterLostError, explain_store
 from contractile.scheduler_config import connect
 from contractile.scheduler_config.signals import stopping_on_signals
@@ -31,6 +33,8 @@ RESUMABLE = 75  # EX_TEMPFAIL
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     typed = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack some letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with stopping_on_signals(), warnings.catch_warnings():
             warnings.showwarning = partial(_show_warning, typed)
@@ -149,4 +153,5 @@ def _show_warning(
 
 def _say(message: str, typed: Sequence[str] = ()) -> None:
     with suppress(OSError):
-        print(f"contractile: {with_flags(message, typed)}", file=sys.stderr, flush=True)
+        shown = printable(with_flags(message, typed))
+        print(f"contractile: {shown}", file=sys.stderr, flush=True)

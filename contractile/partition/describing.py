@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
+from contractile.escaping import printable
 from contractile.partition.facts import Machine
 from contractile.partition.stage import Stage
 from contractile.recipe import Step
@@ -71,13 +72,14 @@ def describe(
     files: Sequence[str],
     notes: Sequence[str],
 ) -> Description:
+    """Put a plan into words. Names in them, which users chose, are made printable."""
     headline, each = counted(machine.threads, "thread"), ""
     if machine.distributed:
         headline, each = (
             f"{counted(machine.workers, 'worker')} of {headline}",
             " per worker",
         )
-    named = ", ".join(files[:_MOST_FILES])
+    named = printable(", ".join(files[:_MOST_FILES]))
     if len(files) > _MOST_FILES:
         named += f" and {len(files) - _MOST_FILES:,} more"
     peak, scratch = figures["peak_memory"], figures["scratch_bytes"]
@@ -94,9 +96,10 @@ def describe(
         flops = amount(sum(stage.work.flops for stage in hidden), "FLOP")
         rest = f"and {counted(len(hidden), 'more stage')}, with {flops} of the work"
     sections = [
-        Section(stage.equation, _rows(stage), _divisions(stage))
+        Section(printable(stage.equation), _rows(stage), _divisions(stage))
         for stage in stages[:_MOST_STAGES]
     ]
+    notes = list(map(printable, notes))
     share = peak / machine.memory
     return Description(f"Plan for {headline}", totals, share, sections, rest, notes)
 
@@ -150,7 +153,7 @@ def _rows(stage: Stage) -> dict[str, str]:
         "kernels": "; ".join(dict.fromkeys(kernels(stage))),
         "result": "; ".join(_result(stage, n) for n in range(len(work.results))),
     }
-    return {name: value for name, value in rows.items() if value}
+    return {name: printable(value) for name, value in rows.items() if value}
 
 
 def _fused(stage: Stage) -> str:
@@ -184,6 +187,8 @@ def _divisions(stage: Stage) -> list[Division]:
     shown = sorted(stage.tile, key=lambda x: (-stage.parts(x), x not in kept))[:2]
     shown.sort(key=lambda x: kept.index(x) if x in kept else len(kept))
     return [
-        Division(x, stage.parts(x), stage.tile[x] / work.size[x], x not in kept)
+        Division(
+            printable(x), stage.parts(x), stage.tile[x] / work.size[x], x not in kept
+        )
         for x in shown
     ]
