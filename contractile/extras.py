@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import os
+from functools import cache
+from importlib.util import find_spec
 from types import ModuleType
+
+from contractile.system.memory import may_execute_new_code
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -19,3 +24,14 @@ def require(module: str, extra: str) -> ModuleType:
             f"'pip install {package}' (it is part of contractile's extra '{extra}')",
             name=package,
         ) from None
+
+
+def can_compile() -> bool:
+    """Tell whether this process can run generated code, without loading LLVM."""
+    return _has_compiler() and may_execute_new_code()
+
+
+@cache
+def _has_compiler() -> bool:
+    wanted = os.environ.get("NUMBA_DISABLE_JIT", "0") in ("", "0")
+    return wanted and all(map(find_spec, ("llvmlite", "platformdirs")))

@@ -12,10 +12,10 @@ import numpy as np
 
 from contractile import limits
 from contractile.contraction import Shape
+from contractile.extras import can_compile
 from contractile.graph.operands import Blocks
 from contractile.ir import Load, Node
 from contractile.ir.walking import program_nodes
-from contractile.kernels.generated.compiling import is_installed
 from contractile.partition import Layout, Machine, Sink, in_blocks
 from contractile.runtime.arrays import ArraySource, BlockSource, SparseSource
 from contractile.scheduler_config import Resources
@@ -24,7 +24,8 @@ from contractile.storage.raw import LOCAL_GAP
 
 
 def machine_of(resources: Resources) -> Machine:
-    compiled = bool(dask.config.get("contractile.compiled", True)) and is_installed()
+    wanted = bool(dask.config.get("contractile.compiled", True))
+    compiled = wanted and resources.workers_compile and can_compile()
     return Machine(
         resources.workers,
         resources.threads,

@@ -43,6 +43,8 @@ class Resources:
 
     ``on_demand`` of the ``workers`` start only if a cluster grows for the job. Cut
     the work for them, but do not count on their memory to hold anything.
+
+    ``workers_compile`` is false if some worker is known not to run generated code.
     """
 
     workers: int
@@ -52,6 +54,7 @@ class Resources:
     distributed: bool
     direct_kernel: bool = False
     on_demand: int = 0
+    workers_compile: bool = True
 
 
 def find_resources(memory: int | str | None = None) -> Resources:
@@ -129,6 +132,7 @@ def _cluster_resources(client: Client, budget: int | None) -> Resources:
         distributed=True,
         direct_kernel=all(own.direct_kernel for own in traits),
         on_demand=count - max(certain, 1),
+        workers_compile=all(own.compiles for own in traits),
     )
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from contractile import recipe
+from contractile.extras import can_compile
 from contractile.scheduler_config import machine
 from contractile.scheduler_config.thresholds import Thresholds
 
@@ -22,11 +23,12 @@ _AT_ONCE = 32  # Each question holds a connection to the scheduler.
 
 @dataclass(frozen=True)
 class Traits:
-    """A worker's settings, and the memory and BLAS of its machine."""
+    """A worker's settings, its machine's memory and BLAS, and whether it compiles."""
 
     thresholds: Thresholds
     host_memory: int
     direct_kernel: bool
+    compiles: bool = True
 
 
 # By address and folder: a new worker may take an old one's port, but not its folder.
@@ -87,4 +89,6 @@ def _own_traits(dask_worker: Any) -> Traits:
         # It is a nanny that kills, and a worker has its nanny's configuration.
         bool(dask_worker.nanny) and Thresholds.configured().terminate,
     )
-    return Traits(thresholds, machine.memory_limit(), recipe.has_direct_kernel())
+    return Traits(
+        thresholds, machine.memory_limit(), recipe.has_direct_kernel(), can_compile()
+    )

@@ -1,4 +1,4 @@
-"""Whether other users of this machine can change what a folder holds."""
+"""Whether other users of this machine can change a file, or what a folder holds."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ def is_private(folder: str | os.PathLike[str]) -> bool:
     except OSError:
         return False
     return (
-        stat.S_ISDIR(own.st_mode)
-        and own.st_uid == os.geteuid()
-        and not _others_can_write(own)
-        and all(map(_protects_entries, above))
+        stat.S_ISDIR(own.st_mode) and is_own(own) and all(map(_protects_entries, above))
     )
+
+
+def is_own(entry: os.stat_result) -> bool:
+    """Tell whether a file or folder is this user's, and no other can write to it."""
+    return entry.st_uid == os.geteuid() and not _others_can_write(entry)
 
 
 def _protects_entries(folder: os.stat_result) -> bool:
@@ -39,6 +41,6 @@ def _protects_entries(folder: os.stat_result) -> bool:
     )
 
 
-def _others_can_write(folder: os.stat_result) -> bool:
+def _others_can_write(entry: os.stat_result) -> bool:
     # On Linux, the group's bits also cap what an access control list grants.
-    return bool(folder.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+    return bool(entry.st_mode & (stat.S_IWGRP | stat.S_IWOTH))

@@ -83,6 +83,7 @@ def test_cluster_spans_the_allocation_behind_tls(slurm, tmp_path):
         "distributed": True,
         "direct_kernel": has_direct_kernel(),
         "on_demand": 0,
+        "workers_compile": True,
     }
     exposed = [address for node in nodes for address in node.open_ports("python")]
     assert len(exposed) == 5  # the scheduler, two workers and their nannies

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Hashable
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from contractile.extras import can_compile
 from contractile.kernels.generated.frames import Processor
 from contractile.kernels.tapes import Native
 
 
 @cache
-def is_installed() -> bool:
-    wanted = os.environ.get("NUMBA_DISABLE_JIT", "0") in ("", "0")
-    return wanted and all(map(find_spec, ("llvmlite", "platformdirs")))
-
-
-@cache
 def compiler() -> ModuleType | None:
-    """A worker may lack it though the planner's host has it."""
+    """Load the compiler, or return None if this process has none or may not use it.
+
+    That can happen under a compiled plan, on a worker that joined after the planning.
+    """
     try:
-        return import_module(f"{__package__}.jit") if is_installed() else None
+        return import_module(f"{__package__}.jit") if can_compile() else None
     except (ImportError, OSError):
         return None
 

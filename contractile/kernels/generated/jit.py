@@ -1,4 +1,4 @@
-"""Compiling with LLVM, and keeping the code on disk. Importing this loads llvmlite.
+"""Compiling with LLVM. Importing this loads llvmlite.
 
 That is Numba's code generator. The rest of Numba would take ten times as long to load
 and to compile, and has nothing to add to loops that are already LLVM's assembly.
@@ -8,18 +8,14 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import os
 import threading
-import uuid
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
-import platformdirs
 
+from contractile.kernels.generated import code_cache
 from contractile.kernels.generated.frames import Processor
 from contractile.kernels.tapes import Native
 
@@ -28,7 +24,6 @@ Writer = Callable[[Any, Processor], str]
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # A call releases the GIL.
 _LOCK = threading.Lock()
-_CHECK_BYTES = 32
 # The vectors are explicit, so few passes are of use. LLVM 22's whole pipeline also ends
 # the process on some shuffles, in its VectorCombine.
 _PASSES = (
@@ -36,6 +31,7 @@ _PASSES = (
     *("simplify_cfg", "instruction_combine"),
 )
 
+llvm.check_jit_execution()  # Raises OSError where a call of new code would crash.
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 _CPU, _FEATURES = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
@@ -59,20 +55,13 @@ def _function_of(write: Writer, subject: Hashable, processor: Processor) -> Nati
     name = "loop_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     engine = _engine()
     if not engine.get_function_address(name):
-        path = folder() / name
-        if (code := _read(path)) is None:
+        if (code := code_cache.read(name)) is None:
             code = _compile(text.replace("@LOOP", f"@{name}"))
-            _write(path, code)
+            code_cache.write(name, code)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
     address = engine.get_function_address(name)
     return Native(address, _SIGNATURE(address))
-
-
-def folder() -> Path:
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return Path(chosen, "contractile")
-    return platformdirs.user_cache_path("contractile")
 
 
 def _new_machine() -> Any:
@@ -101,25 +90,3 @@ def _compile(text: str) -> bytes:
             getattr(passes, f"add_{name}_pass")()
         passes.run(module, llvm.create_pass_builder(machine, options))
         return machine.emit_object(module)
-
-
-def _read(path: Path) -> bytes | None:
-    """None if the file is missing or damaged."""
-    try:
-        saved = path.read_bytes()
-    except OSError:
-        return None
-    check, code = saved[:_CHECK_BYTES], saved[_CHECK_BYTES:]
-    return code if check == hashlib.sha256(code).digest() else None
-
-
-def _write(path: Path, code: bytes) -> None:
-    """Workers may do so at once. A folder that takes no files is done without."""
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
