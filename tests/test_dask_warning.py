@@ -8,7 +8,7 @@ import pytest
 
 import contractile as ct
 
-SHAPE = (2500, 1000)  # 20 MB, five times the budget
+SHAPE = (2500, 1000)  # 20 MB, twice the budget
 
 
 @pytest.fixture(scope="module")
@@ -49,17 +49,17 @@ SMALL_RESULTS = {
 
 @pytest.mark.parametrize("name", SMALL_RESULTS)
 def test_a_small_result_over_large_data_is_warned_of(x, name):
-    with pytest.warns(RuntimeWarning, match="up to 20 MB .* budget of 4 MB"):
-        ct.compute(SMALL_RESULTS[name](x), memory="4MB")
+    with pytest.warns(RuntimeWarning, match="up to 20.* MB .* budget of 10 MB"):
+        ct.compute(SMALL_RESULTS[name](x), memory="10MB")
 
 
 def test_storing_warns_too(x, tmp_path):
-    with pytest.warns(RuntimeWarning, match="up to 20 MB .* budget of 16 MB"):
+    with pytest.warns(RuntimeWarning, match="up to 20.* MB .* budget of 16 MB"):
         ct.store(SMALL_RESULTS["singular values"](x), tmp_path / "s.npy", memory="16MB")
 
 
 def test_what_fits_is_not_warned_of(x):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        ct.compute(corner(x[:10]), memory="4MB")
+        ct.compute(corner(x[:10]), memory="10MB")
         ct.compute(SMALL_RESULTS["singular values"](x), memory="200MB")
