@@ -38,7 +38,8 @@ class Matlab73Source(LibrarySource):
 
     def __init__(self, address: Address) -> None:
         require("h5py", "matlab")
-        self._address, self.portable = address, address.place.portable
+        self._address, self.place = address, address.place
+        self.portable = address.place.portable
         with self._variable() as node:
             super().__init__(str(address), *_describe(node, str(address)))
             chunks, filtered = None, True
@@ -132,7 +133,9 @@ def _numbers(values: Any) -> np.ndarray:
     values = np.asarray(values)
     if values.dtype.names is None:
         return values
-    numbers = values["real"].astype(np.promote_types(values.dtype["real"], "c8"))
+    numbers = values["real"].astype(
+        np.result_type(values["real"], values["imag"], "c8")
+    )
     numbers.imag = values["imag"]
     return numbers
 
