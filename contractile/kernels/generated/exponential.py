@@ -42,8 +42,9 @@ def exp(code: Code, x: Vector) -> Vector:
     x = code.where(code.apply("greater", x, highest), highest, x)
     x = code.where(vanishes, number(0), x)  # Processors are slow to underflow.
 
-    # Adding this rounds to a whole number, and leaves it in the lowest bits.
-    rounder = number(1.5 * 2**kind.nmant)
+    # Adding this rounds to a whole number. It leaves that number in the lowest bits,
+    # with the exponent's bias for each of the two factors below.
+    rounder = number(1.5 * 2**kind.nmant + 2 * (kind.maxexp - 1))
     rounded = times_plus(x, number(1 / log(2)), rounder)
     n, r = code.apply("subtract", rounded, rounder), x
     for part in _LOG_2[x.dtype.itemsize]:
@@ -54,10 +55,9 @@ def exp(code: Code, x: Vector) -> Vector:
         result = times_plus(result, r, number(term))
 
     # Two factors, since 2 ** n itself may be out of range.
-    whole = code.apply("subtract", *(bits_as(integer, y) for y in (rounded, rounder)))
-    half = shifted("ashr", whole, 1)
-    for power in (half, code.apply("subtract", whole, half)):
-        biased = code.apply("add", power, filled(kind.maxexp - 1, power))
+    whole = bits_as(integer, rounded)
+    half = shifted("lshr", whole, 1)
+    for biased in (half, code.apply("subtract", whole, half)):
         factor = bits_as(x.dtype, shifted("shl", biased, kind.nmant))
         result = code.apply("multiply", result, factor)
     return code.where(vanishes, number(0), result)
