@@ -89,16 +89,9 @@ def test_no_reshape_or_join_stands_between_a_product_and_its_reduction(result):
         assert node.size <= result.size or not of_kind(in_order([node]), Contract)
 
 
-def test_a_scalar_moves_to_the_smallest_operand():
-    nodes = after(lighten, (A @ B) / 4)
-    assert [x.shape for x in of_kind(nodes, Map)] == [A.shape]
-
-
-@pytest.mark.parametrize(
-    "result", [A @ B * 0, A @ B * np.inf, A @ B * 1e-200, 2 / (A @ B), A @ A.T * 2]
-)
-def test_a_scalar_stays_where_moving_it_would_cost_nan_range_or_symmetry(result):
-    assert after(lighten, result)[-1] is node_of(result)
+@pytest.mark.parametrize("result", [A @ B / 4, A @ B * 10, A @ B * 0, 2 / (A @ B)])
+def test_a_scalar_stays_after_its_product(result):
+    assert after(rewrite, result)[-1] is node_of(result)
 
 
 def test_a_sum_over_a_broadcast_product_is_a_contraction():
@@ -118,7 +111,7 @@ def test_softmax_and_log_sum_exp(scores):
     weights = np.exp(scores - scores.max(1, keepdims=True))
     values = np.ones((scores.shape[1], 2))
     softmax = (weights / weights.sum(1, keepdims=True)) @ values
-    assert isinstance(after(lighten, softmax)[-1], Map)
+    assert after(lighten, softmax)[-1] is node_of(softmax)
     combiners = [
         x.combiner.name for x in of_kind(after(lighten, weights.sum(1)), Reduce)
     ]

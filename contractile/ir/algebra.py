@@ -1,99 +1,39 @@
-"""Rules that take work off a large product, where nothing else reads that product."""
+"""Rewrites that save a pass over a large array which nothing else reads.
+
+No factor is moved into or out of a sum. ``(a @ b) / 10`` is not ``(a / 10) @ b``, which
+rounds whole numbers and may underflow, and a softmax is normalised before it meets a
+matrix, since the product of its unnormalised weights may overflow.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from numbers import Real
 
 import numpy as np
 
 from contractile.ir import build
-from contractile.ir.labels import is_moving, is_sparse, labels_of
-from contractile.ir.nodes import Call, Combiner, Contract, Map, Node, Reduce, Slot, View
+from contractile.ir.nodes import Call, Combiner, Map, Node, Reduce, Slot, View
 from contractile.ir.walking import in_order, transform
 
-# A scalar in this range takes no ordinary operand to zero or infinity.
-_MILD = 2.0**-12, 2.0**12
-_WORTH_MOVING = 4
-_DIVIDE = Call(np.true_divide, (Slot(0), Slot(1)))
 _EXP = Call(np.exp, (Slot(0),))
 _SUBTRACT = Call(np.subtract, (Slot(0), Slot(1)))
 
 
 def lighten(roots: Sequence[Node]) -> list[Node]:
+    """Find the sum of each log-sum-exp in one pass, unless its terms are shared."""
     nodes = in_order(roots)
-    if not any(isinstance(x, Map) for x in nodes):
+    if not any(isinstance(x, Map) and x.call == _EXP for x in nodes):
         return list(roots)
     readers = Counter([*roots, *(x for node in nodes for x in node.operands)])
 
     def rule(old: Node, operands: tuple[Node, ...]) -> Node:
         node = build.with_operands(old, operands)
-        if isinstance(node, Map) and readers[old.operands[0]] == 1:
-            return scalar_into_operand(node) or node
         if isinstance(node, Reduce) and readers[old.operands[0]] == 1:
             return running_maximum(node) or node
-        return late_normalising(node) or node
+        return node
 
     return transform(roots, rule)
-
-
-def scalar_into_operand(node: Map) -> Node | None:
-    """``c * (a @ b)`` is ``(c * a) @ b``, if ``a`` is far smaller than the product."""
-    if len(node.operands) != 1 or len(node.call.arguments) != 2 or node.call.keywords:
-        return None
-    product, function = node.operands[0], node.call.function
-    scalars = [x for x in node.call.arguments if type(x) is not Slot]
-    divides = function is np.true_divide and type(node.call.arguments[0]) is Slot
-    if (
-        not (function is np.multiply or divides)
-        or not isinstance(product, Contract)
-        or product.dtype != node.dtype
-        or node.dtype.kind != "f"
-        or not (scalars and isinstance(scalars[0], Real))
-        or not _MILD[0] <= abs(float(scalars[0])) <= _MILD[1]
-    ):
-        return None
-    operands = list(product.operands)
-    beneath = [x.operands[0] if is_moving(x) else x for x in operands]
-    n = min(range(len(operands)), key=lambda n: operands[n].size)
-    # Scaling one side of a symmetric product would cost it its symmetry.
-    if (
-        _WORTH_MOVING * operands[n].size > node.size
-        or beneath.count(beneath[n]) > 1
-        or is_sparse(operands[n])
-    ):
-        return None
-    operands[n] = replace(node, shape=operands[n].shape, operands=(operands[n],))
-    return build.with_operands(product, operands)
-
-
-def late_normalising(node: Node) -> Node | None:
-    """A softmax times a matrix is divided by its sums after the product.
-
-    Those sums are at least 1 or are NaN, so no NaN comes or goes.
-    """
-    if not isinstance(node, Contract) or len(node.operands) != 2:
-        return None
-    stated = node.contraction
-    for n, operand in enumerate(node.operands):
-        if not _is_softmax(operand) or stated.component is not None:
-            continue
-        weights, sums = operand.operands
-        term = labels_of(operand).inputs[1]
-        ours = stated.inputs[n][operand.ndim - len(term) :]
-        labels = [x if n > 1 else None for x, n in zip(ours, sums.shape, strict=True)]
-        if operand.size > node.size and set(labels) <= {None, *stated.output}:
-            places = [x if x is None else stated.output.index(x) for x in labels]
-            shape = tuple(n if at in places else 1 for at, n in enumerate(node.shape))
-            operands = [weights if x is operand else x for x in node.operands]
-            if operands.count(weights) == 1 + node.operands.count(weights):
-                product = build.with_operands(node, operands)
-                return build.elementwise(
-                    np.true_divide, product, build.move(sums, places, shape)
-                )
-    return None
 
 
 def running_maximum(node: Reduce) -> Node | None:
@@ -110,19 +50,6 @@ def running_maximum(node: Reduce) -> Node | None:
     )
 
 
-def _is_softmax(node: Node) -> bool:
-    """Whether it is ``w / w.sum(axes)``, of ``w = exp(s - s.max(axes))``."""
-    if not isinstance(node, Map) or node.call != _DIVIDE:
-        return False
-    weights, sums = node.operands
-    found = _shifted(weights)
-    return (
-        found is not None
-        and weights.dtype == node.dtype
-        and found[1] == _axes_kept_as_ones(sums, weights, "sum")
-    )
-
-
 def _shifted(node: Node) -> tuple[Node, tuple[int, ...]] | None:
     """``s`` and the axes, if it is ``exp(s - s.max(axes, keepdims=True))``."""
     if not isinstance(node, Map) or node.call != _EXP or node.dtype.char not in "fd":
@@ -131,18 +58,18 @@ def _shifted(node: Node) -> tuple[Node, tuple[int, ...]] | None:
     if not isinstance(shifted, Map) or shifted.call != _SUBTRACT:
         return None
     scores, largest = shifted.operands
-    axes = _axes_kept_as_ones(largest, scores, "max")
+    axes = _axes_of_maximum(largest, scores)
     return None if axes is None else (scores, axes)
 
 
-def _axes_kept_as_ones(node: Node, of: Node, name: str) -> tuple[int, ...] | None:
-    """The axes, if it is that reduction of ``of``, lined up to broadcast back."""
+def _axes_of_maximum(node: Node, of: Node) -> tuple[int, ...] | None:
+    """Return the axes if ``node`` is ``of.max(axes, keepdims=True)``, or else None."""
     reduced = node.operands[0] if isinstance(node, View) else node
     if not isinstance(reduced, Reduce) or reduced.operands != (of,):
         return None
     shape = tuple(1 if axis in reduced.axes else n for axis, n in enumerate(of.shape))
     lined_up = build.reshape(node, (1,) * (of.ndim - node.ndim) + node.shape)
-    matches = reduced.combiner == Combiner(name)  # type: ignore[arg-type]
+    matches = reduced.combiner == Combiner("max")
     return (
         reduced.axes if matches and lined_up is build.reshape(reduced, shape) else None
     )

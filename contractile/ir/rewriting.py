@@ -18,6 +18,7 @@ _RULES = (
     rules.sum_of_product,
     rules.casts_first,
     rules.sums_cast_first,
+    rules.sum_of_one_term,
     rules.squares,
     rules.moves_last,
 )

@@ -1,6 +1,7 @@
 """Rules on one node at a time. Each gives an equal node, or None if it does not apply.
 
-A rule may change rounding, but no dtype, no integer, and not where NaN appears.
+A rule may change the order in which a sum's terms are added, and so its rounding. It
+changes no dtype and no term, so exact results stay exact and no term overflows.
 """
 
 from __future__ import annotations
@@ -103,6 +104,15 @@ def sums_cast_first(node: Node) -> Node | None:
     if node.operands[0].dtype == node.dtype:
         return None
     return build.with_operands(node, [build.cast(node.operands[0], node.dtype)])
+
+
+def sum_of_one_term(node: Node) -> Node | None:
+    """Add a lone term to zero, as NumPy does, which turns -0.0 into 0.0."""
+    if not isinstance(node, Reduce) or node.combiner.name != "sum":
+        return None
+    if node.dtype.kind not in "fc" or node.operands[0].size != node.size:
+        return None
+    return build.elementwise(np.add, build.reshape(node.operands[0], node.shape), 0)
 
 
 def squares(node: Node) -> Node | None:

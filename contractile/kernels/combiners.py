@@ -12,6 +12,7 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.ir import Call, Combiner, Slot, astype
 from contractile.ir.formula import Formula, Operation
+from contractile.kernels import scaled_products
 from contractile.kernels.pieces import boxes, extents
 
 State = Sequence[np.ndarray]
@@ -27,6 +28,17 @@ def moments_dtype(values_dtype: np.dtype) -> np.dtype:
     return np.promote_types(values_dtype, np.float64)
 
 
+def is_scaled(combiner: Combiner, dtype: np.dtype) -> bool:
+    """Whether the state is a floating-point product's mantissas and exponents."""
+    return combiner.name == "prod" and dtype.kind in "fc"
+
+
+def is_plain(combiner: Combiner, dtype: np.dtype) -> bool:
+    """Whether the state is one array, into which a ufunc combines the values."""
+    by_ufunc = combiner.name in ("sum", "prod", "min", "max")
+    return by_ufunc and not is_scaled(combiner, dtype)
+
+
 def parts(
     combiner: Combiner, values_dtype: np.dtype, result_dtype: np.dtype
 ) -> tuple[tuple[np.dtype, Shape], ...]:
@@ -36,6 +48,8 @@ def parts(
         np.dtype(result_dtype),
         combiner.extra,
     )
+    if is_scaled(combiner, result):
+        return (np.promote_types(result, np.float64), ()), (_INDEX, ())
     if combiner.name in ("sum", "prod"):
         return ((np.dtype(np.float32) if result == np.float16 else result, ()),)
     if combiner.name == "var":
@@ -77,12 +91,12 @@ def identity(combiner: Combiner, dtype: np.dtype) -> Any:
 def reset(combiner: Combiner, state: State) -> None:
     state[0][...] = identity(combiner, state[0].dtype)
     for part in state[1:]:
-        part[...] = 0 if combiner.name in ("var", "sumexp") else NO_INDEX
+        part[...] = NO_INDEX if combiner.name.startswith("arg") else 0
 
 
 def merge(combiner: Combiner, state: State, other: State) -> None:
     """Combine ``other`` into ``state``."""
-    if combiner.name in ("sum", "prod", "min", "max"):
+    if is_plain(combiner, state[0].dtype):
         ufunc_of(combiner)(state[0], other[0], out=state[0])
         return
     for block in _blocks(combiner, state):
@@ -91,6 +105,8 @@ def merge(combiner: Combiner, state: State, other: State) -> None:
             merge_moments(mine, theirs)
         elif combiner.name == "sumexp":
             merge_shifted(mine, theirs)
+        elif combiner.name == "prod":
+            scaled_products.merge(mine, theirs)
         elif combiner.name in INDEXED:
             merge_indexed(combiner, mine, theirs)
         else:
@@ -99,7 +115,8 @@ def merge(combiner: Combiner, state: State, other: State) -> None:
 
 @lru_cache(256)
 def finishing(combiner: Combiner, dtypes: tuple[np.dtype, ...]) -> Formula:
-    """A variance or a sum of exponentials, as a formula of its state's arrays."""
+    """Return the formula that gives a variance, a scaled product or a sum of
+    exponentials from its state's arrays."""
     operations: list[Operation] = []
 
     def add(function: Any, *given: Any, dtype: np.dtype = dtypes[-1]) -> Slot:
@@ -114,6 +131,8 @@ def finishing(combiner: Combiner, dtypes: tuple[np.dtype, ...]) -> Formula:
             some = add(np.greater, freedom, 0.0, dtype=_BOOL)
             freedom = add(np.where, some, freedom, np.nan)
         add(np.divide, last, freedom)
+    elif combiner.name == "prod":
+        add(scaled_products.scaled, first, last, dtype=dtypes[0])
     else:  # An infinite maximum is taken from itself.
         add(np.where, add(np.isinf, first, dtype=_BOOL), np.nan, last)
     return Formula(dtypes, tuple(operations))

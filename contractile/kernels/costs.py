@@ -34,7 +34,7 @@ _DIVISION = 0.07e-9
 _SELECTION = 0.12e-9
 _TRANSCENDENTAL = 0.18e-9
 _OTHER = 1.5e-9
-_COMBINING = {"sum": 0.05e-9, "prod": 0.2e-9, "min": 0.04e-9, "max": 0.04e-9}
+_COMBINING = {"sum": 0.05e-9, "prod": 0.5e-9, "min": 0.04e-9, "max": 0.04e-9}
 _COMBINING |= dict.fromkeys(INDEXED + RANKED, 0.12e-9)
 # The same in a generated loop, where a pass over the values is counted once.
 _LOOP_PASS = 0.02e-9

@@ -26,7 +26,11 @@ _LANES, _MOST_LANES, _LONGEST_ROW = 96, 2**15, 2**20
 
 @lru_cache(1024)
 def _factors(formula: Formula) -> tuple[int, ...]:
-    """The inputs that a formula multiplies, if that is all it does."""
+    """Return the inputs that a formula multiplies, if that is all it does.
+
+    einsum multiplies from left to right, so the two that the formula multiplies first
+    come first. In another order, three factors might overflow.
+    """
     if any(x != formula.dtype for x in formula.inputs):
         return ()
     found: list[tuple[int, ...]] = [(n,) for n in range(len(formula.inputs))]
@@ -35,7 +39,8 @@ def _factors(formula: Formula) -> tuple[int, ...]:
         multiplies = call.function in (np.multiply, np.square) and len(read) == 2
         if not multiplies or dtype != formula.dtype:
             return ()
-        found.append(found[read[0]] + found[read[1]])
+        first, second = sorted((found[n] for n in read), key=len, reverse=True)
+        found.append(first + second)
         if len(found[-1]) > _MOST_FACTORS:
             return ()
     return found[-1]

@@ -10,7 +10,7 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir import Combiner
-from contractile.kernels import combiners
+from contractile.kernels import combiners, scaled_products
 from contractile.kernels.combiners import State
 from contractile.kernels.pieces import Box, Walk
 from contractile.kernels.sweeps import Runner, Sweep
@@ -37,10 +37,24 @@ def fold_plain(
         for box in pieces:
             ufunc(total, _reduce(ufunc, values_at(box), axes, dtype, wide), out=total)
         target = state[block]
-        if fresh:
-            np.copyto(target, total, casting="same_kind")
-        else:
+        if not fresh:
             ufunc(target, total, out=target, order="C")
+        elif combiner.name == "sum" and dtype.kind in "fc":
+            np.add(total, 0, out=target)  # A sum starts from 0, so it is never -0.
+        else:
+            np.copyto(target, total, casting="same_kind")
+
+
+def fold_scaled(sweep: Sweep, values_at: Runner, state: State) -> None:
+    """Multiply floating-point values into a state of mantissas and exponents."""
+    for block, pieces in sweep.blocks():
+        target = [x[block] for x in state]
+        for box in pieces:
+            values = values_at(box)
+            if values.dtype.kind == "c" and state[0].dtype.kind != "c":
+                values = values.real
+            found = scaled_products.product(values, sweep.walk.axes)
+            scaled_products.merge(target, found)
 
 
 def _reduce(

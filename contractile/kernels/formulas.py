@@ -101,7 +101,8 @@ def finish(
     compiled: bool = False,
 ) -> None:
     """Write a state's final values."""
-    if combiner.name not in ("var", "sumexp"):
+    scaled = combiners.is_scaled(combiner, state[0].dtype)
+    if not (scaled or combiner.name in ("var", "sumexp")):
         return copy(out, state[-1], workspace, compiled)
     formula = combiners.finishing(combiner, tuple([x.dtype for x in state]))
     return evaluate(cast(formula, out.dtype), state, out, workspace, compiled)
@@ -143,7 +144,7 @@ def fold(
     product is taken in the dtype of its state.
     """
     axes, rank = tuple(axes), arrays[0].ndim
-    plain = combiner.name in ("sum", "prod", "min", "max")
+    plain = combiners.is_plain(combiner, state[0].dtype)
     empty = not all(x.size for x in (*arrays, state[0]))
     if fresh and (empty or not plain):
         _reset(combiner, state, workspace, compiled)
@@ -175,7 +176,8 @@ def fold(
             given[0] = np.broadcast_to(given[0], shape)
             return ranks.rank(tail, given, axes[0], *ranking, workspace.recorder)
     workspace.recorder.spoil()
-    if plain and state[0].itemsize > dtype.itemsize:
+    scaled = combiners.is_scaled(combiner, state[0].dtype)
+    if (plain or scaled) and state[0].itemsize > dtype.itemsize:
         dtype = state[0].dtype
     laid = tuple([(x.shape[:rank], x.strides[:rank]) for x in (*arrays, *state)])
     sweep = plan_sweep(routine_of(formula, compiled), laid, axes, combiner, dtype)
@@ -189,6 +191,8 @@ def fold(
             finder(sweep, values_at, combiner, state, count)
         elif combiner.name == "var":
             folding.fold_moments(sweep, values_at, combiner, state)
+        elif scaled:
+            folding.fold_scaled(sweep, values_at, state)
         else:
             folding.fold_plain(sweep, values_at, combiner, state[0], fresh)
     return None

@@ -14,7 +14,7 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.ir import Combiner
 from contractile.ir.formula import Formula
-from contractile.kernels.combiners import INDEXED, RANKED, moments_dtype
+from contractile.kernels.combiners import INDEXED, RANKED, is_scaled, moments_dtype
 from contractile.kernels.pieces import (
     Box,
     Laid,
@@ -84,6 +84,8 @@ def temporary_width(steps: Routine, dtype: np.dtype, combiner: Combiner | None) 
         own = dtype.itemsize
     elif combiner.name == "var":
         own = moments_dtype(dtype).itemsize + 2
+    elif is_scaled(combiner, dtype):
+        own = 4 * moments_dtype(dtype).itemsize
     else:
         own = dtype.itemsize
     return steps.temporary + own
@@ -93,7 +95,7 @@ def kept_width(dtype: np.dtype, combiner: Combiner | None) -> int:
     """The same for each element of the state that a piece goes into."""
     if combiner is None:
         return 1
-    if combiner.name == "var":
+    if combiner.name == "var" or is_scaled(combiner, dtype):
         return 12 * moments_dtype(dtype).itemsize
     if combiner.name in INDEXED + RANKED:
         return 64 + 4 * dtype.itemsize

@@ -130,11 +130,14 @@ class Linking:
         return inlined
 
     def _is_repeated(self, node: Map, uses: set[tuple[_Group | None, Places]]) -> bool:
-        """A mask of the inputs is as quickly made again as it is stored and read."""
+        """Whether each reader computes a map for itself. For a mask of the inputs or
+        a scaled product, that is as quick as storing the values and reading them."""
         whole = all(x is not None and node.size >= x.points for x, _ in uses)
         negates = node.call.function in (np.invert, np.logical_not)
         return whole and (
-            self._is_mask(node) or (negates and self._is_mask(node.operands[0]))
+            self._is_mask(node)
+            or (negates and self._is_mask(node.operands[0]))
+            or _scales_a_product(node)
         )
 
     def _is_mask(self, node: Node) -> bool:
@@ -252,6 +255,15 @@ class Linking:
             batch=None if limit is None else (positions(*stated.output[:-2]), limit),
             conjugate=bool(stated.conjugate),
         )
+
+
+def _scales_a_product(node: Map) -> bool:
+    """Whether a map multiplies or divides a product by a scalar."""
+    return (
+        node.call.function in (np.multiply, np.divide)
+        and len(node.operands) == 1
+        and isinstance(node.operands[0], Contract)
+    )
 
 
 def _numbered(shape: Sequence[int], axes: Sequence[int]) -> Places:

@@ -65,7 +65,7 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
 def in_one_pass(node: Contract) -> Node:
     """As a sum of elementwise products."""
     stated = node.contraction
-    return _summed_maps(node, node.operands, stated.inputs, stated.output)
+    return _summed_maps(node, node.operands, stated.inputs, stated.output, True)
 
 
 def reads_maps_once(node: Contract) -> bool:
@@ -129,11 +129,15 @@ def _step(
             batch_limit=stated.batch_limit if last else None,
         )
         return build.contract(pair, operands, operation=whole.operation)
-    return _summed_maps(whole, operands, terms, result)
+    return _summed_maps(whole, operands, terms, result, last)
 
 
 def _summed_maps(
-    whole: Contract, operands: Sequence[Node], terms: Sequence[Term], result: Term
+    whole: Contract,
+    operands: Sequence[Node],
+    terms: Sequence[Term],
+    result: Term,
+    last: bool,
 ) -> Node:
     size = whole.contraction.size
     labels = dict.fromkeys(label for term in terms for label in term)
@@ -150,7 +154,9 @@ def _summed_maps(
     moved = list(map(build.separated, moved))
     product = reduce(partial(build.elementwise, np.multiply), moved)
     if not summed:
-        return product
+        # A sum starts from 0, so it is never -0, even if the last step adds nothing.
+        is_sum = last and whole.dtype.kind in "fc" and len(size) > len(result)
+        return build.elementwise(np.add, product, 0) if is_sum else product
     axes = range(len(result), len(every))
     return build.reduce(product, axes, Combiner("sum"), whole.dtype)
 

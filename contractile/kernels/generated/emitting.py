@@ -225,7 +225,11 @@ class Emitter:
         return index
 
     def _map(self, at: At, length: Integer) -> None:
+        reduction = self.nest.reduction
         for spot, values in self.values(at, length):
+            if reduction is not None and reduction.name == "sum":
+                # A sum starts from 0, so even one of a single term is never -0.
+                values = [self.code.apply("add", x, filled(0, x)) for x in values]
             self._write(spot, values)
 
     def _reduce(self, at: At, length: Integer) -> None:
