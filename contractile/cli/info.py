@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 
-from contractile.storage import Source, expand_paths, open_source
-from contractile.storage.checks import BadDtypeError, ContainerError
+from contractile.storage import Source, expand_paths
+from contractile.storage.checks import BadDtypeError
+from contractile.storage.opening import open_arrays
+from contractile.storage.urls import is_url, redacted_url
 
 _HEADINGS = ("array", "shape", "dtype", "chunks", "size", "decoding")
 _REFUSALS = (ValueError, BadDtypeError, OSError, ImportError)
@@ -22,7 +25,7 @@ def show(paths: Sequence[str]) -> None:
         for path, found in _files(given):
             entries += found
             if not any(isinstance(outcome, Source) for _, outcome in found):
-                failed.append(path)
+                failed.append(redacted_url(path))
     print(_table(entries), flush=True)
     if failed:
         raise ValueError(f"no array can be read from {', '.join(failed)}")
@@ -32,21 +35,29 @@ def _files(given: str) -> Iterator[tuple[str, list[Entry]]]:
     try:
         paths = expand_paths(given)
     except _REFUSALS as error:
-        yield given, [(given, error)]
+        yield given, [(redacted_url(given), error)]
     else:
         yield from ((path, list(_arrays(path))) for path in paths)
 
 
-def _arrays(path: str, typed: str = "", resolved: str = "") -> Iterator[Entry]:
+def _arrays(path: str) -> Iterator[Entry]:
     """Errors name a file by its resolved path; the rows name it as it was typed."""
-    shown = typed + path.removeprefix(resolved)
+    shown = redacted_url(path)
     try:
-        yield shown, open_source(path)
-    except ContainerError as container:
-        for inner in container.paths:
-            yield from _arrays(inner, shown.rstrip("/"), container.container)
+        arrays = list(open_arrays(path))
     except _REFUSALS as error:
         yield shown, error
+        return
+    is_folder = os.path.isdir(os.path.expanduser(path))
+    separator = "/" if is_folder or shown.rstrip("/").endswith(".zarr") else ":"
+    for name, opener in arrays:
+        row = shown if name is None else f"{shown.rstrip('/')}{separator}{name}"
+        try:
+            source = opener()
+        except _REFUSALS as error:
+            yield row, error
+        else:
+            yield str(source) if is_url(path) else row, source
 
 
 def _table(entries: list[Entry]) -> str:

@@ -3,31 +3,83 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator
+from http.client import responses
 
 import numpy as np
+
+from contractile.storage.urls import redacted
 
 _LISTED = 30
 
 
 @contextlib.contextmanager
 def explained(action: str) -> Iterator[None]:
-    """Report what a file system, codec or client library raises as one OSError."""
+    """Report what a file system, codec or client library raises as one OSError.
+
+    The message has no secret of a URL, and a cause that may show one is dropped.
+    """
     try:
         yield
     except (ImportError, MemoryError):
         raise
-    except OSError as error:
-        if error.errno is not None:
-            raise OSError(error.errno, f"cannot {action}: {error.strerror}") from error
-        if str(error).startswith("cannot "):
-            raise
-        kind = type(error) if type(error).__module__ == "builtins" else OSError
-        raise kind(f"cannot {action}: {error}") from error
     except Exception as error:
-        if isinstance(error, Refusal):
-            raise
-        raise OSError(f"cannot {action}: {type(error).__name__}: {error}") from error
+        reported = _reported(error, action)
+        if not any(map(_may_show_a_secret, _chain(error))):
+            if reported is error:
+                raise
+            raise reported from error
+        try:
+            raise reported from None
+        finally:  # Python sets the context even so, and Dask would send and log it.
+            reported.__context__ = None
+
+
+def _reported(error: Exception, action: str) -> Exception:
+    """Return the error itself if it is one of ours, or else one that explains it."""
+    is_ours = isinstance(error, OSError) and str(error).startswith("cannot ")
+    if is_ours or isinstance(error, Refusal):
+        return error
+    # fsspec reports any status as a missing file, with the real answer as the cause.
+    if answer := next(filter(_is_http_answer, _chain(error)), None):
+        return status_error(answer.status, action)  # type: ignore[attr-defined]
+    if not isinstance(error, OSError):
+        message = redacted(str(error))
+        return OSError(f"cannot {action}: {type(error).__name__}: {message}")
+    if error.errno is not None:
+        return OSError(error.errno, f"cannot {action}: {redacted(str(error.strerror))}")
+    kind = type(error) if type(error).__module__ == "builtins" else OSError
+    return kind(f"cannot {action}: {redacted(str(error))}")
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """List an error and all that led to it."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def _is_http_answer(error: BaseException) -> bool:
+    kind = getattr(sys.modules.get("aiohttp"), "ClientResponseError", ())
+    return isinstance(error, kind) and getattr(error, "status", 0) >= 300
+
+
+def _may_show_a_secret(error: BaseException) -> bool:
+    """The errors of the HTTP client hold the request, with its URL and headers."""
+    library = type(error).__module__.partition(".")[0]
+    return library == "aiohttp" or redacted(str(error)) != str(error)
+
+
+def status_error(status: int, action: str) -> OSError:
+    """Make the error for an HTTP status."""
+    answer = f"the server answered {status} {responses.get(status, '')}".rstrip()
+    if status == 404:
+        return FileNotFoundError(f"cannot {action}: no such file ({answer})")
+    kind = PermissionError if status in (401, 403) else OSError
+    return kind(f"cannot {action}: {answer}")
 
 
 class Refusal(Exception):
@@ -41,13 +93,10 @@ class BadFileError(Refusal, ValueError):
 class ContainerError(BadFileError):
     """A file holds arrays by name, and none of them was named."""
 
-    def __init__(
-        self, message: str, container: str = "", paths: tuple[str, ...] = ()
-    ) -> None:
+    def __init__(self, message: str, names: tuple[str, ...] = ()) -> None:
         super().__init__(message)
-        self.container = container
-        self.paths = paths
-        """What opens each of its arrays."""
+        self.names = names
+        """Those of all its arrays."""
 
 
 class BadDtypeError(Refusal, TypeError):
@@ -99,11 +148,9 @@ def unnamed(
     if len(names) > _LISTED:
         listing += f" and {len(names) - _LISTED} more"
     problem = f"has no array {name!r}" if name else "is a container of arrays"
-    paths = tuple(f"{container}{separator}{each}" for each in names)
-    message = (
-        f"{container} {problem}; it holds: {listing}. Name one, as in '{paths[0]}'"
-    )
-    return BadFileError(message) if name else ContainerError(message, container, paths)
+    example = f"{container}{separator}{names[0]}"
+    message = f"{container} {problem}; it holds: {listing}. Name one, as in '{example}'"
+    return BadFileError(message) if name else ContainerError(message, tuple(names))
 
 
 def needless_name(file: str, name: str) -> BadFileError:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from contractile.storage.base import Address, Expected, Source
-from contractile.storage.checks import BadFileError, explained, pickled
+from contractile.storage.checks import BadFileError, ContainerError, explained, pickled
 from contractile.storage.formats.archives import Archive
 from contractile.storage.formats.hdf5_files import open_hdf5, wrap_dataset
 from contractile.storage.formats.matlab73_files import Matlab73Source
@@ -24,17 +26,21 @@ from contractile.storage.formats.numpy_files import open_npy, open_npz, wrap_mem
 from contractile.storage.formats.safetensors_files import open_safetensors
 from contractile.storage.formats.zarr_archives import open_zipped_zarr, zarr_root
 from contractile.storage.formats.zarr_files import is_zarr, open_zarr, wrap_zarr
-from contractile.storage.places import Local, Place, Remote, Web, is_url, place
+from contractile.storage.places import Local, Place, Remote, local_path, place
 from contractile.storage.staging import RECORD, SUFFIX
+from contractile.storage.urls import WEB, is_url, redacted_url
 
 Opener = Callable[[Address], Source]
 
 _HDF5 = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4")
 _CONTAINERS = (*_HDF5, ".npz", ".safetensors", ".mat", ".zip")
-_SUFFIXES = (*_CONTAINERS, ".npy", ".zarr")
+_FILES = (*_CONTAINERS, ".npy")
+_SUFFIXES = (*_FILES, ".zarr")
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _BEFORE_NAME = re.compile(r":|(?<=\.zip)/", re.IGNORECASE)
+_WEB_LINK = re.compile(r"(^|::)https?://", re.IGNORECASE)
+_NAMED_MEMBER = re.compile(r"(\w+://[^:]+):([^:]+)(::.+)")
 _STAGED = re.compile(rf"{re.escape(SUFFIX)}/attempt-[0-9a-f]+(/|$)")
 _WRAPPERS: tuple[tuple[str, str, Callable[[Any], Source]], ...] = (
     ("zarr", "Array", wrap_zarr),
@@ -59,15 +65,41 @@ def open_source(path: str | os.PathLike[str]) -> Source:
     return source_openers([os.fsdecode(path)])[0](None)
 
 
+def open_arrays(path: str) -> Iterator[tuple[str | None, Callable[[], Source]]]:
+    """Yield the name of each array that a path stands for, and a way to open it.
+
+    The name is None if the path itself names an array.
+    """
+    opener, address = _reader(path, os.path.realpath)
+    try:
+        source = opener(address)
+    except ContainerError as container:
+        for name in container.names:
+            yield name, functools.partial(opener, replace(address, name=name))
+    else:
+        yield None, lambda: source
+
+
 def source_openers(paths: Iterable[str]) -> list[Callable[[Expected | None], Source]]:
     """Finds each file and its format, and leaves its header for later."""
     real_folder = functools.cache(os.path.realpath)
-    return [_source_opener(path, real_folder) for path in paths]
+    readers = [_reader(path, real_folder) for path in paths]
+    return [functools.partial(_open_array, *reader) for reader in readers]
 
 
-def _source_opener(
-    text: str, real_folder: Callable[[str], str]
-) -> Callable[[Expected | None], Source]:
+def _open_array(opener: Opener, address: Address, expected: Expected | None) -> Source:
+    """Open the array that the address names, or else the only one in its file."""
+    address = replace(address, coordinates=expected)
+    try:
+        return opener(address)
+    except ContainerError as container:
+        if len(container.names) != 1:
+            raise
+        name = container.names[0]
+    return opener(replace(address, name=name))
+
+
+def _reader(text: str, real_folder: Callable[[str], str]) -> tuple[Opener, Address]:
     if (found := split(text, real_folder)) is None:
         raise _missing(text)
     typed, file, name, is_regular = found
@@ -77,7 +109,7 @@ def _source_opener(
     link = _absolute(typed) if isinstance(file, Local) else None
     with explained(f"read {file}"):
         opener = _opener(file, suffix, is_regular)
-    return lambda expected: opener(Address(file, name, link, suffix, expected))
+    return opener, Address(file, name, link, suffix)
 
 
 def wrap_source(obj: object) -> Source | None:
@@ -94,7 +126,12 @@ def wrap_source(obj: object) -> Source | None:
 def split(
     text: str, real_folder: Callable[[str], str] = os.path.realpath
 ) -> Located | None:
-    """The reading of ``text`` whose file exists."""
+    """The reading of ``text`` whose file exists.
+
+    Many servers answer 403 for what they lack, so an error counts only if no reading
+    has a file.
+    """
+    failure = None
     for path, after in readings(text):
         name = after.rstrip("/") or None
         if path and not is_url(path):
@@ -106,26 +143,66 @@ def split(
                 folder, _, last = absolute.rpartition("/")
                 real = f"{real_folder(folder or '/').rstrip('/')}/{last}"
                 return Located(path, Local(real), name, True)
-        file = place(path)
-        with explained(f"read {file}"):
-            # A web server need not answer for a folder.
-            exists = file.exists() or (isinstance(file, Web) and is_zarr(file))
-            if exists and (path == text or _is_container(file)):
-                return Located(path, file, name)
+        try:
+            file = place(path)
+            with explained(f"read {file}"):
+                if _exists(file) and (path == text or _is_container(file)):
+                    return Located(path, file, name)
+        except FileNotFoundError:
+            continue  # The archive at the end of a chain is missing.
+        except OSError as error:
+            failure = failure or error
+    if failure is not None:
+        raise failure
     return None
+
+
+def _exists(file: Place) -> bool:
+    """A web server need not answer for a folder, so Zarr's files are asked for too."""
+    if not _is_on_the_web(file):
+        return file.exists()
+    try:
+        if file.exists():
+            return True
+    except OSError:
+        if not _may_be_zarr(file):
+            raise
+        return True
+    return _may_be_zarr(file)
+
+
+def _is_on_the_web(file: Place) -> bool:
+    return isinstance(file, Remote) and file.path.startswith(WEB)
+
+
+def _may_be_zarr(file: Place) -> bool:
+    try:
+        return _suffix(file) not in _FILES and is_zarr(file)
+    except PermissionError:
+        if _suffix(file) == ".zarr":
+            raise
+        return False
 
 
 def readings(text: str) -> Iterator[tuple[str, str]]:
     """The ways to tell the file from the name after it. Either may hold colons."""
-    if text.startswith(("http://", "https://")) and "?" in text:
+    if "?" in text and _WEB_LINK.search(text):
         yield from _readings_with_query(text)
         return
     start = 0
     if is_url(text):
-        start = (text + "/").index("/", text.index("://") + 3)
+        # The colons of a chain, a password and a port start no name.
+        last = text.rindex("://") + 3
+        ends = (text.find("::", last) + 2, text.find("/", last))
+        start = ends[0] if "::" in text[last:] else ends[1] % (len(text) + 1)
+    elif text.startswith("file:"):
+        start = len("file:")
     yield text, ""
     for mark in reversed([*_BEFORE_NAME.finditer(text, max(start, 1))]):
         yield text[: mark.start()], text[mark.end() :]
+    # The name may also follow the member of an archive: zip://a.h5:x::b.zip
+    if is_url(text) and (named := _NAMED_MEMBER.fullmatch(text)):
+        yield named[1] + named[3], named[2]
 
 
 def _readings_with_query(text: str) -> Iterator[tuple[str, str]]:
@@ -141,7 +218,7 @@ def _readings_with_query(text: str) -> Iterator[tuple[str, str]]:
 
 def _absolute(path: str) -> str:
     """Not normalised, since ``link/..`` is not where it seems."""
-    path = os.path.expanduser(path.removeprefix("file://")).rstrip("/") or "/"
+    path = local_path(path).rstrip("/") or "/"
     return path if path.startswith("/") else os.path.join(os.getcwd(), path)
 
 
@@ -151,21 +228,24 @@ def _is_container(file: Place) -> bool:
 
 def _is_file(file: Place) -> bool:
     if isinstance(file, Remote):
-        return file.fs.isfile(file.path)
+        return file.is_file()
     return os.path.isfile(file.path)
 
 
 def _missing(text: str) -> Exception:
-    file = place(text)
-    if (file.suffixed(SUFFIX) / RECORD).exists():
-        return FileNotFoundError(_unfinished(file))
-    parent = place(os.path.dirname(str(file)))
-    if ".zarr/" in str(file).lower() and is_zarr(parent):
-        try:
-            open_zarr(parent)
-        except BadFileError as listing:
-            return FileNotFoundError(f"{text} does not exist. {listing}")
-    return FileNotFoundError(f"{text}: no such file or folder")
+    shown = redacted_url(text)
+    # Where nothing more can be found out, the plain message still holds.
+    with contextlib.suppress(OSError):
+        file = place(text)
+        with explained(f"read {file}"):
+            if (file.suffixed(SUFFIX) / RECORD).exists():
+                return FileNotFoundError(_unfinished(file))
+            if ".zarr/" in file.path.lower() and is_zarr(file.parent):
+                try:
+                    open_zarr(file.parent)
+                except BadFileError as listing:
+                    return FileNotFoundError(f"{shown} does not exist. {listing}")
+    return FileNotFoundError(f"{shown}: no such file or folder")
 
 
 def _unfinished(file: Place) -> str:
@@ -176,12 +256,12 @@ def _unfinished(file: Place) -> str:
 
 
 def _suffix(file: Place) -> str:
-    path = file.path.partition("?")[0] if isinstance(file, Web) else file.path
-    return os.path.splitext(path.rstrip("/"))[1].lower()
+    return os.path.splitext(file.name)[1].lower()
 
 
 def _opener(file: Place, suffix: str, is_regular: bool) -> Opener:
     is_file = is_regular or (isinstance(file, Local) and os.path.isfile(file.path))
+    is_file |= isinstance(file, Remote) and suffix in _FILES
     if _STAGED.search(file.path) or (not is_file and _is_staged(file)):
         raise BadFileError(_unfinished(file))
     if isinstance(file, Local):
@@ -189,8 +269,8 @@ def _opener(file: Place, suffix: str, is_regular: bool) -> Opener:
             return _open_folder
         if not is_file:
             raise BadFileError(f"{file} is not a regular file")
-    elif suffix not in (*_CONTAINERS, ".npy") and (
-        suffix == ".zarr" or is_zarr(file) or not _is_file(file)
+    elif not is_file and (
+        suffix == ".zarr" or _may_be_zarr(file) or not _is_file(file)
     ):
         return _open_folder
     if suffix == ".npy":
@@ -204,16 +284,19 @@ def _opener(file: Place, suffix: str, is_regular: bool) -> Opener:
 
 
 def _is_staged(file: Place) -> bool:
-    if isinstance(file, Web):
+    if _is_on_the_web(file):
         return False  # No job writes there.
-    if (file / RECORD).exists():
-        return True
-    # On an object store, the chunks are written in place and the metadata last.
-    return (
-        not isinstance(file, Local)
-        and (file.suffixed(SUFFIX) / RECORD).exists()
-        and not (file / "zarr.json").exists()
-    )
+    try:
+        if (file / RECORD).exists():
+            return True
+        # On an object store, the chunks are written in place and the metadata last.
+        return (
+            not isinstance(file, Local)
+            and (file.suffixed(SUFFIX) / RECORD).exists()
+            and not (file / "zarr.json").exists()
+        )
+    except PermissionError:  # S3's answer for a missing key, to one who may not list.
+        return False
 
 
 def _by_contents(file: Place, suffix: str, stream: BinaryIO) -> Opener:

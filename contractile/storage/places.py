@@ -11,17 +11,21 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self, cast
+from urllib.parse import unquote
 
 from contractile.extras import require
-from contractile.storage import disk
+from contractile.storage import disk, urls, web
+from contractile.storage.checks import explained
+from contractile.storage.urls import WEB, is_url
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)(::.*)?://")
 DRAFT = re.compile(r"\.[0-9a-f]{32}\.draft")
 """The name of a file that is still being written."""
 _UPLOAD_BYTES = 5 * 2**20
 _SAMPLE_BYTES = 2**16
 _OBJECT_FACTS = ("size", "ETag", "etag", "generation", "mtime", "created")
+_FILE_URL = re.compile(r"file://(localhost(?=/))?|file:(?=/)")
+_LINK_IN_A_PAGE = re.compile(r"""href=["'](?:[^"'?#]*/)?([^"'?#/]+)/?["']""", re.IGNORECASE)
 
 
 def digest(*parts: object) -> str:
@@ -34,22 +38,71 @@ def place(path: str | os.PathLike[str]) -> Place:
     text = os.fsdecode(path)
     if not text:
         raise ValueError("the path is empty")
-    match = _URL.match(text)
-    if match is None or text.startswith("file://"):
-        text = os.path.expanduser(text.removeprefix("file://"))
-        return Local(os.path.realpath(text))
-    if match[1] in ("s3", "s3a"):
+    if not is_url(text):
+        return Local(os.path.realpath(local_path(text)))
+    scheme, mark, rest = text.partition("://")
+    links = f"{scheme.lower()}{mark}{rest}".split("::")
+    schemes = {link.partition("://")[0] for link in links}
+    if schemes & {"s3", "s3a"}:
         require("s3fs", "s3")
-    if match[1] in ("http", "https"):
+    if schemes & {"http", "https"}:
         require("aiohttp", "http")
-    from fsspec.core import url_to_fs
+    text = "::".join(links)
+    if text.startswith(WEB):
+        return Web(text if "?" in text else text.rstrip("/"), _web_file_system())
+    if any(x.startswith(("s3", "gs", "gcs")) and urls.password_of(x) for x in links):
+        raise ValueError(
+            f"{urls.redacted_url(text)} has credentials in its URL, which an object "
+            "store does not take: set them in the environment or fsspec's configuration"
+        )
+    return place_on(*_file_system(text, schemes))
 
-    fs, inner = url_to_fs(text.rstrip("/"))
-    return (Web if match[0] in ("http://", "https://") else Remote)(inner, fs)
+
+def place_on(fs: Any, path: str) -> Place:
+    """Return the place for a path on one of fsspec's file systems."""
+    protocols = _protocols(fs)
+    if "file" in protocols:
+        return Local(os.path.realpath(fs._strip_protocol(path)))
+    return (Web if "http" in protocols else Remote)(path, fs)
 
 
-def is_url(text: str) -> bool:
-    return _URL.match(text) is not None and not text.startswith("file://")
+def local_path(text: str) -> str:
+    """Expand ``~``, and turn a ``file:`` URL into a path.
+
+    The escapes of a URL are decoded, unless a file has them in its name.
+    """
+    if found := _FILE_URL.match(text):
+        text = text[found.end() :]
+        if not os.path.lexists(text):
+            text = unquote(text, errors="surrogateescape")
+    return os.path.expanduser(text)
+
+
+def _protocols(fs: Any) -> tuple[str, ...]:
+    return (fs.protocol,) if isinstance(fs.protocol, str) else tuple(fs.protocol)
+
+
+def _web_file_system() -> Any:
+    """Return fsspec's, as the user has set it up, but following redirects as given."""
+    import fsspec
+
+    options = fsspec.filesystem("http").client_kwargs
+    options = {"requote_redirect_url": False, **options}
+    return fsspec.filesystem("http", client_kwargs=options)
+
+
+def _file_system(url: str, schemes: set[str]) -> tuple[Any, str]:
+    from fsspec.core import get_filesystem_class, url_to_fs
+
+    get_filesystem_class(url.partition(":")[0])  # Its errors name the scheme alone.
+    urls.redact_fsspec_logs()
+    options: dict[str, Any] = {}
+    if "%" in url:
+        options = {x: {"encoded": True} for x in schemes & {"http", "https"}}
+    if "reference" in schemes:  # A cached instance has the references as they were.
+        options["skip_instance_cache"] = True
+    with explained(f"read {urls.redacted_url(url)}"):
+        return url_to_fs(url.rstrip("/"), **options)
 
 
 def lies_in(inner: str, outer: str) -> bool:
@@ -68,7 +121,10 @@ class Stamp(NamedTuple):
 
 @dataclass(frozen=True)
 class Place(ABC):
-    """A file or folder that need not exist. Its ``str`` is its path or URL."""
+    """A file or folder that need not exist.
+
+    Its ``str`` is its path, or its URL without secrets, which may not open it.
+    """
 
     path: str
 
@@ -81,6 +137,11 @@ class Place(ABC):
     @property
     def parent(self) -> Self:
         return replace(self, path=os.path.dirname(self.path))
+
+    @property
+    def name(self) -> str:
+        """The last part of its path."""
+        return self.path.rstrip("/").rpartition("/")[2]
 
     def suffixed(self, suffix: str) -> Self:
         return replace(self, path=self.path + suffix)
@@ -255,14 +316,76 @@ class Local(Place):
         return digest(state.hexdigest())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Remote(Place):
     """A place behind fsspec. Listings are never cached: other hosts write too."""
 
     fs: Any
 
     def __str__(self) -> str:
-        return self.fs.unstrip_protocol(self.path)
+        if (original := self.original) is not None:
+            return str(original)
+        url, options = self.fs.unstrip_protocol(self.path), self.fs.storage_options
+        if host := options.get("host"):  # fsspec takes the server out of the path.
+            port = f":{options['port']}" if options.get("port") else ""
+            user = f"{options['username']}@" if options.get("username") else ""
+            url = url.replace(":///", f"://{user}{host}{port}/", 1)
+        url = urls.redacted_url(url)
+        return url if self.archive is None else f"{url}::{self.archive}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        urls.redact_fsspec_logs()  # A worker has logs of its own.
+        vars(self).update(state)
+
+    def __truediv__(self, name: str) -> Self:
+        return self.suffixed(f"/{name}")
+
+    def suffixed(self, suffix: str) -> Self:
+        path, query = self._split_query()
+        return replace(self, path=f"{path.rstrip('/')}{suffix}{query}")
+
+    @property
+    def parent(self) -> Self:
+        path, query = self._split_query()
+        return replace(self, path=os.path.dirname(path.rstrip("/")) + query)
+
+    @property
+    def name(self) -> str:
+        return self._split_query()[0].rstrip("/").rpartition("/")[2]
+
+    def _split_query(self) -> tuple[str, str]:
+        if not self.path.startswith(WEB):
+            return self.path, ""
+        path, mark, query = self.path.partition("?")
+        return path, mark + query
+
+    @property
+    def original(self) -> Place | None:
+        """The place that this one shows through a cache or another wrapper, if any."""
+        inner, protocols = vars(self.fs).get("fs"), _protocols(self.fs)
+        if inner is not None and "dir" in protocols:
+            return place_on(inner, f"{self.fs.path}/{self.path}")
+        if inner is not None and any(x.endswith("cache") for x in protocols):
+            return place_on(inner, self.path)
+        return None
+
+    @property
+    def archive(self) -> Place | None:
+        """The zip, tar or other file from which this one's file system is read."""
+        import fsspec
+
+        options = self.fs.storage_options
+        path = options.get("fo", next(iter(self.fs.storage_args), None))
+        is_archive = set(_protocols(self.fs)) & {"zip", "tar", "libarchive", "reference"}
+        if not is_archive or not isinstance(path, str | os.PathLike):
+            return None
+        if (protocol := options.get("target_protocol")) in (None, "file"):
+            return place(path)
+        inner = fsspec.filesystem(protocol, **options.get("target_options") or {})
+        return place_on(inner, os.fspath(path))
 
     @property
     def portable(self) -> bool:
@@ -303,8 +426,17 @@ class Remote(Place):
         file.commit()
 
     def exists(self) -> bool:
+        if isinstance(original := self.original, Web):
+            try:
+                return original.exists()
+            except OSError:
+                if not self.fs.exists(self.path):  # The cache lacks it too.
+                    raise
         self.fs.invalidate_cache()
         return self.fs.exists(self.path)
+
+    def is_file(self) -> bool:
+        return self.fs.isfile(self.path)
 
     def names(self) -> list[str]:
         self.fs.invalidate_cache()
@@ -338,25 +470,70 @@ class Remote(Place):
     def history(self) -> str:
         return self._listed((*_OBJECT_FACTS, "LastModified", "last_modified"))
 
-    def _listed(self, keys: Sequence[str]) -> str:
+    def objects(self) -> dict[str, dict[str, Any]]:
+        """Return what the store says of the object, or of each one in the folder."""
         self.fs.invalidate_cache()
-        files = self.fs.find(self.path, detail=True)
+        try:
+            files = self.fs.find(self.path, detail=True)
+        except PermissionError:  # The right to read an object is not the right to list.
+            files = {self.path: self.fs.info(self.path)}
+            if files[self.path]["type"] != "file":
+                raise
+        # ``find`` takes some failures for an empty folder, where ``info`` raises them.
         if not files:
+            self.fs.info(self.path)
             raise FileNotFoundError("there is no such file")
+        return files
+
+    def _listed(self, keys: Sequence[str]) -> str:
+        files = self.objects()
         return digest([(name, *map(files[name].get, keys)) for name in sorted(files)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Web(Remote):
-    """A place on an HTTP server, which need not list folders. It may have a query."""
+    """A place on an HTTP server, which need not list folders. It may have a query.
 
-    def __truediv__(self, name: str) -> Self:
-        return self.suffixed(f"/{name}")
+    It counts as missing only if the server answers 404. Any other failure is raised.
+    """
 
-    def suffixed(self, suffix: str) -> Self:
-        path, mark, query = self.path.partition("?")
-        return replace(self, path=f"{path.rstrip('/')}{suffix}{mark}{query}")
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, web.WebFile(self.fs, self.path))
+
+    def read(self) -> bytes | None:
+        try:
+            return self.read_part(slice(None))
+        except FileNotFoundError:
+            return None
+
+    def read_part(self, part: slice) -> bytes:
+        """Get a range of bytes, whose start may count from the end."""
+        return web.fetch(self.fs, self.path, part).body
+
+    def version(self) -> web.Version:
+        return web.version_of(self.fs, self.path)
+
+    def exists(self) -> bool:
+        try:
+            self.version()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def is_file(self) -> bool:
+        return self.exists()
+
+    def names(self) -> list[str]:
+        """Return the names that the folder's page links to, if the server has one."""
+        try:
+            page = (self / "").read() or b""
+        except PermissionError:
+            return []
+        links = _LINK_IN_A_PAGE.findall(page.decode(errors="replace"))
+        return sorted(set(links) - {".", ".."})
 
     def state(self) -> str:
-        facts = self.fs.info(self.path)
-        return digest(*map(facts.get, ("size", "ETag", "Last-Modified")))
+        return digest(*self.version())
+
+    def history(self) -> str:
+        return self.state()

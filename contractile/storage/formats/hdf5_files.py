@@ -334,7 +334,7 @@ class DatasetSource(_DatasetSource):
         local = isinstance(address.place, Local)
         super().__init__(node, header, str(address), address.suffix, local)
         self._address, self._others = address, others
-        self.portable = address.place.portable
+        self.place, self.portable = address.place, address.place.portable
 
     def read(self, region: Region, out: np.ndarray) -> None:
         with _open_dataset(self._address) as dataset:
