@@ -17,6 +17,7 @@ from contractile.storage.base import Source, Stream, Target
 from contractile.storage.checks import changed, explained, truncated
 from contractile.storage.places import Local, Place
 from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
+from contractile.system.positioned import read_at
 
 RAW_OVERHEAD = 2 * BUFFER_BYTES + 2**19
 REMOTE_OVERHEAD = 16 * 2**20
@@ -45,7 +46,7 @@ def filler(place: Place, file: BinaryIO) -> Fill:
             file.seek(offset)
             done = file.readinto(buffer)  # type: ignore[attr-defined]
         else:
-            done = os.preadv(descriptor, (buffer,), offset)
+            done = read_at(descriptor, buffer, offset)
         if not done:
             size = file.seek(0, os.SEEK_END)
             raise truncated(str(place), size, offset + len(buffer))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ import numpy as np
 from contractile.contraction import Region, Shape
 from contractile.storage.base import extent, slices
 from contractile.storage.regions import cut, whole
+from contractile.system.positioned import write_at
 
 BUFFER_BYTES = 2**20
 """The most that passes through memory at a time: it should stay in the cache."""
@@ -161,9 +161,7 @@ def write(
             memory = np.ndarray(memory.shape, layout.stored, buffer, 0, piece.strides)
             memory[...] = piece.values
         for run, offset in piece.runs(memory):
-            done = os.pwrite(descriptor, run, offset)
-            while done < len(run):
-                done += os.pwrite(descriptor, run[done:], offset + done)
+            write_at(descriptor, run, offset)
 
 
 def _pieces(

@@ -9,7 +9,7 @@ import os
 import tokenize
 import zipfile
 from dataclasses import replace
-from typing import IO, BinaryIO
+from typing import IO, BinaryIO, cast
 
 import numpy as np
 from numpy.lib import format as npy
@@ -29,6 +29,7 @@ from contractile.storage.formats.archives import EXPANSION_OVERHEAD, Archive, ex
 from contractile.storage.places import Local, Place
 from contractile.storage.raw import Found, PlainSource, RawSource
 from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
+from contractile.system.maps import is_map_of
 
 _USUAL_HEADER = 128
 _MOST_HEADER = 2**20
@@ -180,7 +181,7 @@ def wrap_memmap(array: np.ndarray) -> Source | None:
     if root is None or root.filename is None or root.mode == "c":
         return None
     path = os.path.realpath(root.filename)
-    if not array.size or _mapped_path(root.ctypes.data) != path:
+    if not array.size or not is_map_of(cast(mmap.mmap, root.base), path):
         return None
     numeric(array.dtype, path)
     # A view reports its parent's offset; only the addresses tell where it starts.
@@ -195,13 +196,3 @@ class WritableMapSource(PlainSource):
 
     def fingerprint(self) -> str | None:
         return None
-
-
-def _mapped_path(address: int) -> str | None:
-    """The present name of the file mapped at ``address``, where the system tells."""
-    for line in (Local("/proc/self/maps").read() or b"").splitlines():
-        fields = line.split(maxsplit=5)
-        start, stop = (int(edge, 16) for edge in fields[0].split(b"-"))
-        if start <= address < stop:
-            return os.fsdecode(fields[-1])
-    return None
