@@ -49,15 +49,12 @@ def _arrays(path: str) -> Iterator[Entry]:
         yield shown, error
         return
     is_folder = os.path.isdir(os.path.expanduser(path))
-    separator = "/" if is_folder or shown.rstrip("/").endswith(".zarr") else ":"
-    for name, opener in arrays:
-        row = shown if name is None else f"{shown.rstrip('/')}{separator}{name}"
-        try:
-            source = opener()
-        except _REFUSALS as error:
-            yield row, error
+    separator = "/" if is_folder or ":" in os.path.basename(path) else ":"
+    for name, outcome in arrays:
+        if is_url(path) and isinstance(outcome, Source):
+            yield str(outcome), outcome
         else:
-            yield str(source) if is_url(path) else row, source
+            yield f"{shown.rstrip('/')}{separator}{name}" if name else shown, outcome
 
 
 def _table(entries: list[Entry]) -> str:

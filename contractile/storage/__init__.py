@@ -2,11 +2,12 @@
 
 from contractile.storage.base import Source, Stream, Target, extent, slices
 from contractile.storage.decoding import Decoding
-from contractile.storage.joining import expand_paths, open_sources
+from contractile.storage.joining import open_sources
 from contractile.storage.journal import Journal, Partial
 from contractile.storage.labels import Labels, StoredCoordinate
 from contractile.storage.opening import open_source, wrap_source
 from contractile.storage.outputs.output import Output
+from contractile.storage.patterns import expand_paths
 from contractile.storage.regions import intersect, subtract
 from contractile.storage.scratch import Scratch
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from contractile.storage.base import Source
 from contractile.storage.checks import explained
 from contractile.storage.pinning import can_pin
-from contractile.storage.places import Local, Remote, digest, is_url
+from contractile.storage.places import Local, Remote, digest
+from contractile.storage.urls import is_url
 
 
 def is_opaque(source: Source) -> bool:

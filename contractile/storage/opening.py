@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import posixpath
 import re
 import stat
 import sys
@@ -15,7 +16,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from contractile.storage.base import Address, Expected, Source
-from contractile.storage.checks import BadFileError, ContainerError, explained, pickled
+from contractile.storage.checks import (
+    BadDtypeError,
+    BadFileError,
+    ContainerError,
+    explained,
+    pickled,
+)
 from contractile.storage.formats.archives import Archive
 from contractile.storage.formats.hdf5_files import open_hdf5, wrap_dataset
 from contractile.storage.formats.matlab73_files import Matlab73Source
@@ -28,7 +35,7 @@ from contractile.storage.formats.zarr_archives import open_zipped_zarr, zarr_roo
 from contractile.storage.formats.zarr_files import is_zarr, open_zarr, wrap_zarr
 from contractile.storage.places import Local, Place, Remote, local_path, place
 from contractile.storage.staging import RECORD, SUFFIX
-from contractile.storage.urls import WEB, is_url, redacted_url
+from contractile.storage.urls import is_url, redacted_url
 
 Opener = Callable[[Address], Source]
 
@@ -61,23 +68,32 @@ class Located(NamedTuple):
 
 
 def open_source(path: str | os.PathLike[str]) -> Source:
-    """Open ``a.npy``, ``a.zarr/group/array``, ``a.h5:/dataset`` and the like."""
-    return source_openers([os.fsdecode(path)])[0](None)
+    """Open just what ``a.npy``, ``a.zarr/group/array`` or ``a.h5:/dataset`` names."""
+    opener, address = _reader(os.fsdecode(path), os.path.realpath)
+    return opener(address)
 
 
-def open_arrays(path: str) -> Iterator[tuple[str | None, Callable[[], Source]]]:
-    """Yield the name of each array that a path stands for, and a way to open it.
+def open_arrays(path: str) -> Iterator[tuple[str, Source | Exception]]:
+    """Open each array that a path stands for, or give the error that refuses it.
 
-    The name is None if the path itself names an array.
+    Each comes with its name beneath the path, which is empty if the path names it.
     """
     opener, address = _reader(path, os.path.realpath)
-    try:
-        source = opener(address)
-    except ContainerError as container:
-        for name in container.names:
-            yield name, functools.partial(opener, replace(address, name=name))
-    else:
-        yield None, lambda: source
+    waiting = [""]
+    while waiting:
+        name = waiting.pop()
+        try:
+            yield name, opener(_beneath(address, name))
+        except ContainerError as container:
+            waiting += [posixpath.join(name, x) for x in reversed(container.names)]
+        except (ValueError, BadDtypeError, OSError, ImportError) as error:
+            yield name, error
+
+
+def _beneath(address: Address, name: str) -> Address:
+    if not name:
+        return address
+    return replace(address, name=posixpath.join(address.name or "", name))
 
 
 def source_openers(paths: Iterable[str]) -> list[Callable[[Expected | None], Source]]:
@@ -96,7 +112,7 @@ def _open_array(opener: Opener, address: Address, expected: Expected | None) -> 
         if len(container.names) != 1:
             raise
         name = container.names[0]
-    return opener(replace(address, name=name))
+    return _open_array(opener, _beneath(address, name), expected)
 
 
 def _reader(text: str, real_folder: Callable[[str], str]) -> tuple[Opener, Address]:
@@ -159,7 +175,7 @@ def split(
 
 def _exists(file: Place) -> bool:
     """A web server need not answer for a folder, so Zarr's files are asked for too."""
-    if not _is_on_the_web(file):
+    if not file.is_on_the_web:
         return file.exists()
     try:
         if file.exists():
@@ -169,10 +185,6 @@ def _exists(file: Place) -> bool:
             raise
         return True
     return _may_be_zarr(file)
-
-
-def _is_on_the_web(file: Place) -> bool:
-    return isinstance(file, Remote) and file.path.startswith(WEB)
 
 
 def _may_be_zarr(file: Place) -> bool:
@@ -284,7 +296,7 @@ def _opener(file: Place, suffix: str, is_regular: bool) -> Opener:
 
 
 def _is_staged(file: Place) -> bool:
-    if _is_on_the_web(file):
+    if file.is_on_the_web:
         return False  # No job writes there.
     try:
         if (file / RECORD).exists():

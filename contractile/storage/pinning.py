@@ -20,8 +20,9 @@ from contractile.contraction import Region
 from contractile.storage.base import Source, Stream
 from contractile.storage.checks import explained
 from contractile.storage.chunk_names import ChunkNames, folders_of, metadata_file
-from contractile.storage.places import Local, Stamp, is_url
+from contractile.storage.places import Local, Stamp
 from contractile.storage.regions import whole
+from contractile.storage.urls import is_url
 
 _MOST_LISTED = 2000
 """A job may read a few chunks of millions, and must not wait for a list of them."""

@@ -25,7 +25,9 @@ _UPLOAD_BYTES = 5 * 2**20
 _SAMPLE_BYTES = 2**16
 _OBJECT_FACTS = ("size", "ETag", "etag", "generation", "mtime", "created")
 _FILE_URL = re.compile(r"file://(localhost(?=/))?|file:(?=/)")
-_LINK_IN_A_PAGE = re.compile(r"""href=["'](?:[^"'?#]*/)?([^"'?#/]+)/?["']""", re.IGNORECASE)
+_LINK_IN_A_PAGE = re.compile(r"""(?i)href=["'](?:[^"'?#]*/)?([^"'?#/]+)/?["']""")
+_CACHES = frozenset({"blockcache", "cached", "filecache", "simplecache"})
+_ARCHIVES = frozenset({"libarchive", "reference", "tar", "zip"})
 
 
 def digest(*parts: object) -> str:
@@ -48,8 +50,10 @@ def place(path: str | os.PathLike[str]) -> Place:
     if schemes & {"http", "https"}:
         require("aiohttp", "http")
     text = "::".join(links)
+    if "?" not in text:
+        text = text.rstrip("/")
     if text.startswith(WEB):
-        return Web(text if "?" in text else text.rstrip("/"), _web_file_system())
+        return Web(text, _web_file_system())
     if any(x.startswith(("s3", "gs", "gcs")) and urls.password_of(x) for x in links):
         raise ValueError(
             f"{urls.redacted_url(text)} has credentials in its URL, which an object "
@@ -102,7 +106,7 @@ def _file_system(url: str, schemes: set[str]) -> tuple[Any, str]:
     if "reference" in schemes:  # A cached instance has the references as they were.
         options["skip_instance_cache"] = True
     with explained(f"read {urls.redacted_url(url)}"):
-        return url_to_fs(url.rstrip("/"), **options)
+        return url_to_fs(url, **options)
 
 
 def lies_in(inner: str, outer: str) -> bool:
@@ -150,6 +154,11 @@ class Place(ABC):
     def portable(self) -> bool:
         """Whether other processes see it too."""
         return True
+
+    @property
+    def is_on_the_web(self) -> bool:
+        """Whether it lies on an HTTP server, even if it is read through a cache."""
+        return self.path.startswith(WEB)
 
     def read(self) -> bytes | None:
         """The contents of a small file, or None if there is none."""
@@ -357,7 +366,7 @@ class Remote(Place):
         return self._split_query()[0].rstrip("/").rpartition("/")[2]
 
     def _split_query(self) -> tuple[str, str]:
-        if not self.path.startswith(WEB):
+        if not self.is_on_the_web:
             return self.path, ""
         path, mark, query = self.path.partition("?")
         return path, mark + query
@@ -365,11 +374,11 @@ class Remote(Place):
     @property
     def original(self) -> Place | None:
         """The place that this one shows through a cache or another wrapper, if any."""
-        inner, protocols = vars(self.fs).get("fs"), _protocols(self.fs)
-        if inner is not None and "dir" in protocols:
-            return place_on(inner, f"{self.fs.path}/{self.path}")
-        if inner is not None and any(x.endswith("cache") for x in protocols):
-            return place_on(inner, self.path)
+        protocols = _protocols(self.fs)
+        if "dir" in protocols:
+            return place_on(self.fs.fs, self.fs._join(self.path))
+        if _CACHES.intersection(protocols):
+            return place_on(self.fs.fs, self.path)
         return None
 
     @property
@@ -379,7 +388,7 @@ class Remote(Place):
 
         options = self.fs.storage_options
         path = options.get("fo", next(iter(self.fs.storage_args), None))
-        is_archive = set(_protocols(self.fs)) & {"zip", "tar", "libarchive", "reference"}
+        is_archive = _ARCHIVES.intersection(_protocols(self.fs))
         if not is_archive or not isinstance(path, str | os.PathLike):
             return None
         if (protocol := options.get("target_protocol")) in (None, "file"):

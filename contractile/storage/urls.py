@@ -16,7 +16,11 @@ WEB = ("http://", "https://")
 
 _START = re.compile(r"[A-Za-z][A-Za-z0-9+]+(::.*)?://")
 _SCHEME = r"[A-Za-z][A-Za-z0-9+]+://"
-_IN_TEXT = re.compile(rf"{_SCHEME}\S*[^\s'\"<>),.:;]")
+# In a message a URL ends at a space, unless a query follows, or at the next of a chain.
+_IN_TEXT = re.compile(
+    rf"{_SCHEME}(?:(?:(?!://)[^?\n'\"])*\?(?=\S+=))?"
+    rf"(?:(?!::{_SCHEME})\S)*[^\s'\"<>),.:;]"
+)
 _LINK = re.compile(rf"::(?={_SCHEME})")
 # Users paste passwords with "/", "?" or "#" unescaped. Digits alone are a port.
 _USER_INFO = re.compile(r"[^/?#]*@|[^/?#:@\[]*:(?!\d*(?:[/?#]|$))[^@]*@")

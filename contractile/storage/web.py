@@ -6,6 +6,7 @@ query, and put the whole URL into errors and logs.
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import re
@@ -17,6 +18,8 @@ from contractile.storage.urls import redacted_url
 
 _LEGAL_IN_A_URL = "%/:?#[]@!$&'()*+,;="
 _RANGE_NOT_SATISFIABLE = 416
+_NOTHING = slice(0, 0)
+"""Stands for a request for the whole file, of which only the headers are read."""
 
 
 class Version(NamedTuple):
@@ -45,14 +48,17 @@ def fetch(fs: Any, url: str, part: slice = slice(None)) -> Answer:
 
 def version_of(fs: Any, url: str) -> Version:
     """Ask with GET, since a signature is good for one method alone."""
-    return fetch(fs, url, slice(0, 1)).version
+    version = fetch(fs, url, slice(0, 1)).version
+    return fetch(fs, url, _NOTHING).version if version.size is None else version
 
 
 async def _fetch(fs: Any, url: str, part: slice) -> Answer:
     options = dict(fs.kwargs)
     headers = dict(options.pop("headers", {}))
     if is_part := part != slice(None):
-        headers |= {"Range": _range(part), "Accept-Encoding": "identity"}
+        headers["Accept-Encoding"] = "identity"
+    if is_part and part != _NOTHING:
+        headers["Range"] = _range(part)
     session = await fs.set_session()
     async with session.get(_as_given(url), headers=headers, **options) as response:
         status, version = response.status, _version(response)
@@ -86,13 +92,12 @@ def _as_given(url: str) -> Any:
 
     server, rest = re.findall(r"(.*?://[^/?#]*)(.*)", url, re.DOTALL)[0]
     rest = re.sub("%(?![0-9A-Fa-f]{2})", "%25", rest)
-    try:
-        server = str(URL(server))
-    except ValueError:
-        raise OSError(
-            "the URL is not valid. In a password, write / as %2F, ? as %3F and # as %23"
-        ) from None
-    return URL(server + quote(os.fsencode(rest), _LEGAL_IN_A_URL), encoded=True)
+    with contextlib.suppress(ValueError):  # Its message may hold part of a password.
+        escaped = quote(os.fsencode(rest), _LEGAL_IN_A_URL)
+        return URL(str(URL(server)) + escaped, encoded=True)
+    raise OSError(
+        "the URL is not valid. In a password, write / as %2F, ? as %3F and # as %23"
+    )
 
 
 def _version(response: Any) -> Version:

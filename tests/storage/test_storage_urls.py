@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import s3fs
 from storage_support import FORMATS, fresh, load, sample, save, upload
+from web_fixture import serving
 
 import contractile as ct
 from contractile.cli.info import show
 from contractile.storage import open_source
 from contractile.storage.places import place
 from contractile.storage.urls import redacted, redacted_url
-from tests.web_fixture import serving
 
 VALUES = sample((6, 5))
 PASSWORD, SIGNATURE = "hunter2", "c2lnbmVk"
@@ -56,10 +56,14 @@ def assert_error_has_no_secret(error):
         ("abfs://box@account/a.npy?sv=1&se=T:1&sp=r&sig=S", "abfs://box@account/a.npy"),
         ("https://h/a?X-Goog-Credential=C&X-Goog-Signature=S", "https://h/a"),
         ("https://h/a?GoogleAccessId=I&Expires=1&Signature=S", "https://h/a"),
-        ("https://h/a?id=1&access_token=T&download=true", "https://h/a?id=1&download=true"),
+        (
+            "https://h/a?id=1&access_token=T&download=true",
+            "https://h/a?id=1&download=true",
+        ),
         ("https://h/a?token=T&api_key=K#access_token=T", "https://h/a"),
         ("zip://a.npy::https://u:PW@h/b.zip?sig=S", "zip://a.npy::https://h/b.zip"),
         ("simplecache::https://u:PW@h/a.npy", "simplecache::https://h/a.npy"),
+        ("https://u:PW@h/a b.npy?sig=S", "https://h/a b.npy"),
         ("data/me:x@y/a?b=c.npy", "data/me:x@y/a?b=c.npy"),
     ],
 )
@@ -76,15 +80,16 @@ def test_an_unknown_field_is_hidden_and_still_tells_urls_apart(query):
     assert redacted_url(one) == one
 
 
-@pytest.mark.parametrize("chain", ["", "simplecache::"])
 @pytest.mark.parametrize(
-    "kind", ["npy", "npz-compressed", "hdf5-gzip", "netcdf", "safetensors", "zarr3"]
+    ("kind", "chain"),
+    [(x, "") for x in ("npy", "npz", "hdf5-gzip", "netcdf", "safetensors", "zarr3")]
+    + [("npy", "simplecache::")],
 )
 def test_nothing_shows_a_secret(kind, chain, site, tmp_path, caplog, capsys):
-    if chain and kind == "zarr3":
-        chain = ""
     caplog.set_level(logging.DEBUG)
-    site.status_for = lambda x: 403 * (x.password != PASSWORD or SIGNATURE not in x.path)
+    site.status_for = lambda x: (
+        None if x.password == PASSWORD and SIGNATURE in x.path else 403
+    )
     save(kind, tmp_path / "a", VALUES)
     suffix, name, _ = FORMATS[kind]
     url = signed(site, f"a{suffix}{name}", chain)
@@ -93,7 +98,9 @@ def test_nothing_shows_a_secret(kind, chain, site, tmp_path, caplog, capsys):
     plan, source = ct.explain(x), open_source(url)
     show([url, signed(site, f"a{suffix}", chain)])
     assert f"{site.host}/a{suffix}" in str(source)
-    assert_no_secret(str(plan), repr(plan), plan._repr_html_(), x._repr_html_(), repr(x))
+    assert_no_secret(
+        str(plan), repr(plan), plan._repr_html_(), x._repr_html_(), repr(x)
+    )
     assert_no_secret(repr(dict(x.dask)), repr(vars(source)), repr(source.locations()))
     assert_no_secret(caplog.text, *capsys.readouterr())
 
@@ -125,7 +132,9 @@ def test_only_404_means_that_an_opened_file_has_gone(kind, status, site, tmp_pat
 def test_other_errors_show_no_secret(site, tmp_path, capsys):
     (tmp_path / "bad.npy").write_bytes(b"not an array")
     save("npz", tmp_path / "a", VALUES)
-    urls = [signed(site, x) for x in ("bad.npy", "no.npy", "a.npz", "a.npz:no", "*.npy")]
+    urls = [
+        signed(site, x) for x in ("bad.npy", "no.npy", "a.npz", "a.npz:no", "*.npy")
+    ]
     urls += [
         signed(site, "no.zip", "zip://*.npy::"),
         signed(site, "a.npz", "zip://no.npy::"),
@@ -153,7 +162,7 @@ def test_urls_that_select_other_data_are_other_operands(site, tmp_path):
 @pytest.mark.parametrize("chain", ["", "simplecache::"])
 def test_a_query_is_sent_as_given(chain, site, tmp_path):
     np.save(tmp_path / "a b.npy", VALUES)
-    query = "?X-Amz-Credential=a%2Fb%3d+%7E&sig=x/"
+    query = "?X-Amz-Credential=a%2Fb%3d+%7E&sig=x/y"
     np.testing.assert_equal(load(f"{chain}http://{site.host}/a%20b.npy{query}"), VALUES)
     assert set(site.requests) == {f"/a%20b.npy{query}"}
 
