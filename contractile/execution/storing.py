@@ -12,13 +12,13 @@ import numpy as np
 
 from contractile.execution import selections
 from contractile.execution.computing import sinks_in_memory
-from contractile.execution.continuing import continuing, older_fingerprints
+from contractile.execution.continuing import continuing
 from contractile.execution.job import Job, scratch_folder
 from contractile.execution.running import run
 from contractile.graph.builder import Outlet
 from contractile.graph.inputs import from_node
 from contractile.graph.program import source_of
-from contractile.ir import Load, Select, build
+from contractile.ir import Select, build
 from contractile.partition import Plan, Sink
 from contractile.resume.identity import Identity
 from contractile.runtime.arrays import ArrayTarget
@@ -73,16 +73,21 @@ def store(
         return
     job.check_sources()
     inputs = Inputs(job.sources, job.read_by_dask)
-    identity = Identity(_state, job.describe, job.stand_ins, job_id, resume)
-    fingerprints = identity.fingerprints(job.results)
-    older = older_fingerprints(identity, job.results)
+    identity = Identity(
+        job.results, inputs, source_of, job.describe, job.stand_ins, job_id, resume
+    )
+    fingerprints = identity.fingerprints()
     with (
         stopping_on_signals(),
         _selected(job, targets, overwrite, resume, progress) as job,
     ):
         files, plan = _prepare(job, targets, overwrite, resume)
         job.warn(plan)
-        with publishing(files, fingerprints, inputs, scratch_folder, older) as scratch:
+        with publishing(
+            files, fingerprints, inputs, scratch_folder, identity
+        ) as scratch:
+            for file in files:
+                identity.keep_keys(file.input_digests)
             plan = continuing(job, plan, files, scratch, identity)
             outlets = [Outlet(x.target, x.journal, complete=x.complete) for x in files]
             run(job, plan, outlets, scratch, progress, identity)
@@ -101,11 +106,6 @@ def _job(x: Any, target: Any, memory: int | str | None) -> tuple[Job, Sequence[A
     if several and not (isinstance(x, list | tuple) and len(x) == len(target)):
         raise ValueError(f"store: {len(target)} targets need a list of as many arrays")
     return Job("store", x if several else [x], memory), target if several else [target]
-
-
-def _state(load: Load) -> str | None:
-    source = source_of(load)
-    return source.fingerprint() if hasattr(source, "fingerprint") else None
 
 
 def _files(

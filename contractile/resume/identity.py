@@ -1,72 +1,104 @@
-"""What must be the same for one run to continue another."""
+"""What must be the same for one run to continue another.
+
+The digests of nodes hold only the names of files, and the state of each file is an
+entry of the fingerprint by itself. So saved work keeps its names when a password is
+renewed, or when an input is shown to be the same by other evidence than last time.
+"""
 
 from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
 
-from contractile.ir import Load, Map, Node, View, in_order
-from contractile.ir.digests import Digests
+import dask
+
+from contractile.ir import Load, Map, Node, in_order
 from contractile.partition import Stage, Wiring
 from contractile.partition.work import Head
+from contractile.resume.descriptions import TARGET, Description, named_by_job_id
 from contractile.resume.migration import Legacy, converted
 from contractile.resume.version1 import Wording, wordings
-from contractile.storage import Partial
+from contractile.resume.version2 import FormerTexts
+from contractile.storage import Partial, Source, states
+from contractile.storage.inputs import Inputs
+from contractile.storage.older import Fingerprint, Older, Reading
+from contractile.storage.places import Remote
+from contractile.storage.staging import Record
+from contractile.storage.urls import redacted_values
 
 
-class Identity:
-    """``state`` gives text that changes when a load's values may have, if any does.
-    ``describe`` names a load for the user. ``stand_ins`` are as in a ``Job``."""
+class Identity(Older):
+    """The fingerprints of a job, and the keys under which its work is saved.
+
+    ``source_of`` gives what a load reads, and ``describe`` names a load for the user.
+    ``stand_ins`` are as in a ``Job``.
+    """
 
     def __init__(
         self,
-        state: Callable[[Load], str | None],
+        results: Sequence[Node],
+        inputs: Inputs,
+        source_of: Callable[[Load], Any],
         describe: Callable[[Node], str],
         stand_ins: Mapping[Node, Node],
         job_id: str | None,
         resume: bool,
     ) -> None:
-        self._state, self._describe = state, describe
+        self._results, self._inputs, self._stand_ins = results, inputs, stand_ins
+        self._source_of, self._describe = source_of, describe
         self._job_id, self._resume = job_id, resume
-        self._states: dict[object, str] = {}
-        self._originals = {y: x for x, y in stand_ins.items()}
-        self._unknown: int | None = 0
-        self._digests = Digests(self._state_of)
+        loads = [x for x in in_order(results) if isinstance(x, Load)]
+        self._files = {x: y for x in loads if _is_in_files(y := source_of(x))}
+        self._states = states.States(self._files.values())
+        self._fingerprint = cache(self._fingerprint_of)
+        self._description = Description(results, self._name, self._unknown, stand_ins)
+        self._digests = self._description.digests
         self._legacies: Mapping[Node, Legacy] = {}
 
-    def fingerprints(self, results: Sequence[Node]) -> list[dict[str, str]]:
-        """One for each result. The keys are words for the message that says what
-        has changed."""
-        digests = [self._digests.of(result) for result in results]
-        states = dict.fromkeys(self._inputs(results))
-        self._unknown = None
-        job = {
-            "job_id": self._job_id or "",
-            **{f"input {n}": state for n, state in enumerate(states)},
-            "the program": " ".join(digests),
-        }
+    def fingerprints(self) -> list[Fingerprint]:
+        """Return one for each result."""
+        budget = _hashing_budgets()[0 if self._resume else 1]
+        entries = self._state_entries(self._states.within(budget))
         return [
-            job | {"the dtype": str(result.dtype), "the result for this target": str(n)}
-            for n, result in enumerate(results)
+            self._description.fingerprint(number, self._job_id) | entries
+            for number in range(len(self._results))
         ]
 
-    def _inputs(self, results: Sequence[Node]) -> Iterator[str]:
-        """Each with the arithmetic on it alone, so that a message can point to it."""
-        source: dict[Node, Node | None] = {}
-        prepared: dict[Node, str] = {}
-        for node in in_order(results):
-            beneath = {source.get(x) for x in node.operands}
-            if isinstance(node, Load):
-                source[node], prepared[node] = node, ""
-            elif isinstance(node, Map | View) and len(beneath) == 1:
-                source[node] = load = beneath.pop()
-                if load is not None and isinstance(node, Map):
-                    prepared[load] = f", then arithmetic {self._digests.of(node)}"
-        return (self._state_of(load) + text for load, text in prepared.items())
+    def stopped(self, job: Fingerprint, found: Record) -> Iterator[Reading]:
+        if found.version == 1:
+            yield from self._readings_of_version_1(found)
+        elif found.version == 2:
+            yield self._reading_of_version_2(job, found)
+        else:
+            trust = bool(dask.config.get("contractile.trust-times", False))
+            entries = {
+                key: self._states.comparable(source, found.fingerprint[key], trust)
+                for key, source in self._state_keys().items()
+                if key in found.fingerprint
+            }
+            yield Reading(job | entries, found.taken_up, found.input_digests)
+
+    def finished(self, job: Fingerprint) -> Iterator[Fingerprint]:
+        for budget in _hashing_budgets():
+            yield job | self._state_entries(self._states.within(budget))
+        former = self._as_in_version_2({}, self._job_id)
+        yield former.fingerprint(int(job[TARGET]), self._job_id)
+        yield from (x.fingerprint for x in self._wordings(self._results, {}, False))
 
     def older(self, results: Sequence[Node], stopped: bool) -> Iterator[Wording]:
-        """The ways in which version 1 of the record may have described the job."""
-        return wordings(results, self._state, self._job_id, stopped)
+        """Yield the ways in which version 1 may have described the job, without
+        secrets, as a record holds them once that job has been taken up."""
+        for wording in self._wordings(results, {}, stopped):
+            yield wording._replace(fingerprint=redacted_values(wording.fingerprint))
+
+    def keep_keys(self, input_digests: Mapping[str, str] | None) -> None:
+        """Name the work as version 2 did, if the record says that it began there."""
+        if input_digests:
+            today = self._description
+            given = {x: input_digests[today.digests.of(x)] for x in today.loads}
+            self._digests = self._as_in_version_2({}, self._job_id).digests_given(given)
 
     def inherit(self, legacies: Mapping[Node, Legacy]) -> None:
         """Note what version 1 has left of some of the plan's nodes."""
@@ -91,38 +123,110 @@ class Identity:
         ]
         return f"{heads} along {work.kept}"
 
-    def _state_of(self, node: Node) -> str:
-        if isinstance(node, Map):  # Rewriting makes other nodes of the same function.
-            function = node.call.function
-            if function not in self._states:
-                self._states[function] = self._stand_in(node)
-            return self._states[function]
-        node = self._originals.get(node, node)
-        if node not in self._states:
-            assert isinstance(node, Load)
-            text = self._state(node) or self._stand_in(node)
-            self._states[node] = f"{node.shape} {node.dtype}, {text}"
-        return self._states[node]
+    def _fingerprint_of(self, load: Load) -> str | None:
+        if load in self._files:
+            return self._states.fingerprint(self._files[load])
+        source = self._source_of(load)
+        return source.fingerprint() if hasattr(source, "fingerprint") else None
 
-    def _stand_in(self, node: Node) -> str:
-        if self._unknown is None:  # A plan made it, and the next may make another.
-            return uuid.uuid4().hex
-        self._unknown += 1
+    def _name(self, load: Load) -> str | None:
+        """Name a file, or give the hash of an array in memory."""
+        if (source := self._files.get(load)) is None:
+            return self._fingerprint(load)
+        return source.identity() if self._states.is_known(source) else None
+
+    def _state_keys(self) -> dict[str, Source]:
+        return {
+            f"the state of input {number}": self._files[load]
+            for number, (_, load) in enumerate(self._description.inputs)
+            if load in self._files and self._states.is_known(self._files[load])
+        }
+
+    def _state_entries(self, known: Mapping[Source, str]) -> Fingerprint:
+        return {key: known[source] for key, source in self._state_keys().items()}
+
+    def _unknown(self, node: Node, number: int) -> str:
+        source = self._files.get(node) if isinstance(node, Load) else None
+        is_remote = isinstance(getattr(source, "place", None), Remote)
         if self._job_id:
-            return f"number {self._unknown} of those that job_id names"
+            return (f"{source}, " if is_remote else "") + named_by_job_id(number)
         if not self._resume:
-            return f"unknown, in the run {uuid.uuid4().hex[:8]} without a job_id"
-        what = (
-            f"the function {getattr(node.call.function, '__name__', '')} is not "
-            "NumPy's or SciPy's"
-            if isinstance(node, Map)
-            else f"{self._describe(node)} is computed by Dask or by a function, may be "
-            "written to, or is a large array in memory"
-        )
+            return _only_in_this_run()
+        if isinstance(node, Map):
+            name = getattr(node.call.function, "__name__", "")
+            what = f"the function {name} is not NumPy's or SciPy's"
+        elif is_remote:
+            what = f"{source} lies where no version or time is given for its values"
+        else:
+            what = (
+                f"{self._describe(node)} is computed by Dask or by a function, may be "
+                "written to, or is a large array in memory"
+            )
         raise ValueError(
             f"store: {what}, so nothing shows whether it has changed between runs: "
             "pass job_id=, a name that you change whenever it does"
         )
+
+    def _former_text(self, recorded: Fingerprint) -> Callable[[Load], str | None]:
+        texts = FormerTexts(recorded)
+        return lambda load: texts.of(self._source_of(load), self._fingerprint(load))
+
+    def _former_unwatched(self, recorded: Fingerprint) -> str:
+        texts = FormerTexts(recorded)
+        return self._inputs.formerly_unwatched(lambda x: texts.of(x, x.fingerprint()))
+
+    def _has_lost_a_state(self) -> bool:
+        """Tell whether an input needs a job_id today that needed none before."""
+        return any(self._fingerprint(x) and not self._name(x) for x in self._files)
+
+    def _as_in_version_2(
+        self, recorded: Fingerprint, job_id: str | None
+    ) -> Description:
+        def unknown(_: Node, number: int) -> str:
+            return named_by_job_id(number) if job_id else _only_in_this_run()
+
+        text = self._former_text(recorded)
+        return Description(self._results, text, unknown, self._stand_ins)
+
+    def _reading_of_version_2(self, job: Fingerprint, found: Record) -> Reading:
+        recorded, job_id = found.fingerprint, self._job_id
+        if not recorded.get("job_id") and self._has_lost_a_state():
+            job_id = None
+        former, today = self._as_in_version_2(recorded, job_id), self._description
+        return Reading(
+            former.fingerprint(int(job[TARGET]), job_id),
+            found.taken_up and redacted_values(found.taken_up),
+            {today.digests.of(x): former.digests.of(x) for x in today.loads},
+            self._former_unwatched(recorded),
+        )
+
+    def _readings_of_version_1(self, found: Record) -> Iterator[Reading]:
+        unwatched = self._former_unwatched(found.fingerprint)
+        for wording in self._wordings(self._results, found.fingerprint, True):
+            each = wording.fingerprint
+            yield Reading(each, redacted_values(each), None, unwatched)
+
+    def _wordings(
+        self, results: Sequence[Node], recorded: Fingerprint, stopped: bool
+    ) -> Iterator[Wording]:
+        text, has_lost_a_state = self._former_text(recorded), self._has_lost_a_state()
+        for wording in wordings(results, text, self._job_id, stopped):
+            yield wording
+            if stopped and has_lost_a_state:
+                yield wording._replace(fingerprint=wording.fingerprint | {"job_id": ""})
+
+
+def _hashing_budgets() -> tuple[int, int]:
+    """Return the bytes that a run hashes with ``resume=True``, and without."""
+    return states.RESUMABLE_HASHED_BYTES, states.ALWAYS_HASHED_BYTES
+
+
+def _is_in_files(source: object) -> bool:
+    return isinstance(source, Source) and bool(source.locations())
+
+
+def _only_in_this_run() -> str:
+    return f"unknown, in the run {uuid.uuid4().hex[:8]} without a job_id"
 
 
 def _parts(head: Head) -> list[tuple[str, tuple[int, ...]]]:

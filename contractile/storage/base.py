@@ -117,8 +117,16 @@ class Source(ABC):
         return
 
     def fingerprint(self) -> str | None:
-        """Text that changes when the values may have; None if nothing tells."""
+        """Text that changes when the values may have; None if nothing tells.
+
+        Records of jobs depend on this text, so its form must never change. For a file
+        it is only part of the evidence, and ``storage.states`` adds the rest.
+        """
         return None
+
+    def identity(self) -> str:
+        """Text that tells this array from every other, in its file or elsewhere."""
+        return str(self)
 
 
 class Target(ABC):

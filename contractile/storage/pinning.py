@@ -23,6 +23,7 @@ from contractile.storage.chunk_names import ChunkNames, folders_of, metadata_fil
 from contractile.storage.places import Local, Stamp
 from contractile.storage.regions import whole
 from contractile.storage.urls import is_url
+from contractile.system.writers import make_writes_visible
 
 _MOST_LISTED = 2000
 """A job may read a few chunks of millions, and must not wait for a list of them."""
@@ -79,7 +80,10 @@ class _Folder:
 
 def _pin(place: Local, source: Source) -> _File | _Folder:
     if not os.path.isdir(place.path):
-        return _File(place, place.stamp())
+        if (stamp := place.stamp()) is not None:
+            make_writes_visible(place.path, os.stat(place.path))
+            _wait_for_the_next_tick(stamp.changed)
+        return _File(place, stamp)
     return _Folder(place, place.stamp(), _moment(place), _chunk_names(place, source))
 
 
@@ -97,12 +101,18 @@ def _moment(folder: Local) -> int:
     """The latest change so far, if possible by the file system's clock and not ours."""
     listed = list(itertools.islice(folder.walk(), _MOST_LISTED))
     latest = max((x.changed for place in listed if (x := place.stamp())), default=0)
-    tick = _TICK_NS if latest % _SECOND_NS else _SECOND_NS
+    is_coarse = latest % _SECOND_NS == 0
     if len(listed) == _MOST_LISTED:
         latest = max(latest, time.time_ns())
-    # A change in the same tick of that clock would get the same time.
-    time.sleep(min(max(latest + tick - time.time_ns(), 0), tick) / _SECOND_NS)
+    _wait_for_the_next_tick(latest, is_coarse)
     return latest
+
+
+def _wait_for_the_next_tick(moment: int, is_coarse: bool = False) -> None:
+    """A change in the same tick of the file system's clock would get the same time."""
+    tick = _SECOND_NS if is_coarse or moment % _SECOND_NS == 0 else _TICK_NS
+    if (left := moment + tick - time.time_ns()) > 0:
+        time.sleep(min(left, tick) / _SECOND_NS)
 
 
 class _Pinned(Source):

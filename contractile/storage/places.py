@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from contractile.extras import require
 from contractile.storage import disk, urls, web
-from contractile.storage.checks import explained
+from contractile.storage.checks import BadFileError, explained
 from contractile.storage.urls import WEB, is_url
 
 DRAFT = re.compile(r"\.[0-9a-f]{32}\.draft")
@@ -67,7 +67,10 @@ def place_on(fs: Any, path: str) -> Place:
     protocols = _protocols(fs)
     if "file" in protocols:
         return Local(os.path.realpath(fs._strip_protocol(path)))
-    return (Web if "http" in protocols else Remote)(path, fs)
+    if "http" in protocols:
+        return Web(path, fs)
+    found = Remote(path, fs)
+    return replace(found, archive_stamp=found.present_archive_stamp())
 
 
 def local_path(text: str) -> str:
@@ -113,6 +116,13 @@ def lies_in(inner: str, outer: str) -> bool:
     """Whether one path or URL is the other, or something inside it."""
     inner, outer = (x if is_url(x) else str(place(x)) for x in (inner, outer))
     return f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/")
+
+
+def ends_of(file: BinaryIO) -> str:
+    """Hash the first and the last 64 KiB of a file that has just been opened."""
+    head = file.read(_SAMPLE_BYTES)
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _SAMPLE_BYTES))
+    return hashlib.sha256(head + file.read(_SAMPLE_BYTES)).hexdigest()
 
 
 class Stamp(NamedTuple):
@@ -285,10 +295,7 @@ class Local(Place):
         # The clock of a file system ticks too slowly to tell two quick writes apart.
         with self.open() as file:
             stat = os.fstat(file.fileno())
-            head = file.read(_SAMPLE_BYTES)
-            file.seek(max(0, stat.st_size - _SAMPLE_BYTES))
-            sample = hashlib.sha256(head + file.read(_SAMPLE_BYTES)).hexdigest()
-        return digest(stat.st_size, stat.st_mtime_ns, sample)
+            return digest(stat.st_size, stat.st_mtime_ns, ends_of(file))
 
     def history(self) -> str:
         history = hashlib.sha256()
@@ -330,6 +337,8 @@ class Remote(Place):
     """A place behind fsspec. Listings are never cached: other hosts write too."""
 
     fs: Any
+    archive_stamp: tuple[int, int] | None = None
+    """The size and time of the local archive whose directory ``fs`` has read."""
 
     def __str__(self) -> str:
         if (original := self.original) is not None:
@@ -397,14 +406,32 @@ class Remote(Place):
         return place_on(inner, os.fspath(path))
 
     @property
+    def is_references(self) -> bool:
+        """Whether its files are lists of byte ranges in others, as kerchunk makes."""
+        return "reference" in _protocols(self.fs)
+
+    def present_archive_stamp(self) -> tuple[int, int] | None:
+        stamp = self.archive.stamp() if isinstance(self.archive, Local) else None
+        return stamp and (stamp.size, stamp.modified)
+
+    def _require_same_archive(self) -> None:
+        """fsspec keeps an archive open, so it would read one that has been replaced."""
+        if self.archive_stamp not in (None, self.present_archive_stamp()):
+            raise BadFileError(
+                f"{self.archive} has changed since it was opened: open it again"
+            )
+
+    @property
     def portable(self) -> bool:
-        return not str(self).startswith("memory://")
+        return "memory://" not in str(self)
 
     def open(self) -> BinaryIO:
+        self._require_same_archive()
         self.fs.invalidate_cache()
         return self.fs.open(self.path, "rb", cache_type="none")
 
     def read(self) -> bytes | None:
+        self._require_same_archive()
         try:
             return self.fs.cat_file(self.path)
         except FileNotFoundError:

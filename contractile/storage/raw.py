@@ -171,12 +171,17 @@ class PlainSource(RawSource):
         return self.layout
 
     def fingerprint(self) -> str | None:
+        return f"{super().fingerprint()} {self._view()}"
+
+    def identity(self) -> str:
+        return f"{self} {self._view()}"
+
+    def _view(self) -> str:
         # Two views of one file differ only here. Resume records hold this very text.
         view = self.layout
         return (
-            f"{super().fingerprint()} Layout(offset={view.offset!r}, "
-            f"shape={view.shape!r}, strides={view.strides!r}, stored={view.stored!r}, "
-            "bfloat16=False)"
+            f"Layout(offset={view.offset!r}, shape={view.shape!r}, "
+            f"strides={view.strides!r}, stored={view.stored!r}, bfloat16=False)"
         )
 
 

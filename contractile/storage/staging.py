@@ -20,7 +20,7 @@ from contractile.system.locks import lock
 SUFFIX = ".partial"
 RECORD = "contractile-record.json"
 SCRATCH = "contractile-scratch"
-VERSION = 2
+VERSION = 3
 _LOCK = "contractile-lock"
 _POINTER = "contractile-scratch-at"
 _OURS = re.compile(rf"attempt-[0-9a-f]+|{SCRATCH}|{_POINTER}|{DRAFT.pattern}")
@@ -39,12 +39,15 @@ class Record:
     version: int = VERSION
     taken_up: dict[str, str] | None = None
     """If the work began under a record of version 1, the fingerprint that it had."""
+    input_digests: dict[str, str] | None = None
+    """If it began under version 2, the digest that each input had there, by today's."""
 
     def __post_init__(self) -> None:
         if not (
             re.fullmatch("[0-9a-f]+", self.attempt)
             and isinstance(self.fingerprint, dict)
             and isinstance(self.taken_up, dict | None)
+            and isinstance(self.input_digests, dict | None)
             and isinstance(self.overwrite, bool)
             and self.state in ("writing", "publishing")
         ):
@@ -85,7 +88,7 @@ class Staging:
         remedy = "pass overwrite=True (--overwrite), without resume, to start again"
         try:
             fields = json.loads(data)
-            if fields["version"] in (1, VERSION):
+            if fields["version"] in range(1, VERSION + 1):
                 return Record(**fields)
         except (ValueError, KeyError, TypeError):
             raise BadFileError(f"{self.folder / RECORD} is damaged: {remedy}") from None

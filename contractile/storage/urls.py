@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import re
+from collections.abc import Mapping
 from urllib.parse import unquote
 
 WEB = ("http://", "https://")
@@ -59,6 +60,10 @@ def redacted(text: str) -> str:
 def redacted_url(url: str) -> str:
     """Like ``redacted``, for text that is one path or URL and may hold spaces."""
     return "::".join(map(_redacted_link, _LINK.split(url)))
+
+
+def redacted_values(texts: Mapping[str, str]) -> dict[str, str]:
+    return {key: redacted(str(text)) for key, text in texts.items()}
 
 
 def password_of(url: str) -> str:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from contractile.storage.checks import BadFileError
+from contractile.storage.older import Older
 from contractile.storage.outputs.copied_in import COPY
 from contractile.storage.outputs.destinations import GUARD, Destination, ExistingZarr
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.staging import SUFFIX, VERSION, Record, Staging
+from contractile.storage.urls import redacted
 
 _LAYOUT = "output layout"
 _UNWATCHED = "unwatched-inputs"
@@ -19,10 +21,6 @@ _KEPT = (
     "The finished work is kept; to discard it, pass overwrite=True (--overwrite) "
     "without resume"
 )
-
-Older = Callable[[bool], Iterable[dict[str, str]]]
-"""Gives the fingerprints that version 1 may have had for a job: for a stopped one, or
-else for a finished one."""
 
 
 def check_free(kind: Destination, name: str, allowed: bool, resume: bool) -> None:
@@ -76,8 +74,8 @@ class Attempt:
         # An attempt goes on as it began, in place or staged.
         layout = found.fingerprint.get(_LAYOUT, "") if found else ""
         kind, job = kinds.get(layout), jobs.get(layout, next(iter(jobs.values())))
-        if found is not None and found.version == 1 and self._resume:
-            found = self._taken_up(found, job, older)
+        if found is not None and self._resume:
+            found = self._taken_up(found, job, older, unwatched)
         if found is not None and self._finish_publishing(found, kind):
             # Nothing else would tell which job has written an array of the user's.
             theirs = isinstance(self.kind.direct, ExistingZarr)
@@ -129,15 +127,32 @@ class Attempt:
                 return None
             raise
 
-    def _taken_up(self, found: Record, job: dict[str, str], older: Older) -> Record:
-        """A record of version 1 as one of today's, if it is this job's."""
+    def _taken_up(
+        self, found: Record, job: dict[str, str], older: Older, unwatched: bytes
+    ) -> Record:
+        """Restate a record in this run's words, if it has this job in other words."""
+        if found.version == VERSION and found.fingerprint == job:
+            return found
         nearest: list[str] = []
-        for each in older(True):
-            changes = _changes(found.fingerprint, {**each, _LAYOUT: job[_LAYOUT]})
-            if not changes:
-                return replace(found, fingerprint=job, version=VERSION, taken_up=each)
-            nearest = min(nearest or changes, changes, key=len)
+        for each in older.stopped(job, found):
+            worded = {**each.fingerprint, _LAYOUT: job[_LAYOUT]}
+            if changes := _changes(found.fingerprint, worded):
+                nearest = min(nearest or changes, changes, key=len)
+                continue
+            note = self.staging.work(found.attempt) / _UNWATCHED
+            if each.unwatched and note.read() == each.unwatched.encode():
+                note.write(unwatched)
+            return replace(
+                found,
+                fingerprint=job,
+                version=VERSION,
+                taken_up=each.taken_up,
+                input_digests=each.input_digests,
+            )
         if found.state == "publishing":
+            return found
+        if found.version > 1:
+            self._require_same(nearest)
             return found
         raise BadFileError(
             f"cannot resume {self._name}: an earlier release began it, and its record "
@@ -165,7 +180,7 @@ class Attempt:
     ) -> bool:
         """False if the staging may be cleared."""
         if self._resume:
-            self._check_same(found.fingerprint, job)
+            self._require_same(_changes(found.fingerprint, job))
             work = self.staging.work(found.attempt)
             return (
                 (work / _UNWATCHED).read() in (None, unwatched)
@@ -180,8 +195,8 @@ class Attempt:
             )
         return False
 
-    def _check_same(self, before: dict[str, str], now: dict[str, str]) -> None:
-        if changes := _changes(before, now):
+    def _require_same(self, changes: list[str]) -> None:
+        if changes:
             raise BadFileError(
                 f"cannot resume {self._name}, since it is not the same job: "
                 f"{'; '.join(changes)}. {_KEPT}"
@@ -198,7 +213,7 @@ class Attempt:
             return True
         return self.kind.exists() and any(
             self.kind.holds(_job({**each, _LAYOUT: job[_LAYOUT]}))
-            for each in older(False)
+            for each in older.finished(jobs[0])
             for job in jobs
         )
 
@@ -228,8 +243,9 @@ def _publish(kind: Destination, work: Place) -> None:
 
 
 def _changes(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """Say what differs. Records up to version 2 may hold secrets."""
     return [
-        f"{key} has changed from {before.get(key)!r} to {now.get(key)!r}"
+        redacted(f"{key} has changed from {before.get(key)!r} to {now.get(key)!r}")
         for key in {**now, **before}
         if before.get(key) != now.get(key)
     ]

@@ -16,8 +16,9 @@ from contractile.storage.checks import BadFileError, explained, numeric
 from contractile.storage.formats import zarr_io
 from contractile.storage.journal import Journal
 from contractile.storage.labels import Labels
+from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs import choosing
-from contractile.storage.outputs.attempts import Attempt, Older, check_free
+from contractile.storage.outputs.attempts import Attempt, check_free
 from contractile.storage.outputs.copied_in import CopiedIn
 from contractile.storage.places import Local, lies_in
 from contractile.storage.regions import subtract, whole
@@ -46,6 +47,8 @@ class Output:
     """Whether ``open`` found that this job has already published the output."""
     taken_up: dict[str, str] | None = None
     """The fingerprint of version 1 under which the staged work began, if it did."""
+    input_digests: dict[str, str] | None = None
+    """As in the record, if the staged work began under version 2."""
 
     def __init__(
         self,
@@ -120,7 +123,7 @@ class Output:
         self,
         fingerprint: dict[str, str],
         unwatched: str = "",
-        older: Older = lambda _: (),
+        older: Older = NO_OTHERS,
     ) -> None:
         """Take the lock, and start the job with this fingerprint or continue it.
 
@@ -223,6 +226,7 @@ class Output:
         kind, work = self._kind, attempt.work
         self.attempt, self.complete = attempt.id, attempt.complete
         self.taken_up = attempt.record.taken_up if attempt.record else None
+        self.input_digests = attempt.record.input_digests if attempt.record else None
         self.target = kind.target(work)
         self.journal = attempt.staging.journal(
             attempt.id, kind.marks, self.target, self._number

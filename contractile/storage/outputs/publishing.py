@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from contractile.storage.base import Source
 from contractile.storage.inputs import Inputs
-from contractile.storage.outputs.attempts import Older
+from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs.output import Output
 from contractile.storage.places import lies_in
 from contractile.storage.scratch import Scratch
@@ -44,7 +44,7 @@ def publishing(
     fingerprints: Sequence[dict[str, str]],
     inputs: Inputs,
     scratch_folder: Callable[[str | None], str],
-    older: Older = lambda _: (),
+    older: Older = NO_OTHERS,
 ) -> Iterator[Scratch]:
     """Open the outputs, for the body to write all that their journals lack.
 

@@ -1,0 +1,103 @@
+"""A job's program and inputs, in the words and digests that its record holds."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+
+from contractile.ir import Load, Map, Node, View, in_order
+from contractile.ir.digests import Digests
+from contractile.storage.older import Fingerprint
+
+TARGET = "the result for this target"
+
+
+class Description:
+    """Describes the results of a job, given the text for each of its loads.
+
+    ``text`` gives None for a load of which nothing tells whether it has changed. That
+    load, like a function of the user's, is described by what ``unknown`` gives for it
+    and its number among such nodes. ``stand_ins`` are as in a ``Job``.
+    """
+
+    def __init__(
+        self,
+        results: Sequence[Node],
+        text: Callable[[Load], str | None],
+        unknown: Callable[[Node, int], str],
+        stand_ins: Mapping[Node, Node],
+    ) -> None:
+        self._results, self._text, self._unknown = results, text, unknown
+        self._stand_ins = stand_ins
+        self._originals = {y: x for x, y in stand_ins.items()}
+        self._states: dict[object, str] = {}
+        self._unknown_count: int | None = 0
+        self.digests = Digests(self._state_of)
+        self._program = " ".join(self.digests.of(result) for result in results)
+        self._arithmetic = self._arithmetic_on_loads()
+        inputs = {self._state_of(x) + more: x for x, more in self._arithmetic.items()}
+        self.inputs = list(inputs.items())
+        """The text of each input, and one of the loads that read it."""
+        self._unknown_count = None
+
+    @property
+    def loads(self) -> list[Load]:
+        return list(self._arithmetic)
+
+    def fingerprint(self, number: int, job_id: str | None) -> Fingerprint:
+        """Describe the job for one result, under keys that a message can show."""
+        return {
+            "job_id": job_id or "",
+            **{f"input {n}": text for n, (text, _) in enumerate(self.inputs)},
+            "the program": self._program,
+            "the dtype": str(self._results[number].dtype),
+            TARGET: str(number),
+        }
+
+    def digests_given(self, loads: Mapping[Load, str]) -> Digests:
+        """Return the digests that nodes have if some loads have these."""
+        known = {self._stand_ins.get(x, x): text for x, text in loads.items()}
+        return _DigestsGiven(self._state_of, known | dict(loads.items()))
+
+    def _arithmetic_on_loads(self) -> dict[Load, str]:
+        """Describe the arithmetic on each load alone, so that a message can name it."""
+        source: dict[Node, Load | None] = {}
+        found: dict[Load, str] = {}
+        for node in in_order(self._results):
+            beneath = {source.get(x) for x in node.operands}
+            if isinstance(node, Load):
+                source[node], found[node] = node, ""
+            elif isinstance(node, Map | View) and len(beneath) == 1:
+                source[node] = load = beneath.pop()
+                if load is not None and isinstance(node, Map):
+                    found[load] = f", then arithmetic {self.digests.of(node)}"
+        return found
+
+    def _state_of(self, node: Node) -> str:
+        if isinstance(node, Map):  # Rewriting makes other nodes of the same function.
+            function = node.call.function
+            if function not in self._states:
+                self._states[function] = self._stand_in(node)
+            return self._states[function]
+        node = self._originals.get(node, node)
+        if node not in self._states:
+            assert isinstance(node, Load)
+            text = self._text(node) or self._stand_in(node)
+            self._states[node] = f"{node.shape} {node.dtype}, {text}"
+        return self._states[node]
+
+    def _stand_in(self, node: Node) -> str:
+        if self._unknown_count is None:  # A plan made it; the next may make another.
+            return uuid.uuid4().hex
+        self._unknown_count += 1
+        return self._unknown(node, self._unknown_count)
+
+
+def named_by_job_id(number: int) -> str:
+    return f"number {number} of those that job_id names"
+
+
+class _DigestsGiven(Digests):
+    def __init__(self, state: Callable[[Node], str], known: Mapping[Node, str]) -> None:
+        super().__init__(state)
+        self._known.update(known)
