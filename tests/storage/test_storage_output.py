@@ -300,7 +300,7 @@ def test_changed_job_is_refused_and_loses_nothing(path, overwrite):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda record: {"version": 3, "new": record}, "has version 3, .* up to 2"),
+        (lambda record: {"version": 4, "new": record}, "has version 4, .* up to 3"),
         (lambda record: [record], "damaged"),
         (lambda record: {**record, "attempt": "../x"}, "damaged"),
         (lambda record: {**record, "fingerprint": None}, "damaged"),
@@ -324,8 +324,9 @@ def test_record_format(tmp_path):
     output = stopped(tmp_path / "a.zarr", NEW, count=1)
     folder = staging(tmp_path / "a.zarr")
     assert json.loads((folder / "contractile-record.json").read_text()) == {
-        "version": 2,
+        "version": 3,
         "taken_up": None,
+        "input_digests": None,
         "attempt": output.attempt,
         "fingerprint": {**JOB, "output layout": "(7, 10) float64, chunks (4, 4)"},
         "overwrite": False,
