@@ -83,7 +83,9 @@ def wordings(
     decoded = {
         load.origin.decoding.apply(Symbol(load)).node: load
         for load in in_order(results)
-        if isinstance(load, Load) and getattr(load.origin, "decoding", None)
+        if isinstance(load, Load)
+        and (decoding := getattr(load.origin, "decoding", None))
+        and not decoding.doubt  # Version 1 kept the zeros that this would mask.
     }
     waiting: list[dict[Hashable, int]] = [{}]
     for chosen in islice(waiting, _MOST_WORDINGS):
@@ -291,8 +293,6 @@ class _Writer:
             return node, picks
         load, axes = self._decoded.get(node, node), tuple(range(node.ndim))
         assert isinstance(load, Load)
-        if getattr(load.origin, "decoding", None) and node not in self._decoded:
-            raise _UnknownError
         if _is_array(load):
             places = [n if x is None else x for n, (x, _, _) in enumerate(picks)]
             axes = self._as_given(load, places, call)

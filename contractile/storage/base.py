@@ -87,6 +87,8 @@ class Source(ABC):
     """How to get the values from the stored numbers, if they differ."""
     dimensions: tuple[str, ...] | None = None
     """The names of the axes, where the format has them."""
+    units: str | None = None
+    """The attribute of that name, at least if the address asked for coordinates."""
     coordinates: dict[int, Coordinate] | None = None
     """By axis, and only if the address asked for them."""
 

@@ -17,7 +17,7 @@ from contractile.extras import require
 from contractile.storage import checks
 from contractile.storage.base import Address, Source, slices
 from contractile.storage.checks import BadFileError, explained
-from contractile.storage.decoding import Decoding, decoding_of
+from contractile.storage.decoding import Decoding, decoding_of, text
 from contractile.storage.formats import hdf5_links
 from contractile.storage.formats import netcdf4_files as netcdf
 from contractile.storage.formats.hdf5_objects import Node, library
@@ -85,6 +85,7 @@ def _source(file: Any, address: Address, stamp: Stamp) -> Source:
         source = ContiguousSource(header, kept, Found(stamp, layout))
     if (expected := address.coordinates) is not None:
         source.coordinates = netcdf.coordinates_of(scales, str(address.place), expected)
+        source.units = text(node.attribute(b"units"))
     return source
 
 
