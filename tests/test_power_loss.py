@@ -69,6 +69,22 @@ class InPlace(Job):
         ct.store(self.build(), array, resume=True, job_id="one")
 
 
+class InNetcdf(Job):
+    """Replaces one variable of two."""
+
+    def prepare(self, folder):
+        ct.store([OLD, -OLD], [f"{folder}/o.nc:v", f"{folder}/o.nc:other"])
+        self.path = f"{folder}/o.nc"
+
+    def run(self):
+        ct.store(self.build(), f"{self.path}:v", overwrite=True, resume=True)
+
+    def read(self):
+        with h5netcdf.File(self.path, "r") as file:
+            assert np.array_equal(file["other"][...], -OLD)
+            return file["v"][...]
+
+
 def without_exchange():
     return mock.patch.object(disk, "exchange", lambda *_: False)
 
@@ -77,6 +93,7 @@ JOBS = {
     "npy": Job("o.npy"),
     "zarr": Job("o.zarr"),
     "netcdf": Job("o.nc"),
+    "netcdf variable": InNetcdf("o.nc"),
     "variable": Job("g.zarr/v"),
     "two renames": Job("o.zarr", context=without_exchange),
     "scratch": Job("o.npy", lambda: product() * 1, intermediates_in_scratch),
@@ -126,11 +143,12 @@ def test_a_crash_at_any_step(name, tmp_path):
         ("npy", "Staging.save"),
         ("npy", "OneFile.seal"),
         ("npy", "OneFile.publish"),
+        ("netcdf variable", "NetcdfFile.publish"),
         ("zarr", "flush_together"),
         ("zarr", "ZarrFolder.describe"),
         ("zarr", "swap_in"),
         ("scratch", "RawTarget.flush"),
-        ("in place", "_flush_chunks"),
+        ("in place", "flush_chunks"),
         ("copied in", "CopiedIn.publish"),
     ],
 )

@@ -22,7 +22,7 @@ import contractile as ct
 from contractile.cli import main
 from contractile.kernels import SliceLoop
 from contractile.storage import Output, open_source, pinning
-from contractile.storage.outputs.targets import ExistingZarrTarget
+from contractile.storage.outputs.existing_target import ExistingZarrTarget
 from contractile.storage.pinning import pinned
 
 A = np.arange(1.0, 16 * 6 + 1).reshape(16, 6)

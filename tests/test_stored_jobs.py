@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stored_jobs import CASES, HOME, facts, setting, store, store_afresh, unpack
+from stored_jobs import CASES, HOME, A, facts, setting, store, store_afresh, unpack
 
 import contractile as ct
 
@@ -36,6 +36,13 @@ def test_a_stopped_job_repeats_none_of_its_work(name):
     assert 0 < left < everything
     # Today's plan may have a step more than that release's.
     assert left <= then["left"] + max(0, everything - then["all"])
+
+
+def test_a_stopped_job_no_longer_replaces_the_rest_of_a_netcdf_file():
+    with setting("netcdf-overwritten"):
+        unpack("netcdf-overwritten", "stopped")
+        store(CASES["netcdf-overwritten"])
+        np.testing.assert_array_equal(ct.compute(ct.open("d.nc:a")), A)
 
 
 @pytest.mark.parametrize("name", FINISHED)

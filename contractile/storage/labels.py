@@ -14,6 +14,7 @@ from contractile.storage.checks import BadDtypeError, BadFileError
 from contractile.storage.places import digest
 
 Attributes = Mapping[str, Any]
+_MEANING = ("units", "calendar", "scale_factor", "add_offset")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,19 @@ class StoredCoordinate:
     def identity(self) -> str:
         values = hashlib.sha256(repr(self.values.tolist()).encode()).hexdigest()
         return digest(tuple(self.dims), values, sorted(plain(self.attributes).items()))
+
+    def agrees_with(self, other: StoredCoordinate) -> bool:
+        """Tell whether both have the same dimensions, values and units."""
+        floats = self.values.dtype.kind == other.values.dtype.kind == "f"
+        ours, theirs = (
+            plain({key: x.attributes.get(key) for key in _MEANING})
+            for x in (self, other)
+        )
+        return (
+            tuple(self.dims) == tuple(other.dims)
+            and np.array_equal(self.values, other.values, equal_nan=floats)
+            and ours == theirs
+        )
 
 
 @dataclass(frozen=True, eq=False)

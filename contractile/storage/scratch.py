@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Callable
 
 import numpy as np
@@ -20,6 +21,8 @@ from contractile.storage.outputs.targets import (
 )
 from contractile.storage.places import Local, Place, digest, place
 from contractile.storage.raw import RAW_OVERHEAD, PlainSource, RawTarget
+
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 class Scratch:
@@ -66,7 +69,7 @@ class Scratch:
         shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
         home = self.folder / digest(key, shape, dtype.str, several_hosts)
         with explained(f"write scratch storage in {self.folder}"):
-            os.makedirs(self.folder.path, mode=0o700, exist_ok=True)
+            self._make()
             home.make_folder()
             marks = home / "journal"
             marks.make_folder()
@@ -96,7 +99,7 @@ class Scratch:
         home = self.folder / digest(key)
         if make:
             with explained(f"write scratch storage in {self.folder}"):
-                os.makedirs(self.folder.path, mode=0o700, exist_ok=True)
+                self._make()
                 home.make_folder()
                 (home / "journal").make_folder()
         return Journal(home / "journal") if (home / "journal").exists() else None
@@ -106,6 +109,23 @@ class Scratch:
 
     def remove(self) -> None:
         self.folder.remove()
+
+    def check_private(self) -> None:
+        """Raise if someone else has made the folder, in a place such as ``/tmp``."""
+        path = self.folder.path
+        if not os.path.lexists(path):
+            return
+        found, parent = os.lstat(path), os.stat(self.folder.parent.path)
+        is_ours = found.st_uid == os.geteuid() and not found.st_mode & _OTHERS_WRITE
+        if parent.st_mode & stat.S_ISVTX and not is_ours:
+            raise PermissionError(
+                f"cannot use the scratch storage {path}: another user can write to it. "
+                "Choose another folder with contractile.scratch (--scratch)"
+            )
+
+    def _make(self) -> None:
+        os.makedirs(self.folder.path, mode=0o700, exist_ok=True)
+        self.check_private()
 
 
 def _one_file(

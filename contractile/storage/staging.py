@@ -6,16 +6,14 @@ import contextlib
 import json
 import os
 import re
-import warnings
 from dataclasses import asdict, dataclass
-from typing import BinaryIO
 
 from contractile.storage.base import Target
 from contractile.storage.checks import BadFileError
 from contractile.storage.journal import DONE, Journal
+from contractile.storage.lock_files import LockFile
 from contractile.storage.places import DRAFT, Local, Place
 from contractile.storage.scratch import holds_work
-from contractile.system.locks import lock
 
 SUFFIX = ".partial"
 RECORD = "contractile-record.json"
@@ -23,7 +21,7 @@ SCRATCH = "contractile-scratch"
 VERSION = 3
 _LOCK = "contractile-lock"
 _POINTER = "contractile-scratch-at"
-_OURS = re.compile(rf"attempt-[0-9a-f]+|{SCRATCH}|{_POINTER}|{DRAFT.pattern}")
+_OURS = re.compile(rf"attempt-[0-9a-f]{{16}}|{SCRATCH}|{_POINTER}|{DRAFT.pattern}")
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Record:
 class Staging:
     def __init__(self, folder: Place) -> None:
         self.folder = folder
-        self._lock: BinaryIO | None = None
+        self._lock: LockFile | None = None
 
     def acquire(self, output: str) -> None:
         """Make the folder and, on a file system, lock it until this process ends."""
@@ -66,17 +64,21 @@ class Staging:
             path = self.folder.path
             if not os.path.isdir(path) and os.path.lexists(path):
                 raise NotADirectoryError(f"{path} is not a folder: move it away")
-            # Its last holder may remove the file while we are waiting to lock it.
-            with contextlib.suppress(FileNotFoundError):
-                self._lock = _try_lock((self.folder / _LOCK).path, output)
+            try:
+                self._lock = LockFile.take(f"{path}/{_LOCK}", output, wait=False)
+            except FileNotFoundError:
+                continue  # Its last holder has just removed the folder.
+            except BlockingIOError:
+                raise BlockingIOError(
+                    f"cannot write {output}: another job is writing it. Wait for that "
+                    "job, stop it, or choose another output"
+                ) from None
 
     def release(self) -> None:
         """Unlock, and remove the folder if it holds nothing else."""
         if self._lock is None:
             return
-        with contextlib.suppress(OSError):
-            (self.folder / _LOCK).remove()
-        self._lock.close()
+        self._lock.release()
         self._lock = None
         with contextlib.suppress(OSError):
             os.rmdir(self.folder.path)
@@ -143,23 +145,3 @@ class Staging:
         for name in os.listdir(self.folder.path) if local else self.folder.names():
             if _OURS.fullmatch(name):
                 (self.folder / name).remove()
-
-
-def _try_lock(path: str, output: str) -> BinaryIO | None:
-    with contextlib.ExitStack() as stack:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-        file = stack.enter_context(open(os.open(path, flags, 0o666), "wb"))
-        try:
-            locked = lock(file.fileno(), wait=False)
-        except BlockingIOError:
-            raise BlockingIOError(
-                f"cannot write {output}: another job is writing it. Wait for that job, "
-                "stop it, or choose another output"
-            ) from None
-        if not locked:
-            message = f"the file system has no locks: run one job at a time on {output}"
-            warnings.warn(message, stacklevel=2)
-        if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-            return None
-        stack.pop_all()
-        return file

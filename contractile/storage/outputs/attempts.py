@@ -10,7 +10,8 @@ from dataclasses import replace
 from contractile.storage.checks import BadFileError
 from contractile.storage.older import Older
 from contractile.storage.outputs.copied_in import COPY
-from contractile.storage.outputs.destinations import GUARD, Destination, ExistingZarr
+from contractile.storage.outputs.destinations import GUARD, Destination
+from contractile.storage.outputs.existing_output import ExistingZarr
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.staging import SUFFIX, VERSION, Record, Staging
 from contractile.storage.urls import redacted
@@ -24,12 +25,11 @@ _KEPT = (
 
 
 def check_free(kind: Destination, name: str, allowed: bool, resume: bool) -> None:
-    kind.check_replaceable()
     if not allowed and kind.exists():
         other = ", and is not this job's output" if resume else ""
         raise FileExistsError(
             f"cannot write {name}: it already exists{other}. Pass "
-            "overwrite=True (--overwrite) to replace it"
+            f"overwrite=True (--overwrite) to replace {kind.replaced()}"
         )
 
 
@@ -97,7 +97,7 @@ class Attempt:
         """Raise if the output can no longer be published."""
         if self.record is None or self.staging.load() != self.record:
             raise OSError("another job has taken over the output")
-        self._check_free(allowed=self.record.overwrite)
+        self._check_may_replace(allowed=self.record.overwrite)
 
     def seal(self) -> None:
         if self.record is not None:
@@ -116,7 +116,9 @@ class Attempt:
             self.staging.clear()
         self.record = None
 
-    def _check_free(self, allowed: bool) -> None:
+    def _check_may_replace(self, allowed: bool) -> None:
+        self.kind.check_replaceable()
+        self.kind.check_nothing_else_lost()
         check_free(self.kind, self._name, allowed, self._resume)
 
     def _load(self) -> Record | None:
@@ -166,7 +168,12 @@ class Attempt:
             return False
         if kind is None and (work / COPY).exists():
             return False  # It is not meant for the array that is here now.
-        _publish(kind or self.kind.direct, work)
+        try:
+            _publish(kind or self.kind.direct, work)
+        except BadFileError as error:  # The file to add it to has changed since.
+            if self._overwrite and not self._resume:
+                return False
+            raise BadFileError(f"{error}. {_KEPT}") from None
         self.staging.folder.parent.flush()  # That run may have ended just before this.
         self.staging.clear()
         return True
@@ -204,7 +211,7 @@ class Attempt:
 
     def _continue(self, found: Record) -> None:
         record = replace(found, overwrite=found.overwrite or self._overwrite)
-        self._check_free(allowed=record.overwrite)
+        self._check_may_replace(allowed=record.overwrite)
         self.staging.save(record)
         self.id, self.record = record.attempt, record
 
@@ -219,7 +226,8 @@ class Attempt:
 
     def _begin(self, jobs: list[dict[str, str]], older: Older) -> None:
         self.complete |= self._resume and self._is_finished(jobs, older)
-        self._check_free(allowed=self._overwrite or self.complete)
+        if not self.complete:
+            self._check_may_replace(allowed=self._overwrite)
         self.staging.clear()
         self.id = uuid.uuid4().hex[:16]
         if self.complete:
@@ -227,8 +235,9 @@ class Attempt:
         record = Record(self.id, jobs[0], self._overwrite)
         try:
             self.work.make_folder()
-            self.kind.begin(self.work)
+            # A late task of the job before looks for this, so it precedes the clearing.
             (self.work / GUARD).write(b"")
+            self.kind.begin(self.work)
             self.staging.save(record)
             self.staging.folder.parent.flush()
         except BaseException:

@@ -11,6 +11,7 @@ from contractile.contraction import Shape
 from contractile.storage.labels import Labels, Variable
 from contractile.storage.outputs import destinations, group_output
 from contractile.storage.outputs.destinations import Destination
+from contractile.storage.outputs.existing_output import ExistingZarr
 from contractile.storage.outputs.file_output import NpyFile
 from contractile.storage.outputs.netcdf_output import NetcdfFile
 from contractile.storage.outputs.targets import default_cells
@@ -38,7 +39,7 @@ def at_path(
         _check_writable(where)
         if suffix == ".nc":
             variable = Variable.of(labels, name, shape, dtype)
-            return NetcdfFile(where, variable, several_hosts)
+            return NetcdfFile(where, variable, several_hosts, is_named=name is not None)
         if labels is not None:
             raise ValueError(f"the output {text} cannot hold labels: use .zarr or .nc")
         return NpyFile(where, shape, dtype, several_hosts)
@@ -63,7 +64,7 @@ def in_array(
         )
     if labels is not None:
         raise ValueError("an open Zarr array keeps its own labels: pass a path")
-    return destinations.ExistingZarr(target, shape, dtype)
+    return ExistingZarr(target, shape, dtype)
 
 
 def _split(text: str) -> tuple[Place, str, str | None]:

@@ -36,6 +36,9 @@ class CopiedIn(Destination):
     def check_replaceable(self) -> None:
         self.final.check_replaceable()
 
+    def check_nothing_else_lost(self) -> None:
+        self.final.check_nothing_else_lost()
+
     def holds(self, job: str) -> bool:
         return self.final.holds(job)
 
@@ -43,6 +46,7 @@ class CopiedIn(Destination):
         return f"{self.final.identity()}, copied in"
 
     def begin(self, work: Place) -> None:
+        self.final.check_may_begin()
         (work / COPY).make_folder()
         (work / COPY / "data").make_folder()
         (work / COPY / GUARD).write(b"")

@@ -13,19 +13,14 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.storage import disk
 from contractile.storage.base import Target
-from contractile.storage.checks import BadFileError
-from contractile.storage.chunk_names import metadata_file
-from contractile.storage.formats import zarr_io
 from contractile.storage.journal import DONE, Journal
-from contractile.storage.outputs import targets
+from contractile.storage.marks import JOB_ATTRIBUTE
+from contractile.storage.outputs import permissions, replacing, targets
 from contractile.storage.places import DRAFT, Local, Place
 from contractile.storage.regions import whole
 
 GUARD = "alive"
 """A file of each attempt. Tasks that no longer find it must not write."""
-JOB_FILE = ".contractile-job"
-"""In the folder of an array that a job has put into a group."""
-_JOB_ATTRIBUTE = "contractile_job"
 
 
 class Destination(ABC):
@@ -66,6 +61,18 @@ class Destination(ABC):
 
     def check_replaceable(self) -> None:
         """Raise if what is there is not an output of this kind."""
+        return
+
+    def check_nothing_else_lost(self) -> None:
+        """Raise if publishing would harm data that the target does not name."""
+        return
+
+    def replaced(self) -> str:
+        """Say what overwriting would replace, for the advice to do so."""
+        return "it"
+
+    def check_may_begin(self) -> None:
+        """Raise if ``begin`` is sure to fail, for when it is put off until the end."""
         return
 
     def holds(self, job: str) -> bool:
@@ -138,8 +145,11 @@ class NewZarr(Destination):
                 "is never replaced. Remove it, or choose another output"
             )
 
+    def check_nothing_else_lost(self) -> None:
+        replacing.check_only_zarr(self.place)
+
     def holds(self, job: str) -> bool:
-        if stored_metadata(self.place).get("attributes", {}).get(_JOB_ATTRIBUTE) != job:
+        if stored_metadata(self.place).get("attributes", {}).get(JOB_ATTRIBUTE) != job:
             return False
         published = targets.NewZarrTarget(self.place, self.metadata(), self.place)
         return published.survey()(whole(self.shape))
@@ -151,7 +161,7 @@ class NewZarr(Destination):
         return journal.forget_lost(self.target(work).survey())
 
     def metadata(self, job: str | None = None) -> bytes:
-        attributes = {_JOB_ATTRIBUTE: job} if job else None
+        attributes = {JOB_ATTRIBUTE: job} if job else None
         return targets.zarr_metadata(
             self.shape, self.dtype, self.cells, self.compressed, attributes
         )
@@ -191,6 +201,7 @@ class ZarrFolder(NewZarr):
         data, new = work / "data", work / "new"
         if (data / "zarr.json").exists() and self.place.exists():
             (data / tag).write(b"")
+            permissions.inherit(data, self.place)
             disk.move(data.path, new.path)
         elif (data / "zarr.json").exists():
             disk.move(data.path, self.place.path)
@@ -210,10 +221,12 @@ class ZarrObjects(NewZarr):
         # Chunks alone are what an unfinished attempt leaves.
         return bool(set(self.place.names()) - {"c"})
 
+    def check_may_begin(self) -> None:
+        if self.place.names():
+            replacing.check_may_delete(self.place)
+
     def begin(self, work: Place) -> None:
-        for name in ("zarr.json", ".zarray"):
-            (self.place / name).remove()
-        self.place.remove()
+        replacing.delete(self.place)
 
     def target(self, work: Place) -> targets.NewZarrTarget:
         return targets.NewZarrTarget(self.place, self.metadata(), work / GUARD)
@@ -225,46 +238,3 @@ class ZarrObjects(NewZarr):
     def publish(self, work: Place) -> None:
         if (metadata := (work / "zarr.json").read()) is not None:
             (self.place / "zarr.json").write(metadata)
-
-
-class ExistingZarr(Destination):
-    """An array of the user's, written in place."""
-
-    in_place = True
-
-    def __init__(self, array: Any, shape: Shape, dtype: np.dtype) -> None:
-        self.array, self.place = array, zarr_io.place_of(array)
-        probe = targets.ExistingZarrTarget(array, None)
-        self.cells, self.overhead = probe.cells, probe.overhead
-        name = f"the Zarr array {probe.location}"
-        if array.shape != shape:
-            raise BadFileError(
-                f"{name} has shape {array.shape}, but the result {shape}"
-            )
-        if probe.dtype != dtype:
-            raise TypeError(
-                f"{name} has dtype {array.dtype}, but the result {dtype}: pass dtype= "
-                "to the operation, or cast the result with astype"
-            )
-        if array.read_only:
-            raise PermissionError(f"{name} is read-only: open it with mode='r+'")
-
-    def disown(self) -> None:
-        if self.place is not None and (self.place / JOB_FILE).exists():
-            (self.place / JOB_FILE).write(b"")
-        if _JOB_ATTRIBUTE in self.array.attrs:
-            del self.array.attrs[_JOB_ATTRIBUTE]
-            if self.place is not None and (file := metadata_file(self.place)):
-                file.flush()
-                self.place.flush()
-
-    def identity(self) -> str:
-        """An array that was made anew has lost the finished tiles."""
-        if self.place is None:
-            return super().identity()
-        name = "zarr.json" if self.array.metadata.zarr_format == 3 else ".zarray"
-        return f"{super().identity()}, metadata {(self.place / name).state()}"
-
-    def target(self, work: Place) -> Target:
-        guard = None if self.place is None else work / GUARD
-        return targets.ExistingZarrTarget(zarr_io.anchored(self.array), guard)

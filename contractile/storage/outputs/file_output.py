@@ -16,13 +16,32 @@ from contractile.storage import disk
 from contractile.storage.base import Target
 from contractile.storage.formats.numpy_files import npy_header
 from contractile.storage.journal import DONE, DONE_AS_TILE, Journal
-from contractile.storage.outputs import targets
+from contractile.storage.outputs import permissions, targets
 from contractile.storage.outputs.destinations import Destination
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RawTarget
 from contractile.system.attributes import read_attribute, write_attribute
 
-_RECEIPT = "user.contractile.job"
+
+class Note:
+    """A note on an output whose format has no room for it.
+
+    It is an extended attribute, or where that cannot be set, a hidden file beside it.
+    """
+
+    def __init__(self, output: Local, name: str) -> None:
+        self._output, self._attribute = output, f"user.contractile.{name}"
+        self._file = output.parent / f".{os.path.basename(output.path)}.{name}"
+
+    def read(self) -> list[bytes]:
+        """Give what is in either place. It may describe an output that has gone."""
+        found = (read_attribute(self._output.path, self._attribute), self._file.read())
+        return [x for x in found if x is not None]
+
+    def write(self, new: Place, text: bytes) -> None:
+        """Write the note for the file ``new``, which is about to become the output."""
+        if not write_attribute(new.path, self._attribute, text):
+            permissions.write_like(self._file, text, self._output)
 
 
 class OneFile(Destination):
@@ -39,8 +58,7 @@ class OneFile(Destination):
         self.cells = (1,) * len(shape)
         # Even on one host, tiles that an earlier run staged may have to be assembled.
         self.overhead = targets.TileTarget.overhead
-        folder, name = os.path.split(place.path)
-        self._receipt = Local(os.path.join(folder, f".{name}.job"))
+        self._receipt = Note(place, "job")
 
     def exists(self) -> bool:
         return self.place.exists()
@@ -52,8 +70,7 @@ class OneFile(Destination):
     def holds(self, job: str) -> bool:
         if not self.exists():
             return False
-        receipts = [self._receipt.read(), read_attribute(self.place.path, _RECEIPT)]
-        return digest(job, self.place.state()).encode() in receipts
+        return digest(job, self.place.state()).encode() in self._receipt.read()
 
     def needed(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize * (1 + self.tiled)
@@ -93,14 +110,12 @@ class OneFile(Destination):
 
     def seal(self, work: Place, job: str) -> None:
         data = work / "data"
-        # The format has no room for a note of which job wrote the file.
-        receipt = digest(job, data.state()).encode()
-        if not write_attribute(data.path, _RECEIPT, receipt):
-            self._receipt.write(receipt)
+        self._receipt.write(data, digest(job, data.state()).encode())
         data.flush()
 
     def publish(self, work: Place) -> None:
         if (work / "data").exists():
+            permissions.inherit(work / "data", self.place)
             disk.move((work / "data").path, self.place.path)
 
     def _tiles(self, work: Place) -> targets.TileTarget:

@@ -19,11 +19,12 @@ from contractile.storage.labels import (
     Variable,
     plain,
 )
-from contractile.storage.outputs.destinations import JOB_FILE, stored_metadata
+from contractile.storage.marks import JOB_FILE
+from contractile.storage.outputs.destinations import stored_metadata
+from contractile.storage.outputs.permissions import write_like
 from contractile.storage.places import Place
 
 _CONSOLIDATED = "consolidated_metadata"
-_MEANING = ("units", "calendar", "scale_factor", "add_offset")
 
 
 def encoded(attributes: Attributes, dtype: np.dtype) -> dict[str, Any]:
@@ -97,12 +98,8 @@ def _is_stored(ours: StoredCoordinate, place: Place, dims: Iterable[str]) -> boo
     import zarr
 
     array = zarr.open_array(zarr_io.store_at(place, read_only=True), mode="r")
-    if (tuple(dims), array.shape) != (ours.dims, ours.values.shape):
-        return False
-    values, attributes = np.asarray(array[...]), plain(ours.attributes)
-    floats = values.dtype.kind == ours.values.dtype.kind == "f"
-    return np.array_equal(values, ours.values, equal_nan=floats) and all(
-        array.attrs.get(key) == attributes.get(key) for key in _MEANING
+    return array.shape == ours.values.shape and ours.agrees_with(
+        StoredCoordinate(tuple(dims), np.asarray(array[...]), dict(array.attrs))
     )
 
 
@@ -124,7 +121,8 @@ def _files(coordinate: StoredCoordinate) -> Mapping[str, str]:
 
 
 def _save(group: Place, metadata: dict[str, Any]) -> None:
-    (group / "zarr.json").write(json.dumps(metadata, indent=2).encode())
+    file = group / "zarr.json"
+    write_like(file, json.dumps(metadata, indent=2).encode(), file)
 
 
 def _text(data: bytes) -> str:

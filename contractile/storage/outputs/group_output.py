@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from contractile.contraction import Shape
 from contractile.storage.checks import BadFileError
 from contractile.storage.labels import Shared, Variable
-from contractile.storage.outputs import group_metadata, targets
+from contractile.storage.lock_files import LockFile
+from contractile.storage.marks import JOB_FILE
+from contractile.storage.outputs import group_metadata, replacing, targets
 from contractile.storage.outputs.destinations import (
     GUARD,
-    JOB_FILE,
     Destination,
     NewZarr,
     ZarrFolder,
@@ -22,9 +23,9 @@ from contractile.storage.outputs.destinations import (
 from contractile.storage.places import Local, Place
 from contractile.storage.regions import whole
 from contractile.storage.staging import SUFFIX
-from contractile.system.locks import lock
 
 _ADDITIONS = "group.json"
+_LOCK = ".contractile-lock"
 
 
 class _Labelled(NewZarr):
@@ -73,13 +74,32 @@ class NewGroup(_Labelled, ZarrFolder):
         if stored_metadata(self.place).get("node_type") != "group":
             super().check_replaceable()
             return
-        for name in self.place.names():
-            if name != "zarr.json" and not (self.place / name / JOB_FILE).exists():
+        for name in self._old_arrays():
+            if not (self.place / name / JOB_FILE).exists():
                 raise FileExistsError(
                     f"cannot write {self.place}: it is a group in which no job has "
                     f"written {name}, so it is never replaced. Remove it, or add to it "
                     f"with the output {self.place / self.variable.name}"
                 )
+
+    def check_nothing_else_lost(self) -> None:
+        if stored_metadata(self.place).get("node_type") != "group":
+            super().check_nothing_else_lost()
+        for name in self._old_arrays():
+            replacing.check_only_zarr(self.place / name)
+
+    def replaced(self) -> str:
+        if not (arrays := self._old_arrays()):
+            return "it"
+        return (
+            f"the whole group, with {replacing.listed(arrays)}, or add to it with the "
+            f"output {self.place / self.variable.name}"
+        )
+
+    def _old_arrays(self) -> list[str]:
+        if stored_metadata(self.place).get("node_type") != "group":
+            return []
+        return [x for x in self.place.names() if x not in ("zarr.json", _LOCK)]
 
     def identity(self) -> str:
         return f"group of {'; '.join(map(_Labelled.identity, self._members))}"
@@ -133,7 +153,7 @@ class _Member(_Labelled):
                     "only format 3 is written. Make the array with Zarr, and pass that"
                 )
             # The first jobs of a new group have only their staging in it.
-            others = [x for x in self.group.names() if not x.endswith(SUFFIX)]
+            others = [x for x in self.group.names() if not x.endswith((SUFFIX, _LOCK))]
             unfinished = not isinstance(self.group, Local) and all(
                 (self.group / x).suffixed(SUFFIX).exists() for x in others
             )
@@ -177,8 +197,13 @@ class MemberFolder(_Member, ZarrFolder):
 
 class MemberObjects(_Member, ZarrObjects):
     def begin(self, work: Place) -> None:
+        self.check_may_begin()
         group_metadata.consolidate(self.group, without=self.variable.name)
-        super().begin(work)
+        try:
+            super().begin(work)
+        except OSError:  # The old array may still be whole.
+            group_metadata.consolidate(self.group)
+            raise
 
     def seal(self, work: Place, job: str) -> None:
         (work / JOB_FILE).write(job.encode())
@@ -193,10 +218,13 @@ class MemberObjects(_Member, ZarrObjects):
 @contextlib.contextmanager
 def _taking_turns(group: Place) -> Iterator[None]:
     """Jobs that add different variables all rewrite the group's metadata."""
-    with contextlib.ExitStack() as stack:
-        if isinstance(group, Local):
-            descriptor = os.open(group.path, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            with contextlib.suppress(OSError):  # Not every file system locks a folder.
-                lock(descriptor, wait=True)
+    if not isinstance(group, Local):
         yield
+        return
+    held = None
+    while held is None:
+        held = LockFile.take((group / _LOCK).path, str(group), wait=True)
+    try:
+        yield
+    finally:
+        held.release()

@@ -20,6 +20,7 @@ from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs import choosing
 from contractile.storage.outputs.attempts import Attempt, check_free
 from contractile.storage.outputs.copied_in import CopiedIn
+from contractile.storage.outputs.permissions import restrict_staging
 from contractile.storage.places import Local, lies_in
 from contractile.storage.regions import subtract, whole
 from contractile.storage.scratch import Scratch
@@ -95,6 +96,7 @@ class Output:
         if isinstance(kind.place, Local):
             self.default_scratch = (kind.place.suffixed(SUFFIX) / SCRATCH).path
         with explained(f"write {self}"):
+            kind.check_replaceable()
             check_free(kind, self._name, overwrite or resume, resume)
 
     def __str__(self) -> str:
@@ -118,6 +120,15 @@ class Output:
         first._joined += 1
         self._first, self._number = first, first._joined
         return True
+
+    def check_nothing_else_lost(self) -> None:
+        """Raise if writing would harm other data. Call it once all outputs are joined.
+
+        A job that resumes may find that it has nothing to write, so ``open`` checks it.
+        """
+        if self._first is self and not self._resume:
+            with explained(f"write {self}"):
+                self._kind.check_nothing_else_lost()
 
     def open(
         self,
@@ -159,8 +170,8 @@ class Output:
             attempt.check()
             if self._kind.forget_lost(attempt.work, self.journal):
                 raise OSError(
-                    "some of its files were removed during the run. Pass "
-                    "resume=True (--resume) to compute them again"
+                    "some of its files were removed during the run, or written by "
+                    "another job. Pass resume=True (--resume) to compute them again"
                 )
             # What the driver has fetched and written is in no journal.
             self.target.flush(subtract(whole(self.shape), self.journal.finished()))
@@ -217,6 +228,7 @@ class Output:
         attempt = Attempt(self._name, self._kind, self._overwrite, self._resume)
         attempt.staging.acquire(self._name)
         self._attempt = attempt
+        restrict_staging(attempt.staging.folder, self._kind.place)
         self._kind.direct.disown()
         kinds = {f"{self.shape} {self.dtype}, {x.identity()}": x for x in self._kinds}
         attempt.start(kinds, fingerprint, unwatched.encode(), older)

@@ -18,7 +18,7 @@ from contractile.storage.scratch import Scratch
 
 
 def check_targets(outputs: Sequence[Output], sources: Iterable[Source]) -> None:
-    """Refuse outputs that would overwrite a known input, or each other.
+    """Refuse outputs that would overwrite a known input, each other, or other data.
 
     Variables of one file or group are joined, to be published by the first of them.
     """
@@ -36,6 +36,8 @@ def check_targets(outputs: Sequence[Output], sources: Iterable[Source]) -> None:
                     f"store: the targets {other} and {output} overlap, so writing one "
                     "would destroy the other"
                 )
+    for output in outputs:
+        output.check_nothing_else_lost()
 
 
 @contextlib.contextmanager
@@ -58,6 +60,7 @@ def publishing(
             output.open(fingerprint, inputs.unwatched(), older)
             stack.callback(output.close)
         scratch = Scratch(folder, first.attempt)
+        scratch.check_private()
         first.use_scratch(scratch)
         try:
             yield scratch

@@ -15,7 +15,7 @@ from contractile.contraction import Region, Shape
 from contractile.storage import disk
 from contractile.storage.base import Target, extent
 from contractile.storage.checks import explained
-from contractile.storage.chunk_names import ChunkNames, folders_of, metadata_file
+from contractile.storage.chunk_names import ChunkNames, folders_of
 from contractile.storage.formats import zarr_io
 from contractile.storage.formats.zarr_chunks import ChunkFiles, chunk_files
 from contractile.storage.journal import BlockFile, write_block
@@ -101,7 +101,7 @@ def writing_overhead(folder: Place, metadata: bytes) -> int:
     return zarr_io.overhead(array.chunks, array.dtype, isinstance(folder, Local))
 
 
-def _require(guard: Place, name: object) -> None:
+def require_guard(guard: Place, name: object) -> None:
     if not guard.exists():
         raise FileNotFoundError(
             f"cannot write {name}: {guard} is missing. Either this process does not "
@@ -109,7 +109,18 @@ def _require(guard: Place, name: object) -> None:
         )
 
 
-def _flush_chunks(folder: Local, names: ChunkNames, regions: Sequence[Region]) -> None:
+def is_taken_over(guard: Place) -> bool:
+    """Tell whether another attempt is writing the output in place of the guard's own.
+
+    A guard that is only missing may belong to an attempt that has finished.
+    """
+    if guard.exists():
+        return False
+    names = set(guard.parent.parent.names()) - {guard.parent.path.rpartition("/")[2]}
+    return any(name.startswith("attempt-") for name in names)
+
+
+def flush_chunks(folder: Local, names: ChunkNames, regions: Sequence[Region]) -> None:
     """Zarr leaves out, or removes, a chunk that holds only the fill value."""
 
     def present(paths: list[str]) -> list[str]:
@@ -139,17 +150,23 @@ class NewZarrTarget(Target):
                 zarr_io.write(array, region, values)
             else:
                 files.write(region, values)
+            if not isinstance(self.folder, Local) and is_taken_over(self.guard):
+                # The chunks may have landed on those of the job that has taken over.
+                # A missing chunk is noticed, and a wrong one is not.
+                for cell in cut(region, self.cells):
+                    chunk_file(array, self.folder, cell, self.cells).remove()
+                self.check()
 
     def flush(self, regions: Sequence[Region]) -> None:
         if isinstance(self.folder, Local):
-            _flush_chunks(self.folder, ChunkNames.of(self.metadata), regions)
+            flush_chunks(self.folder, ChunkNames.of(self.metadata), regions)
 
     def read(self, region: Region, out: np.ndarray) -> None:
         zarr_io.read(_unlisted_array(self.folder, self.metadata), region, out)
 
     def check(self) -> None:
         with explained(f"write {self.folder}"):
-            _require(self.guard, self.folder)
+            require_guard(self.guard, self.folder)
 
     def survey(self) -> Callable[[Region], bool]:
         """A test of whether a region's chunks are there. Zarr reads zeros if not."""
@@ -157,39 +174,15 @@ class NewZarrTarget(Target):
         least = 1 if array.compressors else math.prod(self.cells) * self.dtype.itemsize
 
         def stored(cell: Region) -> bool:
-            index = tuple(a // n for (a, _), n in zip(cell, self.cells, strict=True))
-            chunk = self.folder / array.metadata.encode_chunk_key(index)
+            chunk = chunk_file(array, self.folder, cell, self.cells)
             return sizes.get(chunk.path, 0) >= least
 
         return lambda region: all(map(stored, cut(region, self.cells)))
 
 
-class ExistingZarrTarget(Target):
-    """An array of the user's, with whole shards as cells."""
-
-    def __init__(self, array: Any, guard: Place | None) -> None:
-        self.array, self.guard = array, guard
-        self.location = zarr_io.location_of(array)
-        self.shape, self.cells = array.shape, array.shards or array.chunks
-        self.dtype = array.dtype.newbyteorder("=")
-        self.overhead = zarr_io.overhead(
-            self.cells, self.dtype, zarr_io.is_local(array)
-        )
-
-    def write(self, region: Region, values: np.ndarray) -> None:
-        self.check()
-        with explained(f"write {self.location}"):
-            zarr_io.write(self.array, region, values)
-
-    def flush(self, regions: Sequence[Region]) -> None:
-        folder = zarr_io.place_of(self.array)
-        if isinstance(folder, Local) and (file := metadata_file(folder)):
-            _flush_chunks(folder, ChunkNames.of(file.read() or b""), regions)
-
-    def check(self) -> None:
-        if self.guard is not None:
-            with explained(f"write {self.location}"):
-                _require(self.guard, self.location)
+def chunk_file(array: Any, folder: Place, cell: Region, cells: Shape) -> Place:
+    index = tuple(a // n for (a, _), n in zip(cell, cells, strict=True))
+    return folder / array.metadata.encode_chunk_key(index)
 
 
 class TileTarget(Target):
@@ -208,7 +201,7 @@ class TileTarget(Target):
             write_block(file, fields, values)
 
     def check(self) -> None:
-        _require(self.folder, "tiles")
+        require_guard(self.folder, "tiles")
 
     def survey(self) -> Callable[[Region], bool]:
         """A test of whether a region's tile is there. Damaged tiles are removed."""
@@ -230,7 +223,7 @@ class Assembly:
     target: RawTarget
 
     def __call__(self) -> None:
-        _require(self.folder, self.target.place)
+        require_guard(self.folder, self.target.place)
         count = BUFFER_BYTES // self.target.dtype.itemsize
         for name in self.folder.names():
             tile = BlockFile(self.folder / name)

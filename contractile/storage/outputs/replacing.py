@@ -1,0 +1,80 @@
+"""What must hold before an old Zarr array is deleted, and after."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable
+
+from contractile.storage.marks import JOB_FILE, UNFINISHED_FILE
+from contractile.storage.places import DRAFT, Place, Remote
+
+_LISTED = 5
+_METADATA = ("zarr.json", ".zarray", ".zattrs", ".zmetadata", JOB_FILE, UNFINISHED_FILE)
+_CHUNK = r"c|(c[./])?\d+([./]\d+)*"
+_LEFT_BY_WRITERS = rf"{DRAFT.pattern}|.*\.[0-9a-f]{{32}}\.partial|\.attempt-[0-9a-f]+"
+_LEFT_BY_SYSTEMS = r"\.DS_Store|\._.*|\.nfs[0-9a-f]+|"  # S3 marks a folder by no name.
+_ZARR_FILE = re.compile(
+    "|".join([*map(re.escape, _METADATA), _CHUNK])
+    + rf"|(.*/)?({_LEFT_BY_WRITERS}|{_LEFT_BY_SYSTEMS})"
+)
+
+
+def listed(names: Iterable[str]) -> str:
+    """Join the first few names for a message.
+
+    >>> listed("abcdefg")
+    'a, b, c, d, e and 2 more'
+    """
+    names = sorted(names)
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return ", ".join(names[:_LISTED]) + more
+
+
+def check_only_zarr(array: Place) -> None:
+    """Raise if the array's folder holds a file that is neither metadata nor a chunk."""
+    names = (path[len(array.path) + 1 :] for path in array.sizes())
+    if others := [name for name in names if not _ZARR_FILE.fullmatch(name)]:
+        raise FileExistsError(
+            f"cannot write {array}: replacing it would delete {listed(others)}, which "
+            "is no part of the array. Move that away, or choose another output"
+        )
+
+
+def check_may_delete(array: Place) -> None:
+    """Raise unless an object store allows deleting in the array's folder.
+
+    A store checks the right before it looks for the object, so none need be harmed.
+    """
+    if isinstance(array, Remote):
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                array.fs.rm_file((array / ".contractile-probe").path)
+        except PermissionError:
+            raise _not_deleted(array) from None
+
+
+def delete(array: Place) -> None:
+    """Delete an array on an object store, the metadata first, or raise.
+
+    s3fs does not report the objects that a bulk delete was refused for, so only a
+    listing tells.
+    """
+    if not array.names():
+        return
+    check_may_delete(array)
+    for name in ("zarr.json", ".zarray"):
+        (array / name).remove()
+        if (array / name).exists():
+            raise _not_deleted(array)
+    array.remove()
+    if any(array.sizes().values()):
+        raise _not_deleted(array)
+
+
+def _not_deleted(array: Place) -> PermissionError:
+    return PermissionError(
+        f"cannot write {array}: the store refuses to delete the old objects, which "
+        "would be mixed with the new. Get the right to delete them, or choose another "
+        "output"
+    )
