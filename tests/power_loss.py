@@ -101,12 +101,15 @@ class Disk:
         pending = [change for change in self._changes if change.unflushed]
         some = [change for change in pending if self._rng.random() < 0.5]
         newest = {x for change in pending[-1:] for x in change.names.values()}
+        marks = {x for (_, name), x in self._names.items() if name.startswith("done-")}
         fates = [self._dropped, self._torn, self._contents]
         images = [
             self._image([], self._dropped),
             self._image(pending, self._torn),
             self._image(pending, lambda x: fates[1 + (x in newest)](x)),
             self._image(pending[-1:], self._contents),
+            # The journal has arrived whole, but not the values that it vouches for.
+            self._image(pending, lambda x: fates[1 + (x in marks)](x)),
             self._image(some, lambda x: self._rng.choice(fates)(x)),
         ]
         self.images.update(dict.fromkeys(images))

@@ -216,6 +216,8 @@ DATES = labels("u", run=StoredCoordinate((), np.array("2001", "M8[s]")))
         ([("o.npy", labels("u"), VALUES)], "cannot hold labels"),
         ([("memory://o.nc", None, VALUES)], "object store"),
         ([("o.zarr", Labels("../u"), VALUES)], "cannot name a variable"),
+        ([("o.nc:a\x1bb", None, VALUES)], "control characters"),
+        ([("o.nc:d\udce9", None, VALUES)], "not UTF-8"),
         ([("o.zarr/u", Labels(dims=("x",)), VALUES)], "but the dimensions"),
         ([("o.nc", labels("u"), VALUES.T)], "dimension time has length 5"),
         ([("o.nc", labels("run"), VALUES)], "named run"),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Shape
+from contractile.escaping import printable
 from contractile.storage.checks import BadDtypeError, BadFileError
 from contractile.storage.places import digest
 
@@ -185,6 +186,11 @@ def _check_names(name: str, dims: tuple[str, ...], shape: Shape) -> None:
         raise BadFileError(f"{name} has shape {shape}, but the dimensions {dims}")
     for each in (name, *dims):
         # Each becomes the name of a folder, or of an object in HDF5.
-        fits = isinstance(each, str) and each and not set(each) & set("/\\\0")
+        fits = isinstance(each, str) and each and not set(each) & set("/\\")
+        if fits and printable(each) != each:
+            raise BadFileError(
+                f"{each!r} cannot name a variable or a dimension: it holds control "
+                "characters, or bytes that are not UTF-8"
+            )
         if not fits or each[0] == "." or each.endswith((".partial", "zarr.json")):
             raise BadFileError(f"{each!r} cannot name a variable or a dimension")

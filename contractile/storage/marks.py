@@ -18,13 +18,18 @@ JOB_FILE = ".contractile-job"
 UNFINISHED_FILE = ".contractile-unfinished"
 """The file that an existing array holds while a job has written only a part of it."""
 
+_ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
 _Read = Callable[[str], bytes | None]
+
+
+class UnfinishedError(BadFileError):
+    """A job has written only a part of an array."""
 
 
 def require_finished(read: _Read, name: str) -> None:
     """Raise if a job has begun to write into the array and has not finished."""
     if read(UNFINISHED_FILE) is not None:
-        raise BadFileError(
+        raise UnfinishedError(
             f"{name} is unfinished: a job has written only a part of it, so it mixes "
             "old and new values. Let that job finish, resume it, or start it again. To "
             f"read the array as it is, delete the file {UNFINISHED_FILE} in it"
@@ -38,9 +43,8 @@ def stores_every_chunk(read: _Read, metadata: Mapping[str, Any]) -> bool:
     """
     # Attributes get copied to other arrays, which seldom have just these codecs too.
     codecs = metadata.get("codecs") or [{}]
-    ours = ([], [{"name": "zstd", "configuration": {"level": 1, "checksum": False}}])
     first = codecs[0] if isinstance(codecs[0], dict) else {}
-    if first.get("name") != "bytes" or list(codecs[1:]) not in ours:
+    if first.get("name") != "bytes" or list(codecs[1:]) not in ([], [_ZSTD]):
         return False
     return JOB_ATTRIBUTE in (metadata.get("attributes") or {}) or bool(read(JOB_FILE))
 
