@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
+from contractile.escaping import printable
 from contractile.storage import Source, expand_paths
 from contractile.storage.checks import BadDtypeError
 from contractile.storage.opening import open_arrays
@@ -58,7 +59,8 @@ def _arrays(path: str) -> Iterator[Entry]:
 
 
 def _table(entries: list[Entry]) -> str:
-    rows = [(name, *_cells(x)) for name, x in entries if isinstance(x, Source)]
+    cells = [(name, *_cells(x)) for name, x in entries if isinstance(x, Source)]
+    rows = [tuple(map(printable, row)) for row in cells]
     widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
     lines = [
         "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -69,7 +71,7 @@ def _table(entries: list[Entry]) -> str:
             lines.append(f"{name} cannot be an operand: {outcome}")
         elif outcome.note:
             lines.append(outcome.note)
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def _cells(source: Source) -> tuple[str, ...]:

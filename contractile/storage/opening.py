@@ -100,19 +100,34 @@ def source_openers(paths: Iterable[str]) -> list[Callable[[Expected | None], Sou
     """Finds each file and its format, and leaves its header for later."""
     real_folder = functools.cache(os.path.realpath)
     readers = [_reader(path, real_folder) for path in paths]
-    return [functools.partial(_open_array, *reader) for reader in readers]
+    implied: list[str] = []
+    return [functools.partial(_open_array, *reader, implied) for reader in readers]
 
 
-def _open_array(opener: Opener, address: Address, expected: Expected | None) -> Source:
-    """Open the array that the address names, or else the only one in its file."""
-    address = replace(address, coordinates=expected)
-    try:
-        return opener(address)
-    except ContainerError as container:
-        if len(container.names) != 1:
-            raise
-        name = container.names[0]
-    return _open_array(opener, _beneath(address, name), expected)
+def _open_array(
+    opener: Opener, address: Address, implied: list[str], expected: Expected | None
+) -> Source:
+    """Open the array that the address names, or else the only one in its file.
+
+    ``implied`` gets the first name that was left out, which other files must share.
+    """
+    address, name = replace(address, coordinates=expected), ""
+    while True:
+        try:
+            source = opener(_beneath(address, name))
+            break
+        except ContainerError as container:
+            if len(container.names) != 1:
+                raise
+            name = posixpath.join(name, container.names[0])
+    if name and not implied:
+        implied.append(name)
+    elif name and name != implied[0]:
+        raise BadFileError(
+            f"the only array of {address} is {name!r}, but that of an earlier file is "
+            f"{implied[0]!r}: to join them, name the array of each file"
+        )
+    return source
 
 
 def _reader(text: str, real_folder: Callable[[str], str]) -> tuple[Opener, Address]:

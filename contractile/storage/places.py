@@ -76,12 +76,13 @@ def place_on(fs: Any, path: str) -> Place:
 def local_path(text: str) -> str:
     """Expand ``~``, and turn a ``file:`` URL into a path.
 
-    The escapes of a URL are decoded, unless a file has them in its name.
+    The escapes of a URL are decoded, unless only the path as typed exists.
     """
     if found := _FILE_URL.match(text):
-        text = text[found.end() :]
-        if not os.path.lexists(text):
-            text = unquote(text, errors="surrogateescape")
+        typed = text[found.end() :]
+        text = unquote(typed, errors="surrogateescape")
+        if not os.path.lexists(text) and os.path.lexists(typed):
+            text = typed
     return os.path.expanduser(text)
 
 

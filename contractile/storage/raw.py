@@ -14,7 +14,7 @@ import numpy as np
 from contractile.contraction import Region, Shape
 from contractile.storage import strided
 from contractile.storage.base import Source, Stream, Target
-from contractile.storage.checks import changed, explained, truncated
+from contractile.storage.checks import BadFileError, changed, explained, truncated
 from contractile.storage.places import Local, Place
 from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
 from contractile.system.positioned import read_at
@@ -167,8 +167,19 @@ class PlainSource(RawSource):
 
     def locate(self, file: BinaryIO) -> Strides:
         if os.fstat(file.fileno()).st_ino != self._inode:
-            raise changed(str(self))
+            raise self._gone()
         return self.layout
+
+    def check(self) -> None:
+        if not self.place.exists():
+            raise self._gone()
+        super().check()
+
+    def _gone(self) -> BadFileError:
+        return BadFileError(
+            f"{self} has changed since its memory map became an operand: it was "
+            "deleted or replaced. Keep the file until the job has run, or pass a copy"
+        )
 
     def fingerprint(self) -> str | None:
         return f"{super().fingerprint()} {self._view()}"

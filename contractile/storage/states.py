@@ -26,6 +26,10 @@ _BYTES_PER_FILE = 2**15
 """Opening a file takes about as long as hashing this much."""
 _HASHED = "contents "
 _CHANGE_TIME = ", change time "
+_ONLY_THE_CHANGE_TIME = (
+    " (if the file was only moved, linked or given other permissions, set "
+    "contractile.trust-times in the configuration of Dask)"
+)
 _CONTENT_TAGS = ("ETag", "etag", "generation", "sha", "blob_id", "md5", "checksum")
 _TIMES = ("mtime", "modify", "created", "LastModified", "last_modified", "updated")
 
@@ -86,10 +90,13 @@ class States:
         """Return a source's state in the form that an earlier run has recorded.
 
         With ``trust_times``, a state that differs only in its change time is the same.
+        Without, it ends in advice, since it will be shown in a refusal.
         """
         state = self._state(source, recorded.startswith(_HASHED))
         before, now = (x.partition(_CHANGE_TIME)[0] for x in (recorded, state))
-        return recorded if trust_times and before == now else state
+        if before != now or state == recorded:
+            return state
+        return recorded if trust_times else state + _ONLY_THE_CHANGE_TIME
 
     def _state(self, source: Source, hashed: bool) -> str:
         where = self._places[source]

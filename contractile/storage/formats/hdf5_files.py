@@ -178,16 +178,9 @@ def _array_at(file: Any, name: str) -> Node | None:
 
 
 def _array_names(file: Any, remote: bool) -> Iterator[str]:
-    names: list[bytes] = []
-    file.id.links.visit(names.append)
-    for name in (name.decode(errors="surrogateescape") for name in names):
-        try:
-            leaves = hdf5_links.external_link(file, name) is not None
-            is_lost = leaves and (remote or file.get(name) is None)
-            is_listed = is_lost or _array_at(file.id, name) is not None
-        except (TypeError, RuntimeError, UnicodeError):
-            continue  # a user-defined link, a circle of links, or a garbled name
-        if is_listed:
+    """Yield the name of each array, and of each link that cannot be followed."""
+    for name, is_lost in hdf5_links.leaves(file, remote):
+        if is_lost or _array_at(file.id, name) is not None:
             yield name.replace(netcdf.RENAMED, "")
 
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import posixpath
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from contractile.contraction import Region
@@ -36,6 +38,54 @@ def external_link(file: Any, name: str, depth: int = 0) -> Any:
         if not isinstance(link, h5py.HardLink):
             break
     return None
+
+
+def leaves(file: Any, remote: bool) -> Iterator[tuple[str, bool]]:
+    """Yield the path of all but the groups, and whether it is a link to a lost file.
+
+    Links to groups are followed, each once, unless they lead back to an enclosing one.
+    """
+    h5py = library()
+    waiting = deque([("", file.id, {_address(file.id)})])
+    followed = set()
+    while waiting:
+        prefix, group, enclosing = waiting.popleft()
+        links: list[bytes] = []
+        group.links.iterate(links.append)
+        for link in links:
+            name = prefix + link.decode(errors="surrogateescape")
+            is_hard = group.links.get_info(link).type == h5py.h5l.TYPE_HARD
+            may_open = is_hard or not (remote and _leaves_the_file(file, name))
+            if (item := _linked(group, link) if may_open else None) is None:
+                if _leaves_the_file(file, name):
+                    yield name, True
+            elif not isinstance(item, h5py.h5g.GroupID):
+                yield name, False
+            elif (step := (_address(group), link)) not in followed:
+                followed.add(step)
+                if (address := _address(item)) not in enclosing:
+                    waiting.append((f"{name}/", item, enclosing | {address}))
+
+
+def _linked(group: Any, link: bytes) -> Any:
+    """Return None for a link that dangles, is user-defined, or is part of a circle."""
+    try:
+        return library().h5o.open(group, link)
+    except (KeyError, OSError, RuntimeError, TypeError, ValueError):
+        return None
+
+
+def _leaves_the_file(file: Any, name: str) -> bool:
+    try:
+        return external_link(file, name) is not None
+    except (RuntimeError, TypeError, UnicodeError):
+        return False
+
+
+def _address(item: Any) -> tuple[bytes, int]:
+    """Identify an object, even if its file is closed and opened again."""
+    h5py = library()
+    return os.path.realpath(h5py.h5f.get_name(item)), h5py.h5o.get_info(item).addr
 
 
 def not_followed(label: str, other: str) -> BadFileError:
