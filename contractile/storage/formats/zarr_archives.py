@@ -53,8 +53,8 @@ class ZippedSource(ZarrSource):
     def __init__(
         self, found: Opened, label: str, archive: Archive, folder: str
     ) -> None:
-        super().__init__(found, label, archive.place)
         self.portable, self._folder = archive.place.portable, folder
+        super().__init__(found, label, archive.place)
         entries = archive.entries.values()
         self.overhead += 2**10 * len(entries)  # The directory stays in memory.
         packed = [x.file_size for x in entries if x.compress_type != zipfile.ZIP_STORED]
@@ -65,6 +65,9 @@ class ZippedSource(ZarrSource):
 
     def present(self) -> Opened | None:
         return _open_member(self._archive(), self._folder, self.location)
+
+    def read_file(self, name: str) -> bytes | None:
+        return _read_member(self._archive(), self._folder, name)
 
     def sibling(self, name: str) -> Opened | None:
         folder = posixpath.join(posixpath.dirname(self._folder), name)
@@ -78,7 +81,7 @@ class ZippedSource(ZarrSource):
             return f"{self} {self.place.state()}"
 
     def _archive(self) -> Archive:
-        return _kept_open(self.place, self.place.state())
+        return _kept_open(self.place, self.place.history())
 
 
 @functools.lru_cache(maxsize=8)
@@ -87,14 +90,15 @@ def _kept_open(place: Place, state: str) -> Archive:
     return Archive.kept_open(place)
 
 
-def _documents(archive: Archive, folder: str) -> Any:
-    def read(name: str) -> bytes | None:
-        if (entry := archive.entries.get(posixpath.join(folder, name))) is None:
-            return None
-        with archive.open(entry) as member:
-            return member.read()
+def _read_member(archive: Archive, folder: str, name: str) -> bytes | None:
+    if (entry := archive.entries.get(posixpath.join(folder, name))) is None:
+        return None
+    with archive.open(entry) as member:
+        return member.read()
 
-    return documents(read)
+
+def _documents(archive: Archive, folder: str) -> Any:
+    return documents(functools.partial(_read_member, archive, folder))
 
 
 def _open_member(archive: Archive, folder: str, label: str) -> Opened | None:

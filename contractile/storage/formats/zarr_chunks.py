@@ -30,6 +30,8 @@ _CODEC_BYTES = 4 * 2**20
 # Data that does not compress grows by less than this share, and a header.
 _GROWTH = 128
 
+OnAbsent = Callable[[str], None]
+"""Takes the key of an absent chunk, and raises unless it may read as the fill value."""
 _Decode = Callable[[np.ndarray, np.ndarray], bool]
 """Decodes bytes into a chunk's bytes, and tells whether they filled it exactly."""
 _ReadPart = Callable[[BinaryIO, int, Region, np.ndarray], bool]
@@ -88,7 +90,7 @@ class ChunkFiles:
     def _most_stored(self) -> int:
         return self.layout.end + self.layout.end // _GROWTH + 1024
 
-    def read(self, region: Region, out: np.ndarray) -> None:
+    def read(self, region: Region, out: np.ndarray, on_absent: OnAbsent) -> None:
         read_part = (
             self._plain() if self.decode is None else self._decoding(self.decode)
         )
@@ -97,6 +99,7 @@ class ChunkFiles:
             try:
                 file = place.open()
             except FileNotFoundError:
+                on_absent(os.path.relpath(place.path, self.folder.path))
                 values[...] = 0 if fill is None else fill
                 continue
             with file:

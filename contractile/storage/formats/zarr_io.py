@@ -14,10 +14,11 @@ import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.storage.base import slices
-from contractile.storage.formats.zarr_chunks import compressor_names
-from contractile.storage.places import Local, Place, Remote, Web, place
+from contractile.storage.formats.zarr_chunks import OnAbsent, compressor_names
+from contractile.storage.places import Local, Place, Remote, place, place_on
 from contractile.storage.raw import REMOTE_OVERHEAD
 from contractile.storage.regions import batches, within
+from contractile.storage.urls import redacted
 
 _LOCAL_BATCH_BYTES = 2**20
 _REMOTE_BATCH_BYTES = 2**22
@@ -28,11 +29,11 @@ _OPENING = threading.Lock()
 def store_at(where: Place, read_only: bool) -> Any:
     from zarr.storage import FsspecStore, LocalStore
 
-    from contractile.storage.formats.zarr_stores import WebStore
+    from contractile.storage.formats.zarr_stores import RemoteStore
 
-    if isinstance(where, Web) and read_only:
-        return WebStore(where)
     if isinstance(where, Remote):
+        if read_only and (where.is_on_the_web or where.original is not None):
+            return RemoteStore(where)
         mapper = where.fs.get_mapper(where.path)
         return FsspecStore.from_mapper(mapper, read_only=read_only)
     return LocalStore(where.path, read_only=read_only)
@@ -49,14 +50,25 @@ def place_of(array: Any) -> Place | None:
         return place((store.root / array.path).absolute())
     if not isinstance(store, FsspecStore):
         return None
-    # Zarr's own file system object answers only on Zarr's event loop.
-    fs = getattr(store.fs, "sync_fs", None) or type(store.fs)(
-        *store.fs.storage_args, **{**store.fs.storage_options, "asynchronous": False}
-    )
-    path = f"{store.path}/{array.path}".rstrip("/")
-    if "file" in fs.protocol:
-        return place(path)
-    return (Web if "http" in fs.protocol else Remote)(path, fs)
+    root = place_on(_blocking(store.fs), store.path)
+    if not array.path:
+        return root
+    inner = root / array.path
+    return place(inner.path) if isinstance(inner, Local) else inner
+
+
+def _blocking(fs: Any) -> Any:
+    """Copy Zarr's file system, whose clients answer only on Zarr's event loop."""
+    if (wrapped := getattr(fs, "sync_fs", None)) is not None:
+        return wrapped
+    options = {**fs.storage_options, "asynchronous": False}
+    # A cache has a client beneath it, which fsspec would share with the copy.
+    own = {"asynchronous": False, "skip_instance_cache": True}
+    if (inner := options.get("fs")) is not None:
+        options["fs"] = type(inner)(*inner.storage_args, **inner.storage_options | own)
+    elif "target_protocol" in options:
+        options["target_options"] = (options.get("target_options") or {}) | own
+    return type(fs)(*fs.storage_args, **options)
 
 
 def anchored(array: Any) -> Any:
@@ -80,7 +92,7 @@ def anchored(array: Any) -> Any:
 
 
 def location_of(array: Any) -> str:
-    return str(place_of(array) or array.store_path).rstrip("/")
+    return str(place_of(array) or redacted(str(array.store_path))).rstrip("/")
 
 
 def is_portable(array: Any) -> bool:
@@ -111,13 +123,19 @@ def overhead(chunks: Shape, dtype: np.dtype, local: bool) -> int:
     return REMOTE_OVERHEAD + 8 * batch
 
 
-def read(array: Any, region: Region, out: np.ndarray) -> None:
+def read(
+    array: Any,
+    region: Region,
+    out: np.ndarray,
+    label: str = "a Zarr array",
+    on_absent: OnAbsent | None = None,
+) -> None:
+    """Fill ``out``. If the store fails, the message starts "cannot read ``label``"."""
     from zarr.buffer.cpu import NDBuffer
 
     if inline := _runs_inline(array):
         _open_once(array.store)
-    if array.shards or "blosc" in compressor_names(array):
-        array = _refusing_short_reads(array)
+    array = _strict(array, label, on_absent)
     if not region:
         out[...] = array[()]
         return
@@ -155,8 +173,8 @@ def write(array: Any, region: Region, values: np.ndarray) -> None:
     _run(copy())
 
 
-def _refusing_short_reads(array: Any) -> Any:
-    """Zarr takes an empty shard for one left out, and decodes a cut Blosc chunk."""
+def _strict(array: Any, label: str, on_absent: OnAbsent | None) -> Any:
+    """Put the array behind a ``StrictStore``, and refuse a cut Blosc chunk."""
     import zarr
     from zarr.storage import StorePath
 
@@ -164,10 +182,14 @@ def _refusing_short_reads(array: Any) -> Any:
     from contractile.storage.formats.zarr_stores import StrictStore
 
     metadata = array.metadata
-    if metadata.zarr_format == 3:
+    has_blosc = "blosc" in compressor_names(array)
+    if metadata.zarr_format == 3 and (has_blosc or array.shards):
         metadata = replace(metadata, codecs=guarding_blosc(metadata.codecs))
-    store = StrictStore(array.store, blosc=metadata.zarr_format == 2)
-    return zarr.Array(zarr.AsyncArray(metadata, StorePath(store, array.path)))
+    store = StrictStore(
+        array, label, has_blosc and metadata.zarr_format == 2, on_absent
+    )
+    config: Any = {"read_missing_chunks": True}  # The store has decided that.
+    return zarr.Array(zarr.AsyncArray(metadata, StorePath(store), config))
 
 
 def _batches(region: Region, cells: Shape, dtype: np.dtype, inline: bool) -> Any:

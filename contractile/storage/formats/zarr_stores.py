@@ -1,17 +1,23 @@
-"""Stores that Zarr reads through: a strict one, a web server's and a zip file's."""
+"""Stores that Zarr reads through: a strict one, and those of a URL and a zip file."""
 
 from __future__ import annotations
 
 import asyncio
+import threading
 import zipfile
+from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
+from contractile.storage.checks import explained
 from contractile.storage.formats.archives import Archive
-from contractile.storage.formats.zarr_chunks import require_whole_blosc
-from contractile.storage.places import Local, Web
+from contractile.storage.formats.zarr_chunks import OnAbsent, require_whole_blosc
+from contractile.storage.places import Local, Remote, Web
 from contractile.storage.raw import filler
+
+_CACHE_LOCK = threading.Lock()
+"""fsspec's caches show one thread a file that another is still fetching."""
 
 
 class ReadingStore(Store):
@@ -37,15 +43,24 @@ class ReadingStore(Store):
 
 
 class StrictStore(ReadingStore):
-    """Zarr takes an empty shard for one left out, and any bytes for those it wanted."""
+    """Tells failures to fetch a chunk, absent chunks and short chunks apart.
 
-    def __init__(self, store: Store, blosc: bool) -> None:
+    Zarr takes an empty shard for one left out, and any bytes for those it wanted.
+    """
+
+    def __init__(
+        self, array: Any, label: str, blosc: bool, on_absent: OnAbsent | None
+    ) -> None:
         super().__init__()
-        self._inner, self._blosc = store, blosc
+        self._array, self._label = array.store_path, label
+        self._blosc, self._on_absent = blosc, on_absent
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        data = await self._inner.get(key, prototype, byte_range)
+        with explained(f"read {self._label}"):
+            data = await (self._array / key).get(prototype, byte_range)
         if data is None:
+            if self._on_absent is not None:
+                self._on_absent(key)
             return None
         wanted = len(data) or 1
         if isinstance(byte_range, RangeByteRequest):
@@ -61,21 +76,36 @@ class StrictStore(ReadingStore):
         return data
 
 
-class WebStore(ReadingStore):
-    """Zarr's own store would put each key after the query of the URL."""
+class RemoteStore(ReadingStore):
+    """Reads from a web server, or through one of fsspec's caches.
 
-    def __init__(self, place: Web) -> None:
+    Zarr's own store would put each key after the query of the URL, and would use the
+    client beneath a cache on another event loop than the one that it is tied to.
+    """
+
+    supports_listing = True
+
+    def __init__(self, place: Remote) -> None:
         super().__init__()
         self._place = place
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        part, fs = _as_slice(byte_range), self._place.fs
-        url = (self._place / key).path
         try:
-            data = await asyncio.to_thread(fs.cat_file, url, part.start, part.stop)
+            data = await asyncio.to_thread(self._read, key, _as_slice(byte_range))
         except FileNotFoundError:
             return None
         return prototype.buffer.from_bytes(data)
+
+    def _read(self, key: str, part: slice) -> bytes:
+        if isinstance(file := self._place / key, Web):
+            return file.read_part(part)
+        with _CACHE_LOCK:
+            return file.fs.cat_file(file.path, part.start, part.stop)
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:  # type: ignore[override]
+        folder = self._place / prefix if prefix else self._place
+        for name in await asyncio.to_thread(folder.names):
+            yield name
 
 
 class ArchiveStore(ReadingStore):
