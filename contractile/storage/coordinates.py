@@ -25,11 +25,17 @@ def coordinate(
     )
 
 
+def text_coordinate(labels: np.ndarray) -> Coordinate:
+    """Make a coordinate of names, which may be stored as bytes with padding."""
+    return Coordinate(np.array([(text(x) or "").rstrip("\0 ") for x in labels], str))
+
+
 def repeats(expected: Coordinate, stored: np.ndarray) -> bool:
     """Whether numbers that are not packed say the same, whatever their attributes."""
     known = expected.values
     return (
         stored.shape == known.shape
+        and known.dtype.kind != "U"
         and not is_time(expected)
         and (
             stored.tobytes() == known.tobytes()
@@ -48,12 +54,22 @@ def differ(one: Coordinate, other: Coordinate) -> str | None:
     ours, theirs = one.values, _in_units_of(one, other)
     if theirs is None or (ours == theirs).all():
         return None
-    # One file may hold in single precision what another holds in double.
-    alike = np.isclose(ours, theirs, rtol=2e-7, atol=0, equal_nan=True)
+    alike = _alike(ours, theirs, is_time(one))
     if alike.all():
         return None
     index = alike.argmin()
     return f"{theirs[index]} at index {index}, not {ours[index]}"
+
+
+def _alike(ours: np.ndarray, theirs: np.ndarray, are_times: bool) -> np.ndarray:
+    if "f" not in (kinds := {ours.dtype.kind, theirs.dtype.kind}) or "U" in kinds:
+        return ours == theirs
+    # Even doubles may have been through single precision. But times and the numbers
+    # of stations are large, and are told apart by their last digits.
+    are_exact = are_times or all((x == np.rint(x)).all() for x in (ours, theirs))
+    is_single = np.float32 in (ours.dtype, theirs.dtype)
+    tolerance = 1e-14 if are_exact and not is_single else 2e-7
+    return np.isclose(ours, theirs, rtol=tolerance, atol=0, equal_nan=True)
 
 
 def require_disjoint(sources: Sequence[Source], axis: int, label: str) -> None:
@@ -62,6 +78,7 @@ def require_disjoint(sources: Sequence[Source], axis: int, label: str) -> None:
         (source, source.coordinates[axis])
         for source in sources
         if source.coordinates and axis in source.coordinates
+        if source.coordinates[axis].values.dtype.kind != "U"  # Names have no order.
     ]
     known = [(source, _in_units_of(given[0][1], each)) for source, each in given]
     files = [(source, x) for source, x in known if x is not None and x.size]

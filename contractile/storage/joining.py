@@ -2,67 +2,15 @@
 
 from __future__ import annotations
 
-import glob
-import os
-import re
 from collections.abc import Iterable, Sequence
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from contractile.storage import coordinates
 from contractile.storage.base import Source
-from contractile.storage.checks import BadFileError, explained
-from contractile.storage.opening import readings, source_openers, split
-from contractile.storage.places import Remote, is_url, place
-from contractile.storage.staging import SUFFIX
-
-Path = str | os.PathLike[str]
-
-
-def expand_paths(paths: Path | Iterable[Path]) -> list[str]:
-    """Each pattern gives its matches in natural order; a list keeps its own order."""
-    given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
-    if not given:
-        raise ValueError("the list of paths is empty")
-    return [path for each in given for path in _matches(os.fsdecode(each))]
-
-
-def _matches(text: str) -> list[str]:
-    if not _is_pattern(text) or split(text) is not None:
-        return [text]
-    for pattern, name in readings(text):
-        if _is_pattern(pattern) and (found := _glob(pattern)):
-            after = f":{name}" if name else ""
-            return [path + after for path in sorted(found, key=_natural)]
-    raise FileNotFoundError(f"no file matches {text}")
-
-
-def _is_pattern(text: str) -> bool:
-    """A web server lists nothing to match against, and ``?`` starts a query."""
-    return glob.has_magic(text) and not text.startswith(("http://", "https://"))
-
-
-def _glob(pattern: str) -> list[str]:
-    if is_url(pattern):
-        where = place(pattern)
-        assert isinstance(where, Remote)
-        with explained(f"list {pattern}"):
-            where.fs.invalidate_cache()
-            found = [where.fs.unstrip_protocol(x) for x in where.fs.glob(where.path)]
-    else:
-        pattern = os.path.expanduser(pattern.removeprefix("file://"))
-        found = glob.glob(pattern, recursive=True)
-    return [path for path in found if not path.rstrip("/").endswith(SUFFIX)]
-
-
-def _natural(path: str) -> tuple[list[int | str], str]:
-    """Orders by the numbers in a name, not by their digits.
-
-    >>> sorted(["a10.nc", "a2.nc", "a1.nc"], key=_natural)
-    ['a1.nc', 'a2.nc', 'a10.nc']
-    """
-    parts = re.split(r"([0-9]+)", path)
-    return [int(x) if index % 2 else x for index, x in enumerate(parts)], path
+from contractile.storage.checks import BadFileError
+from contractile.storage.opening import source_openers
+from contractile.storage.patterns import Path, expand_paths
 
 
 def open_sources(
@@ -90,11 +38,24 @@ def open_sources(
             source.coordinates = {
                 n: x for n, x in source.coordinates.items() if n == joined
             }
+    _require_same_units(sources)
     if joined is not None:
         coordinates.require_disjoint(sources, axis, _label(sources, axis))
     for source in sources:
         source.coordinates = None  # Each task would carry them.
     return sources
+
+
+def _require_same_units(sources: Sequence[Source]) -> None:
+    """Raise if two files state different units. One that states none fits any."""
+    stated = [(x, units) for x in sources if (units := (x.units or "").strip())]
+    for source, units in stated:
+        if units != stated[0][1]:
+            raise BadFileError(
+                f"{source} does not fit {stated[0][0]}: its units are {units}, not "
+                f"{stated[0][1]}. Open them separately, convert one if need be, and "
+                "join them with np.concatenate"
+            )
 
 
 def _label(sources: Sequence[Source], axis: int) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from contractile.storage import checks, strided
 from contractile.storage.base import Address, Coordinate, Source
 from contractile.storage.checks import BadFileError, explained
-from contractile.storage.coordinates import coordinate, repeats
+from contractile.storage.coordinates import coordinate, repeats, text_coordinate
 from contractile.storage.decoding import (
     ATTRIBUTES,
     PACKING,
@@ -97,7 +97,12 @@ def _coordinate(
     header: _Header, name: str, expected: Coordinate | None
 ) -> Coordinate | None:
     variable = header.variables.get(name)
-    if not variable or variable.dimensions != (name,) or variable.stored.kind == "S":
+    if not variable or variable.dimensions[:1] != (name,):
+        return None
+    if variable.stored.kind == "S":
+        is_text = len(variable.lengths) == 2  # The second axis has the characters.
+        return text_coordinate(header.texts(variable)) if is_text else None
+    if len(variable.dimensions) > 1:
         return None
     values, attributes = header.values(variable), variable.attributes
     if expected and PACKING.isdisjoint(attributes) and repeats(expected, values):
@@ -144,6 +149,13 @@ class _Header:
         values = np.empty(length, layout.dtype)
         strided.read(fill, layout, whole(layout.shape), values, LOCAL_GAP)
         return values
+
+    def texts(self, variable: _Variable) -> np.ndarray:
+        """Read the rows of a matrix of characters as strings of bytes."""
+        layout = self.layout(variable._replace(stored=np.dtype("u1")))
+        characters, fill = np.empty(layout.shape, "u1"), filler(self.place, self._file)
+        strided.read(fill, layout, whole(layout.shape), characters, LOCAL_GAP)
+        return characters.view(f"S{layout.shape[1]}")[:, 0]
 
     def _parse(self) -> None:
         magic = self._reach(4)[:4]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from contractile.storage.base import Coordinate, Expected
-from contractile.storage.coordinates import coordinate, repeats
+from contractile.storage.coordinates import coordinate, repeats, text_coordinate
 from contractile.storage.decoding import ATTRIBUTES, PACKING, default_fill, text
 from contractile.storage.formats.hdf5_objects import Node, library
 
@@ -99,6 +99,8 @@ def coordinates_of(
         if not scale or not scale.id.get_storage_size() or len(scale.shape or ()) != 1:
             continue
         if (numbers := scale.numbers()) is None:
+            if library().check_string_dtype(scale.dataset.dtype):
+                found[axis] = text_coordinate(scale.dataset[...])
             continue
         if (
             axis in expected
