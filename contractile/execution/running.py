@@ -129,6 +129,8 @@ def _on_threads(state: _Run) -> None:
     selected = {x: key for x, keys in builder.blocks.items() for key in keys}
     keys = [*selected.values(), *builder.ends]
     simple = brief and not selected
+    # Compiled code in this thread would keep Python from handling a signal.
+    helps = not any(stage.compiles for stage in plan._stages)
     with _shown(lambda: {"": report(watch.job)}, plan, builder, progress):
         graph, threads = builder.graph(), plan._machine.threads
         if instant and plan.tasks == len(plan._stages):
@@ -136,7 +138,7 @@ def _on_threads(state: _Run) -> None:
         else:
             with single_threaded_blas(), borrowed_pool(threads) as pool:
                 try:
-                    if simple and _in_one_wave(graph, keys, pool, threads):
+                    if simple and _in_one_wave(graph, keys, pool, threads, helps):
                         return
                     values = dask.threaded.get(graph, keys, pool=pool)
                 except BaseException:
@@ -146,17 +148,22 @@ def _on_threads(state: _Run) -> None:
 
 
 def _in_one_wave(
-    graph: dict[Any, Any], ends: Sequence[Any], pool: Executor, threads: int
+    graph: dict[Any, Any],
+    ends: Sequence[Any],
+    pool: Executor,
+    threads: int,
+    helps: bool,
 ) -> bool:
     """Run the tasks if all can start at once, and say whether they could. Scheduling
-    them would take a twentieth of a short job."""
+    them would take a twentieth of a short job. If this thread ``helps``, it runs one."""
     data = {key: x() for key, x in graph.items() if isinstance(x, DataNode)}
     tasks = [x for key, x in graph.items() if key not in data and key not in ends]
     if not 0 < len(tasks) <= threads or any(
         x.dependencies - data.keys() for x in tasks
     ):
         return False
-    side_by_side(pool, [partial(task, data) for task in tasks])
+    calls = [partial(task, data) for task in tasks]
+    side_by_side(pool, calls if helps else [lambda: None, *calls])
     return True
 
 
@@ -217,7 +224,9 @@ def _interval() -> float:
 def _new_watch(progress: bool | None, plan: Plan) -> JobWatch:
     measuring = progress is None or bool(progress)
     threads, distributed = plan._machine.threads, plan._machine.distributed
-    return JobWatch(uuid.uuid4().hex, _interval(), measuring, threads, distributed)
+    spare = max(0, plan._machine.memory - plan.peak_memory) // threads
+    job = uuid.uuid4().hex
+    return JobWatch(job, _interval(), measuring, threads, distributed, spare)
 
 
 def _shown(

@@ -14,11 +14,14 @@ from typing import NamedTuple
 
 import psutil
 
+from contractile.kernels.interrupts import Interrupt
 from contractile.runtime.tiles import Watch
 
 _WAIT_SECONDS = 0.002
 # Asking for the resident memory holds the GIL for as long as a small panel takes.
 _SAMPLE_SECONDS = 0.2
+# After a stop, tasks have this long to finish their panels before they are interrupted.
+_GRACE_SECONDS = 0.3
 
 
 class Report(NamedTuple):
@@ -30,7 +33,6 @@ class Report(NamedTuple):
 
 @dataclass
 class _State:
-    running: int = 0
     flops: float = 0.0
     peak: int = 0
     idle: int | None = None
@@ -38,6 +40,8 @@ class _State:
     due: float = 0.0
     """When they are next measured."""
     stopping: bool = False
+    interrupts: set[Interrupt] = field(default_factory=set)
+    """One for each task that is running."""
     busy: Counter[str] = field(default_factory=Counter)
     """For each worker in the process, the threads that its tasks hold."""
     unfetched: dict[str, set[object]] = field(default_factory=dict)
@@ -66,22 +70,24 @@ class JobWatch(Watch):
     threads: int = 1
     """Those that the plan counts on in each worker, which may have more."""
     distributed: bool = False
+    spare_bytes: int = 0
 
     @contextmanager
     def running(self, threads: int) -> Iterator[None]:
-        state, worker = _state(self.job), self._worker()
+        state, worker, interrupt = _state(self.job), self._worker(), Interrupt()
         with state.lock:
             state.lock.wait_for(lambda: state.busy[worker] + threads <= self.threads)
             state.busy[worker] += threads
-            state.running += 1
+            state.interrupts.add(interrupt)
             if self.measuring and state.idle is None:
                 state.idle = _resident()
         try:
-            yield
+            with interrupt.heeded():
+                yield
         finally:
             with state.lock:
                 state.busy[worker] -= threads
-                state.running -= 1
+                state.interrupts.remove(interrupt)
                 state.lock.notify_all()
 
     def _worker(self) -> str:
@@ -141,5 +147,15 @@ _process = lru_cache(1)(psutil.Process)
 def report(job: str, stop: bool = False) -> Report:
     """This process's part in a job, whose tasks here are first told to ``stop``."""
     state = _state(job)
-    state.stopping |= stop
-    return Report(state.running, state.flops, state.peak)
+    if stop and not state.stopping:
+        state.stopping = True
+        timer = threading.Timer(_GRACE_SECONDS, _interrupt_tasks, [state])
+        timer.daemon = True
+        timer.start()
+    return Report(len(state.interrupts), state.flops, state.peak)
+
+
+def _interrupt_tasks(state: _State) -> None:
+    with state.lock:
+        for interrupt in state.interrupts:
+            interrupt.request()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from contractile.kernels import formulas, sparse, special
+from contractile.kernels import formulas, interrupts, sparse, special
 from contractile.kernels.exact import multiply_exactly
 from contractile.kernels.generated import products
 from contractile.kernels.generated.compiling import compiler
@@ -34,6 +34,7 @@ class Kernels:
         self, slot: int, values: Sequence[Any], here: Box, state: Any, add: bool
     ) -> None:
         """Write or add the step's work on the slice into ``state``."""
+        interrupts.check()
         step = self._recipe.steps[slot]
         assert isinstance(step, Step)
         arrays = [values[n] for n in step.slots]

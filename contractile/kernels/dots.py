@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 
 from contractile.ir.formula import Formula
+from contractile.kernels import interrupts
 from contractile.kernels.pieces import spans
 from contractile.kernels.steps import slots
 
@@ -18,6 +19,8 @@ _MOST_FACTORS = 3
 _MOST_TERMS = {np.dtype("f8"): 8192, np.dtype("f4"): 64}
 _SHORTEST_RUN = 8
 _MOST_AXES = 32
+# Nothing can interrupt einsum, which takes up to half a second for so many points.
+_MOST_POINTS = 2**26
 # Short rows come from memory a fifth sooner if they are taken from several places in
 # turn, since the processor fetches ahead in each.
 _PLACES, _ROW_BYTES, _BEYOND_CACHE = 4, range(48, 2049), 2**22
@@ -94,8 +97,46 @@ def einsum(
     ):
         sum_rows([x.reshape(out.size, -1) for x in factors], out.reshape(-1))
     else:
-        arguments = [x for pair in zip(factors, terms, strict=True) for x in pair]
+        _einsum_in_parts(factors, terms, out, result)
+
+
+def _einsum_in_parts(
+    factors: Sequence[np.ndarray],
+    terms: Sequence[Sequence[int]],
+    out: np.ndarray,
+    result: Sequence[int],
+) -> None:
+    """Call einsum on halves of the result, until each call is short.
+
+    A call that only goes once through its largest operand is left whole.
+    """
+    pairs = list(zip(factors, terms, strict=True))
+    sizes = {
+        label: length
+        for factor, term in pairs
+        for label, length in zip(term, factor.shape, strict=True)
+        if length > 1
+    }
+    most = max(_MOST_POINTS, out.size, *(x.size for x in factors))
+    if prod(sizes.values()) <= most or out.size == 1:
+        interrupts.check()
+        arguments = [x for pair in pairs for x in pair]
         np.einsum(*arguments, result, out=out)  # type: ignore[call-overload]
+        return
+    label = result[out.shape.index(length := max(out.shape))]
+    for half in spans(length, (length + 1) // 2):
+        *parts, target = (
+            _part_along(array, term, label, half)
+            for array, term in (*pairs, (out, result))
+        )
+        _einsum_in_parts(parts, terms, target, result)
+
+
+def _part_along(
+    array: np.ndarray, term: Sequence[int], label: int, span: slice
+) -> np.ndarray:
+    axes = zip(term, array.shape, strict=True)
+    return array[*(span if x == label and n > 1 else slice(None) for x, n in axes), ...]
 
 
 def suits_rows(factors: int, length: int, dtype: np.dtype) -> bool:

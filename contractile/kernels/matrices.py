@@ -8,6 +8,8 @@ from math import prod
 import numpy as np
 
 from contractile.contraction import Shape
+from contractile.kernels import long_products
+from contractile.kernels.long_products import COLUMNS, ROWS, TERMS
 from contractile.kernels.pieces import spans
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import (
@@ -26,6 +28,9 @@ _BLOCK = 512
 _MOST_BLOCK_SUMS = 2**15
 # matmul holds the GIL for an output of up to so many elements, however long the sum.
 _UNDER_THE_GIL = 500
+# A long product with a result of up to this size is cut along its sum, for which it
+# needs a temporary result.
+_SMALL_RESULT_BYTES = 2**20
 _SHORT_ROW_BYTES, _MOST_STREAMS = 2048, 48
 
 
@@ -109,7 +114,27 @@ def _is_stack(array: np.ndarray, shape: list[int]) -> bool:
 
 
 def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, strips: bool) -> None:
-    """``np.matmul(a, b, out=out)``, letting other threads run meanwhile."""
+    """``np.matmul(a, b, out=out)``, letting other threads run or interrupt it."""
+    if not long_products.is_long(a, out):
+        _multiply_at_once(a, b, out, strips)
+        return
+    symmetric = a.__array_interface__ == b.mT.__array_interface__
+    small = prod(out.shape[-2:]) * out.itemsize <= _SMALL_RESULT_BYTES
+    cut = (TERMS,) if small else (ROWS, COLUMNS)
+    for part in long_products.parts(a, b, out, cut, symmetric):
+        if part.terms.start:
+            addend = np.empty_like(part.out)
+            _multiply_at_once(part.a, part.b, addend, strips)
+            np.add(part.out, addend, out=part.out)
+        elif symmetric and part.columns.start < part.rows.start:
+            part.out[...] = out[*part.stack, part.columns, part.rows].mT
+        else:
+            _multiply_at_once(part.a, part.b, part.out, strips)
+
+
+def _multiply_at_once(
+    a: np.ndarray, b: np.ndarray, out: np.ndarray, strips: bool
+) -> None:
     rows, columns = out.shape[-2:]
     if needs_blocks(rows, columns, a.shape[-1], out.dtype):
         return _multiply_in_blocks(a, b, out)

@@ -14,6 +14,7 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.ir import Combiner
 from contractile.ir.formula import Formula
+from contractile.kernels import interrupts
 from contractile.kernels.combiners import INDEXED, RANKED, is_scaled, moments_dtype
 from contractile.kernels.pieces import (
     Box,
@@ -200,6 +201,7 @@ class Runner:
 
     def values(self, box: Box, out: np.ndarray | None = None) -> list[np.ndarray]:
         """The inputs and every step's buffer, after the last step."""
+        interrupts.check()
         shape = tuple([span.stop - span.start for span in box])
         values = [
             x[tuple([span if v else _ALL for span, v in zip(box, varies, strict=True)])]

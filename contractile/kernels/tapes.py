@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from contractile.contraction import Label
+from contractile.kernels import interrupts
 
 _MOST_WAITING = 256
 
@@ -24,6 +25,7 @@ class Native(NamedTuple):
 
     def __call__(self, given: array[int]) -> None:
         self.function(given.buffer_info()[0])
+        interrupts.check()  # If it was interrupted, its output is unfinished.
 
 
 class Moving(NamedTuple):
@@ -51,7 +53,8 @@ class Take:
     def loop(self, moves: Mapping[int, int], first: int, stop: int) -> array[int]:
         """A tape for some turns of a loop, whose turn 0 this was."""
         pairs = [x for pair in moves.items() if pair[1] for x in pair]
-        return array("q", [0, first, stop, len(pairs), self.calls, *pairs]) + self.words
+        header = [0, first, stop, len(pairs), self.calls, interrupts.current().address]
+        return array("q", header + pairs) + self.words
 
 
 class Recorder:

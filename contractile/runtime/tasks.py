@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import product
 from math import prod
@@ -14,7 +13,8 @@ import numpy as np
 
 from contractile.buffers import allocate
 from contractile.contraction import Region
-from contractile.kernels import SliceLoop, Total, Workspace
+from contractile.kernels import SliceLoop, Total, Workspace, interrupts
+from contractile.kernels.interrupts import StoppingError
 from contractile.partition import Stage
 from contractile.recipe import Box
 from contractile.runtime import totals
@@ -26,13 +26,14 @@ from contractile.runtime.arrays import (
     index_of,
     read_block,
 )
+from contractile.runtime.checkpoints import Checkpointer, checkpoint_name
 from contractile.runtime.panels import Panels, region_of
 from contractile.runtime.selections import Found
 from contractile.runtime.teams import team_for
-from contractile.runtime.tiles import StoppingError, Tile, Watch, write_image
+from contractile.runtime.tiles import Tile, Watch, write_image
 from contractile.scheduler_config import single_threaded_blas
 from contractile.storage import Source, Target, extent, subtract
-from contractile.storage.regions import volume, whole, within
+from contractile.storage.regions import volume, within
 
 States = list[Any]
 
@@ -178,7 +179,7 @@ def _accumulate(
         )
         for head, state in zip(work.heads, states, strict=True)
     ]
-    progress = _Progress(tile, box, pieces, states)
+    progress = Checkpointer(tile, box, pieces, states)
     weight = (
         work.flops / prod(work.size[label] for label in labels) * (1 + tile.has_image)
     )
@@ -192,47 +193,11 @@ def _accumulate(
             later = any(panel[x][0] > box[x][0] for x in work.summed)
             if returned and not later:  # before another thread can count its pages
                 watch.advance(0, volume(region_of(work.kept, panel)) * returned)
-            team.run(panel, out, later or not overwriting)
+            with progress.adding(panel, first=not (later or holes)):
+                team.run(panel, out, later or not overwriting)
             progress.done.append(region_of(labels, panel))
             watch.advance(weight * volume(progress.done[-1]), 0)
     progress.end(alone)
-
-
-class _Progress:
-    """Saves a task's totals, with the panels that they cover."""
-
-    def __init__(
-        self, tile: Tile, box: Box, pieces: list[Region], states: States
-    ) -> None:
-        self._tile, self._box, self._pieces, self._states = tile, box, pieces, states
-        self._began = self._saved = time.monotonic()
-        self.done: list[Region] = []
-
-    def between_panels(self) -> None:
-        watch = self._tile.watch
-        stopping = bool(self.done) and watch.stopping()
-        if stopping or time.monotonic() - self._saved > watch.interval:
-            self._save()
-        if stopping:
-            raise StoppingError
-
-    def end(self, alone: bool) -> None:
-        """Only memory holds a finished share, or a tile of an intermediate."""
-        tile, seconds = self._tile, time.monotonic() - self._began
-        if None in tile.journals:
-            seconds = max(seconds, tile.stage.seconds)
-        if (None in tile.journals or not alone) and seconds > tile.watch.interval / 30:
-            self._save()
-
-    def _save(self) -> None:
-        tile, done = self._tile, self.done
-        if tile.checkpoints is not None and done:
-            done[:] = [x for y in self._pieces for x in subtract(y, subtract(y, done))]
-            values = totals.packed(tile.stage.work, self._states)
-            region = tile.kept + whole(values.shape[len(tile.kept) :])
-            journal, key = tile.checkpoints
-            journal.save_partial(key, _name(self._box), region, done, values)
-        self._saved = time.monotonic()
 
 
 def _panels(stage: Stage, box: Box) -> Iterator[Box]:
@@ -263,7 +228,10 @@ def _finish(
         if result.epilogue is not None:
             if not work.in_one_array:
                 values = allocate(values.shape, result.dtype)
-            _epilogue(tile, number, finals, after[number], values)
+            # Interrupting an epilogue would lose all the work on its tile.
+            resumable = tile.checkpoints is not None
+            with interrupts.current().deferred() if resumable else nullcontext():
+                _epilogue(tile, number, finals, after[number], values)
         region = tile.region(number)
         values = values[
             (*(slice(None) if work.size[x] > 1 else None for x in result.output), ...)
@@ -279,7 +247,7 @@ def _finish(
             journal.mark(tile.marks(number))
     if tile.checkpoints is not None and None not in tile.journals:
         journal, key = tile.checkpoints
-        journal.drop_partials(key, [_name(box) for box in boxes])
+        journal.drop_partials(key, [checkpoint_name(box) for box in boxes])
     return returned if len(returned) > 1 else returned[0]
 
 
@@ -319,7 +287,3 @@ def _bare(tile: Tile, number: int, values: np.ndarray) -> tuple[np.ndarray, list
     work = tile.stage.work
     term = [x if work.size[x] > 1 else None for x in work.results[number].output]
     return bare_view(values, term), [label for label in term if label is not None]
-
-
-def _name(box: Box) -> str:
-    return str(sorted(box.items()))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from contractile.kernels import SliceLoop, Total, Workspace
+from contractile.kernels import SliceLoop, Total, Workspace, interrupts
 from contractile.kernels.generated.compiling import compiler
 from contractile.kernels.generated.reads import read_runs
 from contractile.partition import Stage
@@ -57,10 +57,11 @@ def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
         with team.panels.streaming():
             yield team
         return
+    interrupt = interrupts.current()
     with borrowed_pool(stage.threads) as pool:
 
         def together(calls: Calls) -> None:
-            futures = [pool.submit(_as_in_a_task, [call]) for call in calls]
+            futures = [pool.submit(_as_in_a_task, [call], interrupt) for call in calls]
             wait(futures)
             for future in futures:
                 future.result()
@@ -68,10 +69,12 @@ def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
         yield Team(stage, sources, together)
 
 
-def _as_in_a_task(held: list[Callable[[], None]]) -> None:
+def _as_in_a_task(
+    held: list[Callable[[], None]], interrupt: interrupts.Interrupt
+) -> None:
     """It takes the call out of the list. A pool's thread still has its arguments when
     it answers, and would keep the task's buffers past the start of the next task."""
-    with single_threaded_blas(), np.errstate(all="ignore"):
+    with interrupt.heeded(), single_threaded_blas(), np.errstate(all="ignore"):
         held.pop()()
 
 

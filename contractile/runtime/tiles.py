@@ -16,18 +16,19 @@ from contractile.runtime.totals import spans_of
 from contractile.storage import Journal, Partial, Target
 
 
-class StoppingError(Exception):
-    """A task has saved its work and given up, because the job was asked to stop."""
-
-
 class Watch:
     """A task's line to the driver. In a result's own graph it leads nowhere."""
 
     interval: float = inf
     """Seconds between checkpoints."""
+    spare_bytes: int = 0
+    """The bytes of the budget that a task may use beyond its plan."""
 
     def running(self, threads: int) -> AbstractContextManager[object]:
-        """Wait until so many of the worker's threads are free, and hold them."""
+        """Wait until so many of the worker's threads are free, and hold them.
+
+        Meanwhile the task's kernels are interrupted if the job is stopped.
+        """
         return nullcontext()
 
     def await_room(self, hold: bool) -> None:

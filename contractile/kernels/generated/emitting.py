@@ -1,10 +1,10 @@
 """A nest of loops as one function in LLVM's assembly.
 
 The function takes an array of 64-bit integers: whether the state is fresh, each
-array's address and the first flat index, every loop's length, every loop's strides,
-the constants, and the sides of a piece. Kept loops run outside reduced ones, so totals
-stay in registers. If a vector's lanes are kept and many, a strip of totals stays in the
-L1 cache instead.
+array's address and the first flat index, the address of the task's interrupt, every
+loop's length, every loop's strides, the constants, and the sides of a piece. Kept loops
+run outside reduced ones, so totals stay in registers. If a vector's lanes are kept and
+many, a strip of totals stays in the L1 cache instead.
 """
 
 from __future__ import annotations
@@ -91,7 +91,10 @@ class Emitter:
 
         self.fresh = read()
         self.origin = [*(read("ptr") for _ in nest.dtypes), read()]
+        self.interrupt = read("ptr")
         loops = (*nest.outer, *nest.inner)
+        # All long loops but the innermost poll the interrupt.
+        self.polling = [n for n, x in enumerate(loops) if x.length is None][:-1]
         lengths = [known(loop.length) for loop in loops]
         found = [
             _Loop(loop.reduced, length, [known(x) for x in loop.strides])
@@ -159,9 +162,12 @@ class Emitter:
     @contextmanager
     def loops(self, at: At, *, reduced: bool) -> Iterator[At]:
         with ExitStack() as stack:
-            for loop in self.outer:
+            for n, loop in enumerate(self.outer):
                 if loop.reduced == reduced:
-                    index = stack.enter_context(self.code.loop(loop.length))
+                    flag = self.interrupt if n in self.polling else None
+                    index = stack.enter_context(
+                        self.code.loop(loop.length, interrupt=flag)
+                    )
                     at = self._advance(at, loop, index)
             yield at
 

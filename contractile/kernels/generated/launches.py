@@ -11,6 +11,7 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir.formula import Formula
+from contractile.kernels import interrupts
 from contractile.kernels.generated.bodies import body_of
 from contractile.kernels.generated.compiling import compiled
 from contractile.kernels.generated.emitting import assembly
@@ -65,7 +66,7 @@ class Launch:
     ) -> None:
         self._function = function = self._function or compiled(assembly, self._nest)
         origins = [x.ctypes.data for x in arrays]
-        given = [fresh, *origins, first, *self._given]
+        given = [fresh, *origins, first, interrupts.current().address, *self._given]
         recorder.call(function, given, origins, counts=True)
 
 

@@ -1,10 +1,12 @@
 """The function that plays a tape.
 
 A tape is the registers' address, the first turn and the stop, the number of words of
-moves and the number of calls; then each register that moves, with its step for a turn;
-then the calls. A call is a function, the numbers of words of changes and of arguments,
-and then both. A change sets an argument to a register plus a constant. An inner loop is
-a call of this same function.
+moves, the number of calls and the address of the task's interrupt; then each register
+that moves, with its step for a turn; then the calls. A call is a function, the numbers
+of words of changes and of arguments, and then both. A change sets an argument to a
+register plus a constant. An inner loop is a call of this same function.
+
+Once the task is interrupted, no further call is made.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ def _assembly(subject: None, processor: Processor) -> str:
     code = Frame()
     registers = code.argument("ptr")
     first, stop, moving, calls = code.arguments(4)
+    interrupt = code.argument("ptr")
 
     def word(address: str, index: Integer) -> str:
         return code.along(address, 8, index)
@@ -30,7 +33,7 @@ def _assembly(subject: None, processor: Processor) -> str:
     def words(address: str, count: int) -> list[str]:
         return [code.load("i64", word(address, n)) for n in range(count)]
 
-    moves = word("%given", 5)
+    moves = word("%given", 6)
 
     def move(turns: Integer) -> None:
         with code.loop(moving, 2) as n:
@@ -42,7 +45,7 @@ def _assembly(subject: None, processor: Processor) -> str:
     cursor = code.local("ptr")
     with code.loop(code.integer("sub", stop, first)):
         code.store("ptr", word(moves, moving), cursor)
-        with code.loop(calls):
+        with code.loop(calls, interrupt=interrupt):
             call = code.load("ptr", cursor)
             _, changing, given = words(call, 3)
             changes = word(call, 3)

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from contractile.contraction import Shape
+from contractile.kernels import long_products
 from contractile.kernels.generated import blas, tiles
 from contractile.kernels.generated.compiling import compiled, processor
 from contractile.kernels.generated.frames import stacked
 from contractile.kernels.generated.tiles import BLOCK_TERMS, Tiling
+from contractile.kernels.long_products import COLUMNS, ROWS, TERMS
 from contractile.kernels.pieces import Laid, layouts, plan_walk
 from contractile.kernels.tapes import Native
 from contractile.kernels.workspace import Workspace
@@ -68,7 +70,27 @@ def multiply(
     Factors that are ``alike`` come from one array, and may be each other's transpose.
     """
     alike = alike and not add and a.ctypes.data == b.ctypes.data
-    call = _plan(layouts(a, b, out), out.dtype, alike and layouts(a) == layouts(b.mT))
+    symmetric = alike and layouts(a) == layouts(b.mT)
+    if not long_products.is_long(a, out):
+        _multiply_at_once(a, b, out, add, workspace, symmetric)
+        return
+    workspace.recorder.spoil()  # A tape could not tell how the parts' addresses move.
+    # A symmetric result stays so if each part adds some terms to the whole of it.
+    cut = (TERMS,) if symmetric else (ROWS, COLUMNS, TERMS)
+    for part in long_products.parts(a, b, out, cut, symmetric):
+        adds = add or part.terms.start > 0
+        _multiply_at_once(part.a, part.b, part.out, adds, workspace, symmetric)
+
+
+def _multiply_at_once(
+    a: np.ndarray,
+    b: np.ndarray,
+    out: np.ndarray,
+    add: bool,
+    workspace: Workspace,
+    symmetric: bool,
+) -> None:
+    call = _plan(layouts(a, b, out), out.dtype, symmetric)
     arrays = [b, a, out] if call.swapped else [a, b, out]
     origins = [x.ctypes.data for x in arrays]
     if call.packs:

@@ -13,6 +13,7 @@ import numpy as np
 
 from contractile.ir import Combiner
 from contractile.ir.formula import Formula
+from contractile.kernels import interrupts
 from contractile.kernels.generated.bodies import body_of
 from contractile.kernels.generated.compiling import compiled
 from contractile.kernels.generated.emitting import At, Emitter, Spot
@@ -41,7 +42,8 @@ def rank(
     function, fixed = _plan(formula, laid, axis, dtypes, combiner.k > 0)
     origins = [x.ctypes.data for x in (*arrays, *state)]
     ranks = [abs(combiner.k), *(x.strides[-1] for x in state)]
-    recorder.call(function, [0, *origins, first, *fixed, *ranks], origins, counts=True)
+    given = [0, *origins, first, interrupts.current().address, *fixed, *ranks]
+    recorder.call(function, given, origins, counts=True)
 
 
 @lru_cache(256)

@@ -125,16 +125,25 @@ class Code:
 
     @contextmanager
     def loop(
-        self, stop: Integer, step: Integer = 1, while_: str | None = None
+        self,
+        stop: Integer,
+        step: Integer = 1,
+        while_: str | None = None,
+        interrupt: str | None = None,
     ) -> Iterator[str]:
         """It may be unrolled only if ``stop`` is an int. ``while_`` is the address of a
-        flag, by which it may be left early."""
+        flag, by which it may be left early. ``interrupt`` is the address of a byte that
+        another thread sets to end it."""
         counter, label = self.local("i64"), self._name()
         self.lines += [f"store i64 0, ptr {counter}", f"br label %{label}", f"{label}:"]
         index = self.value(f"load i64, ptr {counter}")
         going = self.integer("icmp slt", index, stop)
         if while_ is not None:
             going = self.value(f"and i1 {going}, {self.load('i1', while_)}")
+        if interrupt is not None:
+            flag = self.value(f"load atomic i8, ptr {interrupt} monotonic, align 1")
+            clear = self.value(f"icmp eq i8 {flag}, 0")
+            going = self.value(f"and i1 {going}, {clear}")
         with self.when(going):
             yield index
             following = self.integer("add nsw", index, step)

@@ -1,0 +1,135 @@
+"""A signal stops a job promptly, whatever its kernels do, and keeps its totals."""
+
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from forcing import planning_with
+
+import contractile as ct
+from contractile.execution.watching import JobWatch
+from contractile.kernels import (
+    SliceLoop,
+    Workspace,
+    dots,
+    interrupts,
+    long_products,
+    matrices,
+)
+from contractile.kernels.generated import products
+from contractile.runtime import checkpoints
+
+# The promise is 2 s. Left alone, each job's first panel takes several times this.
+GENEROUS_SECONDS = 6
+
+
+def appears(path, seconds):
+    deadline = time.monotonic() + seconds
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return path.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "number"),
+    [
+        (["sines"], signal.SIGINT),
+        (["sines", "numpy", "store"], signal.SIGTERM),
+        (["sines", "workers", "store"], signal.SIGINT),
+        (["one loop"], signal.SIGINT),
+        (["a tape"], signal.SIGINT),
+        (["BLAS"], signal.SIGINT),
+        (["no BLAS", "numpy"], signal.SIGINT),
+    ],
+    ids=lambda x: "-".join(x) if isinstance(x, list) else x.name,
+)
+def test_a_signal_stops_a_long_panel(arguments, number, tmp_path):
+    script = Path(__file__).with_name("long_jobs.py")
+    with subprocess.Popen([sys.executable, script, *arguments], cwd=tmp_path) as job:
+        try:
+            assert appears(tmp_path / "begun", 120)
+            time.sleep(0.5)
+            job.send_signal(number)
+            assert appears(tmp_path / "stopped", GENEROUS_SECONDS)
+            assert job.wait(30) == 0
+        finally:
+            job.kill()
+
+
+def stopping_in(panel, log):
+    """Return a ``SliceLoop.run`` that is stopped in that panel, after it has added."""
+    run = SliceLoop.run
+
+    def stopped(self, fetch, box, out, *, add):
+        run(self, fetch, box, out, add=add)
+        if len(log) == panel:
+            interrupts.current().request()
+            interrupts.check()
+        log.append(box)
+
+    return stopped
+
+
+@pytest.mark.parametrize("panel", [1, 2, 3, 4])
+@pytest.mark.parametrize("copied", [True, False])
+@pytest.mark.parametrize("name", ["sum", "argmax", "var", "prod"])
+def test_a_half_added_panel_is_undone_and_the_others_are_kept(
+    name, copied, panel, tmp_path
+):
+    values = np.random.default_rng(0).integers(1, 9, (6, 9)) * 1.0
+    result, path = getattr(ct.asarray(values), name)(1), tmp_path / "out.npy"
+    first, second = [], []
+
+    def lengths(sizes):
+        return tuple(sizes), (3, 3), (3, 3)
+
+    with (
+        planning_with(lengths),
+        mock.patch.object(checkpoints, "_TINY_BYTES", 1000 * copied),
+        mock.patch.object(checkpoints, "_COPIED_BYTES_PER_SECOND", 0),
+    ):
+        with (
+            mock.patch.object(SliceLoop, "run", stopping_in(panel, first)),
+            mock.patch.object(JobWatch, "stopping", lambda _: len(first) > panel),
+            pytest.raises(interrupts.StoppingError),
+        ):
+            ct.store(result, path, resume=True)
+        with mock.patch.object(SliceLoop, "run", stopping_in(None, second)):
+            ct.store(result, path, resume=True)
+    np.testing.assert_allclose(np.load(path), getattr(values, name)(1), 1e-14)
+    # The fourth panel is the first of its rows, and can be undone without a copy.
+    assert len(first) == (panel if copied or panel == 3 else panel + 1)
+    assert len(first) + len(second) == 6
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("small_result", [0, 2**20])
+@pytest.mark.parametrize("dtype", "fdD")
+def test_a_long_product_is_the_sum_of_its_parts(dtype, small_result, compiled):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, x).astype(dtype) for x in [(3, 70, 50), (1, 50, 41)])
+    with (
+        mock.patch.dict(long_products._MOST_POINTS, {dtype: 20_000}),
+        mock.patch.object(matrices, "_SMALL_RESULT_BYTES", small_result),
+    ):
+        for right, add in [(b, False), (b, compiled), (a.mT, False)]:
+            out = np.ones((a @ right).shape, dtype)
+            if compiled:
+                products.multiply(a, right, out, add, Workspace(), right is not b)
+            else:
+                matrices.multiply(a, right, out, False)
+            np.testing.assert_array_equal(out, a @ right + add)
+
+
+def test_a_long_einsum_is_made_of_its_parts():
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, x) for x in [(30, 1, 7), (1, 21, 7)])
+    out = np.empty((21, 30), a.dtype)
+    with mock.patch.object(dots, "_MOST_POINTS", 100):
+        dots.einsum([a, b], [[0, 1, 2]] * 2, out, [1, 0])
+    np.testing.assert_array_equal(out, (a * b).sum(2).T)
