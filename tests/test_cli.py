@@ -204,9 +204,13 @@ def test_workers_are_started_and_used(capsys):
     np.testing.assert_allclose(zarr.open_array("c.zarr")[...], a @ b)
 
 
-def test_a_running_cluster_is_used_and_left_running():
+def test_a_running_cluster_is_used_and_left_running(monkeypatch):
     with ct.cluster(workers=2, threads=1) as client:
         client.write_scheduler_file("s.json")
+        tls, security = "DASK_DISTRIBUTED__COMM__TLS__", client.security
+        monkeypatch.setenv(f"{tls}CA_FILE", security.tls_ca_file)
+        monkeypatch.setenv(f"{tls}CLIENT__CERT", security.tls_client_cert)
+        monkeypatch.setenv(f"{tls}CLIENT__KEY", security.tls_client_key)
         ways = [
             ["--scheduler", client.scheduler.address],
             ["--scheduler-file", "s.json"],

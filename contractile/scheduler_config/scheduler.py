@@ -76,4 +76,5 @@ def running_scheduler(
                 silence_logs=logging.ERROR,
             )
         with cluster:
+            assert cluster.scheduler is not None
             yield cluster.scheduler

@@ -151,7 +151,7 @@ def test_jobqueue_example(slurm, examples, make_product):
     head, *nodes = slurm
     product = make_product(head, 512)
 
-    size = ["--cores=2", "--job-memory=1GB", "--interface=eth0"]
+    size = ["--cores=2", "--job-memory=1GB", "--interface=eth0", "--keys=."]
     head.run(sys.executable, examples / "jobqueue.py", "data", *size)
 
     product.assert_right()
