@@ -87,3 +87,18 @@ def test_warnings_name_each_flag_once(refusal, monkeypatch, advice, shown):
 def test_smallest_budget_is_a_flag(refusal):
     message = refusal("a.npy", "a.npy", "-o", "c.npy", "--memory=10")
     assert "would do is --memory='" in message
+
+
+@pytest.mark.parametrize(
+    "line", ["URL", "einsum URL a.npy --dry-run", "matmul a b --dry-run --html URL"]
+)
+def test_a_misplaced_url_is_shown_without_its_secrets(
+    line, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", np.eye(2))
+    url = "http://me:PASSWORD@127.0.0.1:1/a.npy?X-Amz-Signature=SIGNED"
+    assert main(line.replace("URL", url).split()) == 2
+    said = capsys.readouterr().err
+    assert "127.0.0.1:1/a.npy" in said
+    assert "PASSWORD" not in said and "SIGNED" not in said

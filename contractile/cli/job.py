@@ -25,6 +25,7 @@ from contractile.escaping import printable
 from contractile.execution import ClusterLostError, explain_store
 from contractile.scheduler_config import connect
 from contractile.scheduler_config.signals import stopping_on_signals
+from contractile.storage.urls import redacted
 
 BAD_INPUT = 2
 RESUMABLE = 75  # EX_TEMPFAIL
@@ -153,5 +154,5 @@ def _show_warning(
 
 def _say(message: str, typed: Sequence[str] = ()) -> None:
     with suppress(OSError):
-        shown = printable(with_flags(message, typed))
+        shown = printable(redacted(with_flags(message, typed)))
         print(f"contractile: {shown}", file=sys.stderr, flush=True)
