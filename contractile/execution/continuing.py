@@ -13,11 +13,6 @@ from contractile.partition import Plan, Sink
 from contractile.resume.identity import Identity
 from contractile.resume.migration import Find, Legacy, take_up
 from contractile.storage import Output, Scratch
-from contractile.storage.outputs.attempts import Older
-
-
-def older_fingerprints(identity: Identity, results: Sequence[Node]) -> Older:
-    return lambda stopped: (x.fingerprint for x in identity.older(results, stopped))
 
 
 def continuing(
