@@ -28,7 +28,9 @@ from contractile.execution.workers import (
 )
 from contractile.graph.builder import Builder, Outlet, Place
 from contractile.graph.operands import Blocks
+from contractile.ir import Node
 from contractile.partition import Plan
+from contractile.resume.folded_scalars import with_scalars_folded
 from contractile.resume.identity import Identity
 from contractile.runtime.selections import Found
 from contractile.runtime.tiles import Checkpoints, write_image
@@ -97,7 +99,7 @@ def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
     journal: Journal | None = None
     for n, node in enumerate(wiring.results):
         if stage.keepings[n] == "scratch":
-            key = identity.of_array(node) if identity else f"{number} {n}"
+            key = _array_key(state, node, identity) if identity else f"{number} {n}"
             target, source, marks = state.scratch.array(
                 key, node.shape, node.dtype, state.job.several_hosts
             )
@@ -113,7 +115,32 @@ def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
         journal = state.scratch.journal(key, make=needed)
     if journal is not None:
         state.checkpoints[number] = Checkpoints(journal, key)
-        state.inherited[number] = identity.inherited(stage, wiring)
+        state.inherited[number] = [
+            *identity.inherited(stage, wiring),
+            *_totals_of_version_2(state, number, identity, journal),
+        ]
+
+
+def _array_key(state: _Run, node: Node, identity: Identity) -> str:
+    """Return a scratch array's key, or version 2's if that has work under another."""
+    (folded,) = with_scalars_folded([node])
+    if folded is not node:
+        find = state.scratch.begun(state.job.several_hosts)
+        if find(key := identity.of_array(folded), node.shape, node.dtype):
+            return key
+    return identity.of_array(node)
+
+
+def _totals_of_version_2(
+    state: _Run, number: int, identity: Identity, journal: Journal
+) -> list[Partial]:
+    """Return the totals that version 2 saved for a stage under another key."""
+    stage, wiring = state.plan._stages[number], state.plan._wirings[number]
+    heads = with_scalars_folded(wiring.heads)
+    if heads == wiring.heads:
+        return []
+    key = identity.of_totals(stage, wiring._replace(heads=heads))
+    return (state.scratch.journal(key, make=False) or journal).partials(key)
 
 
 def _on_threads(state: _Run) -> None:
