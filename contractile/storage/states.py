@@ -14,7 +14,8 @@ from functools import cached_property
 
 from contractile.storage.base import Source
 from contractile.storage.checks import explained
-from contractile.storage.places import Local, Place, Remote, Web, digest, ends_of
+from contractile.storage.local_places import ends_of
+from contractile.storage.places import Local, Place, Remote, Web, digest
 from contractile.system.writers import is_in_memory, make_writes_visible
 
 ALWAYS_HASHED_BYTES = 2**24

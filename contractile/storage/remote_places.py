@@ -1,0 +1,278 @@
+"""Places behind fsspec: on object stores and web servers, and in archives."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO, Self, cast
+
+from contractile.storage import urls, web
+from contractile.storage.checks import BadFileError
+from contractile.storage.local_places import Local, Place, digest
+
+_UPLOAD_BYTES = 5 * 2**20
+_OBJECT_FACTS = ("size", "ETag", "etag", "generation", "mtime", "created")
+_LINK_IN_A_PAGE = re.compile(r"""(?i)href=["'](?:[^"'?#]*/)?([^"'?#/]+)/?["']""")
+_CACHES = frozenset({"blockcache", "cached", "filecache", "simplecache"})
+_ARCHIVES = frozenset({"libarchive", "reference", "tar", "zip"})
+
+
+def place_on(fs: Any, path: str) -> Place:
+    """Return the place for a path on one of fsspec's file systems."""
+    protocols = _protocols(fs)
+    if "file" in protocols:
+        return Local(os.path.realpath(fs._strip_protocol(path)))
+    if "http" in protocols:
+        return Web(path, fs)
+    found = Remote(path, fs)
+    return replace(found, archive_stamp=found.present_archive_stamp())
+
+
+def _protocols(fs: Any) -> tuple[str, ...]:
+    return (fs.protocol,) if isinstance(fs.protocol, str) else tuple(fs.protocol)
+
+
+@dataclass(frozen=True, repr=False)
+class Remote(Place):
+    """A place behind fsspec. Listings are never cached: other hosts write too."""
+
+    fs: Any
+    archive_stamp: tuple[int, int] | None = None
+    """The size and time of the local archive whose directory ``fs`` has read."""
+
+    def __str__(self) -> str:
+        if (original := self.original) is not None:
+            return str(original)
+        url, options = self.fs.unstrip_protocol(self.path), self.fs.storage_options
+        if host := options.get("host"):  # fsspec takes the server out of the path.
+            port = f":{options['port']}" if options.get("port") else ""
+            user = f"{options['username']}@" if options.get("username") else ""
+            url = url.replace(":///", f"://{user}{host}{port}/", 1)
+        url = urls.redacted_url(url)
+        return url if self.archive is None else f"{url}::{self.archive}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        urls.redact_fsspec_logs()  # A worker has logs of its own.
+        vars(self).update(state)
+
+    def __truediv__(self, name: str) -> Self:
+        return self.suffixed(f"/{name}")
+
+    def suffixed(self, suffix: str) -> Self:
+        path, query = self._split_query()
+        return replace(self, path=f"{path.rstrip('/')}{suffix}{query}")
+
+    @property
+    def parent(self) -> Self:
+        path, query = self._split_query()
+        return replace(self, path=os.path.dirname(path.rstrip("/")) + query)
+
+    @property
+    def name(self) -> str:
+        return self._split_query()[0].rstrip("/").rpartition("/")[2]
+
+    def _split_query(self) -> tuple[str, str]:
+        if not self.is_on_the_web:
+            return self.path, ""
+        path, mark, query = self.path.partition("?")
+        return path, mark + query
+
+    @property
+    def original(self) -> Place | None:
+        """The place that this one shows through a cache or another wrapper, if any."""
+        protocols = _protocols(self.fs)
+        if "dir" in protocols:
+            return place_on(self.fs.fs, self.fs._join(self.path))
+        if _CACHES.intersection(protocols):
+            return place_on(self.fs.fs, self.path)
+        return None
+
+    @property
+    def archive(self) -> Place | None:
+        """The zip, tar or other file from which this one's file system is read."""
+        import fsspec
+
+        options = self.fs.storage_options
+        path = options.get("fo", next(iter(self.fs.storage_args), None))
+        is_archive = _ARCHIVES.intersection(_protocols(self.fs))
+        if not is_archive or not isinstance(path, str | os.PathLike):
+            return None
+        if (protocol := options.get("target_protocol")) in (None, "file"):
+            return place_on(*fsspec.core.url_to_fs(os.fspath(path)))
+        inner = fsspec.filesystem(protocol, **options.get("target_options") or {})
+        return place_on(inner, os.fspath(path))
+
+    @property
+    def is_references(self) -> bool:
+        """Whether its files are lists of byte ranges in others, as kerchunk makes."""
+        return "reference" in _protocols(self.fs)
+
+    def present_archive_stamp(self) -> tuple[int, int] | None:
+        stamp = self.archive.stamp() if isinstance(self.archive, Local) else None
+        return stamp and (stamp.size, stamp.modified)
+
+    def _require_same_archive(self) -> None:
+        """fsspec keeps an archive open, so it would read one that has been replaced."""
+        if self.archive_stamp not in (None, self.present_archive_stamp()):
+            raise BadFileError(
+                f"{self.archive} has changed since it was opened: open it again"
+            )
+
+    @property
+    def portable(self) -> bool:
+        return "memory://" not in str(self)
+
+    def open(self) -> BinaryIO:
+        self._require_same_archive()
+        self.fs.invalidate_cache()
+        return self.fs.open(self.path, "rb", cache_type="none")
+
+    def read(self) -> bytes | None:
+        self._require_same_archive()
+        try:
+            return self.fs.cat_file(self.path)
+        except FileNotFoundError:
+            return None
+
+    def read_each(self, names: Sequence[str]) -> dict[str, bytes]:
+        paths = [(self / name).path for name in names]
+        whole = [None] * len(paths)
+        results = self.fs.cat_ranges(paths, whole, whole) if paths else []
+        for result in results:
+            if not isinstance(result, bytes | FileNotFoundError):
+                raise result
+        pairs = zip(names, results, strict=True)
+        return {name: data for name, data in pairs if isinstance(data, bytes)}
+
+    def write(self, data: bytes) -> None:
+        self.fs.pipe_file(self.path, data)
+
+    @contextlib.contextmanager
+    def create(self) -> Iterator[BinaryIO]:
+        file = self.fs.open(self.path, "wb", block_size=_UPLOAD_BYTES, autocommit=False)
+        try:
+            with file:
+                yield file
+        except BaseException:
+            file.discard()
+            raise
+        file.commit()
+
+    def exists(self) -> bool:
+        if isinstance(original := self.original, Web):
+            try:
+                return original.exists()
+            except OSError:
+                if not self.fs.exists(self.path):  # The cache lacks it too.
+                    raise
+        self.fs.invalidate_cache()
+        return self.fs.exists(self.path)
+
+    def is_file(self) -> bool:
+        return self.fs.isfile(self.path)
+
+    def names(self) -> list[str]:
+        self.fs.invalidate_cache()
+        try:
+            paths = self.fs.ls(self.path, detail=False)
+        except FileNotFoundError:
+            return []
+        inside = (path.rstrip("/") for path in paths)
+        return sorted(path.rpartition("/")[2] for path in inside if path != self.path)
+
+    def sizes(self) -> dict[str, int]:
+        self.fs.invalidate_cache()
+        files = self.fs.find(self.path, detail=True)
+        return {path: facts["size"] for path, facts in files.items()}
+
+    def make_folder(self) -> None:
+        """An object store has no folders, only names with slashes."""
+
+    def remove(self) -> None:
+        self.fs.invalidate_cache()
+        with contextlib.suppress(FileNotFoundError):
+            if not set(self.path) & set("*?["):
+                self.fs.rm(self.path, recursive=True)
+            else:  # ``rm`` would take it for a pattern, and remove what that matches.
+                for path in self.sizes():
+                    self.fs.rm_file(path)
+
+    def state(self) -> str:
+        return self._listed(_OBJECT_FACTS)
+
+    def history(self) -> str:
+        return self._listed((*_OBJECT_FACTS, "LastModified", "last_modified"))
+
+    def objects(self) -> dict[str, dict[str, Any]]:
+        """Return what the store says of the object, or of each one in the folder."""
+        self.fs.invalidate_cache()
+        try:
+            files = self.fs.find(self.path, detail=True)
+        except PermissionError:  # The right to read an object is not the right to list.
+            files = {self.path: self.fs.info(self.path)}
+            if files[self.path]["type"] != "file":
+                raise
+        # ``find`` takes some failures for an empty folder, where ``info`` raises them.
+        if not files:
+            self.fs.info(self.path)
+            raise FileNotFoundError("there is no such file")
+        return files
+
+    def _listed(self, keys: Sequence[str]) -> str:
+        files = self.objects()
+        return digest([(name, *map(files[name].get, keys)) for name in sorted(files)])
+
+
+@dataclass(frozen=True, repr=False)
+class Web(Remote):
+    """A place on an HTTP server, which need not list folders. It may have a query.
+
+    It counts as missing only if the server answers 404. Any other failure is raised.
+    """
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, web.WebFile(self.fs, self.path))
+
+    def read(self) -> bytes | None:
+        try:
+            return self.read_part(slice(None))
+        except FileNotFoundError:
+            return None
+
+    def read_part(self, part: slice) -> bytes:
+        """Get a range of bytes, whose start may count from the end."""
+        return web.fetch(self.fs, self.path, part).body
+
+    def version(self) -> web.Version:
+        return web.version_of(self.fs, self.path)
+
+    def exists(self) -> bool:
+        try:
+            self.version()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def is_file(self) -> bool:
+        return self.exists()
+
+    def names(self) -> list[str]:
+        """Return the names that the folder's page links to, if the server has one."""
+        try:
+            page = (self / "").read() or b""
+        except PermissionError:
+            return []
+        links = _LINK_IN_A_PAGE.findall(page.decode(errors="replace"))
+        return sorted(set(links) - {".", ".."})
+
+    def state(self) -> str:
+        return digest(*self.version())
+
+    def history(self) -> str:
+        return self.state()
