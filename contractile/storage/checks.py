@@ -47,10 +47,21 @@ def _reported(error: Exception, action: str) -> Exception:
     if not isinstance(error, OSError):
         message = redacted(str(error))
         return OSError(f"cannot {action}: {type(error).__name__}: {message}")
+    status = _status_from_s3(error)
     if error.errno is not None:
-        return OSError(error.errno, f"cannot {action}: {redacted(str(error.strerror))}")
+        message = redacted(str(error.strerror))
+        return OSError(error.errno, f"cannot {action}: {message}{status}")
     kind = type(error) if type(error).__module__ == "builtins" else OSError
-    return kind(f"cannot {action}: {redacted(str(error))}")
+    return kind(f"cannot {action}: {redacted(str(error))}{status}")
+
+
+def _status_from_s3(error: OSError) -> str:
+    """s3fs leaves the HTTP status out of its message, and keeps it in the cause."""
+    for each in _chain(error):
+        if isinstance(response := getattr(each, "response", None), dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            return f" (the server answered {status})" if status else ""
+    return ""
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

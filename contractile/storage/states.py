@@ -148,15 +148,13 @@ def contents_of(where: Local) -> str:
     whole = hashlib.sha256()
     for path in files_in(where):
         name = path.removeprefix(where.path)
-        whole.update(digest(name, _hash(Local(path))).encode())
+        whole.update(digest(name, _hash(path)).encode())
     return whole.hexdigest()[:24]
 
 
-def _hash(where: Place) -> str:
-    with where.open() as file:
-        if isinstance(where, Local):
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
-        return hashlib.sha256(file.read()).hexdigest()
+def _hash(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def remote_state(where: Remote) -> str | None:
@@ -181,7 +179,7 @@ def _web_state(where: Web) -> str | None:
     size, etag, modified = where.version()
     # A time in whole seconds cannot tell two quick writes apart.
     if etag is None and size is not None and size <= ALWAYS_HASHED_BYTES:
-        return _HASHED + digest(_hash(where))
+        return _HASHED + hashlib.sha256(where.read_part(slice(None))).hexdigest()[:24]
     if etag is None and modified is None:
         return None
     # A token may have selected the file, and many ETags hold only its size and time.

@@ -224,3 +224,11 @@ def test_members_of_an_archive(site, tmp_path, monkeypatch):
         for text in (f"zip://a.npz:x::{beneath}", f"zip://a.npz::{beneath}:x"):
             np.testing.assert_equal(load(text), VALUES)
     assert str(place("zip://p1.npy::b.zip")) == f"zip://p1.npy::{tmp_path}/b.zip"
+
+
+def test_a_failure_of_an_object_store_has_its_status(s3_bucket, site, monkeypatch):
+    site.status_for = lambda _: 403
+    options = {"endpoint_url": f"http://{site.host}"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    with pytest.raises(PermissionError, match="answered 403"):
+        ct.open("s3://bucket/a.npy")
