@@ -17,6 +17,8 @@ JOB_FILE = ".contractile-job"
 """The file that does so for a group's variable. A coordinate has an empty one."""
 UNFINISHED_FILE = ".contractile-unfinished"
 """The file that an existing array holds while a job has written only a part of it."""
+COPIED_FILE = ".contractile-copied"
+"""The file that names the job whose staged result an existing array holds."""
 
 _ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
 _Read = Callable[[str], bytes | None]

@@ -15,7 +15,8 @@ from contractile.storage.outputs.existing_output import ExistingZarr
 from contractile.storage.outputs.file_output import NpyFile
 from contractile.storage.outputs.netcdf_output import NetcdfFile
 from contractile.storage.outputs.targets import default_cells
-from contractile.storage.places import Local, Place, place
+from contractile.storage.places import Local, Place, Web, place
+from contractile.storage.urls import redacted_url
 
 _SUFFIXES = (".npy", ".zarr", ".nc")
 _NAMED = re.compile(r"(.*\.nc):/?([^/]+)|(.*\.zarr)/+([^/]+)", re.I | re.S)
@@ -30,10 +31,11 @@ def at_path(
     labels: Labels | None,
 ) -> Destination:
     where, suffix, name = _split(text)
+    shown = redacted_url(text)
     if suffix != ".zarr":
         if not isinstance(where, Local):
             raise ValueError(
-                f"the output {text} is on an object store, where tasks cannot write "
+                f"the output {shown} is on an object store, where tasks cannot write "
                 "parts of one file: use .zarr"
             )
         _check_writable(where)
@@ -41,7 +43,7 @@ def at_path(
             variable = Variable.of(labels, name, shape, dtype)
             return NetcdfFile(where, variable, several_hosts, is_named=name is not None)
         if labels is not None:
-            raise ValueError(f"the output {text} cannot hold labels: use .zarr or .nc")
+            raise ValueError(f"the output {shown} cannot hold labels: use .zarr or .nc")
         return NpyFile(where, shape, dtype, several_hosts)
     cells = _cells(shape, dtype, chunks)
     if labels is not None or name is not None:
@@ -70,14 +72,19 @@ def in_array(
 def _split(text: str) -> tuple[Place, str, str | None]:
     """The file or group, its suffix, and the name of a variable in it."""
     where, path, name = place(text), text.rstrip("/"), None
+    if isinstance(where, Web):
+        raise ValueError(
+            f"the output {where} is on a web server, which can only be read: name a "
+            "path, or a .zarr on an object store"
+        )
     if not path.lower().endswith(_SUFFIXES) and (named := _NAMED.fullmatch(path)):
         path, name = filter(None, named.groups())
         where = place(path)
     suffix = os.path.splitext(path)[1].lower()
     if suffix not in _SUFFIXES:
         raise ValueError(
-            f"the output {text} must end in .npy or .zarr or .nc, or name a variable, "
-            "as in group.zarr/variable or name.nc:variable"
+            f"the output {redacted_url(text)} must end in .npy or .zarr or .nc, or "
+            "name a variable, as in group.zarr/variable or name.nc:variable"
         )
     return where, suffix, name
 

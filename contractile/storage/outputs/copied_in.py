@@ -78,3 +78,4 @@ class CopiedIn(Destination):
             target.write(cell, values)
         target.flush([everything])
         self.final.publish(work / COPY)
+        self.final.note_copied_in(work / COPY)

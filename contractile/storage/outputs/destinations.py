@@ -113,6 +113,10 @@ class Destination(ABC):
         """Put it in place. After an interruption, calling again finishes that."""
         return
 
+    def note_copied_in(self, work: Place) -> None:
+        """Make ``holds`` true after a staged result is published, if it is not yet."""
+        return
+
 
 def stored_metadata(folder: Place) -> dict[str, Any]:
     """The fields of its ``zarr.json``; none if there is no such file."""

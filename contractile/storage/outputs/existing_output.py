@@ -11,12 +11,12 @@ from contractile.storage.checks import BadFileError
 from contractile.storage.chunk_names import metadata_file
 from contractile.storage.formats import zarr_io
 from contractile.storage.journal import Journal
-from contractile.storage.marks import JOB_ATTRIBUTE, JOB_FILE
+from contractile.storage.marks import COPIED_FILE, JOB_ATTRIBUTE, JOB_FILE
 from contractile.storage.outputs.destinations import GUARD, Destination
 from contractile.storage.outputs.existing_target import ExistingZarrTarget
 from contractile.storage.outputs.permissions import write_like
 from contractile.storage.outputs.replacing import check_may_delete
-from contractile.storage.places import Local, Place
+from contractile.storage.places import Local, Place, Remote, digest
 from contractile.system.access import Access
 
 
@@ -82,5 +82,33 @@ class ExistingZarr(Destination):
         guard = None if self.place is None else work / GUARD
         return ExistingZarrTarget(zarr_io.anchored(self.array), guard)
 
+    def seal(self, work: Place, job: str) -> None:
+        (work / JOB_FILE).write(job.encode())
+
     def publish(self, work: Place) -> None:
         self.target(work).mark.remove()
+
+    def note_copied_in(self, work: Place) -> None:
+        """Such a job may have read the array, so it must not run a second time."""
+        job = (work / JOB_FILE).read()
+        if job and self.place is not None and (model := metadata_file(self.place)):
+            receipt = _receipt(self.place, job.decode())
+            write_like(self.place / COPIED_FILE, receipt, model)
+
+    def holds(self, job: str) -> bool:
+        if self.place is None or not (found := (self.place / COPIED_FILE).read()):
+            return False
+        return found == _receipt(self.place, job)
+
+
+def _receipt(array: Place, job: str) -> bytes:
+    """Digest a job with the state of every file of the array, but for the receipt."""
+    states: dict[str, object]
+    if isinstance(array, Remote):
+        keys = ("size", "ETag", "etag", "generation", "mtime", "created")
+        states = {path: [*map(x.get, keys)] for path, x in array.objects().items()}
+    else:
+        stamps = {path: Local(path).stamp() for path in array.sizes()}
+        states = {path: x and (x.size, x.modified) for path, x in stamps.items()}
+    states.pop((array / COPIED_FILE).path, None)
+    return digest(job, sorted(states.items())).encode()

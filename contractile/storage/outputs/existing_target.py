@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,8 @@ class ExistingZarrTarget(Target):
                 self.mark.write(b"")
             self._is_marked = True
             self._note_empty_cells(region, values)
-            zarr_io.write(self.array, region, values)
+            with self._keeping_permissions(region):
+                zarr_io.write(self.array, region, values)
             if self.guard is not None and is_taken_over(self.guard):
                 self.mark.write(b"written late")
                 self.check()
@@ -99,13 +100,7 @@ class ExistingZarrTarget(Target):
     def flush(self, regions: Sequence[Region]) -> None:
         folder = zarr_io.place_of(self.array)
         if isinstance(folder, Local) and (file := metadata_file(folder)):
-            names = ChunkNames.of(file.read() or b"")
-            # Zarr writes each chunk as a new file, which has the default permissions.
-            access = Access.of(file.path)
-            for chunk in (folder / name for name in names.files(regions)):
-                if chunk.exists():
-                    access.give_to(chunk.path)
-            flush_chunks(folder, names, regions)
+            flush_chunks(folder, ChunkNames.of(file.read() or b""), regions)
 
     def check(self) -> None:
         if self.guard is not None:
@@ -129,6 +124,19 @@ class ExistingZarrTarget(Target):
             return cell in empty or sizes.get(chunk.path, 0) > 0
 
         return lambda region: all(map(stored, cut(region, self.cells)))
+
+    @contextlib.contextmanager
+    def _keeping_permissions(self, region: Region) -> Iterator[None]:
+        """Zarr writes each chunk as a new file, which has the default permissions."""
+        folder, before = zarr_io.place_of(self.array), {}
+        if isinstance(folder, Local) and (metadata := metadata_file(folder)):
+            for cell in cut(region, self.cells):
+                chunk = chunk_file(self.array, folder, cell, self.cells)
+                before[chunk] = Access.of((chunk if chunk.exists() else metadata).path)
+        yield
+        for chunk, access in before.items():
+            with contextlib.suppress(FileNotFoundError):
+                access.give_to(chunk.path)
 
     def _note_empty_cells(self, region: Region, values: np.ndarray) -> None:
         """Record the cells that Zarr may leave out, which ``survey`` must not miss."""

@@ -6,16 +6,17 @@ import contextlib
 import re
 from collections.abc import Iterable
 
-from contractile.storage.marks import JOB_FILE, UNFINISHED_FILE
+from contractile.storage.marks import COPIED_FILE, JOB_FILE, UNFINISHED_FILE
 from contractile.storage.places import DRAFT, Place, Remote
 
 _LISTED = 5
-_METADATA = ("zarr.json", ".zarray", ".zattrs", ".zmetadata", JOB_FILE, UNFINISHED_FILE)
+_METADATA = ("zarr.json", ".zarray", ".zattrs", ".zmetadata")
+_MARKS = (JOB_FILE, UNFINISHED_FILE, COPIED_FILE)
 _CHUNK = r"c|(c[./])?\d+([./]\d+)*"
 _LEFT_BY_WRITERS = rf"{DRAFT.pattern}|.*\.[0-9a-f]{{32}}\.partial|\.attempt-[0-9a-f]+"
 _LEFT_BY_SYSTEMS = r"\.DS_Store|\._.*|\.nfs[0-9a-f]+|"  # S3 marks a folder by no name.
 _ZARR_FILE = re.compile(
-    "|".join([*map(re.escape, _METADATA), _CHUNK])
+    "|".join([*map(re.escape, _METADATA + _MARKS), _CHUNK])
     + rf"|(.*/)?({_LEFT_BY_WRITERS}|{_LEFT_BY_SYSTEMS})"
 )
 
