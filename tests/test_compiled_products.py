@@ -1,5 +1,6 @@
 """Generated matrix products, and calls of BLAS from compiled code."""
 
+import ctypes
 from unittest import mock
 
 import numpy as np
@@ -17,9 +18,14 @@ SIDES = [1, 2, 3, 7, 8, 13, 16, 33, 70, 150]
 def small_blocks(monkeypatch):
     monkeypatch.setattr(products, "BLOCK_TERMS", 40)
     monkeypatch.setattr(products, "BLOCK_BYTES", 2**14)
-    products._plan.cache_clear()
+    forget_calls()
     yield
+    forget_calls()
+
+
+def forget_calls():
     products._plan.cache_clear()
+    products._blas_works.cache_clear()
 
 
 def laid_out(rng, shape, dtype):
@@ -71,6 +77,18 @@ def test_blas_on_other_processors():
 def test_tiles_stand_in_for_a_blas_that_cannot_be_found():
     a, b, out = np.arange(12.0).reshape(3, 4), np.ones((4, 1)), np.empty((3, 1))
     with mock.patch.object(blas, "find", return_value=None):
+        products.multiply(a, b, out, False, Workspace())
+    assert_same(out, a @ b)
+
+
+def test_tiles_stand_in_for_a_blas_that_gives_wrong_values():
+    a, b, out = np.arange(12.0).reshape(3, 4), np.ones((4, 5)), np.zeros((3, 5))
+    # The C library's getpid ignores its arguments, and so writes no result.
+    idle = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value
+    with (
+        mock.patch.object(jit, "PROCESSOR", Processor(32, 16, False)),
+        mock.patch.object(blas, "find", return_value=(idle, "i64")),
+    ):
         products.multiply(a, b, out, False, Workspace())
     assert_same(out, a @ b)
 

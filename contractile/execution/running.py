@@ -181,8 +181,11 @@ def _in_one_wave(
     threads: int,
     helps: bool,
 ) -> bool:
-    """Run the tasks if all can start at once, and say whether they could. Scheduling
-    them would take a twentieth of a short job. If this thread ``helps``, it runs one."""
+    """Run the tasks if all can start at once, and say whether they could.
+
+    Scheduling them would take a twentieth of a short job. If this thread ``helps``, it
+    runs one of them.
+    """
     data = {key: x() for key, x in graph.items() if isinstance(x, DataNode)}
     tasks = [x for key, x in graph.items() if key not in data and key not in ends]
     if not 0 < len(tasks) <= threads or any(

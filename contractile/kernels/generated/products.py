@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from array import array
+from functools import cache, lru_cache
 from itertools import takewhile
 from math import prod
 from typing import NamedTuple
@@ -100,15 +101,9 @@ def _multiply_at_once(
 
 @lru_cache(maxsize=1024)
 def _plan(laid: tuple[Laid, ...], dtype: np.dtype, symmetric: bool) -> _Call:
-    (m, k), (_, n), _ = (shape[-2:] for shape, _ in laid)
     item = dtype.itemsize
-    strides = [
-        tuple(step if length > 1 else item for length, step in zip(*x, strict=True))[
-            -2:
-        ]
-        for x in laid
-    ]
-    each = _Matrices(m, n, k, strides[0], strides[1], strides[2])
+    each = _matrices_of(laid, item)
+    m, n, k = each[:3]
     walk = plan_walk(tuple((shape[:-2], steps[:-2]) for shape, steps in laid), ())
     depth, (size, _, fast) = len(walk.shape), processor()
 
@@ -128,6 +123,15 @@ def _plan(laid: tuple[Laid, ...], dtype: np.dtype, symmetric: bool) -> _Call:
     a, b, c = walk.strides
     stack = stacked(walk.shape, *((b, a) if call.swapped else (a, b)), c)
     return call._replace(given=call.given + stack)
+
+
+def _matrices_of(laid: tuple[Laid, ...], item: int) -> _Matrices:
+    (m, k), (_, n), _ = (shape[-2:] for shape, _ in laid)
+    a, b, c = (
+        tuple(step if length > 1 else item for length, step in zip(*x, strict=True))
+        for x in laid
+    )
+    return _Matrices(m, n, k, a[-2:], b[-2:], c[-2:])
 
 
 def suits_tiles(
@@ -209,6 +213,37 @@ def _by_tiles(
 
 
 def _by_blas(
+    each: _Matrices, dtype: np.dtype, depth: int, symmetric: bool
+) -> _Call | None:
+    """Return a call of BLAS, or None if it lacks a routine that is seen to work."""
+    vector = 1 in (each.m, each.n)
+    if not _blas_works(dtype, depth, vector, symmetric and not vector):
+        return None
+    return _call_of_blas(each, dtype, depth, symmetric)
+
+
+@cache
+def _blas_works(dtype: np.dtype, depth: int, vector: bool, symmetric: bool) -> bool:
+    """Whether a routine writes and then adds a small product rightly.
+
+    Routines are found by name alone, and a library may mean something else by one.
+    """
+    values = np.arange(1, 21) * (1 - 2j if dtype.kind == "c" else 1)
+    a = values[:12].reshape(3, 4).astype(dtype)
+    b = a.T if symmetric else values[12:].reshape(4, 2)[:, : 2 - vector].astype(dtype)
+    expected = np.einsum("ik,kj->ij", a, b)
+    out = np.ones_like(expected, order="C")
+    each = _matrices_of(layouts(a, b, out), dtype.itemsize)
+    if (call := _call_of_blas(each, dtype, depth, symmetric)) is None:
+        return False
+    origins = [x.ctypes.data for x in ([b, a, out] if call.swapped else [a, b, out])]
+    stack = stacked([1] * depth, *[[0] * depth] * 3)
+    for add in (False, True):
+        call.function(array("q", [add, *origins, *call.given, *stack]))
+    return np.array_equal(out, 2 * expected)
+
+
+def _call_of_blas(
     each: _Matrices, dtype: np.dtype, depth: int, symmetric: bool
 ) -> _Call | None:
     item = dtype.itemsize
