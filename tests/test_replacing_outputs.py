@@ -178,6 +178,16 @@ def test_the_mode_is_kept(target, file_mode, folder_mode, staging_mode):
     assert modes(top) == before
 
 
+def test_the_staging_of_a_jobs_other_outputs_is_closed_too():
+    ct.store(OLD, "private.npy")
+    os.chmod("private.npy", 0o600)
+    targets = ["new.npy", "private.npy"]
+    interrupted(lambda: [product(), product() + 1], targets, overwrite=True)
+    assert mode("new.npy.partial") == 0o700
+    ct.store([product(), product() + 1], targets, overwrite=True, resume=True)
+    assert [mode(x) for x in targets] == [0o644, 0o600]
+
+
 def test_a_new_output_has_the_usual_mode():
     ct.store([product(), product()], ["o.npy", "o.zarr"])
     assert modes("o.npy") | modes("o.zarr") == {(False, 0o644), (True, 0o755)}

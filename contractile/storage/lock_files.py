@@ -28,6 +28,8 @@ class LockFile:
         held = cls(path, descriptor := os.open(path, flags, 0o666))
         with contextlib.ExitStack() as stack:
             stack.callback(held._file.close)
+            with contextlib.suppress(OSError):  # All who may write here must open it.
+                os.fchmod(descriptor, os.stat(os.path.dirname(path)).st_mode & 0o666)
             if not lock(descriptor, wait=wait):
                 warnings.warn(
                     f"the file system has no locks: run one job at a time on {output}",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import stat
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from contractile.system.attributes import read_attribute, write_attribute
 
 _ACL = "system.posix_acl_access"
 _UNCHANGED = -1
+_NO_MODES = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 @dataclass(frozen=True)
@@ -49,5 +51,8 @@ class Access:
         mode = self.mode
         if not is_exact:  # The group's bits would be for other people than before.
             mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
-        with contextlib.suppress(PermissionError):
+        try:
             os.chmod(path, mode)
+        except OSError as error:
+            if error.errno not in _NO_MODES:
+                raise

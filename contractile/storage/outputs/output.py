@@ -20,7 +20,7 @@ from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs import choosing
 from contractile.storage.outputs.attempts import Attempt, check_free
 from contractile.storage.outputs.copied_in import CopiedIn
-from contractile.storage.outputs.permissions import restrict_staging
+from contractile.storage.outputs.permissions import Readers
 from contractile.storage.places import Local, lies_in
 from contractile.storage.regions import subtract, whole
 from contractile.storage.scratch import Scratch
@@ -44,6 +44,8 @@ class Output:
     """Names the staged work; it stays the same when the job is resumed."""
     assemble: Callable[[], None] | None = None
     """What one task must run after all writes, before ``commit``."""
+    readers: Readers | None = None
+    """Who may read the old output, if ``open`` found one."""
     complete = False
     """Whether ``open`` found that this job has already published the output."""
     taken_up: dict[str, str] | None = None
@@ -150,6 +152,12 @@ class Output:
                 self.close()
                 raise
 
+    def restrict(self, readers: Readers) -> None:
+        """Close the staging to all but the readers of another output of the job."""
+        if self._attempt is not None:
+            with explained(f"write {self}"):
+                readers.restrict(self._attempt.staging.folder, is_own=False)
+
     def use_scratch(self, scratch: Scratch) -> None:
         """Have ``scratch`` removed if the staged work is ever discarded."""
         if self._attempt is not None and self._attempt.is_writing:
@@ -228,7 +236,9 @@ class Output:
         attempt = Attempt(self._name, self._kind, self._overwrite, self._resume)
         attempt.staging.acquire(self._name)
         self._attempt = attempt
-        restrict_staging(attempt.staging.folder, self._kind.place)
+        self.readers = Readers.of(self._kind.place)
+        if self.readers is not None:
+            self.readers.restrict(attempt.staging.folder, is_own=True)
         self._kind.direct.disown()
         kinds = {f"{self.shape} {self.dtype}, {x.identity()}": x for x in self._kinds}
         attempt.start(kinds, fingerprint, unwatched.encode(), older)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from dataclasses import replace
+from typing import NamedTuple
 
 from contractile.storage.chunk_names import metadata_file
 from contractile.storage.places import Local, Place
@@ -15,23 +16,41 @@ _READ = stat.S_IRGRP | stat.S_IROTH
 _SEARCH = stat.S_IXGRP | stat.S_IXOTH
 
 
-def restrict_staging(staging: Place, output: Place | None) -> None:
-    """Close the staging folder to everyone who may not read the old output."""
-    if not (isinstance(output, Local) and output.exists()):
-        return
-    old = Access.of((metadata_file(output) or output).path)
-    is_folder = os.path.isdir(output.path)
-    searchable = os.stat(output.path).st_mode if is_folder else _SEARCH
-    now = Access.of(staging.path)
-    mode = now.mode
-    for bits in _CLASSES:
-        reads = old.mode & bits & _READ and searchable & bits & _SEARCH
-        if not reads or old.acl is not None:  # A list may shut out anyone by name.
-            mode &= ~bits
-    if mode & stat.S_IRWXG and not mode & stat.S_IROTH:  # Then the group matters.
-        replace(now, mode=mode, group=old.group, acl=None).give_to(staging.path)
-    else:
-        replace(now, mode=mode).give_to(staging.path)
+class Readers(NamedTuple):
+    """Who, beside its owner, may read an old output."""
+
+    closed: int
+    """The permission bits of the group, the others or both, if they may not."""
+    group: int
+
+    @classmethod
+    def of(cls, output: Place | None) -> Readers | None:
+        """Return None unless the output exists on a file system."""
+        if not (isinstance(output, Local) and output.exists()):
+            return None
+        old = Access.of((metadata_file(output) or output).path)
+        is_folder = os.path.isdir(output.path)
+        searchable = os.stat(output.path).st_mode if is_folder else _SEARCH
+        closed = 0
+        for bits in _CLASSES:
+            reads = old.mode & bits & _READ and searchable & bits & _SEARCH
+            if not reads or old.acl is not None:  # A list may shut out anyone by name.
+                closed |= bits
+        return cls(closed, old.group)
+
+    def restrict(self, staging: Place, *, is_own: bool) -> None:
+        """Close a staging folder to everyone else.
+
+        The output's own staging takes its group, if the group decides who reads.
+        """
+        if not isinstance(staging, Local):
+            return
+        now, closed = Access.of(staging.path), self.closed
+        if closed == stat.S_IRWXO and is_own:
+            now = replace(now, group=self.group, acl=None)
+        elif closed == stat.S_IRWXO and (now.group, now.acl) != (self.group, None):
+            closed |= stat.S_IRWXG
+        replace(now, mode=now.mode & ~closed).give_to(staging.path)
 
 
 def inherit(new: Place, old: Place) -> None:

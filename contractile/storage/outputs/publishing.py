@@ -59,6 +59,10 @@ def publishing(
         for output, fingerprint in zip(outputs, fingerprints, strict=True):
             output.open(fingerprint, inputs.unwatched(), older)
             stack.callback(output.close)
+        # Results that share a stage save their running totals in one journal.
+        for readers in {x.readers for x in outputs if x.readers is not None}:
+            for output in outputs:
+                output.restrict(readers)
         scratch = Scratch(folder, first.attempt)
         scratch.check_private()
         first.use_scratch(scratch)
