@@ -56,7 +56,7 @@ def _exact_key(value: Any) -> Hashable:
     Python's ``==`` confuses 1, 1.0 and True, and the two zeros. NumPy's ``repr``
     follows the print options, which may hide a scalar's type or its last digits.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (Slot, int, bool, str) or value is None:
         return kind, value
     if isinstance(value, tuple | list):

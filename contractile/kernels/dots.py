@@ -19,6 +19,7 @@ _MOST_FACTORS = 3
 _MOST_TERMS = {np.dtype("f8"): 8192, np.dtype("f4"): 64}
 _SHORTEST_RUN = 8
 _MOST_AXES = 32
+_ALL = slice(None)
 # Nothing can interrupt einsum, which takes up to half a second for so many points.
 _MOST_POINTS = 2**26
 # Short rows come from memory a fifth sooner if they are taken from several places in
@@ -136,7 +137,8 @@ def _part_along(
     array: np.ndarray, term: Sequence[int], label: int, span: slice
 ) -> np.ndarray:
     axes = zip(term, array.shape, strict=True)
-    return array[*(span if x == label and n > 1 else slice(None) for x, n in axes), ...]
+    index: tuple = (*[span if x == label and n > 1 else _ALL for x, n in axes], ...)
+    return array[index]
 
 
 def suits_rows(factors: int, length: int, dtype: np.dtype) -> bool:
