@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,9 @@ from contractile.ir import Load
 class Array(DeferredArray):
     """A Dask array whose arithmetic, products and reductions are planned together.
 
-    Views, elementwise operations, joins, contractions, reductions and selections
-    give an ``Array`` again, whether they are written as methods, operators or NumPy
-    functions. Anything else works as in Dask, and gives a plain Dask array.
+    NumPy's functions, operators, methods and indexing give NumPy's answer, or raise.
+    Views, elementwise operations, joins, contractions, reductions and selections are
+    planned. Dask's own methods, such as ``map_blocks``, work as in Dask.
 
     Examples
     --------
@@ -61,6 +61,10 @@ class Array(DeferredArray):
         record = record_of(self)
         return as_array(plain(self) if record is None else record)
 
+    def conj(self) -> Any:
+        """As ``np.ndarray.conj``, which gives a real array itself."""
+        return np.conjugate(self) if self.dtype.kind == "c" else self
+
     def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
         """As ``np.diagonal``."""
         return np.diagonal(self, offset, axis1, axis2)
@@ -69,6 +73,18 @@ class Array(DeferredArray):
     def mT(self) -> Any:
         """With the last two axes swapped."""
         return np.matrix_transpose(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a lazy array has no memory to share, so copy=False fails")
+        return np.asarray(self.compute(), dtype)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Give the rows as views. Dask's own method would give copies."""
+        return (self[n] for n in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
 
     def __len__(self) -> int:
         known = self.shape and not np.isnan(self.shape[0])

@@ -1,16 +1,46 @@
-"""Where a warning should point."""
+"""Who called: where a warning should point, and whose conventions a call follows."""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
+from types import FrameType
+
+_LIBRARIES = ("contractile", "opt_einsum", "xarray")
 
 
 def callers_level() -> int:
-    """The ``stacklevel`` of the first frame that is the user's own code."""
-    level, frame = 0, inspect.currentframe()
+    """Find the ``stacklevel`` of the first frame that is the user's own code."""
+    frames = enumerate(_frames(), 1)
+    return next((n for n, frame in frames if _package(frame) not in _LIBRARIES), 1)
+
+
+def callers_line() -> str:
+    """Give the file and the line of the user's own code that is running."""
+    for frame in _frames():
+        if _package(frame) not in _LIBRARIES:
+            return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+    return "an unknown line"
+
+
+def calling_module() -> str:
+    """Give the name of the module whose code called into contractile."""
+    outside = (frame for frame in _frames() if _package(frame) != "contractile")
+    return next(map(_module, outside), "")
+
+
+def _frames() -> Iterator[FrameType]:
+    """Go up the stack, from the first frame outside this module."""
+    frame = inspect.currentframe()
     while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("contractile", "opt_einsum", "xarray"):
-            break
-        level, frame = level + 1, frame.f_back
-    return level
+        if frame.f_globals is not globals():
+            yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _package(frame: FrameType) -> str:
+    return _module(frame).partition(".")[0]

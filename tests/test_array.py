@@ -169,24 +169,22 @@ def test_a_plain_dask_array_on_the_left():
         lambda x: np.diff(x),
         lambda x: x.astype("U4"),
         lambda x: np.modf(x / 2)[0],
-        lambda x: np.add.outer(x[0], x[1]),
         lambda x: np.linalg.norm(x, 1),
         lambda x: x * np.timedelta64(1, "s"),
         lambda x: x[:, chunked(np.array([2, 0]))],
         lambda x: x + np.ma.masked_less(M, 0),
     ],
 )
-def test_anything_else_is_dasks(other):
+def test_what_dask_answers_has_dasks_chunks(other):
     found, expected = other(ct.asarray(chunked(M))), other(chunked(M))
-    assert type(found) is da.Array
+    numbers = expected.dtype.kind == "f" and not np.ma.isMA(expected.compute())
+    assert type(found) is (ct.Array if numbers else da.Array)
     assert found.chunks == expected.chunks
     np.testing.assert_array_equal(found.compute(), expected.compute(), strict=True)
 
 
-def test_an_array_index_keeps_its_axis_in_place_as_in_dask():
-    assert_planned(ct.asarray(A)[0, :, [2, 1]], chunked(A)[0, :, [2, 1]].compute())
-    with pytest.raises(NotImplementedError):
-        ct.asarray(A)[[0, 1], [0, 1]]
+def test_an_array_index_moves_its_axis_as_in_numpy():
+    assert_planned(ct.asarray(A)[0, :, [2, 1]], A[0, :, [2, 1]])
 
 
 def test_map_blocks_sees_the_chunks_that_were_asked_for():
@@ -265,7 +263,7 @@ def _assign_masked(x):
 @pytest.mark.parametrize("kind", [ct.asarray, chunked])
 def test_a_change_in_place_reaches_that_array_alone(change, kind):
     x = kind(M) * 2
-    earlier = [ct.asarray(x) + 0, ct.asarray(x)[:], copy.copy(x), copy.deepcopy(x)]
+    earlier = [ct.asarray(x) + 0, ct.asarray(x).copy(), copy.copy(x), copy.deepcopy(x)]
     stacked, expected = np.stack([ct.asarray(x)]), M * 2
     x.__dask_keys__()
     change(x), change(expected)
@@ -362,7 +360,7 @@ def test_selections(select):
     assert np.isnan(found.shape[0])
     assert_planned(found, expected)
     np.testing.assert_array_equal(found.compute(scheduler="sync"), expected)
-    assert type(found + 1) is da.Array
+    assert type(found + 1) is ct.Array
     assert (found + 1).sum().compute() == (expected + 1).sum()
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
         ct.einsum("...->", found)

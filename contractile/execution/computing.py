@@ -41,6 +41,7 @@ from contractile.scheduler_config import available_memory, find_resources
 from contractile.scheduler_config.machine import memory_limit
 from contractile.scheduler_config.sizes import parse_count
 from contractile.storage import Scratch
+from contractile.storage.inputs import unchanged
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -52,8 +53,8 @@ if TYPE_CHECKING:
 _SURELY_FITS = 1 / 128
 
 
-class _TooLargeError(ValueError, MemoryError):
-    pass
+class TooLargeError(ValueError, MemoryError):
+    """Something that must be whole in memory does not fit."""
 
 
 def compute(
@@ -261,7 +262,8 @@ def run_tasks(
         for n, goal in enumerate(job.goals)
     ]
     try:
-        found = run(job, planned, list(map(Outlet, targets)), scratch, progress)
+        with unchanged(job.sources, job.read_by_dask):
+            found = run(job, planned, list(map(Outlet, targets)), scratch, progress)
         arrays = []
         for node, number in zip(job.results, job.numbers, strict=True):
             target = targets[number]
@@ -278,7 +280,7 @@ def run_tasks(
 def _require_room(job: Job, goals: Sequence[Node]) -> None:
     nbytes = sum(x.nbytes for x in goals if not isinstance(x, Select))
     if nbytes > _SURELY_FITS * memory_limit() and nbytes > (left := available_memory()):
-        raise _TooLargeError(
+        raise TooLargeError(
             f"{job.caller}: the result takes {amount(nbytes, 'B')}, but this machine "
             f"has {amount(left, 'B')} of memory left: write it to a file with "
             "contractile.store"

@@ -19,6 +19,7 @@ from contractile.execution.selections import searches
 from contractile.execution.shipping import Shipping
 from contractile.execution.workers import require_visible
 from contractile.graph import as_lazy
+from contractile.graph.checksums import checksums_of, verify
 from contractile.graph.dask_memory import held_bytes
 from contractile.graph.handles import Handle, direct_handle
 from contractile.graph.inlining import GraphSource, inlined
@@ -26,6 +27,7 @@ from contractile.graph.lazy import least
 from contractile.graph.operands import Blocks
 from contractile.graph.program import layout_of, loads_of, machine_of, scratch_sink
 from contractile.graph.recognition import sources_beneath
+from contractile.graph.snapshots import copied_bytes
 from contractile.ir import (
     Contract,
     Load,
@@ -56,6 +58,8 @@ from contractile.storage.pinning import pinned
 # Dask is left to compute an array once and hold it, up to this share of the budget.
 _HELD_SHARE = 0.2
 _INLINED_SHARE = 0.4
+# Copies of operands below this share of the budget fit in the margin of any plan.
+_COPIES_SHARE = 1 / 16
 
 
 class Job:
@@ -88,6 +92,7 @@ class Job:
         self.client = active_client() if self.resources.distributed else None
         self.several_hosts = self.resources.hosts > 1
         self.given = loads_of(self.results)
+        self._copies = self._set_aside_copies()
         self.stand_ins: dict[Node, Node] = {}
         """For a load that is read through another, that other."""
         self._choose_stand_ins()
@@ -102,6 +107,18 @@ class Job:
             return self.stand_ins.get(node) or build.with_operands(node, operands)
 
         return rewrite(transform(nodes, rule) if self.stand_ins else nodes)
+
+    def _set_aside_copies(self) -> int:
+        """Take the copies of NumPy operands out of the budget, where they matter to it.
+
+        They were made before the budget was known, so they get at most half of it.
+        """
+        budget, nbytes = self.resources.memory, copied_bytes(self.given)
+        if self.client is not None or nbytes < _COPIES_SHARE * budget:
+            return 0
+        nbytes = min(nbytes, budget // 2)
+        self.resources = replace(self.resources, memory=budget - nbytes)
+        return nbytes
 
     def _choose_stand_ins(self) -> None:
         """A file that was opened twice is read once. Tasks compute for themselves the
@@ -146,6 +163,7 @@ class Job:
     def check_sources(self) -> None:
         """Raise unless every process that will read a source is able to, and hold
         the tasks to the files as they are now."""
+        verify(*checksums_of(self.given))
         files = [x for x in self.loads if isinstance(x.origin, Source)]
         whole = self._read_whole() if files else set()
         for load in files:
@@ -216,6 +234,10 @@ class Job:
             if (why := self._unbounded(load))
         ]
         notes += dict.fromkeys(x.note for x in self.sources if x.note)
+        if self._copies:
+            notes.append(
+                f"copies of operands take {amount(self._copies, 'B')} more of the budget"
+            )
         if plan._machine.threads < self.resources.threads:
             notes.append(
                 f"the budget is too small for all {self.resources.threads} threads"

@@ -11,6 +11,7 @@ import numpy as np
 
 from contractile.execution.placing import is_dense
 from contractile.execution.stacks import Stack, stack_of
+from contractile.graph.checksums import checksums_of, verify
 from contractile.ir import Contract, Load, Node, View, build, in_order, transform
 from contractile.ir.outlines import blanks_for, exchanged, outline_of
 from contractile.ir.rewriting import rewrite
@@ -105,6 +106,7 @@ def run_if_small(
     prepared = REPEATED.get((outline.key, resources.threads), make)
     if prepared is None or prepared.memory > resources.memory:
         return None
+    verify(*checksums_of(outline.loads))
     if isinstance(prepared, Stack):
         return [prepared(arrays, *outs)] if all(map(is_dense, arrays)) else None
     if not prepared.needs_threads:
@@ -189,7 +191,11 @@ def prepare(roots: Sequence[Node], arguments: Sequence[Node]) -> Prepared | None
         calls,
         (*constants, *[None] * spare),
         tuple(rooms.values()),
-        tuple((register[x], x.dtype, None if x in fresh else True) for x in roots),
+        tuple(
+            # A result that is asked for twice is copied, so that the two are apart.
+            (register[x], x.dtype, None if x in fresh and x not in roots[:n] else True)
+            for n, x in enumerate(roots)
+        ),
         _SPARE_BYTES + sum(map(_bytes, steps)),
         calling >= alone,
     )

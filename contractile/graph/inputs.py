@@ -24,6 +24,12 @@ from contractile.graph.functions import FunctionSource, read_item
 from contractile.graph.lazy import Chunking, Lazy, adopted, derived
 from contractile.graph.operands import load_joined, load_source, load_wrapped
 from contractile.graph.recognition import budget_beneath, recognise
+from contractile.graph.snapshots import (
+    Check,
+    snapshot_of_array,
+    snapshot_of_map,
+    snapshot_of_sparse,
+)
 from contractile.ir import Node, Select, build
 from contractile.runtime.arrays import SparseSource
 from contractile.storage import Source, open_sources, wrap_source
@@ -33,10 +39,14 @@ _SMALL_BYTES = 2**22
 _IN_MEMORY = ("__array_interface__", "__array_struct__", "__dlpack__")
 
 
-def as_lazy(value: Any, what: str, *, selections: bool = False) -> Lazy:
+def as_lazy(
+    value: Any, what: str, *, selections: bool = False, check: Check | None = None
+) -> Lazy:
     """Any operand or result; ``what`` names it in errors.
 
     A selection, whose length is unknown, is refused unless ``selections`` is set.
+    With a ``check``, an array in memory keeps the values that it has now. Without
+    one, it is read as it is when the job runs.
     """
     if isinstance(value, da.Array):
         value = internals.record_of(value) or _from_dask(value, what)
@@ -47,11 +57,14 @@ def as_lazy(value: Any, what: str, *, selections: bool = False) -> Lazy:
     if is_paths(value):
         return from_paths(value)
     if (source := wrap_source(value)) is not None:
-        chunking = Chunking(partial(stored_chunks, source))
-        return derived("array", load_wrapped(source, value), chunking)
+        if check and isinstance(value, np.ndarray):
+            node = snapshot_of_map(value, source, check, what)
+        else:
+            node = load_wrapped(source, value)
+        return derived("array", node, Chunking(partial(stored_chunks, source)))
     if (source := _by_region(value, what)) is not None:
         return from_source("array", source)
-    return from_node(_in_memory(value, what))
+    return from_node(_in_memory(value, what, check))
 
 
 def is_paths(value: object) -> bool:
@@ -61,12 +74,13 @@ def is_paths(value: object) -> bool:
 
 
 def from_paths(
-    paths: Any, axis: int = 0, stack: bool = False, decode: bool = True
+    paths: Any, axis: int = 0, stack: bool = False, decode: bool | None = None
 ) -> Lazy:
     sources = open_sources(paths, axis, stack)
     axis %= max(1, len(sources[0].shape) + stack)
     node = load_joined(sources, axis, stack, decode)
-    return derived("open", node, Chunking(partial(joined_chunks, sources, axis, stack)))
+    rule = partial(joined_chunks, sources, axis, stack)
+    return derived("open", node, Chunking(rule, regular=True))
 
 
 def from_source(operation: str, source: Source, chunks: Chunks | None = None) -> Lazy:
@@ -144,24 +158,30 @@ def _own(value: object) -> dict[str, Any]:
     return getattr(value, "__dict__", {})
 
 
-def _in_memory(value: Any, what: str) -> Node:
+def _in_memory(value: Any, what: str, check: Check | None) -> Node:
+    def load(array: np.ndarray) -> Node:
+        return snapshot_of_array(array, check, what) if check else build.load(array)
+
     if package_of(value) == "sparse" and hasattr(value, "asformat"):
         value = _to_scipy(value, what)
     if is_scipy_sparse(value):
         matrix = value if value.format in ("coo", "csr", "csc") else value.tocsr()
+        if check and matrix is value:
+            return snapshot_of_sparse(matrix, check, what)
         return build.load(SparseSource(matrix))
     _check_type(value, what, "is a {} array")
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         value = value.detach().resolve_conj().resolve_neg()
         if value.dtype == torch.bfloat16:
-            bits = build.load(value.view(torch.uint16).numpy())
+            bits = load(value.view(torch.uint16).numpy())
             return build.elementwise(widen_bfloat16, bits)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{what} is not an array: {error}") from None
     check_dtype(array.dtype, what)
-    return build.load(array)
+    # The array of a list is a copy already.
+    return build.load(array) if isinstance(value, list | tuple) else load(array)
 
 
 def widen_bfloat16(bits: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from functools import cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import dask.array as da
 import numpy as np
@@ -80,10 +80,19 @@ def _apart(kind: type) -> type:
     return type(kind)(kind.__name__, (kind,), names)
 
 
-def _state(attribute: str, recorded: str) -> Any:
-    """An attribute that Dask sets when it changes an array in place."""
+class Alias(Protocol):
+    """The tie between an array and those that NumPy would keep in the same memory."""
+
+    def refresh(self, array: Any) -> None:
+        """Bring the array up to date with what has been written to the others."""
+
+
+def _state(attribute: str, recorded: str, follows_writes: bool = False) -> Any:
+    """Make an attribute that Dask sets when it changes an array in place."""
 
     def read(self: DeferredArray) -> Any:
+        if follows_writes:
+            self._refresh()
         if self._plain is not None:
             return getattr(self._plain, attribute)
         return getattr(self._record, recorded)
@@ -92,7 +101,8 @@ def _state(attribute: str, recorded: str) -> Any:
         if self._plain is None:
             self._plain = plain(self)
         setattr(self._plain, attribute, value)
-        self._record = self._cached_keys = None
+        # As in Dask, the change reaches this array alone.
+        self._record = self._cached_keys = self._alias = None
         self._reset_cache()
 
     return property(read, write)
@@ -106,7 +116,8 @@ class DeferredArray(core.Array, metaclass=_CountsAsDask):
     to the plain array, and the record is dropped.
     """
 
-    __slots__ = ("_plain", "_record")
+    __slots__ = ("_alias", "_plain", "_record")
+    _alias: Alias | None
     _plain: da.Array | None
     _record: Lazy | None
 
@@ -118,16 +129,22 @@ class DeferredArray(core.Array, metaclass=_CountsAsDask):
         """opt_einsum and ``singledispatch`` remember by this what an array is."""
         return type(self) if type(self)._apart else _apart(type(self))
 
-    dask = _state("dask", "graph")
-    _name = _state("_name", "name")
+    dask = _state("dask", "graph", follows_writes=True)
+    _name = _state("_name", "name", follows_writes=True)
     _chunks = _state("_chunks", "chunks")
     _meta = _state("_meta", "meta")
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        super().__setitem__(key, value)
-        blocks = value._meta if isinstance(value, da.Array) else value
-        if isinstance(blocks, np.ma.MaskedArray):  # Dask does not always note it.
-            self._meta = np.ma.masked_array(self._meta)
+    def _refresh(self) -> None:
+        if self._alias is not None:
+            self._alias.refresh(self)
+
+    def __dask_keys__(self) -> Any:
+        self._refresh()  # Dask caches the keys.
+        return super().__dask_keys__()
+
+    @property
+    def _key_array(self) -> np.ndarray:
+        return np.array(self.__dask_keys__(), dtype=object)
 
     @core.Array.name.getter  # type: ignore[attr-defined]
     def name(self) -> str:
@@ -144,12 +161,39 @@ class DeferredArray(core.Array, metaclass=_CountsAsDask):
 
 def standing_on(kind: type[Any], record: Lazy | None, own: da.Array | None) -> Any:
     array = object.__new__(kind)
-    array._record, array._plain, array._cached_keys = record, own, None
+    array._record, array._plain = record, own
+    array._cached_keys = array._alias = None
     return array
 
 
+def take_values(array: DeferredArray, other: DeferredArray) -> None:
+    """Make ``array`` stand on what ``other`` stands on, and keep its aliases."""
+    array._record = record_of(other)
+    array._plain = plain(other) if array._record is None else None
+    array._cached_keys = None
+    array._reset_cache()
+
+
+def assigned_by_dask(array: da.Array, key: Any, value: Any) -> da.Array:
+    """Do Dask's own ``array[key] = value`` on a copy, and return the copy."""
+    copy = plain(array)
+    copy[key] = value
+    blocks = value._meta if isinstance(value, da.Array) else value
+    if isinstance(blocks, np.ma.MaskedArray):  # Dask does not always note it.
+        copy._meta = np.ma.masked_array(copy._meta)
+    return copy
+
+
+def defers_to(array: da.Array, other: object) -> bool:
+    """Tell whether ``other`` is of a type, such as xarray's, that handles Dask's."""
+    return core._should_delegate(array, other)
+
+
 def record_of(array: da.Array) -> Lazy | None:
-    return array._record if isinstance(array, DeferredArray) else None
+    if not isinstance(array, DeferredArray):
+        return None
+    array._refresh()
+    return array._record
 
 
 def remember(array: da.Array, record: Lazy) -> None:

@@ -15,10 +15,12 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task
 
 from contractile.contraction import Chunks, Shape
+from contractile.graph.checksums import checksums_of, verify
+from contractile.graph.chunking import regular_chunks
 from contractile.graph.layers import LazyGraph, LazyLayer, new_name
 from contractile.graph.operands import Blocks, load_blocks
 from contractile.graph.results import own_tasks, planned_chunks
-from contractile.ir import Load, Node, Select
+from contractile.ir import Load, Node, Select, in_order
 from contractile.ir.labels import is_sparse
 from contractile.ir.walking import Flat, flatten, unflatten
 from contractile.runtime.arrays import Grid, read_block
@@ -29,9 +31,18 @@ Rule = Callable[..., Chunks]
 
 
 class Chunking:
-    """Chunks that are worked out when they are first asked for."""
+    """Chunks that are worked out when they are first asked for.
 
-    def __init__(self, rule: Rule, inputs: Sequence[Chunking] = ()) -> None:
+    ``regular`` chunks have one length along each axis, which ``to_zarr`` requires.
+    By default they are regular if those of any input are.
+    """
+
+    def __init__(
+        self, rule: Rule, inputs: Sequence[Chunking] = (), regular: bool | None = None
+    ) -> None:
+        self.regular: bool = (
+            any(x.regular for x in inputs) if regular is None else regular
+        )
         self._pending: tuple[Rule, Sequence[Chunking]] | None = rule, inputs
         self._chunks: Chunks = ()
 
@@ -44,7 +55,8 @@ class Chunking:
             elif unknown := [x for x in pending[1] if x._pending is not None]:
                 waiting += unknown
             else:
-                last._chunks = pending[0](*(x._chunks for x in pending[1]))
+                chunks = pending[0](*(x._chunks for x in pending[1]))
+                last._chunks = regular_chunks(chunks) if last.regular else chunks
                 last._pending = None
         return self._chunks
 
@@ -144,6 +156,7 @@ class Lazy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         node, side = self.node, self._side
+        verify(*checksums_of(in_order([node])))  # The pickle does not keep them.
         common = flatten(node), self.memory
         if isinstance(side, _Ours):
             return _unpickled, (
@@ -203,9 +216,29 @@ def _layer(
         tasks = partial(_reading_tasks, source, name, chunks)
     else:
         tasks = partial(own_tasks, node, name, chunks, memory, planned)
-    layer = LazyLayer(name, chunks, node, memory, tasks)
+    layer = LazyLayer(
+        name, chunks, node, memory, partial(_verifying, name, node, tasks)
+    )
     layer.annotations = annotations or None  # Those of the call, not those of now.
     return layer
+
+
+def _verifying(
+    name: str, node: Node, make: Callable[[], dict[Any, Any]]
+) -> dict[Any, Any]:
+    """Make the tasks, whose blocks wait for a check of the operands' checksums."""
+    tasks, checksums = make(), checksums_of(in_order([node]))
+    if not checksums:
+        return tasks
+    check = Task(f"verify-{name}", verify, *checksums)
+    return {check.key: check} | {
+        key: Task(key, _second, check.ref(), task) if key[0] == name else task
+        for key, task in tasks.items()
+    }
+
+
+def _second(_: object, value: Any) -> Any:
+    return value
 
 
 def _reading_tasks(source: Source, name: str, chunks: Chunks) -> dict[Any, Any]:

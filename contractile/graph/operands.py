@@ -17,7 +17,7 @@ from contractile.ir.operators import Symbol
 from contractile.ir.pushing import MOST_PIECES
 from contractile.runtime.arrays import Grid
 from contractile.storage import Source
-from contractile.storage.decoding import Decoding
+from contractile.storage.decoding import Decoding, chosen_decoding
 
 _MOST_FACTORS = 2**17
 
@@ -60,20 +60,23 @@ class Same:
         return id(self._value)
 
 
-def load_source(source: Source, key: Hashable = None, decode: bool = True) -> Node:
+def load_source(
+    source: Source, key: Hashable = None, decode: bool | None = None
+) -> Node:
     """The values of a source. Every source enters a program here."""
     node = build.load(source, key)
-    return _decoded(node, source.decoding if decode else None)
+    return _decoded(node, chosen_decoding(source.decoding, decode, source))
 
 
 def load_joined(
-    sources: Sequence[Source], axis: int, stack: bool, decode: bool
+    sources: Sequence[Source], axis: int, stack: bool, decode: bool | None
 ) -> Node:
     """Each is a load of its own, with its own decoding unless many can share one."""
+    decodings = [chosen_decoding(x.decoding, decode, x) for x in sources]
     shared = None
-    if decode and len(sources) > MOST_PIECES:
+    if all(decodings) and len(sources) > MOST_PIECES:
         shared = _shared_decoding(sources, axis, stack)
-    parts = [load_source(x, decode=decode and shared is None) for x in sources]
+    parts = [load_source(x, decode=False if shared else decode) for x in sources]
     if stack:
         shape = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
         parts = [build.reshape(x, shape) for x in parts]
@@ -110,7 +113,7 @@ def _decoded(stored: Node, decoding: Decoding | None) -> Node:
 def load_wrapped(source: Source, wrapped: object, decode: bool = True) -> Node:
     """The source over another library's array: one load, while it is unchanged."""
     state = pickle.dumps(source) if source.portable else None
-    return load_source(source, (Same(wrapped), state), decode)
+    return load_source(source, (Same(wrapped), state), None if decode else False)
 
 
 def load_blocks(blocks: Blocks) -> Node:

@@ -1,13 +1,7 @@
 """The public operations: each checks its arguments and builds nodes."""
 
-# Importing these gives Array its methods, its operators and NumPy's functions.
-from contractile.operations import (  # noqa: F401
-    elementwise,
-    indexing,
-    products,
-    reductions,
-    views,
-)
+# Importing this gives Array its methods, its operators and NumPy's functions.
+from contractile.operations import methods  # noqa: F401
 from contractile.operations.general import einsum, sumproduct_pair, tensordot
 from contractile.operations.layers import bilinear, bilinear_backward, linear, trilinear
 from contractile.operations.matrices import batch_dot, batch_matmul, matmul

@@ -180,7 +180,7 @@ def _lazies(operation: str, values: Mapping[str, object]) -> list[Lazy]:
     for name, value in values.items():
         key = os.fspath(value) if isinstance(value, str | os.PathLike) else id(value)
         if key not in known:
-            known[key] = as_lazy(value, f"{operation}: {name}")
+            known[key] = as_lazy(value, f"{operation}: {name}", check="sample")
         lazies.append(known[key])
     return lazies
 

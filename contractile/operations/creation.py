@@ -26,7 +26,7 @@ def open_array(
     *,
     axis: int = 0,
     stack: bool = False,
-    decode: bool = True,
+    decode: bool | None = None,
 ) -> Array:
     """A lazy array over one file or many, which tasks read themselves.
 
@@ -42,7 +42,8 @@ def open_array(
         Several files are joined along ``axis`` or, with ``stack``, on a new axis there.
     decode
         Whether packed and missing values are decoded, as xarray decodes them.
-        Otherwise the array has the stored numbers.
+        With False, the array has the stored numbers. By default they are decoded,
+        but a file whose attributes can mean two things is refused until you choose.
     """
     paths = (
         list(path)

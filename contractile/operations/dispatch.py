@@ -1,85 +1,110 @@
-"""How methods, operators and NumPy's functions reach the code that builds nodes.
+"""The planned route: from the arguments of a call to a new array's node.
 
 A *handler* takes the arguments of the call, with a `Lazy` for each Dask array among
-them, and returns a node. If it raises `Unsupported`, or lacks a parameter that the
-call uses, the call goes to Dask.
+them, and returns a node, or a `Shared` where NumPy's result is a view. If it raises
+`Unsupported`, or lacks a parameter that the call uses, the call takes another route.
 """
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial, wraps
+from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple, TypeVar
 
 import dask.array as da
 import numpy as np
 
 from contractile.array import Array, as_array, lazy_if_possible
+from contractile.callers import calling_module
 from contractile.contraction import Chunks
 from contractile.graph import Lazy, as_lazy
 from contractile.graph.chunking import auto_chunks, common_chunks, stand_in
 from contractile.graph.inputs import from_node
-from contractile.graph.internals import DeferredArray, plain
 from contractile.graph.lazy import Chunking, derived, least
 from contractile.graph.reductions import BUILDERS
 from contractile.ir import Node, build
+from contractile.operations import aliases
+from contractile.operations.table import (
+    Unsupported,
+    call_if_it_fits,
+    entry,
+    leaves,
+    replaced,
+    require,
+)
 from contractile.storage import wrap_source
 
 Handler = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
 
 SCALARS = (bool, int, float, complex, np.number, np.bool)
-# NumPy and Dask both take an array's values as they are at the call. Above this size
-# a copy would matter to the budget, so the array is read later, as operands are.
-_MOST_COPIED_BYTES = 2**23
-_COPIES: WeakValueDictionary[Any, np.ndarray] = WeakValueDictionary()
+_ALIASES = {"amin": "min", "amax": "max"}
 
 
-class Unsupported(Exception):
-    """The call is left to Dask."""
+class Shared(NamedTuple):
+    """A handler's result that, in NumPy, shares memory with the first lazy argument."""
+
+    node: Node
+    sharing: aliases.Sharing = "view"
 
 
 @dataclass(frozen=True)
 class Operation:
     name: str
     handler: Handler
-    in_dask: Callable[..., Any] | None
+    in_dask: Callable[..., Any] | None = None
     """Dask's form of it, which says what the chunks are. None if it is elementwise."""
 
-    def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def __call__(self, *given: Any, **keywords: Any) -> Any:
         inputs: list[Lazy] = []
-        arguments = _replaced(arguments, partial(_recorded, inputs))
-        if keywords:
-            keywords = _replaced(keywords, partial(_recorded, inputs))
-            require(keywords.pop("out", None) is None)
-        try:
-            made = self.handler(*arguments, **keywords)
-        except TypeError:
-            _require_fit(self.handler, arguments, keywords)
-            raise
-        if not isinstance(made, Node):
+        arguments = replaced(given, partial(_recorded, inputs))
+        named = replaced(keywords, partial(_recorded, inputs)) if keywords else {}
+        made = call_if_it_fits(self.handler, arguments, named)
+        if isinstance(made, Node):
+            return self._array(made, inputs, arguments, named)
+        if not isinstance(made, Shared):
             return made
-        if made.dtype.kind not in "biufc":
-            raise Unsupported
-        if len(inputs) == 1 and made is inputs[0].node and self.name != "rechunk":
+        view = self._array(made.node, inputs, arguments, named)
+        if not called_by_dask():
+            source = next(
+                x for x in leaves((given, keywords)) if isinstance(x, da.Array)
+            )
+            window_of = partial(self._window, inputs[0], arguments, named)
+            aliases.link(view, source, made.sharing, window_of)
+        return view
+
+    def _array(
+        self, node: Node, inputs: list[Lazy], arguments: Any, keywords: Any
+    ) -> Array:
+        require(node.dtype.kind in "biufc")
+        if len(inputs) == 1 and node is inputs[0].node and self.name != "rechunk":
             return as_array(inputs[0])  # Nothing has changed, so no task is added.
         if self.in_dask is None:
-            rule = partial(common_chunks, made.shape)
+            rule = partial(common_chunks, node.shape)
         else:
-            rule = partial(_replay, self.in_dask, made, arguments, keywords)
-        chunking = Chunking(rule, [x.chunking for x in inputs])
+            rule = partial(_replay, self.in_dask, node, arguments, keywords)
+        regular = False if self.name == "rechunk" else None  # The user's chunks stand.
+        chunking = Chunking(rule, [x.chunking for x in inputs], regular)
         memory = least(x.memory for x in inputs)
-        return as_array(derived(self.name, made, chunking, memory))
+        return as_array(derived(self.name, node, chunking, memory))
+
+    def _window(
+        self, source: Lazy, arguments: Any, keywords: Any, window: Node
+    ) -> Node:
+        """Take the same view again, of the source's window in place of its values."""
+        arguments, keywords = replaced(
+            (arguments, keywords),
+            lambda x: replace(x, node=window) if x is source else x,
+        )
+        return self.handler(*arguments, **keywords).node
 
 
-_ALIASES = {"amin": "min", "amax": "max"}
-_FUNCTIONS: dict[Callable[..., Any], Operation] = {}
+METHODS: dict[str, Operation] = {}
+"""The planned methods, properties and operators of `Array`, by name."""
 
 
 def function(*targets: Callable[..., Any], maps: bool = False) -> Callable[[H], H]:
@@ -90,18 +115,11 @@ def function(*targets: Callable[..., Any], maps: bool = False) -> Callable[[H], 
             name = _ALIASES.get(target.__name__, target.__name__)
             path = f"linalg.{name}" if "linalg" in target.__module__ else name
             in_dask = None if maps else partial(_call_in_dask, path)
-            _FUNCTIONS[target] = Operation(name, handler, in_dask)
+            entry(target).planned = Operation(name, handler, in_dask)
             BUILDERS[target] = partial(_on_node, handler)
         return handler
 
     return register
-
-
-def _on_node(handler: Handler, node: Node, **keywords: Any) -> Node:
-    try:
-        return handler(from_node(node), **keywords)
-    except Unsupported:
-        raise ValueError("it is left to Dask") from None
 
 
 def method(*names: str, maps: bool = False) -> Callable[[H], H]:
@@ -109,98 +127,66 @@ def method(*names: str, maps: bool = False) -> Callable[[H], H]:
 
     def register(handler: H) -> H:
         for name in names:
-            inherited = getattr(DeferredArray, name)
-            original = getattr(inherited, "fget", inherited)
-            operation = Operation(name.strip("_"), handler, None if maps else original)
-            ours = _method(operation, original)
-            setattr(Array, name, ours if original is inherited else property(ours))
+            in_dask = None if maps else dasks_method(name)
+            METHODS[name] = Operation(name.strip("_"), handler, in_dask)
         return handler
 
     return register
 
 
-def _method(operation: Operation, original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        with suppress(Unsupported):
-            return operation(arguments, keywords)
-        return original(*for_dask(arguments), **for_dask(keywords))
-
-    return call
+def dasks_method(name: str) -> Callable[..., Any]:
+    """Get the function behind a method or a property of Dask's arrays."""
+    inherited = getattr(da.core.Array, name)
+    return getattr(inherited, "fget", inherited)
 
 
-def _array_function(
-    self: Array, target: Any, types: Any, arguments: Any, keywords: Any
-) -> Any:
-    if target in (np.shape, np.ndim, np.result_type):  # They need no chunks or graph.
-        return da.Array.__array_function__(self, target, types, arguments, keywords)
-    if target in _FUNCTIONS:
-        with suppress(Unsupported):
-            return _FUNCTIONS[target](arguments, keywords)
-    arguments, keywords = for_dask(arguments), for_dask(keywords)
-    return da.Array.__array_function__(self, target, types, arguments, keywords)
-
-
-Array.__array_function__ = _array_function  # type: ignore[method-assign, assignment]
-
-
-def operation_of(target: Callable[..., Any]) -> Operation | None:
-    return _FUNCTIONS.get(target)
-
-
-def for_dask(value: Any) -> Any:
-    """Arguments with plain Dask arrays for ours, but for one that is to be changed."""
-    if isinstance(value, dict):
-        return {k: x if k == "out" else for_dask(x) for k, x in value.items()}
-    return _replaced(value, lambda x: plain(x) if isinstance(x, Array) else x)
+def called_by_dask() -> bool:
+    """Tell whether Dask's own code is calling, which counts on Dask's conventions."""
+    return calling_module().startswith("dask.")
 
 
 def node_of(value: Any) -> Node:
-    """A handler's argument as a node that is not sparse."""
+    """Turn a handler's argument into a node that is not sparse."""
     if isinstance(value, Lazy):
         return value.dense()
-    if isinstance(value, (list, tuple, *SCALARS)):
-        _replaced(value, _require_number)
-        array = np.array(value)
-    elif (source := wrap_source(value)) is not None and source.dtype.kind in "biufc":
-        return as_lazy(value, "an operand").node
-    elif type(value) in (np.ndarray, np.memmap):
-        array = np.asarray(value)
-    else:
-        raise Unsupported
-    if array.dtype.kind not in "biufc":
-        raise Unsupported
-    return build.load(_as_it_is_now(array))
+    if isinstance(value, (list, tuple, range, *SCALARS)):
+        require(
+            all(isinstance(x, (range, *SCALARS)) or is_plain(x) for x in leaves(value))
+        )
+        require((array := np.array(value)).dtype.kind in "biufc")
+        return build.load(array)
+    if isinstance(value, np.ndarray):
+        require(is_plain(value) and value.dtype.kind in "biufc")
+        return as_lazy(np.asarray(value), "an operand", check="all").node
+    source = wrap_source(value)
+    require(source is not None and source.dtype.kind in "biufc")
+    return as_lazy(value, "an operand").node
 
 
-def require(condition: object) -> None:
-    """Leave the call to Dask unless this holds."""
-    if not condition:
-        raise Unsupported
+def is_plain(value: object) -> bool:
+    """Tell whether it is a NumPy array, or of a subclass that computes as one does."""
+    return isinstance(value, np.ndarray) and all(
+        getattr(type(value), name) is getattr(np.ndarray, name)
+        for name in ("__array_ufunc__", "__array_function__", "__mul__")
+    )
 
 
-def _as_it_is_now(array: np.ndarray) -> np.ndarray:
-    """An array that has not changed gets the same copy, and so the same node."""
-    if array.nbytes > _MOST_COPIED_BYTES:
-        return array
-    key = array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
-    known = _COPIES.get(key)
-    if known is None or known.tobytes() != array.tobytes():
-        _COPIES[key] = known = array.copy("K")
-    return known
+def as_ours(value: Any) -> Array:
+    """Turn an argument of a composed function into an `Array`."""
+    if isinstance(value, Array):
+        return value
+    return as_array(
+        _recorded([], value)
+        if isinstance(value, da.Array)
+        else from_node(node_of(value))
+    )
 
 
-def _require_number(value: object) -> None:
-    require(isinstance(value, SCALARS) or type(value) is np.ndarray)
-
-
-def _replaced(value: Any, change: Callable[[Any], Any]) -> Any:
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([_replaced(x, change) for x in value])
-    if kind is dict:
-        return {key: _replaced(x, change) for key, x in value.items()}
-    return change(value)
+def _on_node(handler: Handler, node: Node, **keywords: Any) -> Node:
+    try:
+        return handler(from_node(node), **keywords)
+    except Unsupported:
+        raise ValueError("it is left to Dask") from None
 
 
 def _recorded(inputs: list[Lazy], value: Any) -> Any:
@@ -211,13 +197,6 @@ def _recorded(inputs: list[Lazy], value: Any) -> Any:
     return value
 
 
-def _require_fit(handler: Handler, arguments: Any, keywords: Any) -> None:
-    try:
-        inspect.signature(handler).bind(*arguments, **keywords)
-    except TypeError:
-        raise Unsupported from None
-
-
 def _call_in_dask(path: str, /, *arguments: Any, **keywords: Any) -> Any:
     return attrgetter(path)(da)(*arguments, **keywords)
 
@@ -225,8 +204,8 @@ def _call_in_dask(path: str, /, *arguments: Any, **keywords: Any) -> Any:
 def _replay(
     in_dask: Callable[..., Any], node: Node, arguments: Any, keywords: Any, *_: Chunks
 ) -> Chunks:
-    """The chunks that Dask gives, or any good ones where it cannot do the same."""
-    arguments, keywords = _replaced((arguments, keywords), _standing_in)
+    """Find the chunks that Dask gives, or any good ones where it cannot do the same."""
+    arguments, keywords = replaced((arguments, keywords), _standing_in)
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         theirs = in_dask(*arguments, **keywords)
         if theirs.shape == node.shape:

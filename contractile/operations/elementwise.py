@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
 
-from contractile.array import Array
+from contractile.array import Array, as_array
 from contractile.graph import Lazy
+from contractile.graph.inputs import from_node
 from contractile.ir import Node, build
 from contractile.ir.operators import UFUNCS, operate
 from contractile.operations.dispatch import (
     SCALARS,
     Operation,
-    Unsupported,
-    for_dask,
+    Shared,
+    as_ours,
     function,
+    is_plain,
     method,
     node_of,
-    operation_of,
-    require,
 )
+from contractile.operations.table import composed, require
+from contractile.runtime.ranges import RangeSource
+
+# Longer runs of positions are made as they are read.
+_MOST_HELD_POSITIONS = 2**16
 
 
 def _argument(value: Any) -> Any:
     """A node, or a scalar that keeps its type, on which the result's dtype depends."""
-    if type(value) is np.ndarray and not value.ndim:
+    if is_plain(value) and not value.ndim:
         value = value[()]
     if not isinstance(value, SCALARS):
         return node_of(value)
@@ -53,21 +57,26 @@ for _name in UFUNCS:
 @method("__divmod__", maps=True)
 def _divmod(a: Any, b: Any) -> Any:
     return tuple(
-        Operation(name, partial(_operator, name), None)((a, b), {})
-        for name in ("floordiv", "mod")
+        Operation(name, partial(_operator, name))(a, b) for name in ("floordiv", "mod")
     )
 
 
-def _ufunc(ufunc: np.ufunc, *values: Any, dtype: Any = None) -> Node:
+def apply_ufunc(
+    ufunc: np.ufunc, *values: Any, dtype: Any = None, casting: Any = "same_kind"
+) -> Node:
+    require(ufunc.signature is None and ufunc.nout == 1)
     arguments = list(map(_argument, values))
-    if dtype is not None:
+    if dtype is not None or casting != "same_kind":
         # The dtype chooses the loop, and NumPy casts the arguments to suit that.
         kinds = [
             type(x) if type(x) in (int, float, complex) else _dtype_of(x)
             for x in arguments
         ]
-        signature = (*[None] * ufunc.nin, np.dtype(dtype))
-        loop = ufunc.resolve_dtypes((*kinds, None), signature=signature)
+        signature = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
+        loop = ufunc.resolve_dtypes(
+            (*kinds, None), signature=signature, casting=casting
+        )
+    if dtype is not None:
         require(all(each.kind in "biufc" for each in loop))
         arguments = [
             build.cast(x, each) if isinstance(x, Node) else each.type(x)
@@ -82,20 +91,9 @@ def _dtype_of(value: Any) -> np.dtype:
     return value.dtype if isinstance(value, Node) else np.result_type(value)
 
 
-def _array_ufunc(
-    self: Array, ufunc: np.ufunc, how: str, *inputs: Any, **keywords: Any
-) -> Any:
-    operation = operation_of(ufunc)
-    if operation is None and ufunc.signature is None and ufunc.nout == 1:
-        operation = Operation(ufunc.__name__, partial(_ufunc, ufunc), None)
-    if operation is not None and how == "__call__":
-        with suppress(Unsupported):
-            return operation(inputs, keywords)
-    inputs, keywords = for_dask(inputs), for_dask(keywords)
-    return da.Array.__array_ufunc__(self, ufunc, how, *inputs, **keywords)
-
-
-Array.__array_ufunc__ = _array_ufunc  # type: ignore[method-assign, assignment]
+def outer(ufunc: np.ufunc, a: Any, b: Any, *, dtype: Any = None) -> Any:
+    a, b = as_ours(a), as_ours(b)
+    return ufunc(a[(..., *[None] * b.ndim)], b, dtype=dtype)
 
 
 def where(condition: Any, x: Any, y: Any) -> Node:
@@ -113,13 +111,51 @@ def _clip(
     return build.elementwise(np.clip, node_of(a), *given)
 
 
-@function(np.nan_to_num, maps=True)
+def _map(function: Callable[..., Any], x: Any, **scalars: Any) -> Node:
+    require(all(v is None or isinstance(v, SCALARS) for v in scalars.values()))
+    return build.elementwise(function, node_of(x), **scalars)
+
+
+def _unary(function: Callable[..., Any], x: Any) -> Node:
+    return _map(function, x)
+
+
+for _function in (
+    np.fix,
+    np.i0,
+    np.sinc,
+    np.iscomplex,
+    np.isreal,
+    np.isneginf,
+    np.isposinf,
+):
+    function(_function, maps=True)(partial(_unary, _function))
+
+
+@composed(np.nan_to_num)
 def _nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Array:
+    operation = Operation("nan_to_num", partial(_map, np.nan_to_num))
+    result = operation(x, nan=nan, posinf=posinf, neginf=neginf)
+    if copy:
+        return result
+    require(isinstance(x, Array) and x.ndim)
+    x[...] = result
+    return x
+
+
+@function(np.angle, maps=True)
+def _angle(z: Any, deg: bool = False) -> Node:
+    return _map(np.angle, z, deg=deg)
+
+
+@function(np.isclose, maps=True)
+def _isclose(
+    a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Node:
-    values = {"nan": nan, "posinf": posinf, "neginf": neginf}
-    require(copy and all(v is None or isinstance(v, SCALARS) for v in values.values()))
-    return build.elementwise(np.nan_to_num, node_of(x), **values)
+    arguments = map(_argument, (a, b, rtol, atol))
+    return build.elementwise(np.isclose, *arguments, equal_nan=bool(equal_nan))
 
 
 @function(np.round, np.around, maps=True)
@@ -131,52 +167,71 @@ def _round(a: Any, decimals: int = 0) -> Node:
 
 @function(np.real, maps=True)
 @method("real", maps=True)
-def _real(val: Any) -> Node:
-    node = node_of(val)
-    return build.elementwise(np.real, node) if node.dtype.kind == "c" else node
+def _real(val: Any) -> Shared:
+    if (node := node_of(val)).dtype.kind != "c":
+        return Shared(node)
+    return Shared(build.elementwise(np.real, node), "view or copy")
 
 
 @function(np.imag, maps=True)
 @method("imag", maps=True)
-def _imag(val: Any) -> Node:
-    return build.elementwise(np.imag, node_of(val))
-
-
-@method("conj", maps=True)
-def _conj(a: Lazy) -> Node:
-    node = node_of(a)
-    return build.elementwise(np.conjugate, node) if node.dtype.kind == "c" else node
+def _imag(val: Any) -> Node | Shared:
+    node = node_of(val)
+    part = build.elementwise(np.imag, node)
+    return Shared(part, "view or copy") if node.dtype.kind == "c" else part
 
 
 @function(np.astype, maps=True)
+def _astype_function(x: Lazy, dtype: Any, /, *, copy: bool = True) -> Node | Shared:
+    return _astype(x, dtype, copy=copy)
+
+
 @method("astype", maps=True)
 def _astype(
     a: Lazy, dtype: Any, *, casting: Any = "unsafe", copy: bool = True, order: str = "K"
-) -> Node:
+) -> Node | Shared:
     require((dtype := np.dtype(dtype)).kind in "biufc" and dtype.isnative)
     if dtype == a.node.dtype:
-        return a.node
+        # Whether NumPy must copy for the sake of an order depends on the layout.
+        return (
+            a.node
+            if copy
+            else Shared(a.node, "view" if order == "K" else "view or copy")
+        )
     np.empty(0, a.node.dtype).astype(dtype, casting=casting)  # for NumPy's errors
     return build.cast(node_of(a), dtype)
 
 
-@function(np.full_like, maps=True)
-def _full_like(a: Lazy, fill_value: Any, dtype: Any = None) -> Node:
-    """xarray skips NaN with these constants."""
+@function(np.full_like)
+def _full_like(
+    a: Lazy, fill_value: Any, dtype: Any = None, *, shape: Any = None
+) -> Node:
     require(isinstance(fill_value, SCALARS) and isinstance(a, Lazy))
-    value = np.full_like(np.empty((), a.node.dtype), fill_value, dtype)
-    return build.full(a.shape, value, value.dtype)
-
-
-@function(np.zeros_like, maps=True)
-def _zeros_like(a: Lazy, dtype: Any = None) -> Node:
     require(np.dtype(dtype).kind in "biufc")
-    return _full_like(a, 0, dtype)
+    value = np.full_like(np.empty((), a.node.dtype), fill_value, dtype)
+    lengths = a.shape if shape is None else np.broadcast_to(value, shape).shape
+    return build.full(lengths, value, value.dtype)
 
 
-@function(np.ones_like, maps=True)
-def _ones_like(a: Lazy, dtype: Any = None) -> Node:
-    return _full_like(a, 1, dtype)
+@function(np.zeros_like, np.empty_like)
+def _zeros_like(a: Lazy, dtype: Any = None, *, shape: Any = None) -> Node:
+    return _full_like(a, 0, dtype, shape=shape)
+
+
+@function(np.ones_like)
+def _ones_like(a: Lazy, dtype: Any = None, *, shape: Any = None) -> Node:
+    return _full_like(a, 1, dtype, shape=shape)
+
+
+def positions(length: int) -> Array:
+    """Make a lazy ``np.arange(length)``."""
+    return as_array(from_node(_range(0, length)))
+
+
+def _range(start: int, length: int) -> Node:
+    if length > _MOST_HELD_POSITIONS:
+        return build.load(RangeSource(start, length))
+    return build.load(start + np.arange(length))
 
 
 def _triangle(keeps: np.ufunc, m: Any, k: int = 0) -> Node:
@@ -184,8 +239,8 @@ def _triangle(keeps: np.ufunc, m: Any, k: int = 0) -> Node:
     require(node.ndim and isinstance(k, int | np.integer))
     # As in NumPy, a vector stands for a square matrix of equal rows.
     height, width = (node.shape * 2)[-2:]
-    rows = build.reshape(build.load(np.arange(height)), (height, 1))
-    columns = build.load(np.arange(width) - int(k))
+    rows = build.reshape(_range(0, height), (height, 1))
+    columns = _range(-int(k), width)
     kept = build.elementwise(keeps, rows, columns)
     return build.elementwise(np.where, kept, node, node.dtype.type(0))
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import dask.array as da
@@ -11,49 +12,127 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from contractile.array import Array, as_array
+from contractile.callers import calling_module
 from contractile.graph import Lazy
 from contractile.graph.inputs import from_node
 from contractile.graph.lazy import adopted, least
 from contractile.ir import Node, Pick, Select, build
-from contractile.operations.dispatch import function, method, node_of, require
+from contractile.operations import aliases, by_dask, by_numpy
+from contractile.operations.dispatch import (
+    Operation,
+    Shared,
+    dasks_method,
+    function,
+    is_plain,
+    method,
+    node_of,
+)
 from contractile.operations.elementwise import where
+from contractile.operations.table import (
+    Unsupported,
+    composed,
+    for_dask,
+    from_dask,
+    require,
+)
 
 _INDEX = np.dtype(np.intp)
+_DASKS_GETITEM = dasks_method("__getitem__")
 
 
-@method("__getitem__")
-def _getitem(a: Lazy, index: Any) -> Node | Array:
-    items = list(index) if type(index) is tuple else [index]
-    if len(items) == 1 and _is_mask(items[0]):
-        return _masked(a, items[0])
-    node = node_of(a)
-    items = _spelled_out([_item(x) for x in items], node.ndim)
-    # With two arrays, NumPy pairs their entries; xarray counts on Dask's refusal.
-    require(sum(isinstance(x, np.ndarray) for x in items) <= 1)
+def getitem(array: Array, index: Any) -> Any:
+    """Give ``array[index]`` as NumPy does."""
+    if _expects_dasks_indexing(calling_module()):
+        with suppress(Unsupported):
+            return Operation("getitem", _outer_getitem, _DASKS_GETITEM)(array, index)
+        return from_dask(_DASKS_GETITEM(*for_dask((array, index))))
+    with suppress(Unsupported):
+        return Operation("getitem", _getitem, _DASKS_GETITEM)(array, index)
+    items = index if type(index) is tuple else (index,)
+    with suppress(Unsupported):
+        result = by_dask.getitem(array, items)
+        if is_basic(items):
+            aliases.link(result, array, "view or copy")
+        return result
+    return by_numpy.call("this indexing", operator.getitem, (array, index), {}, True)
+
+
+def is_basic(items: Sequence[Any]) -> bool:
+    """Tell whether an index holds no array, list or boolean, so that it gives a view."""
+    return all(
+        item is None or item is ... or isinstance(item, slice) or _is_integer(item)
+        for item in items
+    )
+
+
+def _is_integer(item: Any) -> bool:
+    return isinstance(item, int | np.integer) and not isinstance(item, bool)
+
+
+def _expects_dasks_indexing(module: str) -> bool:
+    """Dask's functions and xarray's adapter for Dask arrays count on an index array's
+    axis staying in its place, and on a refusal of two such arrays."""
+    return module.startswith("dask.") or module == "xarray.core.indexing"
+
+
+def _getitem(a: Lazy, index: Any, *, outer: bool = False) -> Node | Shared | Array:
+    given = list(index) if type(index) is tuple else [index]
+    if len(given) == 1 and _is_mask(given[0]):
+        return _masked(a, given[0])
+    node, items = node_of(a), list(map(_item, given))
+    arrays = [n for n, item in enumerate(items) if isinstance(item, np.ndarray)]
+    require(len(arrays) <= 1)
+    picked, axis = _picked(node, _spelled_out(items, node.ndim))
+    if not arrays:
+        scalar = not picked.ndim and not any(item is ... for item in items)
+        return Shared(picked) if is_basic(given) and not scalar else picked
+    # Beside an array, integers count as arrays. If anything stands between them,
+    # NumPy puts their axis first.
+    advanced = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray)]
+    if not outer and advanced[-1] - advanced[0] >= len(advanced):
+        others = [n for n in range(picked.ndim) if n != axis]
+        picked, axis = build.transpose(picked, [axis, *others]), 0
+    if (indices := items[arrays[0]]).ndim == 1:
+        return picked
+    return build.reshape(
+        picked, (*picked.shape[:axis], *indices.shape, *picked.shape[axis + 1 :])
+    )
+
+
+def _outer_getitem(a: Lazy, index: Any) -> Node | Shared | Array:
+    return _getitem(a, index, outer=True)
+
+
+def _picked(node: Node, items: Sequence[Any]) -> tuple[Node, int]:
+    """Index each axis by itself. Also give the result's axis for an index array."""
     picks: list[Pick] = []
     shape: list[int] = []
+    array_axis = 0
     for item in items:
         if item is None:
             shape.append(1)
             continue
+        if isinstance(item, np.ndarray):
+            item, array_axis = item.reshape(-1), len(shape)
         places = _places(item, len(picks), node.shape[len(picks)])
-        # An array's axis stays in its place, as in Dask, even apart from an integer.
         picks.append(Pick(None if isinstance(item, int) else len(shape), places))
         shape += [] if isinstance(item, int) else [len(places)]
-    return build.view(node, picks, tuple(shape))
+    return build.view(node, picks, tuple(shape)), array_axis
 
 
-@function(np.take)
-def _take(a: Lazy, indices: Any, axis: int) -> Node | Array:
-    require(isinstance(a, Lazy) and axis is not None)
-    item = _item(indices)
-    require(np.asarray(item).dtype.kind in "iu")
-    before = normalize_axis_index(axis, a.node.ndim)
-    return _getitem(a, (*[slice(None)] * before, item))
+@composed(np.take)
+def _take(a: Any, indices: Any, axis: Any = None) -> Any:
+    require(isinstance(a, Array))
+    if not isinstance(indices, da.Array):
+        indices = np.asarray(_item(indices))
+    require(indices.dtype.kind in "iu")
+    if axis is None:
+        a, axis = a.flatten(), 0
+    return a[(*[slice(None)] * normalize_axis_index(axis, a.ndim), indices)]
 
 
 def _item(item: Any) -> Any:
-    """None, an ellipsis, a slice, an int, or a vector of integers or booleans."""
+    """Give None, an ellipsis, a slice, an int, integers, or a vector of booleans."""
     if item is None or item is ...:
         return item
     if isinstance(item, slice):
@@ -63,12 +142,12 @@ def _item(item: Any) -> Any:
     if isinstance(item, list | tuple | range):
         require(all(isinstance(x, int | np.integer | np.bool) for x in item))
         item = np.array(item) if len(item) else np.zeros(0, _INDEX)
-    if type(item) is np.ndarray and item.ndim == 1:
-        require(item.dtype.kind in "biu")
-        return item
-    if type(item) is np.ndarray and item.ndim == 0:
+    if is_plain(item) and item.ndim:
+        require(item.dtype.kind in "iu" or (item.dtype == bool and item.ndim == 1))
+        return np.asarray(item)
+    if is_plain(item):
         item = item[()]
-    require(isinstance(item, int | np.integer) and not isinstance(item, bool))
+    require(_is_integer(item))
     return operator.index(item)
 
 
@@ -121,11 +200,12 @@ def _is_mask(item: Any) -> bool:
     """A NumPy vector is not one: it gives a view, whose length is known."""
     if isinstance(item, Lazy):
         return item.node.dtype == bool
-    return type(item) is np.ndarray and item.dtype == bool and item.ndim > 1
+    return is_plain(item) and item.dtype == bool and item.ndim > 1
 
 
 def _masked(a: Lazy, given: Any) -> Array:
     mask = given if isinstance(given, Lazy) else from_node(node_of(given))
+    require(mask.node.ndim)
     for axis, (found, length) in enumerate(zip(mask.shape, a.shape, strict=False)):
         _require_mask_fits(found, axis, length)
     require(mask.shape == a.shape and a.node.ndim and a.node.size)

@@ -8,15 +8,16 @@ import numpy as np
 
 from contractile.graph import Lazy, as_lazy
 from contractile.graph.inputs import from_node, is_scipy_sparse
-from contractile.ir import Node, build
-from contractile.operations.dispatch import function, method, node_of, require
+from contractile.ir import Contract, Node, build
+from contractile.operations.dispatch import Shared, function, method, node_of
 from contractile.operations.general import einsum, tensordot
 from contractile.operations.matrices import matmul
+from contractile.operations.table import require
 
 
 def _factor(value: Any) -> Lazy:
     if isinstance(value, Lazy) or is_scipy_sparse(value):
-        return as_lazy(value, "an operand")
+        return as_lazy(value, "an operand", check="all")
     return from_node(node_of(value))
 
 
@@ -81,18 +82,31 @@ def _vdot(a: Any, b: Any) -> Node:
 @function(np.einsum)
 def _einsum(
     *arguments: Any, dtype: Any = None, casting: Any = "safe", optimize: Any = False
-) -> Node:
+) -> Node | Shared:
     given = list(arguments)
     named = isinstance(given[0], str | bytes)
     places = range(1, len(given)) if named else range(0, len(given) - 1, 2)
     require(places)
     for n in places:
         given[n] = _factor(given[n])
-    if dtype is None:
-        dtype = _common(*(given[n] for n in places))
+    common = _common(*(given[n] for n in places))
     # NumPy's default, False, means one loop over all labels, and no order of steps.
     if optimize is False or (
         isinstance(optimize, tuple) and "einsum_path" not in optimize
     ):
         optimize = "auto"
-    return _node(einsum(*given, dtype=dtype, casting=casting, optimize=optimize))
+    node = _node(
+        einsum(
+            *given,
+            dtype=common if dtype is None else dtype,
+            casting=casting,
+            optimize=optimize,
+        )
+    )
+    assert isinstance(node, Contract)
+    first, *others = node.contraction.inputs
+    # NumPy gives a view of a single operand whose labels are all kept.
+    if not others and node.ndim and set(first) <= set(node.contraction.output):
+        require(node.dtype == common)  # Such a view ignores the dtype.
+        return Shared(node, "view or copy")
+    return node

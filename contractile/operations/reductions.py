@@ -23,8 +23,8 @@ from contractile.operations.dispatch import (
     function,
     method,
     node_of,
-    require,
 )
+from contractile.operations.table import require
 from contractile.operations.views import diagonal
 
 Axes = tuple[int, ...]
@@ -144,6 +144,8 @@ def _reduction(name: str, node: Node, given: dict[str, Any]) -> Node:
     )
     least = tuple(min(n, 1) for n in node.shape)
     asked = None if asked is None else np.dtype(asked)
+    # NumPy would drop the imaginary part of the mean, but not of the values.
+    require(not (more and asked is not None and node.dtype.kind == "c"))
     tried = _tried(name, least, node.dtype, axis, asked)
     require(tried.dtype.kind in "biufc")
     whole = axis is None or not node.ndim
@@ -195,7 +197,7 @@ def _trace(
     a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
 ) -> Node:
     given = {"axis": -1, "dtype": dtype}
-    return _reduction("sum", diagonal(a, offset, axis1, axis2), given)
+    return _reduction("sum", diagonal(a, offset, axis1, axis2).node, given)
 
 
 @function(np.linalg.norm)

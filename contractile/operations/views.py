@@ -17,77 +17,114 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from contractile.contraction import Shape
 from contractile.graph import Lazy
 from contractile.ir import Node, Pick, build
-from contractile.operations.dispatch import function, method, node_of, require
+from contractile.operations.dispatch import Shared, function, method, node_of
+from contractile.operations.table import leaves, require
 
 
 def _hollow(shape: Shape) -> np.ndarray:
     return np.ndarray(shape, bool, b"\0", strides=(0,) * len(shape))
 
 
-def _permuted(move: Callable[..., Any], a: Lazy, *arguments: Any, **more: Any) -> Node:
+def _permuted(
+    move: Callable[..., Any], a: Lazy, *arguments: Any, **more: Any
+) -> Shared:
     """A sparse array stays sparse."""
     require(isinstance(a, Lazy))
     rank = a.node.ndim
     numbered = np.ndarray((1,) * rank, bool, b"\0", strides=tuple(range(rank)))
-    return build.transpose(a.node, move(numbered, *arguments, **more).strides)
+    require(not any(isinstance(x, Lazy) for x in leaves((arguments, more))))
+    return Shared(build.transpose(a.node, move(numbered, *arguments, **more).strides))
 
 
-for _move in (np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose):
+for _move in (
+    np.transpose,
+    np.swapaxes,
+    np.moveaxis,
+    np.rollaxis,
+    np.matrix_transpose,
+    np.linalg.matrix_transpose,
+):
     function(_move)(partial(_permuted, _move))
 method("transpose", "T")(partial(_permuted, np.ndarray.transpose))
 method("swapaxes")(partial(_permuted, np.swapaxes))
 
 
 @function(np.reshape)
-def _reshape(a: Any, shape: Any, order: str = "C") -> Node:
-    require(order == "C")
-    node = node_of(a)
-    return build.reshape(node, _hollow(node.shape).reshape(shape).shape)
+def _reshape(
+    a: Any, shape: Any, order: Any = "C", *, copy: bool | None = None
+) -> Node | Shared:
+    node = _reshaped(node_of(a), shape, order)
+    return node if copy else Shared(node)
+
+
+def _reshaped(node: Node, shape: Any, order: Any) -> Node:
+    shape = _hollow(node.shape).reshape(shape).shape
+    if order in ("C", "c", None):
+        return build.reshape(node, shape)
+    if order not in ("F", "f"):
+        raise ValueError(
+            f"order must be 'C' or 'F', not {order!r}: a lazy array has no layout in "
+            "memory to follow"
+        )
+    turned = build.reshape(build.transpose(node, range(node.ndim)[::-1]), shape[::-1])
+    return build.transpose(turned, range(turned.ndim)[::-1])
 
 
 @method("reshape")
 def _reshape_method(
-    a: Lazy, *shape: Any, order: str = "C", merge_chunks: bool = True, limit: Any = None
-) -> Node:
-    return _reshape(a, shape[0] if len(shape) == 1 else shape, order)
+    a: Lazy,
+    *shape: Any,
+    order: Any = "C",
+    copy: bool | None = None,
+    merge_chunks: bool = True,
+    limit: Any = None,
+) -> Node | Shared:
+    return _reshape(a, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
 
 @function(np.ravel)
-@method("ravel", "flatten")
-def _ravel(a: Any, order: str = "C") -> Node:
-    return _reshape(a, -1, order)
+@method("ravel")
+def _ravel(a: Any, order: Any = "C") -> Shared:
+    return Shared(_flatten(a, order), "view or copy")
+
+
+@method("flatten")
+def _flatten(a: Any, order: Any = "C") -> Node:
+    return _reshaped(node_of(a), -1, order)
 
 
 @function(np.squeeze)
 @method("squeeze")
-def _squeeze(a: Any, axis: Any = None) -> Node:
+def _squeeze(a: Any, axis: Any = None) -> Shared:
     node = node_of(a)
-    return build.reshape(node, _hollow(node.shape).squeeze(axis).shape)
+    return Shared(build.reshape(node, _hollow(node.shape).squeeze(axis).shape))
 
 
 @function(np.expand_dims)
-def _expand_dims(a: Any, axis: Any) -> Node:
+def _expand_dims(a: Any, axis: Any) -> Shared:
     node = node_of(a)
-    return build.reshape(node, np.expand_dims(_hollow(node.shape), axis).shape)
+    return Shared(build.reshape(node, np.expand_dims(_hollow(node.shape), axis).shape))
 
 
 @function(np.broadcast_to)
-def _broadcast_to(array: Any, shape: Any) -> Node:
+def _broadcast_to(array: Any, shape: Any) -> Shared:
     node = node_of(array)
-    return build.broadcast_to(node, np.broadcast_to(_hollow(node.shape), shape).shape)
+    shape = np.broadcast_to(_hollow(node.shape), shape).shape
+    return Shared(build.broadcast_to(node, shape), "read-only view")
 
 
 @function(np.flip)
-def _flip(m: Any, axis: Any = None) -> Node:
+def _flip(m: Any, axis: Any = None) -> Node | Shared:
     node = node_of(m)
     axes = range(node.ndim) if axis is None else normalize_axis_tuple(axis, node.ndim)
     steps = [-1 if n in axes else 1 for n in range(node.ndim)]
     pairs = zip(node.shape, steps, strict=True)
-    return build.take(node, [range(length)[::step] for length, step in pairs])
+    flipped = build.take(node, [range(length)[::step] for length, step in pairs])
+    return Shared(flipped) if node.ndim else flipped
 
 
 @function(np.diagonal)
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Shared:
     node = node_of(a)
     shape = _hollow(node.shape).diagonal(offset, axis1, axis2).shape
     offset = operator.index(offset)
@@ -99,11 +136,11 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
         else Pick(next(places), range(length))
         for axis, length in enumerate(node.shape)
     ]
-    return build.view(node, picks, shape)
+    return Shared(build.view(node, picks, shape), "read-only view")
 
 
 @function(np.diag)
-def _diag(v: Lazy, k: int = 0) -> Node:
+def _diag(v: Lazy, k: int = 0) -> Shared:
     require(isinstance(v, Lazy) and v.node.ndim == 2)
     return diagonal(v, k)
 
