@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 SUITE ?= all
+SEED ?= 0
+SEEDS ?= 10000
 ORDINARY := --ignore=tests/system -n auto --maxprocesses 4 --dist worksteal
 QUICK := cases errors expression inputs kernels notation plan_snapshots program_nodes \
 	rewriting stored_formats
@@ -11,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 # Modules are compiled as they are first used, and once for the tests' many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint test-system test-install test-lowest test-newest bench
+.PHONY: demo test test-quick lint test-system test-install test-lowest test-newest bench fuzz
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo_inputs.py demo
@@ -25,6 +27,10 @@ test: $(VENV)/.has-dev
 test-quick: $(VENV)/.has-dev
 	$(BIN)/python -m pytest $(ORDINARY) $(QUICK:%=tests/test_%.py) \
 		$(QUICK_STORAGE:%=tests/storage/test_storage_%.py)
+
+# Generated code against the interpreter. SEED=N SEEDS=1 repeats one case.
+fuzz: $(VENV)/.has-dev
+	$(BIN)/python tests/fuzzing.py $(SEED) $(SEEDS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -74,7 +74,9 @@ class Array(DeferredArray):
         """With the last two axes swapped."""
         return np.matrix_transpose(self)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(  # type: ignore[override]  # NumPy passes nothing else.
+        self, dtype: Any = None, copy: bool | None = None
+    ) -> np.ndarray:
         if copy is False:
             raise ValueError("a lazy array has no memory to share, so copy=False fails")
         return np.asarray(self.compute(), dtype)

@@ -4,6 +4,8 @@ In a call, ``{a|b}`` stands for either spelling. Names in lower case are lazy on
 side, and those in upper case are NumPy arrays on both sides: see ``operands``.
 """
 
+# ruff: noqa: E501  A call is easier to read on one line.
+
 import io
 import itertools
 import re
@@ -225,14 +227,15 @@ def operands(dtype, seed, lazy):
         return np.asarray(values > 2 if dtype == "?" else values).astype(dtype)
 
     values = {
-        "x": draw(5, 6), "y": draw(5, 6), "h": draw(5, 6), "t": draw(3, 4, 5),
-
-            "v": draw(6),
-            "u": draw(6),
-            "z": draw(),
-            "e": draw(0, 3),
-            "w": draw(3, 4, 5)
-        ,
+        "x": draw(5, 6),
+        "y": draw(5, 6),
+        "h": draw(5, 6),
+        "t": draw(3, 4, 5),
+        "v": draw(6),
+        "u": draw(6),
+        "z": draw(),
+        "e": draw(0, 3),
+        "w": draw(3, 4, 5),
         "f": np.ones((5, 6)),
         "q": (np.eye(4) * 9 + np.ones((4, 4))).astype(dtype),
         "k": rng.integers(0, 5, 6),

@@ -236,7 +236,7 @@ class Job:
         notes += dict.fromkeys(x.note for x in self.sources if x.note)
         if self._copies:
             notes.append(
-                f"copies of operands take {amount(self._copies, 'B')} more of the budget"
+                f"another {amount(self._copies, 'B')} holds copies of operands"
             )
         if plan._machine.threads < self.resources.threads:
             notes.append(

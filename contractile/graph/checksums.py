@@ -59,7 +59,7 @@ class Checksum:
         return hash(self._digest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Verify the values, and pickle as None: the pickle has its own copy of them."""
+        """Verify the values and pickle as None, since a pickle copies them."""
         self.verify()
         return type(None), ()
 
@@ -79,14 +79,14 @@ def digest_of_array(array: np.ndarray) -> bytes:
     """Hash all the values in C order, without copying more than a small piece."""
     if array.flags.c_contiguous:
         return xxhash.xxh3_128_digest(array.reshape(-1).view(np.uint8).data)
-    pieces = np.nditer(
+    pieces = np.nditer(  # type: ignore[call-overload]  # The stubs lack "contig".
         array,
         ["external_loop", "buffered", "zerosize_ok"],
         [["readonly", "contig"]],
         order="C",
         buffersize=_PIECE_VALUES,
     )
-    return _digest_of_pieces(pieces)  # type: ignore[arg-type]
+    return _digest_of_pieces(pieces)
 
 
 def digest_of_array_sample(array: np.ndarray) -> bytes:

@@ -61,7 +61,7 @@ def _replaced(base: Node, ranges: Sequence[range], values: Node, axis: int) -> N
 
 
 def _interleaved(span: Node, values: Node, axis: int, step: int) -> Node:
-    """Put ``values`` at every ``step``-th place of ``span``, from its first to its last."""
+    """Put ``values`` at every ``step``-th place of ``span``, its ends included."""
     count = values.shape[axis] - 1
     before, after = span.shape[:axis], span.shape[axis + 1 :]
     old = _along(span, axis, range(count * step))
@@ -73,7 +73,7 @@ def _interleaved(span: Node, values: Node, axis: int, step: int) -> Node:
 
 
 def _parts(node: Node, axis: int, start: int, stop: int) -> list[Node]:
-    """Cut out a stretch of an axis, as the pieces of a join along that axis if it is one."""
+    """Cut out a stretch of an axis. A join along that axis gives its own pieces."""
     joined = isinstance(node, Concat) and node.axis == axis
     parts, offset = [], 0
     for piece in node.operands if joined else (node,):

@@ -76,7 +76,7 @@ class _Alias:
 
 
 def is_scalar(array: Array) -> bool:
-    """Tell whether NumPy would hold it as a scalar, which has no views and never changes."""
+    """Tell whether NumPy would hold it as a scalar, which never changes."""
     if array.shape or array._alias is not None:
         return False
     return array._record is None or not isinstance(array._record.node, Load)
@@ -117,7 +117,7 @@ def link(
         view._alias = _Alias(buffer, window, writable and alias.writable, seen)
 
 
-def write(array: Array, values: da.Array) -> None:
+def write(array: Array, values: Any) -> None:
     """Give an array, and all its views and its base, values of its shape and dtype."""
     require_array(array)
     alias = _alias_of(array)
@@ -150,7 +150,7 @@ def _private_copy(values: da.Array) -> Array:
 
 
 def _alias_of(array: Array) -> _Alias:
-    """Get an array's alias, up to date. An array without one becomes a buffer's owner."""
+    """Get an array's alias, up to date. An array without one gets a new buffer."""
     record_of(array)
     if not isinstance(array._alias, _Alias):
         array._alias = _Alias(_Buffer(array.copy(), _Family(), 0), None, True, 0)

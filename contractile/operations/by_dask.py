@@ -78,9 +78,9 @@ def _operator(method: Function, *operands: Any) -> Any:
 
 def ufunc(function: np.ufunc, *inputs: Any) -> Any:
     require(function.signature is None)
-    lazy = next((x for x in inputs if isinstance(x, da.Array)), None)
-    require(lazy is not None)
-    result = da.Array.__array_ufunc__(lazy, function, "__call__", *inputs)
+    lazies = [x for x in inputs if isinstance(x, da.Array)]
+    require(lazies)
+    result = da.Array.__array_ufunc__(lazies[0], function, "__call__", *inputs)
     require(result is not NotImplemented)
     return result
 

@@ -159,12 +159,12 @@ def _advice(name: str, operands_fit: bool) -> str:
     if operands_fit:
         thin = "full_matrices=False" if name.endswith("svd") else 'mode="reduced"'
         return f"Pass {thin} for the thin one"
-    general = "raise the setting contractile.memory, or call it on a slice or on ct.compute(x)"
-    if name in _INSTEAD:
-        return f"{_INSTEAD[name]}. Or {general}"
-    if is_in_dask(name):
-        return f"Use {name.replace('np.', 'dask.array.', 1)}, whose answer may differ from NumPy's. Or {general}"
-    return general.capitalize()
+    general = "the setting contractile.memory, or call it on a slice or ct.compute(x)"
+    instead = _INSTEAD.get(name)
+    if instead is None and is_in_dask(name):
+        theirs = name.replace("np.", "dask.array.", 1)
+        instead = f"Use {theirs}, whose answer may differ from NumPy's"
+    return f"{instead}. Or raise {general}" if instead else f"Raise {general}"
 
 
 def _nbytes(array: da.Array) -> int:

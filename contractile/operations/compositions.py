@@ -21,6 +21,9 @@ from contractile.operations.dispatch import SCALARS, as_ours
 from contractile.operations.table import composed, entry, replaced, require
 
 
+_function: Callable[..., Any]
+
+
 @composed(np.shape)
 def _shape(a: Array) -> tuple[Any, ...]:
     require(not np.isnan(a.size))

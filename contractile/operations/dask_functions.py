@@ -217,7 +217,7 @@ def _quantile(
     q: Any,
     axis: Any = None,
     *,
-    method: str = "linear",
+    method: Any = "linear",
     keepdims: bool = False,
 ) -> Any:
     require(
@@ -233,10 +233,10 @@ def _percentile(
     q: Any,
     axis: Any = None,
     *,
-    method: str = "linear",
+    method: Any = "linear",
     keepdims: bool = False,
 ) -> Any:
-    """Go through the quantile, since Dask's own percentile of a vector is approximate."""
+    """Go through the quantile, since Dask's percentile of a vector is approximate."""
     require(is_concrete(q))
     share = q / 100 if isinstance(q, SCALARS) else np.divide(q, 100)
     return _quantile(quantile, a, share, axis, method=method, keepdims=keepdims)

@@ -58,7 +58,7 @@ def getitem(array: Array, index: Any) -> Any:
 
 
 def is_basic(items: Sequence[Any]) -> bool:
-    """Tell whether an index holds no array, list or boolean, so that it gives a view."""
+    """Tell whether an index has no array, list or boolean, and so gives a view."""
     return all(
         item is None or item is ... or isinstance(item, slice) or _is_integer(item)
         for item in items

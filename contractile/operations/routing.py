@@ -98,7 +98,7 @@ def store_result(
     if result.dtype != out.dtype:
         result = result.astype(out.dtype)
     if where is not True:
-        require(getattr(where, "dtype", None) == bool)
+        require(hasattr(where, "dtype") and where.dtype.kind == "b")
         result = np.where(where, result, out)
     if not _same_shape(result.shape, out.shape):
         require(
@@ -140,7 +140,7 @@ def _same_shape(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
 
 
 def _without_defaults(target: Function, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Drop the keywords that repeat NumPy's defaults, so that no route must name them."""
+    """Drop the keywords that repeat NumPy's defaults, which no route need name."""
     defaults = _defaults(target) if keywords else {}
     return {
         name: value

@@ -45,7 +45,7 @@ def _set_basic(array: Array, items: tuple[Any, ...], value: Any) -> None:
 
 
 def _set_masked(array: Array, items: tuple[Any, ...], value: Any) -> None:
-    """Set the same value, or the same row, wherever a mask of the first axes is true."""
+    """Set one value, or one row, wherever a mask of the first axes is true."""
     require(len(items) == 1 and _is_mask(items[0]))
     mask, values = as_ours(items[0]), _values(value, array.dtype)
     require(mask.ndim and mask.shape == array.shape[: mask.ndim])

@@ -44,6 +44,12 @@ def _reported(error: Exception, action: str) -> Exception:
     # fsspec reports any status as a missing file, with the real answer as the cause.
     if answer := next(filter(_is_http_answer, _chain(error)), None):
         return status_error(answer.status, action)  # type: ignore[attr-defined]
+    # s3fs words a status in its own way, with botocore's error as the cause.
+    for answer in filter(_is_s3_answer, _chain(error)):
+        status = answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode")  # type: ignore[attr-defined]
+        if status and status != 404:
+            reported = status_error(status, action)
+            return type(reported)(f"{reported} ({redacted(str(error))})")
     if not isinstance(error, OSError):
         message = redacted(str(error))
         return OSError(f"cannot {action}: {type(error).__name__}: {message}")
@@ -76,6 +82,11 @@ def _chain(error: BaseException | None) -> list[BaseException]:
 def _is_http_answer(error: BaseException) -> bool:
     kind = getattr(sys.modules.get("aiohttp"), "ClientResponseError", ())
     return isinstance(error, kind) and getattr(error, "status", 0) >= 300
+
+
+def _is_s3_answer(error: BaseException) -> bool:
+    kind = getattr(sys.modules.get("botocore.exceptions"), "ClientError", ())
+    return isinstance(error, kind)
 
 
 def _may_show_a_secret(error: BaseException) -> bool:

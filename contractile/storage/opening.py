@@ -135,7 +135,7 @@ def _reader(text: str, real_folder: Callable[[str], str]) -> tuple[Opener, Addre
         raise _missing(text)
     typed, file, name, is_regular = found
     # Behind a symbolic link, as in a model cache, the name may say nothing.
-    if (suffix := _suffix(file)) not in _SUFFIXES:
+    if (suffix := _suffix(file)) not in _SUFFIXES and isinstance(file, Local):
         suffix = _suffix(Local(typed))
     link = _absolute(typed) if isinstance(file, Local) else None
     with explained(f"read {file}"):
