@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from contractile.storage.decoding import ATTRIBUTES, PACKING
+from contractile.storage.urls import redacted_url
 from contractile.xarray.variables import xr
 
 
@@ -16,7 +18,8 @@ from contractile.xarray.variables import xr
 class Labelled:
     """One file's part of a variable, without its values."""
 
-    path: str
+    path: str = field(repr=False)
+    """What opens it. Messages use its ``str``, which hides the secrets of a URL."""
     name: Hashable
     dims: tuple[Hashable, ...]
     sizes: dict[Hashable, int]
@@ -24,11 +27,18 @@ class Labelled:
     """xarray stores booleans as bytes, with an attribute that says so."""
     coordinates: dict[Hashable, xr.Variable]
     attributes: dict[Any, Any]
+    packing: dict[str, Any]
+    """The attributes that xarray has taken out, since it would decode by them."""
+
+    def __str__(self) -> str:
+        return redacted_url(self.path)
 
     @classmethod
     def of(cls, array: xr.DataArray, path: str) -> Labelled:
         if array.dtype.kind not in "biufc":
-            raise TypeError(f"{path} has dtype {array.dtype}, but must hold numbers")
+            raise TypeError(
+                f"{redacted_url(path)} has dtype {array.dtype}, but must hold numbers"
+            )
         coordinates = {key: x.load() for key, x in array.coords.variables.items()}
         return cls(
             path,
@@ -38,6 +48,7 @@ class Labelled:
             array.dtype == bool,
             coordinates,
             dict(array.attrs),
+            {k: x for k, x in array.encoding.items() if k in ATTRIBUTES},
         )
 
     def sharing(self, first: Labelled) -> Labelled:
@@ -47,11 +58,10 @@ class Labelled:
         facts: list[tuple[str, Any, Any]] = [
             ("variable is", self.name, first.name),
             ("dimensions are", self.dims, first.dims),
-            ("units are", self.attributes.get("units"), first.attributes.get("units")),
             ("coordinates are", names[0], names[1]),
         ]
         for what, ours, theirs in facts:
-            if not (ours is None or theirs is None or np.array_equal(ours, theirs)):
+            if not np.array_equal(ours, theirs):
                 raise _misfit(self, first, f"its {what} {ours}, not {theirs}")
         shared = {
             k: x for k, x in first.coordinates.items() if _alike(x, self.coordinates[k])
@@ -72,9 +82,7 @@ def ordered(
         for label in values[part].tolist():
             if (other := seen.setdefault(label, part)) is not part:
                 shown = values[part][values[part].tolist().index(label)]
-                raise ValueError(
-                    f"{part.path} repeats the {dim} {shown} of {other.path}"
-                )
+                raise ValueError(f"{part} repeats the {dim} {shown} of {other}")
     filled = [x for x in parts if values[x].size] or [parts[0]]
     for part in filled[1:]:
         if (own := _kind(values[part])) != (kind := _kind(values[filled[0]])):
@@ -87,7 +95,7 @@ def ordered(
         for before, after in pairwise(filled):
             if (values[before][-1] > values[after][0]) != falling:
                 raise ValueError(
-                    f"{after.path} overlaps {before.path}: its {dim} starts at "
+                    f"{after} overlaps {before}: its {dim} starts at "
                     f"{values[after][0]}, and the other's ends at {values[before][-1]}"
                 )
     return dim, filled
@@ -103,11 +111,48 @@ def joined(parts: Sequence[Labelled], dim: Hashable) -> dict[Hashable, xr.Variab
             if dim not in first.dims and dim in parts[0].dims:
                 sizes = (x.sizes[dim] for x in parts)
                 each = [x.set_dims({dim: n}) for x, n in zip(each, sizes, strict=True)]
+            _require_same_units(parts, name)
             first = xr.Variable.concat(each, dim)
+            first.encoding = _joined_encoding(each)
         elif odd:
             raise _misfit(odd[0], parts[0], f"its coordinate {name} differs")
         found[name] = first
     return found
+
+
+def common_packing(parts: Sequence[Labelled]) -> dict[str, Any]:
+    """Return the attributes that decode all parts, or raise if they differ."""
+    first = parts[0]
+    for part in parts:
+        for key in sorted(first.packing.keys() | part.packing.keys()):
+            ours, theirs = part.packing.get(key), first.packing.get(key)
+            if str(ours) != str(theirs):
+                raise _misfit(part, first, f"its {key} is {ours}, not {theirs}")
+    return first.packing
+
+
+def _require_same_units(parts: Sequence[Labelled], name: Hashable) -> None:
+    stated = [(x, x.coordinates[name].attrs.get("units")) for x in parts]
+    stated = [(part, units) for part, units in stated if units]
+    for part, units in stated:
+        if units != stated[0][1]:
+            difference = f"the units of its {name} are {units}, not {stated[0][1]}"
+            raise _misfit(part, stated[0][0], difference)
+
+
+def _joined_encoding(variables: Sequence[xr.Variable]) -> dict[Any, Any]:
+    """Adapt the first file's encoding of a coordinate so that it holds those of all.
+
+    Its packing, or a short type for times from its own start, may fit only its own.
+    """
+    encoding = dict(variables[0].encoding)
+    keys = ("dtype", "units", "scale_factor", "add_offset")
+    if len({tuple(str(x.encoding.get(key)) for key in keys) for x in variables}) == 1:
+        return encoding
+    if "units" in encoding and "dtype" in encoding and PACKING.isdisjoint(encoding):
+        is_float = np.dtype(encoding["dtype"]).kind == "f"
+        return encoding | {"dtype": np.dtype("f8" if is_float else "i8")}
+    return {k: x for k, x in encoding.items() if k != "dtype" and k not in ATTRIBUTES}
 
 
 def _differing(parts: Sequence[Labelled]) -> Hashable:
@@ -125,7 +170,7 @@ def _differing(parts: Sequence[Labelled]) -> Hashable:
         return (times or found)[0]
     names = " and ".join(map(str, found)) or "no coordinate of a dimension"
     raise ValueError(
-        f"{first.path} and {parts[-1].path} have no order, as the files differ "
+        f"{first} and {parts[-1]} have no order, as the files differ "
         f"in {names}: name the dimension to join with concat_dim="
     )
 
@@ -149,4 +194,4 @@ def _alike(one: xr.Variable, other: xr.Variable) -> bool:
 
 
 def _misfit(part: Labelled, first: Labelled, difference: str) -> ValueError:
-    return ValueError(f"{part.path} does not fit {first.path}: {difference}")
+    return ValueError(f"{part} does not fit {first}: {difference}")

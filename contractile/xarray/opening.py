@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-import json
 import os
+import posixpath
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, overload
 
+import numpy as np
+
 from contractile.operations.creation import open_array
-from contractile.storage import expand_paths
-from contractile.storage.checks import ContainerError
-from contractile.storage.formats.zarr_files import is_zarr
-from contractile.storage.joining import Path
+from contractile.storage import expand_paths, valid_ranges
+from contractile.storage.checks import BadFileError, ContainerError, explained
+from contractile.storage.formats import zarr_io
+from contractile.storage.formats.zarr_files import group_format, is_zarr
 from contractile.storage.opening import split
-from contractile.storage.places import Local, is_url, place
-from contractile.xarray.joining import Labelled, joined, ordered
+from contractile.storage.patterns import Path
+from contractile.storage.places import Local, Place, place
+from contractile.storage.urls import is_url, redacted, redacted_url
+from contractile.xarray.joining import Labelled, common_packing, joined, ordered
 from contractile.xarray.variables import xr
 
 # CF's attributes by which one variable names another that only describes it.
 _POINTERS = ("bounds", "climatology", "grid_mapping")
+# A query, or the next link of a chain, follows the path in a URL.
+_URL_PARTS = re.compile(r"(.*?://(?:\[.*?\])?.*?)/*(\?.*=.*|::.*|)", re.DOTALL)
 
 
 @overload
@@ -29,16 +36,22 @@ def open_labelled(
     variable: str | None = None,
     *,
     concat_dim: str | None = None,
+    decode: bool | None = None,
 ) -> xr.DataArray: ...
 @overload
 def open_labelled(
-    paths: Path | Iterable[Path], variable: list[str], *, concat_dim: str | None = None
+    paths: Path | Iterable[Path],
+    variable: list[str],
+    *,
+    concat_dim: str | None = None,
+    decode: bool | None = None,
 ) -> xr.Dataset: ...
 def open_labelled(
     paths: Path | Iterable[Path],
     variable: str | list[str] | None = None,
     *,
     concat_dim: str | None = None,
+    decode: bool | None = None,
 ) -> xr.DataArray | xr.Dataset:
     """A variable of NetCDF files or Zarr groups, with its coordinates and attributes.
 
@@ -55,6 +68,9 @@ def open_labelled(
     concat_dim
         The dimension along which files are joined, which may be a new one. By default
         the one whose coordinate differs between them.
+    decode
+        As for `contractile.open`. With False, the attributes say how the stored
+        numbers are packed. Coordinates are always decoded.
     """
     several = isinstance(variable, list | tuple)
     names: Any = list(variable or ()) if several else [variable]
@@ -64,7 +80,8 @@ def open_labelled(
     for path in expand_paths(paths):
         files.append(_read(path, names, files[0] if files else None))
     arrays = [
-        _array([x.variables[n] for x in files], concat_dim) for n in range(len(names))
+        _array([x.variables[n] for x in files], concat_dim, decode)
+        for n in range(len(names))
     ]
     if several:
         return xr.Dataset({x.name: x for x in arrays}, attrs=files[0].attributes)
@@ -77,20 +94,29 @@ class _File:
     attributes: dict[Any, Any]
 
 
-def _array(parts: Sequence[Labelled], concat_dim: str | None) -> xr.DataArray:
+def _array(
+    parts: Sequence[Labelled], concat_dim: str | None, decode: bool | None
+) -> xr.DataArray:
     first = parts[0]
     dims, coordinates = first.dims, first.coordinates
     if len(parts) == 1 and concat_dim in (None, *dims):
-        data = open_array(first.path)
+        data = open_array(first.path, decode=decode)
     else:
         dim, parts = ordered(parts, concat_dim)
-        stack = dim not in dims
+        coordinates, stack = joined(parts, dim), dim not in dims
         dims = (dim, *dims) if stack else dims
         paths = [x.path for x in parts]
-        data = open_array(paths, axis=dims.index(dim), stack=stack)
-        coordinates = joined(parts, dim)
-    data = data.astype(bool) if first.is_boolean else data
-    return xr.DataArray(data, coordinates, dims, first.name, parts[0].attributes)
+        data = open_array(paths, axis=dims.index(dim), stack=stack, decode=decode)
+    data = data.astype(bool) if all(x.is_boolean for x in parts) else data
+    array = xr.DataArray(data, coordinates, dims, first.name, parts[0].attributes)
+    if decode is not None and not decode:
+        array.attrs |= common_packing(parts)
+        array.encoding["dtype"] = data.dtype  # So that storing keeps the packing.
+    elif data.dtype.kind == "f":
+        # Results inherit attributes, and a reader would mask an anomaly by this one.
+        for key in array.attrs.keys() & valid_ranges.ATTRIBUTES:
+            array.encoding[key] = array.attrs.pop(key)
+    return array
 
 
 def _read(path: str, names: Sequence[str | None], first: _File | None) -> _File:
@@ -99,11 +125,13 @@ def _read(path: str, names: Sequence[str | None], first: _File | None) -> _File:
     assert found is not None
     file, where, inner, _ = found
     zarr = is_zarr(where) if is_url(file) else os.path.isdir(where.path)
-    if zarr and inner is None and not _is_group(where):
-        file, inner = os.path.split(str(where).rstrip("/"))
-        if not is_zarr(place(file)):
+    shown = redacted_url(path)
+    if zarr and inner is None and group_format(where) is None:
+        file, inner = _parent(file, where), where.name
+        if not is_zarr(where := place(file)):
+            open_array(path, decode=False)  # Says what is wrong if it is no array.
             raise ValueError(
-                f"{path} is a Zarr array outside any group, so it has no labels: open "
+                f"{shown} is a Zarr array outside any group, so it has no labels: open "
                 "it with contractile.open"
             )
     if inner is not None and names != [None]:
@@ -115,46 +143,100 @@ def _read(path: str, names: Sequence[str | None], first: _File | None) -> _File:
             f"open: the variables {', '.join(typed)} lie in different groups"
         )
     group = groups.pop()
-    prefix = (file.rstrip("/") + "/" if zarr else f"{file}:") + (group and f"{group}/")
+    prefix = group and f"{group}/"
     with _dataset(file, group, zarr) as dataset:
-        chosen = [_chosen(dataset, x.rpartition("/")[2], path) for x in typed]
-        variables = [Labelled.of(dataset[x], prefix + x) for x in chosen]
+        chosen = [_chosen(dataset, x.rpartition("/")[2], shown) for x in typed]
+        variables = [
+            Labelled.of(dataset[x], _path_of(file, prefix + x, zarr)) for x in chosen
+        ]
         if first is not None:
             variables = list(map(Labelled.sharing, variables, first.variables))
         return _File(variables, dict(dataset.attrs))
 
 
-def _is_group(folder: Any) -> bool:
-    metadata = (folder / "zarr.json").read()
-    if metadata is None:
-        return (folder / ".zgroup").exists()
-    return json.loads(metadata).get("node_type") == "group"
+def _parent(typed: str, where: Place) -> str:
+    """Return the path of the folder above, with any credentials that were typed."""
+    if isinstance(where, Local):
+        return where.parent.path
+    path, tail = _split_url(typed)
+    return path.removesuffix(where.name) + tail
+
+
+def _path_of(file: str, variable: str, zarr: bool) -> str:
+    if not zarr:
+        return f"{file}:{variable}"
+    path, tail = _split_url(file)
+    return f"{posixpath.join(path, variable)}{tail}"
+
+
+def _split_url(text: str) -> tuple[str, str]:
+    """Split a path or URL where the name of a file inside it would go.
+
+    >>> _split_url("http://host/g.zarr/?key=1"), _split_url("zip://g.zarr::a.zip")
+    (('http://host/g.zarr', '?key=1'), ('zip://g.zarr', '::a.zip'))
+    """
+    found = _URL_PARTS.fullmatch(text) if is_url(text) else None
+    return (found[1], found[2]) if found else (text.rstrip("/"), "")
 
 
 @contextmanager
 def _dataset(file: str, group: str, zarr: bool) -> Iterator[xr.Dataset]:
     where = place(file)
-    options: dict[str, Any] = {"group": group} if group else {}
     with ExitStack() as stack:
-        given: Any = where.path if isinstance(where, Local) else file
-        if zarr:
-            # A web server lists no folder, so there the group's own list must serve.
-            options |= {
-                "engine": "zarr",
-                "consolidated": None if is_url(file) else False,
-            }
-        elif not isinstance(where, Local):
-            given = stack.enter_context(where.open())
         try:
-            # Indexes would be made for every dimension of the file, and for each file.
-            dataset = xr.open_dataset(given, create_default_indexes=False, **options)
+            if zarr:
+                dataset = _open_group(where, group)
+            else:
+                is_local = isinstance(where, Local)
+                given: Any = (
+                    where.path if is_local else stack.enter_context(where.open())
+                )
+                options: dict[str, Any] = {"group": group} if group else {}
+                # Indexes would be made for every dimension of each file.
+                dataset = xr.open_dataset(
+                    given, create_default_indexes=False, **options
+                )
         except (OSError, ValueError, KeyError) as error:
+            is_status = isinstance(error, OSError) and str(error).startswith("cannot ")
+            if is_status or isinstance(error, BadFileError):
+                raise
             with suppress(ContainerError):
-                open_array(file)  # Ours names the damage, or the extra to install.
+                # Ours names the damage, or the extra to install.
+                open_array(file, decode=False)
             raise ValueError(
-                f"xarray cannot read the labels of {file}: {error}"
+                f"xarray cannot read the labels of {redacted_url(file)}: "
+                f"{redacted(str(error))}"
             ) from None
         yield stack.enter_context(dataset)
+
+
+def _open_group(where: Place, group: str) -> xr.Dataset:
+    with explained(f"read {where}"):
+        zarr_format = group_format(where)
+    is_local = isinstance(where, Local)
+    dataset = xr.open_dataset(
+        where.path if is_local else zarr_io.store_at(where, read_only=True),
+        engine="zarr",
+        group=group or None,
+        zarr_format=zarr_format,
+        # A web server may list no folder, and then the group's own list must serve.
+        consolidated=False if is_local else None,
+        create_default_indexes=False,
+        decode_cf=zarr_format != 2,
+    )
+    if where.is_on_the_web and not dataset.variables:
+        raise BadFileError(
+            f"{where} is a group whose server lists no arrays in it: consolidate its "
+            "metadata, or open one array without labels with contractile.open"
+        )
+    if zarr_format != 2:
+        return dataset
+    # xarray would take Zarr's default fill value for missing, and so lose the equator
+    # and the first time.
+    for variable in dataset.variables.values():
+        if np.array_equal(variable.attrs.get("_FillValue", 1), 0):
+            del variable.attrs["_FillValue"]
+    return xr.decode_cf(dataset)
 
 
 def _chosen(dataset: xr.Dataset, name: str, path: str) -> str:
