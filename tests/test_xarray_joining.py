@@ -121,5 +121,5 @@ def test_joined_times_do_not_keep_the_short_type_of_the_first_file():
         encoding = {"dtype": "f4", "units": f"seconds since {str(time)[:10]}"}
         part = xr.DataArray([1.0], {"time": [time]}, name="t")
         part.to_netcdf(f"{n}.nc", encoding={"time": encoding})
-    cx.store(cx.open("?.nc"), "all.nc")
+    cx.open("?.nc").to_netcdf("all.nc")
     np.testing.assert_array_equal(xr.load_dataarray("all.nc").time, times)
