@@ -16,10 +16,12 @@ from contractile.ir import Node, build
 from contractile.ir.operators import Symbol
 from contractile.ir.pushing import MOST_PIECES
 from contractile.runtime.arrays import Grid
+from contractile.runtime.ranges import RangeSource
 from contractile.storage import Source
 from contractile.storage.decoding import Decoding, chosen_decoding
 
 _MOST_FACTORS = 2**17
+_LONGEST_HELD_RANGE = 2**16
 
 
 @dataclass(eq=False)
@@ -118,3 +120,10 @@ def load_wrapped(source: Source, wrapped: object, decode: bool = True) -> Node:
 
 def load_blocks(blocks: Blocks) -> Node:
     return build.load(blocks, blocks.identity)
+
+
+def load_range(start: int, length: int) -> Node:
+    """Load ``start + np.arange(length)``. A long one is made as it is read."""
+    if length > _LONGEST_HELD_RANGE:
+        return build.load(RangeSource(start, length))
+    return build.load(start + np.arange(length))

@@ -22,8 +22,8 @@ from contractile.graph import Lazy, as_lazy
 from contractile.graph.internals import record_of, take_values
 from contractile.graph.lazy import derived, least
 from contractile.ir import Load, Node, View
-from contractile.ir.assignment import assigned, viewed
 from contractile.ir.outlines import blank
+from contractile.operations.assignment import assigned, viewed
 
 Sharing = Literal["view", "read-only view", "view or copy"]
 """How NumPy's result of an operation shares memory with its argument."""

@@ -20,7 +20,6 @@ from contractile.operations.by_dask import is_concrete
 from contractile.operations.dispatch import SCALARS, as_ours
 from contractile.operations.table import composed, entry, replaced, require
 
-
 _function: Callable[..., Any]
 
 

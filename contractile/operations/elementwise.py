@@ -11,6 +11,7 @@ import numpy as np
 from contractile.array import Array, as_array
 from contractile.graph import Lazy
 from contractile.graph.inputs import from_node
+from contractile.graph.operands import load_range
 from contractile.ir import Node, build
 from contractile.ir.operators import UFUNCS, operate
 from contractile.operations.dispatch import (
@@ -24,10 +25,6 @@ from contractile.operations.dispatch import (
     node_of,
 )
 from contractile.operations.table import composed, require
-from contractile.runtime.ranges import RangeSource
-
-# Longer runs of positions are made as they are read.
-_MOST_HELD_POSITIONS = 2**16
 
 
 def _argument(value: Any) -> Any:
@@ -225,13 +222,7 @@ def _ones_like(a: Lazy, dtype: Any = None, *, shape: Any = None) -> Node:
 
 def positions(length: int) -> Array:
     """Make a lazy ``np.arange(length)``."""
-    return as_array(from_node(_range(0, length)))
-
-
-def _range(start: int, length: int) -> Node:
-    if length > _MOST_HELD_POSITIONS:
-        return build.load(RangeSource(start, length))
-    return build.load(start + np.arange(length))
+    return as_array(from_node(load_range(0, length)))
 
 
 def _triangle(keeps: np.ufunc, m: Any, k: int = 0) -> Node:
@@ -239,8 +230,8 @@ def _triangle(keeps: np.ufunc, m: Any, k: int = 0) -> Node:
     require(node.ndim and isinstance(k, int | np.integer))
     # As in NumPy, a vector stands for a square matrix of equal rows.
     height, width = (node.shape * 2)[-2:]
-    rows = build.reshape(_range(0, height), (height, 1))
-    columns = _range(-int(k), width)
+    rows = build.reshape(load_range(0, height), (height, 1))
+    columns = load_range(-int(k), width)
     kept = build.elementwise(keeps, rows, columns)
     return build.elementwise(np.where, kept, node, node.dtype.type(0))
 

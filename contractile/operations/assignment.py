@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from contractile.graph.operands import load_range
 from contractile.ir import build
 from contractile.ir.nodes import Concat, Node, Pick, View
 
@@ -62,14 +65,16 @@ def _replaced(base: Node, ranges: Sequence[range], values: Node, axis: int) -> N
 
 def _interleaved(span: Node, values: Node, axis: int, step: int) -> Node:
     """Put ``values`` at every ``step``-th place of ``span``, its ends included."""
-    count = values.shape[axis] - 1
     before, after = span.shape[:axis], span.shape[axis + 1 :]
-    old = _along(span, axis, range(count * step))
-    old = build.reshape(old, (*before, count, step, *after))
-    new = build.reshape(_along(values, axis, range(count)), (*before, count, 1, *after))
-    rows = build.concat([new, _along(old, axis + 1, range(1, step))], axis + 1)
-    body = build.reshape(rows, (*before, count * step, *after))
-    return build.concat([body, _along(values, axis, range(count, count + 1))], axis)
+    count, length = values.shape[axis], span.shape[axis]
+    repeated = build.reshape(values, (*before, count, 1, *after))
+    repeated = build.broadcast_to(repeated, (*before, count, step, *after))
+    repeated = build.reshape(repeated, (*before, count * step, *after))
+    places = build.reshape(load_range(0, length), (length, *[1] * len(after)))
+    skipped = build.elementwise(np.remainder, places, step)
+    return build.elementwise(
+        np.where, skipped, span, _along(repeated, axis, range(length))
+    )
 
 
 def _parts(node: Node, axis: int, start: int, stop: int) -> list[Node]:
