@@ -86,3 +86,13 @@ def test_query_planning_is_refused_at_the_call():
     )
     assert run.stdout == "imported\n"
     assert "array.query-planning to be off" in run.stderr
+
+
+def test_tasks_are_made_without_the_event_loop_of_a_client(client):
+    """Its loop waits for this lock whenever a future is released."""
+    doubled = ct.asarray(np.ones(4)) * 2
+    doubled.__dask_keys__()
+    with client._refcount_lock:
+        client.loop.add_callback(client._inc_ref, "unused")
+        future = client.compute(doubled)
+    assert future.result().tolist() == [2] * 4

@@ -139,7 +139,9 @@ class DeferredArray(core.Array, metaclass=_CountsAsDask):
             self._alias.refresh(self)
 
     def __dask_keys__(self) -> Any:
-        self._refresh()  # Dask caches the keys.
+        # This catches up with any write, since Dask caches the keys. It also makes the
+        # layer before a client takes its lock: see ``resources_for_later``.
+        _ = self.dask.layers
         return super().__dask_keys__()
 
     @property

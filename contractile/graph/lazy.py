@@ -19,7 +19,7 @@ from contractile.graph.checksums import checksums_of, verify
 from contractile.graph.chunking import regular_chunks
 from contractile.graph.layers import LazyGraph, LazyLayer, new_name
 from contractile.graph.operands import Blocks, load_blocks
-from contractile.graph.results import own_tasks, planned_chunks
+from contractile.graph.results import own_tasks, planned_chunks, resources_for_later
 from contractile.ir import Load, Node, Select, in_order
 from contractile.ir.labels import is_sparse
 from contractile.ir.walking import Flat, flatten, unflatten
@@ -215,7 +215,9 @@ def _layer(
     if isinstance(source, Source) and source.portable:
         tasks = partial(_reading_tasks, source, name, chunks)
     else:
-        tasks = partial(own_tasks, node, name, chunks, memory, planned)
+        tasks = partial(
+            own_tasks, node, name, chunks, resources_for_later(memory), planned
+        )
     layer = LazyLayer(
         name, chunks, node, memory, partial(_verifying, name, node, tasks)
     )

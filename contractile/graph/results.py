@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from contractile.ir.rewriting import rewrite
 from contractile.partition import Driver, Plan, Request, Sink, plan_job
 from contractile.runtime.arrays import Grid
 from contractile.runtime.tiles import Watch
-from contractile.scheduler_config import find_resources
+from contractile.scheduler_config import Resources, active_client, find_resources
 from contractile.storage import extent
 
 
@@ -26,14 +27,34 @@ def planned_chunks(node: Node, memory: int | None) -> Chunks:
     """The tiles of the plan for the threads or cluster at hand."""
     for driver in (None, Driver(partial(scratch_sink, False))) if node.size else ():
         with suppress(ValueError):  # Scratch storage may yet make it fit.
-            _, plan = _plan(node, memory, Sink("blocks"), driver)
+            _, plan = _plan(node, find_resources(memory), Sink("blocks"), driver)
             number, result = plan._places[0]
             return plan._stages[number].chunks(result)
     return auto_chunks(node.shape, node.dtype)
 
 
+def resources_for_later(memory: int | None) -> Callable[[], Resources]:
+    """Ask any cluster for its resources now, for tasks that are made later.
+
+    A client asks for tasks while it holds a lock that its event loop may be waiting
+    for. A question to the scheduler would then never be answered.
+    """
+    if (client := active_client()) is None:
+        return partial(find_resources, memory)
+    asked, known = client.id, find_resources(memory)
+    return lambda: (
+        known
+        if getattr(active_client(), "id", None) == asked
+        else find_resources(memory)
+    )
+
+
 def own_tasks(
-    node: Node, name: str, chunks: Chunks, memory: int | None, planned: bool
+    node: Node,
+    name: str,
+    chunks: Chunks,
+    resources: Callable[[], Resources],
+    planned: bool,
 ) -> dict[Any, Any]:
     """Unless its chunks were ``planned``, no tile is much larger than they are, so
     that Dask can compute a few blocks without the rest."""
@@ -43,7 +64,7 @@ def own_tasks(
         return {key: Task(key, np.zeros, x, node.dtype) for key, x in shapes.items()}
     largest = () if planned else _largest_tile(chunks, node.dtype)
     try:
-        request, plan = _plan(node, memory, Sink("blocks", largest=largest), None)
+        request, plan = _plan(node, resources(), Sink("blocks", largest=largest), None)
     except ValueError as error:
         raise ValueError(
             f"{name.partition('-')[0]}: {error}. contractile.compute and "
@@ -66,9 +87,9 @@ def _largest_tile(chunks: Chunks, dtype: np.dtype) -> tuple[int, ...]:
 
 
 def _plan(
-    node: Node, memory: int | None, sink: Sink, driver: Driver | None
+    node: Node, resources: Resources, sink: Sink, driver: Driver | None
 ) -> tuple[Request, Plan]:
     roots = rewrite([node])
     layouts: dict[Node, Any] = {load: layout_of(load) for load in loads_of(roots)}
     request = Request(tuple(roots), (sink,), layouts)
-    return request, plan_job(request, machine_of(find_resources(memory)), driver)
+    return request, plan_job(request, machine_of(resources), driver)
