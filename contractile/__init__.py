@@ -10,9 +10,7 @@ array([[11]])
 from importlib.metadata import version as _version
 
 from contractile import system as _system  # noqa: F401 (It refuses Windows.)
-from contractile.array import Array
-from contractile.execution import compute, explain, plan, store
-from contractile.operations import (
+from contractile.api import (
     batch_dot,
     batch_matmul,
     bilinear,
@@ -25,9 +23,11 @@ from contractile.operations import (
     tensordot,
     trilinear,
 )
-from contractile.operations.creation import asarray, from_function
-from contractile.operations.creation import open_array as open
-from contractile.operations.expressions import expression
+from contractile.api.array import Array
+from contractile.api.creation import asarray, from_function
+from contractile.api.creation import open_array as open
+from contractile.api.expressions import expression
+from contractile.driver import compute, explain, plan, store
 from contractile.partition import Plan
 from contractile.scheduler_config import cluster
 

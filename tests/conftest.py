@@ -2,7 +2,7 @@ import pytest
 from forcing import smallest_tiles
 
 import contractile as ct
-from contractile.execution import prepared
+from contractile.driver import prepared
 
 pytest_plugins = ["s3_fixture"]
 

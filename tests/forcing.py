@@ -5,18 +5,13 @@ from contextlib import ExitStack, contextmanager
 from math import prod
 from unittest import mock
 
-from contractile.execution import prepared
-from contractile.partition import (
-    compiling,
-    costing,
-    forget_plans,
-    fusion,
-    memory,
-    merging,
-    search,
-    stating,
-)
-from contractile.partition.cutting import Cutting, Rules
+from contractile.driver import prepared
+from contractile.partition import forget_plans
+from contractile.partition.cost import memory
+from contractile.partition.fusion import materialisation, merging
+from contractile.partition.lowering import compiled_ops, stage_builder
+from contractile.partition.tiling import search, stage_costs
+from contractile.partition.tiling.tile_shapes import Cutting, Rules
 
 MOST_TILES = 24
 MOST_SLICES = 300
@@ -78,12 +73,12 @@ def forced_plans(seed):
 
     return planning_with(
         lengths,
-        mock.patch.object(costing, "_may_gain_from_teams", teams),
-        mock.patch.object(costing, "_seconds_with_traffic", lambda x: -x.threads),
-        mock.patch.object(fusion.Fusion, "choices", choices),
+        mock.patch.object(stage_costs, "_may_gain_from_teams", teams),
+        mock.patch.object(stage_costs, "_seconds_with_traffic", lambda x: -x.threads),
+        mock.patch.object(materialisation.Fusion, "choices", choices),
         mock.patch.object(merging, "_gains", gains),
-        mock.patch.object(stating, "_LARGE_RESULT", rng.choice([0, 2**18])),
-        mock.patch.object(stating, "_LONG_SUM", rng.choice([8, 2**16])),
+        mock.patch.object(stage_builder, "_LARGE_RESULT", rng.choice([0, 2**18])),
+        mock.patch.object(stage_builder, "_LONG_SUM", rng.choice([8, 2**16])),
     )
 
 
@@ -98,9 +93,9 @@ def in_teams(bands):
 
     with (
         mock.patch.object(
-            costing, "_may_gain_from_teams", lambda x, _: not x.work.mirror
+            stage_costs, "_may_gain_from_teams", lambda x, _: not x.work.mirror
         ),
-        mock.patch.object(costing, "_seconds_with_traffic", lambda x: -x.threads),
+        mock.patch.object(stage_costs, "_seconds_with_traffic", lambda x: -x.threads),
         mock.patch.object(memory, "worker_bytes", worker_bytes),
     ):
         yield
@@ -118,7 +113,7 @@ def all_compiled():
     """However short the job."""
     forget_plans()
     with (
-        mock.patch.object(compiling, "_WORTH_COMPILING_SECONDS", 0),
+        mock.patch.object(compiled_ops, "_WORTH_COMPILING_SECONDS", 0),
         mock.patch.object(prepared, "SMALL_SECONDS", 0),
     ):
         yield

@@ -9,8 +9,9 @@ import scipy.special
 
 from contractile.ir import Call, Combiner, Slot, astype, build, interpreter
 from contractile.ir.formula import Formula, Operation
-from contractile.kernels import Workspace, combiners, formulas
+from contractile.kernels import Workspace, formulas
 from contractile.kernels.formulas import evaluate, fold
+from contractile.kernels.numpy import reducer_states
 
 DTYPES = [np.dtype(x) for x in "?bBhHiIlLefdgFD"]
 UNARY = [
@@ -181,12 +182,12 @@ def folded(rng, formula, arrays, axes, combiner, dtype, compiled=False, most=3):
     """In slices that come in any order, into two states that are then merged."""
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
     kept = tuple(n for axis, n in enumerate(shape) if axis not in axes)
-    parts = combiners.parts(combiner, formula.dtype, dtype)
+    parts = reducer_states.parts(combiner, formula.dtype, dtype)
     states = [
         tuple(oddly_laid(rng, np.ones(kept + extra, part)) for part, extra in parts)
         for _ in range(2)
     ]
-    combiners.reset(combiner, states[1])
+    reducer_states.reset(combiner, states[1])
     cuts = [
         pairwise(
             sorted({0, shape[n], *rng.integers(shape[n], size=rng.integers(most))})
@@ -214,7 +215,7 @@ def folded(rng, formula, arrays, axes, combiner, dtype, compiled=False, most=3):
         starts, sizes = [int(x) for x, _ in slices[n]], [shape[a] for a in axes]
         place = state, starts, sizes, workspace
         fold(formula, cut, axes, combiner, *place, compiled, fresh=not count)
-    combiners.merge(combiner, *states)
+    reducer_states.merge(combiner, *states)
     out = oddly_laid(rng, np.zeros(kept + combiner.extra, dtype))
     formulas.finish(combiner, states[0], out, Workspace())
     return out

@@ -21,17 +21,11 @@ from guard_pages import Guards
 from programs import random_program
 
 import contractile as ct
-from contractile.kernels import Workspace, formulas, slices, sweeps, turns, workspace
-from contractile.kernels.generated import (
-    folds,
-    jit,
-    launches,
-    products,
-    ranks,
-    transposes,
-)
-from contractile.kernels.generated.frames import Processor
-from contractile.runtime import totals
+from contractile.kernels import Workspace, formulas, iterations, slice_loop, workspace
+from contractile.kernels.llvm import folds, gemm_calls, jit, launches, ranks, transposes
+from contractile.kernels.llvm.frames import Processor
+from contractile.kernels.numpy import blocked_loops
+from contractile.worker import accumulators
 
 PROCESSORS = [
     Processor(32, 16, multiplies=True),
@@ -88,7 +82,7 @@ def product(rng, guards):
     b = a.mT if alike else matrices(stacks[1], k, n)
     out = matrices(stacks[2], m, b.shape[-1])
     expected = np.einsum("...ik,...kj->...ij", a, b) + add * out
-    products.multiply(a, b, out, add, Workspace(), alike)
+    gemm_calls.multiply(a, b, out, add, Workspace(), alike)
     np.testing.assert_array_equal(out, expected, strict=True)
 
 
@@ -103,11 +97,11 @@ def program(rng, guards):
         return tuple(sizes), *cut
 
     def uncaptured(here, recorder):
-        return turns.Turns(here, None)
+        return iterations.Turns(here, None)
 
     with all_compiled(), planning_with(lengths):
         captured = ct.compute(*results)
-        with mock.patch.object(slices, "Turns", uncaptured):
+        with mock.patch.object(slice_loop, "Turns", uncaptured):
             direct = ct.compute(*results)
     drawn.check(captured)
     for ours, theirs in zip(captured, direct, strict=True):
@@ -118,8 +112,8 @@ KINDS = [formula, reduction, rank, transpose, product, reduction, program]
 
 
 def forget_launches():
-    plans = (launches.plan_launch, products._plan, ranks._plan, transposes._plan)
-    for cache in (*plans, sweeps.plan_sweep):
+    plans = (launches.plan_launch, gemm_calls._plan, ranks._plan, transposes._plan)
+    for cache in (*plans, blocked_loops.plan_sweep):
         cache.cache_clear()
 
 
@@ -131,15 +125,15 @@ def setting(processor, guards, small_blocks):
         (jit, "PROCESSOR", processor),
         (formula_cases, "oddly_laid", lambda *x: guards.copy(oddly_laid(*x))),
         (workspace, "allocate", guards.zeros),
-        (totals, "allocate", guards.zeros),
+        (accumulators, "allocate", guards.zeros),
     ]
     if small_blocks:  # Small arrays then take the paths of large ones.
         changes += [
             (launches, "_PIECE_BYTES", 8192),
-            (sweeps, "BUFFER_BYTES", 8192),
+            (blocked_loops, "BUFFER_BYTES", 8192),
             (folds, "_VISITS", 2),
-            (products, "BLOCK_TERMS", 40),
-            (products, "BLOCK_BYTES", 2**14),
+            (gemm_calls, "BLOCK_TERMS", 40),
+            (gemm_calls, "BLOCK_BYTES", 2**14),
         ]
     with ExitStack() as stack:
         for change in changes:

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 
 import contractile as ct
-from contractile.execution import explain_store
+from contractile.driver import explain_store
 
 JOBS = {
     "product": ct.matmul,

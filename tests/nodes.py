@@ -3,14 +3,14 @@
 import dask.array as da
 import numpy as np
 
-from contractile.graph import as_lazy
-from contractile.graph.lazy import read_block
-from contractile.graph.operands import Blocks
+from contractile.dask_interop import as_lazy
+from contractile.dask_interop.lazy import read_block
+from contractile.dask_interop.operands import Blocks
 from contractile.ir import Load, in_order
 from contractile.ir.interpreter import evaluate
-from contractile.runtime.arrays import SparseSource
 from contractile.storage import Source
 from contractile.storage.regions import whole
+from contractile.worker.arrays import SparseSource
 
 
 def node_of(x):

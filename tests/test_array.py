@@ -14,7 +14,7 @@ import scipy.special
 from nodes import interpreted, node_of, opaque, origins
 
 import contractile as ct
-from contractile.graph import as_lazy, lazy
+from contractile.dask_interop import as_lazy, lazy
 from contractile.ir import Contract, Select, in_order
 
 A = np.random.default_rng(0).integers(-3, 4, (5, 7, 3)).astype("f8")
@@ -323,7 +323,7 @@ def test_which_calls_use_the_driver(monkeypatch):
         calls.append(keywords)
         return interpreted(x)
 
-    monkeypatch.setattr(ct.execution, "compute", driver)
+    monkeypatch.setattr(ct.driver, "compute", driver)
     total = ct.asarray(M).sum()
     assert total.compute(scheduler="sync") == M.sum()
     assert not calls

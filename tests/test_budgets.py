@@ -118,7 +118,7 @@ def test_the_threads_of_a_worker_read_each_panel_once(tmp_path):
     with ct.cluster(workers=2, threads=2) as client:
         product = ct.matmul(tmp_path / "a.npy", tmp_path / "b.npy", memory="50MB")
         ct.compute(product[:2, :2])  # The workers import what they need.
-        plan = ct.execution.explain_store(
+        plan = ct.driver.explain_store(
             product, tmp_path / "c.npy", memory=None, overwrite=False, resume=False
         )
         assert "tasks of 2 threads" in str(plan)

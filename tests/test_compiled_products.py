@@ -8,24 +8,24 @@ import pytest
 from strategies import assert_same
 
 from contractile.kernels import Workspace
-from contractile.kernels.generated import blas, jit, products
-from contractile.kernels.generated.frames import Processor
+from contractile.kernels.llvm import blas, gemm_calls, jit
+from contractile.kernels.llvm.frames import Processor
 
 SIDES = [1, 2, 3, 7, 8, 13, 16, 33, 70, 150]
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(products, "BLOCK_TERMS", 40)
-    monkeypatch.setattr(products, "BLOCK_BYTES", 2**14)
+    monkeypatch.setattr(gemm_calls, "BLOCK_TERMS", 40)
+    monkeypatch.setattr(gemm_calls, "BLOCK_BYTES", 2**14)
     forget_calls()
     yield
     forget_calls()
 
 
 def forget_calls():
-    products._plan.cache_clear()
-    products._blas_works.cache_clear()
+    gemm_calls._plan.cache_clear()
+    gemm_calls._blas_works.cache_clear()
 
 
 def laid_out(rng, shape, dtype):
@@ -49,7 +49,7 @@ def check(seed):
         for stack, sides in zip(stacks, [(m, k), (k, n), (m, n)], strict=True)
     )
     before, old = around.copy(), out.copy()
-    products.multiply(a, b, out, add, Workspace())
+    gemm_calls.multiply(a, b, out, add, Workspace())
     assert_same(out, np.einsum("...ik,...kj->...ij", a, b) + old * add)
     out[...] = old
     assert_same(around, before)
@@ -68,7 +68,7 @@ def test_tiles_for_either_width_of_register(processor, first):
 def test_blas_on_other_processors():
     with (
         mock.patch.object(jit, "PROCESSOR", Processor(32, 16, False)),
-        mock.patch.object(products, "_by_tiles", side_effect=AssertionError),
+        mock.patch.object(gemm_calls, "_by_tiles", side_effect=AssertionError),
     ):
         for seed in range(150):
             check(seed)
@@ -77,7 +77,7 @@ def test_blas_on_other_processors():
 def test_tiles_stand_in_for_a_blas_that_cannot_be_found():
     a, b, out = np.arange(12.0).reshape(3, 4), np.ones((4, 1)), np.empty((3, 1))
     with mock.patch.object(blas, "find", return_value=None):
-        products.multiply(a, b, out, False, Workspace())
+        gemm_calls.multiply(a, b, out, False, Workspace())
     assert_same(out, a @ b)
 
 
@@ -89,14 +89,14 @@ def test_tiles_stand_in_for_a_blas_that_gives_wrong_values():
         mock.patch.object(jit, "PROCESSOR", Processor(32, 16, False)),
         mock.patch.object(blas, "find", return_value=(idle, "i64")),
     ):
-        products.multiply(a, b, out, False, Workspace())
+        gemm_calls.multiply(a, b, out, False, Workspace())
     assert_same(out, a @ b)
 
 
 def test_what_is_not_finite_stays_in_its_row_and_column():
     a, b, out = np.ones((11, 5)), np.ones((5, 13)), np.full((11, 13), np.nan)
     a[10, 1], b[2, 12] = np.inf, np.nan
-    products.multiply(a, b, out, False, Workspace())
+    gemm_calls.multiply(a, b, out, False, Workspace())
     with np.errstate(all="ignore"):
         assert_same(out, np.einsum("ik,kj->ij", a, b))
 
@@ -115,7 +115,7 @@ def test_a_matrix_times_its_transpose(processor, dtype):
         around, out = laid_out(rng, (2, side, side), dtype)
         before, old = around.copy(), out.copy()
         with mock.patch.object(jit, "PROCESSOR", processor):
-            products.multiply(a, a.mT, out, False, Workspace(), alike=True)
+            gemm_calls.multiply(a, a.mT, out, False, Workspace(), alike=True)
         assert_same(out, np.einsum("bik,bjk->bij", a, a))
         out[...] = old
         assert_same(around, before)
@@ -130,8 +130,8 @@ def test_a_left_factor_whose_columns_lie_pages_apart(dtype, rows):
     out = np.ones((rows, 70), dtype)
     with (
         mock.patch.object(jit, "PROCESSOR", Processor(32, 16, True)),
-        mock.patch.object(products, "Tiling", wraps=products.Tiling) as tiling,
+        mock.patch.object(gemm_calls, "Tiling", wraps=gemm_calls.Tiling) as tiling,
     ):
-        products.multiply(a, b, out, True, Workspace())
+        gemm_calls.multiply(a, b, out, True, Workspace())
     assert_same(out, a @ b + 1)
     assert tiling.call_args.args[-1], "it gathers"

@@ -1,4 +1,4 @@
-"""Each assumption of graph/internals.py, so that a new Dask says which one broke."""
+"""Each assumption of dask_interop/internals.py, so that a new Dask says which one broke."""
 
 import inspect
 import os
@@ -13,7 +13,7 @@ import zarr
 from dask.highlevelgraph import HighLevelGraph
 
 import contractile as ct
-from contractile.graph import internals
+from contractile.dask_interop import internals
 
 
 def top_layer(array):

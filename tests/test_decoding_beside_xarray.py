@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import contractile as ct
 import contractile.xarray as cx
-from contractile.graph import as_lazy
+from contractile.dask_interop import as_lazy
 from contractile.ir.digests import Digests
 
 pytestmark = pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")

@@ -16,7 +16,7 @@ from forcing import forced_plans, smallest_tiles
 from strategies import assert_same
 
 import contractile as ct
-from contractile.execution import progress
+from contractile.driver import progress
 from contractile.kernels import SliceLoop
 
 

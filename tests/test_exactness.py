@@ -14,7 +14,7 @@ from nodes import node_of
 
 import contractile as ct
 from contractile.ir.interpreter import evaluate
-from contractile.ir.rewriting import rewrite
+from contractile.ir.passes.pipeline import rewrite
 
 ROUTES = ["rewritten", "plain", "forced", "compiled"]
 DTYPES = [np.float32, np.float64]

@@ -18,9 +18,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import contractile as ct
-from contractile.execution import computing, job, prepared
+from contractile.driver import computing, job, prepared
 from contractile.partition import forget_plans
-from contractile.partition.remembering import Recent
+from contractile.partition.plan_cache import Recent
 from contractile.scheduler_config.blas import blas_of_one_caller, blas_threads
 
 rng = np.random.default_rng(0)

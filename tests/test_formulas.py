@@ -19,8 +19,9 @@ from formula_cases import (
 )
 
 from contractile.ir import Combiner, Slot, build, interpreter
-from contractile.kernels import Workspace, combiners, formulas, ranking, sweeps
+from contractile.kernels import Workspace, formulas
 from contractile.kernels.formulas import evaluate, fold, workspace_bytes
+from contractile.kernels.numpy import blocked_loops, ranking, reducer_states
 
 NAMES = ["sum", "prod", "min", "max", "argmin", "argmax", "var", "topk", "argtopk"]
 
@@ -34,13 +35,13 @@ def quiet():
 @pytest.fixture(params=["whole", "pieces"])
 def pieces(request, monkeypatch):
     if request.param == "pieces":
-        monkeypatch.setattr(sweeps, "BUFFER_BYTES", 4096)
-        monkeypatch.setattr(sweeps, "TEMPORARY_BYTES", 16384)
-        monkeypatch.setattr(combiners, "BLOCK", 64)
+        monkeypatch.setattr(blocked_loops, "BUFFER_BYTES", 4096)
+        monkeypatch.setattr(blocked_loops, "TEMPORARY_BYTES", 16384)
+        monkeypatch.setattr(reducer_states, "BLOCK", 64)
         monkeypatch.setattr(ranking, "BLOCK", 64)
-    sweeps.plan_sweep.cache_clear()
+    blocked_loops.plan_sweep.cache_clear()
     yield
-    sweeps.plan_sweep.cache_clear()
+    blocked_loops.plan_sweep.cache_clear()
 
 
 def test_random_formulas_give_numpys_values(pieces):
@@ -60,7 +61,7 @@ def test_random_reductions_give_the_interpreters_values(name, pieces):
 def reduced(values, axes, combiner, compiled=False):
     formula, shape = formula_of([values.dtype]), values.shape
     kept = tuple(n for axis, n in enumerate(shape) if axis not in axes)
-    parts = combiners.parts(combiner, values.dtype, values.dtype)
+    parts = reducer_states.parts(combiner, values.dtype, values.dtype)
     state = tuple(np.empty(kept + extra, dtype) for dtype, extra in parts)
     place = state, [0] * len(axes), [shape[n] for n in axes], Workspace()
     fold(formula, [values], axes, combiner, *place, compiled, fresh=True)
@@ -144,7 +145,7 @@ def test_no_call_holds_more_than_its_stated_workspace(compiled):
             )
         else:
             kept = (values.shape[1 - axis],)
-            parts = combiners.parts(combiner, formula.dtype, formula.dtype)
+            parts = reducer_states.parts(combiner, formula.dtype, formula.dtype)
             state = tuple(np.empty(kept + extra, dtype) for dtype, extra in parts)
             place = state, [0], [values.shape[axis]]
             run = partial(

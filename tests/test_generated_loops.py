@@ -21,16 +21,17 @@ from formula_cases import (
 )
 
 from contractile.ir import Combiner, Slot, astype, build, interpreter
-from contractile.kernels import Workspace, formulas, sweeps
+from contractile.kernels import Workspace, formulas
 from contractile.kernels.formulas import compiles, evaluate, fold
-from contractile.kernels.generated import (
-    compiling,
+from contractile.kernels.llvm import (
     folds,
+    formula_parts,
     jit,
     launches,
-    stages,
+    loading,
     transposes,
 )
+from contractile.kernels.numpy import blocked_loops
 
 X, Y, Z = map(Slot, range(3))
 PRODUCT = (np.multiply, X, Y)
@@ -39,7 +40,7 @@ PRODUCT = (np.multiply, X, Y)
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(launches, "_PIECE_BYTES", 8192)
-    monkeypatch.setattr(sweeps, "BUFFER_BYTES", 8192)
+    monkeypatch.setattr(blocked_loops, "BUFFER_BYTES", 8192)
     monkeypatch.setattr(folds, "_VISITS", 2)
     forget_plans()
     with np.errstate(all="ignore"):
@@ -48,7 +49,7 @@ def small_pieces(monkeypatch):
 
 
 def forget_plans():
-    sweeps.plan_sweep.cache_clear()
+    blocked_loops.plan_sweep.cache_clear()
     launches.plan_launch.cache_clear()
 
 
@@ -84,7 +85,7 @@ def every_operation(dtype):
             alone = formula_of([dtype, dtype], call)
         except TypeError:
             continue
-        if stages.stages(alone).head is None:
+        if formula_parts.stages(alone).head is None:
             n = 3 + len(calls)
             calls += [call, (astype, Slot(n), wide), (np.equal, Z, n // 4)]
             calls.append((np.where, Slot(n + 2), Slot(n + 1), last))
@@ -96,7 +97,7 @@ def every_operation(dtype):
 def test_every_operation_is_exact(dtype):
     formula, count = every_operation(dtype)
     assert count >= 15
-    assert stages.stages(formula).head is None
+    assert formula_parts.stages(formula).head is None
     values = np.arange(-3, 4).astype(dtype)
     if dtype.kind in "iu":
         limits = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
@@ -234,7 +235,7 @@ def test_numpy_stands_in_for_a_missing_compiler(tmp_path, monkeypatch, run_anew)
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.delitem(sys.modules, jit.__name__)
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
-    monkeypatch.setattr(formulas, "compiler", compiling.compiler.__wrapped__)
+    monkeypatch.setattr(formulas, "compiler", loading.compiler.__wrapped__)
     assert formulas.compiler() is None
     assert not run_anew()
 

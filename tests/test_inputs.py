@@ -11,9 +11,9 @@ import pytest
 from nodes import interpreted, origins
 
 import contractile as ct
-from contractile.graph.functions import FunctionSource
-from contractile.graph.inputs import widen_bfloat16
-from contractile.graph.lazy import read_block
+from contractile.dask_interop.functions import FunctionSource
+from contractile.dask_interop.inputs import widen_bfloat16
+from contractile.dask_interop.lazy import read_block
 
 A = np.arange(77.0).reshape(7, 11)
 

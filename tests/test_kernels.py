@@ -14,17 +14,20 @@ from strategies import assert_same
 
 import contractile as ct
 from contractile import recipe
-from contractile.kernels import Workspace, calls, copy, dots, exact, matrices
-from contractile.kernels.matrices import multiply
-from contractile.kernels.tapes import Native
+from contractile.kernels import Workspace, calls, copy
+from contractile.kernels.command_buffers import Native
+from contractile.kernels.numpy import dots, exact_integers, matmul
+from contractile.kernels.numpy.matmul import multiply
 from contractile.partition import forget_plans
 from contractile.xarray import weighted_mean
 
 
 def exactly(a, b):
     out = np.empty((len(a), b.shape[1]), a.dtype)
-    with mock.patch.object(exact, "multiply", side_effect=exact.multiply) as spy:
-        exact.multiply_exactly(a, b, out, Workspace())
+    with mock.patch.object(
+        exact_integers, "multiply", side_effect=exact_integers.multiply
+    ) as spy:
+        exact_integers.multiply_exactly(a, b, out, Workspace())
     assert_same(out, a @ b)
     return [call.args[0].dtype.name for call in spy.call_args_list]
 
@@ -164,7 +167,7 @@ def test_strips_follow_the_processor_of_the_workers(direct, in_tasks):
     with (
         mock.patch.object(recipe, "has_direct_kernel", return_value=direct),
         mock.patch.object(
-            matrices, "_multiply_in_strips", wraps=matrices._multiply_in_strips
+            matmul, "_multiply_in_strips", wraps=matmul._multiply_in_strips
         ) as strips,
     ):
         assert_same(ct.compute(ct.matmul(a, b)), a @ b)
@@ -315,6 +318,6 @@ def test_short_rows_are_multiplied_across_the_stack(length, swapped, dtype):
     b = rng.integers(-4, 5, (2, 1, 5, 11, 1)).astype(dtype)
     out = np.empty((2, length, 1, 7, 1), dtype)
     given = (b.mT, a.mT, out.mT) if swapped else (a, b, out)
-    with mock.patch.object(matrices, "multiply", side_effect=AssertionError):
-        matrices.multiply_and_sum(*given, 1, Workspace())
+    with mock.patch.object(matmul, "multiply", side_effect=AssertionError):
+        matmul.multiply_and_sum(*given, 1, Workspace())
     np.testing.assert_array_equal(out, (a @ b).sum(2, keepdims=True))

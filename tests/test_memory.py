@@ -22,9 +22,9 @@ from measured import JOBS, reset_peak, run_tiny_job, status
 from strategies import assert_same
 
 import contractile as ct
-from contractile.execution import explain_store
-from contractile.runtime.arrays import ArrayTarget
+from contractile.driver import explain_store
 from contractile.scheduler_config import find_resources
+from contractile.worker.arrays import ArrayTarget
 
 BUDGET = 48_000_000
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -222,7 +222,7 @@ def on_hosts(count):
     def found(memory):
         return replace(find_resources(memory), hosts=count)
 
-    return mock.patch("contractile.execution.job.find_resources", found)
+    return mock.patch("contractile.driver.job.find_resources", found)
 
 
 def test_the_call_accepts_a_budget_that_needs_scratch_storage(tmp_path):

@@ -15,8 +15,8 @@ from numpy.testing.overrides import get_overridable_numpy_array_functions
 from numpy_calls import CALLS, DTYPES, Tagged, disagreement, operands, spellings
 
 import contractile as ct
-from contractile.operations.by_numpy import name_of
-from contractile.operations.table import TABLE
+from contractile.api.numpy.by_numpy import name_of
+from contractile.api.numpy.table import TABLE
 
 CASES_A_CALL = 12
 # These take text, dates, records or files, and nothing that a lazy array holds.

@@ -15,7 +15,7 @@ from programs import random_program
 from strategies import assert_same
 
 import contractile as ct
-from contractile.ir import splitting
+from contractile.ir.passes import reshapes
 
 
 def held(values, rng, path):
@@ -50,7 +50,7 @@ def test_random_programs_under_random_plans(first, tmp_path):
         program = random_program(seed)
         with (
             forced_plans(seed) if seed % 4 else nullcontext(),
-            mock.patch.object(splitting.untangle, "__defaults__", (seed % 2 * 2**20,)),
+            mock.patch.object(reshapes.untangle, "__defaults__", (seed % 2 * 2**20,)),
         ):
             results = results_of(program, seed, tmp_path)
             program.check(ct.compute(*results))

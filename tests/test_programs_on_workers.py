@@ -29,7 +29,7 @@ from zarr.storage import FsspecStore, LocalStore, WrapperStore
 
 import contractile as ct
 from contractile.kernels import SliceLoop
-from contractile.partition import merging
+from contractile.partition.fusion import merging
 
 
 @pytest.fixture(autouse=True)

@@ -29,7 +29,7 @@ from strategies import (
 )
 
 import contractile as ct
-from contractile import operations
+from contractile import api
 
 flags = st.booleans()
 
@@ -287,7 +287,7 @@ def test_a_result_as_an_operand_keeps_its_own_dtype(data, sides):
 
 
 def test_the_table_of_operations_is_complete():
-    assert sorted(OPERATIONS) == operations.__all__
+    assert sorted(OPERATIONS) == api.__all__
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

@@ -8,8 +8,8 @@ from nodes import interpreted, node_of, opaque, origins
 from programs import random_program
 
 import contractile as ct
-from contractile.graph.operands import Blocks
-from contractile.graph.recognition import sources_beneath
+from contractile.dask_interop.operands import Blocks
+from contractile.dask_interop.recognition import sources_beneath
 
 A = np.random.default_rng(0).integers(-3, 4, (6, 8)).astype("f8")
 

@@ -26,9 +26,10 @@ from strategies import assert_same
 
 import contractile as ct
 from contractile.kernels import SliceLoop
-from contractile.partition import forget_plans, fusion, planner
+from contractile.partition import forget_plans, planner
+from contractile.partition.fusion import materialisation
 from contractile.storage import Journal, intersect
-from contractile.storage.formats.zarr_chunks import ChunkFiles
+from contractile.storage.formats.zarr.local_chunks import ChunkFiles
 from contractile.storage.places import place
 
 
@@ -135,7 +136,7 @@ def every_step_kept():
         return [frozenset(node for node, cut in cone if cut)]
 
     forget_plans()
-    with mock.patch.object(fusion.Fusion, "choices", choices):
+    with mock.patch.object(materialisation.Fusion, "choices", choices):
         yield
     forget_plans()
 

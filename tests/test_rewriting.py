@@ -7,12 +7,12 @@ from programs import random_program
 
 import contractile as ct
 from contractile.ir import Concat, Contract, Load, Map, Reduce, Reshape, View, in_order
-from contractile.ir.algebra import lighten
 from contractile.ir.interpreter import evaluate
-from contractile.ir.piecing import into_pieces
-from contractile.ir.pushing import push_slices
-from contractile.ir.rewriting import rewrite
-from contractile.ir.splitting import untangle
+from contractile.ir.passes.algebra import lighten
+from contractile.ir.passes.maps_into_joins import into_pieces
+from contractile.ir.passes.pipeline import rewrite
+from contractile.ir.passes.reshapes import untangle
+from contractile.ir.passes.slice_pushdown import push_slices
 
 RNG = np.random.default_rng(0)
 A, B = (ct.asarray(RNG.integers(-3, 4, x) * 1.0) for x in [(24, 2), (2, 30)])

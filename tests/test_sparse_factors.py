@@ -5,7 +5,7 @@ import pytest
 from scipy.sparse import coo_array, csr_array
 
 import contractile as ct
-from contractile.graph import as_lazy
+from contractile.dask_interop import as_lazy
 
 HALVES = csr_array([[0.5, 0.5, 0, 0], [0, 0, 0.5, 0.5]])
 SIZES = dict(zip("ijklt", (2, 3, 5, 7, 4), strict=True))

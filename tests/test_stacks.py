@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import contractile as ct
-from contractile.execution import computing, prepared, stacks
+from contractile.driver import computing, prepared, stacks
 from contractile.partition import forget_plans
 
 rng = np.random.default_rng(0)

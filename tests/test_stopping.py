@@ -12,17 +12,11 @@ import pytest
 from forcing import planning_with
 
 import contractile as ct
-from contractile.execution.watching import JobWatch
-from contractile.kernels import (
-    SliceLoop,
-    Workspace,
-    dots,
-    interrupts,
-    long_products,
-    matrices,
-)
-from contractile.kernels.generated import products
-from contractile.runtime import checkpoints
+from contractile.driver.watching import JobWatch
+from contractile.kernels import SliceLoop, Workspace, interrupts
+from contractile.kernels.llvm import gemm_calls
+from contractile.kernels.numpy import dots, long_products, matmul
+from contractile.worker import checkpoints
 
 # The promise is 2 s. Left alone, each job's first panel takes several times this.
 GENEROUS_SECONDS = 6
@@ -115,14 +109,14 @@ def test_a_long_product_is_the_sum_of_its_parts(dtype, small_result, compiled):
     a, b = (rng.integers(-4, 5, x).astype(dtype) for x in [(3, 70, 50), (1, 50, 41)])
     with (
         mock.patch.dict(long_products._MOST_POINTS, {dtype: 20_000}),
-        mock.patch.object(matrices, "_SMALL_RESULT_BYTES", small_result),
+        mock.patch.object(matmul, "_SMALL_RESULT_BYTES", small_result),
     ):
         for right, add in [(b, False), (b, compiled), (a.mT, False)]:
             out = np.ones((a @ right).shape, dtype)
             if compiled:
-                products.multiply(a, right, out, add, Workspace(), right is not b)
+                gemm_calls.multiply(a, right, out, add, Workspace(), right is not b)
             else:
-                matrices.multiply(a, right, out, False)
+                matmul.multiply(a, right, out, False)
             np.testing.assert_array_equal(out, a @ right + add)
 
 

@@ -19,10 +19,10 @@ from strategies import assert_same
 from test_resuming import failing_after, points
 
 import contractile as ct
-from contractile.graph import as_lazy
+from contractile.dask_interop import as_lazy
 from contractile.ir.digests import Digests
 from contractile.kernels import SliceLoop
-from contractile.partition import merging
+from contractile.partition.fusion import merging
 from contractile.storage.staging import VERSION
 
 FORMATS = Path(__file__).with_name("formats")

@@ -16,10 +16,12 @@ from programs import random_program
 from strategies import assert_same
 
 import contractile as ct
-from contractile.kernels import slices
-from contractile.partition import fusion, planner, streaming
-from contractile.runtime import panels
+from contractile.kernels import slice_loop
+from contractile.partition import planner
+from contractile.partition.fusion import materialisation
+from contractile.partition.lowering import streaming
 from contractile.storage.raw import RawSource
+from contractile.worker import panels
 
 VALUES = np.random.default_rng(0).integers(-9, 9, (30_011, 96)) * 1.0
 
@@ -28,7 +30,9 @@ VALUES = np.random.default_rng(0).integers(-9, 9, (30_011, 96)) * 1.0
 def counted():
     with (
         all_compiled(),
-        mock.patch.object(slices, "read_slice", wraps=slices.read_slice) as reads,
+        mock.patch.object(
+            slice_loop, "read_slice", wraps=slice_loop.read_slice
+        ) as reads,
     ):
         yield reads
 
@@ -105,7 +109,7 @@ def test_an_intermediate_streams_from_scratch_storage(tmp_path):
         counted(),
         mock.patch.object(planner, "_KEPT_SHARE", 0),
         mock.patch.object(
-            fusion.Fusion,
+            materialisation.Fusion,
             "choices",
             unfused,
         ),

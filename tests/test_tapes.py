@@ -11,7 +11,7 @@ from scipy.special import logsumexp, softmax
 
 import contractile as ct
 from contractile.kernels import calls
-from contractile.kernels.generated.reads import read_runs
+from contractile.kernels.llvm.reads import read_runs
 from contractile.storage import open_source, strided
 
 ROWS, COLUMNS = 420, 500

@@ -20,9 +20,9 @@ from strategies import assert_same
 from test_lost_workers import killing_workers, panels, values
 
 import contractile as ct
-from contractile.execution import running, watching
-from contractile.runtime import totals
+from contractile.driver import running, watching
 from contractile.storage import Journal
+from contractile.worker import accumulators
 
 A, B = values(60, 30), values(30, 90)
 
@@ -62,7 +62,7 @@ def places(stream, role):
 def test_a_tile_is_let_go_before_its_threads_are(stages):
     """Or the next task would start beside it, whenever a thread is slow to go on."""
     tiles, left, arguments = [], [], []
-    new_states, usual = totals.new_states, watching.JobWatch.running
+    new_states, usual = accumulators.new_states, watching.JobWatch.running
     submit = ThreadPoolExecutor.submit
 
     def noting(*given):
@@ -84,7 +84,7 @@ def test_a_tile_is_let_go_before_its_threads_are(stages):
         dask.config.set(scheduler="threads", num_workers=2),
         cutting({60: 20}),
         in_teams(bands=False),
-        mock.patch.object(totals, "new_states", noting),
+        mock.patch.object(accumulators, "new_states", noting),
         mock.patch.object(watching.JobWatch, "running", holding),
         mock.patch.object(ThreadPoolExecutor, "submit", keeping),
     ):
@@ -100,7 +100,10 @@ def test_each_worker_gets_its_part_of_a_stage_that_follows_another(workers, stag
         cutting({60: 20}),
         in_teams(bands=False),
         mock.patch("contractile.partition.planner._KEPT_SHARE", 0),
-        mock.patch("contractile.partition.fusion.Fusion.cuts", lambda x: x.cuttable),
+        mock.patch(
+            "contractile.partition.fusion.materialisation.Fusion.cuts",
+            lambda x: x.cuttable,
+        ),
         get_task_stream() as stream,
     ):
         ct.store(first @ ct.open("b.npy").T, "c.npy")

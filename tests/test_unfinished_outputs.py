@@ -24,7 +24,7 @@ from web_fixture import serving
 import contractile as ct
 import contractile.xarray
 from contractile.storage import Output
-from contractile.storage.formats import zarr_io
+from contractile.storage.formats.zarr import transfers
 
 A = np.arange(1.0, 16 * 6 + 1).reshape(16, 6)
 B = np.arange(6 * 5.0).reshape(6, 5) % 4
@@ -157,17 +157,17 @@ def test_a_write_that_lands_after_a_takeover_is_noticed(is_existing, remote):
         for options in [{"overwrite": True, "resume": False}] * 2
     )
     first.open({"job": "first"})
-    write = zarr_io.write
+    write = transfers.write
 
     def overtaken(*arguments):
-        with mock.patch.object(zarr_io, "write", write):
+        with mock.patch.object(transfers, "write", write):
             second.open({"job": "second"})
             second.target.write(tile, NEW.astype(second.dtype))
             second.journal.mark([tile])
         write(*arguments)
 
     with (
-        mock.patch.object(zarr_io, "write", overtaken),
+        mock.patch.object(transfers, "write", overtaken),
         pytest.raises(FileNotFoundError, match="taken over"),
     ):
         first.target.write(tile, OLD.astype(first.dtype))

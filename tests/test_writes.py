@@ -13,7 +13,7 @@ import xarray as xr
 from nodes import opaque
 
 import contractile as ct
-from contractile.graph import snapshots
+from contractile.dask_interop import snapshots
 
 VIEWS = [
     *("{a}[1:]", "{a}[::-1]", "{a}[..., ::2]", "{a}[0]", "{a}[:, -1]", "{a}[None]"),

@@ -13,7 +13,7 @@ from nodes import opaque, origins
 
 import contractile as ct
 import contractile.xarray as cx
-from contractile.graph.functions import FunctionSource
+from contractile.dask_interop.functions import FunctionSource
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Consolidated metadata",

@@ -21,8 +21,8 @@ import contractile as ct
 from contractile.cli import info
 from contractile.cli.arguments import parse
 from contractile.cli.remedies import with_flags
+from contractile.driver import ClusterLostError, explain_store
 from contractile.escaping import printable
-from contractile.execution import ClusterLostError, explain_store
 from contractile.scheduler_config import connect
 from contractile.scheduler_config.signals import stopping_on_signals
 from contractile.storage.urls import redacted

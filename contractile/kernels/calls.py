@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from contractile.kernels import formulas, interrupts, sparse, special
-from contractile.kernels.exact import multiply_exactly
-from contractile.kernels.generated import products
-from contractile.kernels.generated.compiling import compiler
-from contractile.kernels.matrices import Stacking, multiply, multiply_and_sum
+from contractile.kernels import formulas, interrupts
+from contractile.kernels.llvm import gemm_calls
+from contractile.kernels.llvm.loading import compiler
+from contractile.kernels.numpy import plain_loops, sparse
+from contractile.kernels.numpy.exact_integers import multiply_exactly
+from contractile.kernels.numpy.matmul import Stacking, multiply, multiply_and_sum
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Axes, Box, Recipe, Step
 
@@ -128,7 +129,7 @@ class Kernels:
             room, stack = stackings[2].buffer(out, dtype, workspace, "result", True)
         a, b = (self._stack(slot, step, n, arrays[n]) for n in (0, 1))
         if compiled:
-            products.multiply(a, b, stack, add and room is out, workspace, alike)
+            gemm_calls.multiply(a, b, stack, add and room is out, workspace, alike)
         elif step.kernel == "tiny":
             np.matmul(a, b, out=stack)
         elif dtype.kind in "biu":
@@ -162,7 +163,9 @@ class Kernels:
         if step.kernel == "cross":
             assert step.component is not None
             given = (arrays, step.terms, out, result)
-            special.cross(*given, step.component, self._workspace, _is_compiled(step))
+            plain_loops.cross(
+                *given, step.component, self._workspace, _is_compiled(step)
+            )
         elif step.kernel == "sparse":
             kept = self._kept.setdefault(step.slots[0], {})
             if (slot, 0) not in kept:
@@ -173,7 +176,7 @@ class Kernels:
             size = [stop - start for start, stop in spans]
             sparse.contract([kept[slot, 0], *arrays[1:]], step.terms, out, result, size)
         else:
-            special.loop(arrays, step.terms, out, result)
+            plain_loops.loop(arrays, step.terms, out, result)
 
 
 def _is_compiled(step: Step) -> bool:

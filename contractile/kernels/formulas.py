@@ -9,18 +9,23 @@ import numpy as np
 
 from contractile.ir import Call, Combiner, Slot
 from contractile.ir.formula import Formula, Operation
-from contractile.kernels import combiners, copying, dots, exponentials, folding
-from contractile.kernels.combiners import INDEXED, RANKED, State
-from contractile.kernels.costs import element_seconds, run_seconds, workspace_bytes
-from contractile.kernels.exponentials import MAX, SUM
-from contractile.kernels.generated import folds, launches, ranks, stages, transposes
-from contractile.kernels.generated.bodies import is_native
-from contractile.kernels.generated.compiling import compiler
-from contractile.kernels.generated.stages import compiles, routine_of
-from contractile.kernels.pieces import boxes, layouts
-from contractile.kernels.ranking import fold_ranked
-from contractile.kernels.steps import cast
-from contractile.kernels.sweeps import Runner, plan_sweep
+from contractile.kernels import copying
+from contractile.kernels.llvm import folds, formula_parts, launches, ranks, transposes
+from contractile.kernels.llvm.bodies import is_native
+from contractile.kernels.llvm.formula_parts import compiles, routine_of
+from contractile.kernels.llvm.loading import compiler
+from contractile.kernels.numpy import dots, exponentials, folding, reducer_states
+from contractile.kernels.numpy.blocked_loops import Runner, plan_sweep
+from contractile.kernels.numpy.exponentials import MAX, SUM
+from contractile.kernels.numpy.formula_costs import (
+    element_seconds,
+    run_seconds,
+    workspace_bytes,
+)
+from contractile.kernels.numpy.pieces import boxes, layouts
+from contractile.kernels.numpy.ranking import fold_ranked
+from contractile.kernels.numpy.reducer_states import INDEXED, RANKED, State
+from contractile.kernels.numpy.routines import cast
 from contractile.kernels.workspace import Workspace
 
 __all__ = [
@@ -53,7 +58,7 @@ def evaluate(
     if not formula.operations:
         formula = cast(formula, formula.dtype)
     compiled = compiled and _generates(formula, None)
-    if compiled and (cut := stages.stages(formula)).head is None:
+    if compiled and (cut := formula_parts.stages(formula)).head is None:
         given = [arrays[n] for n in cut.reads]
         plain = cut.tail == _moving(out.dtype, out.dtype, False)
         if not (plain and transposes.copy(out, given[0], workspace.recorder)):
@@ -101,10 +106,10 @@ def finish(
     compiled: bool = False,
 ) -> None:
     """Write a state's final values."""
-    scaled = combiners.is_scaled(combiner, state[0].dtype)
+    scaled = reducer_states.is_scaled(combiner, state[0].dtype)
     if not (scaled or combiner.name in ("var", "sumexp")):
         return copy(out, state[-1], workspace, compiled)
-    formula = combiners.finishing(combiner, tuple([x.dtype for x in state]))
+    formula = reducer_states.finishing(combiner, tuple([x.dtype for x in state]))
     return evaluate(cast(formula, out.dtype), state, out, workspace, compiled)
 
 
@@ -113,14 +118,14 @@ def _reset(
 ) -> None:
     if not compiled:
         workspace.recorder.spoil()
-        combiners.reset(combiner, state)
+        reducer_states.reset(combiner, state)
         return
     # These are only ever given the same values, so a tape need not write them.
     blanks = [
         workspace.take(("blank", combiner, n, x.dtype), (1,) * x.ndim, x.dtype)
         for n, x in enumerate(state)
     ]
-    combiners.reset(combiner, blanks)
+    reducer_states.reset(combiner, blanks)
     for part, blank in zip(state, blanks, strict=True):
         copy(part, blank, workspace, True)
 
@@ -144,7 +149,7 @@ def fold(
     product is taken in the dtype of its state.
     """
     axes, rank = tuple(axes), arrays[0].ndim
-    plain = combiners.is_plain(combiner, state[0].dtype)
+    plain = reducer_states.is_plain(combiner, state[0].dtype)
     empty = not all(x.size for x in (*arrays, state[0]))
     if fresh and (empty or not plain):
         _reset(combiner, state, workspace, compiled)
@@ -164,11 +169,11 @@ def fold(
             formula = cast(formula, state[0].dtype)
         return evaluate(formula, arrays, state[0], workspace, compiled)
     compiled, dtype = compiled and _generates(formula, combiner), formula.dtype
-    if compiled and stages.folds(combiner, dtype) and is_native(state[0].dtype):
+    if compiled and formula_parts.folds(combiner, dtype) and is_native(state[0].dtype):
         if combiner.name not in RANKED:
             place = state, starts, sizes, workspace
             return folds.fold(formula, arrays, axes, combiner, *place, fresh and plain)
-        head, tail, reads = stages.stages(formula)
+        head, tail, reads = formula_parts.stages(formula)
         if head is None and len(axes) == 1 and reads:
             given, ranking = [arrays[n] for n in reads], (combiner, state, starts[0])
             # An input that is never read may be the only one along the axis.
@@ -176,7 +181,7 @@ def fold(
             given[0] = np.broadcast_to(given[0], shape)
             return ranks.rank(tail, given, axes[0], *ranking, workspace.recorder)
     workspace.recorder.spoil()
-    scaled = combiners.is_scaled(combiner, state[0].dtype)
+    scaled = reducer_states.is_scaled(combiner, state[0].dtype)
     if (plain or scaled) and state[0].itemsize > dtype.itemsize:
         dtype = state[0].dtype
     laid = tuple([(x.shape[:rank], x.strides[:rank]) for x in (*arrays, *state)])

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from contractile.buffers import allocate
 from contractile.contraction import Shape
-from contractile.kernels.tapes import Recorder
+from contractile.kernels.command_buffers import Recorder
 
 _LINE = 64
 

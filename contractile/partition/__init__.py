@@ -1,8 +1,12 @@
 """From a program to a plan: order, fusion, tiles, memory and time."""
 
 from contractile.partition.budget import plan_for_budget, plan_job
-from contractile.partition.describing import amount
-from contractile.partition.facts import (
+from contractile.partition.lowering.stage_builder import Wiring
+from contractile.partition.order.paths import find_paths
+from contractile.partition.plan import Plan
+from contractile.partition.planner import forget_plans
+from contractile.partition.report.description import amount
+from contractile.partition.request import (
     Driver,
     Layout,
     Machine,
@@ -10,12 +14,8 @@ from contractile.partition.facts import (
     Sink,
     in_blocks,
 )
-from contractile.partition.order import find_paths
-from contractile.partition.plan import Plan
-from contractile.partition.planner import forget_plans
-from contractile.partition.search import runner_up
 from contractile.partition.stage import Stage
-from contractile.partition.stating import Wiring
+from contractile.partition.tiling.search import runner_up
 
 __all__ = [
     "Driver",

@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import cache, partial
 from math import ceil
 
-from contractile.partition import rates
-from contractile.partition.facts import Driver, Machine, Request
+from contractile.partition.cost import rates
+from contractile.partition.lowering.virtual_inputs import repays_compiling
 from contractile.partition.plan import Plan
 from contractile.partition.planner import OverBudgetError, Planner, Stages
-from contractile.partition.reading import repays_compiling
+from contractile.partition.request import Driver, Machine, Request
 
 # Python objects, library pages touched for the first time, and the driver's threads.
 _FIXED_BYTES = 4 * 10**6

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from contractile.ir import Node
-from contractile.partition import page, text
-from contractile.partition.describing import Description, describe, kernels
-from contractile.partition.facts import Machine
+from contractile.partition.lowering.stage_builder import Wiring
+from contractile.partition.report import html_page, text
+from contractile.partition.report.description import Description, describe, kernels
+from contractile.partition.request import Machine
 from contractile.partition.stage import Stage
-from contractile.partition.stating import Wiring
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,10 +54,10 @@ class Plan:
         return text.lines(self._description)
 
     def _repr_html_(self) -> str:
-        return page.fragment(self._description)
+        return html_page.fragment(self._description)
 
     def _html_page(self) -> str:
-        return page.document(self._description)
+        return html_page.document(self._description)
 
     @property
     def _seconds(self) -> float:

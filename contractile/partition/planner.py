@@ -11,15 +11,29 @@ from math import ceil, inf
 
 from contractile.ir import Contract, Node, Select, build, in_order, transform
 from contractile.ir.labels import reduces
-from contractile.partition import rates
-from contractile.partition.bounds import good_enough, is_near, least_for_products
-from contractile.partition.costing import (
-    best_stage,
-    forget_stages,
-    quick_estimate,
-    rough_seconds,
+from contractile.partition.cost import rates
+from contractile.partition.cost.bounds import good_enough, is_near, least_for_products
+from contractile.partition.fusion.materialisation import Cuts, Fusion, Weights
+from contractile.partition.fusion.merging import Goal, Group, ends_of, merged, needs
+from contractile.partition.lowering.gemm import forget_options
+from contractile.partition.lowering.loop_nest import TangledError
+from contractile.partition.lowering.stage_builder import Wiring, state
+from contractile.partition.lowering.stage_ir import Work
+from contractile.partition.lowering.virtual_inputs import (
+    is_reader,
+    layout_of,
+    needing_stages,
+    repays_compiling,
 )
-from contractile.partition.facts import (
+from contractile.partition.order.pairwise_steps import (
+    in_one_pass,
+    pairwise,
+    reads_maps_once,
+)
+from contractile.partition.order.paths import forget_paths
+from contractile.partition.plan import Plan
+from contractile.partition.plan_cache import REPEATED
+from contractile.partition.request import (
     Driver,
     Layout,
     Machine,
@@ -28,23 +42,13 @@ from contractile.partition.facts import (
     in_blocks,
     in_memory,
 )
-from contractile.partition.fusion import Cuts, Fusion, Weights
-from contractile.partition.lowering import forget_options
-from contractile.partition.merging import Goal, Group, ends_of, merged, needs
-from contractile.partition.order import forget_paths
-from contractile.partition.pairing import in_one_pass, pairwise, reads_maps_once
-from contractile.partition.plan import Plan
-from contractile.partition.reading import (
-    is_reader,
-    layout_of,
-    needing_stages,
-    repays_compiling,
-)
-from contractile.partition.remembering import REPEATED
 from contractile.partition.stage import Keeping, Stage
-from contractile.partition.stating import Wiring, state
-from contractile.partition.unrolling import TangledError
-from contractile.partition.work import Work
+from contractile.partition.tiling.stage_costs import (
+    best_stage,
+    forget_stages,
+    quick_estimate,
+    rough_seconds,
+)
 
 _KEPT_SHARE = 0.4
 # Scratch storage may be slow, small or shared, so it must save far more than it costs.

@@ -7,9 +7,9 @@ from math import prod
 from typing import Literal
 
 from contractile.contraction import Chunks, Label, equation
-from contractile.partition.cutting import Cutting
-from contractile.partition.tiling import TileModel
-from contractile.partition.work import Work
+from contractile.partition.cost.tile_model import TileModel
+from contractile.partition.lowering.stage_ir import Work
+from contractile.partition.tiling.tile_shapes import Cutting
 from contractile.recipe import Recipe, Step
 
 Keeping = Literal["output", "memory", "blocks", "scratch"]

@@ -16,11 +16,11 @@ import dask
 
 from contractile.ir import Load, Map, Node, in_order
 from contractile.partition import Stage, Wiring
-from contractile.partition.work import Head
+from contractile.partition.lowering.stage_ir import Head
 from contractile.resume.descriptions import TARGET, Description, named_by_job_id
-from contractile.resume.migration import Legacy, converted
-from contractile.resume.version1 import Wording, wordings
-from contractile.resume.version2 import FormerTexts
+from contractile.resume.migrations.version1 import Wording, wordings
+from contractile.resume.migrations.version1_work import Legacy, converted
+from contractile.resume.migrations.version2 import FormerTexts
 from contractile.storage import Partial, Source, states
 from contractile.storage.inputs import Inputs
 from contractile.storage.older import Fingerprint, Older, Reading

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from contractile.storage.base import Source
 from contractile.storage.checks import explained
-from contractile.storage.formats.zarr_archives import ZippedSource
-from contractile.storage.formats.zarr_files import ZarrSource
+from contractile.storage.formats.zarr.zarr_source import ZarrSource
+from contractile.storage.formats.zarr.zipped import ZippedSource
 from contractile.storage.pinning import can_pin
 from contractile.storage.places import Local, Remote, Web, digest
 from contractile.storage.states import contents_of, places_of, remote_state

@@ -24,15 +24,18 @@ from contractile.storage.checks import (
     pickled,
 )
 from contractile.storage.formats.archives import Archive
-from contractile.storage.formats.hdf5_files import open_hdf5, wrap_dataset
-from contractile.storage.formats.matlab73_files import Matlab73Source
-from contractile.storage.formats.matlab_files import MatlabSource, matlab_version
-from contractile.storage.formats.netcdf3_files import open_netcdf3
-from contractile.storage.formats.netcdf_variables import wrap_h5netcdf, wrap_netcdf4
+from contractile.storage.formats.hdf5.datasets import open_hdf5, wrap_dataset
+from contractile.storage.formats.matlab.before_v73 import MatlabSource, matlab_version
+from contractile.storage.formats.matlab.v73 import Matlab73Source
+from contractile.storage.formats.netcdf.classic import open_netcdf3
+from contractile.storage.formats.netcdf.open_variables import (
+    wrap_h5netcdf,
+    wrap_netcdf4,
+)
 from contractile.storage.formats.numpy_files import open_npy, open_npz, wrap_memmap
 from contractile.storage.formats.safetensors_files import open_safetensors
-from contractile.storage.formats.zarr_archives import open_zipped_zarr, zarr_root
-from contractile.storage.formats.zarr_files import is_zarr, open_zarr, wrap_zarr
+from contractile.storage.formats.zarr.zarr_source import is_zarr, open_zarr, wrap_zarr
+from contractile.storage.formats.zarr.zipped import open_zipped_zarr, zarr_root
 from contractile.storage.places import Local, Place, Remote, local_path, place
 from contractile.storage.staging import RECORD, SUFFIX
 from contractile.storage.urls import is_url, redacted_url

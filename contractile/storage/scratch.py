@@ -12,7 +12,7 @@ import numpy.typing as npt
 from contractile.contraction import Shape
 from contractile.storage.base import Source, Target
 from contractile.storage.checks import explained
-from contractile.storage.formats.zarr_files import open_zarr
+from contractile.storage.formats.zarr.zarr_source import open_zarr
 from contractile.storage.journal import Journal
 from contractile.storage.outputs.targets import (
     NewZarrTarget,

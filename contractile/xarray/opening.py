@@ -12,11 +12,11 @@ from typing import Any, overload
 
 import numpy as np
 
-from contractile.operations.creation import open_array
+from contractile.api.creation import open_array
 from contractile.storage import expand_paths, valid_ranges
 from contractile.storage.checks import BadFileError, ContainerError, explained
-from contractile.storage.formats import zarr_io
-from contractile.storage.formats.zarr_files import group_format, is_zarr
+from contractile.storage.formats.zarr import transfers
+from contractile.storage.formats.zarr.zarr_source import group_format, is_zarr
 from contractile.storage.opening import split
 from contractile.storage.patterns import Path
 from contractile.storage.places import Local, Place, place
@@ -215,7 +215,7 @@ def _open_group(where: Place, group: str) -> xr.Dataset:
         zarr_format = group_format(where)
     is_local = isinstance(where, Local)
     dataset = xr.open_dataset(
-        where.path if is_local else zarr_io.store_at(where, read_only=True),
+        where.path if is_local else transfers.store_at(where, read_only=True),
         engine="zarr",
         group=group or None,
         zarr_format=zarr_format,

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from contractile.api.contractions.arguments import Memory
+from contractile.api.contractions.call import Call, numbered
+from contractile.api.contractions.cross_product import state_cross
 from contractile.contraction import Label, Term
 from contractile.ir import build
 from contractile.notation import spare_labels
-from contractile.operations.arguments import Memory
-from contractile.operations.call import Call, numbered
-from contractile.operations.vectors import state_cross
 from contractile.xarray.variables import unloaded, xr
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-    from contractile.array import Array
+    from contractile.api.array import Array
 
 _Dims = Hashable | Iterable[Hashable] | EllipsisType | None
 _Join = Literal["inner", "outer", "left", "right", "exact", "override"]

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import dask.array as da
 import numpy as np
 
-from contractile import execution
-from contractile.operations.arguments import Memory
+from contractile import driver
+from contractile.api.contractions.arguments import Memory
 from contractile.storage import Labels, StoredCoordinate
 from contractile.storage.decoding import ATTRIBUTES
 from contractile.storage.labels import LabelledPath
@@ -45,7 +45,7 @@ def compute(obj: T, *, memory: Memory = None, progress: bool | None = None) -> T
         variables += [x.variable for x in result.data_vars.values()]
     pairs = [(x, y.data) for x in variables if (y := unloaded(x)).chunks is not None]
     if pairs:
-        arrays = execution.compute(
+        arrays = driver.compute(
             *(x for _, x in pairs), memory=memory, progress=progress
         )
         for (variable, _), values in zip(
@@ -87,7 +87,7 @@ def store(
     stacked = [x for x in obj.dims if x in obj.xindexes and obj.xindexes.is_multi(x)]
     obj = obj.reset_index(stacked)
     variables, labels = _outputs(obj, memory)
-    execution.store(
+    driver.store(
         [unloaded(x).data for x in variables],
         [LabelledPath(os.fsdecode(target), x) for x in labels],
         memory=memory,
@@ -160,7 +160,7 @@ def _attributes(variable: xr.Variable) -> dict[str, Any]:
 def _encoded(variable: xr.Variable, memory: Memory) -> StoredCoordinate:
     variable = variable.to_base_variable()
     if isinstance(variable.data, da.Array):
-        variable = variable.copy(data=execution.compute(variable.data, memory=memory))
+        variable = variable.copy(data=driver.compute(variable.data, memory=memory))
     if variable.dtype.kind in "MmO":
         variable = _times_as_numbers(variable)
     values = variable.values

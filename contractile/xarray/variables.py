@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from contractile.array import as_array
+from contractile.api.array import as_array
+from contractile.dask_interop.inputs import from_node
+from contractile.dask_interop.xarray_files import load_lazy
 from contractile.extras import require
-from contractile.graph.inputs import from_node
-from contractile.graph.xarray_files import load_lazy
 
 if TYPE_CHECKING:
     import xarray as xr

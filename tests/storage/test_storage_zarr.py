@@ -31,7 +31,7 @@ from zarr.abc.codec import BytesBytesCodec
 
 import contractile as ct
 from contractile.storage import open_source, wrap_source
-from contractile.storage.formats import zarr_internals, zarr_io
+from contractile.storage.formats.zarr import private_names, transfers
 
 VALUES = sample((7, 10))
 
@@ -232,16 +232,16 @@ def test_threads_may_be_the_first_to_use_a_store_together(tmp_path, writes):
 
     made = zarr.create_array(tmp_path / "a", data=np.arange(4.0), chunks=(2,))
     store = Slow(tmp_path / "a")
-    assert not zarr_internals.is_open(store), "Zarr no longer opens stores lazily"
+    assert not private_names.is_open(store), "Zarr no longer opens stores lazily"
     array = zarr.Array(zarr.AsyncArray(made.metadata, zarr.storage.StorePath(store)))
     values = np.full(4, 7.0)
 
     def move(at):
-        work = zarr_io.write if writes else zarr_io.read
+        work = transfers.write if writes else transfers.read
         work(array, ((at, at + 2),), values[at : at + 2])
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(move, [0, 2]))
-    assert zarr_internals.is_open(store)
+    assert private_names.is_open(store)
     assert_same(made[...], values)
     assert values.tolist() == ([7] * 4 if writes else [0, 1, 2, 3])

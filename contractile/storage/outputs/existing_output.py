@@ -9,7 +9,7 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.storage.checks import BadFileError
 from contractile.storage.chunk_names import metadata_file
-from contractile.storage.formats import zarr_io
+from contractile.storage.formats.zarr import transfers
 from contractile.storage.journal import Journal
 from contractile.storage.marks import COPIED_FILE, JOB_ATTRIBUTE, JOB_FILE
 from contractile.storage.outputs.destinations import GUARD, Destination
@@ -26,7 +26,7 @@ class ExistingZarr(Destination):
     in_place = True
 
     def __init__(self, array: Any, shape: Shape, dtype: np.dtype) -> None:
-        self.array, self.place = array, zarr_io.place_of(array)
+        self.array, self.place = array, transfers.place_of(array)
         probe = ExistingZarrTarget(array, None)
         self.cells, self.overhead = probe.cells, probe.overhead
         name = f"the Zarr array {probe.location}"
@@ -80,7 +80,7 @@ class ExistingZarr(Destination):
 
     def target(self, work: Place) -> ExistingZarrTarget:
         guard = None if self.place is None else work / GUARD
-        return ExistingZarrTarget(zarr_io.anchored(self.array), guard)
+        return ExistingZarrTarget(transfers.anchored(self.array), guard)
 
     def seal(self, work: Place, job: str) -> None:
         (work / JOB_FILE).write(job.encode())

@@ -12,7 +12,7 @@ from contractile.contraction import Region
 from contractile.storage.base import Target
 from contractile.storage.checks import explained
 from contractile.storage.chunk_names import ChunkNames, metadata_file
-from contractile.storage.formats import zarr_io
+from contractile.storage.formats.zarr import transfers
 from contractile.storage.journal import Journal
 from contractile.storage.marks import UNFINISHED_FILE
 from contractile.storage.outputs.targets import (
@@ -37,12 +37,12 @@ class UnfinishedMark:
     """
 
     def __init__(self, array: Any) -> None:
-        folder = zarr_io.place_of(array)
+        folder = transfers.place_of(array)
         self._file = None if folder is None else folder / UNFINISHED_FILE
         self._key = array.store_path / UNFINISHED_FILE
 
     def read(self) -> bytes | None:
-        from contractile.storage.formats.zarr_internals import read_key
+        from contractile.storage.formats.zarr.private_names import read_key
 
         if self._file is not None:
             return self._file.read()
@@ -64,7 +64,7 @@ class UnfinishedMark:
             self._file.parent.flush()
 
     def _write_key(self, text: bytes | None) -> None:
-        from contractile.storage.formats.zarr_internals import write_key
+        from contractile.storage.formats.zarr.private_names import write_key
 
         if self._key.store.supports_deletes:
             with contextlib.suppress(*_NO_SUCH_KEYS):
@@ -76,11 +76,11 @@ class ExistingZarrTarget(Target):
 
     def __init__(self, array: Any, guard: Place | None) -> None:
         self.array, self.guard = array, guard
-        self.location = zarr_io.location_of(array)
+        self.location = transfers.location_of(array)
         self.shape, self.cells = array.shape, array.shards or array.chunks
         self.dtype = array.dtype.newbyteorder("=")
-        self.overhead = zarr_io.overhead(
-            self.cells, self.dtype, zarr_io.is_local(array)
+        self.overhead = transfers.overhead(
+            self.cells, self.dtype, transfers.is_local(array)
         )
         self.mark, self._is_marked = UnfinishedMark(array), False
 
@@ -92,13 +92,13 @@ class ExistingZarrTarget(Target):
             self._is_marked = True
             self._note_empty_cells(region, values)
             with self._keeping_permissions(region):
-                zarr_io.write(self.array, region, values)
+                transfers.write(self.array, region, values)
             if self.guard is not None and is_taken_over(self.guard):
                 self.mark.write(b"written late")
                 self.check()
 
     def flush(self, regions: Sequence[Region]) -> None:
-        folder = zarr_io.place_of(self.array)
+        folder = transfers.place_of(self.array)
         if isinstance(folder, Local) and (file := metadata_file(folder)):
             flush_chunks(folder, ChunkNames.of(file.read() or b""), regions)
 
@@ -111,7 +111,7 @@ class ExistingZarrTarget(Target):
         """Make a test of whether a written region still has all its chunks."""
         from zarr.storage import FsspecStore, LocalStore
 
-        folder = zarr_io.place_of(self.array)
+        folder = transfers.place_of(self.array)
         # Any other store may keep its chunks under names of its own.
         is_plain = type(self.array.store) in (FsspecStore, LocalStore)
         if folder is None or self.guard is None or not is_plain:
@@ -128,7 +128,7 @@ class ExistingZarrTarget(Target):
     @contextlib.contextmanager
     def _keeping_permissions(self, region: Region) -> Iterator[None]:
         """Zarr writes each chunk as a new file, which has the default permissions."""
-        folder, before = zarr_io.place_of(self.array), {}
+        folder, before = transfers.place_of(self.array), {}
         if isinstance(folder, Local) and (metadata := metadata_file(folder)):
             for cell in cut(region, self.cells):
                 chunk = chunk_file(self.array, folder, cell, self.cells)

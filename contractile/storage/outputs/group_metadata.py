@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from contractile.storage.checks import BadFileError
-from contractile.storage.formats import zarr_io
+from contractile.storage.formats.zarr import transfers
 from contractile.storage.labels import (
     Attributes,
     Shared,
@@ -97,7 +97,7 @@ def check_fits(group: Place, variable: Variable) -> None:
 def _is_stored(ours: StoredCoordinate, place: Place, dims: Iterable[str]) -> bool:
     import zarr
 
-    array = zarr.open_array(zarr_io.store_at(place, read_only=True), mode="r")
+    array = zarr.open_array(transfers.store_at(place, read_only=True), mode="r")
     return array.shape == ours.values.shape and ours.agrees_with(
         StoredCoordinate(tuple(dims), np.asarray(array[...]), dict(array.attrs))
     )

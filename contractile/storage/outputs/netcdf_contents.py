@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from contractile.extras import require
-from contractile.storage.formats.netcdf3_files import classic_data_names
+from contractile.storage.formats.netcdf.classic import classic_data_names
 from contractile.storage.labels import Attributes, StoredCoordinate
 from contractile.storage.places import Local, Place
 

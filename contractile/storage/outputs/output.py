@@ -13,7 +13,7 @@ import numpy.typing as npt
 from contractile.contraction import Shape
 from contractile.storage.base import Source, Target
 from contractile.storage.checks import BadFileError, explained, numeric
-from contractile.storage.formats import zarr_io
+from contractile.storage.formats.zarr import transfers
 from contractile.storage.journal import Journal
 from contractile.storage.labels import Labels
 from contractile.storage.older import NO_OTHERS, Older
@@ -82,9 +82,9 @@ class Output:
             staged = hidden_inputs and kind.in_place and kind.exists()
         else:
             kind = choosing.in_array(target, self.shape, self.dtype, labels)
-            self._name, staged = zarr_io.location_of(target), hidden_inputs
+            self._name, staged = transfers.location_of(target), hidden_inputs
             private = staged and kind.place is None  # Staged in a temporary folder.
-            self.portable = zarr_io.is_portable(target) and not private
+            self.portable = transfers.is_portable(target) and not private
         self._kinds = [kind]
         if kind.in_place:
             self._kinds.insert(

@@ -16,8 +16,8 @@ from contractile.storage import disk
 from contractile.storage.base import Target, extent
 from contractile.storage.checks import explained
 from contractile.storage.chunk_names import ChunkNames, folders_of
-from contractile.storage.formats import zarr_io
-from contractile.storage.formats.zarr_chunks import ChunkFiles, chunk_files
+from contractile.storage.formats.zarr import transfers
+from contractile.storage.formats.zarr.local_chunks import ChunkFiles, chunk_files
 from contractile.storage.journal import BlockFile, write_block
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RAW_OVERHEAD, RawTarget
@@ -82,7 +82,7 @@ def _unlisted_array(folder: Place, metadata: bytes) -> Any:
     import zarr
     from zarr.storage import StorePath
 
-    path = StorePath(zarr_io.store_at(folder, read_only=False))
+    path = StorePath(transfers.store_at(folder, read_only=False))
     # Else each thread's first write opens the store, and all but one of them fail.
     path.store._is_open = True
     config: Any = {"write_empty_chunks": True}
@@ -98,7 +98,7 @@ def writing_overhead(folder: Place, metadata: bytes) -> int:
     array = _unlisted_array(folder, metadata)
     if (files := _plain_files(array, folder)) is not None:
         return files.overhead
-    return zarr_io.overhead(array.chunks, array.dtype, isinstance(folder, Local))
+    return transfers.overhead(array.chunks, array.dtype, isinstance(folder, Local))
 
 
 def require_guard(guard: Place, name: object) -> None:
@@ -147,7 +147,7 @@ class NewZarrTarget(Target):
         with explained(f"write {self.folder}"):
             array = _unlisted_array(self.folder, self.metadata)
             if (files := _plain_files(array, self.folder)) is None:
-                zarr_io.write(array, region, values)
+                transfers.write(array, region, values)
             else:
                 files.write(region, values)
             if not isinstance(self.folder, Local) and is_taken_over(self.guard):
@@ -162,7 +162,7 @@ class NewZarrTarget(Target):
             flush_chunks(self.folder, ChunkNames.of(self.metadata), regions)
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        zarr_io.read(_unlisted_array(self.folder, self.metadata), region, out)
+        transfers.read(_unlisted_array(self.folder, self.metadata), region, out)
 
     def check(self) -> None:
         with explained(f"write {self.folder}"):

@@ -1,0 +1,27 @@
+"""The public operations: each checks its arguments and builds nodes."""
+
+# Importing this gives Array its methods, its operators and NumPy's functions.
+from contractile.api.contractions.cross_product import cross
+from contractile.api.contractions.general import einsum, sumproduct_pair, tensordot
+from contractile.api.contractions.layers import (
+    bilinear,
+    bilinear_backward,
+    linear,
+    trilinear,
+)
+from contractile.api.contractions.matrix_products import batch_dot, batch_matmul, matmul
+from contractile.api.numpy import methods  # noqa: F401
+
+__all__ = [
+    "batch_dot",
+    "batch_matmul",
+    "bilinear",
+    "bilinear_backward",
+    "cross",
+    "einsum",
+    "linear",
+    "matmul",
+    "sumproduct_pair",
+    "tensordot",
+    "trilinear",
+]

@@ -1,0 +1,1 @@
+"""contractile's own functions: each checks its arguments and builds a contraction."""

@@ -1,0 +1,217 @@
+"""A contraction that is planned once and called many times."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from contractile.api.contractions import dtypes
+from contractile.api.contractions.arguments import Memory
+from contractile.dask_interop import as_lazy
+from contractile.dask_interop.inputs import from_node
+from contractile.driver.computing import checked_shape, run_tasks
+from contractile.driver.job import Job
+from contractile.driver.out_arrays import check_out, is_dense
+from contractile.driver.prepared import brief_stack, paired, prepare
+from contractile.ir import Load, Node, View, build, in_order
+from contractile.ir.signatures import blank, exchanged
+from contractile.notation import from_subscripts
+from contractile.partition import find_paths
+from contractile.partition.plan_cache import Recent
+from contractile.scheduler_config.resources import local_resources
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+_MOST_LAYOUTS = 16
+# Products of constants are kept up to this share of the budget.
+_CONSTANT_SHARE = 0.25
+
+
+def expression(
+    subscripts: str,
+    *shapes: Any,
+    dtype: DTypeLike = "float64",
+    memory: Memory = None,
+    constants: Iterable[int] | None = None,
+) -> Expression:
+    """Plan a contraction once, to call it with NumPy arrays many times.
+
+    Parameters
+    ----------
+    subscripts, *shapes
+        As for ``einsum``, with each operand's shape in its place.
+    dtype
+        The dtype of the operands and of the result.
+    memory
+        The budget of each call, such as ``"2GB"``.
+    constants
+        The positions at which an array is given in place of a shape. It is copied,
+        and calls leave it out. Steps among constants are done here.
+
+    Returns
+    -------
+    A function of the other operands, and of ``out=``, that gives a C-ordered array.
+    It runs on this process's threads. Threads can share it, and it can be pickled.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import contractile as ct
+    >>> doubled = ct.expression("ij,j->i", 2 * np.eye(2), (2,), constants=[0])
+    >>> doubled(np.array([3.0, 4.0]))
+    array([6., 8.])
+    """
+    kind = dtypes.result_dtype(
+        "expression", {}, np.float64 if dtype is None else dtype, None
+    )
+    positions = [] if constants is None else list(constants)
+    for n in positions:
+        if not isinstance(n, int | np.integer) or not 0 <= n < len(shapes):
+            raise ValueError(
+                f"expression: constants must be positions among the {len(shapes)} "
+                f"operands, counted from 0, but holds {n!r}"
+            )
+    operands = [
+        _constant(x, n, kind) if n in positions else checked_shape(x, n, "expression")
+        for n, x in enumerate(shapes)
+    ]
+    return Expression(subscripts, operands, kind, memory)
+
+
+class Expression:
+    """Made by ``expression``. ``operands`` are shapes, and arrays that it owns."""
+
+    def __init__(
+        self, subscripts: str, operands: Sequence[Any], dtype: np.dtype, memory: Memory
+    ) -> None:
+        self._given = subscripts, operands, dtype, memory
+        self._dtype, self._memory, self._plans = dtype, memory, Recent(_MOST_LAYOUTS)
+        try:
+            self._resources = local_resources(memory)
+        except ValueError as error:
+            raise ValueError(f"expression: {error}") from None
+        nodes = [
+            blank(n, x, dtype) if isinstance(x, tuple) else build.load(x)
+            for n, x in enumerate(operands)
+        ]
+        self._blanks = {n: nodes[n] for n, x in enumerate(operands) if type(x) is tuple}
+        self._wanted = [(np.ndarray, x.shape, dtype) for x in self._blanks.values()]
+        shapes = [x.shape for x in nodes]
+        contraction = from_subscripts(subscripts, shapes, dtype, "expression")
+        self._root = build.contract(contraction, nodes, find_paths(contraction, "auto"))
+        arguments = list(self._blanks.values())
+        stack = brief_stack(self._root, arguments, self._resources)
+        self._stack = (
+            stack if stack and stack.memory <= self._resources.memory else None
+        )
+        (steps,) = paired([self._root])
+        if found := self._constant_steps(steps):
+            values = map(build.load, self._run(found, [None] * len(found), None))
+            (steps,) = exchanged([steps], dict(zip(found, values, strict=True)))
+            self._root = steps
+        prepared = prepare([steps], arguments)
+        fits = prepared is not None and prepared.memory <= self._resources.memory
+        self._prepared = prepared if fits else None
+
+    def __call__(self, *operands: Any, out: np.ndarray | None = None) -> np.ndarray:
+        try:
+            usual = [(type(x), x.shape, x.dtype) for x in operands] == self._wanted
+        except AttributeError:
+            usual = False
+        arrays = operands if usual else self._checked(operands)
+        if out is not None:
+            check_out(out, self._root.shape, self._dtype, "expression: out")
+        if self._stack is not None and all(map(is_dense, arrays)):
+            result = self._stack(arrays, out)
+        elif self._prepared is not None:
+            (result,) = self._prepared(arrays, self._resources.threads)
+        else:
+            loads = (as_lazy(x, "expression: an operand").node for x in arrays)
+            given = dict(zip(self._blanks.values(), loads, strict=True))
+            (result,) = self._run(exchanged([self._root], given), [out], self._plans)
+        if out is None or out is result:
+            return result
+        np.copyto(out, result)
+        return out
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is planned again, for the machine that it arrives on."""
+        return Expression, self._given
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(str(x.shape) for x in self._blanks.values())
+        return f"<expression {self._given[0]!r} of {self._dtype} operands {shapes}>"
+
+    def _run(
+        self, roots: Sequence[Node], outs: list[Any], plans: Recent | None
+    ) -> list[np.ndarray]:
+        lazies = list(map(from_node, roots))
+        job = Job("expression", lazies, self._memory, self._resources)
+        return run_tasks(job, outs, plans, progress=False)
+
+    def _constant_steps(self, root: Node) -> list[Node]:
+        """The uppermost steps among constants whose results there is room for."""
+        variable = set(self._blanks.values())
+        for node in (nodes := in_order([root])):
+            if not variable.isdisjoint(node.operands):
+                variable.add(node)
+        found, needed = [], {root}
+        room = _CONSTANT_SHARE * self._resources.memory
+        for node in reversed(nodes):
+            if node not in needed:
+                continue
+            if node in variable or isinstance(node, Load | View) or node.nbytes > room:
+                needed.update(node.operands)
+            else:
+                found.append(node)
+                room -= node.nbytes
+        return found
+
+    def _checked(self, operands: Sequence[Any]) -> list[np.ndarray]:
+        if len(operands) != len(self._blanks):
+            positions = ", ".join(map(str, self._blanks)) or "none"
+            raise TypeError(
+                f"expression {self._given[0]!r}: needs an array for each operand that "
+                f"is not constant ({positions}), but got {len(operands)}"
+            )
+        arrays = []
+        for (n, node), value in zip(self._blanks.items(), operands, strict=True):
+            what = f"expression {self._given[0]!r}: operand {n}"
+            arrays.append(array := _in_memory(value, what))
+            if array.shape != node.shape:
+                raise ValueError(
+                    f"{what} has shape {array.shape}, but was planned as {node.shape}"
+                )
+            if not np.can_cast(array.dtype, self._dtype, "equiv"):
+                raise TypeError(
+                    f"{what} has dtype {array.dtype}, but was planned as "
+                    f"{self._dtype}: convert it with astype, or plan with dtype="
+                )
+        return arrays
+
+
+def _in_memory(value: Any, what: str) -> np.ndarray:
+    known = np.ndarray | np.generic | list | tuple | int | float | complex
+    if not isinstance(value, known) or isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{what} must be a plain NumPy array, not {type(value).__name__}"
+        )
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{what} is not an array: {error}") from None
+
+
+def _constant(value: Any, position: int, dtype: np.dtype) -> np.ndarray:
+    """A copy, since a later change would reach some of its uses and not others."""
+    name = f"operand {position}"
+    if isinstance(value, tuple):
+        raise TypeError(
+            f"expression: {name} is constant, so give its array, not {value}"
+        )
+    array = _in_memory(value, f"expression: {name}")
+    dtypes.result_dtype("expression", {name: array.dtype}, dtype, None)
+    return np.array(array, dtype, order="C")

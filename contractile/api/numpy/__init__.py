@@ -1,0 +1,1 @@
+"""NumPy's functions, operators, methods and indexing on lazy arrays."""

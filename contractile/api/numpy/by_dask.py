@@ -1,0 +1,148 @@
+"""The second route: calls, operators and indexing that Dask answers as NumPy would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from contractile.api.numpy.handlers import as_ours, is_plain
+from contractile.api.numpy.table import (
+    Function,
+    Unsupported,
+    call_if_it_fits,
+    from_dask,
+    leaves,
+    replaced,
+    require,
+)
+from contractile.dask_interop.internals import plain
+from contractile.dask_interop.snapshots import LARGEST_COPY
+
+REFUSALS = (ValueError, TypeError, NotImplementedError, IndexError, AssertionError)
+"""With these Dask turns a call down. NumPy then answers it, or raises its own error."""
+
+
+def call(adapter: Function, arguments: Any, keywords: Any) -> Any:
+    """Call an adapter with plain Dask arrays, and make its results ours."""
+    arrays = [
+        x for x in leaves((arguments, keywords)) if isinstance(x, da.Array | np.ndarray)
+    ]
+    require(not any(x.size == 0 or isinstance(x, np.matrix) for x in arrays))
+    try:
+        return from_dask(
+            call_if_it_fits(adapter, *replaced((arguments, keywords), _for_dask))
+        )
+    except REFUSALS:
+        raise Unsupported from None
+
+
+def _for_dask(value: Any) -> Any:
+    if isinstance(value, da.Array):
+        return _without_empty_chunks(plain(value))
+    if not isinstance(value, np.ndarray):
+        return value
+    # Dask keeps some NumPy arguments as they are, where a later change would show.
+    if not is_plain(value):
+        return value.copy()
+    if value.nbytes > LARGEST_COPY["all"] and value.dtype.kind in "biufc":
+        return plain(as_ours(value))
+    return np.array(value)
+
+
+def _without_empty_chunks(array: da.Array) -> da.Array:
+    """Drop the empty chunks that a selection can leave, which mislead Dask's scans."""
+    if np.isnan(array.size) or all(map(all, array.chunks)):
+        return array
+    return array.rechunk(tuple(tuple(filter(None, axis)) for axis in array.chunks))
+
+
+def is_concrete(*values: Any) -> bool:
+    return not any(isinstance(x, da.Array) for x in leaves(values))
+
+
+def operate(method: Function, *operands: Any) -> Any:
+    return call(partial(_operator, method), operands, {})
+
+
+def _operator(method: Function, *operands: Any) -> Any:
+    require("matmul" not in method.__name__)
+    return method(*operands)
+
+
+def ufunc(function: np.ufunc, *inputs: Any) -> Any:
+    require(function.signature is None)
+    lazies = [x for x in inputs if isinstance(x, da.Array)]
+    require(lazies)
+    result = da.Array.__array_ufunc__(lazies[0], function, "__call__", *inputs)
+    require(result is not NotImplemented)
+    return result
+
+
+def getitem(array: da.Array, items: Sequence[Any]) -> Any:
+    """Index with slices, and with at most one lazy vector or mask."""
+    return call(_getitem, (array, _checked_index(array, items)), {})
+
+
+def _getitem(array: da.Array, index: tuple[Any, ...]) -> da.Array:
+    return array[index]
+
+
+def index_to_assign(array: da.Array, items: Sequence[Any], value: Any) -> Any:
+    """Give Dask's form of an index, if Dask's assignment through it is NumPy's."""
+    require(array.size != 0 and not any(item is None for item in items))
+    index = replaced(_checked_index(array, items), _for_dask)
+    lazy_mask = any(isinstance(x, da.Array) and x.dtype == bool for x in index)
+    require(not lazy_mask or not np.ndim(value))
+    return index[0] if len(index) == 1 else index
+
+
+def _checked_index(array: da.Array, items: Sequence[Any]) -> tuple[Any, ...]:
+    """Dask does not check a lazy index, and orders axes otherwise than NumPy where an
+    array meets another array or an integer."""
+    items = [
+        np.array(x) if isinstance(x, list) and is_concrete(x) else x for x in items
+    ]
+    places = [n for n, x in enumerate(items) if isinstance(x, da.Array | np.ndarray)]
+    others = [x for n, x in enumerate(items) if n not in places]
+    allowed = (
+        (slice, type(...))
+        if places
+        else (slice, type(...), type(None), int, np.integer)
+    )
+    require(all(isinstance(x, allowed) and type(x) is not bool for x in others))
+    require(
+        is_concrete([(x.start, x.stop, x.step) for x in others if isinstance(x, slice)])
+    )
+    if not places:
+        return tuple(items)
+    (place, *more), index = places, items[places[0]]
+    require(not more and index.dtype.kind in "biu" and len(items) <= array.ndim + 1)
+    if index.ndim != 1:
+        require(
+            len(items) == 1 and index.dtype == bool and index.ndim == array.ndim > 0
+        )
+        return (index,)
+    after_dots = any(x is ... for x in items[:place])
+    axis = array.ndim - (len(items) - place) if after_dots else place
+    require(0 <= axis < array.ndim)
+    length = array.shape[axis]
+    if index.dtype == bool:
+        require(np.isnan([length, index.shape[0]]).any() or index.shape[0] == length)
+    elif isinstance(index, da.Array):
+        require(not np.isnan(length))
+        items[place] = plain(index).map_blocks(_inside, length, axis, dtype=np.intp)
+    return tuple(items)
+
+
+def _inside(indices: np.ndarray, length: int, axis: int) -> np.ndarray:
+    """Make a block of indices non-negative, or raise NumPy's error."""
+    outside = indices[(indices >= length) | (indices < -length)]
+    if outside.size:
+        raise IndexError(
+            f"index {outside[0]} is out of bounds for axis {axis} with size {length}"
+        )
+    return indices.astype(np.intp) % max(1, length)

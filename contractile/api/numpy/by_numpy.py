@@ -1,0 +1,193 @@
+"""The last route: compute the operands and let NumPy answer, or refuse the call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from math import isnan, prod
+from operator import attrgetter
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from contractile import driver
+from contractile.api.array import Array, as_array, lazy_if_possible
+from contractile.api.numpy import aliases
+from contractile.api.numpy.table import Function, leaves, replaced
+from contractile.dask_interop.checksums import digest_of_array
+from contractile.dask_interop.inputs import from_node
+from contractile.dask_interop.internals import plain
+from contractile.dask_interop.lazy import least
+from contractile.driver.computing import TooLargeError
+from contractile.ir import build
+from contractile.partition import amount
+from contractile.scheduler_config import find_resources
+
+_SORTING = "x.topk(k) and x.argtopk(k) give the largest values, inside the budget"
+_WITH_AN_AXIS = "With axis= it runs in Dask; dask.array.percentile approximates it"
+_INSTEAD = {
+    "np.sort": _SORTING,
+    "np.argsort": _SORTING,
+    "np.partition": _SORTING,
+    "np.argpartition": _SORTING,
+    "np.median": _WITH_AN_AXIS,
+    "np.quantile": _WITH_AN_AXIS,
+    "np.percentile": _WITH_AN_AXIS,
+    "np.histogram": "With range=, or with the edges as bins=, it runs in Dask",
+    "np.save": "contractile.store(x, path) writes any size",
+    "np.linalg.svd": "dask.array.linalg.svd gives what full_matrices=False does",
+    "np.linalg.cholesky": "dask.array.linalg.cholesky(x, lower=True) works by blocks",
+    "this indexing": "Index one axis at a time, or use x.vindex for single points",
+    "this assignment": "np.where(mask, new, x) gives such an array inside the budget",
+}
+
+
+def call(
+    name: str, function: Function, arguments: Any, keywords: Any, lazily: bool
+) -> Any:
+    """Call ``function`` now, with NumPy arrays in the place of the lazy ones.
+
+    What it writes into them is written to the lazy arrays. With ``lazily``, the arrays
+    that it returns are lazy too.
+    """
+    found = {id(x): x for x in leaves((arguments, keywords)) if isinstance(x, da.Array)}
+    lazies = list(found.values())
+    _require_room(name, lazies, _result_bytes(function, arguments, keywords))
+    computed = (
+        driver.compute(*lazies) if len(lazies) != 1 else [driver.compute(*lazies)]
+    )
+    values = dict(zip(found, computed, strict=True))
+    before = list(map(_digest, computed))
+    arguments, keywords = replaced(
+        (arguments, keywords), lambda x: values.get(id(x), x)
+    )
+    result = function(*arguments, **keywords)
+    for lazy, array, digest in zip(lazies, computed, before, strict=True):
+        if _digest(array) != digest:
+            store_in(lazy, _as_lazy(array))
+    operands = list(zip(lazies, computed, strict=True))
+    given = [x for x in leaves((arguments, keywords)) if isinstance(x, np.ndarray)]
+
+    def returned(value: Any) -> Any:
+        return _returned(value, operands, given, lazily)
+
+    if isinstance(result, tuple) and hasattr(result, "_make"):  # a named tuple
+        return result._make(map(returned, result))
+    return replaced(result, returned)
+
+
+def store_in(array: da.Array, values: da.Array) -> None:
+    """Give new values to one of our arrays, or to a plain Dask array as Dask does."""
+    if isinstance(array, Array):
+        aliases.write(array, values)
+    else:
+        da.core.handle_out(array, plain(values))
+
+
+def name_of(function: Function) -> str:
+    """Spell a function as users write it, such as ``np.linalg.svd``."""
+    module = getattr(function, "__module__", None) or "numpy"
+    return f"{module}.{function.__name__}".replace("numpy.", "np.", 1)
+
+
+def is_in_dask(name: str) -> bool:
+    """Tell whether Dask has a function of this name, whose result would be lazy."""
+    try:
+        attrgetter(name.removeprefix("np."))(da)
+    except AttributeError:
+        return False
+    return True
+
+
+def _returned(
+    value: Any,
+    operands: Sequence[tuple[da.Array, Any]],
+    given: Sequence[np.ndarray],
+    lazily: bool,
+) -> Any:
+    """Turn one of NumPy's results into what the caller gets."""
+    for lazy, array in operands:
+        if value is array:
+            return lazy
+        if _is_numbers(value) and np.may_share_memory(value, array):
+            view = _as_lazy(value)
+            aliases.link(
+                view,
+                lazy,
+                "view or copy" if value.flags.writeable else "read-only view",
+            )
+            return view
+    if isinstance(value, np.generic) and lazily and value.dtype.kind in "biufc":
+        return _as_lazy(np.array([value]))[0]
+    fresh = _is_numbers(value) and not any(np.may_share_memory(value, x) for x in given)
+    return _as_lazy(value) if lazily and fresh else value
+
+
+def _as_lazy(array: Any) -> Array:
+    if not _is_numbers(array):
+        return as_array(da.from_array(array))
+    return as_array(from_node(build.load(array)))
+
+
+def _is_numbers(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biufc"
+
+
+def _digest(array: Any) -> bytes | None:
+    plain_values = isinstance(array, np.ndarray) and not array.dtype.hasobject
+    return digest_of_array(np.asarray(array)) if plain_values else None
+
+
+def _require_room(name: str, lazies: Sequence[da.Array], result_bytes: int) -> None:
+    records = filter(None, (lazy_if_possible(x, selections=True) for x in lazies))
+    budget = find_resources(least(x.memory for x in records)).memory
+    operand_bytes = sum(map(_nbytes, lazies))
+    if max(operand_bytes, result_bytes) <= budget:
+        return
+    if operand_bytes > budget:
+        cause = f"its operands take {amount(operand_bytes, 'B')}"
+    else:
+        cause = f"its square factor takes {amount(result_bytes, 'B')}"
+    raise TooLargeError(
+        f"{name} needs whole arrays in memory, but {cause}, over the budget of "
+        f"{amount(budget, 'B')}. {_advice(name, operand_bytes <= budget)}"
+    )
+
+
+def _advice(name: str, operands_fit: bool) -> str:
+    if operands_fit:
+        thin = "full_matrices=False" if name.endswith("svd") else 'mode="reduced"'
+        return f"Pass {thin} for the thin one"
+    general = "the setting contractile.memory, or call it on a slice or ct.compute(x)"
+    instead = _INSTEAD.get(name)
+    if instead is None and is_in_dask(name):
+        theirs = name.replace("np.", "dask.array.", 1)
+        instead = f"Use {theirs}, whose answer may differ from NumPy's"
+    return f"{instead}. Or raise {general}" if instead else f"Raise {general}"
+
+
+def _nbytes(array: da.Array) -> int:
+    if not isnan(array.size):
+        return int(array.nbytes)
+    if lazy_if_possible(array, selections=True) is not None:
+        return 0  # A selection stops by itself when it outgrows the budget.
+    return int(plain(array).compute_chunk_sizes().nbytes)
+
+
+def _result_bytes(function: Function, arguments: Any, keywords: Any) -> int:
+    """Size the square factor of a decomposition, which can dwarf a tall operand."""
+    if function not in (np.linalg.svd, np.linalg.qr):
+        return 0
+    bound = inspect.signature(function).bind(*arguments, **keywords)
+    bound.apply_defaults()
+    a, given = bound.arguments["a"], bound.arguments
+    if function is np.linalg.svd:
+        side = (
+            max(a.shape[-2:], default=0)
+            if given["full_matrices"] and given["compute_uv"]
+            else 0
+        )
+    else:
+        side = a.shape[-2] if given["mode"] == "complete" and a.ndim > 1 else 0
+    return prod(a.shape[:-2]) * side**2 * max(a.itemsize, 4)

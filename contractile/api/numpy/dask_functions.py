@@ -1,0 +1,462 @@
+"""NumPy's functions that Dask answers, as adapters for the route in ``by_dask``.
+
+Each adapter names the parameters that Dask honours, and requires what else must hold
+for Dask's answer to be NumPy's. ``tests/test_numpy_table.py`` compares every adapter,
+with each of its parameters, to NumPy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from contractile.api.array import lazy_if_possible
+from contractile.api.numpy.by_dask import is_concrete
+from contractile.api.numpy.handlers import SCALARS
+from contractile.api.numpy.table import F, Function, entry, leaves, require
+
+
+def _adapts(*targets: Function) -> Callable[[F], F]:
+    def register(adapter: F) -> F:
+        for target in targets:
+            entry(target).by_dask = adapter
+        return adapter
+
+    return register
+
+
+def _adapts_each(*targets: Function) -> Callable[[F], F]:
+    """Register an adapter whose first parameter is Dask's function of the same name."""
+
+    def register(adapter: F) -> F:
+        for target in targets:
+            module = da.fft if target.__module__ == "numpy.fft" else da
+            entry(target).by_dask = partial(adapter, getattr(module, target.__name__))
+        return adapter
+
+    return register
+
+
+def _is_unplanned(*values: Any) -> bool:
+    """Tell whether some operand is masked, of unknown length, or holds no numbers."""
+    for value in leaves(values):
+        if isinstance(value, da.Array):
+            if lazy_if_possible(value) is None:
+                return True
+        elif (
+            isinstance(value, np.ma.MaskedArray)
+            or np.asarray(value).dtype.kind not in "biufc"
+        ):
+            return True
+    return False
+
+
+def _is_lazy(*values: Any) -> bool:
+    """Tell whether all are lazy, with at least one axis, and with known lengths."""
+    return all(
+        isinstance(x, da.Array) and x.ndim and not np.isnan(x.size) for x in values
+    )
+
+
+def _are_doubles(weights: Any) -> bool:
+    """Tell whether weights are absent or float64. Dask sums others in another dtype."""
+    return weights is None or (isinstance(weights, da.Array) and weights.dtype == float)
+
+
+# Planned functions, on operands that cannot be planned
+
+
+@_adapts_each(np.sum, np.prod, np.mean, np.nansum, np.nanprod, np.nanmean)
+def _total(
+    reduce: Function,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    require(_is_unplanned(a) and a.dtype != np.float16)
+    require(dtype is None or np.can_cast(a.dtype, dtype, "same_kind"))
+    return reduce(a, axis, dtype, keepdims)
+
+
+@_adapts_each(np.var, np.std, np.nanvar, np.nanstd)
+def _spread(
+    reduce: Function, a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False
+) -> Any:
+    require(_is_unplanned(a) and a.dtype != np.float16)
+    return reduce(a, axis, keepdims=keepdims, ddof=ddof)
+
+
+@_adapts_each(np.min, np.max, np.any, np.all)
+def _extreme(
+    reduce: Function, a: Any, axis: Any = None, *, keepdims: bool = False
+) -> Any:
+    require(_is_unplanned(a))
+    return reduce(a, axis, keepdims)
+
+
+@_adapts(np.count_nonzero)
+def _count_nonzero(a: Any, axis: Any = None) -> Any:
+    return da.count_nonzero(a, axis)
+
+
+@_adapts(np.where)
+def _where(condition: Any, x: Any, y: Any, /) -> Any:
+    require(isinstance(condition, da.Array) and _is_unplanned(condition, x, y))
+    return da.core.elemwise(np.where, condition, x, y)
+
+
+@_adapts(np.clip)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None) -> Any:
+    require(
+        isinstance(a, da.Array)
+        and all(x is None or isinstance(x, SCALARS) for x in (a_min, a_max))
+    )
+    return a.map_blocks(np.clip, a_min, a_max)
+
+
+@_adapts(np.round, np.around)
+def _round(a: Any, decimals: int = 0) -> Any:
+    return a.map_blocks(np.round, decimals)
+
+
+@_adapts_each(np.concatenate, np.stack)
+def _join(join: Function, arrays: Any, axis: int = 0) -> Any:
+    require(
+        isinstance(arrays, list | tuple) and _is_unplanned(arrays) and axis is not None
+    )
+    return join(arrays, axis)
+
+
+@_adapts_each(np.zeros_like, np.ones_like, np.empty_like)
+def _like(make: Function, a: Any, dtype: Any = None) -> Any:
+    return make(a, dtype=dtype)
+
+
+@_adapts(np.full_like)
+def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
+    require(np.isscalar(fill_value))
+    return da.full_like(a, fill_value, dtype=dtype)
+
+
+@_adapts(np.diag)
+def _diag(v: Any, k: int = 0) -> Any:
+    require(_is_lazy(v) and v.ndim == 1)
+    return da.diag(v, k)
+
+
+@_adapts(np.linalg.norm)
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    require(x.ndim == 2 and ord in (1, -1, np.inf, -np.inf) and x.dtype.kind in "fc")
+    return da.linalg.norm(x, ord, axis, keepdims)
+
+
+# Along an axis
+
+
+@_adapts_each(np.cumsum, np.cumprod, np.nancumsum, np.nancumprod)
+def _scan(scan: Function, a: Any, axis: Any = None, dtype: Any = None) -> Any:
+    require(_is_lazy(a))
+    return scan(a, axis, dtype)
+
+
+@_adapts(np.diff)
+def _diff(
+    a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
+) -> Any:
+    require(_is_lazy(a) and a.dtype != bool and n > 0)
+    return da.diff(a, n, axis, prepend, append)
+
+
+@_adapts(np.ediff1d)
+def _ediff1d(ary: Any) -> Any:
+    return da.ediff1d(ary)
+
+
+@_adapts(np.gradient)
+def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    require(_is_lazy(f) and f.dtype.kind != "b" and f.dtype != np.float16)
+    if not all(isinstance(x, SCALARS) for x in varargs):  # coordinates along one axis
+        require(
+            len(varargs) == 1
+            and is_concrete(varargs)
+            and (isinstance(axis, int) or f.ndim == 1)
+        )
+        require(np.shape(varargs[0]) == (f.shape[axis or 0],))
+    result = da.gradient(f, *varargs, axis=axis, edge_order=edge_order)
+    if isinstance(result, list):
+        return result[0] if len(result) == 1 else tuple(result)
+    return result
+
+
+@_adapts_each(np.median, np.nanmedian)
+def _median(
+    median: Function, a: Any, axis: Any = None, *, keepdims: bool = False
+) -> Any:
+    require(axis is not None)
+    return median(a, axis, keepdims)
+
+
+@_adapts_each(np.quantile, np.nanquantile)
+def _quantile(
+    quantile: Function,
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    *,
+    method: Any = "linear",
+    keepdims: bool = False,
+) -> Any:
+    require(
+        _is_lazy(a) and is_concrete(q) and axis is not None and a.dtype != np.float16
+    )
+    dtype = np.quantile(np.ones(2, a.dtype), q, method=method).dtype
+    return quantile(a, q, axis, method=method, keepdims=keepdims).astype(dtype)
+
+
+def _percentile(
+    quantile: Function,
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    *,
+    method: Any = "linear",
+    keepdims: bool = False,
+) -> Any:
+    """Go through the quantile, since Dask's percentile of a vector is approximate."""
+    require(is_concrete(q))
+    share = q / 100 if isinstance(q, SCALARS) else np.divide(q, 100)
+    return _quantile(quantile, a, share, axis, method=method, keepdims=keepdims)
+
+
+entry(np.percentile).by_dask = partial(_percentile, da.quantile)
+entry(np.nanpercentile).by_dask = partial(_percentile, da.nanquantile)
+
+
+@_adapts_each(
+    np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft, np.fft.hfft, np.fft.ihfft
+)
+def _fft(
+    transform: Function, a: Any, n: Any = None, axis: int = -1, norm: Any = None
+) -> Any:
+    return transform(a, n, axis, norm)
+
+
+@_adapts_each(
+    np.fft.fft2,
+    np.fft.ifft2,
+    np.fft.rfft2,
+    np.fft.irfft2,
+    np.fft.fftn,
+    np.fft.ifftn,
+    np.fft.rfftn,
+    np.fft.irfftn,
+)
+def _fftn(
+    transform: Function, a: Any, s: Any = None, axes: Any = None, norm: Any = None
+) -> Any:
+    return transform(a, s, axes, norm)
+
+
+@_adapts_each(np.fft.fftshift, np.fft.ifftshift)
+def _fftshift(shift: Function, x: Any, axes: Any = None) -> Any:
+    return shift(x, axes)
+
+
+# Statistics
+
+
+@_adapts(np.average)
+def _average(
+    a: Any,
+    axis: Any = None,
+    weights: Any = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    if weights is None:
+        require(_is_lazy(a))
+        return da.average(a, axis, None, returned, keepdims)
+    mean, total = da.average(a, axis, weights, True, keepdims)
+    mean = da.map_blocks(
+        _unless_weightless, mean, total.rechunk(mean.chunks), dtype=mean.dtype
+    )
+    return (mean, total) if returned else mean
+
+
+def _unless_weightless(mean: np.ndarray, total: np.ndarray) -> np.ndarray:
+    if not np.all(total):
+        raise ZeroDivisionError("Weights sum to zero, can't be normalized")
+    return mean
+
+
+@_adapts(np.cov)
+def _cov(
+    m: Any,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: Any = None,
+    fweights: Any = None,
+    aweights: Any = None,
+) -> Any:
+    weights = [x for x in (fweights, aweights) if x is not None]
+    require(is_concrete(weights) and all(np.min(x) >= 0 for x in weights))
+    require(fweights is None or np.asarray(fweights).dtype.kind in "iu")
+    return da.cov(m, y, rowvar, bias, ddof, fweights, aweights)
+
+
+@_adapts(np.corrcoef)
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    return da.corrcoef(x, y, rowvar)
+
+
+@_adapts(np.histogram)
+def _histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Any:
+    require(isinstance(a, da.Array) and a.dtype.kind in "iuf" and _are_doubles(weights))
+    require(is_concrete(bins, range) and not isinstance(bins, str))
+    require(range is not None or np.ndim(bins))
+    edges = np.histogram_bin_edges(np.empty(0, a.dtype), bins, range)
+    return da.histogram(a, edges, weights=weights, density=density)
+
+
+@_adapts(np.histogram2d)
+def _histogram2d(
+    x: Any,
+    y: Any,
+    bins: Any = 10,
+    range: Any = None,
+    density: Any = None,
+    weights: Any = None,
+) -> Any:
+    require(_is_lazy(x, y) and is_concrete(bins, range) and _are_doubles(weights))
+    return da.histogram2d(x, y, bins, range, weights=weights, density=density)
+
+
+@_adapts(np.histogramdd)
+def _histogramdd(
+    sample: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
+) -> Any:
+    require(_is_lazy(sample) and is_concrete(bins, range) and _are_doubles(weights))
+    return da.histogramdd(sample, bins, range, weights=weights)
+
+
+@_adapts(np.bincount)
+def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
+    require(isinstance(x, da.Array))
+    counts = da.bincount(x, weights, minlength)
+    # Dask takes minlength for the length, which only the values can confirm.
+    return da.from_array(counts.compute()) if minlength else counts
+
+
+@_adapts(np.unique)
+def _unique(
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+) -> Any:
+    if return_index or return_inverse or return_counts:
+        require(_is_lazy(ar) and ar.dtype.kind not in "fc")  # Dask miscounts NaN.
+    return da.unique(ar, return_index, return_inverse, return_counts)
+
+
+# Searching and choosing
+
+
+@_adapts(np.union1d)
+def _union1d(ar1: Any, ar2: Any) -> Any:
+    return da.union1d(ar1, ar2)
+
+
+@_adapts(np.isin)
+def _isin(
+    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
+) -> Any:
+    return da.isin(element, test_elements, assume_unique, invert)
+
+
+@_adapts(np.digitize)
+def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    require(is_concrete(bins))
+    return da.digitize(x, bins, right)
+
+
+@_adapts(np.searchsorted)
+def _searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
+    a, v = da.asarray(a), da.asarray(v)
+    require(_is_lazy(a, v))
+    return da.searchsorted(a, v, side)
+
+
+@_adapts(np.choose)
+def _choose(a: Any, choices: Any) -> Any:
+    return da.choose(a, choices)
+
+
+@_adapts(np.compress)
+def _compress(condition: Any, a: Any, axis: Any = None) -> Any:
+    return da.compress(condition, a, axis)
+
+
+@_adapts(np.extract)
+def _extract(condition: Any, arr: Any) -> Any:
+    return da.extract(condition, arr)
+
+
+@_adapts(np.ravel_multi_index)
+def _ravel_multi_index(
+    multi_index: Any, dims: Any, mode: Any = "raise", order: Any = "C"
+) -> Any:
+    return da.ravel_multi_index(multi_index, dims, mode, order)
+
+
+@_adapts(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any, order: Any = "C") -> Any:
+    return da.unravel_index(indices, shape, order)
+
+
+# Rearranging
+
+
+@_adapts(np.block)
+def _block(arrays: Any) -> Any:
+    return da.block(arrays)
+
+
+@_adapts(np.meshgrid)
+def _meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> Any:
+    return tuple(da.meshgrid(*xi, sparse=sparse, indexing=indexing))
+
+
+@_adapts(np.pad)
+def _pad(
+    array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None
+) -> Any:
+    if mode in ("reflect", "symmetric", "wrap"):  # Dask goes round only once.
+        require(np.max(pad_width) < min(array.shape))
+    more = {} if constant_values is None else {"constant_values": constant_values}
+    return da.pad(array, pad_width, mode, **more)
+
+
+@_adapts(np.repeat)
+def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    return da.repeat(a, repeats, axis)
+
+
+@_adapts(np.roll)
+def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    return da.roll(a, shift, axis)
+
+
+@_adapts(np.tile)
+def _tile(A: Any, reps: Any) -> Any:
+    return da.tile(A, reps)

@@ -1,0 +1,105 @@
+"""From a program's loads to what the planner is told of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import dask
+import numpy as np
+
+from contractile import limits
+from contractile.contraction import Shape
+from contractile.dask_interop.operands import Blocks
+from contractile.extras import can_compile
+from contractile.ir import Load, Node
+from contractile.ir.walking import program_nodes
+from contractile.partition import Layout, Machine, Sink, in_blocks
+from contractile.scheduler_config import Resources
+from contractile.storage import Scratch
+from contractile.storage.raw import LOCAL_GAP
+from contractile.worker.arrays import ArraySource, BlockSource, SparseSource
+
+
+def machine_of(resources: Resources) -> Machine:
+    wanted = bool(dask.config.get("contractile.compiled", True))
+    compiled = wanted and resources.workers_compile and can_compile()
+    return Machine(
+        resources.workers,
+        resources.threads,
+        resources.memory,
+        resources.distributed,
+        compiled,
+        resources.direct_kernel,
+        resources.on_demand,
+    )
+
+
+def scratch_sink(several_hosts: bool, shape: Shape, dtype: np.dtype) -> Sink:
+    cells, overhead = Scratch.layout(shape, dtype, several_hosts)
+    return Sink("stored", cells, overhead, not several_hosts, LOCAL_GAP)
+
+
+def loads_of(roots: Sequence[Node]) -> list[Load]:
+    """Raises ValueError if the program is too large to plan."""
+    nodes = program_nodes(roots)
+    loads = [x for x in nodes if isinstance(x, Load) and x.size]
+    for blocks in (x.origin for x in loads if isinstance(x.origin, Blocks)):
+        count, what = prod(map(len, blocks.chunks)), f"Dask chunks in {blocks.name}"
+        limits.require(count, limits.BLOCKS, what, "make it with larger chunks")
+    return loads
+
+
+def source_of(load: Load) -> Any:
+    """What a task reads: a source, a sparse source, or else ``Blocks``."""
+    origin = load.origin
+    return ArraySource(origin) if isinstance(origin, np.ndarray) else origin
+
+
+def layout_of(load: Load) -> Layout:
+    """Where it lies now."""
+    origin, rank = load.origin, tuple(range(load.ndim))
+    if isinstance(origin, np.ndarray):
+        return _in_memory(origin)
+    if isinstance(origin, Blocks):
+        return in_blocks("tasks", origin.chunks, load.dtype)
+    if isinstance(origin, SparseSource):
+        crowding = tuple(map(origin.crowding, rank))
+        entries = origin.matrix.nnz
+        return Layout("sparse", load.dtype, rank, entries=entries, crowding=crowding)
+    if isinstance(origin, BlockSource):
+        layout = in_blocks("blocks", origin.grid.chunks, load.dtype)
+        return replace(layout, order=origin.order)
+    return Layout(
+        "stored",
+        origin.dtype,
+        origin.order,
+        chunks=origin.chunks,
+        overhead=origin.overhead,
+        read_rate=origin.read_rate,
+        request_seconds=origin.request_seconds,
+        gap=origin.gap,
+        spread=float(bool(origin.locations())),
+        streams=load.size * origin.streams,
+    )
+
+
+def _in_memory(array: np.ndarray) -> Layout:
+    order, cropped = ArraySource(array).order, list[int]()
+    dense, faster = array.itemsize, None
+    for axis in reversed([n for n in order if array.shape[n] > 1]):
+        stride = array.strides[axis]
+        if stride > dense and faster is not None:
+            cropped.append(faster)
+        elif stride != dense:
+            return Layout("memory", array.dtype, order, strided=True)
+        dense, faster = stride * array.shape[axis], axis
+    return Layout(
+        "memory",
+        array.dtype,
+        order,
+        strided=not array.flags.aligned,
+        cropped=tuple(cropped),
+    )

@@ -1,0 +1,142 @@
+"""The driver's dealings with a cluster: checks, submitting, fetching and stopping."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
+from typing import TYPE_CHECKING, Any
+
+import dask
+
+from contractile.driver.watching import Report, report
+from contractile.storage import Source, Target
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_POLL_SECONDS = 10
+_WIND_DOWN_SECONDS = 120
+
+
+class ClusterLostError(ConnectionError):
+    """A job has ended because of its workers or scheduler, and not its input."""
+
+
+def require_visible(client: Client, places: Sequence[Source | Target]) -> None:
+    """Refuse, before any work, files that a worker does not see as we do."""
+    if not client.nthreads():  # An adaptive cluster starts a worker for this.
+        _result(client.submit(int, pure=False))
+    if places:
+        found = _within(_POLL_SECONDS * 6, client, _problem, places)
+        for worker, problem in sorted(found.items()):
+            if problem:
+                raise FileNotFoundError(
+                    f"the worker {worker} cannot see a path: {problem}. "
+                    "Inputs, outputs and contractile.scratch (--scratch) must be on "
+                    "storage that all workers share, under the same path"
+                )
+
+
+def on_cluster(
+    client: Client,
+    graph: dict[Any, Any],
+    seats: Mapping[Any, int],
+    ends: list[str],
+    writers: Mapping[Any, Callable[[Any], None]],
+    job: str,
+) -> None:
+    """Run the graph, giving each key of ``writers`` to its writer as it arrives."""
+    from distributed import as_completed
+
+    keys = [*ends, *writers]
+    with dask.annotate(**_placed(client, seats)):
+        futures = client.get(graph, keys, sync=False) if keys else []
+    try:
+        for future in as_completed(futures):
+            if future.key in writers:
+                writers[future.key](_result(future))
+                future.release()
+            else:
+                _result(future)
+    except BaseException:
+        if client.status == "running":
+            _wind_down(client, futures, job)
+        raise
+
+
+def ask_workers(client: Client, job: str, stop: bool = False) -> dict[str, Report]:
+    return _within(_POLL_SECONDS, client, report, job, stop)
+
+
+def _placed(client: Client, seats: Mapping[Any, int]) -> dict[str, Any]:
+    """Annotations that give tasks their workers, for as long as those live."""
+    workers = sorted(client.nthreads()) if seats else []
+    if not workers or "workers" in dask.get_annotations():
+        return {}
+    chosen = defaultdict(
+        list, {x: [workers[n % len(workers)]] for x, n in seats.items()}
+    )
+    return {"workers": chosen.__getitem__, "allow_other_workers": True}
+
+
+def _problem(places: Sequence[Source | Target]) -> str | None:
+    try:
+        for place in places:
+            place.check()
+    except (OSError, ValueError, ImportError) as error:
+        return str(error)
+    return None
+
+
+def _result(future: Any) -> Any:
+    from distributed import KilledWorker
+    from distributed.comm import CommClosedError
+    from distributed.scheduler import NoWorkerError
+
+    try:
+        return future.result()
+    except KilledWorker as error:
+        raise ClusterLostError(
+            "workers died again and again while they ran one task. If they ran out of "
+            "memory, lower the budget or raise their limit"
+        ) from error
+    except NoWorkerError as error:
+        raise ClusterLostError(
+            f"the cluster has had no worker for {error.timeout:g} s"
+        ) from error
+    except (CancelledError, CommClosedError) as error:
+        raise ClusterLostError(
+            "the job was cancelled, or has lost its scheduler or the only worker that "
+            "held an operand"
+        ) from error
+
+
+def _wind_down(client: Client, futures: list[Any], job: str) -> None:
+    """Start no more tasks, and give those that run the time to save their sums."""
+    client.cancel(futures)
+    deadline = time.monotonic() + _WIND_DOWN_SECONDS
+    while time.monotonic() < deadline:
+        if not any(x.running for x in ask_workers(client, job, True).values()):
+            return
+        time.sleep(0.1)
+
+
+def _within(
+    seconds: float, client: Client, function: Callable[..., Any], *arguments: Any
+) -> dict[str, Any]:
+    """``client.run``, which would wait long for a worker that has been cut off."""
+    answers: dict[str, Any] = {}
+
+    def ask() -> None:
+        try:
+            answers.update(client.run(function, *arguments, on_error="ignore"))
+        except (OSError, RuntimeError):  # The cluster has gone; the job itself says so.
+            return
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return dict(answers)

@@ -1,0 +1,313 @@
+"""The arrays that one call of the driver is asked for, planned together."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import dask
+import numpy as np
+
+from contractile.callers import callers_level
+from contractile.dask_interop import as_lazy
+from contractile.dask_interop.checksums import checksums_of, verify
+from contractile.dask_interop.dask_memory import held_bytes
+from contractile.dask_interop.handles import Handle, direct_handle
+from contractile.dask_interop.inlining import GraphSource, inlined
+from contractile.dask_interop.lazy import least
+from contractile.dask_interop.operands import Blocks
+from contractile.dask_interop.program import (
+    layout_of,
+    loads_of,
+    machine_of,
+    scratch_sink,
+)
+from contractile.dask_interop.recognition import sources_beneath
+from contractile.dask_interop.snapshots import copied_bytes
+from contractile.driver.cluster_runs import require_visible
+from contractile.driver.selection_results import searches
+from contractile.driver.shipping import Shipping
+from contractile.ir import (
+    Contract,
+    Load,
+    Node,
+    Select,
+    View,
+    build,
+    in_order,
+    transform,
+)
+from contractile.ir.passes.pipeline import rewrite
+from contractile.partition import (
+    Driver,
+    Layout,
+    Plan,
+    Request,
+    Sink,
+    amount,
+    plan_for_budget,
+)
+from contractile.partition.plan_cache import Recent, remembered
+from contractile.scheduler_config import Resources, active_client, find_resources
+from contractile.scheduler_config.resources import chosen_budget
+from contractile.storage import Source
+from contractile.storage.formats.numpy_files import memmap_beneath
+from contractile.storage.pinning import pinned
+
+# Dask is left to compute an array once and hold it, up to this share of the budget.
+_HELD_SHARE = 0.2
+_INLINED_SHARE = 0.4
+# Copies of operands below this share of the budget fit in the margin of any plan.
+_COPIES_SHARE = 1 / 16
+
+
+class Job:
+    shipping: Shipping
+    layouts: dict[Node, Layout]
+    shares_scratch: bool
+    """These three are set by ``plan``."""
+
+    def __init__(
+        self,
+        caller: str,
+        values: Sequence[Any],
+        memory: int | str | None,
+        resources: Resources | None = None,
+    ) -> None:
+        self.caller = caller
+        self.lazies = [
+            as_lazy(x, f"{caller}: array {n}", selections=True)
+            for n, x in enumerate(values)
+        ]
+        self.results = [lazy.node for lazy in self.lazies]
+        """As the user wrote them."""
+        if memory is None:
+            memory = least(lazy.memory for lazy in self.lazies)
+        try:
+            self.resources = resources or find_resources(memory)
+        except ValueError as error:
+            raise ValueError(f"{caller}: {error}") from None
+        self._budget = chosen_budget(memory)
+        self.client = active_client() if self.resources.distributed else None
+        self.several_hosts = self.resources.hosts > 1
+        self.given = loads_of(self.results)
+        self._copies = self._set_aside_copies()
+        self.stand_ins: dict[Node, Node] = {}
+        """For a load that is read through another, that other."""
+        self._choose_stand_ins()
+        self.goals, self.numbers = searches(self.results)
+        """What is made, and which of those each result is or is taken from."""
+        self.roots = self.rewritten(self.goals)
+        self.loads = loads_of(self.roots)
+        self.pinned: dict[Node, Handle] = {}
+
+    def rewritten(self, nodes: Sequence[Node]) -> list[Node]:
+        def rule(node: Node, operands: tuple[Node, ...]) -> Node:
+            return self.stand_ins.get(node) or build.with_operands(node, operands)
+
+        return rewrite(transform(nodes, rule) if self.stand_ins else nodes)
+
+    def _set_aside_copies(self) -> int:
+        """Take the copies of NumPy operands out of the budget, where they matter to it.
+
+        They were made before the budget was known, so they get at most half of it.
+        """
+        budget, nbytes = self.resources.memory, copied_bytes(self.given)
+        if self.client is not None or nbytes < _COPIES_SHARE * budget:
+            return 0
+        nbytes = min(nbytes, budget // 2)
+        self.resources = replace(self.resources, memory=budget - nbytes)
+        return nbytes
+
+    def _choose_stand_ins(self) -> None:
+        """A file that was opened twice is read once. Tasks compute for themselves the
+        blocks of a Dask array that is too large to hold."""
+        budget, files = self.resources.memory, dict[bytes, Node]()
+        for load in self.given:
+            origin = load.origin
+            if isinstance(origin, Source) and origin.portable and origin.locations():
+                if (first := files.setdefault(pickle.dumps(origin), load)) is not load:
+                    self.stand_ins[load] = first
+            elif not isinstance(origin, Blocks):
+                continue
+            elif origin.held and self.client is None:
+                raise ValueError(
+                    f"{self.caller}: the operand {origin.name} is persisted on a "
+                    "cluster whose client is closed or is not Dask's current scheduler"
+                )
+            elif not origin.held and load.nbytes > _HELD_SHARE * budget:
+                source = inlined(origin, int(_INLINED_SHARE * budget))
+                self.stand_ins |= {load: build.load(source)} if source else {}
+
+    def selections(self, goal: int) -> list[Select]:
+        """The results that are taken from one search."""
+        pairs = zip(self.results, self.numbers, strict=True)
+        return [x for x, n in pairs if n == goal and isinstance(x, Select)]
+
+    @property
+    def sources(self) -> list[Source]:
+        """Those that the tasks read themselves."""
+        return [x.origin for x in self.given if isinstance(x.origin, Source)]
+
+    @property
+    def computed(self) -> list[Blocks]:
+        """The Dask arrays that we cannot see into."""
+        found = (load.origin for load in self.given)
+        return [x for x in found if isinstance(x, Blocks) and not x.held]
+
+    @property
+    def read_by_dask(self) -> list[Source]:
+        return [x for blocks in self.computed for x in sources_beneath(blocks.graph)]
+
+    def check_sources(self) -> None:
+        """Raise unless every process that will read a source is able to, and hold
+        the tasks to the files as they are now."""
+        verify(*checksums_of(self.given))
+        files = [x for x in self.loads if isinstance(x.origin, Source)]
+        whole = self._read_whole() if files else set()
+        for load in files:
+            load.origin.check()
+            if (source := pinned(load.origin)) is not load.origin:
+                self.pinned[load] = direct_handle(source)
+            if load in whole:
+                load.origin.verify()
+        if self.client is not None:
+            places = [
+                x.origin for x in files if x.origin.portable and x.origin.locations()
+            ]
+            require_visible(self.client, places)
+
+    def _read_whole(self) -> set[Node]:
+        found = set(self.roots)
+        for node in in_order(self.roots):
+            if not isinstance(node, View) or node.size >= node.operands[0].size:
+                found.update(node.operands)
+        return found
+
+    def plan(
+        self,
+        sinks: Sequence[Sink],
+        *,
+        beside: bool = False,
+        stored: frozenset[Node] = frozenset(),
+        begun: frozenset[Node] = frozenset(),
+        ragged: bool = False,
+        plans: Recent | None = None,
+    ) -> Plan:
+        """There is a sink for each goal. ``beside`` says that scratch storage can lie
+        beside an output. The next three are as in ``Request``. A local job looks for
+        its plan among ``plans``, and leaves it there."""
+        self.shares_scratch = shared = (
+            beside or not self.several_hosts or bool(_chosen_scratch())
+        )
+        scratch = partial(scratch_sink, self.several_hosts)
+        here = {load: layout_of(load) for load in self.loads}
+
+        def placed(budget: int, frugal: bool) -> tuple[Request, Driver]:
+            resources = replace(self.resources, memory=budget)
+            self.shipping = Shipping(here, resources, frugal, shared)
+            self.layouts = dict([*here.items(), *self.shipping.layouts.items()])
+            request = Request(
+                tuple(self.roots), tuple(sinks), self.layouts, stored, begun, ragged
+            )
+            return request, Driver(scratch, self.shipping.resident, shared, frugal)
+
+        machine = machine_of(self.resources)
+        planning = partial(plan_for_budget, placed, machine)
+        try:
+            if plans is not None and self.client is None:
+                request, _ = placed(machine.memory, False)
+                return remembered(plans, request, machine, planning)
+            plan = planning()
+        except ValueError as error:
+            raise ValueError(f"{self.caller}: {error}") from None
+        if self.client is not None:  # The last placing tried need not be the best.
+            placed(self.resources.memory, plan._frugal)
+        return plan
+
+    def explained(self, plan: Plan) -> Plan:
+        """The plan with its files and notes, and without a hold on any data."""
+        notes = [
+            f"{self.describe(load)} is outside the memory promise: {why}"
+            for load in self.loads
+            if (why := self._unbounded(load))
+        ]
+        notes += dict.fromkeys(x.note for x in self.sources if x.note)
+        if self._copies:
+            notes.append(
+                f"another {amount(self._copies, 'B')} holds copies of operands"
+            )
+        if plan._machine.threads < self.resources.threads:
+            notes.append(
+                f"the budget is too small for all {self.resources.threads} threads"
+            )
+        read = [x.origin for x in self.loads if isinstance(x.origin, Source)]
+        files = dict.fromkeys(str(x) for x in read + self.read_by_dask if x.locations())
+        return replace(plan, _wirings=(), _files=tuple(files), _notes=tuple(notes))
+
+    def warn(self, plan: Plan) -> None:
+        """Of what the plan cannot see into, where that may break a budget."""
+        for load in self.loads if self._budget is not None else ():
+            if isinstance(blocks := load.origin, Blocks) and not blocks.held:
+                nbytes = held_bytes(blocks)
+                if nbytes + plan.peak_memory > self.resources.memory and nbytes > 2**20:
+                    warnings.warn(
+                        f"{self.caller}: Dask computes {blocks.name}, and may hold up "
+                        f"to {amount(nbytes, 'B')} for it beside the budget of "
+                        f"{amount(self.resources.memory, 'B')}. Store it first, or "
+                        "write it with the operations that contractile plans",
+                        RuntimeWarning,
+                        stacklevel=callers_level(),
+                    )
+
+    def describe(self, load: Node) -> str:
+        """Words for a load, by the product that reads it if there is one."""
+        for node in in_order(self.results):
+            for n, operand in enumerate(
+                node.operands if isinstance(node, Contract) else ()
+            ):
+                if any(
+                    self.stand_ins.get(x, x) is load or x is load
+                    for x in in_order([operand])
+                ):
+                    return f"operand {n} of {node.operation}, shape {operand.shape},"  # type: ignore[attr-defined]
+        return f"an input of shape {load.shape}"
+
+    def _unbounded(self, load: Load) -> str | None:
+        origin = load.origin
+        if isinstance(origin, Blocks) and not origin.held:
+            return (
+                f"Dask computes the blocks of {origin.name}, whose work, reading and "
+                "memory the figures leave out"
+            )
+        if isinstance(origin, GraphSource):
+            return (
+                f"tasks run Dask's graph for each block of {origin}, whose work and "
+                "reading the figures leave out. They allow it three blocks' memory"
+            )
+        if load in self.shipping.uncounted:
+            return (
+                "workers keep the blocks that they fetch, unless contractile.scratch "
+                "names a folder that they share"
+            )
+        if isinstance(origin, np.ndarray) and memmap_beneath(origin) is not None:
+            return "its memory map may differ from the file, so its pages are read"
+        return None
+
+
+def _chosen_scratch() -> Any:
+    return dask.config.get("contractile.scratch", None)
+
+
+def scratch_folder(default: str | None = None) -> str:
+    chosen = _chosen_scratch() or default
+    chosen = (
+        chosen or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+    )
+    return os.fspath(chosen) if isinstance(chosen, os.PathLike) else str(chosen)

@@ -1,0 +1,267 @@
+"""Running a plan on local threads or on a cluster, and ending it in good order."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import dask
+import dask.local
+import dask.threaded
+import dask.utils
+from dask.task_spec import DataNode
+
+from contractile.contraction import Region
+from contractile.dask_interop.builder import Builder, Outlet, Place
+from contractile.dask_interop.operands import Blocks
+from contractile.driver.cluster_runs import (
+    ClusterLostError,
+    ask_workers,
+    on_cluster,
+    require_visible,
+)
+from contractile.driver.job import Job
+from contractile.driver.progress import Poll, Progress
+from contractile.driver.watching import JobWatch, report
+from contractile.ir import Node
+from contractile.partition import Plan
+from contractile.resume.identity import Identity
+from contractile.resume.migrations.folded_scalars import with_scalars_folded
+from contractile.scheduler_config import single_threaded_blas
+from contractile.scheduler_config.pools import borrowed_pool, side_by_side
+from contractile.storage import Journal, Partial, Scratch, Target
+from contractile.worker.selections import Found
+from contractile.worker.tiles import Checkpoints, write_image
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_INSTANT_SECONDS, _BRIEF_SECONDS = 0.02, 0.5
+# A stage with less work than this, for each second between checkpoints, has none.
+_WORTH_A_JOURNAL = 1e-3
+
+
+@dataclass
+class _Run:
+    job: Job
+    plan: Plan
+    scratch: Scratch
+    progress: bool | None
+    written: dict[Place, Outlet] = field(default_factory=dict)
+    fetched: dict[Place, Outlet] = field(default_factory=dict)
+    """The outputs that the driver writes."""
+    checkpoints: dict[int, Checkpoints] = field(default_factory=dict)
+    inherited: dict[int, list[Partial]] = field(default_factory=dict)
+    found: dict[Place, Found] = field(default_factory=dict)
+
+    def builder(self, moved: dict[Any, Any], watch: JobWatch) -> Builder:
+        given = self.written, self.checkpoints, moved, watch, self.inherited
+        return Builder(self.plan, self.job.layouts, *given)
+
+    def selects(self, place: Place) -> bool:
+        return self.plan._stages[place[0]].work.selects
+
+
+def run(
+    job: Job,
+    plan: Plan,
+    outlets: Sequence[Outlet],
+    scratch: Scratch,
+    progress: bool | None,
+    identity: Identity | None = None,
+) -> dict[int, Found]:
+    """Fill each goal's outlet, and give what the selections among them have found.
+
+    With an ``identity``, a later run can continue this one.
+    """
+    state = _Run(job, plan, scratch, progress)
+    for goal, place in plan._places.items():
+        sink = plan._stages[place[0]].work.results[place[1]].sink
+        by_tasks = sink.kind != "driver" or state.selects(place)
+        (state.written if by_tasks else state.fetched)[place] = outlets[goal]
+    for number in range(len(plan._stages)):
+        _prepare(state, number, identity)
+    if job.client is None:
+        _on_threads(state)
+    else:
+        _on_workers(job.client, state)
+    return {n: state.found[x] for n, x in plan._places.items() if x in state.found}
+
+
+def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
+    """Make a stage's scratch arrays, and choose where its checkpoints go."""
+    stage, wiring = state.plan._stages[number], state.plan._wirings[number]
+    journal: Journal | None = None
+    for n, node in enumerate(wiring.results):
+        if stage.keepings[n] == "scratch":
+            key = _array_key(state, node, identity) if identity else f"{number} {n}"
+            target, source, marks = state.scratch.array(
+                key, node.shape, node.dtype, state.job.several_hosts
+            )
+            kept = marks if identity else None
+            state.written[number, n] = Outlet(target, kept, source)
+        if (outlet := state.written.get((number, n))) and not outlet.complete:
+            journal = journal or outlet.journal
+    if identity is None or stage.work.selects:
+        return
+    key = identity.of_totals(stage, wiring)
+    if journal is None and state.job.shares_scratch and "output" not in stage.keepings:
+        needed = stage.seconds >= _WORTH_A_JOURNAL * _interval()
+        journal = state.scratch.journal(key, make=needed)
+    if journal is not None:
+        state.checkpoints[number] = Checkpoints(journal, key)
+        state.inherited[number] = [
+            *identity.inherited(stage, wiring),
+            *_totals_of_version_2(state, number, identity, journal),
+        ]
+
+
+def _array_key(state: _Run, node: Node, identity: Identity) -> str:
+    """Return a scratch array's key, or version 2's if that has work under another."""
+    (folded,) = with_scalars_folded([node])
+    if folded is not node:
+        find = state.scratch.begun(state.job.several_hosts)
+        if find(key := identity.of_array(folded), node.shape, node.dtype):
+            return key
+    return identity.of_array(node)
+
+
+def _totals_of_version_2(
+    state: _Run, number: int, identity: Identity, journal: Journal
+) -> list[Partial]:
+    """Return the totals that version 2 saved for a stage under another key."""
+    stage, wiring = state.plan._stages[number], state.plan._wirings[number]
+    heads = with_scalars_folded(wiring.heads)
+    if heads == wiring.heads:
+        return []
+    key = identity.of_totals(stage, wiring._replace(heads=heads))
+    return (state.scratch.journal(key, make=False) or journal).partials(key)
+
+
+def _on_threads(state: _Run) -> None:
+    plan, progress = state.plan, state.progress
+    known = not any(isinstance(x.origin, Blocks) for x in state.job.loads)
+    instant = known and plan._seconds < _INSTANT_SECONDS
+    # Storage may be far slower than the plan expects, but memory is not.
+    brief = known and plan._seconds < _BRIEF_SECONDS and not plan.bytes_moved
+    if (instant or brief) and not progress:
+        progress = False
+    watch = _new_watch(progress, plan)
+    builder = state.builder(state.job.pinned, watch)
+    selected = {x: key for x, keys in builder.blocks.items() for key in keys}
+    keys = [*selected.values(), *builder.ends]
+    simple = brief and not selected
+    # Compiled code in this thread would keep Python from handling a signal.
+    helps = not any(stage.compiles for stage in plan._stages)
+    with _shown(lambda: {"": report(watch.job)}, plan, builder, progress):
+        graph, threads = builder.graph(), plan._machine.threads
+        if instant and plan.tasks == len(plan._stages):
+            values = dask.local.get_sync(graph, keys)
+        else:
+            with single_threaded_blas(), borrowed_pool(threads) as pool:
+                try:
+                    if simple and _in_one_wave(graph, keys, pool, threads, helps):
+                        return
+                    values = dask.threaded.get(graph, keys, pool=pool)
+                except BaseException:
+                    report(watch.job, stop=True)
+                    raise
+    state.found.update(zip(selected, values, strict=False))
+
+
+def _in_one_wave(
+    graph: dict[Any, Any],
+    ends: Sequence[Any],
+    pool: Executor,
+    threads: int,
+    helps: bool,
+) -> bool:
+    """Run the tasks if all can start at once, and say whether they could.
+
+    Scheduling them would take a twentieth of a short job. If this thread ``helps``, it
+    runs one of them.
+    """
+    data = {key: x() for key, x in graph.items() if isinstance(x, DataNode)}
+    tasks = [x for key, x in graph.items() if key not in data and key not in ends]
+    if not 0 < len(tasks) <= threads or any(
+        x.dependencies - data.keys() for x in tasks
+    ):
+        return False
+    calls = [partial(task, data) for task in tasks]
+    side_by_side(pool, calls if helps else [lambda: None, *calls])
+    return True
+
+
+def _on_workers(client: Client, state: _Run) -> None:
+    """Dask makes up for a lost worker, but for operands that only we can send again."""
+    plan, shipping, arrived = state.plan, state.job.shipping, set()
+
+    def receive(place: Place, region: Region, values: Any) -> None:
+        if state.selects(place):
+            state.found[place] = values
+        else:
+            target = state.fetched[place].target
+            target.write(region, values)
+            write_image(plan._stages[place[0]], target, region, region, values)
+        arrived.add((place, region))
+
+    targets = [x.target for x in state.written.values() if not x.complete]
+    require_visible(client, [x for x in targets if isinstance(x, Target)])
+    retries = dask.config.get("distributed.scheduler.allowed-failures")
+    while True:
+        moved = state.job.pinned | shipping.send(client, state.scratch)
+        watch = _new_watch(state.progress, plan)
+        require_visible(client, shipping.staged)
+        builder = state.builder(moved, watch)
+        writers = {
+            key: partial(receive, place, region)
+            for place, blocks in builder.blocks.items()
+            if place in state.fetched or state.selects(place)
+            for key, region in blocks.items()
+            if (place, region) not in arrived
+        }
+        poll = partial(ask_workers, client, watch.job)
+        try:
+            with _shown(poll, plan, builder, state.progress):
+                graph, seats = builder.graph(), builder.seats
+                return on_cluster(
+                    client, graph, seats, builder.ends, writers, watch.job
+                )
+        except ClusterLostError:
+            if not (retries and shipping.is_lost() and client.status == "running"):
+                raise
+        retries -= 1
+        state.written = {
+            place: replace(each, journal=each.journal and each.journal.next_run())
+            for place, each in state.written.items()
+        }
+        state.checkpoints = {
+            number: Checkpoints(journal.next_run(), key)
+            for number, (journal, key) in state.checkpoints.items()
+        }
+
+
+def _interval() -> float:
+    setting = dask.config.get("contractile.checkpoint-interval", 300)
+    return dask.utils.parse_timedelta(setting)
+
+
+def _new_watch(progress: bool | None, plan: Plan) -> JobWatch:
+    measuring = progress is None or bool(progress)
+    threads, distributed = plan._machine.threads, plan._machine.distributed
+    spare = max(0, plan._machine.memory - plan.peak_memory) // threads
+    job = uuid.uuid4().hex
+    return JobWatch(job, _interval(), measuring, threads, distributed, spare)
+
+
+def _shown(
+    poll: Poll, plan: Plan, builder: Builder, progress: bool | None
+) -> AbstractContextManager[None]:
+    if progress is None or progress:
+        return Progress(poll, plan.flops, builder.done_flops, forced=bool(progress))
+    return nullcontext()

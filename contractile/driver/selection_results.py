@@ -1,0 +1,67 @@
+"""From what the tasks have found to the arrays that a selection gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.ir import Node, Select
+from contractile.partition import amount
+from contractile.storage import Scratch, Target
+from contractile.storage.regions import whole
+from contractile.worker.selections import Found, Overflow
+
+
+def searches(results: Sequence[Node]) -> tuple[list[Node], list[int]]:
+    """What to make, and the number among those for each result. The selections of one
+    mask share a search, since every search finds the places."""
+    by_mask: dict[Node, Node] = {}
+    for node in results:
+        if isinstance(node, Select):
+            first = by_mask.setdefault(node.operands[0], node)
+            if len(node.operands) > len(first.operands):
+                by_mask[node.operands[0]] = node
+    goals: list[Node] = []
+    numbers, known = [], dict[Node, int]()
+    for node in results:
+        if isinstance(node, Select) and node.form != "values":
+            node = by_mask[node.operands[0]]
+        if not isinstance(node, Select) or node not in known:
+            known[node] = len(goals)
+            goals.append(node)
+        numbers.append(known[node])
+    return goals, numbers
+
+
+def overflow(scratch: Scratch, nodes: Sequence[Select], budget: int | None) -> Overflow:
+    """``nodes`` are the results of one search, which must fit any ``budget``."""
+    if budget is None:
+        return Overflow(scratch.folder.path)
+    most = budget // sum(node.nbytes // max(1, node.shape[0]) or 1 for node in nodes)
+    refusal = (
+        f"compute: the selection has more than {most:,} values, which outgrow the "
+        f"memory budget of {amount(budget, 'B')}: write it to a file with "
+        "contractile.store, raise the budget, or select less"
+    )
+    return Overflow(scratch.folder.path, most, refusal)
+
+
+def shape_of(node: Select, found: Found | None) -> Shape:
+    return (found.count if found else 0, *node.shape[1:])
+
+
+def write_selection(node: Select, found: Found | None, target: Target) -> None:
+    done, shape = 0, node.operands[0].shape
+    for index, *values in found.in_order() if found else ():
+        if node.form == "values":
+            (piece,) = values
+        else:
+            places = np.unravel_index(index, shape) if shape else ()
+            if node.form == "argwhere":
+                piece = np.array(places, node.dtype).reshape(len(shape), len(index)).T
+            else:
+                piece = places[node.form]
+        target.write(((done, done + len(piece)), *whole(node.shape[1:])), piece)
+        done += len(piece)

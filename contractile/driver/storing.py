@@ -1,0 +1,197 @@
+"""Results written to files, by a job that can be stopped and resumed."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from contractile.dask_interop.builder import Outlet
+from contractile.dask_interop.inputs import from_node
+from contractile.dask_interop.program import source_of
+from contractile.driver import selection_results
+from contractile.driver.computing import sinks_in_memory
+from contractile.driver.continuing import continuing
+from contractile.driver.job import Job, scratch_folder
+from contractile.driver.running import run
+from contractile.ir import Select, build
+from contractile.partition import Plan, Sink
+from contractile.resume.identity import Identity
+from contractile.scheduler_config.signals import stopping_on_signals
+from contractile.storage import Output, Scratch
+from contractile.storage.inputs import Inputs, is_opaque
+from contractile.storage.labels import LabelledPath
+from contractile.storage.outputs.publishing import check_targets, publishing
+from contractile.storage.places import Local, place
+from contractile.worker.arrays import ArrayTarget
+
+
+def store(
+    x: Any,
+    target: Any,
+    *,
+    memory: int | str | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    job_id: str | None = None,
+    progress: bool | None = None,
+) -> None:
+    """Compute a lazy array into a file, inside a memory budget.
+
+    Parameters
+    ----------
+    x
+        A result or any other Dask array, or a list of them.
+    target
+        A ``.zarr``, ``.npy`` or ``.nc`` path, a variable as in ``group.zarr/name`` or
+        ``file.nc:name``, the URL of a ``.zarr`` on an object store, or an existing
+        Zarr array; a list if ``x`` is one.
+    memory, progress
+        As for ``compute``.
+    overwrite
+        Whether to replace an output that exists. It stays until the new one is whole.
+    resume
+        Whether to continue what an earlier run of the same job has left, if anything.
+        The budget and the workers may differ.
+    job_id
+        Stands for the inputs whose state cannot be derived, such as Dask arrays that
+        are computed on the fly. Change it whenever they change.
+
+    Raises
+    ------
+    KeyboardInterrupt
+        After Ctrl-C, SIGTERM or SIGUSR1, once the tasks have saved their work.
+    """
+    if job_id is not None and not isinstance(job_id, str):
+        raise TypeError(f"store: job_id must be a string, not {job_id!r}")
+    job, targets = _job(x, target, memory)
+    if not targets:
+        return
+    job.check_sources()
+    inputs = Inputs(job.sources, job.read_by_dask)
+    identity = Identity(
+        job.results, inputs, source_of, job.describe, job.stand_ins, job_id, resume
+    )
+    fingerprints = identity.fingerprints()
+    with (
+        stopping_on_signals(),
+        _selected(job, targets, overwrite, resume, progress) as job,
+    ):
+        files, plan = _prepare(job, targets, overwrite, resume)
+        job.warn(plan)
+        with publishing(
+            files, fingerprints, inputs, scratch_folder, identity
+        ) as scratch:
+            for file in files:
+                identity.keep_keys(file.input_digests)
+            plan = continuing(job, plan, files, scratch, identity)
+            outlets = [Outlet(x.target, x.journal, complete=x.complete) for x in files]
+            run(job, plan, outlets, scratch, progress, identity)
+
+
+def explain_store(
+    x: Any, target: Any, *, memory: int | str | None, overwrite: bool, resume: bool
+) -> Plan:
+    """The plan that ``store`` would run now, after the same checks."""
+    job, targets = _job(x, target, memory)
+    return job.explained(_prepare(job, targets, overwrite, resume)[1])
+
+
+def _job(x: Any, target: Any, memory: int | str | None) -> tuple[Job, Sequence[Any]]:
+    several = isinstance(target, list | tuple)
+    if several and not (isinstance(x, list | tuple) and len(x) == len(target)):
+        raise ValueError(f"store: {len(target)} targets need a list of as many arrays")
+    return Job("store", x if several else [x], memory), target if several else [target]
+
+
+def _files(
+    job: Job, targets: Sequence[Any], overwrite: bool, resume: bool
+) -> list[Output]:
+    files = [
+        Output(
+            each,
+            lazy.node.shape,
+            lazy.node.dtype,
+            overwrite=overwrite,
+            resume=resume,
+            several_hosts=job.several_hosts,
+            chunks=lazy.cells,
+            hidden_inputs=bool(job.computed) or any(map(is_opaque, job.sources)),
+            labels=each.labels if isinstance(each, LabelledPath) else None,
+        )
+        for lazy, each in zip(job.lazies, targets, strict=True)
+    ]
+    check_targets(files, job.sources + job.read_by_dask)
+    return files
+
+
+def _prepare(
+    job: Job, targets: Sequence[Any], overwrite: bool, resume: bool
+) -> tuple[list[Output], Plan]:
+    files = _files(job, targets, overwrite, resume)
+    sinks = [
+        Sink("stored", file.cells, file.overhead, file.contiguous)
+        if file.portable or job.client is None
+        else Sink("driver", file.cells)
+        for file in files
+    ]
+    return files, job.plan(sinks, beside=bool(files and files[0].default_scratch))
+
+
+@contextmanager
+def _selected(
+    job: Job,
+    targets: Sequence[Any],
+    overwrite: bool,
+    resume: bool,
+    progress: bool | None,
+) -> Iterator[Job]:
+    """The job with each selection as an array, since an output needs a length."""
+    chosen = [n for n, x in enumerate(job.results) if isinstance(x, Select)]
+    if not chosen:
+        yield job
+        return
+    paths = [x for x in targets if isinstance(x, str | os.PathLike)]
+    if len(paths) == len(targets):  # Refuse a bad target before the search.
+        _files(job, targets, overwrite, resume)
+    first = place(paths[0]) if paths else None
+    beside = first.parent.path if isinstance(first, Local) else None
+    scratch, budget = (
+        Scratch(scratch_folder(beside), uuid.uuid4().hex),
+        job.resources.memory,
+    )
+    search = Job("store", [job.lazies[n] for n in chosen], budget)
+    plan = search.plan(sinks_in_memory(search), beside=beside is not None)
+    search.warn(plan)
+    search.check_sources()
+    lazies = list(job.lazies)
+    try:
+        outlets = [Outlet(selection_results.overflow(scratch, (), None))] * len(
+            search.goals
+        )
+        found = run(search, plan, outlets, scratch, progress)
+        for n, node, goal in zip(chosen, search.results, search.numbers, strict=True):
+            assert isinstance(node, Select)
+            shape, values = (
+                selection_results.shape_of(node, found.get(goal)),
+                found.get(goal),
+            )
+            origin: Any
+            if values is not None and values.spilled:
+                room, origin, _ = scratch.array(
+                    f"selection {n}", shape, node.dtype, False
+                )
+            else:
+                room = ArrayTarget(origin := np.empty(shape, node.dtype))
+            selection_results.write_selection(node, values, room)
+            lazies[n] = from_node(build.load(origin))
+        del found, values
+        rest = Job("store", lazies, budget)
+        rest.check_sources()
+        yield rest
+    finally:
+        scratch.remove()

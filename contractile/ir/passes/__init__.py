@@ -1,0 +1,1 @@
+"""Rewrites of a program into an equal one that plans better."""

@@ -1,0 +1,84 @@
+"""Maps over a join of maps go into its pieces, which are then made in one pass."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+
+from contractile.ir import build
+from contractile.ir.labels import reduces
+from contractile.ir.nodes import Concat, Map, Node, View
+from contractile.ir.passes.slice_pushdown import MOST_PIECES, push_slices
+from contractile.ir.walking import in_order, transform
+
+# A smaller piece would take longer to plan than its passes do.
+_LEAST_PIECE = 2**20
+# A reduction beside the join is then kept, so it must be this many times smaller.
+_SMALL = 16
+
+
+def into_pieces(roots: Sequence[Node], least: int = _LEAST_PIECE) -> list[Node]:
+    """Such as the arithmetic on files that each have a decoding of their own."""
+    nodes = in_order(roots)
+    joins = [x for x in nodes if isinstance(x, Concat) and _is_mapped(x, least)]
+    if not joins:
+        return list(roots)
+    readers: dict[Node, list[Node | None]] = defaultdict(list)
+    for root in roots:
+        readers[root].append(None)
+    for node in nodes:
+        for operand in node.operands:
+            readers[operand].append(node)
+    tops = {top: x for x in joins if (top := _top(x, readers)) is not None}
+
+    def rule(node: Node, operands: tuple[Node, ...]) -> Node:
+        new = build.with_operands(node, operands)
+        if node not in tops:
+            return new
+        return build.concat(list(_cut(new, tops[node])), tops[node].axis)
+
+    return push_slices(transform(roots, rule)) if tops else list(roots)
+
+
+def _is_mapped(join: Concat, least: int) -> bool:
+    pieces = join.operands
+    return (
+        len(pieces) <= MOST_PIECES
+        and join.size >= least * len(pieces)
+        and all(isinstance(x, Map) for x in pieces)
+    )
+
+
+def _top(join: Concat, readers: Mapping[Node, Sequence[Node | None]]) -> Node | None:
+    """The one map through which all else sees the join. Two would each read it."""
+    above, tops, waiting = set[Node]([join]), set[Node](), list[Node]([join])
+    while waiting:
+        node = waiting.pop()
+        for reader in readers[node]:
+            if not (isinstance(reader, Map) and reader.shape == join.shape):
+                tops.add(node)
+            elif reader not in above:
+                above.add(reader)
+                waiting.append(reader)
+    if len(tops) != 1 or (top := tops.pop()) is join:
+        return None
+    beside = [x for node in above - {join} for x in node.operands if x not in above]
+    return None if any(_is_costly(x, join.size) for x in beside) else top
+
+
+def _is_costly(node: Node, size: int) -> bool:
+    """Whether a stage would fuse it, where the reader of a piece needs it kept."""
+    nodes = in_order([node])
+    selected = {x for x in nodes if isinstance(x, View) and x.selects}
+    return any(
+        reduces(x) and x.size * _SMALL > size for x in in_order([node], selected)
+    )
+
+
+def _cut(node: Node, join: Concat) -> Iterator[Node]:
+    lengths = (x.shape[join.axis] for x in join.operands)
+    part = [range(n) for n in node.shape]
+    for span in pairwise(accumulate(lengths, initial=0)):
+        part[join.axis] = range(*span)
+        yield build.take(node, part)

@@ -1,0 +1,38 @@
+"""From the graph that a user wrote to the one that is planned."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from contractile.ir import build
+from contractile.ir.nodes import Node
+from contractile.ir.passes import rules
+from contractile.ir.passes.algebra import lighten
+from contractile.ir.passes.maps_into_joins import into_pieces
+from contractile.ir.passes.reshapes import untangle
+from contractile.ir.passes.slice_pushdown import push_slices
+from contractile.ir.walking import transform
+
+_RULES = (
+    rules.of_nothing,
+    rules.dense_from_sparse,
+    rules.sum_of_product,
+    rules.casts_first,
+    rules.sums_cast_first,
+    rules.sum_of_one_term,
+    rules.squares,
+    rules.moves_last,
+)
+
+
+def rewrite(roots: Sequence[Node]) -> list[Node]:
+    """Afterwards only a root is empty, and a contraction has operands of its dtype."""
+    roots = [rules.densified(x) for x in transform(roots, _by_rules)]
+    return into_pieces(push_slices(lighten(untangle(roots))))
+
+
+def _by_rules(node: Node, operands: tuple[Node, ...]) -> Node:
+    node = build.with_operands(node, operands)
+    for rule in _RULES:
+        node = rule(node) or node
+    return node

@@ -1,0 +1,111 @@
+"""Reducing a slice with a generated loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.ir import Combiner
+from contractile.ir.formula import Formula
+from contractile.kernels.llvm.formula_parts import stages
+from contractile.kernels.llvm.launches import plan_launch
+from contractile.kernels.llvm.nests import Reduction
+from contractile.kernels.numpy.blocked_loops import Runner, plan_sweep
+from contractile.kernels.numpy.pieces import boxes, extents, layouts
+from contractile.kernels.numpy.reducer_states import BLOCK, INDEXED, State
+from contractile.kernels.numpy.routines import cast
+from contractile.kernels.workspace import Workspace
+
+# How often a sum in single precision may be added to, before a wider one stands in.
+_VISITS = 16
+
+
+def fold(
+    formula: Formula,
+    arrays: Sequence[np.ndarray],
+    axes: Shape,
+    combiner: Combiner,
+    state: State,
+    starts: Sequence[int],
+    sizes: Sequence[int],
+    workspace: Workspace,
+    fresh: bool,
+) -> None:
+    """The state has the arrays' rank. Only one of a single array may be fresh."""
+    if combiner.name != "var" and formula.dtype != state[0].dtype:
+        formula = cast(formula, state[0].dtype)
+    shape = tuple(map(max, zip(*[x.shape for x in (*arrays, state[0])], strict=True)))
+    weights, first = [0] * len(shape), 0
+    if combiner.name in INDEXED:
+        for n, axis in enumerate(axes):
+            weights[axis] = int(prod(sizes[n + 1 :]))
+            first += int(starts[n]) * weights[axis]
+    reduction = Reduction(combiner.name, combiner.skip_nan)  # type: ignore[arg-type]
+    narrow = combiner.name == "sum" and state[0].dtype.char in "fF"
+    head, tail, reads = stages(formula)
+    targets = tuple([x.dtype for x in state])
+    if head is None:
+        given = [*[arrays[n] for n in reads], *state]
+        laid = (*layouts(*given), (shape, tuple(weights)))
+        launch = plan_launch(tail, reduction, targets, laid, axes)
+        if narrow and launch.visits > _VISITS:
+            _widely(formula, arrays, axes, combiner, state[0], workspace, fresh)
+            return
+        launch(given, workspace.recorder, first, fresh)
+        return
+    workspace.recorder.spoil()
+    laid = layouts(*arrays, *state)
+    sweep = plan_sweep(head, laid, axes, combiner, formula.dtype, generated=True)
+    walk = sweep.walk
+    if (
+        narrow
+        and prod(-(-walk.shape[n] // sweep.sides[n]) for n in walk.axes) > _VISITS
+    ):
+        _widely(formula, arrays, axes, combiner, state[0], workspace, fresh)
+        return
+    views = sweep.views((*arrays, *state))
+    runner = Runner(sweep, views[: len(arrays)], workspace)
+    steps = tuple(weights[group[-1]] if group else 0 for group in walk.groups)
+    for block, pieces in sweep.blocks():
+        target = [x[block] for x in views[len(arrays) :]]
+        for number, box in enumerate(pieces):
+            values = runner.values(box)
+            given = [*[values[n] for n in reads], *target]
+            laid = (
+                *layouts(*given),
+                (values[-1].shape, steps),
+            )
+            offset = sum(x.start * step for x, step in zip(box, steps, strict=True))
+            launch = plan_launch(tail, reduction, targets, laid, walk.axes)
+            launch(given, workspace.recorder, first + offset, fresh and not number)
+
+
+def _widely(
+    formula: Formula,
+    arrays: Sequence[np.ndarray],
+    axes: Shape,
+    combiner: Combiner,
+    state: np.ndarray,
+    workspace: Workspace,
+    fresh: bool,
+) -> None:
+    """A sum through a state in double precision, a block of it at a time."""
+    workspace.recorder.spoil()
+    wide = np.promote_types(state.dtype, np.float64)
+    for box in boxes(state.shape, extents(state.shape, BLOCK)):
+        target = state[box]
+        parts = [
+            x[
+                tuple(
+                    slice(None) if 1 in (n, m) else span
+                    for span, n, m in zip(box, x.shape, state.shape, strict=True)
+                )
+            ]
+            for x in arrays
+        ]
+        total = np.empty_like(target, wide)
+        fold(formula, parts, axes, combiner, [total], (), (), workspace, True)
+        np.add(total, 0 if fresh else target, out=target)

@@ -1,0 +1,214 @@
+"""Combining the pieces of a slice into a state, with NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.ir import Combiner
+from contractile.kernels.numpy import reducer_states, scaled_products
+from contractile.kernels.numpy.blocked_loops import Runner, Sweep
+from contractile.kernels.numpy.pieces import Box, Walk
+from contractile.kernels.numpy.reducer_states import State
+
+# Along any axis but the fastest, NumPy's sum is a running one. So few terms in single
+# precision stay within a few millionths.
+_TERMS = 64
+
+
+def fold_plain(
+    sweep: Sweep, values_at: Runner, combiner: Combiner, state: np.ndarray, fresh: bool
+) -> None:
+    """A sum, product, minimum or maximum."""
+    ufunc, axes = reducer_states.ufunc_of(combiner), sweep.walk.axes
+    dtype = wide = state.dtype
+    if combiner.name == "sum" and dtype.kind in "fc":
+        dtype = np.promote_types(dtype, np.float32)
+        wide = np.promote_types(dtype, np.float64)
+    several = any(sweep.sides[n] < sweep.walk.shape[n] for n in axes)
+    for block, pieces in sweep.blocks():
+        total = _reduce(ufunc, values_at(next(pieces)), axes, dtype, wide)
+        if several:
+            total = total.astype(wide)
+        for box in pieces:
+            ufunc(total, _reduce(ufunc, values_at(box), axes, dtype, wide), out=total)
+        target = state[block]
+        if not fresh:
+            ufunc(target, total, out=target, order="C")
+        elif combiner.name == "sum" and dtype.kind in "fc":
+            np.add(total, 0, out=target)  # A sum starts from 0, so it is never -0.
+        else:
+            np.copyto(target, total, casting="same_kind")
+
+
+def fold_scaled(sweep: Sweep, values_at: Runner, state: State) -> None:
+    """Multiply floating-point values into a state of mantissas and exponents."""
+    for block, pieces in sweep.blocks():
+        target = [x[block] for x in state]
+        for box in pieces:
+            values = values_at(box)
+            if values.dtype.kind == "c" and state[0].dtype.kind != "c":
+                values = values.real
+            found = scaled_products.product(values, sweep.walk.axes)
+            scaled_products.merge(target, found)
+
+
+def _reduce(
+    ufunc: np.ufunc, values: np.ndarray, axes: Shape, dtype: np.dtype, wide: np.dtype
+) -> np.ndarray:
+    """Most of the work is done in ``dtype``, and the rest in ``wide``."""
+    if values.dtype.kind == "c" and dtype.kind not in "cb":
+        values = values.real
+    axis = max(axes, key=lambda n: (values.shape[n], n), default=None)
+    if axis is None or values.shape[axis] == 1:
+        return values.astype(dtype, copy=False)
+    length, before = values.shape[axis], (slice(None),) * axis
+    if axis == values.ndim - 1 or length <= _TERMS:
+        values = ufunc.reduce(values, axis, dtype, keepdims=True)
+        if all(values.shape[n] == 1 for n in axes):
+            return values
+        return ufunc.reduce(values, axes, wide, keepdims=True)
+    # Blocks of rows are combined as wholes, so runs are long even if rows are short.
+    whole = length // _TERMS * _TERMS
+    split = (*values.shape[:axis], _TERMS, -1, *values.shape[axis + 1 :])
+    blocks = values[(*before, slice(whole))].reshape(split)
+    total = _reduce(ufunc, ufunc.reduce(blocks, axis, dtype), axes, wide, wide)
+    if whole < length:
+        rest = _reduce(ufunc, values[(*before, slice(whole, None))], axes, dtype, wide)
+        ufunc(total, rest, out=total)
+    return total
+
+
+def fold_moments(
+    sweep: Sweep, values_at: Runner, combiner: Combiner, state: State
+) -> None:
+    room = np.empty(prod(sweep.sides), state[1].dtype)
+    for block, pieces in sweep.blocks():
+        target = [x[block] for x in state]
+        for box in pieces:
+            values = values_at(box)
+            wide = room[: values.size].reshape(values.shape)
+            found = _moments(values, wide, sweep.walk, combiner.skip_nan)
+            reducer_states.merge_moments(target, found)
+
+
+def _moments(
+    values: np.ndarray, wide: np.ndarray, walk: Walk, skip_nan: bool
+) -> tuple[Any, np.ndarray, np.ndarray]:
+    axes, present = walk.axes, None
+    count: Any = prod(values.shape[n] for n in axes)
+    np.copyto(wide, values)
+    if skip_nan and values.dtype.kind in "fc":
+        present = values == values
+        if present.all():
+            present = None
+        else:
+            count = np.add.reduce(present, axes, np.int32, keepdims=True)
+            _keep(wide, present)
+    divisor = np.maximum(count, 1)
+    mean = _sum(walk, wide) / divisor
+    wide -= mean
+    if present is not None:
+        _keep(wide, present)
+    if wide.dtype.kind == "c":
+        squares = _sum(walk, wide.real, wide.real) + _sum(walk, wide.imag, wide.imag)
+    else:
+        squares = _sum(walk, wide, wide)
+    if values.itemsize * 2 > wide.itemsize:  # The mean's rounding could show.
+        error = _sum(walk, wide) / divisor
+        excess = abs(error) ** 2 * count
+        finite = np.isfinite(excess)
+        np.add(mean, error, out=mean, where=finite)
+        np.subtract(squares, np.minimum(excess, squares), out=squares, where=finite)
+    return count, mean, squares
+
+
+def _sum(walk: Walk, *factors: np.ndarray) -> np.ndarray:
+    """Of products. For rows, einsum's loop is faster than a ufunc's."""
+    shape = factors[0].shape
+    every = list(range(len(shape)))
+    arguments = [x for factor in factors for x in (factor, every)]
+    total = np.einsum(*arguments, list(walk.kept))  # type: ignore[call-overload]
+    return np.reshape(total, [1 if walk.reduced[n] else shape[n] for n in every])
+
+
+def _keep(values: np.ndarray, present: np.ndarray) -> None:
+    """Zero the others, without a branch where an integer can hold the bits."""
+    for part in (values.real, values.imag) if values.dtype.kind == "c" else (values,):
+        if part.itemsize == 8:
+            bits = part.view(np.uint64)
+            np.multiply(bits, present.view(np.uint8), out=bits)
+        else:
+            np.copyto(part, 0, where=~present)
+
+
+class Counter:
+    """Turns places in a piece into flat indices over the whole reduced axes."""
+
+    def __init__(
+        self, walk: Walk, axes: Shape, starts: Sequence[int], sizes: Sequence[int]
+    ) -> None:
+        weights = {axis: prod(sizes[n + 1 :]) for n, axis in enumerate(axes)}
+        self.loops = sorted(walk.axes, key=lambda n: walk.groups[n])
+        """The reduced ones, in the order of the count."""
+        self._weights = [weights[walk.groups[n][0]] for n in self.loops]
+        self._first = sum(
+            x * weights[axis] for x, axis in zip(starts, axes, strict=True)
+        )
+
+    def first(self, box: Box) -> int:
+        pairs = zip(self.loops, self._weights, strict=True)
+        return self._first + sum(box[n].start * weight for n, weight in pairs)
+
+    def __call__(self, box: Box, places: np.ndarray) -> np.ndarray:
+        total = self.first(box)
+        for n, weight in zip(self.loops[:0:-1], self._weights[:0:-1], strict=True):
+            places, here = np.divmod(places, box[n].stop - box[n].start)
+            total = total + here * weight
+        return total + places * (self._weights[0] if self.loops else 1)
+
+
+def fold_indexed(
+    sweep: Sweep, values_at: Runner, combiner: Combiner, state: State, count: Counter
+) -> None:
+    walk = sweep.walk
+    order = (*walk.kept, *count.loops)
+    find = np.argmin if combiner.name == "argmin" else np.argmax
+    for block, pieces in sweep.blocks():
+        target = [x[block].squeeze(walk.axes)[None] for x in state]
+        for box in pieces:
+            values = values_at(box)
+            moved = values.transpose(order)[None]
+            hopeful = None
+            if walk.kept and not moved.flags.c_contiguous:
+                hopeful = _hopeful(combiner, values, walk.axes, target[0])
+            part = target if hopeful is None else [x[hopeful] for x in target]
+            if not part[0].size:
+                continue
+            rows = (moved if hopeful is None else moved[hopeful]).reshape(
+                part[0].size, -1
+            )
+            rows = np.ascontiguousarray(rows)
+            places = find(rows, -1)
+            found = rows[np.arange(len(rows)), places], count(box, places)
+            shaped = [x.reshape(part[0].shape) for x in found]
+            reducer_states.merge_indexed(combiner, part, shaped)
+            if hopeful is not None:
+                target[0][hopeful], target[1][hopeful] = part
+            del rows
+
+
+def _hopeful(
+    combiner: Combiner, values: np.ndarray, axes: Shape, best: np.ndarray
+) -> tuple[np.ndarray, ...] | None:
+    """The rows that may change, if they are few. Only those need be turned round."""
+    if values.dtype.kind == "c":
+        return None
+    ufunc, dtype = reducer_states.ufunc_of(combiner), values.dtype
+    extreme = _reduce(ufunc, values, axes, dtype, dtype).reshape(best.shape)
+    loses = extreme > best if combiner.name == "argmin" else extreme < best
+    return np.nonzero(~loses) if 2 * np.count_nonzero(loses) > loses.size else None

@@ -1,0 +1,68 @@
+"""Cutting a matrix product into calls that each return within a second.
+
+Nothing can interrupt BLAS, so a task can stop only between its calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from contractile.kernels import interrupts
+from contractile.kernels.numpy.pieces import spans
+
+# The most multiply-adds in one call. Other dtypes have no BLAS.
+_MOST_POINTS = {"f": 2**35, "d": 2**34, "F": 2**33, "D": 2**32}
+_MOST_POINTS_WITHOUT_BLAS = 2**26
+ROWS, COLUMNS, TERMS = -3, -2, -1
+
+
+class Part(NamedTuple):
+    """The factors and the result of one call, and where it lies in the whole."""
+
+    a: np.ndarray
+    b: np.ndarray
+    out: np.ndarray
+    stack: tuple[slice, ...]
+    rows: slice
+    columns: slice
+    terms: slice
+
+
+def is_long(a: np.ndarray, out: np.ndarray) -> bool:
+    """Whether a product with this left factor and this result has to be cut."""
+    return out.size * a.shape[-1] > _most_points(out.dtype)
+
+
+def _most_points(dtype: np.dtype) -> int:
+    return _MOST_POINTS.get(dtype.char, _MOST_POINTS_WITHOUT_BLAS)
+
+
+def parts(
+    a: np.ndarray, b: np.ndarray, out: np.ndarray, cut: Collection[int], square: bool
+) -> Iterator[Part]:
+    """Yield the parts of ``out = a @ b``, checking for an interrupt before each.
+
+    A stack is cut first, since that costs nothing. Then the longest is cut of the sides
+    that ``cut`` names. With ``square``, rows and columns are cut alike.
+    """
+    a, b = (np.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
+    shape = (*out.shape, a.shape[-1])
+    sides, counts = list(shape), [1] * len(shape)
+    while prod(sides) > _most_points(out.dtype):
+        stacked = [axis for axis in range(out.ndim - 2) if sides[axis] > 1]
+        longest = max(stacked or cut, key=sides.__getitem__)
+        if sides[longest] == 1:
+            break
+        alike = square and longest in (ROWS, COLUMNS)
+        for axis in (ROWS, COLUMNS) if alike else (longest,):
+            counts[axis] += 1
+            sides[axis] = -(-shape[axis] // counts[axis])
+    for *stack, rows, columns, terms in product(*map(spans, shape, sides)):
+        interrupts.check()
+        views = a[*stack, rows, terms], b[*stack, terms, columns]
+        yield Part(*views, out[*stack, rows, columns], (*stack,), rows, columns, terms)

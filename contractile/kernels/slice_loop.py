@@ -1,0 +1,232 @@
+"""The unrolled loop: a recipe's steps, run on one cache-sized slice after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from contractile.contraction import Region, Shape
+from contractile.ir import Combiner
+from contractile.kernels import formulas
+from contractile.kernels.calls import Kernels, State
+from contractile.kernels.command_buffers import Moving
+from contractile.kernels.iterations import Anchors, Turns
+from contractile.kernels.llvm.loading import compiler
+from contractile.kernels.llvm.reads import InFile, read_slice
+from contractile.kernels.llvm.replay import player
+from contractile.kernels.numpy.reducer_states import INDEXED, RANKED
+from contractile.kernels.workspace import Workspace
+from contractile.recipe import Box, Read, Recipe, Step
+
+_SUM = Combiner("sum")
+# A step's registers are for the arrays of its state, and last for its flat index.
+_REGISTERS = 4
+
+Fetch = Callable[[Read, Box], Any]
+"""Gives a slice of an input: a bare array, sparse ``Entries``, a place ``InFile``, or
+None for a view that would lie in several blocks. Filling a buffer spoils the takes."""
+
+
+class Total(NamedTuple):
+    """What a task has made so far of one result: a combiner's state, or values."""
+
+    state: Any
+    origin: Shape
+    """Where it begins along each of its axes."""
+
+
+class SliceLoop:
+    """Runs a recipe for one task, keeping its buffers from one box to the next."""
+
+    def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
+        self._recipe, self._workspace = recipe, workspace
+        self._kernels = Kernels(recipe, workspace)
+        self._keys: list[Region | None] = []
+        self._values: list[Any] = []
+        self._here: Box = {label: (0, n) for label, n in recipe.size.items()}
+        self._everything = dict(self._here)
+        self._recorder = workspace.recorder
+        compiled = any(isinstance(x, Step) and x.compiled for x in recipe.steps)
+        if compiled and compiler() is not None:
+            self._recorder.player = player()
+        # A twin is borrowed in some turns and not in others.
+        alike = all(x.value.twin is None for x in recipe.steps)
+        taped = alike and self._recorder.player is not None
+        self._turns = Turns(self._here, self._recorder if taped else None)
+        outer = [cut.label for cut in recipe.cuts]
+        self._lacking = {
+            slot: [x for x in outer if x not in step.value.labels + step.reduced]
+            for slot, step in enumerate(recipe.steps)
+            if isinstance(step, Step) and step.head is not None
+        }
+
+    def run(self, fetch: Fetch, box: Box, out: Sequence[Total], *, add: bool) -> None:
+        """Write or add a panel's work into the totals."""
+        self._run(fetch, box, out, add)
+
+    def run_epilogue(self, fetch: Fetch, box: Box, out: Total) -> None:
+        self._run(fetch, box, [out], False)
+
+    def _run(self, fetch: Fetch, box: Box, out: Sequence[Total], add: bool) -> None:
+        recipe = self._recipe
+        self._keys = [None] * len(recipe.steps)
+        self._values = [None] * len(recipe.steps)
+
+        def work() -> None:
+            for slot in recipe.body:
+                if slot in self._lacking:
+                    self._head(slot, box, out, add)
+                else:
+                    self._refresh(slot, fetch)
+
+        anchors = partial(self._anchors, fetch, self._everything | box, out)
+        firsts = [box[x][0] == 0 for each in self._lacking.values() for x in each]
+        self._turns.whole(recipe.cuts, box, work, (add, *firsts), anchors)
+        self._recorder.flush()
+
+    def _head(self, slot: int, box: Box, out: Sequence[Total], add: bool) -> None:
+        step, here = self._recipe.steps[slot], self._here
+        assert isinstance(step, Step) and step.head is not None
+        if any(here[label][0] for label in self._lacking[slot]):
+            return  # The first slice along that label has brought all that there is.
+        state = out[step.head].state
+        if step.kernel != "select":
+            state = _part(out[step.head], step, here)
+            self._values[slot] = state[0]
+            self._kernels.forget(slot)
+        add = add or any(here[x][0] != box[x][0] for x in step.reduced)
+        self._step(slot, state, add)
+
+    def _refresh(self, slot: int, fetch: Fetch) -> None:
+        step, here = self._recipe.steps[slot], self._here
+        value = step.value
+        key = tuple([here[label] for label in value.depends])
+        if key == self._keys[slot]:
+            return
+        self._kernels.forget(slot)
+        if value.twin is not None and self._is_like(slot, value.twin):
+            self._keys[slot] = None  # borrowed: the twin may refill its buffer
+            self._values[slot] = self._values[value.twin]
+            return
+        self._keys[slot] = key
+        if isinstance(step, Read):
+            return self._read(slot, step, fetch)
+        room = self._room(slot)
+        if not step.parts:
+            return self._into(slot, fetch, (room,))
+        combiner = step.combiner or _SUM
+        shape = room.shape[: room.ndim - (combiner.extra > (1,))]
+        state = tuple(
+            self._workspace.take(("state", slot, n), shape + extra, dtype)
+            for n, (dtype, extra) in enumerate(step.parts)
+        )
+        self._into(slot, fetch, state)
+        final = room[..., None] if combiner.extra == (1,) else room
+        self._recorder.expect({}, None)
+        formulas.finish(combiner, state, final, self._workspace, step.compiled)
+        self._values[slot] = room
+
+    def _read(self, slot: int, step: Read, fetch: Fetch) -> None:
+        self._values[slot] = None  # dropped before its successor is made
+        if isinstance(found := fetch(step, self._here), InFile):
+            self._values[slot] = room = self._room(slot)
+            self._recorder.expect({}, self._in_file(slot, found)[1])
+            read_slice(found, room, self._recorder)
+        else:
+            self._values[slot] = found
+
+    def _in_file(self, slot: int, place: InFile) -> tuple[int, Moving]:
+        strides = zip(self._recipe.steps[slot].value.labels, place.strides, strict=True)
+        return place.offset, Moving((slot + 1) * _REGISTERS, dict(strides))
+
+    def _is_like(self, slot: int, twin: int) -> bool:
+        steps, here = self._recipe.steps, self._here
+        pairs = zip(steps[slot].value.labels, steps[twin].value.labels, strict=True)
+        return all(here[ours] == here[theirs] for ours, theirs in pairs)
+
+    def _room(self, slot: int) -> np.ndarray:
+        value, here = self._recipe.steps[slot].value, self._here
+        shape = tuple([here[x][1] - here[x][0] for x in value.labels])
+        name = ("value", value.buffer)
+        return self._workspace.take(name, shape, value.dtype, value.order)
+
+    def _into(self, slot: int, fetch: Fetch, state: State) -> None:
+        """All of a step, with its own loops, in place of what the state holds."""
+        step = self._recipe.steps[slot]
+        assert isinstance(step, Step)
+        self._values[slot] = state[0]
+        self._kernels.forget(slot)
+        if not step.loops:
+            return self._step(slot, state, False)
+        for each in step.body:
+            self._keys[each] = None
+
+        def work() -> None:
+            for each in step.body:
+                self._refresh(each, fetch)
+            self._step(slot, state, any(self._here[x.label][0] for x in step.loops))
+
+        return self._turns.each(step.loops, self._everything, work)
+
+    def _step(self, slot: int, state: Any, add: bool) -> None:
+        self._expect(slot, state)
+        self._kernels.run(slot, self._values, self._here, state, add)
+
+    def _expect(self, slot: int, state: Any) -> None:
+        """Tell the recorder which of a step's arrays move with the slice."""
+        steps, step = self._recipe.steps, self._recipe.steps[slot]
+        assert isinstance(step, Step)
+        if not (step.compiled and self._recorder.recording):
+            return self._recorder.expect({}, None)
+        arrays = [(n, 0, self._values[n]) for n in step.slots]
+        arrays += [(slot, n, part) for n, part in enumerate(state)]
+        found: dict[int, Moving | None] = {}
+        for owner, number, array in arrays:
+            if steps[owner].value.buffer is None:
+                address, moving = self._moving(owner, number, array)
+                found[address] = (
+                    moving if found.get(address, moving) == moving else None
+                )
+        return self._recorder.expect(found, self._index(slot, step))
+
+    def _moving(self, slot: int, number: int, array: np.ndarray) -> tuple[int, Moving]:
+        strides = zip(
+            self._recipe.steps[slot].value.labels, array.strides, strict=False
+        )
+        return array.ctypes.data, Moving(slot * _REGISTERS + number + 1, dict(strides))
+
+    def _index(self, slot: int, step: Step) -> Moving | None:
+        if step.combiner is None or step.combiner.name not in INDEXED + RANKED:
+            return None
+        sizes = [self._recipe.size[label] for label in step.reduced]
+        weights = {x: prod(sizes[n + 1 :]) for n, x in enumerate(step.reduced)}
+        return Moving((slot + 1) * _REGISTERS, weights)
+
+    def _anchors(self, fetch: Fetch, box: Box, out: Sequence[Total]) -> Anchors | None:
+        found: list[tuple[int, Moving]] = []
+        for slot, step in enumerate(self._recipe.steps):
+            if isinstance(step, Read):
+                if step.value.buffer is None:
+                    if (view := fetch(step, box)) is None:
+                        return None
+                    found.append(self._moving(slot, 0, view))
+                elif step.streamed:  # No take is whole unless it is a place in a file.
+                    found.append(self._in_file(slot, fetch(step, box)))
+                continue
+            if step.head is not None:
+                state = _part(out[step.head], step, box)
+                found += [self._moving(slot, n, x) for n, x in enumerate(state)]
+            if (index := self._index(slot, step)) is not None:
+                first = sum(box[x][0] * n for x, n in index.strides.items())
+                found.append((first, index))
+        return {register: (value, strides) for value, (register, strides) in found}
+
+
+def _part(total: Total, step: Step, box: Box) -> State:
+    spans = zip(step.value.labels, total.origin, strict=False)
+    index = (*[slice(box[x][0] - at, box[x][1] - at) for x, at in spans], ...)
+    return tuple([part[index] for part in total.state])

@@ -1,0 +1,1 @@
+"""The models of time, memory and traffic that the search consults."""

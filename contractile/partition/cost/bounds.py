@@ -1,0 +1,97 @@
+"""The least time that some work can take, and whether a plan is near enough to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from math import prod
+from typing import TypeVar
+
+from contractile.contraction import Shape
+from contractile.ir import Contract, Node, in_order
+from contractile.kernels.numpy.formula_costs import element_seconds
+from contractile.partition.cost import rates
+from contractile.partition.cost.slice_model import repeats
+from contractile.partition.lowering.loop_nest import Unrolling
+from contractile.partition.lowering.op_builder import Ends
+from contractile.partition.lowering.stage_ir import Work
+from contractile.partition.request import Layout
+
+T = TypeVar("T")
+_NEAR, _MOST_SPARE_SECONDS, _WORTH_ANY_SEARCH = 0.25, 0.3, 20.0
+# About what a few more estimates take, while all threads wait.
+_TRIFLE_SECONDS = 0.008
+# The same for a few more stages, each with its own model.
+_ROUGH_TRIFLE_SECONDS = 0.02
+
+
+def least_seconds(work: Work) -> float:
+    """One thread's time for the arithmetic, and to go through each array once."""
+    dense = (x for x in work.inputs if x.layout.home != "sparse")
+    sizes = [x.nbytes for x in dense]
+    sizes += [prod(work.shape(x)) * x.dtype.itemsize for x in work.results]
+    seconds = sum(x * rates.reach(x) for x in sizes)
+    for link in work.links:
+        if link.formula is not None:
+            each = element_seconds(link.formula, None, True)
+            seconds += link.points * each
+        elif link.kind == "product":
+            half = 0.5 if work.mirror else 1
+            seconds += link.points * rates.multiply_add(link.dtype) * half
+    return seconds
+
+
+def repeated_seconds(unrolling: Unrolling, slices: Shape) -> float:
+    """The least time of the product that such slices would repeat the most."""
+    size, seconds = unrolling.size, 0.0
+    counts = {
+        x: -(-size[x] // n) for x, n in zip(unrolling.outer, slices, strict=False)
+    }
+    for item, link in unrolling.computed:
+        if link.kind == "product" and item.owner is None:
+            own = prod([counts[x] for x in item.depends])
+            times = repeats(unrolling.outer, counts, item.depends) / own
+            seconds = max(seconds, times * link.points * rates.multiply_add(link.dtype))
+    return seconds / 2 if unrolling.work.mirror else seconds
+
+
+def least_for_products(
+    top: Node, ends: Collection[Node], layouts: Mapping[Node, Layout]
+) -> float:
+    """For the products that make a node, and to go through it and its inputs once."""
+    read = Ends(ends.__contains__)
+    seconds = top.nbytes * rates.reach(top.nbytes)
+    for node in in_order([top], read):
+        if node is not top and node in read:
+            seconds += node.nbytes * rates.reach(node.nbytes)
+            if node in layouts and layouts[node].home == "stored":
+                seconds += node.nbytes / layouts[node].read_rate
+        elif isinstance(node, Contract):
+            points = prod(node.contraction.size.values())
+            seconds += points * rates.multiply_add(node.dtype)
+    return seconds
+
+
+def is_near(seconds: float, least: float, slots: int, rough: bool = False) -> bool:
+    """Whether looking further would likely cost so many threads more than it could
+    save of one thread's seconds. ``rough`` seconds serve to compare stages."""
+    waiting = max(2, slots)
+    trifle = rough * min(least, waiting * _ROUGH_TRIFLE_SECONDS)
+    spare = min(_NEAR * least, _MOST_SPARE_SECONDS)
+    spare = max(spare, trifle, waiting * _TRIFLE_SECONDS)
+    return seconds < least + spare and least < _WORTH_ANY_SEARCH
+
+
+def good_enough(
+    choices: Iterable[T],
+    seconds: Callable[[T], float],
+    least: float,
+    slots: int,
+    rough: bool,
+) -> T:
+    """The fastest, or the first that is near the least time."""
+    tried: dict[T, float] = {}
+    for choice in choices:
+        tried[choice] = seconds(choice)
+        if is_near(tried[choice], least, slots, rough):
+            break
+    return min(tried, key=tried.__getitem__)

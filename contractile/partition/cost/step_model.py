@@ -1,0 +1,203 @@
+"""The time and workspace of one step on one slice, for each kind of link."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.kernels import formulas
+from contractile.kernels.numpy import dots, reducer_states, selecting
+from contractile.kernels.numpy.exponentials import SUM
+from contractile.kernels.numpy.formula_costs import SHORTEST_RUN
+from contractile.partition.cost import rates
+from contractile.partition.lowering.compiled_ops import is_whole, to_compile
+from contractile.partition.lowering.gemm import (
+    Lowered,
+    Lying,
+    Means,
+    inner_loop,
+    lower,
+    volume,
+)
+from contractile.partition.lowering.loop_nest import Item
+from contractile.partition.lowering.stage_ir import Input, Link, Work, passes_of
+from contractile.partition.request import Machine
+from contractile.recipe import WIDER
+
+# A single-precision sum over more slices than this is kept in double precision.
+_MOST_NARROW_TURNS = 32
+_NO_BUFFERS = (0, 0, 0, 0)
+
+
+class StepModel:
+    def __init__(self, work: Work, machine: Machine) -> None:
+        self._work, self._strips = work, machine.strips
+        self._lowered: dict[object, Lowered] = {}
+        kinds: dict[object, int] = {}
+        self._kinds = [
+            kinds.setdefault(
+                x._replace(slots=x.slots[: x.kind == "sparse"]), len(kinds)
+            )
+            for x in work.links
+        ]
+        self.compiled = to_compile(work, machine)
+        self.taped = all(self.compiled) and all(map(is_whole, work.links))
+        """Whether compiled calls can do all, so that Python takes few of the turns."""
+        self.workspace_bytes = max(map(_workspace_bytes, work.links, self.compiled))
+        """What the kernels of formulas hold, which does not grow with the slice."""
+
+    def lowered(
+        self, item: Item, operands: Sequence[Lying], result: Lying, sides: Shape
+    ) -> Lowered:
+        number = item.slot - len(self._work.inputs)
+        alike = len(set(item.operands)) == 1
+        key = (self._kinds[number], item.terms, *operands, result, sides, alike)
+        if key not in self._lowered:
+            arrays = [
+                Lying(tuple(tuple(term[x] for x in run) for run in x.runs), x.unit)
+                for x, term in zip(operands, item.terms, strict=True)
+            ]
+            self._lowered[key] = self._step(number, item, [*arrays, result], sides)
+        return self._lowered[key]
+
+    def parts(self, item: Item, turns: float) -> tuple[tuple[np.dtype, Shape], ...]:
+        """Of the state of a step that is no head, unless that is simply its value."""
+        link = self._work.link(item.slot)
+        plain: tuple[tuple[np.dtype, Shape], ...] = ((link.dtype, ()),)
+        parts = plain
+        if link.combiner is not None and link.formula is not None:
+            parts = reducer_states.parts(link.combiner, link.formula.dtype, link.dtype)
+        adds = link.combiner is None or link.combiner.name == "sum"
+        if adds and turns > _MOST_NARROW_TURNS:
+            parts = ((WIDER.get(parts[0][0], parts[0][0]), ()),)
+        same = parts == plain and not (link.combiner and link.combiner.extra)
+        return () if same or item.head is not None else parts
+
+    def state_bytes(self, item: Item, sides: Shape, turns: float) -> int:
+        """What a step holds beside its value, or beside the task's total."""
+        link = self._work.link(item.slot)
+        if link.combiner is None and not item.loops:
+            return 0
+        row = sum(x.itemsize * prod(extra) for x, extra in self.parts(item, turns))
+        if link.combiner is not None and link.combiner.name == "sumexp":
+            row += 32  # the slice's own maximum and sum, and their temporaries
+        return row * prod(sides[: item.rank - len(link.whole)])
+
+    def _step(
+        self, number: int, item: Item, arrays: list[Lying], sides: Shape
+    ) -> Lowered:
+        link, compiled = self._work.links[number], self.compiled[number]
+        if link.kind == "product":
+            # Factors that are twins in some slices only are left to NumPy's matmul,
+            # which sees a matrix times its transpose.
+            alike = len(set(item.operands)) == 1
+            compiled &= alike or not self._work.mirror
+            symmetric = alike and bool(self._work.mirror)
+            return lower(
+                arrays, sides, link.dtype, Means(compiled, self._strips, symmetric)
+            )
+        if link.kind == "sparse":
+            return self._sparse(link, item, sides)
+        if link.kind == "cross":
+            return _cross(link, arrays, sides, compiled)
+        return self._formula(link, item, arrays, sides, compiled)
+
+    def _formula(
+        self, link: Link, item: Item, arrays: list[Lying], sides: Shape, compiled: bool
+    ) -> Lowered:
+        extra = [item.places[axis] for axis in link.whole]
+        points = prod(n for axis, n in enumerate(sides) if axis not in extra)
+        if link.formula is None:
+            seconds = 10 * rates.PYTHON + points * rates.LOOP_ELEMENT
+            return Lowered(seconds, "select", None, _NO_BUFFERS, ())
+        reduces = link.combiner is not None
+        run, lost = inner_loop(
+            arrays[: len(arrays) - reduces], sides, link.dtype.itemsize
+        )
+        if not compiled and _is_for_einsum(link, item, sides):
+            seconds = points * (
+                rates.LOOP_ELEMENT
+                + rates.EINSUM_RUN / run
+                + min(lost, rates.LOOP_ELEMENT)
+            )
+            return Lowered(seconds + rates.PYTHON, "formula", None, _NO_BUFFERS, ())
+        # Formulas are evaluated in pieces, so that crossing an array stays in cache.
+        seconds = points * min(lost, 2 * rates.TRANSPOSE_ELEMENT)
+        run = run if compiled else max(run, SHORTEST_RUN)
+        for each in passes_of(link):
+            seconds += points * formulas.element_seconds(*each, compiled)
+            seconds += points * formulas.run_seconds(*each, compiled) / run
+        if reduces:  # Each slice goes over all of the state.
+            seconds += prod(sides[: item.rank]) * rates.STATE_ELEMENT
+        if not compiled:
+            seconds += (len(link.formula.operations) + 3 * reduces) * rates.PYTHON / 3
+        return Lowered(seconds, "formula", None, _NO_BUFFERS, (), compiled)
+
+    def _sparse(self, link: Link, item: Item, sides: Shape) -> Lowered:
+        sparse, width = self._work.inputs[link.slots[0]], link.dtype.itemsize
+        term, *dense = item.terms
+        points, cells = prod(sides), volume(term, sides)
+        density = sparse.layout.entries / prod(
+            link.sizes[x] for x in set(link.terms[0])
+        )
+        result = prod(sides[: item.rank])
+        spare = result + sum(volume(x, sides) for x in dense)
+        if len(dense) != 1 or not set(dense[0]) <= {*term, *range(item.rank)}:
+            spans = [sides[item.places[axis]] for axis in link.terms[0]]
+            spare += most_entries(sparse, spans) * points // cells * (len(dense) + 1)
+        seconds = 1e-4 + density * (cells * 3e-9 + points * 5e-10)
+        seconds += spare * (
+            rates.TRANSPOSE_ELEMENT + width * rates.reach(spare * width)
+        )
+        # SciPy's row pointers, and blocks that the allocator holds on to.
+        return Lowered(
+            seconds, "sparse", None, (0, 0, 0, 2 * (spare + result) * width), ()
+        )
+
+
+def _is_for_einsum(link: Link, item: Item, sides: Shape) -> bool:
+    """It cannot add to a total, so a slice must hold whole sums."""
+    terms = prod(sides[item.rank :])
+    return (
+        link.formula is not None
+        and link.combiner == SUM
+        and terms == prod(link.sizes[link.rank :])
+        and dots.can_sum(link.formula, terms, link.dtype)
+    )
+
+
+def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Lowered:
+    points, width = prod(sides), link.dtype.itemsize
+    largest = max(arrays, key=lambda x: volume(sum(x.runs, ()), sides))
+    run = volume(largest.runs[-1], sides) if largest.runs else 1
+    passes = 1 if compiled else 6
+    seconds = passes * points * rates.SHORT_RUN / run + (passes - 1) * rates.PYTHON
+    seconds += points * (passes - 1) * width * rates.reach(4 * points * width)
+    seconds += points * passes * rates.LOOP_ELEMENT / 2
+    seconds += points * width * rates.reach(points * width) / 50
+    return Lowered(seconds, "cross", None, (0, 0, 0, points * width), (), compiled)
+
+
+def _workspace_bytes(link: Link, compiled: bool) -> int:
+    if link.formula is None:
+        return selecting.workspace_bytes(link.points) if link.kind == "select" else 0
+    return max(
+        formulas.workspace_bytes(*x, link.points, compiled) for x in passes_of(link)
+    )
+
+
+def most_entries(sparse: Input, spans: Sequence[int]) -> int:
+    """In a slice that has these lengths along the input's long axes."""
+    crowding = [sparse.layout.crowding[axis] for axis in sparse.axes]
+    pairs = zip(spans, crowding, strict=True)
+    bounds = [n for length, known in pairs for span, n in known if span >= length]
+    return min([sparse.layout.entries, *bounds])
+
+
+def scatter(array: Lying, sides: Shape, width: int) -> float:
+    """How much slower than a contiguous one such a slice is to bring into cache."""
+    run = volume(array.runs[-1], sides) if array.runs and array.unit else 1
+    return 1 + rates.SCATTER / (run * width)

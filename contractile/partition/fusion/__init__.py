@@ -1,0 +1,1 @@
+"""Which nodes are materialised, and which stages are merged."""

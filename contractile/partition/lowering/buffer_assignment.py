@@ -1,0 +1,107 @@
+"""Which steps share a buffer, because their values are never alive together."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from contractile.contraction import Term
+from contractile.partition.lowering.loop_nest import Unrolled
+from contractile.partition.lowering.stage_ir import Work
+
+
+class Room(NamedTuple):
+    """A buffer holds one slice of an array with these knobs."""
+
+    knobs: Term
+    itemsize: int
+
+
+class Buffering:
+    """``copied`` are the reads that need a buffer. Heads lie in the task's totals."""
+
+    def __init__(self, work: Work, unrolled: Unrolled, copied: Container[int]) -> None:
+        self._work, self._unrolled, self._items = work, unrolled, unrolled.items
+        self._copied = copied
+        self.rooms: list[Room] = []
+        self.buffers: dict[int, int] = {}
+        self._free: dict[Room, list[int]] = defaultdict(list)
+        self._last: dict[int, int] = {}
+        """For each value, its last reader, or the step whose loop that runs in."""
+        self._lasting = {n for n, x in enumerate(self._items) if x.twin is not None}
+        self._lasting |= {x.twin for x in self._items if x.twin is not None}
+        for index, item in enumerate(self._items):
+            for operand in item.operands:
+                self._note(operand, index)
+        self._assign(unrolled.body)
+
+    def _note(self, operand: int, reader: int) -> None:
+        items, ours = self._items, self._items[operand]
+        while reader != ours.owner and (owner := items[reader].owner) != ours.owner:
+            assert owner is not None
+            reader = owner
+        self._last[operand] = max(reader, self._last.get(operand, 0))
+        # A value that outlives a turn of its loop keeps its buffer for all turns.
+        turning = items[reader].loops if reader == ours.owner else ()
+        if ours.depends != items[reader].depends.union(turning):
+            self._lasting.add(operand)
+
+    def _assign(self, block: Sequence[int]) -> None:
+        for index in block:
+            if index in self._lasting:
+                self._take(index)
+        dying: dict[int, list[int]] = defaultdict(list)
+        for index in block:
+            if index not in self._lasting:
+                if not self._overwrites(index, dying[index]):
+                    self._take(index)
+                dying[self._last.get(index, index)].append(index)
+            self._assign(self._items[index].body)
+            self._release(dying.pop(index, []))
+        self._release([x for x in block if x in self._lasting])
+        self._release([x for rest in dying.values() for x in rest])
+
+    def _overwrites(self, index: int, dying: list[int]) -> bool:
+        """Let a map write over an operand that nothing reads afterwards."""
+        item, work = self._items[index], self._work
+        if item.head is not None or item.slot < len(work.inputs):
+            return False
+        link = work.link(item.slot)
+        if link.formula is None or link.combiner is not None:
+            return False
+        uses = Counter(item.operands)
+        for operand, term in zip(item.operands, item.terms, strict=True):
+            theirs = self._items[operand]
+            if (
+                operand in dying
+                and operand in self.buffers
+                and uses[operand] == 1
+                and work.dtype(theirs.slot).itemsize == link.dtype.itemsize
+                and len(theirs.places) >= theirs.rank == item.rank
+                and len(set(theirs.places)) == len(theirs.places)
+                and tuple(term[axis] for axis in theirs.order) == item.order
+            ):
+                dying.remove(operand)
+                self.buffers[index] = self.buffers[operand]
+                return True
+        return False
+
+    def _take(self, index: int) -> None:
+        item, work = self._items[index], self._work
+        read = item.slot < len(work.inputs)
+        if item.head is not None or (read and index not in self._copied):
+            return
+        axes = item.places if read else range(item.rank)
+        knobs = sorted(self._unrolled.knob[item.labels[axis]] for axis in axes)
+        room = Room(tuple(knobs), work.dtype(item.slot).itemsize)
+        if self._free[room]:
+            self.buffers[index] = self._free[room].pop()
+        else:
+            self.buffers[index] = len(self.rooms)
+            self.rooms.append(room)
+
+    def _release(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            if (buffer := self.buffers.get(index)) is not None:
+                self._free[self.rooms[buffer]].append(buffer)

@@ -1,0 +1,271 @@
+"""From the nodes of one stage to its links. Maps with one reader join its formula."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from contractile.ir import (
+    Combiner,
+    Concat,
+    Contract,
+    Load,
+    Map,
+    Node,
+    Reduce,
+    Reshape,
+    Select,
+    View,
+    in_order,
+)
+from contractile.ir.formula import (
+    Placed,
+    Places,
+    formula_of,
+    in_place,
+    operands_of,
+    through_moves,
+)
+from contractile.ir.labels import axis_labels, is_sparse, labels_of
+from contractile.partition.lowering.stage_ir import Link
+from contractile.recipe import Axes
+
+_MOST_OPERATIONS = 32
+# All that a formula reads is alive at once.
+_MOST_COMPUTED_INPUTS = 4
+
+
+class Ends:
+    """The nodes that a stage reads, and does not compute."""
+
+    def __init__(self, is_kept: Callable[[Node], bool]) -> None:
+        self._is_kept = is_kept
+
+    def __contains__(self, node: object) -> bool:
+        if isinstance(node, View):
+            return node.selects
+        assert isinstance(node, Node)
+        return isinstance(node, Load | Reshape | Concat) or self._is_kept(node)
+
+
+def bare(places: Places) -> Axes:
+    return tuple([place for place in places if place is not None])
+
+
+@dataclass(eq=False)
+class _Group:
+    """The maps of one formula."""
+
+    points: int
+    operations: int = 0
+    computed: set[Placed] = field(default_factory=set)
+
+
+class Linking:
+    """``tops`` are computed nodes, or views of any, that need a link of their own."""
+
+    def __init__(
+        self, tops: Sequence[Node], ends: Ends, first: Sequence[Node] = ()
+    ) -> None:
+        self._ends = ends
+        beneath = [x for top in tops for x in (() if top in ends else [top])]
+        nodes = in_order(beneath, ends)
+        self._inlined = self._choose_inlined(nodes, set(tops))
+        given = (x for x in (*first, *nodes, *tops) if x in ends)
+        self.inputs = list(dict.fromkeys(given))
+        self.links: list[Link] = []
+        self.slots = {node: slot for slot, node in enumerate(self.inputs)}
+        for node in nodes:
+            if not (node in ends or node in self._inlined or isinstance(node, View)):
+                self.slots[node] = self._add(self._link(node))
+
+    def copy_of(self, node: Node) -> int:
+        """The slot of a new link that has a node's values, whatever view it is."""
+        return self._add(self._formula(node, node, (), None))
+
+    def _add(self, link: Link) -> int:
+        self.links.append(link)
+        return len(self.inputs) + len(self.links) - 1
+
+    def _choose_inlined(self, nodes: Sequence[Node], tops: set[Node]) -> set[Node]:
+        uses: dict[Node, set[tuple[_Group | None, Places]]] = defaultdict(set)
+        inlined: set[Node] = set()
+        for node in reversed(nodes):
+            if node in self._ends:
+                continue
+            if isinstance(node, View):
+                if node in tops:
+                    uses[through_moves(*in_place(node))[0]].add((None, ()))
+                continue
+            group: _Group | None = None
+            if isinstance(node, Map):
+                if node not in tops and self._is_repeated(node, uses[node]):
+                    inlined.add(node)
+                    for reader, places in uses[node]:
+                        assert reader is not None
+                        reader.operations += 1
+                        reader.computed.discard((node, places))
+                        for leaf in operands_of(node, places):
+                            if leaf[0] not in self._ends:
+                                uses[leaf[0]].add((reader, leaf[1]))
+                                reader.computed.add(leaf)
+                    continue
+                if node not in tops and (joined := self._joined(node, uses[node])):
+                    inlined.add(node)
+                    group, places = joined
+                else:
+                    group, places = _Group(node.size), in_place(node)[1]
+                operands = operands_of(node, places)
+            else:
+                if isinstance(node, Reduce):
+                    group = _Group(node.operands[0].size)
+                operands = [through_moves(*in_place(x)) for x in node.operands]
+            for operand, places in operands:
+                uses[operand].add((group, places))
+                if group is not None and operand not in self._ends:
+                    group.computed.add((operand, places))
+        return inlined
+
+    def _is_repeated(self, node: Map, uses: set[tuple[_Group | None, Places]]) -> bool:
+        """Whether each reader computes a map for itself. For a mask of the inputs or
+        a scaled product, that is as quick as storing the values and reading them."""
+        whole = all(x is not None and node.size >= x.points for x, _ in uses)
+        negates = node.call.function in (np.invert, np.logical_not)
+        return whole and (
+            self._is_mask(node)
+            or (negates and self._is_mask(node.operands[0]))
+            or _scales_a_product(node)
+        )
+
+    def _is_mask(self, node: Node) -> bool:
+        return (
+            isinstance(node, Map)
+            and node not in self._ends
+            and node.dtype == bool
+            and isinstance(node.call.function, np.ufunc)
+            and all(x in self._ends for x, _ in operands_of(node, in_place(node)[1]))
+        )
+
+    def _joined(
+        self, node: Map, uses: set[tuple[_Group | None, Places]]
+    ) -> tuple[_Group, Places] | None:
+        """The formula that takes a map in, which must not then repeat its work."""
+        (group, places), *others = uses
+        if group is None or others or node.size < group.points:
+            return None
+        computed = group.computed - {(node, places)}
+        computed |= {x for x in operands_of(node, places) if x[0] not in self._ends}
+        grows = len(computed) > max(_MOST_COMPUTED_INPUTS, len(group.computed))
+        if grows or group.operations >= _MOST_OPERATIONS:
+            return None
+        group.operations, group.computed = group.operations + 1, computed
+        return group, places
+
+    def _link(self, node: Node) -> Link:
+        if isinstance(node, Contract):
+            return self._contraction(node)
+        if isinstance(node, Reduce):
+            return self._formula(node, node.operands[0], node.axes, node.combiner)
+        if isinstance(node, Map):
+            return self._formula(node, node, (), None, node)
+        assert isinstance(node, Select)
+        shape = node.operands[0].shape
+        places = _numbered(shape, range(len(shape)))
+        operands = [through_moves(x, places) for x in node.operands]
+        sizes = tuple(length for length in shape if length > 1)
+        return Link(
+            "select",
+            tuple(self.slots[x] for x, _ in operands),
+            tuple(bare(places) for _, places in operands),
+            axis_labels(len(sizes)),
+            sizes,
+            0,
+            node.dtype,
+        )
+
+    def _formula(
+        self,
+        node: Node,
+        values: Node,
+        axes: Sequence[int],
+        combiner: Combiner | None,
+        own: Node | None = None,
+    ) -> Link:
+        shape, names = values.shape, axis_labels(values.ndim)
+        kept = [n for n in range(len(shape)) if n not in axes and shape[n] > 1]
+        reduced = [n for n in axes if shape[n] > 1]
+        extra = [n for n in (combiner.extra if combiner else ()) if n > 1]
+        position = {
+            axis: n for n, axis in enumerate([*kept, *[-1] * len(extra), *reduced])
+        }
+        places = tuple(position.get(axis) for axis in range(len(shape)))
+        formula, leaves = formula_of(
+            (values, places), lambda x: x is own or x in self._inlined
+        )
+        return Link(
+            "formula",
+            tuple(self.slots[x] for x, _ in leaves),
+            tuple(bare(places) for _, places in leaves),
+            tuple(names[axis] if axis >= 0 else "top" for axis in position),
+            tuple(shape[axis] if axis >= 0 else extra[0] for axis in position),
+            len(kept) + len(extra),
+            node.dtype,
+            formula,
+            combiner,
+            whole=(len(kept),) * len(extra),
+        )
+
+    def _contraction(self, node: Contract) -> Link:
+        stated, size = node.contraction, node.contraction.size
+        every = (*stated.output, *(x for term in stated.inputs for x in term))
+        labels = tuple(x for x in dict.fromkeys(every) if size[x] > 1)
+        position = {label: n for n, label in enumerate(labels)}
+        slots, terms = [], []
+        for operand, term in zip(node.operands, stated.inputs, strict=True):
+            places = tuple(position.get(label) for label in term)
+            beneath, theirs = through_moves(operand, places)
+            if set(bare(theirs)) == set(bare(places)):
+                slots.append(self.slots[beneath])
+                terms.append(bare(theirs))
+            else:  # BLAS cannot read values that repeat along an axis.
+                slots.append(self.copy_of(operand))
+                terms.append(bare(places))
+
+        def positions(*chosen: str | None) -> Axes:
+            return tuple(position[x] for x in chosen if x in position)
+
+        limit = stated.batch_limit
+        return Link(
+            "sparse"
+            if is_sparse(node.operands[0])
+            else "cross"
+            if stated.component
+            else "product",
+            tuple(slots),
+            tuple(terms),
+            labels,
+            tuple(size[label] for label in labels),
+            len(positions(*stated.output)),
+            node.dtype,
+            whole=positions(*labels_of(node).whole),
+            halved=positions(stated.unroll),
+            batch=None if limit is None else (positions(*stated.output[:-2]), limit),
+            conjugate=bool(stated.conjugate),
+        )
+
+
+def _scales_a_product(node: Map) -> bool:
+    """Whether a map multiplies or divides a product by a scalar."""
+    return (
+        node.call.function in (np.multiply, np.divide)
+        and len(node.operands) == 1
+        and isinstance(node.operands[0], Contract)
+    )
+
+
+def _numbered(shape: Sequence[int], axes: Sequence[int]) -> Places:
+    long = [axis for axis in axes if shape[axis] > 1]
+    return tuple(long.index(n) if n in long else None for n in range(len(shape)))

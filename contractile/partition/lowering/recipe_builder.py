@@ -1,0 +1,101 @@
+"""From the slices that the search chose to the kernels' instructions."""
+
+from __future__ import annotations
+
+from functools import cache
+from math import prod
+
+import numpy as np
+
+from contractile.contraction import Label
+from contractile.ir import Call, Combiner, Slot
+from contractile.ir.formula import Formula, Operation
+from contractile.partition.cost.slice_model import Named, Sliced, SliceModel, keeps_copy
+from contractile.partition.lowering.loop_nest import Item
+from contractile.recipe import Cut, Panel, Read, Recipe, Step, Value
+
+
+def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> Recipe:
+    work, unrolled = model.work, sliced.unrolled
+    size = {label: model.unrolling.size[x] for label, x in unrolled.knob.items()}
+    panels: dict[Panel, int] = {}
+
+    def cut(label: Label) -> Cut:
+        knob = unrolled.knob[label]
+        return Cut(label, sliced.lengths[knob], sliced.edges[knob])
+
+    def read(index: int, item: Item, value: Value) -> Read:
+        each = work.inputs[item.slot]
+        along = dict(zip(each.axes, item.places, strict=True))
+        axes = range(len(each.shape))
+        term = tuple(item.labels[along[n]] if n in along else None for n in axes)
+        if each.layout.home != "stored" or value.buffer is not None:
+            return Read(value, item.slot, term, streamed=index in sliced.streamed)
+        held = panel_of(model, item, panel)
+        return Read(value, item.slot, term, panels.setdefault(held, len(panels)))
+
+    def step(index: int, item: Item, value: Value) -> Step:
+        link, lowered = work.link(item.slot), sliced.steps[index]
+        formula, combiner = link.formula, link.combiner
+        if lowered.kernel == "generated":
+            formula, combiner = _product(link.dtype), Combiner("sum")
+        return Step(
+            value,
+            lowered.kernel,
+            item.operands,
+            item.labels[item.rank :],
+            item.terms,
+            item.head,
+            tuple(map(cut, item.loops)),
+            tuple(item.body),
+            lowered.matrices,
+            tuple(keeps_copy(unrolled, item, n) for n in range(len(item.operands))),
+            formula,
+            combiner,
+            item.places[link.whole[0]] if link.kind == "cross" else None,
+            link.conjugate,
+            lowered.compiled,
+            model.steps.parts(
+                item, prod(sliced.counts[unrolled.knob[x]] for x in item.loops)
+            ),
+        )
+
+    links = ((x, work.link(x.slot)) for x in unrolled.items if x.operands)
+    factors = {x.operands[0]: link.dtype for x, link in links if link.kind == "sparse"}
+    steps: list[Read | Step] = []
+    for index, item in enumerate(unrolled.items):
+        value = Value(
+            item.labels[: item.rank],
+            work.dtype(item.slot),
+            item.order,
+            tuple(sorted(item.depends)),
+            sliced.buffering.buffers.get(index),
+            item.twin,
+        )
+        if index in factors:  # Duplicate entries are added in the product's dtype.
+            value = value._replace(dtype=factors[index])
+        given = item.slot < len(work.inputs)
+        steps.append((read if given else step)(index, item, value))
+    cuts = tuple(map(cut, model.unrolling.outer))
+    body, symmetric = tuple(unrolled.body), bool(work.mirror)
+    return Recipe(tuple(steps), body, cuts, size, tuple(panels), symmetric, strips)
+
+
+@cache
+def _product(dtype: np.dtype) -> Formula:
+    product = Operation(Call(np.multiply, (Slot(0), Slot(1))), dtype)
+    return Formula((dtype, dtype), (product,))
+
+
+def panel_of(model: SliceModel, item: Item, panel: Named) -> Panel:
+    """Reads of one input share a panel if they differ only along whole axes."""
+    each, unrolling = model.work.inputs[item.slot], model.unrolling
+    cut = {
+        axis: label
+        for axis, label in zip(
+            each.axes, map(item.labels.__getitem__, item.places), strict=True
+        )
+        if label in unrolling.box and panel[label] < unrolling.size[label]
+    }
+    term = tuple(cut.get(axis) for axis in range(len(each.shape)))
+    return Panel(item.slot, term, each.layout.order)

@@ -1,0 +1,211 @@
+"""A stage before it is cut up: its operations, and where its arrays lie.
+
+It holds no node and no data, so equal stages share their search, and tasks carry it.
+Slots number the inputs first, and then the links.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import lcm, prod
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from contractile.contraction import Label, Shape, Term
+from contractile.ir import Combiner
+from contractile.ir.formula import Formula
+from contractile.kernels.numpy import exponentials
+from contractile.partition.request import Layout, Sink
+from contractile.recipe import Axes
+
+
+class Input(NamedTuple):
+    shape: Shape
+    layout: Layout
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.layout.dtype.itemsize
+
+    @property
+    def axes(self) -> Axes:
+        """Those that are longer than 1, which are all that links see."""
+        return _long_axes(self.shape)
+
+
+@lru_cache(1024)
+def _long_axes(shape: Shape) -> Axes:
+    return tuple(n for n, length in enumerate(shape) if length > 1)
+
+
+class Link(NamedTuple):
+    """An operation. Its labels are its result's, and then those that it reduces."""
+
+    kind: Literal["product", "cross", "sparse", "formula", "select"]
+    slots: tuple[int, ...]
+    terms: tuple[Axes, ...]
+    labels: Term
+    sizes: Shape
+    rank: int
+    dtype: np.dtype
+    formula: Formula | None = None
+    combiner: Combiner | None = None
+    whole: Axes = ()
+    """The labels that no slice may cut."""
+    halved: Axes = ()
+    """Those that the caller wants cut up and looped over."""
+    batch: tuple[Axes, int] | None = None
+    """Labels, and the most points of them together that a slice may have."""
+    conjugate: bool = False
+
+    @property
+    def points(self) -> int:
+        ranks = self.whole if self.combiner is not None else ()
+        return prod(n for axis, n in enumerate(self.sizes) if axis not in ranks)
+
+
+def passes_of(link: Link) -> list[tuple[Formula, Combiner | None]]:
+    """What the kernels evaluate or fold for a formula's link."""
+    assert link.formula is not None
+    if link.combiner is None or link.combiner.name != "sumexp":
+        return [(link.formula, link.combiner)]
+    shifted = exponentials.shifted(link.formula)
+    return [(link.formula, exponentials.MAX), (shifted, exponentials.SUM)]
+
+
+class Head(NamedTuple):
+    """A link whose result a task collects for its whole tile."""
+
+    slot: int
+    labels: Term
+    """Without the extra axis of a combiner that the stage's loops feed."""
+    reduced: Term
+    """The stage's labels that it reduces. Empty if each slice gives final values."""
+    parts: tuple[tuple[np.dtype, Shape], ...]
+    """The dtype and the extra axes of each array of its state."""
+    combiner: Combiner | None = None
+    """How two states are put together. Without one, by adding."""
+
+
+class Result(NamedTuple):
+    output: Term
+    dtype: np.dtype
+    sink: Sink
+    heads: tuple[int, ...]
+    terms: tuple[Term, ...]
+    """The labels of each of those heads' final values."""
+    epilogue: Work | None = None
+    """Maps on the finished tile. Its first inputs are those final values."""
+
+
+@dataclass(frozen=True)
+class Work:
+    inputs: tuple[Input, ...]
+    links: tuple[Link, ...]
+    heads: tuple[Head, ...]
+    results: tuple[Result, ...]
+    sizes: tuple[tuple[Label, int], ...]
+    mirror: tuple[tuple[Label, Label], ...] = ()
+    """Pairs of labels whose exchange changes nothing, as in ``x.T @ x``."""
+    ragged: bool = False
+    """Whether a task may be left with part of a label that the plan does not cut."""
+
+    @cached_property
+    def size(self) -> dict[Label, int]:
+        return dict(self.sizes)
+
+    @cached_property
+    def swap(self) -> dict[Label, Label]:
+        return {x: y for pair in self.mirror for x, y in (pair, pair[::-1])}
+
+    @cached_property
+    def kept(self) -> Term:
+        """The labels that all heads have, along which tiles own their results."""
+        common = set.intersection(*(set(head.labels) for head in self.heads))
+        return tuple(x for x in self.results[0].output if x in common)
+
+    @cached_property
+    def summed(self) -> Term:
+        """The other labels of the stage's box, along which tasks share a tile."""
+        labels = (x for head in self.heads for x in head.labels + head.reduced)
+        return tuple(x for x in dict.fromkeys(labels) if x not in self.kept)
+
+    def cell(self, label: Label) -> int:
+        """What is written along a kept label must begin at a multiple of this."""
+        sinks = (x for x in self.results if x.sink.cells)
+        return lcm(*(x.sink.cells[x.output.index(label)] for x in sinks))
+
+    def link(self, slot: int) -> Link:
+        return self.links[slot - len(self.inputs)]
+
+    def dtype(self, slot: int) -> np.dtype:
+        if slot < len(self.inputs):
+            return self.inputs[slot].layout.dtype.newbyteorder("=")
+        return self.link(slot).dtype
+
+    def shape(self, result: Result) -> Shape:
+        return tuple(self.size[label] for label in result.output)
+
+    def is_plain(self, head: Head) -> bool:
+        """Whether its state is its final values."""
+        simple = head.combiner is None or head.combiner.name in _PLAIN
+        return simple and head.parts == ((self.link(head.slot).dtype, ()),)
+
+    @cached_property
+    def in_one_array(self) -> bool:
+        """Whether one array serves as the only state and as the only result."""
+        (head, *others), (result, *more) = self.heads, self.results
+        return (
+            not (others or more)
+            and self.is_plain(head)
+            and head.parts[0][0] == result.dtype
+        )
+
+    @property
+    def selects(self) -> bool:
+        """Whether its result is a selection, which has a state of its own kind."""
+        return not self.heads[0].parts
+
+    @cached_property
+    def is_packed(self) -> bool:
+        """Whether a checkpoint must put several arrays of state into one."""
+        return [extra for head in self.heads for _, extra in head.parts] != [()]
+
+    @cached_property
+    def is_direct(self) -> bool:
+        """Whether a task with a tile to itself works in the array that it is for."""
+        return self.in_one_array and self.results[0].sink.kind == "memory"
+
+    @cached_property
+    def compiles_inputs(self) -> bool:
+        return any(x.compiled for x in self._layouts())
+
+    @property
+    def fetches(self) -> bool:
+        """Whether its tasks need blocks that lie on a cluster's workers."""
+        return any(x.home == "tasks" or x.fetched for x in self._layouts())
+
+    def _layouts(self) -> list[Layout]:
+        works = (self, *(x.epilogue for x in self.results if x.epilogue is not None))
+        return [x.layout for work in works for x in work.inputs]
+
+    @cached_property
+    def flops(self) -> int:
+        """With each value counted once, and a symmetric result in full."""
+        after = (x.epilogue.flops for x in self.results if x.epilogue is not None)
+        return sum(map(self.link_flops, self.links)) + sum(after)
+
+    def link_flops(self, link: Link) -> int:
+        if link.kind == "sparse":
+            sparse = self.inputs[link.slots[0]]
+            cells = prod(link.sizes[axis] for axis in set(link.terms[0]))
+            return link.points // cells * sparse.layout.entries * len(link.slots)
+        if link.formula is None:
+            return link.points * {"cross": 3, "select": 1}.get(link.kind, 2)
+        counted = [x for x in link.formula.operations if not x.call.is_cast]
+        return link.points * (len(counted) + (link.combiner is not None))
+
+
+_PLAIN = ("sum", "prod", "min", "max")

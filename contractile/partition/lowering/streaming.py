@@ -1,0 +1,62 @@
+"""Which inputs a task reads slice by slice, straight from their files.
+
+A panel goes through main memory twice more, and needs Python. A slice that a tape reads
+is still in the cache when it is used.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from math import prod
+
+from contractile.contraction import Label
+from contractile.partition.lowering.loop_nest import Item, Unrolled, Unrolling
+
+# Shorter runs cost more in calls to the system than they save.
+_LEAST_RUN_BYTES = 2**16
+_MOST_SLICE_BYTES = 2**22
+# Each keeps its file open in every task that runs.
+_MOST_STREAMS = 4
+
+
+class Streaming:
+    def __init__(self, unrolling: Unrolling, possible: bool) -> None:
+        self._unrolling, self._inputs = unrolling, unrolling.work.inputs
+        runs = [x.layout.streams * x.layout.dtype.itemsize for x in self._inputs]
+        able = [n for n, run in enumerate(runs) if possible and run >= _LEAST_RUN_BYTES]
+        able.sort(key=lambda n: -self._inputs[n].nbytes)
+        self.slots = frozenset(able[:_MOST_STREAMS])
+        """The inputs that stream if their slices suit."""
+
+    def reads(
+        self, unrolled: Unrolled, lengths: Mapping[Label, int], cut: frozenset[Label]
+    ) -> list[int]:
+        if not self.slots:
+            return []
+        loops = [x for x in self._unrolling.outer if x in cut]
+        found = [(n, x) for n, x in enumerate(unrolled.items) if x.slot in self.slots]
+        counts = Counter(item.slot for _, item in found)
+        return [
+            n
+            for n, item in found
+            if counts[item.slot] == 1 and self._suits(item, unrolled, lengths, loops)
+        ]
+
+    def _suits(
+        self,
+        item: Item,
+        unrolled: Unrolled,
+        lengths: Mapping[Label, int],
+        loops: list[Label],
+    ) -> bool:
+        """Whether the loops go through it once, in its order and in long runs."""
+        labels = [item.labels[axis] for axis in item.order]
+        along = [x for x in labels if x in item.depends]
+        if not along or along != loops or len(item.places) > item.rank:
+            return False
+        sides = [lengths[unrolled.knob[x]] for x in labels]
+        layout = self._inputs[item.slot].layout
+        width = layout.dtype.itemsize
+        run = min(layout.streams, prod(sides[labels.index(along[-1]) :])) * width
+        return run >= _LEAST_RUN_BYTES and prod(sides) * width <= _MOST_SLICE_BYTES

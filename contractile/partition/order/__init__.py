@@ -1,0 +1,1 @@
+"""The order in which a contraction of many operands is done pairwise."""

@@ -1,0 +1,194 @@
+"""A plan in words and figures, for its text and its page to lay out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from contractile.escaping import printable
+from contractile.partition.request import Machine
+from contractile.partition.stage import Stage
+from contractile.recipe import Step
+
+_MOST_STAGES = 24
+_MOST_FILES = 12
+_KEPT = {
+    "output": "the output",
+    "memory": "kept in memory",
+    "blocks": "kept as Dask blocks",
+    "scratch": "kept in scratch storage",
+}
+
+
+class Division(NamedTuple):
+    """How tiles divide one label."""
+
+    label: str
+    parts: int
+    share: float
+    """Of the label's length, that of one tile."""
+    summed: bool
+
+
+class Section(NamedTuple):
+    equation: str
+    rows: dict[str, str]
+    divisions: list[Division]
+    """Along the two labels that are cut most."""
+
+
+class Description(NamedTuple):
+    headline: str
+    totals: dict[str, str]
+    budget_share: float
+    sections: list[Section]
+    rest: str
+    """About the stages that have no section. The totals include them."""
+    notes: Sequence[str]
+
+
+def amount(value: float, unit: str) -> str:
+    """Three digits and a decimal prefix.
+
+    >>> amount(1_234_567, "B"), amount(12, "FLOP"), amount(999_999, "B")
+    ('1.23 MB', '12 FLOP', '1 MB')
+    """
+    for prefix in ("", *"kMGTPEZ"):
+        if value < 999.5:
+            return f"{value:.3g} {prefix}{unit}"
+        value /= 1000
+    return f"{value:.3g} Y{unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def describe(
+    figures: Mapping[str, int],
+    stages: Sequence[Stage],
+    machine: Machine,
+    files: Sequence[str],
+    notes: Sequence[str],
+) -> Description:
+    """Put a plan into words. Names in them, which users chose, are made printable."""
+    headline, each = counted(machine.threads, "thread"), ""
+    if machine.distributed:
+        headline, each = (
+            f"{counted(machine.workers, 'worker')} of {headline}",
+            " per worker",
+        )
+    named = printable(", ".join(files[:_MOST_FILES]))
+    if len(files) > _MOST_FILES:
+        named += f" and {len(files) - _MOST_FILES:,} more"
+    peak, scratch = figures["peak_memory"], figures["scratch_bytes"]
+    tasks, budget = counted(figures["tasks"], "task"), amount(machine.memory, "B")
+    totals = {
+        "work": f"{amount(figures['flops'], 'FLOP')} in {tasks}",
+        "read": amount(figures["bytes_read"], "B") + f", from {named}" * bool(files),
+        "scratch": amount(scratch, "B") if scratch else "none",
+        "moved": amount(figures["bytes_moved"], "B"),
+        "memory": f"at most {amount(peak, 'B')}{each}, of {budget}",
+    }
+    rest, hidden = "", stages[_MOST_STAGES:]
+    if hidden:
+        flops = amount(sum(stage.work.flops for stage in hidden), "FLOP")
+        rest = f"and {counted(len(hidden), 'more stage')}, with {flops} of the work"
+    sections = [
+        Section(printable(stage.equation), _rows(stage), _divisions(stage))
+        for stage in stages[:_MOST_STAGES]
+    ]
+    notes = list(map(printable, notes))
+    share = peak / machine.memory
+    return Description(f"Plan for {headline}", totals, share, sections, rest, notes)
+
+
+def kernels(stage: Stage) -> list[str]:
+    """The kernel of each step, in words."""
+    half = ", symmetric" if stage.work.mirror else ""
+    return [_kernel(step) + half * (step.kernel != "formula") for step in stage.steps]
+
+
+def _kernel(step: Step) -> str:
+    library = "compiled" if step.compiled else "NumPy"
+    if step.kernel == "formula" and step.formula is not None:
+        name = "elementwise" if step.formula.operations else "copy"
+        if step.combiner is not None:
+            name = "nan" * step.combiner.skip_nan + step.combiner.name
+        return f"{name} ({library})"
+    return {
+        "matmul": "BLAS, exact" if step.value.dtype.kind in "biu" else "BLAS",
+        "tiny": "tiny matrices (NumPy)",
+        "tiles": "matrix products (compiled)",
+        "generated": "small products (compiled)",
+        "loop": "NumPy loop",
+        "cross": f"cross ({library})",
+        "sparse": "sparse (SciPy)",
+        "select": "selection",
+    }[step.kernel]
+
+
+def _rows(stage: Stage) -> dict[str, str]:
+    work, recipe = stage.work, stage.recipe
+
+    def lengths(of: Mapping[str, int], within: Mapping[str, int]) -> str:
+        cut = (f"{x}={of[x]:,} of {within[x]:,}" for x in of if of[x] < within[x])
+        return ", ".join(cut)
+
+    schedule = f"{stage.schedule}, {counted(stage.tasks, 'task')}"
+    schedule += f" of {stage.threads} threads" * (stage.threads > 1)
+    if stage.schedule == "reduce":
+        schedule += f"; {stage.shares:,} share a total"
+    for label, length in stage.band.items():
+        schedule += f", added in bands of {label}={length:,}"
+    inner = [x for step in stage.steps for x in step.loops][:4]
+    slices = {cut.label: cut.length for cut in (*recipe.cuts, *inner)}
+    rows = {
+        "fused": _fused(stage),
+        "schedule": schedule,
+        "tile": lengths(stage.tile, work.size) or "the whole",
+        "panel": lengths(stage.panel, stage.tile),
+        "unroll": lengths(slices, recipe.size | stage.panel),
+        "kernels": "; ".join(dict.fromkeys(kernels(stage))),
+        "result": "; ".join(_result(stage, n) for n in range(len(work.results))),
+    }
+    return {name: printable(value) for name, value in rows.items() if value}
+
+
+def _fused(stage: Stage) -> str:
+    work = stage.work
+    heads = {head.slot for head in work.heads}
+    between = [
+        prod(link.sizes[: link.rank]) * link.dtype.itemsize
+        for slot, link in enumerate(work.links, len(work.inputs))
+        if slot not in heads
+    ]
+    if not between:
+        return ""
+    words = f"{len(work.links)} steps, whose largest intermediate would take "
+    words += amount(max(between), "B")
+    if stage.repetition > 1.15:
+        words += f"; {stage.repetition:.2g} times the work, as some is repeated"
+    return words
+
+
+def _result(stage: Stage, number: int) -> str:
+    work, result = stage.work, stage.work.results[number]
+    if work.selects:
+        return "as many as the mask picks"
+    shape = " x ".join(f"{length:,}" for length in work.shape(result)) or "scalar"
+    nbytes = amount(stage.nbytes(number), "B")
+    return f"{shape} {result.dtype}, {nbytes}, {_KEPT[stage.keepings[number]]}"
+
+
+def _divisions(stage: Stage) -> list[Division]:
+    work, kept = stage.work, stage.work.kept
+    shown = sorted(stage.tile, key=lambda x: (-stage.parts(x), x not in kept))[:2]
+    shown.sort(key=lambda x: kept.index(x) if x in kept else len(kept))
+    return [
+        Division(
+            printable(x), stage.parts(x), stage.tile[x] / work.size[x], x not in kept
+        )
+        for x in shown
+    ]

@@ -1,0 +1,1 @@
+"""The search for a stage's tiles, panels and slices."""

@@ -1,0 +1,106 @@
+"""The lengths that the search chooses for a stage, and the rules that they keep."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from contractile.contraction import Shape
+from contractile.partition.lowering.loop_nest import Unrolling
+
+TILE, PANEL, SLICE = range(3)
+_MANY, _SHORT = 10, 4
+
+
+class Cutting(NamedTuple):
+    """Lengths at each level, in the order of ``Unrolling.knobs``.
+
+    A label that a step reduces by itself has no tiles, and its panels are the whole
+    or else its slices.
+    """
+
+    tile: Shape
+    panel: Shape
+    slice: Shape
+
+
+class Rules:
+    def __init__(self, unrolling: Unrolling) -> None:
+        work, knobs = unrolling.work, unrolling.knobs
+        number = {knob: n for n, knob in enumerate(knobs)}
+        self.sizes = tuple(unrolling.size[knob] for knob in knobs)
+        self.free = [n for n, knob in enumerate(knobs) if knob not in unrolling.whole]
+        self.tiled = [n for n in self.free if n < len(unrolling.outer)]
+        self._whole = [number[x] for x in unrolling.whole if x in number]
+        self._kept = {number[label] for label in work.kept}
+        self._inner = range(len(unrolling.outer), len(knobs))
+        self._halved = [number[x] for x in unrolling.halved]
+        self._partners = [number[work.swap.get(knob, knob)] for knob in knobs]
+        self._batches = [
+            (
+                [number[x] for x in unrolling.knobs_of(item, link.batch[0])],
+                link.batch[1],
+            )
+            for item, link in unrolling.computed
+            if link.batch is not None
+        ]
+        self.cells = [work.cell(x) if x in work.kept else 1 for x in knobs]
+        self._largest = list(self.sizes)
+        for result in work.results:
+            for axis, label in enumerate(result.output):
+                if label in work.kept and result.sink.largest:
+                    self._largest[number[label]] = result.sink.largest[axis]
+        self.grains: list[list[int]] = [[] for _ in knobs]
+        """The lengths of the inputs' chunks along each knob."""
+        for item in unrolling.reads:
+            each = work.inputs[item.slot]
+            along = unrolling.knobs_of(item, tuple(range(len(item.places))))
+            for knob, axis in zip(along, each.axes, strict=True):
+                chunk = each.layout.chunks[axis] if each.layout.chunks else 1
+                known = self.grains[number[knob]] if knob in number else [chunk]
+                if 1 < chunk < each.shape[axis] and chunk not in known:
+                    known.append(chunk)
+
+    def open(self, cutting: Cutting, level: int) -> list[int]:
+        """The knobs worth moving. Of many short labels, as in a tensor network, those
+        are the next to cut, kept and summed, and the last that was."""
+        if len(self.free) <= _MANY:
+            return self.free
+        lengths = cutting[level]
+        chosen = [n for n in self.free if self.sizes[n] > _SHORT][:_MANY]
+        short = [n for n in self.free if n not in chosen]
+        for kept in (True, False):
+            ours = [n for n in short if (n in self._kept) == kept]
+            chosen += [n for n in ours if lengths[n] > 1][:1]
+            chosen += [n for n in ours if lengths[n] < self.sizes[n]][-1:]
+        return list(dict.fromkeys(chosen))
+
+    def valid(self, cutting: Cutting) -> Cutting:
+        """The nearest cutting that keeps the rules."""
+        tile = [
+            min(most, -(-cutting.tile[min(n, partner)] // cell) * cell)
+            for n, (most, cell, partner) in enumerate(
+                zip(self._largest, self.cells, self._partners, strict=True)
+            )
+        ]
+        for n in self._inner:
+            tile[n] = self.sizes[n]
+        panel = list(map(min, cutting.panel, tile))
+        lengths = list(map(min, cutting.slice, panel))
+        for n in self._halved:
+            lengths[n] = min(lengths[n], -(-self.sizes[n] // 2))
+        for batch, room in self._batches:
+            for n in reversed(batch):
+                lengths[n] = min(lengths[n], room)
+                room //= lengths[n]
+        for n in self._inner:
+            panel[n] = panel[n] if panel[n] == self.sizes[n] else lengths[n]
+        for n in self._whole:
+            tile[n] = panel[n] = lengths[n] = self.sizes[n]
+        return Cutting(tuple(tile), tuple(panel), tuple(lengths))
+
+    def set(self, cutting: Cutting, level: int, n: int, length: int) -> Cutting:
+        levels = [list(lengths) for lengths in cutting]
+        levels[level][n] = levels[level][self._partners[n]] = length
+        if n in self._inner and cutting.panel[n] < self.sizes[n]:
+            levels[PANEL][n] = length
+        return self.valid(Cutting(*map(tuple, levels)))

@@ -1,0 +1,1 @@
+"""Taking up the work that earlier formats of the resume record describe."""

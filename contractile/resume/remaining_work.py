@@ -1,0 +1,104 @@
+"""What earlier runs of a job have left of one stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from contractile.contraction import Region, Term
+from contractile.partition import Stage
+from contractile.recipe import Box
+from contractile.storage import Partial, subtract
+from contractile.storage.regions import volume, whole
+from contractile.worker.accumulators import spans_of
+from contractile.worker.tiles import Checkpoints, Left, mirrored
+
+
+class Earlier:
+    """``finished`` has, for each result, the regions that have been written.
+    ``inherited`` are partial sums that lie under another key than the checkpoints'."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        finished: Sequence[Sequence[Region]],
+        checkpoints: Checkpoints | None,
+        inherited: Sequence[Partial] = (),
+    ) -> None:
+        self._stage, work = stage, stage.work
+        self._finished = [_Index(regions) for regions in finished]
+        self.share = min(map(_share, map(work.shape, work.results), finished))
+        """The part of the results that has been written; 1 only if all has."""
+        self._partials = []
+        if checkpoints is not None and self.share < 1:
+            self._partials = checkpoints.journal.partials(checkpoints.key, inherited)
+        self._partials = list(filter(self._fits, self._partials))
+        rank = len(work.kept)
+        self._saved = _Index([partial.region[:rank] for partial in self._partials])
+
+    def left_of(self, box: Box) -> Left | None:
+        """None if nothing is left to do of the tile."""
+        work = self._stage.work
+        if self.share == 1:
+            return None
+        kept = spans_of(work, work.kept, box)
+        partials = tuple(self._partials[n] for n in self._saved.meeting(kept))
+        if not any(index.regions for index in self._finished):
+            return Left(partials=partials)
+        parts, missing = [], []
+        for result, index in zip(work.results, self._finished, strict=True):
+            region = spans_of(work, result.output, box)
+            lacking = index.missing(region)
+            if (image := mirrored(self._stage, region)) != region:
+                lacking += [mirrored(self._stage, x) for x in index.missing(image)]
+            parts.append(tuple(subtract(region, subtract(region, lacking))))
+            missing += [self._widened(result.output, part) for part in lacking]
+        if not missing:
+            return None
+        return Left(tuple(parts), tuple(subtract(kept, missing)), partials)
+
+    def _fits(self, partial: Partial) -> bool:
+        """Whether the recipe can do the rest of the work."""
+        work, unbroken = self._stage.work, self._stage.unbroken
+        return all(
+            span == (0, work.size[label])
+            for box in partial.boxes
+            for label, span in zip(sorted(work.kept + work.summed), box, strict=True)
+            if label in unbroken
+        )
+
+    def _widened(self, output: Term, part: Region) -> Region:
+        """Along the kept labels, what must be computed to get part of a result."""
+        work, unbroken = self._stage.work, self._stage.unbroken
+        return tuple(
+            (0, work.size[x]) if x in unbroken else part[output.index(x)]
+            for x in work.kept
+        )
+
+
+def _share(shape: tuple[int, ...], finished: Sequence[Region]) -> float:
+    if not finished:
+        return 0.0
+    left = sum(map(volume, subtract(whole(shape), finished)))
+    return min(1 - left / prod(shape), 0.999999) if left else 1.0
+
+
+class _Index:
+    """Finds the regions that meet another, without a Python loop over all of them."""
+
+    def __init__(self, regions: Sequence[Region]) -> None:
+        self.regions = regions
+        self._bounds = np.array(regions, np.int64) if regions else None
+
+    def meeting(self, region: Region) -> list[int]:
+        if self._bounds is None:
+            return []
+        bounds = self._bounds.reshape(len(self._bounds), len(region), 2)
+        ours = np.array(region, np.int64).reshape(len(region), 2)
+        meets = (bounds[..., 0] < ours[:, 1]) & (ours[:, 0] < bounds[..., 1])
+        return np.flatnonzero(meets.all(axis=1)).tolist()
+
+    def missing(self, region: Region) -> list[Region]:
+        return subtract(region, [self.regions[n] for n in self.meeting(region)])

@@ -1,0 +1,374 @@
+"""Datasets in HDF5 files, and so variables in NetCDF-4 files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from contractile.contraction import Region, Shape
+from contractile.extras import require
+from contractile.storage import checks
+from contractile.storage.base import Address, Source, slices
+from contractile.storage.checks import BadFileError, explained
+from contractile.storage.decoding import Decoding, decoding_of, text
+from contractile.storage.formats.hdf5 import links
+from contractile.storage.formats.hdf5.objects import Node, library
+from contractile.storage.formats.netcdf import netcdf4 as netcdf
+from contractile.storage.places import Local
+from contractile.storage.raw import (
+    REMOTE_OVERHEAD,
+    REMOTE_RATE,
+    REMOTE_SECONDS,
+    Found,
+    RawSource,
+    Stamp,
+    settled_stamp,
+)
+from contractile.storage.regions import batches, intersect, whole, within
+from contractile.storage.strided import Strides
+
+BATCH_BYTES = 2**20
+_BATCH_CHUNKS = 128
+_LIBRARY_BYTES = 8 * 2**20
+"""HDF5's cache of chunk indexes, its conversion buffer and its free lists."""
+
+
+@dataclass(frozen=True)
+class _Header:
+    """Two headers are equal if reading goes on as planned."""
+
+    shape: Shape
+    dtype: np.dtype
+    decoding: Decoding | None
+    dimensions: tuple[str, ...] | None = field(compare=False)
+    padding: Any = field(compare=False)
+    """The number beyond the dataset's own end, if ``shape`` reaches there."""
+
+
+def open_hdf5(address: Address) -> Source:
+    place = address.place
+    require("h5py", "netcdf" if address.suffix in (".nc", ".nc4") else "hdf5")
+    local = isinstance(place, Local)
+    with (
+        explained(f"read {place}"),
+        contextlib.nullcontext() if local else place.open() as stream,
+    ):
+        stamp = settled_stamp(place, stream)
+        file = _open(address, stream)
+        try:
+            source = _source(file, address, stamp)
+        except BaseException:
+            library().File(file).close()
+            raise
+        # Closing looks for the objects that are still open, and none is: a local file
+        # closes sooner as its last reference goes.
+        if not local:
+            library().File(file).close()
+    return source
+
+
+def _source(file: Any, address: Address, stamp: Stamp) -> Source:
+    node = _find(file, address)
+    header, scales = _describe(node, str(address), address.suffix)
+    kept = Address(address.place, address.name, address.link, address.suffix)
+    source: Source
+    if (layout := _plain_layout(file, node, header)) is None:
+        source = DatasetSource(node, header, kept, _other_files(file, node, address))
+    else:
+        source = ContiguousSource(header, kept, Found(stamp, layout))
+    if (expected := address.coordinates) is not None:
+        source.coordinates = netcdf.coordinates_of(scales, str(address.place), expected)
+        source.units = text(node.attribute(b"units"))
+    return source
+
+
+def wrap_dataset(dataset: Any, suffix: str | None = None) -> Source:
+    if not dataset.id.valid:
+        raise ValueError("the file of this h5py dataset is closed")
+    file = dataset.file
+    suffix = suffix or os.path.splitext(file.filename)[1].lower()
+    if dataset.name and file.mode == "r" and file.driver == "sec2":
+        place = Local(os.path.realpath(file.filename))
+        opened = os.fstat(file.id.get_vfd_handle())
+        if place.exists() and os.path.samestat(opened, os.stat(place.path)):
+            link = os.path.join(os.getcwd(), file.filename)
+            return open_hdf5(Address(place, dataset.name, link, suffix))
+    return HeldDatasetSource(dataset, suffix)
+
+
+def open_file(address: Address, stream: BinaryIO) -> Any:
+    """``stream`` is the open file, which h5py reads through if it is not local."""
+    return library().File(_open(address, stream))
+
+
+def _open(address: Address, stream: BinaryIO | None) -> Any:
+    """The file's identifier."""
+    h5py, place = library(), address.place
+    try:
+        if not isinstance(place, Local):
+            return h5py.File(stream, "r", rdcc_nbytes=BATCH_BYTES).id
+        # HDF5 looks for other files beside the name that it was given.
+        link = address.link or place.path
+        same = link == place.path or os.path.realpath(link) == place.path
+        path = os.fsencode(link if same else place.path)
+        return h5py.h5f.open(path, h5py.h5f.ACC_RDONLY, _access())
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        raise BadFileError(
+            f"{place} is truncated or is not an HDF5 or NetCDF-4 file: {error}"
+        ) from None
+
+
+@functools.cache
+def _access() -> Any:
+    """Each read takes a chunk once, so a larger cache would only cost memory."""
+    h5p = library().h5p
+    access = h5p.create(h5p.FILE_ACCESS)
+    unused, slots, _, policy = access.get_cache()
+    access.set_cache(unused, slots, BATCH_BYTES, policy)
+    return access
+
+
+@contextlib.contextmanager
+def _open_dataset(address: Address) -> Iterator[Any]:
+    with (
+        explained(f"read {address}"),
+        address.place.open() as stream,
+        open_file(address, stream) as file,
+    ):
+        yield _find(file.id, address).dataset
+
+
+def _find(identifier: Any, address: Address) -> Node:
+    name = address.name or "/"
+    remote = not isinstance(address.place, Local)
+    if not remote and (node := _array_at(identifier, name)) is not None:
+        return node
+    file = library().File(identifier)
+    if remote and (link := links.external_link(file, name)):
+        raise links.not_followed(str(address), link.filename)
+    group, slash, last = name.rstrip("/").rpartition("/")
+    for candidate in (name, f"{group}{slash}{netcdf.RENAMED}{last}"):
+        if (node := _array_at(identifier, candidate)) is not None:
+            return node
+    if file.get(name) is None and (link := links.external_link(file, name)):
+        raise BadFileError(
+            f"{address} is a link to {link.filename}:{link.path}, which is missing"
+        )
+    raise checks.unnamed(str(address.place), address.name, _array_names(file, remote))
+
+
+def _array_at(file: Any, name: str) -> Node | None:
+    h5py = library()
+    try:
+        item = h5py.h5o.open(file, name.encode(errors="surrogateescape"))
+    except KeyError:
+        return None
+    if not isinstance(item, h5py.h5d.DatasetID):
+        return None
+    return None if netcdf.is_only_a_dimension(node := Node(item)) else node
+
+
+def _array_names(file: Any, remote: bool) -> Iterator[str]:
+    """Yield the name of each array, and of each link that cannot be followed."""
+    for name, is_lost in links.leaves(file, remote):
+        if is_lost or _array_at(file.id, name) is not None:
+            yield name.replace(netcdf.RENAMED, "")
+
+
+def _describe(node: Node, label: str, suffix: str) -> tuple[_Header, netcdf.Scales]:
+    """The header, and the dimension scale of each axis."""
+    if (shape := node.shape) is None:
+        raise BadFileError(f"{label} has a null dataspace: it holds no array")
+    try:
+        stored: Any = node.types.dtype
+    except (TypeError, ValueError) as error:
+        raise checks.not_numbers(label, f"a type that NumPy lacks ({error})") from None
+    inner: Shape = ()
+    while stored.subdtype:  # Each element is an array, whose axes come last.
+        stored, inner = stored.subdtype[0], (*inner, *stored.subdtype[1])
+    dtype = checks.numeric(stored, label)
+    attributes = node.some_attributes(netcdf.OF_DECODING)
+    scales = netcdf.scales_of(node)
+    is_netcdf = netcdf.is_netcdf(node, scales, suffix)
+    full = netcdf.full_shape(node, scales) if is_netcdf else shape
+    header = _Header(
+        (*full, *inner),
+        dtype,
+        decoding_of(attributes, dtype, label, is_netcdf),
+        None if inner else netcdf.dimension_names(scales),
+        None if full == shape else netcdf.padding(attributes, dtype),
+    )
+    return header, scales
+
+
+def _other_files(file: Any, node: Node, address: Address) -> list[str] | None:
+    """None if the values are plainly in this file."""
+    others = links.other_files(node, str(address))
+    if node.id.fileno != file.fileno:
+        others.append(os.path.realpath(node.dataset.file.filename))
+    is_virtual = node.properties.get_layout() == library().h5d.VIRTUAL
+    return list(dict.fromkeys(others)) if others or is_virtual else None
+
+
+def _plain_layout(file: Any, node: Node, header: _Header) -> Strides | None:
+    """The layout, if this very file holds the dataset just as NumPy would."""
+    h5py, identifier = library(), node.id
+    if (offset := identifier.get_offset()) is None or header.shape != node.shape:
+        return None
+    properties = node.properties
+    plain = (
+        node.types.verbatim
+        and properties.get_layout() == h5py.h5d.CONTIGUOUS
+        and not properties.get_external_count()
+        and identifier.fileno == file.fileno
+        and not file.get_intent() & h5py.h5f.ACC_RDWR
+        and identifier.get_storage_size()
+        == math.prod(node.shape) * header.dtype.itemsize
+        > 0
+    )
+    return Strides.dense(offset, header.shape, node.types.dtype) if plain else None
+
+
+class ContiguousSource(RawSource):
+    """Read past h5py, which lets only one thread of a process work at a time."""
+
+    def __init__(self, header: _Header, address: Address, found: Found) -> None:
+        super().__init__(address.place, address.name, found)
+        self._header, self._address = header, address
+        self.decoding, self.dimensions = header.decoding, header.dimensions
+
+    def locate(self, file: BinaryIO) -> Strides:
+        address = self._address
+        with open_file(address, file) as opened:
+            node = _find(opened.id, address)
+            header, _ = _describe(node, str(self), address.suffix)
+            layout = _plain_layout(opened.id, node, header)
+        if layout is None or header != self._header:
+            raise checks.changed(str(self))
+        return layout
+
+
+class LibrarySource(Source):
+    """An array that is read through HDF5, a few chunks at a time."""
+
+    def __init__(self, label: str, shape: Shape, dtype: np.dtype) -> None:
+        self.label, self.shape, self.dtype = label, shape, dtype
+        self.order = tuple(range(len(shape)))
+
+    def __str__(self) -> str:
+        return self.label
+
+    def stored_in(
+        self, chunks: Shape | None, filtered: bool, local: bool = True
+    ) -> None:
+        """Set what reading costs."""
+        self.chunks = chunks or (1,) * len(self.shape)
+        chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
+        self._batch = max(1, BATCH_BYTES // chunk_bytes)
+        if chunks:
+            self._batch = min(self._batch, _BATCH_CHUNKS)
+            self.request_seconds = 2e-5
+        self.overhead = _LIBRARY_BYTES + 5 * max(chunk_bytes, BATCH_BYTES)
+        self.read_rate = 2e8 if filtered else 1e9
+        if not local:
+            self.overhead += REMOTE_OVERHEAD
+            self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
+
+    def parts(self, region: Region) -> Iterator[Region]:
+        return batches(region, self.chunks, self._batch)
+
+
+class _DatasetSource(LibrarySource):
+    def __init__(
+        self, node: Node, header: _Header, label: str, suffix: str, local: bool
+    ) -> None:
+        super().__init__(label, header.shape, header.dtype)
+        self._header, self._suffix = header, suffix
+        self.decoding, self.dimensions = header.decoding, header.dimensions
+        properties, rank, chunks = node.properties, len(node.shape), None
+        if properties.get_layout() == library().h5d.CHUNKED:
+            chunks = properties.get_chunk()
+        if inner := header.shape[rank:]:
+            chunks = (*(chunks or (1,) * rank), *inner)
+        self.stored_in(chunks, properties.get_nfilters() > 0, local)
+
+    def _copy(self, dataset: Any, region: Region, out: np.ndarray) -> None:
+        header, rank = self._verify(dataset, region), dataset.ndim
+        written: Region | None = region
+        if header.padding is not None:
+            out[...] = header.padding
+            written = intersect(region, whole((*dataset.shape, *self.shape[rank:])))
+        for part in self.parts(written) if written is not None else ():
+            values: Any = np.asarray(dataset[slices(part[:rank])])
+            out[within(part, region)] = values[(..., *slices(part[rank:]))]
+
+    def _verify(self, dataset: Any, region: Region | None = None) -> _Header:
+        header, _ = _describe(node := Node(dataset.id), self.label, self._suffix)
+        if header != self._header:
+            raise checks.changed(self.label)
+        links.other_files(node, self.label, region)
+        return header
+
+
+class DatasetSource(_DatasetSource):
+    """A dataset whose file each read opens for itself."""
+
+    def __init__(
+        self, node: Node, header: _Header, address: Address, others: list[str] | None
+    ) -> None:
+        local = isinstance(address.place, Local)
+        super().__init__(node, header, str(address), address.suffix, local)
+        self._address, self._others = address, others
+        self.place, self.portable = address.place, address.place.portable
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        with _open_dataset(self._address) as dataset:
+            self._copy(dataset, region, out)
+
+    def locations(self) -> tuple[str, ...]:
+        return (str(self._address.place), *(self._others or ()))
+
+    def check(self) -> None:
+        with _open_dataset(self._address) as dataset:
+            self._verify(dataset)
+
+    def fingerprint(self) -> str | None:
+        if self._others is not None:
+            return None
+        with explained(f"read {self}"):
+            return f"{self} {self._address.place.state()}"
+
+
+class HeldDatasetSource(_DatasetSource):
+    """A dataset that only its open handle gives, as in a file open for writing."""
+
+    portable = False
+
+    def __init__(self, dataset: Any, suffix: str) -> None:
+        label = f"{dataset.file.filename}:{dataset.name}"
+        header, _ = _describe(node := Node(dataset.id), label, suffix)
+        links.other_files(node, label)
+        super().__init__(node, header, label, suffix, local=True)
+        self.dataset = dataset
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        self._require_open()
+        with explained(f"read {self}"):
+            self._copy(self.dataset, region, out)
+
+    def check(self) -> None:
+        self._require_open()
+        self._verify(self.dataset)
+
+    def _require_open(self) -> None:
+        if not self.dataset.id.valid:
+            raise ValueError(f"{self} was closed before the result was computed")

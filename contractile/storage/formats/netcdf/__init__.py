@@ -1,0 +1,1 @@
+"""NetCDF files, and variables that other libraries have opened."""

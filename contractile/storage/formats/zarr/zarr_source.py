@@ -1,0 +1,363 @@
+"""Zarr arrays, of format 2 or 3, as sources."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+import posixpath
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Region
+from contractile.storage import checks, marks
+from contractile.storage.base import Coordinate, Source
+from contractile.storage.checks import BadFileError, explained
+from contractile.storage.coordinates import coordinate, text_coordinate
+from contractile.storage.decoding import Decoding, text
+from contractile.storage.formats.zarr import transfers
+from contractile.storage.formats.zarr.local_chunks import chunk_files
+from contractile.storage.formats.zarr.metadata import (
+    MARKS,
+    Documents,
+    Opened,
+    documents,
+    opened,
+    optional,
+)
+from contractile.storage.places import Local, Place, Remote, Web
+from contractile.storage.raw import REMOTE_RATE, REMOTE_SECONDS
+from contractile.storage.regions import whole
+
+_REFUSED_CHUNK = (
+    "A store that may not be listed answers so for an absent chunk too. If this array "
+    "leaves out chunks, reading it needs the right to list"
+)
+
+
+def open_zarr(
+    place: Place, name: str | None = None, coordinates: bool = False
+) -> Source:
+    with explained(f"read {place}"):
+        if name and is_zarr(inner := place / name.strip("/")):
+            place, name = inner, None
+        if (found := _open_stored(place)) is None:
+            if not is_zarr(place):
+                raise BadFileError(
+                    f"{place} is not a Zarr array or group: it has no zarr.json, "
+                    ".zarray or .zgroup"
+                )
+            raise _unnamed(place, name)
+        if name:
+            raise checks.needless_name(str(place), name)
+        source = StoredZarrSource(found, place)
+        if coordinates:
+            source.coordinates = source.read_coordinates()
+    return source
+
+
+def is_zarr(place: Place) -> bool:
+    """Tell whether a folder is an array or a group, unless its store refuses to say."""
+    refusals = []
+    for mark in MARKS:
+        try:
+            if (place / mark).exists():
+                return True
+        except PermissionError as error:  # It may be the answer for any absent file.
+            refusals.append(error)
+    if len(refusals) == len(MARKS):
+        raise refusals[0]
+    return False
+
+
+def group_format(place: Place) -> int | None:
+    """Return the version of Zarr that a group has, or None if there is no group."""
+    read = optional(lambda name: (place / name).read())
+    if (metadata := read("zarr.json")) is not None:
+        return 3 if json.loads(metadata).get("node_type") == "group" else None
+    return None if read(".zgroup") is None else 2
+
+
+def wrap_zarr(array: Any) -> Source:
+    from zarr.storage import FsspecStore, LocalStore
+
+    place, config = transfers.place_of(array), array.async_array.config
+    # As from da.from_zarr. Our own way of reading a folder needs less memory.
+    if isinstance(place, Local) and type(array.store) in (FsspecStore, LocalStore):
+        with explained(f"read {place}"):
+            return StoredZarrSource(_existing(_open_stored(place)), place, config)
+    return HeldZarrSource(transfers.anchored(array), place)
+
+
+def _existing(found: Opened | None) -> Opened:
+    if found is None:
+        raise FileNotFoundError("there is no such Zarr array")
+    return found
+
+
+def _unnamed(group: Place, name: str | None) -> BadFileError:
+    names = list(_consolidated(group)) if isinstance(group, Web) else []
+    names = names or list(_array_names(group))
+    if isinstance(group, Web) and not names:
+        return BadFileError(
+            f"{group} is a group, and its server lists no arrays in it. Name one, as "
+            f"in '{group / 'name'}'"
+        )
+    has_query = isinstance(group, Web) and "?" in group.path
+    return checks.unnamed(str(group), name, names, ":" if has_query else "/")
+
+
+def _array_names(group: Place, prefix: str = "") -> Iterator[str]:
+    for name in group.names():
+        if name in (*MARKS, ".zattrs", ".zmetadata", "..") or "?" in name:
+            continue
+        child = group / name
+        if _documents(child):
+            yield prefix + name
+        elif is_zarr(child):
+            yield from _array_names(child, f"{prefix}{name}/")
+
+
+def _consolidated(group: Place) -> Iterator[str]:
+    """The arrays that a group's own metadata lists."""
+    read = optional(lambda name: (group / name).read())
+    newer = json.loads(read("zarr.json") or "{}")
+    for key, x in (
+        (newer.get("consolidated_metadata") or {}).get("metadata", {}).items()
+    ):
+        if x.get("node_type") == "array":
+            yield key
+    for key in json.loads(read(".zmetadata") or "{}").get("metadata", ()):
+        if key.endswith("/.zarray"):
+            yield posixpath.dirname(key)
+
+
+class ZarrSource(Source):
+    """A subclass says how to get at the array's metadata.
+
+    ``config`` is that of an array which the user has opened, and None for a path.
+    """
+
+    def __init__(
+        self, found: Opened, location: str, place: Place | None, config: Any = None
+    ) -> None:
+        array, self.location, self.place = found.array, location, place
+        checks.numeric(found.dtype, location)
+        self._is_from_path = config is None
+        # Refusing an open array here would only leave it to Dask or xarray to read.
+        self._was_unfinished = (
+            optional(self.read_file)(marks.UNFINISHED_FILE) is not None
+        )
+        if self._was_unfinished and self._is_from_path:
+            self._require_finished()
+        self._is_our_output = marks.stores_every_chunk(
+            optional(self.read_file), found.fields
+        )
+        self._may_lack_chunks = _reads_missing_chunks(config)
+        self.shape, self.chunks, self.dtype = array.shape, array.chunks, found.dtype
+        self.decoding, self.dimensions = self._decoding_of(found), found.dimensions
+        self.units = text(found.attributes.get("units"))
+        self.format = array.metadata.zarr_format
+        fortran = self.format == 2 and array.metadata.order == "F"
+        self.order = tuple(range(array.ndim))[:: -1 if fortran else 1]
+        local = transfers.is_local(array)
+        self.overhead = transfers.overhead(self.chunks, self.dtype, local)
+        if array.shards:
+            # Each request holds a shard's index, and a copy of what it takes.
+            entries = math.prod(array.shards) // math.prod(self.chunks)
+            self.overhead += self.overhead // 4 + 48 * entries
+        self.read_rate = 8e8 if array.compressors else 2e9
+        self.request_seconds = 3e-4
+        if isinstance(place, Remote):
+            self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
+
+    def __str__(self) -> str:
+        return self.location
+
+    @abstractmethod
+    def present(self) -> Opened | None:
+        """The array with its metadata as it is now, unless it has gone."""
+
+    @abstractmethod
+    def read_file(self, name: str) -> bytes | None:
+        """Read a small file in the array's folder, or return None if there is none."""
+
+    def sibling(self, name: str) -> Opened | None:
+        """Another array of its group."""
+        return None
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        found = self._verified()
+        if self._was_unfinished:
+            self._require_finished()
+        with self._explaining_chunks():
+            if found.bfloat16:
+                self._read(found.array, region, bits := out.view(np.uint32))
+                bits <<= 16
+            else:
+                self._read(found.array, region, out)
+        self._verified()  # Had it gone meanwhile, its chunks would read as absent.
+
+    def _read(self, array: Any, region: Region, out: np.ndarray) -> None:
+        transfers.read(array, region, out, self.location, self._on_absent)
+
+    @contextlib.contextmanager
+    def _explaining_chunks(self) -> Iterator[None]:
+        """Blame the chunk for a codec's error, but not for a failure to fetch it."""
+        try:
+            yield
+        except Exception as error:
+            action = f"read {self}"
+            if isinstance(error, OSError):
+                if isinstance(error, PermissionError) and isinstance(
+                    self.place, Remote
+                ):
+                    raise PermissionError(f"{error}. {_REFUSED_CHUNK}") from None
+                if (error.strerror or str(error)).startswith("cannot "):
+                    raise
+            if getattr(error, "errno", None) is None:
+                action += ", which may have a truncated or damaged chunk"
+            with explained(action):
+                raise
+
+    def _on_absent(self, key: str) -> None:
+        """Raise unless the absent chunk may be read as the fill value."""
+        original = self.place.original if isinstance(self.place, Remote) else None
+        # A cache reports any failure on the web as absence, but ``exists`` raises.
+        if isinstance(original, Web) and (original / key).exists():
+            raise OSError(f"cannot read {self}: the request for its chunk {key} failed")
+        if self._is_our_output:
+            raise marks.lost_chunk(self.location, key)
+        if not self._may_lack_chunks:
+            raise OSError(
+                f"cannot read {self}: its chunk {key} is missing, and Zarr's setting "
+                "read_missing_chunks is False"
+            )
+
+    def read_coordinates(self) -> dict[int, Coordinate]:
+        coordinates = {}
+        for axis, name in enumerate(self.dimensions or ()):
+            try:
+                found = self.sibling(name)
+            except PermissionError:
+                continue  # A store that may not be listed says so of an absent array.
+            if found is None or found.array.shape != (self.shape[axis],):
+                continue
+            if found.dtype.kind in "OSUT":
+                coordinates[axis] = text_coordinate(found.array[...])
+            elif found.dtype.kind in "biufc":
+                values = np.empty(found.array.shape, found.array.dtype)
+                label = f"the coordinate {name} of {self}"
+                transfers.read(found.array, whole(values.shape), values, label)
+                coordinates[axis] = coordinate(values, found.attributes, str(self))
+        return coordinates
+
+    def locations(self) -> tuple[str, ...]:
+        return (self.location,)
+
+    def check(self) -> None:
+        self._verified()
+        self._require_finished()
+
+    def _require_finished(self) -> None:
+        with explained(f"read {self}"):
+            marks.require_finished(optional(self.read_file), self.location)
+
+    def fingerprint(self) -> str | None:
+        if self.place is None or self.place.is_on_the_web:
+            return None  # Without a listing, nothing tells that a chunk has changed.
+        with explained(f"read {self}"):
+            return f"{self} {self.place.state()}"
+
+    def _verified(self) -> Opened:
+        with explained(f"read {self}"):
+            found = _existing(self.present())
+        array = found.array
+        now = (array.shape, array.chunks, found.dtype, self._decoding_of(found))
+        if now != (self.shape, self.chunks, self.dtype, self.decoding):
+            raise checks.changed(self.location)
+        return found
+
+    def _decoding_of(self, found: Opened) -> Decoding | None:
+        """Zarr gives an open array's zeros as they are, so they are not in doubt."""
+        return found.path_decoding if self._is_from_path else found.decoding
+
+
+def _reads_missing_chunks(config: Any) -> bool:
+    """Look up a setting that Zarr has only in its later versions."""
+    import zarr
+
+    if config is None:
+        return bool(zarr.config.get("array.read_missing_chunks", True))
+    return bool(getattr(config, "read_missing_chunks", True))
+
+
+class StoredZarrSource(ZarrSource):
+    """An array whose metadata each read looks at, since lost chunks raise no error."""
+
+    place: Place
+
+    def __init__(self, found: Opened, place: Place, config: Any = None) -> None:
+        super().__init__(found, str(place), place, config)
+        self.portable = place.portable
+        if (files := chunk_files(found.array, place)) is not None:
+            self.overhead, self.request_seconds = files.overhead, 6e-5
+
+    def _read(self, array: Any, region: Region, out: np.ndarray) -> None:
+        if (files := chunk_files(array, self.place)) is None:
+            super()._read(array, region, out)
+        else:
+            files.read(region, out, self._on_absent)
+
+    def read_file(self, name: str) -> bytes | None:
+        return (self.place / name).read()
+
+    def present(self) -> Opened | None:
+        return _open_stored(self.place, self.format)
+
+    def sibling(self, name: str) -> Opened | None:
+        return _open_stored(self.place.parent / name, self.format)
+
+
+def _documents(place: Place, zarr_format: int | None = None) -> Documents | None:
+    return documents(lambda name: (place / name).read(), zarr_format)
+
+
+def _open_stored(place: Place, zarr_format: int | None = None) -> Opened | None:
+    found = _documents(place, zarr_format)
+    return None if found is None else _parsed(place, found)
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(place: Place, found: Documents) -> Opened:
+    """Open an array once for each content of its metadata files."""
+    from zarr.storage import StorePath
+
+    store = transfers.store_at(place, read_only=True)
+    return opened(found, StorePath(store), str(place))
+
+
+class HeldZarrSource(ZarrSource):
+    """An array in a store that the user has set up, with its options."""
+
+    def __init__(self, array: Any, place: Place | None) -> None:
+        self._path, self.format = array.store_path, array.metadata.zarr_format
+        self.location = str(place) if place else transfers.location_of(array)
+        with explained(f"read {self}"):
+            found = _existing(self.present())
+            super().__init__(found, self.location, place, array.async_array.config)
+        self.portable = transfers.is_portable(array)
+
+    def read_file(self, name: str) -> bytes | None:
+        from contractile.storage.formats.zarr.private_names import read_key
+
+        with explained(f"read {self}"):
+            return read_key(self._path / name)
+
+    def present(self) -> Opened | None:
+        found = documents(self.read_file, self.format)
+        return None if found is None else opened(found, self._path, self.location)

@@ -1,0 +1,273 @@
+"""Sources and targets over arrays that a task's process holds."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import accumulate, product
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from contractile.contraction import Region
+from contractile.kernels import copy
+from contractile.kernels.numpy.sparse import Entries
+from contractile.kernels.workspace import memory_order
+from contractile.storage import Source, Target, extent, intersect, slices
+from contractile.storage.regions import batches, whole, within
+
+Index = tuple[int, ...]
+
+# A larger array takes long enough to hash that its job needs a job_id to resume.
+_MOST_HASHED_BYTES = 2**28
+_BINS = 4096
+_SCANNED = 2**17
+
+
+def index_of(region: Region) -> tuple[Any, ...]:
+    """The index that views a region, even at rank 0."""
+    return (*slices(region), ...)
+
+
+def bare_view(array: np.ndarray, term: Sequence[Hashable | None]) -> np.ndarray:
+    """The diagonal of each repeated label, without the axes that have none."""
+    if None in term:
+        array = array[(*[0 if x is None else slice(None) for x in term], ...)]
+        term = [x for x in term if x is not None]
+    if len(set(term)) == len(term):
+        return array
+    strides = dict.fromkeys(term, 0)
+    for label, stride in zip(term, array.strides, strict=True):
+        strides[label] += stride
+    shape = [array.shape[term.index(label)] for label in strides]
+    return as_strided(array, shape, list(strides.values()), writeable=False)
+
+
+def read_block(source: Source, region: Region) -> np.ndarray:
+    block = np.empty(extent(region), source.dtype)
+    if block.size:
+        source.read(region, block)
+    return block
+
+
+class Grid:
+    """The blocks of an array with Dask's ``chunks``."""
+
+    def __init__(self, chunks: Sequence[Sequence[int]]) -> None:
+        self.chunks = chunks
+        self.marks = [list(accumulate(axis, initial=0)) for axis in chunks]
+        self.shape = tuple(marks[-1] for marks in self.marks)
+
+    def __iter__(self) -> Iterator[Index]:
+        return product(*(range(len(marks) - 1) for marks in self.marks))
+
+    def region(self, index: Index) -> Region:
+        return tuple((m[n], m[n + 1]) for m, n in zip(self.marks, index, strict=True))
+
+    def touching(self, region: Region) -> Iterator[Index]:
+        """The blocks that hold some of ``region``."""
+        return product(
+            *(
+                [
+                    n
+                    for n in range(
+                        bisect_right(marks, start) - 1, bisect_left(marks, stop)
+                    )
+                    if marks[n] < marks[n + 1]
+                ]
+                for marks, (start, stop) in zip(self.marks, region, strict=True)
+            )
+        )
+
+
+class Viewable(Source):
+    """A source that can give a region without copying it."""
+
+    portable = False
+    read_rate = 5e9
+    request_seconds = 1e-8
+
+    @abstractmethod
+    def view(self, region: Region) -> np.ndarray | None:
+        """None if the region lies in several blocks."""
+
+    def fingerprint(self) -> str | None:
+        if prod(self.shape) * self.dtype.itemsize > _MOST_HASHED_BYTES:
+            return None
+        digest = hashlib.sha256()
+        for region in batches(whole(self.shape), (1,) * len(self.shape), 2**16):
+            piece = np.empty(extent(region), self.dtype)
+            self.read(region, piece)
+            digest.update(piece.data)
+        return f"values {digest.hexdigest()}"
+
+
+class ArraySource(Viewable):
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
+        self.chunks = (1,) * array.ndim
+        self.order = tuple(memory_order(array))
+
+    def view(self, region: Region) -> np.ndarray:
+        return self.array[index_of(region)]
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        copy(out, self.view(region))
+
+
+class BlockSource(Viewable):
+    """Some or all of an array's blocks."""
+
+    def __init__(
+        self, grid: Grid, dtype: np.dtype, blocks: Mapping[Index, np.ndarray]
+    ) -> None:
+        self.grid, self._blocks = grid, blocks
+        self.shape, self.dtype = grid.shape, dtype.newbyteorder("=")
+        self.chunks = (1,) * len(self.shape)
+        first = next(iter(blocks.values()), None)
+        rank = len(self.shape)
+        self.order = tuple(range(rank) if first is None else memory_order(first))
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return list(self._blocks.values())
+
+    def view(self, region: Region) -> np.ndarray | None:
+        index: list[int] = []
+        local: list[Any] = []
+        for marks, (start, stop) in zip(self.grid.marks, region, strict=True):
+            n = bisect_right(marks, start) - 1
+            if stop > marks[n + 1]:
+                return None
+            index.append(n)
+            local.append(slice(start - marks[n], stop - marks[n]))
+        return self._blocks[tuple(index)][(*local, ...)]
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        for index in self.grid.touching(region):
+            held = self.grid.region(index)
+            if (part := intersect(held, region)) is not None:
+                copy(out[within(part, region)], self._blocks[index][within(part, held)])
+
+
+def delivered(
+    grid: Grid, dtype: np.dtype, indices: Sequence[Index], *blocks: Any
+) -> BlockSource:
+    """A source over blocks from Dask, which need not be what their array claims."""
+    checked = {}
+    for index, block in zip(indices, blocks, strict=True):
+        plain = isinstance(block, np.ndarray | np.generic | int | float | complex)
+        if not plain or isinstance(block, np.ma.MaskedArray):
+            kind = (
+                "masked"
+                if plain
+                else f"{type(block).__module__}.{type(block).__name__}"
+            )
+            raise TypeError(f"an operand has {kind} blocks, which are not supported")
+        require_dtype(np.result_type(np.asarray(block)), dtype)
+        checked[index] = np.asarray(block, dtype.newbyteorder("="))
+        if checked[index].shape != (expected := extent(grid.region(index))):
+            raise ValueError(
+                f"block {index} of a Dask operand has shape {checked[index].shape}, "
+                f"but its chunks say {expected}"
+            )
+    return BlockSource(grid, dtype, checked)
+
+
+def require_dtype(found: np.dtype, claimed: np.dtype) -> None:
+    if found != claimed and not np.can_cast(found, claimed, "same_kind"):
+        raise TypeError(
+            f"a Dask operand has blocks of {found}, but its dtype says {claimed}"
+        )
+
+
+class ArrayTarget(Target):
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.shape, self.dtype, self.cells = array.shape, array.dtype, (1,) * array.ndim
+
+    def write(self, region: Region, values: np.ndarray) -> None:
+        copy(self.array[index_of(region)], values)
+
+
+class SparseSource:
+    """A SciPy sparse array in COO, CSR or CSC format."""
+
+    is_sparse = True
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix = matrix
+        self.shape, self.dtype = matrix.shape, matrix.dtype
+
+    def entries(
+        self, region: Region, term: Sequence[Hashable | None], cast: np.dtype
+    ) -> Entries:
+        """The entries in a region, on the diagonal where ``term`` repeats a label."""
+        matrix, starts = self.matrix, [0] * len(term)
+        if matrix.format == "coo":
+            starts = [start for start, _ in region]
+        else:
+            matrix = matrix[slices(region)].tocoo(copy=False)
+            region = whole(matrix.shape)
+        inside = _inside(matrix.coords, region, term)
+        values, axes = matrix.data[inside], tuple(x[inside] for x in matrix.coords)
+        del inside
+        if matrix.dtype != cast and not {matrix.dtype.kind, cast.kind} <= {"f", "c"}:
+            # Duplicates stand for their sum, and it is the sum that is to be cast.
+            own = type(matrix)((values, axes), shape=matrix.shape)
+            own.sum_duplicates()
+            values, axes = own.data, own.coords
+        labels = [label for label in dict.fromkeys(term) if label is not None]
+        firsts = enumerate(map(term.index, labels))
+        coords = {axis: axes[n] - starts[n] for axis, n in firsts}
+        return Entries(coords, values)
+
+    def crowding(self, axis: int) -> tuple[tuple[int, int], ...]:
+        """Ever longer spans of an axis, and a bound on the entries in any such span."""
+        matrix, length = self.matrix, self.matrix.shape[axis]
+        width = max(1, -(-length // _BINS))
+        if matrix.format == ("csr", "csc")[axis % 2] and matrix.ndim == 2:
+            before = np.append(matrix.indptr[:-1:width], matrix.nnz)
+        else:
+            places = matrix.coords[axis] if matrix.format == "coo" else matrix.indices
+            counts = np.zeros(_BINS, np.int64)
+            for start in range(0, matrix.nnz, 2**16):
+                counts += np.bincount(
+                    places[start : start + 2**16] // width, None, _BINS
+                )
+            before = np.append(0, counts.cumsum())
+        # A span of so many bins touches one more.
+        spans = (2**n for n in range(_BINS.bit_length()) if 2**n + 1 < len(before))
+        return tuple(
+            (n * width, int((before[n + 1 :] - before[: -n - 1]).max())) for n in spans
+        )
+
+    def fingerprint(self) -> str | None:
+        matrix = self.matrix
+        places = (
+            matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
+        )
+        prints = [ArraySource(part).fingerprint() for part in (matrix.data, *places)]
+        return None if None in prints else f"{matrix.format} {prints}"
+
+
+def _inside(
+    coords: Sequence[np.ndarray], region: Region, term: Sequence[Hashable | None]
+) -> np.ndarray:
+    """The positions of a region's entries, found without a mask over all of them."""
+    found = [np.zeros(0, np.intp)]
+    for at in range(0, len(coords[0]), _SCANNED):
+        axes = [axis[at : at + _SCANNED] for axis in coords]
+        mask = np.ones(len(axes[0]), bool)
+        for n, (start, stop) in enumerate(region):
+            mask &= axes[n] >= start
+            mask &= axes[n] < stop
+            if (first := term.index(term[n])) != n:
+                mask &= axes[n] == axes[first]
+        found.append(at + np.flatnonzero(mask))
+    return np.concatenate(found)

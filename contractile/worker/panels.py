@@ -1,0 +1,137 @@
+"""How the kernels' slices come out of a task's sources."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Label, Region
+from contractile.kernels import Workspace
+from contractile.kernels.llvm.loading import compiler
+from contractile.kernels.llvm.reads import InFile
+from contractile.recipe import Box, Read, Recipe
+from contractile.storage import Source, Stream, extent
+from contractile.storage.regions import within
+from contractile.worker.arrays import SparseSource, bare_view
+
+
+def region_of(term: Sequence[Label | None], box: Box) -> Region:
+    return tuple([box.get(label, (0, 1)) for label in term])  # type: ignore[arg-type]
+
+
+class Panels:
+    """Reads each stored input a panel at a time, and again only when it changes.
+
+    ``together`` runs up to ``threads`` calls at once.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        sources: Sequence[Any],
+        threads: int = 1,
+        together: Callable[[Any], None] = lambda calls: calls[0](),
+    ) -> None:
+        self._recipe, self._sources, self._workspace = recipe, sources, Workspace()
+        self._threads, self._together = threads, together
+        self._own: dict[int, tuple[Region, np.ndarray]] = {}
+        self._held: list[tuple[Region, np.ndarray]] = []
+        self._streams: dict[int, tuple[Stream, array[int]]] = {}
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Meanwhile, streamed reads are given as places in files, which are open."""
+        reads = [x for x in self._recipe.steps if isinstance(x, Read) and x.streamed]
+        with ExitStack() as opened:
+            for read in reads if reads and compiler() is not None else ():
+                if stream := self._sources[read.source].stream():
+                    opened.enter_context(stream.file)
+                    self._streams[read.source] = stream, array("q", [0])
+            yield
+
+    def check(self) -> None:
+        """Raise unless all that came from the streams was right."""
+        for stream, failed in self._streams.values():
+            stream.check()
+            if failed[0]:
+                raise OSError(
+                    f"cannot read {stream.file.name}: it has been cut short, or its "
+                    "device has failed"
+                )
+
+    def move_to(self, box: Box) -> None:
+        self._held = []
+        first: dict[Hashable, int] = {}
+        for number, (slot, term, order) in enumerate(self._recipe.panels):
+            source = self._sources[slot]
+            pairs = zip(term, source.shape, strict=True)
+            region = tuple([(0, n) if x is None else box[x] for x, n in pairs])
+            twin = first.setdefault((slot, region), number)
+            if twin != number and self._recipe.symmetric:
+                self._held.append(self._held[twin])
+                continue
+            if number not in self._own or self._own[number][0] != region:
+                self._own.pop(number, None)
+                name = ("panel", number)
+                values = self._workspace.take(name, extent(region), source.dtype, order)
+                self._fill(source, region, values)
+                self._own[number] = region, values
+            self._held.append(self._own[number])
+
+    def fetch(self, room: Workspace, read: Read, here: Box) -> Any:
+        """``room`` is that of the thread that asks."""
+        source, region = self._sources[read.source], region_of(read.term, here)
+        if read.streamed and (stream := self._streams.get(read.source)):
+            return _place(*stream, read, region)
+        if read.panel is not None:
+            held, values = self._held[read.panel]
+            values = values[within(region, held)]
+        elif read.value.buffer is not None:
+            room.recorder.spoil()
+            labels = [read.value.labels[axis] for axis in read.value.order]
+            places = [-1 if x is None else labels.index(x) for x in read.term]
+            order = sorted(range(len(places)), key=places.__getitem__)
+            name = ("value", read.value.buffer)
+            values = room.take(name, extent(region), source.dtype, order)
+            source.read(region, values)
+        elif isinstance(source, SparseSource):
+            return source.entries(region, read.term, read.value.dtype)
+        elif (values := source.view(region)) is None:
+            return None
+        return bare_view(values, read.term)
+
+    def _fill(self, source: Source, region: Region, values: np.ndarray) -> None:
+        parts = _between_chunks(source, region, self._threads)
+        self._together(
+            [partial(source.read, x, values[within(x, region)]) for x in parts]
+        )
+
+
+def _place(stream: Stream, failed: array[int], read: Read, region: Region) -> InFile:
+    pairs = zip(region, stream.strides, strict=True)
+    offset = stream.offset + sum([start * stride for (start, _), stride in pairs])
+    strides = [
+        n for n, x in zip(stream.strides, read.term, strict=True) if x is not None
+    ]
+    return InFile(stream.file.fileno(), offset, strides, failed)
+
+
+def _between_chunks(source: Source, region: Region, count: int) -> list[Region]:
+    """At most so many parts, along the slowest axis that has enough chunks."""
+    if count == 1 or not region:
+        return [region]
+    cells = [
+        (start // chunk, -(-stop // chunk))
+        for (start, stop), chunk in zip(region, source.chunks, strict=True)
+    ]
+    axis = max(source.order, key=lambda n: min(count, cells[n][1] - cells[n][0]))
+    (first, last), (start, stop) = cells[axis], region[axis]
+    marks = (first + (last - first) * n // count for n in range(count + 1))
+    edges = sorted({min(max(x * source.chunks[axis], start), stop) for x in marks})
+    return [(*region[:axis], span, *region[axis + 1 :]) for span in pairwise(edges)]

@@ -1,0 +1,294 @@
+"""What one task does: read panels, run the kernels, keep its totals safe, write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from contractile.buffers import allocate
+from contractile.contraction import Region
+from contractile.kernels import SliceLoop, Total, Workspace, interrupts
+from contractile.kernels.interrupts import StoppingError
+from contractile.partition import Stage
+from contractile.recipe import Box
+from contractile.scheduler_config import single_threaded_blas
+from contractile.storage import Source, Target, extent, subtract
+from contractile.storage.regions import volume, within
+from contractile.worker import accumulators
+from contractile.worker.arrays import (
+    ArrayTarget,
+    BlockSource,
+    Grid,
+    bare_view,
+    index_of,
+    read_block,
+)
+from contractile.worker.checkpoints import Checkpointer, checkpoint_name
+from contractile.worker.panels import Panels, region_of
+from contractile.worker.selections import Found
+from contractile.worker.teams import team_for
+from contractile.worker.tiles import Tile, Watch, write_image
+
+States = list[Any]
+
+
+def write_blocks(source: BlockSource, target: Target, region: Region) -> None:
+    values = source.view(region)
+    target.write(region, read_block(source, region) if values is None else values)
+
+
+def whole_tile(
+    tile: Tile,
+    targets: Sequence[Any],
+    after: Sequence[Any],
+    sources: Sequence[Any],
+    *_: object,
+) -> Any:
+    """Compute a tile. Write the results that have a target, and return the others."""
+    if tile.is_written():
+        return None
+    # Its buffers must be gone before the next task gets its threads.
+    with _running(tile, last=True):
+        return _whole_tile(tile, targets, after, sources)
+
+
+def _whole_tile(
+    tile: Tile, targets: Sequence[Any], after: Sequence[Any], sources: Sequence[Any]
+) -> Any:
+    work = tile.stage.work
+    box = {**tile.box, **{label: (0, work.size[label]) for label in work.summed}}
+    direct = work.is_direct and isinstance(targets[0], ArrayTarget)
+    if direct:
+        values, labels = _bare(tile, 0, targets[0].array[index_of(tile.region(0))])
+        states: States = [(accumulators.turned(values, labels, work.heads[0].labels),)]
+    else:
+        padded = work.in_one_array and tile.stage.recipe.writes_rows
+        states = _new_states(tile, targets, padded and targets[0] is not None)
+    _accumulate(tile, box, sources, states, direct, alone=True)
+    return _finish(tile, targets, after, states, [box], direct)
+
+
+def share(
+    tile: Tile,
+    last: Tile,
+    box: Box,
+    targets: Sequence[Any],
+    sources: Sequence[Any],
+    *_: object,
+) -> States | None:
+    """One task's part of a tile's totals, or None if the tile has been written up to
+    its ``last`` band."""
+    if last.is_written():
+        return None
+    with _running(tile, last=False):
+        states = _new_states(tile, targets, False)
+        _accumulate(tile, box, sources, states, False, alone=False)
+        return states
+
+
+def band_of(tile: Tile, band: Box, states: States | None, *_: object) -> States | None:
+    return states and accumulators.part_of(tile.stage.work, states, tile.box, band)
+
+
+def add(tile: Tile, first: States | None, second: States | None) -> States | None:
+    with tile.watch.running(tile.stage.threads), np.errstate(all="ignore"):
+        return _added(tile, first, second)
+
+
+def _added(tile: Tile, first: States | None, second: States | None) -> States | None:
+    if first is None or second is None:
+        return None
+    return accumulators.added(tile.stage.work, tile.box, first, second)
+
+
+def last_sum(
+    tile: Tile,
+    targets: Sequence[Any],
+    after: Sequence[Any],
+    boxes: Sequence[Box],
+    *parts: States | None,
+) -> Any:
+    with _running(tile, last=True):
+        states = _added(tile, *parts)
+        found = states and _finish(tile, targets, after, states, boxes, False)
+        del states  # before the next task gets its threads
+        return found
+
+
+def one_of(values: Sequence[Any], number: int, watch: Watch | None) -> Any:
+    """One result of a tile that has several. With a ``watch``, it is for the driver."""
+    if watch is not None:
+        watch.hold()
+    return values[number]
+
+
+@contextmanager
+def _running(tile: Tile, last: bool) -> Iterator[None]:
+    results = tile.stage.work.results
+    if last and any(x.sink.kind == "driver" for x in results):
+        tile.watch.await_room(hold=len(results) == 1)
+    running = tile.watch.running(tile.stage.threads)
+    with running, single_threaded_blas(), np.errstate(all="ignore"):
+        _stop_if_asked(tile)
+        yield
+
+
+def _stop_if_asked(tile: Tile) -> None:
+    if tile.watch.stopping():
+        raise StoppingError
+
+
+def _new_states(tile: Tile, targets: Sequence[Any], padded: bool) -> States:
+    work = tile.stage.work
+    if work.selects:
+        sizes = work.link(work.heads[0].slot).sizes
+        return [Found(sizes, tile.stage.room, targets[0])]
+    return list(accumulators.new_states(work, tile.box, padded))
+
+
+def _accumulate(
+    tile: Tile,
+    box: Box,
+    sources: Sequence[Any],
+    states: States,
+    direct: bool,
+    alone: bool,
+) -> None:
+    """Put into ``states`` the work in ``box`` that no earlier run has done."""
+    stage, work, watch = tile.stage, tile.stage.work, tile.watch
+    labels = tuple(sorted(box))
+    holes = [hole for saved in tile.left.partials for hole in saved.boxes]
+    for region in tile.left.finished:
+        holes.append(region_of(labels, box | dict(zip(work.kept, region, strict=True))))
+    pieces = subtract(region_of(labels, box), holes)
+    # Where it can, the first slice overwrites what it finds, which saves a pass.
+    overwriting = len(work.heads) == 1 and not holes
+    if not (overwriting or direct):
+        accumulators.touch(work, states)
+    if not overwriting or tile.checkpoints is not None:
+        accumulators.reset(work, states)
+    out = [
+        Total(
+            state,
+            tuple(at for at, _ in accumulators.spans_of(work, head.labels, tile.box)),
+        )
+        for head, state in zip(work.heads, states, strict=True)
+    ]
+    progress = Checkpointer(tile, box, pieces, states)
+    weight = (
+        work.flops / prod(work.size[label] for label in labels) * (1 + tile.has_image)
+    )
+    returned = work.results[0].dtype.itemsize * (
+        direct and stage.keepings[0] == "output"
+    )
+    boxes = (dict(zip(labels, piece, strict=True)) for piece in pieces)
+    with team_for(stage, sources) as team:
+        for panel in (x for each in boxes for x in _panels(stage, each)):
+            progress.between_panels()
+            later = any(panel[x][0] > box[x][0] for x in work.summed)
+            if returned and not later:  # before another thread can count its pages
+                watch.advance(0, volume(region_of(work.kept, panel)) * returned)
+            with progress.adding(panel, first=not (later or holes)):
+                team.run(panel, out, later or not overwriting)
+            progress.done.append(region_of(labels, panel))
+            watch.advance(weight * volume(progress.done[-1]), 0)
+    progress.end(alone)
+
+
+def _panels(stage: Stage, box: Box) -> Iterator[Box]:
+    spans = (
+        [(at, min(at + side, box[x][1])) for at in range(*box[x], side)]
+        for x, side in stage.panel.items()
+    )
+    return (dict(zip(stage.panel, each, strict=True)) for each in product(*spans))
+
+
+def _finish(
+    tile: Tile,
+    targets: Sequence[Any],
+    after: Sequence[Sequence[Source]],
+    states: States,
+    boxes: Sequence[Box],
+    direct: bool,
+) -> Any:
+    stage, work = tile.stage, tile.stage.work
+    if work.selects:
+        return states[0]
+    for saved in tile.left.partials:
+        accumulators.add_saved(work, saved, states, tile.kept)
+    returned = []
+    for number, (result, target) in enumerate(zip(work.results, targets, strict=True)):
+        finals = [
+            accumulators.final(work, work.heads[n], states[n]) for n in result.heads
+        ]
+        values = accumulators.turned(finals[0], result.terms[0], result.output)
+        if result.epilogue is not None:
+            if not work.in_one_array:
+                values = allocate(values.shape, result.dtype)
+            # Interrupting an epilogue would lose all the work on its tile.
+            resumable = tile.checkpoints is not None
+            with interrupts.current().deferred() if resumable else nullcontext():
+                _epilogue(tile, number, finals, after[number], values)
+        region = tile.region(number)
+        values = values[
+            (*(slice(None) if work.size[x] > 1 else None for x in result.output), ...)
+        ]
+        returned.append(values if target is None else None)
+        for part in () if target is None else tile.parts(number):
+            if not direct:
+                target.write(part, values[within(part, region)])
+            write_image(stage, target, region, part, values[within(part, region)])
+        if stage.keepings[number] == "output" and isinstance(target, ArrayTarget):
+            tile.watch.advance(0, values.nbytes * (tile.has_image + (not direct)))
+        if (journal := tile.journals[number]) is not None:
+            journal.mark(tile.marks(number))
+    if tile.checkpoints is not None and None not in tile.journals:
+        journal, key = tile.checkpoints
+        journal.drop_partials(key, [checkpoint_name(box) for box in boxes])
+    return returned if len(returned) > 1 else returned[0]
+
+
+def _epilogue(
+    tile: Tile,
+    number: int,
+    finals: Sequence[np.ndarray],
+    sources: Sequence[Source],
+    out: np.ndarray,
+) -> None:
+    work, recipe = tile.stage.work, tile.stage.epilogues[number]
+    result = work.results[number]
+    assert recipe is not None and result.epilogue is not None
+    labels = [label for label in result.output if work.size[label] > 1]
+    box = dict(
+        zip(labels, accumulators.spans_of(work, tuple(labels), tile.box), strict=True)
+    )
+    given: list[Any] = []
+    for values, term, each in zip(
+        finals, result.terms, result.epilogue.inputs, strict=False
+    ):
+        spans = iter(region_of(term, box))
+        region = [next(spans) if length > 1 else (0, 1) for length in each.shape]
+        grid = Grid([(start, stop - start) for start, stop in region])
+        block = values.reshape(extent(tuple(region)), copy=False)
+        given.append(BlockSource(grid, values.dtype, {(1,) * len(region): block}))
+    workspace, head = Workspace(), result.epilogue.heads[0]
+    panels = Panels(recipe, [*given, *sources])
+    panels.move_to(box)
+    state = (accumulators.turned(out, labels, head.labels),)
+    total = Total(state, tuple(box[label][0] for label in head.labels))
+    with panels.streaming():
+        loop = SliceLoop(recipe, workspace)
+        loop.run_epilogue(partial(panels.fetch, workspace), box, total)
+    panels.check()
+
+
+def _bare(tile: Tile, number: int, values: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    work = tile.stage.work
+    term = [x if work.size[x] > 1 else None for x in work.results[number].output]
+    return bare_view(values, term), [label for label in term if label is not None]

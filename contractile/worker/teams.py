@@ -1,0 +1,84 @@
+"""The threads of one task. Several share its panels, which are then read only once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise, product
+from typing import Any
+
+import numpy as np
+
+from contractile.kernels import SliceLoop, Total, Workspace, interrupts
+from contractile.kernels.llvm.loading import compiler
+from contractile.kernels.llvm.reads import read_runs
+from contractile.partition import Stage
+from contractile.recipe import Box
+from contractile.scheduler_config import single_threaded_blas
+from contractile.scheduler_config.pools import borrowed_pool
+from contractile.storage.strided import read_runs_with
+from contractile.worker.panels import Panels
+
+Calls = Sequence[Callable[[], None]]
+
+
+class Team:
+    def __init__(
+        self, stage: Stage, sources: Sequence[Any], together: Callable[[Calls], None]
+    ) -> None:
+        self._stage, self._together = stage, together
+        rooms = [Workspace() for _ in range(stage.threads)]
+        self._members = [(SliceLoop(stage.recipe, room), room) for room in rooms]
+        self.panels = Panels(stage.recipe, sources, stage.threads, together)
+
+    def run(self, panel: Box, out: Sequence[Total], add: bool) -> None:
+        """Each thread takes a part of the panel along the labels that are kept."""
+        self.panels.move_to(panel)
+        counts = self._stage.team_parts
+        spans = product(*(_divided(panel[x], count) for x, count in counts.items()))
+        parts = (panel | dict(zip(counts, each, strict=True)) for each in spans)
+        self._together(
+            [
+                partial(loop.run, partial(self.panels.fetch, room), part, out, add=add)
+                for (loop, room), part in zip(self._members, parts, strict=False)
+            ]
+        )
+        self.panels.check()
+
+
+@contextmanager
+def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
+    if stage.compiles and compiler() is not None:
+        read_runs_with(read_runs)
+    if stage.threads == 1:
+        team = Team(stage, sources, lambda calls: calls[0]())
+        with team.panels.streaming():
+            yield team
+        return
+    interrupt = interrupts.current()
+    with borrowed_pool(stage.threads) as pool:
+
+        def together(calls: Calls) -> None:
+            futures = [pool.submit(_as_in_a_task, [call], interrupt) for call in calls]
+            wait(futures)
+            for future in futures:
+                future.result()
+
+        yield Team(stage, sources, together)
+
+
+def _as_in_a_task(
+    held: list[Callable[[], None]], interrupt: interrupts.Interrupt
+) -> None:
+    """It takes the call out of the list. A pool's thread still has its arguments when
+    it answers, and would keep the task's buffers past the start of the next task."""
+    with interrupt.heeded(), single_threaded_blas(), np.errstate(all="ignore"):
+        held.pop()()
+
+
+def _divided(span: tuple[int, int], count: int) -> list[tuple[int, int]]:
+    start, stop = span
+    marks = (start + (stop - start) * n // count for n in range(count + 1))
+    return [(a, b) for a, b in pairwise(marks) if a < b]

@@ -1,0 +1,132 @@
+"""What a task is told: its tile, what earlier runs have left of it, and who watches."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from contractile.contraction import Region
+from contractile.partition import Stage
+from contractile.recipe import Box
+from contractile.storage import Journal, Partial, Target
+from contractile.worker.accumulators import spans_of
+
+
+class Watch:
+    """A task's line to the driver. In a result's own graph it leads nowhere."""
+
+    interval: float = inf
+    """Seconds between checkpoints."""
+    spare_bytes: int = 0
+    """The bytes of the budget that a task may use beyond its plan."""
+
+    def running(self, threads: int) -> AbstractContextManager[object]:
+        """Wait until so many of the worker's threads are free, and hold them.
+
+        Meanwhile the task's kernels are interrupted if the job is stopped.
+        """
+        return nullcontext()
+
+    def await_room(self, hold: bool) -> None:
+        """Wait until the driver has fetched enough of this worker's earlier tiles."""
+        return
+
+    def hold(self) -> None:
+        """This task's value takes up such room. No task may be needed to free it."""
+        return
+
+    def advance(self, flops: float, returned: int = 0) -> None:
+        """``returned`` more bytes have gone into arrays that the user will get."""
+        return
+
+    def stopping(self) -> bool:
+        return False
+
+
+class Checkpoints(NamedTuple):
+    """Where a stage's tasks save their totals."""
+
+    journal: Journal
+    key: str
+    """Saved totals fit any stage with the same heads and labels, however it is cut."""
+
+
+class Left(NamedTuple):
+    """What earlier runs have done of a tile."""
+
+    parts: tuple[tuple[Region, ...], ...] | None = None
+    """For each result, the regions that are left to write, without mirror images."""
+    finished: tuple[Region, ...] = ()
+    """Along the kept labels, where no result lacks anything."""
+    partials: tuple[Partial, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tile:
+    stage: Stage
+    box: Box
+    """Its extent along the labels that are kept."""
+    watch: Watch
+    journals: tuple[Journal | None, ...]
+    """For each result, where its finished regions are marked."""
+    checkpoints: Checkpoints | None = None
+    left: Left = Left()  # noqa: RUF009  (it is immutable)
+
+    @property
+    def kept(self) -> Region:
+        return spans_of(self.stage.work, self.stage.work.kept, self.box)
+
+    def region(self, result: int) -> Region:
+        work = self.stage.work
+        return spans_of(work, work.results[result].output, self.box)
+
+    def parts(self, result: int) -> tuple[Region, ...]:
+        parts = self.left.parts
+        return (self.region(result),) if parts is None else parts[result]
+
+    def marks(self, result: int) -> list[Region]:
+        """What it enters in a result's journal."""
+        parts, stage = self.parts(result), self.stage
+        if not self.has_image:
+            return list(parts)
+        return [x for part in parts for x in (part, mirrored(stage, part))]
+
+    @property
+    def has_image(self) -> bool:
+        return any(self.box[x] != self.box[y] for x, y in self.stage.work.mirror)
+
+    def is_written(self) -> bool:
+        """Dask runs again every task that a lost worker ran, even one that wrote."""
+        return all(
+            journal is not None
+            and (not self.parts(n) or journal.has_mark(self.marks(n)))
+            for n, journal in enumerate(self.journals)
+        )
+
+
+def mirrored(stage: Stage, region: Region) -> Region:
+    """Only a stage of one result is symmetric."""
+    if not stage.work.mirror:
+        return region
+    return tuple(region[axis] for axis in _mirror_axes(stage))
+
+
+def mirror_block(stage: Stage, block: np.ndarray) -> np.ndarray:
+    return block.transpose(_mirror_axes(stage))
+
+
+def write_image(
+    stage: Stage, target: Target, tile: Region, part: Region, values: np.ndarray
+) -> None:
+    """Write the mirror image of part of a tile, unless the tile is its own image."""
+    if mirrored(stage, tile) != tile:
+        target.write(mirrored(stage, part), mirror_block(stage, values))
+
+
+def _mirror_axes(stage: Stage) -> list[int]:
+    output, swap = stage.work.results[0].output, stage.work.swap
+    return [output.index(swap[x]) if x in swap else n for n, x in enumerate(output)]
