@@ -6,9 +6,11 @@ SUITE ?= all
 SEED ?= 0
 SEEDS ?= 10000
 ORDINARY := --ignore=tests/system -n auto --maxprocesses 4 --dist worksteal
-QUICK := cases errors expression inputs kernels notation plan_snapshots program_nodes \
-	rewriting stored_formats
-QUICK_STORAGE := decoding hdf5 journal regions
+QUICK := $(addprefix tests/, \
+	$(addprefix api/test_,cases.py errors.py expression.py inputs.py notation.py) \
+	kernels/test_kernels.py partition/test_plan_snapshots.py \
+	ir/test_program_nodes.py ir/test_rewriting.py resume/test_stored_formats.py \
+	$(addprefix storage/test_storage_,decoding.py hdf5.py journal.py regions.py))
 export PATH := $(BIN):$(PATH)
 # Modules are compiled as they are first used, and once for the tests' many processes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,12 +27,7 @@ test: $(VENV)/.has-dev
 
 # For daily work: no worker processes, signals or measured memory.
 test-quick: $(VENV)/.has-dev
-	$(BIN)/python -m pytest $(ORDINARY) $(QUICK:%=tests/test_%.py) \
-		$(QUICK_STORAGE:%=tests/storage/test_storage_%.py)
-
-# Generated code against the interpreter. SEED=N SEEDS=1 repeats one case.
-fuzz: $(VENV)/.has-dev
-	$(BIN)/python tests/fuzzing.py $(SEED) $(SEEDS)
+	$(BIN)/python -m pytest $(ORDINARY) $(QUICK)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

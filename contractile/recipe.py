@@ -14,7 +14,7 @@ import numpy as np
 from threadpoolctl import get_cached_controller
 
 from contractile.contraction import Label, Shape, Term
-from contractile.ir import Combiner
+from contractile.ir import Reducer
 from contractile.ir.formula import Formula
 
 Kernel = Literal[
@@ -103,7 +103,7 @@ class Panel(NamedTuple):
     order: Axes
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One kernel call on a slice, or a loop of them."""
 
     value: Value
@@ -113,7 +113,7 @@ class Step(NamedTuple):
     reduced: Term
     terms: tuple[Axes, ...]
     """The axes of each operand, among the value's labels and then the reduced ones."""
-    head: int | None = None
+    accumulator: int | None = None
     """Which of the task's totals it goes into, if any."""
     loops: tuple[Cut, ...] = ()
     """Reduced labels that this step alone loops over."""
@@ -123,7 +123,7 @@ class Step(NamedTuple):
     kept_copies: tuple[bool, ...] = ()
     """For each operand, whether a rearranged copy of it outlasts the call."""
     formula: Formula | None = None
-    combiner: Combiner | None = None
+    reducer: Reducer | None = None
     component: int | None = None
     conjugate: bool = False
     """Of a sparse operand."""
@@ -136,7 +136,7 @@ class Step(NamedTuple):
 class Recipe:
     """A loop over slices, and the steps to run on each."""
 
-    steps: tuple[Read | Step, ...]
+    steps: tuple[Read | Instruction, ...]
     body: tuple[int, ...]
     """The steps that lie in no inner loop."""
     cuts: tuple[Cut, ...]
@@ -151,7 +151,7 @@ class Recipe:
     def writes_rows(self) -> bool:
         """Whether the last step's last label is, alone, one side of a matrix."""
         step = self.steps[-1]
-        groups = step.matrices if isinstance(step, Step) else None
+        groups = step.matrices if isinstance(step, Instruction) else None
         if groups is None or not (groups.rows and groups.columns):
             return False
         return step.value.order[-1:] in (groups.rows, groups.columns)

@@ -26,7 +26,9 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("requirement", [wheel, git_url])
-def test_the_command_works_with_no_extras(requirement, tmp_path):
+def test_the_command_works_with_no_extras(requirement, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")  # It holds the checkout.
+
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True)
 

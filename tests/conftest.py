@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from forcing import smallest_tiles
 
@@ -5,6 +7,12 @@ import contractile as ct
 from contractile.driver import prepared
 
 pytest_plugins = ["s3_fixture"]
+
+
+def pytest_configure(config):
+    """Let the scripts that tests start import the same helpers as the tests."""
+    folders = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from contractile.partition.cost import memory
 from contractile.partition.fusion import materialisation, merging
 from contractile.partition.lowering import compiled_ops, stage_builder
 from contractile.partition.tiling import search, stage_costs
-from contractile.partition.tiling.tile_shapes import Cutting, Rules
+from contractile.partition.tiling.tile_shapes import Rules, Tiling
 
 MOST_TILES = 24
 MOST_SLICES = 300
@@ -23,7 +23,7 @@ def planning_with(lengths, *patches):
 
     def choose(model, effort):
         rules = Rules(model.unrolling)
-        return rules.valid(Cutting(*lengths(list(rules.sizes))))
+        return rules.valid(Tiling(*lengths(list(rules.sizes))))
 
     forget_plans()
     try:
@@ -69,7 +69,7 @@ def forced_plans(seed):
         return rng.random() < 0.8 and seconds((*group, goal)) < float("inf")
 
     def teams(stage, machine):
-        return machine.threads > 1 and not stage.work.mirror and rng.random() < 0.3
+        return machine.threads > 1 and not stage.stage_ir.mirror and rng.random() < 0.3
 
     return planning_with(
         lengths,
@@ -93,7 +93,7 @@ def in_teams(bands):
 
     with (
         mock.patch.object(
-            stage_costs, "_may_gain_from_teams", lambda x, _: not x.work.mirror
+            stage_costs, "_may_gain_from_teams", lambda x, _: not x.stage_ir.mirror
         ),
         mock.patch.object(stage_costs, "_seconds_with_traffic", lambda x: -x.threads),
         mock.patch.object(memory, "worker_bytes", worker_bytes),

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 import scipy.special
 
-from contractile.ir import Call, Combiner, Slot, astype, build, interpreter
+from contractile.ir import Call, Reducer, Slot, astype, build, interpreter
 from contractile.ir.formula import Formula, Operation
 from contractile.kernels import Workspace, formulas
 from contractile.kernels.formulas import evaluate, fold
@@ -156,38 +156,38 @@ def check_evaluate(rng, formula, shape, compiled=False):
     assert_same(out, want)
 
 
-def random_combiner(rng, names, shape):
+def random_reducer(rng, names, shape):
     name = pick(rng, names)
     if name.endswith("topk") and shape:
         axis = int(rng.integers(len(shape)))
         k = min(shape[axis], pick(rng, [1, 2, 3, 40])) * pick(rng, [1, -1])
-        return Combiner(name, k=k), (axis,)
+        return Reducer(name, k=k), (axis,)
     name = name.replace("topk", "max")
     skip_nan = name in ("min", "max", "var") and rng.random() < 0.5
     ddof = pick(rng, [0, 1, 2.5]) if name == "var" else 0
     axes = tuple(n for n in range(len(shape)) if rng.random() < 0.55)
-    return Combiner(name, skip_nan, ddof), axes
+    return Reducer(name, skip_nan, ddof), axes
 
 
-def result_dtype(rng, combiner, dtype):
-    if combiner.name.startswith("arg"):
+def result_dtype(rng, reducer, dtype):
+    if reducer.name.startswith("arg"):
         return np.dtype(np.intp)
-    if combiner.name in ("sum", "prod") and rng.random() < 0.5:
+    if reducer.name in ("sum", "prod") and rng.random() < 0.5:
         return dtype
-    name = combiner.name.replace("topk", "max")
+    name = reducer.name.replace("topk", "max")
     return getattr(np, name)(np.ones(1, dtype)).dtype
 
 
-def folded(rng, formula, arrays, axes, combiner, dtype, compiled=False, most=3):
+def folded(rng, formula, arrays, axes, reducer, dtype, compiled=False, most=3):
     """In slices that come in any order, into two states that are then merged."""
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
     kept = tuple(n for axis, n in enumerate(shape) if axis not in axes)
-    parts = reducer_states.parts(combiner, formula.dtype, dtype)
+    parts = reducer_states.parts(reducer, formula.dtype, dtype)
     states = [
         tuple(oddly_laid(rng, np.ones(kept + extra, part)) for part, extra in parts)
         for _ in range(2)
     ]
-    reducer_states.reset(combiner, states[1])
+    reducer_states.reset(reducer, states[1])
     cuts = [
         pairwise(
             sorted({0, shape[n], *rng.integers(shape[n], size=rng.integers(most))})
@@ -214,21 +214,21 @@ def folded(rng, formula, arrays, axes, combiner, dtype, compiled=False, most=3):
         state = states[rng.integers(2) if count else 0]
         starts, sizes = [int(x) for x, _ in slices[n]], [shape[a] for a in axes]
         place = state, starts, sizes, workspace
-        fold(formula, cut, axes, combiner, *place, compiled, fresh=not count)
-    reducer_states.merge(combiner, *states)
-    out = oddly_laid(rng, np.zeros(kept + combiner.extra, dtype))
-    formulas.finish(combiner, states[0], out, Workspace())
+        fold(formula, cut, axes, reducer, *place, compiled, fresh=not count)
+    reducer_states.merge(reducer, *states)
+    out = oddly_laid(rng, np.zeros(kept + reducer.extra, dtype))
+    formulas.finish(reducer, states[0], out, Workspace())
     return out
 
 
 def check_fold(rng, formula, shape, names, compiled=False, most=3):
     arrays = random_arrays(rng, formula, shape)
     values = values_of(formula, arrays)
-    combiner, axes = random_combiner(rng, names, values.shape)
-    dtype = result_dtype(rng, combiner, formula.dtype)
-    got = folded(rng, formula, arrays, axes, combiner, dtype, compiled, most)
+    reducer, axes = random_reducer(rng, names, values.shape)
+    dtype = result_dtype(rng, reducer, formula.dtype)
+    got = folded(rng, formula, arrays, axes, reducer, dtype, compiled, most)
     scale, wide = 0.0, dtype
-    if combiner.name in ("sum", "prod", "var") and dtype.kind in "fc":
+    if reducer.name in ("sum", "prod", "var") and dtype.kind in "fc":
         # NumPy's own rounding and overflow are not the standard.
         values = values.astype(
             np.promote_types(values.dtype, "g")
@@ -241,11 +241,11 @@ def check_fold(rng, formula, shape, names, compiled=False, most=3):
                 values.dtype if values.dtype.kind == "c" else "g"
             )
         )
-        scale = sizes.max(initial=0) ** (2 if combiner.name == "var" else 1)
+        scale = sizes.max(initial=0) ** (2 if reducer.name == "var" else 1)
         tiny = sizes[sizes > 0].min(initial=1) < 1
         if scale > 1e30 or (
-            combiner.name == "prod" and (tiny or np.log2(sizes + 1).sum() > 15)
+            reducer.name == "prod" and (tiny or np.log2(sizes + 1).sum() > 15)
         ):
             return  # The order of operations decides what overflows.
-    node = build.reduce(build.load(values), axes, combiner, wide)
+    node = build.reduce(build.load(values), axes, reducer, wide)
     assert_same(got, interpreter.evaluate(node).astype(dtype), scale)

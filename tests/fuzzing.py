@@ -97,7 +97,7 @@ def program(rng, guards):
         return tuple(sizes), *cut
 
     def uncaptured(here, recorder):
-        return iterations.Turns(here, None)
+        return iterations.Iterations(here, None)
 
     with all_compiled(), planning_with(lengths):
         captured = ct.compute(*results)
@@ -113,7 +113,7 @@ KINDS = [formula, reduction, rank, transpose, product, reduction, program]
 
 def forget_launches():
     plans = (launches.plan_launch, gemm_calls._plan, ranks._plan, transposes._plan)
-    for cache in (*plans, blocked_loops.plan_sweep):
+    for cache in (*plans, blocked_loops.plan_blocked_loop):
         cache.cache_clear()
 
 

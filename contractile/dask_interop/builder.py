@@ -90,7 +90,7 @@ class Builder:
         self._checkpoints, self._inherited = checkpoints, inherited or {}
         self._handles, self._layouts = dict(moved), dict(layouts)
         self._token = uuid.uuid4().hex
-        self._compiled = any(x.work.compiles_inputs for x in plan._stages)
+        self._compiled = any(x.stage_ir.compiles_inputs for x in plan._stages)
         self._upstream: list[Blocks] = []
         self._made: dict[Place, Handle] = {}
         self.tasks: dict[Any, Any] = {}
@@ -109,7 +109,7 @@ class Builder:
         in_turn = not plan._machine.distributed or any(x.band for x in plan._stages)
         for number, stage in enumerate(plan._stages):
             share = earlier[number].share if number in needed else 1
-            self.done_flops += stage.work.flops * share
+            self.done_flops += stage.stage_ir.flops * share
             if number in needed:
                 done = self._stage(number, earlier[number], previous)
                 if done is not None and in_turn:
@@ -138,9 +138,9 @@ class Builder:
 
     def _earlier(self, number: int) -> Earlier:
         stage, finished = self._plan._stages[number], []
-        for n, result in enumerate(stage.work.results):
+        for n, result in enumerate(stage.stage_ir.results):
             outlet = self._outlets.get((number, n), Outlet(None))
-            regions = [whole(stage.work.shape(result))] if outlet.complete else []
+            regions = [whole(stage.stage_ir.shape(result))] if outlet.complete else []
             finished.append(
                 regions or (outlet.journal.finished() if outlet.journal else [])
             )
@@ -149,17 +149,17 @@ class Builder:
 
     def _needed(self, earlier: Sequence[Earlier]) -> set[int]:
         """The stages that an unfinished output depends on."""
-        wirings = self._plan._wirings
+        all_bindings = self._plan._bindings
         needed = {number for number, _ in self._plan._places.values()}
         makers = {
             node: number
-            for number, wiring in enumerate(wirings)
-            for node, output in zip(wiring.results, wiring.outputs, strict=True)
+            for number, bindings in enumerate(all_bindings)
+            for node, output in zip(bindings.results, bindings.outputs, strict=True)
             if output is None
         }
-        for number in reversed(range(len(wirings)) if makers else ()):
+        for number in reversed(range(len(all_bindings)) if makers else ()):
             if number in needed and earlier[number].share < 1:
-                reads = wirings[number].reads
+                reads = all_bindings[number].reads
                 others = [x for x in reads if makers.get(x, number) == number]
                 needed.update(
                     makers.get(x, number) for x in reads + in_order(others, makers)
@@ -171,27 +171,29 @@ class Builder:
         return TaskRef(key)
 
     def _name(self, number: int, role: str, result: int = 0) -> str:
-        wiring = self._plan._wirings[number]
-        named = (x.operation for x in wiring.heads if isinstance(x, Contract))
+        bindings = self._plan._bindings[number]
+        named = (x.operation for x in bindings.accumulators if isinstance(x, Contract))
         return f"{next(named, 'program')}-{role}-{self._token}{number:04x}{result:02x}"
 
     def _stage(
         self, number: int, earlier: Earlier, previous: list[TaskRef]
     ) -> TaskRef | None:
         """Add a stage's tasks and, if they write, give one that follows them all."""
-        stage, wiring = self._plan._stages[number], self._plan._wirings[number]
-        work, count = stage.work, len(stage.keepings)
+        stage, bindings = self._plan._stages[number], self._plan._bindings[number]
+        stage_ir, count = stage.stage_ir, len(stage.keepings)
         outlets = [self._outlets.get((number, n)) for n in range(count)]
         targets = [outlet and outlet.target for outlet in outlets]
-        for n, result in enumerate(work.results):
+        for n, result in enumerate(stage_ir.results):
             if stage.keepings[n] == "memory":
                 name = self._name(number, "buffer", n)
-                targets[n] = self._add(name, _room, work.shape(result), result.dtype)
+                targets[n] = self._add(
+                    name, _room, stage_ir.shape(result), result.dtype
+                )
         journals = tuple(outlet.journal if outlet else None for outlet in outlets)
         tiles: dict[Any, Box] = {}
         seats = Seats(stage, self._plan._machine.workers)
-        for index, box in _boxes(stage, work.kept):
-            if work.mirror and not _comes_first(stage, box):
+        for index, box in _boxes(stage, stage_ir.kept):
+            if stage_ir.mirror and not _comes_first(stage, box):
                 continue
             if (left := earlier.left_of(box)) is not None:
                 key = (self._name(number, "tile"), *index)
@@ -202,16 +204,16 @@ class Builder:
                 turn = first, [*previous, *before]
                 self._tile(number, key, tile, earlier, List(*targets), *turn)
         done = None
-        if any(x is not None for x in targets) and not work.selects:
+        if any(x is not None for x in targets) and not stage_ir.selects:
             name = self._name(number, "done")
             done = self._add(name, _first, None, *previous, *map(TaskRef, tiles))
             pairs = zip(stage.keepings, targets, strict=True)
             self.ends += [name] * any(x == "output" and y is not None for x, y in pairs)
         for n, (node, output) in enumerate(
-            zip(wiring.results, wiring.outputs, strict=True)
+            zip(bindings.results, bindings.outputs, strict=True)
         ):
             outlet = outlets[n]
-            if targets[n] is None or work.selects:
+            if targets[n] is None or stage_ir.selects:
                 handle = self._as_blocks((number, n), tiles)
             elif outlet is None:
                 ready = self._add(
@@ -229,14 +231,14 @@ class Builder:
     def _as_blocks(self, place: Place, tiles: Mapping[Any, Box]) -> Handle:
         number, n = place
         stage = self._plan._stages[number]
-        work, grid = stage.work, Grid(stage.chunks(n))
-        result, keys = work.results[n], {}
+        stage_ir, grid = stage.stage_ir, Grid(stage.chunks(n))
+        result, keys = stage_ir.results[n], {}
         for key, box in tiles.items():
-            if len(work.results) > 1:
+            if len(stage_ir.results) > 1:
                 name = (self._name(number, "block", n), *key[1:])
                 watch = self._watch if result.sink.kind == "driver" else None
                 key = self._add(name, tasks.one_of, TaskRef(key), n, watch).key
-            keys[key] = region = spans_of(work, result.output, box)
+            keys[key] = region = spans_of(stage_ir, result.output, box)
             image = mirrored(stage, region)
             if image != region and result.sink.kind != "driver":
                 name = (self._name(number, "image"), *key[1:])
@@ -255,24 +257,24 @@ class Builder:
         seat: int,
         previous: list[TaskRef],
     ) -> None:
-        stage, wiring = tile.stage, self._plan._wirings[number]
+        stage, bindings = tile.stage, self._plan._bindings[number]
         results = list(
-            zip(stage.epilogues, wiring.after, stage.work.results, strict=True)
+            zip(stage.epilogues, bindings.after, stage.stage_ir.results, strict=True)
         )
 
         def after(box: Box) -> List:
             return List(
-                *(self._sources(x, y, box, len(z.heads)) for x, y, z in results)
+                *(self._sources(x, y, box, len(z.accumulators)) for x, y, z in results)
             )
 
-        boxes = [tile.box | box for _, box in _boxes(stage, stage.work.summed)]
-        sources = [self._sources(stage.recipe, wiring.inputs, box) for box in boxes]
+        boxes = [tile.box | box for _, box in _boxes(stage, stage.stage_ir.summed)]
+        sources = [self._sources(stage.recipe, bindings.inputs, box) for box in boxes]
         if len(boxes) == 1:
             given = tile, targets, after(tile.box), *sources, *previous
             parts = [self._add(key, tasks.whole_tile, *given)]
         else:
             bands, parts = bands_of(tile, earlier), []
-            overflow = targets if stage.work.selects else ()
+            overflow = targets if stage.stage_ir.selects else ()
             for n, box in enumerate(boxes):
                 name = (self._name(number, "share"), *key[1:], n)
                 given = tile, bands[-1], box, overflow, sources[n], *previous
@@ -332,7 +334,7 @@ def _boxes(
     stage: Stage, labels: Sequence[str]
 ) -> Iterator[tuple[tuple[int, ...], Box]]:
     """How the tiles divide these labels."""
-    size, tile = stage.work.size, stage.tile
+    size, tile = stage.stage_ir.size, stage.tile
     for index in product(*(range(stage.parts(label)) for label in labels)):
         pairs = zip(labels, index, strict=True)
         yield (
@@ -343,7 +345,7 @@ def _boxes(
 
 def _comes_first(stage: Stage, box: Box) -> bool:
     """Of a tile and its mirror image, whether it is the one that is computed."""
-    region = spans_of(stage.work, stage.work.results[0].output, box)
+    region = spans_of(stage.stage_ir, stage.stage_ir.results[0].output, box)
     return region <= mirrored(stage, region)
 
 

@@ -17,12 +17,12 @@ from contractile.partition import Layout
 from contractile.storage import Source
 from contractile.worker.arrays import Grid, delivered
 from contractile.worker.virtual_sources import (
-    Derived,
     Evaluating,
     Joining,
     Reader,
     Reshaping,
     Taking,
+    VirtualSource,
 )
 
 Handle = Callable[[Sequence[Region]], Any]
@@ -79,6 +79,6 @@ def reader_handle(
             for number, part in reader.needs(region):
                 needed[number].append(part)
         given = (operands[number](parts) for number, parts in needed.items())
-        return Task(None, Derived, facts, tuple(needed), *given)
+        return Task(None, VirtualSource, facts, tuple(needed), *given)
 
     return handle

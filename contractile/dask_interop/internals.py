@@ -1,6 +1,6 @@
 """All that the package assumes of Dask's private names.
 
-``tests/test_dask_internals.py`` has a test for each assumption.
+``tests/dask_interop/test_dask_internals.py`` has a test for each assumption.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Variables that xarray has opened and not yet read.
 
 xarray keeps one as a chain of private wrappers around an array of its backend. Where
-each link is known, tasks read the file itself, and each step that xarray has chosen
+each op is known, tasks read the file itself, and each step that xarray has chosen
 becomes a ``Decoding``. That spares the libraries' caches, which grow with each open
 file. Otherwise xarray is asked for a part at a time, which is always right.
 """
@@ -43,7 +43,7 @@ def load_lazy(value: Any) -> Node:
     try:
         node = _unwrapped(value)
     except (AttributeError, LookupError, OSError, TypeError, ValueError, ImportError):
-        node = None  # A link that is not known, or a file that only xarray reads.
+        node = None  # An op that is not known, or a file that only xarray reads.
     if node and (node.shape, node.dtype) == (value.shape, build.native(value.dtype)):
         return node
     source = FunctionSource(

@@ -49,14 +49,14 @@ def _set_roots(job: Job, roots: list[Node]) -> None:
 
 
 def _keys(plan: Plan, identity: Identity) -> list[str]:
-    return list(map(identity.of_totals, plan._stages, plan._wirings))
+    return list(map(identity.of_totals, plan._stages, plan._bindings))
 
 
 def _in_scratch(plan: Plan) -> set[Node]:
     return {
         node
-        for stage, wiring in zip(plan._stages, plan._wirings, strict=True)
-        for node, keeping in zip(wiring.results, stage.keepings, strict=True)
+        for stage, bindings in zip(plan._stages, plan._bindings, strict=True)
+        for node, keeping in zip(bindings.results, stage.keepings, strict=True)
         if keeping == "scratch"
     }
 
@@ -65,7 +65,7 @@ def _sink(plan: Plan, goal: int) -> Sink:
     if goal not in plan._places:
         return Sink("stored")
     stage, result = plan._places[goal]
-    return plan._stages[stage].work.results[result].sink
+    return plan._stages[stage].stage_ir.results[result].sink
 
 
 def _legacies(

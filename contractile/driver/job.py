@@ -249,7 +249,7 @@ class Job:
             )
         read = [x.origin for x in self.loads if isinstance(x.origin, Source)]
         files = dict.fromkeys(str(x) for x in read + self.read_by_dask if x.locations())
-        return replace(plan, _wirings=(), _files=tuple(files), _notes=tuple(notes))
+        return replace(plan, _bindings=(), _files=tuple(files), _notes=tuple(notes))
 
     def warn(self, plan: Plan) -> None:
         """Of what the plan cannot see into, where that may break a budget."""

@@ -14,7 +14,7 @@ from contractile.driver.out_arrays import is_dense
 from contractile.driver.stacks import Stack, stack_of
 from contractile.ir import Contract, Load, Node, View, build, in_order, transform
 from contractile.ir.passes.pipeline import rewrite
-from contractile.ir.signatures import blanks_for, exchanged, outline_of
+from contractile.ir.signatures import blanks_for, exchanged, signature_of
 from contractile.kernels.numpy.whole_arrays import (
     Function,
     Whole,
@@ -88,25 +88,25 @@ def run_if_small(
 ) -> list[np.ndarray] | None:
     """The values of a small program on NumPy arrays, and None for any other. Each is
     its entry of ``outs``, or a new array."""
-    if resources.distributed or (outline := outline_of(results)) is None:
+    if resources.distributed or (signature := signature_of(results)) is None:
         return None
-    arrays = [load.origin for load in outline.loads]
+    arrays = [load.origin for load in signature.loads]
     if any(type(x) is not np.ndarray for x in arrays):
         return None
 
     def make() -> Prepared | Stack | None:
         first, *others = results
-        if not others and (stack := brief_stack(first, outline.loads, resources)):
+        if not others and (stack := brief_stack(first, signature.loads, resources)):
             return stack
         if not _may_be_small(results, sum(x.nbytes for x in arrays)):
             return None
-        blanks = blanks_for(outline.loads)
+        blanks = blanks_for(signature.loads)
         return prepare(paired(exchanged(results, blanks)), list(blanks.values()))
 
-    prepared = REPEATED.get((outline.key, resources.threads), make)
+    prepared = REPEATED.get((signature.key, resources.threads), make)
     if prepared is None or prepared.memory > resources.memory:
         return None
-    verify(*checksums_of(outline.loads))
+    verify(*checksums_of(signature.loads))
     if isinstance(prepared, Stack):
         return [prepared(arrays, *outs)] if all(map(is_dense, arrays)) else None
     if not prepared.needs_threads:

@@ -64,7 +64,7 @@ class _Run:
         return Builder(self.plan, self.job.layouts, *given)
 
     def selects(self, place: Place) -> bool:
-        return self.plan._stages[place[0]].work.selects
+        return self.plan._stages[place[0]].stage_ir.selects
 
 
 def run(
@@ -81,7 +81,7 @@ def run(
     """
     state = _Run(job, plan, scratch, progress)
     for goal, place in plan._places.items():
-        sink = plan._stages[place[0]].work.results[place[1]].sink
+        sink = plan._stages[place[0]].stage_ir.results[place[1]].sink
         by_tasks = sink.kind != "driver" or state.selects(place)
         (state.written if by_tasks else state.fetched)[place] = outlets[goal]
     for number in range(len(plan._stages)):
@@ -95,9 +95,9 @@ def run(
 
 def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
     """Make a stage's scratch arrays, and choose where its checkpoints go."""
-    stage, wiring = state.plan._stages[number], state.plan._wirings[number]
+    stage, bindings = state.plan._stages[number], state.plan._bindings[number]
     journal: Journal | None = None
-    for n, node in enumerate(wiring.results):
+    for n, node in enumerate(bindings.results):
         if stage.keepings[n] == "scratch":
             key = _array_key(state, node, identity) if identity else f"{number} {n}"
             target, source, marks = state.scratch.array(
@@ -107,16 +107,16 @@ def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
             state.written[number, n] = Outlet(target, kept, source)
         if (outlet := state.written.get((number, n))) and not outlet.complete:
             journal = journal or outlet.journal
-    if identity is None or stage.work.selects:
+    if identity is None or stage.stage_ir.selects:
         return
-    key = identity.of_totals(stage, wiring)
+    key = identity.of_totals(stage, bindings)
     if journal is None and state.job.shares_scratch and "output" not in stage.keepings:
         needed = stage.seconds >= _WORTH_A_JOURNAL * _interval()
         journal = state.scratch.journal(key, make=needed)
     if journal is not None:
         state.checkpoints[number] = Checkpoints(journal, key)
         state.inherited[number] = [
-            *identity.inherited(stage, wiring),
+            *identity.inherited(stage, bindings),
             *_totals_of_version_2(state, number, identity, journal),
         ]
 
@@ -135,11 +135,11 @@ def _totals_of_version_2(
     state: _Run, number: int, identity: Identity, journal: Journal
 ) -> list[Partial]:
     """Return the totals that version 2 saved for a stage under another key."""
-    stage, wiring = state.plan._stages[number], state.plan._wirings[number]
-    heads = with_scalars_folded(wiring.heads)
-    if heads == wiring.heads:
+    stage, bindings = state.plan._stages[number], state.plan._bindings[number]
+    accumulators = with_scalars_folded(bindings.accumulators)
+    if accumulators == bindings.accumulators:
         return []
-    key = identity.of_totals(stage, wiring._replace(heads=heads))
+    key = identity.of_totals(stage, bindings._replace(accumulators=accumulators))
     return (state.scratch.journal(key, make=False) or journal).partials(key)
 
 

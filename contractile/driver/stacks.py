@@ -21,7 +21,7 @@ from contractile.kernels.numpy import dots
 from contractile.kernels.numpy.matmul import multiply
 from contractile.partition.cost.numpy_time import product_seconds
 from contractile.partition.lowering.gemm import BLAS_BUFFERS
-from contractile.partition.lowering.stage_ir import Link
+from contractile.partition.lowering.stage_ir import Op
 from contractile.partition.order.pairwise_steps import is_plain
 from contractile.partition.order.paths import bare
 from contractile.scheduler_config import Resources, single_threaded_blas
@@ -58,8 +58,8 @@ class Stack:
         m, n = (x.own for x in self.factors[:2])
         sizes = self.count, m, n, self.inner
         slots, terms = tuple(x.argument for x in self.factors), ((0, 1, 3), (0, 3, 2))
-        link = Link("product", slots, terms, (), sizes, 3, self.dtype)
-        return product_seconds(link, self._read, self._made, self.threads)
+        op = Op("product", slots, terms, (), sizes, 3, self.dtype)
+        return product_seconds(op, self._read, self._made, self.threads)
 
     @property
     def memory(self) -> int:

@@ -3,7 +3,6 @@
 from contractile.ir import build
 from contractile.ir.nodes import (
     Call,
-    Combiner,
     Concat,
     Contract,
     Load,
@@ -12,6 +11,7 @@ from contractile.ir.nodes import (
     Pick,
     Positions,
     Reduce,
+    Reducer,
     Reshape,
     Select,
     Slot,
@@ -22,7 +22,6 @@ from contractile.ir.walking import Recursion, in_order, transform, unwind
 
 __all__ = [
     "Call",
-    "Combiner",
     "Concat",
     "Contract",
     "Load",
@@ -32,6 +31,7 @@ __all__ = [
     "Positions",
     "Recursion",
     "Reduce",
+    "Reducer",
     "Reshape",
     "Select",
     "Slot",

@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike
 from contractile.contraction import Contraction, Path, Shape
 from contractile.ir.nodes import (
     Call,
-    Combiner,
     Concat,
     Contract,
     Load,
@@ -22,6 +21,7 @@ from contractile.ir.nodes import (
     Pick,
     Positions,
     Reduce,
+    Reducer,
     Reshape,
     Slot,
     View,
@@ -186,14 +186,12 @@ def contract(
     return Contract(shape, dtype, tuple(operands), contraction, paths, operation)
 
 
-def reduce(
-    node: Node, axes: Sequence[int], combiner: Combiner, dtype: DTypeLike
-) -> Node:
+def reduce(node: Node, axes: Sequence[int], reducer: Reducer, dtype: DTypeLike) -> Node:
     """``dtype`` is the result's. Only a sum, product or variance may be of nothing,
     and a ``k`` is at most the length of its axis."""
     kept = tuple(n for axis, n in enumerate(node.shape) if axis not in axes)
-    shape = kept + combiner.extra
-    return Reduce(shape, native(dtype), (node,), tuple(sorted(axes)), combiner)
+    shape = kept + reducer.extra
+    return Reduce(shape, native(dtype), (node,), tuple(sorted(axes)), reducer)
 
 
 def separated(node: Node) -> Node:

@@ -63,7 +63,7 @@ class Digests:
             numbered = [[number[label] for label in term] for term in terms]
             return "contract", numbered, sorted(stated.conjugate)
         if isinstance(node, Reduce):
-            how = node.combiner
+            how = node.reducer
             return "reduce", node.axes, how.name, how.skip_nan, float(how.ddof), how.k
         if isinstance(node, Concat):
             return "concat", node.axis

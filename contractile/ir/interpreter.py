@@ -93,25 +93,25 @@ def _contract(node: Contract, *operands: np.ndarray) -> Any:
 
 @_value.register
 def _reduce(node: Reduce, operand: np.ndarray) -> Any:
-    combiner, axes = node.combiner, node.axes
+    reducer, axes = node.reducer, node.axes
     kept = [axis for axis in range(operand.ndim) if axis not in axes]
     shape = (*node.shape[: len(kept)], prod(operand.shape[axis] for axis in axes))
     rows = operand.transpose([*kept, *axes]).reshape(shape)
-    function = "nan" * combiner.skip_nan + combiner.name
-    if combiner.name in ("sum", "prod"):
+    function = "nan" * reducer.skip_nan + reducer.name
+    if reducer.name in ("sum", "prod"):
         return getattr(np, function)(rows, -1, node.dtype)
-    if combiner.name == "sumexp":
+    if reducer.name == "sumexp":
         return np.exp(rows - rows.max(-1, keepdims=True)).sum(-1)
-    if combiner.name == "var":
-        return getattr(np, function)(rows, -1, ddof=combiner.ddof)
-    if not combiner.extra:
+    if reducer.name == "var":
+        return getattr(np, function)(rows, -1, ddof=reducer.ddof)
+    if not reducer.extra:
         return getattr(np, function)(rows, -1)
-    if combiner.k < 0:
+    if reducer.k < 0:
         order = np.argsort(rows, -1, stable=True)
     else:
         order = shape[-1] - 1 - np.argsort(rows[..., ::-1], -1, stable=True)[..., ::-1]
-    order = order[..., : abs(combiner.k)]
-    return order if combiner.name == "argtopk" else np.take_along_axis(rows, order, -1)
+    order = order[..., : abs(reducer.k)]
+    return order if reducer.name == "argtopk" else np.take_along_axis(rows, order, -1)
 
 
 @_value.register

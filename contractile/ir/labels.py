@@ -41,9 +41,7 @@ def labels_of(node: Node) -> Labels:
         return Labels((labels,) * len(node.operands), (), size)
     if isinstance(node, Reduce):
         kept = tuple(x for axis, x in enumerate(labels) if axis not in node.axes)
-        extra = dict.fromkeys(
-            (_EXTRA,) * len(node.combiner.extra), abs(node.combiner.k)
-        )
+        extra = dict.fromkeys((_EXTRA,) * len(node.reducer.extra), abs(node.reducer.k))
         return Labels((labels,), (*kept, *extra), size | extra, tuple(extra))
     inputs = tuple(
         tuple(

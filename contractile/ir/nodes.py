@@ -107,7 +107,7 @@ class Pick(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Combiner:
+class Reducer:
     """An associative way to reduce values.
 
     ``argmin`` and ``argmax`` count in C order over the reduced axes, and give the
@@ -256,17 +256,17 @@ class Contract(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
-    """It has the operand's other axes, and then the combiner's extra one.
+    """It has the operand's other axes, and then the reducer's extra one.
 
     A sum or product casts its operand to its own dtype first.
     """
 
     axes: tuple[int, ...]
     """In rising order."""
-    combiner: Combiner
+    reducer: Reducer
 
     def facts(self) -> Hashable:
-        return self.axes, self.combiner
+        return self.axes, self.reducer
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -13,13 +13,13 @@ from contractile.ir.nodes import Load, Map, Node, Positions, View
 from contractile.ir.walking import program_nodes, transform
 
 
-class Outline(NamedTuple):
+class Signature(NamedTuple):
     key: Hashable
     """Equal for programs that differ only in the origins of their loads."""
     loads: list[Load]
 
 
-def outline_of(roots: Sequence[Node]) -> Outline | None:
+def signature_of(roots: Sequence[Node]) -> Signature | None:
     """Return the program's outline, or None if its operations may hold data.
 
     Raises ValueError if the program is past the limit on operations.
@@ -37,7 +37,7 @@ def outline_of(roots: Sequence[Node]) -> Outline | None:
         else:
             operands = [number[x] for x in node.operands]
             key.append((type(node), node.shape, node.dtype, node.facts(), *operands))
-    return Outline((*key, *[number[x] for x in roots]), loads)
+    return Signature((*key, *[number[x] for x in roots]), loads)
 
 
 def blank(number: int, shape: Shape, dtype: np.dtype) -> Load:

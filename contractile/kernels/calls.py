@@ -14,7 +14,7 @@ from contractile.kernels.numpy import plain_loops, sparse
 from contractile.kernels.numpy.exact_integers import multiply_exactly
 from contractile.kernels.numpy.matmul import Stacking, multiply, multiply_and_sum
 from contractile.kernels.workspace import Workspace
-from contractile.recipe import Axes, Box, Recipe, Step
+from contractile.recipe import Axes, Box, Instruction, Recipe
 
 State = tuple[np.ndarray, ...]
 
@@ -37,10 +37,10 @@ class Kernels:
         """Write or add the step's work on the slice into ``state``."""
         interrupts.check()
         step = self._recipe.steps[slot]
-        assert isinstance(step, Step)
+        assert isinstance(step, Instruction)
         arrays = [values[n] for n in step.slots]
         if not _is_compiled(step):
-            self._workspace.recorder.spoil()
+            self._workspace.recorder.invalidate()
         if step.matrices is not None:
             self._product(slot, step, arrays, state[0], add)
         elif step.formula is not None:
@@ -60,12 +60,12 @@ class Kernels:
                 formulas.copy(out, room, self._workspace, step.compiled, add)
 
     def _lined_up(
-        self, slot: int, step: Step, arrays: list[np.ndarray]
+        self, slot: int, step: Instruction, arrays: list[np.ndarray]
     ) -> list[np.ndarray]:
         """Views that broadcast against each other, with the reduced axes last."""
         if slot not in self._linings:
             rank = len(step.value.labels)
-            extra = step.combiner is not None and step.combiner.extra > (1,)
+            extra = step.reducer is not None and step.reducer.extra > (1,)
             axes = [*range(rank - extra), *range(rank, rank + len(step.reduced))]
             self._linings[slot] = [
                 (
@@ -80,7 +80,7 @@ class Kernels:
     def _formula(
         self,
         slot: int,
-        step: Step,
+        step: Instruction,
         arrays: list[np.ndarray],
         here: Box,
         state: State,
@@ -88,7 +88,7 @@ class Kernels:
     ) -> None:
         assert step.formula is not None
         lined, workspace = self._lined_up(slot, step, arrays), self._workspace
-        if step.combiner is None:
+        if step.reducer is None:
             formulas.evaluate(step.formula, lined, state[0], workspace, step.compiled)
             return
         rank = lined[0].ndim
@@ -100,7 +100,7 @@ class Kernels:
             step.formula,
             lined,
             tuple(range(kept, rank)),
-            step.combiner,
+            step.reducer,
             state,
             tuple([here[label][0] for label in step.reduced]),
             tuple([self._recipe.size[label] for label in step.reduced]),
@@ -110,7 +110,12 @@ class Kernels:
         )
 
     def _product(
-        self, slot: int, step: Step, arrays: list[Any], out: np.ndarray, add: bool
+        self,
+        slot: int,
+        step: Instruction,
+        arrays: list[Any],
+        out: np.ndarray,
+        add: bool,
     ) -> None:
         assert step.matrices is not None
         loops, rows, columns, inner = step.matrices
@@ -141,7 +146,9 @@ class Kernels:
         if room is not out:
             formulas.copy(out, room, workspace, compiled, add)
 
-    def _stack(self, slot: int, step: Step, n: int, array: np.ndarray) -> np.ndarray:
+    def _stack(
+        self, slot: int, step: Instruction, n: int, array: np.ndarray
+    ) -> np.ndarray:
         """An operand as a stack of matrices, copied only if it must be."""
         stacking, workspace = self._stackings[slot][n], self._workspace
         keeps = step.kept_copies[n]
@@ -157,7 +164,12 @@ class Kernels:
         return kept[slot, n]
 
     def _without_matrices(
-        self, slot: int, step: Step, arrays: list[Any], here: Box, out: np.ndarray
+        self,
+        slot: int,
+        step: Instruction,
+        arrays: list[Any],
+        here: Box,
+        out: np.ndarray,
     ) -> None:
         result = tuple(range(out.ndim))
         if step.kernel == "cross":
@@ -179,5 +191,5 @@ class Kernels:
             plain_loops.loop(arrays, step.terms, out, result)
 
 
-def _is_compiled(step: Step) -> bool:
+def _is_compiled(step: Instruction) -> bool:
     return step.compiled and compiler() is not None

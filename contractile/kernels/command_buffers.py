@@ -1,7 +1,7 @@
 """Calls of compiled code, recorded so that a loop can repeat them without Python.
 
 A recorded address is a constant plus a register, which says how far the array's slice
-has moved since. ``generated.playing`` gives the form of a tape, and plays it.
+has moved since. ``generated.playing`` gives the form of a command buffer, and plays it.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Moving(NamedTuple):
     strides: Mapping[Label, int]
 
 
-class Take:
+class Capture:
     """The calls of some stretch of work."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Take:
         self.words.extend(given)
 
     def loop(self, moves: Mapping[int, int], first: int, stop: int) -> array[int]:
-        """A tape for some turns of a loop, whose turn 0 this was."""
+        """A command buffer for some turns of a loop, whose turn 0 this was."""
         pairs = [x for pair in moves.items() if pair[1] for x in pair]
         header = [0, first, stop, len(pairs), self.calls, interrupts.current().address]
         return array("q", header + pairs) + self.words
@@ -60,50 +60,50 @@ class Take:
 class Recorder:
     """Makes a task's calls, and records them while there is a take.
 
-    Given a player, it puts calls off until something else must be done. Python then
+    Given a replayer, it puts calls off until something else must be done. Python then
     runs while it is in the cache, and gives up the GIL once for many calls.
     """
 
     def __init__(self, is_fixed: Callable[[int], bool]) -> None:
         self._is_fixed = is_fixed
-        self._takes: list[Take] = []
+        self._captures: list[Capture] = []
         self._moving: Mapping[int, Moving | None] = {}
         self._index: Moving | None = None
-        self._waiting, self._defers, self._registers = Take(), False, 1
-        self.player: Native | None = None
-        self.saved: dict[Hashable, tuple[Take, Any]] = {}
+        self._waiting, self._defers, self._registers = Capture(), False, 1
+        self.replayer: Native | None = None
+        self.saved: dict[Hashable, tuple[Capture, Any]] = {}
         """Whole takes, each with where its arrays lay."""
 
     @property
     def recording(self) -> bool:
-        """Whatever spoils a take spoils those around it."""
-        return bool(self._takes) and self._takes[-1].whole
+        """Whatever invalidates a take invalidates those around it."""
+        return bool(self._captures) and self._captures[-1].whole
 
     def expect(self, moving: Mapping[int, Moving | None], index: Moving | None) -> None:
         """A step begins. Its arrays that move are given by address, with None for an
         address that several have."""
         self._moving, self._index = moving, index
-        self._defers = self.player is not None
+        self._defers = self.replayer is not None
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """To be called before a step does anything with values but ``call``."""
         self.flush()
         self._abandon()
 
     def forget(self) -> None:
         """An array that was fixed is about to go."""
-        self.spoil()
+        self.invalidate()
         self.saved.clear()
 
     def flush(self) -> None:
         """Make the calls that were put off, and put off no more of this step's."""
         self._defers = False
         if self._waiting.calls:
-            assert self.player is not None
-            tape, self._waiting = self._waiting.loop({}, 0, 1), Take()
+            assert self.replayer is not None
+            command_buffer, self._waiting = self._waiting.loop({}, 0, 1), Capture()
             registers = array("q", [0]) * self._registers
-            tape[0] = registers[0] = registers.buffer_info()[0]
-            self.player(tape)
+            command_buffer[0] = registers[0] = registers.buffer_info()[0]
+            self.replayer(command_buffer)
 
     def call(
         self,
@@ -134,27 +134,27 @@ class Recorder:
                 register, strides = moving
                 changes += [place, register, given[place]]
                 self._registers = max(self._registers, register + 1)
-                for take in self._takes:  # An array's blocks may differ in strides.
+                for take in self._captures:  # An array's blocks may differ in strides.
                     take.whole &= take.strides.setdefault(register, strides) == strides
-        return self._takes[-1].enter(function, changes, given)
+        return self._captures[-1].enter(function, changes, given)
 
     def _abandon(self) -> None:
-        for take in self._takes:
+        for take in self._captures:
             take.whole = False
 
     @contextmanager
-    def take(self) -> Iterator[Take]:
+    def take(self) -> Iterator[Capture]:
         """If it is whole, only ``repeat`` puts its calls into the take around it."""
-        self._takes.append(take := Take())
+        self._captures.append(take := Capture())
         try:
             yield take
         finally:
-            self._takes.pop()
+            self._captures.pop()
 
-    def repeat(self, take: Take, moves: Mapping[int, int], turns: int) -> None:
+    def repeat(self, take: Capture, moves: Mapping[int, int], turns: int) -> None:
         """Finish a loop whose first turn was the take."""
-        assert self.player is not None
+        assert self.replayer is not None
         own = [0, 0, 0]  # Register 0 holds the registers' address.
-        self._waiting.enter(self.player, own, take.loop(moves, 1, turns))
+        self._waiting.enter(self.replayer, own, take.loop(moves, 1, turns))
         if self.recording:
-            self._takes[-1].enter(self.player, own, take.loop(moves, 0, turns))
+            self._captures[-1].enter(self.replayer, own, take.loop(moves, 0, turns))

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from contractile.ir import Call, Combiner, Slot
+from contractile.ir import Call, Reducer, Slot
 from contractile.ir.formula import Formula, Operation
 from contractile.kernels import copying
 from contractile.kernels.llvm import folds, formula_parts, launches, ranks, transposes
@@ -15,7 +15,7 @@ from contractile.kernels.llvm.bodies import is_native
 from contractile.kernels.llvm.formula_parts import compiles, routine_of
 from contractile.kernels.llvm.loading import compiler
 from contractile.kernels.numpy import dots, exponentials, folding, reducer_states
-from contractile.kernels.numpy.blocked_loops import Runner, plan_sweep
+from contractile.kernels.numpy.blocked_loops import Runner, plan_blocked_loop
 from contractile.kernels.numpy.exponentials import MAX, SUM
 from contractile.kernels.numpy.formula_costs import (
     element_seconds,
@@ -58,20 +58,22 @@ def evaluate(
     if not formula.operations:
         formula = cast(formula, formula.dtype)
     compiled = compiled and _generates(formula, None)
-    if compiled and (cut := formula_parts.stages(formula)).head is None:
+    if compiled and (cut := formula_parts.stages(formula)).accumulator is None:
         given = [arrays[n] for n in cut.reads]
         plain = cut.tail == _moving(out.dtype, out.dtype, False)
         if not (plain and transposes.copy(out, given[0], workspace.recorder)):
             launches.evaluate(cut.tail, given, out, workspace.recorder)
         return
-    workspace.recorder.spoil()
+    workspace.recorder.invalidate()
     laid = layouts(*arrays, out)
     steps = routine_of(formula, compiled)
-    sweep = plan_sweep(steps, laid, (), None, out.dtype, generated=compiled)
-    *inputs, target = sweep.views((*arrays, out))
-    values_at = Runner(sweep, inputs, workspace)
-    with sweep.unbuffered():
-        for box in boxes(sweep.walk.shape, sweep.sides):
+    blocked_loop = plan_blocked_loop(
+        steps, laid, (), None, out.dtype, generated=compiled
+    )
+    *inputs, target = blocked_loop.views((*arrays, out))
+    values_at = Runner(blocked_loop, inputs, workspace)
+    with blocked_loop.unbuffered():
+        for box in boxes(blocked_loop.walk.shape, blocked_loop.sides):
             values_at(box, target[box])
 
 
@@ -86,7 +88,7 @@ def copy(
     if compiled and _generates(formula := _moving(values.dtype, out.dtype, add), None):
         evaluate(formula, [values, out][: 1 + add], out, workspace, True)
     else:
-        workspace.recorder.spoil()
+        workspace.recorder.invalidate()
         copying.copy(out, values, add=add)
 
 
@@ -99,33 +101,33 @@ def _moving(source: np.dtype, target: np.dtype, add: bool) -> Formula:
 
 
 def finish(
-    combiner: Combiner,
+    reducer: Reducer,
     state: State,
     out: np.ndarray,
     workspace: Workspace,
     compiled: bool = False,
 ) -> None:
     """Write a state's final values."""
-    scaled = reducer_states.is_scaled(combiner, state[0].dtype)
-    if not (scaled or combiner.name in ("var", "sumexp")):
+    scaled = reducer_states.is_scaled(reducer, state[0].dtype)
+    if not (scaled or reducer.name in ("var", "sumexp")):
         return copy(out, state[-1], workspace, compiled)
-    formula = reducer_states.finishing(combiner, tuple([x.dtype for x in state]))
+    formula = reducer_states.finishing(reducer, tuple([x.dtype for x in state]))
     return evaluate(cast(formula, out.dtype), state, out, workspace, compiled)
 
 
 def _reset(
-    combiner: Combiner, state: State, workspace: Workspace, compiled: bool
+    reducer: Reducer, state: State, workspace: Workspace, compiled: bool
 ) -> None:
     if not compiled:
-        workspace.recorder.spoil()
-        reducer_states.reset(combiner, state)
+        workspace.recorder.invalidate()
+        reducer_states.reset(reducer, state)
         return
-    # These are only ever given the same values, so a tape need not write them.
+    # These are only ever given the same values, so a command buffer need not write them.
     blanks = [
-        workspace.take(("blank", combiner, n, x.dtype), (1,) * x.ndim, x.dtype)
+        workspace.take(("blank", reducer, n, x.dtype), (1,) * x.ndim, x.dtype)
         for n, x in enumerate(state)
     ]
-    reducer_states.reset(combiner, blanks)
+    reducer_states.reset(reducer, blanks)
     for part, blank in zip(state, blanks, strict=True):
         copy(part, blank, workspace, True)
 
@@ -134,7 +136,7 @@ def fold(
     formula: Formula,
     arrays: Sequence[np.ndarray],
     axes: Sequence[int],
-    combiner: Combiner,
+    reducer: Reducer,
     state: State,
     starts: Sequence[int],
     sizes: Sequence[int],
@@ -149,17 +151,17 @@ def fold(
     product is taken in the dtype of its state.
     """
     axes, rank = tuple(axes), arrays[0].ndim
-    plain = reducer_states.is_plain(combiner, state[0].dtype)
+    plain = reducer_states.is_plain(reducer, state[0].dtype)
     empty = not all(x.size for x in (*arrays, state[0]))
     if fresh and (empty or not plain):
-        _reset(combiner, state, workspace, compiled)
+        _reset(reducer, state, workspace, compiled)
     if empty:
         return None
-    if combiner.name == "sumexp":
+    if reducer.name == "sumexp":
         return _fold_exponentials(formula, arrays, axes, state, workspace, compiled)
-    new_sum = fresh and not compiled and combiner == SUM
+    new_sum = fresh and not compiled and reducer == SUM
     if not compiled:
-        workspace.recorder.spoil()
+        workspace.recorder.invalidate()
     if new_sum and dots.write_sum(formula, arrays, axes, state[0]):
         return None
     index = (*[None if n in axes else slice(None) for n in range(rank)], ...)
@@ -168,38 +170,40 @@ def fold(
         if formula.dtype != state[0].dtype:
             formula = cast(formula, state[0].dtype)
         return evaluate(formula, arrays, state[0], workspace, compiled)
-    compiled, dtype = compiled and _generates(formula, combiner), formula.dtype
-    if compiled and formula_parts.folds(combiner, dtype) and is_native(state[0].dtype):
-        if combiner.name not in RANKED:
+    compiled, dtype = compiled and _generates(formula, reducer), formula.dtype
+    if compiled and formula_parts.folds(reducer, dtype) and is_native(state[0].dtype):
+        if reducer.name not in RANKED:
             place = state, starts, sizes, workspace
-            return folds.fold(formula, arrays, axes, combiner, *place, fresh and plain)
-        head, tail, reads = formula_parts.stages(formula)
-        if head is None and len(axes) == 1 and reads:
-            given, ranking = [arrays[n] for n in reads], (combiner, state, starts[0])
+            return folds.fold(formula, arrays, axes, reducer, *place, fresh and plain)
+        accumulator, tail, reads = formula_parts.stages(formula)
+        if accumulator is None and len(axes) == 1 and reads:
+            given, ranking = [arrays[n] for n in reads], (reducer, state, starts[0])
             # An input that is never read may be the only one along the axis.
             shape = np.broadcast_shapes(*[x.shape for x in arrays])
             given[0] = np.broadcast_to(given[0], shape)
             return ranks.rank(tail, given, axes[0], *ranking, workspace.recorder)
-    workspace.recorder.spoil()
-    scaled = reducer_states.is_scaled(combiner, state[0].dtype)
+    workspace.recorder.invalidate()
+    scaled = reducer_states.is_scaled(reducer, state[0].dtype)
     if (plain or scaled) and state[0].itemsize > dtype.itemsize:
         dtype = state[0].dtype
     laid = tuple([(x.shape[:rank], x.strides[:rank]) for x in (*arrays, *state)])
-    sweep = plan_sweep(routine_of(formula, compiled), laid, axes, combiner, dtype)
-    views = sweep.views((*arrays, *state))
-    values_at = Runner(sweep, views[: len(arrays)], workspace)
+    blocked_loop = plan_blocked_loop(
+        routine_of(formula, compiled), laid, axes, reducer, dtype
+    )
+    views = blocked_loop.views((*arrays, *state))
+    values_at = Runner(blocked_loop, views[: len(arrays)], workspace)
     state = views[len(arrays) :]
-    with sweep.unbuffered():
-        if combiner.name in INDEXED + RANKED:
-            count = folding.Counter(sweep.walk, axes, starts, sizes)
-            finder = fold_ranked if combiner.name in RANKED else folding.fold_indexed
-            finder(sweep, values_at, combiner, state, count)
-        elif combiner.name == "var":
-            folding.fold_moments(sweep, values_at, combiner, state)
+    with blocked_loop.unbuffered():
+        if reducer.name in INDEXED + RANKED:
+            count = folding.Counter(blocked_loop.walk, axes, starts, sizes)
+            finder = fold_ranked if reducer.name in RANKED else folding.fold_indexed
+            finder(blocked_loop, values_at, reducer, state, count)
+        elif reducer.name == "var":
+            folding.fold_moments(blocked_loop, values_at, reducer, state)
         elif scaled:
-            folding.fold_scaled(sweep, values_at, state)
+            folding.fold_scaled(blocked_loop, values_at, state)
         else:
-            folding.fold_plain(sweep, values_at, combiner, state[0], fresh)
+            folding.fold_plain(blocked_loop, values_at, reducer, state[0], fresh)
     return None
 
 
@@ -222,5 +226,5 @@ def _fold_exponentials(
     fold(exponentials.shifted(formula), given, axes, SUM, (total,), *how)
 
 
-def _generates(formula: Formula, combiner: Combiner | None) -> bool:
-    return compiles(formula, combiner) and compiler() is not None
+def _generates(formula: Formula, reducer: Reducer | None) -> bool:
+    return compiles(formula, reducer) and compiler() is not None

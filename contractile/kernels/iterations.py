@@ -1,4 +1,4 @@
-"""A task's loops over slices, most of whose turns are played from a tape.
+"""A task's loops over slices, most of whose turns are played from a command buffer.
 
 Along a label, the turns between the first and a short last one differ only in where
 their arrays lie. So one of them is recorded, and compiled code does the others. A
@@ -21,7 +21,7 @@ Anchors = Mapping[int, tuple[int, Hashable]]
 """For each register, its value at the corner of a box, and its strides."""
 
 
-class Turns:
+class Iterations:
     """Moves ``here``. Without a recorder, Python takes every turn."""
 
     def __init__(self, here: Box, recorder: Recorder | None) -> None:

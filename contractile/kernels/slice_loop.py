@@ -10,29 +10,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.ir import Combiner
+from contractile.ir import Reducer
 from contractile.kernels import formulas
 from contractile.kernels.calls import Kernels, State
 from contractile.kernels.command_buffers import Moving
-from contractile.kernels.iterations import Anchors, Turns
+from contractile.kernels.iterations import Anchors, Iterations
 from contractile.kernels.llvm.loading import compiler
 from contractile.kernels.llvm.reads import InFile, read_slice
-from contractile.kernels.llvm.replay import player
+from contractile.kernels.llvm.replay import replayer
 from contractile.kernels.numpy.reducer_states import INDEXED, RANKED
 from contractile.kernels.workspace import Workspace
-from contractile.recipe import Box, Read, Recipe, Step
+from contractile.recipe import Box, Instruction, Read, Recipe
 
-_SUM = Combiner("sum")
+_SUM = Reducer("sum")
 # A step's registers are for the arrays of its state, and last for its flat index.
 _REGISTERS = 4
 
 Fetch = Callable[[Read, Box], Any]
 """Gives a slice of an input: a bare array, sparse ``Entries``, a place ``InFile``, or
-None for a view that would lie in several blocks. Filling a buffer spoils the takes."""
+None for a view that would lie in several blocks. Filling a buffer invalidates the takes."""
 
 
-class Total(NamedTuple):
-    """What a task has made so far of one result: a combiner's state, or values."""
+class TileState(NamedTuple):
+    """What a task has made so far of one result: a reducer's state, or values."""
 
     state: Any
     origin: Shape
@@ -50,28 +50,30 @@ class SliceLoop:
         self._here: Box = {label: (0, n) for label, n in recipe.size.items()}
         self._everything = dict(self._here)
         self._recorder = workspace.recorder
-        compiled = any(isinstance(x, Step) and x.compiled for x in recipe.steps)
+        compiled = any(isinstance(x, Instruction) and x.compiled for x in recipe.steps)
         if compiled and compiler() is not None:
-            self._recorder.player = player()
+            self._recorder.replayer = replayer()
         # A twin is borrowed in some turns and not in others.
         alike = all(x.value.twin is None for x in recipe.steps)
-        taped = alike and self._recorder.player is not None
-        self._turns = Turns(self._here, self._recorder if taped else None)
+        taped = alike and self._recorder.replayer is not None
+        self._turns = Iterations(self._here, self._recorder if taped else None)
         outer = [cut.label for cut in recipe.cuts]
         self._lacking = {
             slot: [x for x in outer if x not in step.value.labels + step.reduced]
             for slot, step in enumerate(recipe.steps)
-            if isinstance(step, Step) and step.head is not None
+            if isinstance(step, Instruction) and step.accumulator is not None
         }
 
-    def run(self, fetch: Fetch, box: Box, out: Sequence[Total], *, add: bool) -> None:
+    def run(
+        self, fetch: Fetch, box: Box, out: Sequence[TileState], *, add: bool
+    ) -> None:
         """Write or add a panel's work into the totals."""
         self._run(fetch, box, out, add)
 
-    def run_epilogue(self, fetch: Fetch, box: Box, out: Total) -> None:
+    def run_epilogue(self, fetch: Fetch, box: Box, out: TileState) -> None:
         self._run(fetch, box, [out], False)
 
-    def _run(self, fetch: Fetch, box: Box, out: Sequence[Total], add: bool) -> None:
+    def _run(self, fetch: Fetch, box: Box, out: Sequence[TileState], add: bool) -> None:
         recipe = self._recipe
         self._keys = [None] * len(recipe.steps)
         self._values = [None] * len(recipe.steps)
@@ -79,7 +81,7 @@ class SliceLoop:
         def work() -> None:
             for slot in recipe.body:
                 if slot in self._lacking:
-                    self._head(slot, box, out, add)
+                    self._accumulator(slot, box, out, add)
                 else:
                     self._refresh(slot, fetch)
 
@@ -88,14 +90,16 @@ class SliceLoop:
         self._turns.whole(recipe.cuts, box, work, (add, *firsts), anchors)
         self._recorder.flush()
 
-    def _head(self, slot: int, box: Box, out: Sequence[Total], add: bool) -> None:
+    def _accumulator(
+        self, slot: int, box: Box, out: Sequence[TileState], add: bool
+    ) -> None:
         step, here = self._recipe.steps[slot], self._here
-        assert isinstance(step, Step) and step.head is not None
+        assert isinstance(step, Instruction) and step.accumulator is not None
         if any(here[label][0] for label in self._lacking[slot]):
             return  # The first slice along that label has brought all that there is.
-        state = out[step.head].state
+        state = out[step.accumulator].state
         if step.kernel != "select":
-            state = _part(out[step.head], step, here)
+            state = _part(out[step.accumulator], step, here)
             self._values[slot] = state[0]
             self._kernels.forget(slot)
         add = add or any(here[x][0] != box[x][0] for x in step.reduced)
@@ -118,16 +122,16 @@ class SliceLoop:
         room = self._room(slot)
         if not step.parts:
             return self._into(slot, fetch, (room,))
-        combiner = step.combiner or _SUM
-        shape = room.shape[: room.ndim - (combiner.extra > (1,))]
+        reducer = step.reducer or _SUM
+        shape = room.shape[: room.ndim - (reducer.extra > (1,))]
         state = tuple(
             self._workspace.take(("state", slot, n), shape + extra, dtype)
             for n, (dtype, extra) in enumerate(step.parts)
         )
         self._into(slot, fetch, state)
-        final = room[..., None] if combiner.extra == (1,) else room
+        final = room[..., None] if reducer.extra == (1,) else room
         self._recorder.expect({}, None)
-        formulas.finish(combiner, state, final, self._workspace, step.compiled)
+        formulas.finish(reducer, state, final, self._workspace, step.compiled)
         self._values[slot] = room
 
     def _read(self, slot: int, step: Read, fetch: Fetch) -> None:
@@ -157,7 +161,7 @@ class SliceLoop:
     def _into(self, slot: int, fetch: Fetch, state: State) -> None:
         """All of a step, with its own loops, in place of what the state holds."""
         step = self._recipe.steps[slot]
-        assert isinstance(step, Step)
+        assert isinstance(step, Instruction)
         self._values[slot] = state[0]
         self._kernels.forget(slot)
         if not step.loops:
@@ -179,7 +183,7 @@ class SliceLoop:
     def _expect(self, slot: int, state: Any) -> None:
         """Tell the recorder which of a step's arrays move with the slice."""
         steps, step = self._recipe.steps, self._recipe.steps[slot]
-        assert isinstance(step, Step)
+        assert isinstance(step, Instruction)
         if not (step.compiled and self._recorder.recording):
             return self._recorder.expect({}, None)
         arrays = [(n, 0, self._values[n]) for n in step.slots]
@@ -199,14 +203,16 @@ class SliceLoop:
         )
         return array.ctypes.data, Moving(slot * _REGISTERS + number + 1, dict(strides))
 
-    def _index(self, slot: int, step: Step) -> Moving | None:
-        if step.combiner is None or step.combiner.name not in INDEXED + RANKED:
+    def _index(self, slot: int, step: Instruction) -> Moving | None:
+        if step.reducer is None or step.reducer.name not in INDEXED + RANKED:
             return None
         sizes = [self._recipe.size[label] for label in step.reduced]
         weights = {x: prod(sizes[n + 1 :]) for n, x in enumerate(step.reduced)}
         return Moving((slot + 1) * _REGISTERS, weights)
 
-    def _anchors(self, fetch: Fetch, box: Box, out: Sequence[Total]) -> Anchors | None:
+    def _anchors(
+        self, fetch: Fetch, box: Box, out: Sequence[TileState]
+    ) -> Anchors | None:
         found: list[tuple[int, Moving]] = []
         for slot, step in enumerate(self._recipe.steps):
             if isinstance(step, Read):
@@ -217,8 +223,8 @@ class SliceLoop:
                 elif step.streamed:  # No take is whole unless it is a place in a file.
                     found.append(self._in_file(slot, fetch(step, box)))
                 continue
-            if step.head is not None:
-                state = _part(out[step.head], step, box)
+            if step.accumulator is not None:
+                state = _part(out[step.accumulator], step, box)
                 found += [self._moving(slot, n, x) for n, x in enumerate(state)]
             if (index := self._index(slot, step)) is not None:
                 first = sum(box[x][0] * n for x, n in index.strides.items())
@@ -226,7 +232,7 @@ class SliceLoop:
         return {register: (value, strides) for value, (register, strides) in found}
 
 
-def _part(total: Total, step: Step, box: Box) -> State:
+def _part(total: TileState, step: Instruction, box: Box) -> State:
     spans = zip(step.value.labels, total.origin, strict=False)
     index = (*[slice(box[x][0] - at, box[x][1] - at) for x, at in spans], ...)
     return tuple([part[index] for part in total.state])

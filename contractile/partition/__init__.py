@@ -1,7 +1,7 @@
 """From a program to a plan: order, fusion, tiles, memory and time."""
 
 from contractile.partition.budget import plan_for_budget, plan_job
-from contractile.partition.lowering.stage_builder import Wiring
+from contractile.partition.lowering.stage_builder import Bindings
 from contractile.partition.order.paths import find_paths
 from contractile.partition.plan import Plan
 from contractile.partition.planner import forget_plans
@@ -18,6 +18,7 @@ from contractile.partition.stage import Stage
 from contractile.partition.tiling.search import runner_up
 
 __all__ = [
+    "Bindings",
     "Driver",
     "Layout",
     "Machine",
@@ -25,7 +26,6 @@ __all__ = [
     "Request",
     "Sink",
     "Stage",
-    "Wiring",
     "amount",
     "find_paths",
     "forget_plans",

@@ -91,10 +91,10 @@ def _is_cramped(plan: Plan) -> bool:
     blocks or is fused to do without them."""
     slots = plan._machine.workers * plan._machine.threads
     for stage in plan._stages:
-        rate = rates.multiply_add(stage.work.links[-1].dtype)
-        arithmetic = stage.work.flops / 2 * rate / slots
-        in_blocks = any(each.layout.home == "tasks" for each in stage.work.inputs)
-        if (in_blocks or len(stage.work.links) > 1) and stage.seconds > 10 * (
+        rate = rates.multiply_add(stage.stage_ir.ops[-1].dtype)
+        arithmetic = stage.stage_ir.flops / 2 * rate / slots
+        in_blocks = any(each.layout.home == "tasks" for each in stage.stage_ir.inputs)
+        if (in_blocks or len(stage.stage_ir.ops) > 1) and stage.seconds > 10 * (
             1 + arithmetic
         ):
             return True
@@ -155,7 +155,7 @@ def _with_compiler(
 
 def _reads_once(plan: Plan) -> bool:
     """Whether more memory would save it little."""
-    inputs = (x for stage in plan._stages for x in stage.work.inputs)
+    inputs = (x for stage in plan._stages for x in stage.stage_ir.inputs)
     stored = (x for x in inputs if x.layout.home == "stored")
     once = sum(x.nbytes * x.layout.spread for x in stored)
     return not plan.scratch_bytes and 0 < plan.bytes_read <= 1.1 * once

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from contractile.ir import Node
-from contractile.partition.lowering.stage_builder import Wiring
+from contractile.partition.lowering.stage_builder import Bindings
 from contractile.partition.report import html_page, text
 from contractile.partition.report.description import Description, describe, kernels
 from contractile.partition.request import Machine
@@ -42,7 +42,7 @@ class Plan:
     bytes_read: int
     scratch_bytes: int
     _stages: tuple[Stage, ...]
-    _wirings: tuple[Wiring, ...]
+    _bindings: tuple[Bindings, ...]
     _machine: Machine
     _frugal: bool = False
     _files: tuple[str, ...] = ()
@@ -68,8 +68,8 @@ class Plan:
         """For each result that is not empty, its stage and its number."""
         return {
             output: (stage, n)
-            for stage, wiring in enumerate(self._wirings)
-            for n, output in enumerate(wiring.outputs)
+            for stage, bindings in enumerate(self._bindings)
+            for n, output in enumerate(bindings.outputs)
             if output is not None
         }
 

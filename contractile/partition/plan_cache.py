@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from contractile.ir import Node
-from contractile.ir.signatures import blanks_for, exchanged, outline_of
+from contractile.ir.signatures import blanks_for, exchanged, signature_of
 from contractile.partition.plan import Plan
 from contractile.partition.request import Machine, Request
 from contractile.partition.tiling import search
@@ -49,11 +49,11 @@ def remembered(
     kept: Recent, request: Request, machine: Machine, make: Callable[[], Plan]
 ) -> Plan:
     """The plan that ``make`` gives, or gave for a request like this one."""
-    if (outline := outline_of(request.roots)) is None:
+    if (signature := signature_of(request.roots)) is None:
         return make()
-    layouts = tuple(request.layouts.get(load) for load in outline.loads)
-    key = outline.key, layouts, request.sinks, machine, search.rank.get()
-    blanks = blanks_for(outline.loads)
+    layouts = tuple(request.layouts.get(load) for load in signature.loads)
+    key = signature.key, layouts, request.sinks, machine, search.rank.get()
+    blanks = blanks_for(signature.loads)
     made: list[Plan] = []
 
     def blanked() -> Plan:
@@ -65,20 +65,20 @@ def remembered(
 
 
 def _rewired(plan: Plan, loads: Mapping[Node, Node]) -> Plan:
-    nodes = [x for each in plan._wirings for x in (*each.heads, *each.results)]
-    nodes += [x for each in plan._wirings for x in each.reads]
+    nodes = [x for each in plan._bindings for x in (*each.accumulators, *each.results)]
+    nodes += [x for each in plan._bindings for x in each.reads]
     new = dict(zip(nodes, exchanged(nodes, loads), strict=True))
 
     def among(old: tuple[Node, ...]) -> tuple[Node, ...]:
         return tuple(new[x] for x in old)
 
-    wirings = (
+    all_bindings = (
         x._replace(
             inputs=among(x.inputs),
-            heads=among(x.heads),
+            accumulators=among(x.accumulators),
             results=among(x.results),
             after=tuple(map(among, x.after)),
         )
-        for x in plan._wirings
+        for x in plan._bindings
     )
-    return replace(plan, _wirings=tuple(wirings))
+    return replace(plan, _bindings=tuple(all_bindings))

@@ -17,8 +17,8 @@ from contractile.partition.fusion.materialisation import Cuts, Fusion, Weights
 from contractile.partition.fusion.merging import Goal, Group, ends_of, merged, needs
 from contractile.partition.lowering.gemm import forget_options
 from contractile.partition.lowering.loop_nest import TangledError
-from contractile.partition.lowering.stage_builder import Wiring, state
-from contractile.partition.lowering.stage_ir import Work
+from contractile.partition.lowering.stage_builder import Bindings, state
+from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.lowering.virtual_inputs import (
     is_reader,
     layout_of,
@@ -57,7 +57,7 @@ _SCRATCH_RELUCTANCE = 3
 # Over the products' least time. Within it, another order seldom repays its planning.
 _USUAL_EXCESS = 1.4
 
-Stages = dict[tuple[Work, Machine], tuple[int, Stage]]
+Stages = dict[tuple[StageIR, Machine], tuple[int, Stage]]
 """Those that were cut for one job, each with the room that it had. A stage that fits
 in less room serves there too."""
 
@@ -99,7 +99,7 @@ class Planner:
         self._compiled = machine.compiled and repays_compiling(request.roots)
         """Whether readers run generated loops."""
         self._stages, self._slots = stages, machine.workers * machine.threads
-        self._works: dict[object, tuple[Work, Wiring]] = {}
+        self._works: dict[object, tuple[StageIR, Bindings]] = {}
         marked = [*request.stored, *request.begun]
         nodes = transform([*request.roots, *marked], self._paired)
         count, stored = len(request.roots), len(request.stored)
@@ -236,8 +236,8 @@ class Planner:
     def _weight(self, plan: Plan) -> float:
         """Its seconds, with those of scratch storage counted as fusion counts them."""
         seconds = 0.0
-        for stage, wiring in zip(plan._stages, plan._wirings, strict=True):
-            pairs = zip(wiring.results, stage.keepings, strict=True)
+        for stage, bindings in zip(plan._stages, plan._bindings, strict=True):
+            pairs = zip(bindings.results, stage.keepings, strict=True)
             stored = [node for node, keeping in pairs if keeping == "scratch"]
             seconds += stage.seconds * max(map(self._reluctance, stored), default=1)
             seconds += stage.scratch_bytes * rates.WRITE_BYTE / self._slots
@@ -249,8 +249,8 @@ class Planner:
         def known(node: Node) -> Layout | None:
             return in_memory(node.ndim, node.dtype) if node in kept else None
 
-        work, _ = self._work(group, [Sink("memory")] * len(group), kept, known)
-        return rough_seconds(work, self._for(0))
+        stage_ir, _ = self._work(group, [Sink("memory")] * len(group), kept, known)
+        return rough_seconds(stage_ir, self._for(0))
 
     def _fully(self, group: Group, kept: Collection[Node]) -> float:
         def known(node: Node) -> Layout | None:
@@ -260,9 +260,9 @@ class Planner:
             self._sinks[node] if node in self._sinks else self._place(node, 0)[1]
             for node, _ in group
         ]
-        work, _ = self._work(group, sinks, kept, known)
+        stage_ir, _ = self._work(group, sinks, kept, known)
         machine = self._for(self._allowance if self._machine.distributed else 0)
-        estimate = quick_estimate(work, machine)
+        estimate = quick_estimate(stage_ir, machine)
         return estimate.seconds + 1e3 * max(0, estimate.memory - machine.memory)
 
     def _work(
@@ -271,7 +271,7 @@ class Planner:
         sinks: Sequence[Sink],
         kept: Collection[Node],
         made: Callable[[Node], Layout | None],
-    ) -> tuple[Work, Wiring]:
+    ) -> tuple[StageIR, Bindings]:
         roots = tuple(zip([goal.node for goal in group], sinks, strict=True))
         given = [(x, made(x)) for x in needs(group, kept)] if kept else []
         key = roots, *given, len(self._begun)
@@ -284,9 +284,9 @@ class Planner:
             return found or (None if node in own else made(node))
 
         layout = partial(layout_of, known=known, compiled=self._compiled)
-        work, wiring = state(roots, ends_of(group, kept), layout, self._begun)
-        work = replace(work, ragged=True) if self._request.ragged else work
-        return self._works.setdefault(key, (work, wiring))
+        stage_ir, bindings = state(roots, ends_of(group, kept), layout, self._begun)
+        stage_ir = replace(stage_ir, ragged=True) if self._request.ragged else stage_ir
+        return self._works.setdefault(key, (stage_ir, bindings))
 
     def _planned(
         self, fusion: Fusion, weigh: Callable[[Group, Collection[Node]], float]
@@ -338,7 +338,7 @@ class Planner:
         last_use = {x: n for n, group in enumerate(groups) for x in needs(group, kept)}
         layouts: dict[Node, Layout] = {}
         alive: dict[Node, int] = {}
-        stages, wirings, peak, alone = [], [], 0, True
+        stages, all_bindings, peak, alone = [], [], 0, True
         effort = 1 / len(groups) ** 0.5 if groups else 1
         for number, group in enumerate(groups):
             places: list[tuple[Keeping, Sink]] = []
@@ -352,12 +352,14 @@ class Planner:
             held = sum(alive.values())
             if machine.distributed and driver is not None:
                 held = self._allowance if kept else 0
-            work, wiring = self._work(group, [x for _, x in places], kept, layouts.get)
+            stage_ir, bindings = self._work(
+                group, [x for _, x in places], kept, layouts.get
+            )
             alone &= all(sink.kind == "stored" for _, sink in places)
-            stage = self._cut(work, held, effort, alone, (number + 1, len(groups)))
+            stage = self._cut(stage_ir, held, effort, alone, (number + 1, len(groups)))
             stage = replace(stage, keepings=tuple(x for x, _ in places))
             stages.append(stage)
-            wirings.append(wiring._replace(outputs=tuple(x for _, x in group)))
+            all_bindings.append(bindings._replace(outputs=tuple(x for _, x in group)))
             peak = max(peak, held + stage.task_memory)
             for n, (node, output) in enumerate(group):
                 if output is None:
@@ -367,14 +369,14 @@ class Planner:
         if machine.distributed:
             peak = max((x.task_memory for x in stages), default=0) + sum(alive.values())
         return Plan(
-            flops=sum(stage.work.flops for stage in stages),
+            flops=sum(stage.stage_ir.flops for stage in stages),
             tasks=sum(stage.tasks for stage in stages),
             bytes_moved=sum(stage.bytes_moved for stage in stages),
             peak_memory=peak + self._reserved,
             bytes_read=sum(stage.bytes_read for stage in stages),
             scratch_bytes=sum(stage.scratch_bytes for stage in stages),
             _stages=tuple(stages),
-            _wirings=tuple(wirings),
+            _bindings=tuple(all_bindings),
             _machine=machine,
             _frugal=driver is not None and driver.frugal,
             _marked=self._marked,
@@ -400,7 +402,7 @@ class Planner:
     def _made(self, node: Node, stage: Stage, result: int) -> Layout:
         """Where a stage's result lies, for the stages that read it."""
         if stage.keepings[result] != "blocks":
-            return _read_back(node, stage.work.results[result].sink)
+            return _read_back(node, stage.stage_ir.results[result].sink)
         layout = in_blocks("tasks", stage.chunks(result), node.dtype)
         if self._driver is None:
             return layout
@@ -412,21 +414,26 @@ class Planner:
         return replace(self._machine, memory=room)
 
     def _cut(
-        self, work: Work, held: int, effort: float, alone: bool, place: tuple[int, int]
+        self,
+        stage_ir: StageIR,
+        held: int,
+        effort: float,
+        alone: bool,
+        place: tuple[int, int],
     ) -> Stage:
         machine = self._for(held)
-        key = work, replace(machine, memory=0, seated=alone)
+        key = stage_ir, replace(machine, memory=0, seated=alone)
         room, like = self._stages.get(key, (0, None))
         if like is not None and like.task_memory <= machine.memory <= room:
             return like
-        stage = best_stage(work, machine, effort, self._driver is not None, alone)
+        stage = best_stage(stage_ir, machine, effort, self._driver is not None, alone)
         if stage.task_memory > machine.memory:
             share = 1 - held / max(1, self._machine.memory - self._reserved)
             share = share if self._machine.distributed else 1
             name = "stage {} of {}".format(*place) if place[1] > 1 else "its one stage"
             needed = self._reserved + ceil(stage.task_memory / share)
             raise OverBudgetError(needed, f"{name}, {stage.equation}")
-        if not work.selects:  # A selection may fill all of its room.
+        if not stage_ir.selects:  # A selection may fill all of its room.
             self._stages[key] = machine.memory, stage
         return stage
 

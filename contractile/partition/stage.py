@@ -8,9 +8,9 @@ from typing import Literal
 
 from contractile.contraction import Chunks, Label, equation
 from contractile.partition.cost.tile_model import TileModel
-from contractile.partition.lowering.stage_ir import Work
-from contractile.partition.tiling.tile_shapes import Cutting
-from contractile.recipe import Recipe, Step
+from contractile.partition.lowering.stage_ir import StageIR
+from contractile.partition.tiling.tile_shapes import Tiling
+from contractile.recipe import Instruction, Recipe
 
 Keeping = Literal["output", "memory", "blocks", "scratch"]
 _MOST_TERMS = 8
@@ -18,7 +18,7 @@ _MOST_TERMS = 8
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    work: Work
+    stage_ir: StageIR
     recipe: Recipe
     epilogues: tuple[Recipe | None, ...]
     """For each result, what runs on a tile once its totals are complete."""
@@ -48,20 +48,23 @@ class Stage:
     keepings: tuple[Keeping, ...] = ()
 
     def parts(self, label: Label) -> int:
-        return -(-self.work.size[label] // self.tile.get(label, self.work.size[label]))
+        return -(
+            -self.stage_ir.size[label]
+            // self.tile.get(label, self.stage_ir.size[label])
+        )
 
     @property
     def shares(self) -> int:
         """How many tasks share the totals of each tile."""
-        return prod(map(self.parts, self.work.summed))
+        return prod(map(self.parts, self.stage_ir.summed))
 
     @property
     def schedule(self) -> Literal["map", "reduce"]:
         return "reduce" if self.shares > 1 else "map"
 
     def nbytes(self, result: int) -> int:
-        each = self.work.results[result]
-        return prod(self.work.shape(each)) * each.dtype.itemsize
+        each = self.stage_ir.results[result]
+        return prod(self.stage_ir.shape(each)) * each.dtype.itemsize
 
     @property
     def scratch_bytes(self) -> int:
@@ -70,40 +73,47 @@ class Stage:
 
     def chunks(self, result: int) -> Chunks:
         """A result's tiles, as Dask writes chunks."""
-        size, found = self.work.size, []
-        for label in self.work.results[result].output:
-            side = self.tile[label] if label in self.work.kept else size[label]
+        size, found = self.stage_ir.size, []
+        for label in self.stage_ir.results[result].output:
+            side = self.tile[label] if label in self.stage_ir.kept else size[label]
             count, rest = divmod(size[label], side)
             found.append((side,) * count + (rest,) * (rest > 0))
         return tuple(found)
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Instruction]:
         recipes = (self.recipe, *filter(None, self.epilogues))
-        return [x for recipe in recipes for x in recipe.steps if isinstance(x, Step)]
+        return [
+            x for recipe in recipes for x in recipe.steps if isinstance(x, Instruction)
+        ]
 
     @property
     def compiles(self) -> bool:
-        return self.work.compiles_inputs or any(x.compiled for x in self.steps)
+        return self.stage_ir.compiles_inputs or any(x.compiled for x in self.steps)
 
 
-def stage_of(model: TileModel, cutting: Cutting) -> Stage:
-    work, unrolling, estimate = model.work, model.unrolling, model.estimate(cutting)
+def stage_of(model: TileModel, tiling: Tiling) -> Stage:
+    stage_ir, unrolling, estimate = (
+        model.stage_ir,
+        model.unrolling,
+        model.estimate(tiling),
+    )
     tile, panel = (
-        dict(zip(unrolling.outer, lengths, strict=False)) for lengths in cutting[:2]
+        dict(zip(unrolling.outer, lengths, strict=False)) for lengths in tiling[:2]
     )
     reads = sorted(unrolling.reads, key=lambda item: item.slot)
     terms = [tuple(item.labels[n] for n in item.places) for item in reads]
     if len(terms) > _MOST_TERMS:
         terms[_MOST_TERMS:] = [("...",)]
     outputs = [
-        tuple(x for x in each.output if work.size[x] > 1) for each in work.results
+        tuple(x for x in each.output if stage_ir.size[x] > 1)
+        for each in stage_ir.results
     ]
     sliced, done = estimate.sliced, 0.0
     for item, times in zip(sliced.unrolled.items, sliced.times, strict=True):
-        if item.slot >= len(work.inputs):
-            link, knobs = (
-                work.link(item.slot),
+        if item.slot >= len(stage_ir.inputs):
+            op, knobs = (
+                stage_ir.op(item.slot),
                 map(sliced.unrolled.knob.get, item.labels),
             )
             sides = (
@@ -111,11 +121,11 @@ def stage_of(model: TileModel, cutting: Cutting) -> Stage:
                 for x, knob in zip(item.labels, knobs, strict=True)
                 if knob is not None
             )
-            done += times * work.link_flops(link) * prod(sides) / prod(link.sizes)
-    done *= model.machine.team * prod(work.size[x] / panel[x] for x in panel)
+            done += times * stage_ir.op_flops(op) * prod(sides) / prod(op.sizes)
+    done *= model.machine.team * prod(stage_ir.size[x] / panel[x] for x in panel)
     return Stage(
-        work,
-        *model.recipes(cutting),
+        stage_ir,
+        *model.recipes(tiling),
         equation(tuple(terms), *outputs),
         tile,
         panel,
@@ -124,13 +134,13 @@ def stage_of(model: TileModel, cutting: Cutting) -> Stage:
         estimate.memory,
         estimate.bytes_read,
         estimate.bytes_moved,
-        done / max(1, sum(map(work.link_flops, work.links))),
+        done / max(1, sum(map(stage_ir.op_flops, stage_ir.ops))),
         model.room,
         frozenset(
             label
-            for label, length in zip(unrolling.outer, cutting[2], strict=False)
+            for label, length in zip(unrolling.outer, tiling[2], strict=False)
             if label in unrolling.whole
-            or (length >= work.size[label] and not work.ragged)
+            or (length >= stage_ir.size[label] and not stage_ir.ragged)
         ),
         model.machine.team,
         model.slices.team_parts(panel),

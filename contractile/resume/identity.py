@@ -15,8 +15,8 @@ from typing import Any
 import dask
 
 from contractile.ir import Load, Map, Node, in_order
-from contractile.partition import Stage, Wiring
-from contractile.partition.lowering.stage_ir import Head
+from contractile.partition import Bindings, Stage
+from contractile.partition.lowering.stage_ir import Accumulator
 from contractile.resume.descriptions import TARGET, Description, named_by_job_id
 from contractile.resume.migrations.version1 import Wording, wordings
 from contractile.resume.migrations.version1_work import Legacy, converted
@@ -104,24 +104,35 @@ class Identity(Older):
         """Note what version 1 has left of some of the plan's nodes."""
         self._legacies = legacies
 
-    def inherited(self, stage: Stage, wiring: Wiring) -> list[Partial]:
+    def inherited(self, stage: Stage, bindings: Bindings) -> list[Partial]:
         """The partial sums of version 1 that a stage can use."""
-        legacy = self._legacies.get(wiring.heads[0])
-        return converted(legacy, wiring.heads[0], stage.work) if legacy else []
+        legacy = self._legacies.get(bindings.accumulators[0])
+        return (
+            converted(legacy, bindings.accumulators[0], stage.stage_ir)
+            if legacy
+            else []
+        )
 
     def of_array(self, node: Node) -> str:
         """The key of an intermediate in scratch storage."""
         legacy = self._legacies.get(node)
         return (legacy and legacy.key) or self._digests.of(node)
 
-    def of_totals(self, stage: Stage, wiring: Wiring) -> str:
-        """The key of a stage's checkpoints: its heads, and how they lie in its box."""
-        work = stage.work
-        heads = [
-            (self._digests.of(node), head.labels, head.reduced, _parts(head))
-            for node, head in zip(wiring.heads, work.heads, strict=True)
+    def of_totals(self, stage: Stage, bindings: Bindings) -> str:
+        """The key of a stage's checkpoints: its accumulators, and how they lie in its box."""
+        stage_ir = stage.stage_ir
+        accumulators = [
+            (
+                self._digests.of(node),
+                accumulator.labels,
+                accumulator.reduced,
+                _parts(accumulator),
+            )
+            for node, accumulator in zip(
+                bindings.accumulators, stage_ir.accumulators, strict=True
+            )
         ]
-        return f"{heads} along {work.kept}"
+        return f"{accumulators} along {stage_ir.kept}"
 
     def _fingerprint_of(self, load: Load) -> str | None:
         if load in self._files:
@@ -229,6 +240,6 @@ def _only_in_this_run() -> str:
     return f"unknown, in the run {uuid.uuid4().hex[:8]} without a job_id"
 
 
-def _parts(head: Head) -> list[tuple[str, tuple[int, ...]]]:
+def _parts(accumulator: Accumulator) -> list[tuple[str, tuple[int, ...]]]:
     """Packed states are bytes, which mean nothing without this."""
-    return [(dtype.str, extra) for dtype, extra in head.parts]
+    return [(dtype.str, extra) for dtype, extra in accumulator.parts]

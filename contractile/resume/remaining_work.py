@@ -27,29 +27,29 @@ class Earlier:
         checkpoints: Checkpoints | None,
         inherited: Sequence[Partial] = (),
     ) -> None:
-        self._stage, work = stage, stage.work
+        self._stage, stage_ir = stage, stage.stage_ir
         self._finished = [_Index(regions) for regions in finished]
-        self.share = min(map(_share, map(work.shape, work.results), finished))
+        self.share = min(map(_share, map(stage_ir.shape, stage_ir.results), finished))
         """The part of the results that has been written; 1 only if all has."""
         self._partials = []
         if checkpoints is not None and self.share < 1:
             self._partials = checkpoints.journal.partials(checkpoints.key, inherited)
         self._partials = list(filter(self._fits, self._partials))
-        rank = len(work.kept)
+        rank = len(stage_ir.kept)
         self._saved = _Index([partial.region[:rank] for partial in self._partials])
 
     def left_of(self, box: Box) -> Left | None:
         """None if nothing is left to do of the tile."""
-        work = self._stage.work
+        stage_ir = self._stage.stage_ir
         if self.share == 1:
             return None
-        kept = spans_of(work, work.kept, box)
+        kept = spans_of(stage_ir, stage_ir.kept, box)
         partials = tuple(self._partials[n] for n in self._saved.meeting(kept))
         if not any(index.regions for index in self._finished):
             return Left(partials=partials)
         parts, missing = [], []
-        for result, index in zip(work.results, self._finished, strict=True):
-            region = spans_of(work, result.output, box)
+        for result, index in zip(stage_ir.results, self._finished, strict=True):
+            region = spans_of(stage_ir, result.output, box)
             lacking = index.missing(region)
             if (image := mirrored(self._stage, region)) != region:
                 lacking += [mirrored(self._stage, x) for x in index.missing(image)]
@@ -61,20 +61,22 @@ class Earlier:
 
     def _fits(self, partial: Partial) -> bool:
         """Whether the recipe can do the rest of the work."""
-        work, unbroken = self._stage.work, self._stage.unbroken
+        stage_ir, unbroken = self._stage.stage_ir, self._stage.unbroken
         return all(
-            span == (0, work.size[label])
+            span == (0, stage_ir.size[label])
             for box in partial.boxes
-            for label, span in zip(sorted(work.kept + work.summed), box, strict=True)
+            for label, span in zip(
+                sorted(stage_ir.kept + stage_ir.summed), box, strict=True
+            )
             if label in unbroken
         )
 
     def _widened(self, output: Term, part: Region) -> Region:
         """Along the kept labels, what must be computed to get part of a result."""
-        work, unbroken = self._stage.work, self._stage.unbroken
+        stage_ir, unbroken = self._stage.stage_ir, self._stage.unbroken
         return tuple(
-            (0, work.size[x]) if x in unbroken else part[output.index(x)]
-            for x in work.kept
+            (0, stage_ir.size[x]) if x in unbroken else part[output.index(x)]
+            for x in stage_ir.kept
         )
 
 

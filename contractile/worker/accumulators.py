@@ -1,4 +1,4 @@
-"""A tile's totals: the states of its heads, as they are made, added and saved."""
+"""A tile's totals: the states of its accumulators, as they are made, added and saved."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from contractile.buffers import allocate
 from contractile.contraction import Region, Term
 from contractile.kernels import Workspace, copy, formulas
 from contractile.kernels.numpy import reducer_states
-from contractile.partition.lowering.stage_ir import Head, Work
+from contractile.partition.lowering.stage_ir import Accumulator, StageIR
 from contractile.recipe import Box, padded_row
 from contractile.storage import Partial, extent, intersect
 from contractile.storage.regions import batches, within
@@ -21,9 +21,11 @@ State = tuple[np.ndarray, ...]
 _PIECE_BYTES = 2**19
 
 
-def spans_of(work: Work, labels: Term, box: Box) -> Region:
+def spans_of(stage_ir: StageIR, labels: Term, box: Box) -> Region:
     """A tile has the whole of each label that is not kept."""
-    return tuple([box[x] if x in work.kept else (0, work.size[x]) for x in labels])
+    return tuple(
+        [box[x] if x in stage_ir.kept else (0, stage_ir.size[x]) for x in labels]
+    )
 
 
 def turned(
@@ -34,84 +36,91 @@ def turned(
     return array.transpose(first + [n for n in range(array.ndim) if n not in first])
 
 
-def new_states(work: Work, box: Box, padded: bool = False) -> list[State]:
+def new_states(stage_ir: StageIR, box: Box, padded: bool = False) -> list[State]:
     """Zeros, laid out as the result is that each is for."""
     states = []
-    for number, head in enumerate(work.heads):
-        output = next(x.output for x in work.results if number in x.heads)
-        laid = tuple(label for label in output if label in head.labels)
-        shape, state = extent(spans_of(work, laid, box)), []
-        for dtype, extra in head.parts:
+    for number, accumulator in enumerate(stage_ir.accumulators):
+        output = next(x.output for x in stage_ir.results if number in x.accumulators)
+        laid = tuple(label for label in output if label in accumulator.labels)
+        shape, state = extent(spans_of(stage_ir, laid, box)), []
+        for dtype, extra in accumulator.parts:
             if padded:
                 array = allocate((*shape[:-1], padded_row(shape[-1], dtype)), dtype)
                 array = array[..., : shape[-1]]
             else:
                 array = allocate(shape + extra, dtype)
-            state.append(turned(array, laid, head.labels))
+            state.append(turned(array, laid, accumulator.labels))
         states.append(tuple(state))
     return states
 
 
-def reset(work: Work, states: Sequence[State]) -> None:
+def reset(stage_ir: StageIR, states: Sequence[State]) -> None:
     """Zeros, as new states are, become what changes nothing when it is combined."""
-    for head, state in zip(work.heads, states, strict=True):
-        if head.combiner is not None and head.combiner.name != "sum":
-            reducer_states.reset(head.combiner, state)
+    for accumulator, state in zip(stage_ir.accumulators, states, strict=True):
+        if accumulator.reducer is not None and accumulator.reducer.name != "sum":
+            reducer_states.reset(accumulator.reducer, state)
 
 
-def touch(work: Work, states: Sequence[State]) -> None:
+def touch(stage_ir: StageIR, states: Sequence[State]) -> None:
     """Write the zeros of new states. A page that is read first is then replaced when it
     is written, and for that the system interrupts all of the process's cores."""
-    for head, state in zip(work.heads, states, strict=True):
-        for part in state if head.parts else ():
+    for accumulator, state in zip(stage_ir.accumulators, states, strict=True):
+        for part in state if accumulator.parts else ():
             part[...] = 0
 
 
 def added(
-    work: Work, box: Box, first: Sequence[Any], second: Sequence[Any]
+    stage_ir: StageIR, box: Box, first: Sequence[Any], second: Sequence[Any]
 ) -> list[Any]:
     """Into new arrays, since Dask may hand the parts to a retried task again."""
-    if not work.heads[0].parts:
+    if not stage_ir.accumulators[0].parts:
         return [first[0].with_more(second[0])]
-    states = new_states(work, box)
-    for head, state, one, other in zip(work.heads, states, first, second, strict=True):
-        if head.combiner is None:
+    states = new_states(stage_ir, box)
+    for accumulator, state, one, other in zip(
+        stage_ir.accumulators, states, first, second, strict=True
+    ):
+        if accumulator.reducer is None:
             np.add(one[0], other[0], out=state[0])
             continue
         for ours, theirs in zip(state, one, strict=True):
             copy(ours, theirs)
-        reducer_states.merge(head.combiner, state, other)
+        reducer_states.merge(accumulator.reducer, state, other)
     return states
 
 
-def part_of(work: Work, states: Sequence[State], box: Box, part: Box) -> list[State]:
+def part_of(
+    stage_ir: StageIR, states: Sequence[State], box: Box, part: Box
+) -> list[State]:
     """Views of the states of ``box``."""
     views = []
-    for head, state in zip(work.heads, states, strict=True):
-        spans = (spans_of(work, head.labels, x) for x in (part, box))
+    for accumulator, state in zip(stage_ir.accumulators, states, strict=True):
+        spans = (spans_of(stage_ir, accumulator.labels, x) for x in (part, box))
         index = within(*spans)
         views.append(tuple(array[index] for array in state))
     return views
 
 
-def final(work: Work, head: Head, state: State) -> np.ndarray:
-    if work.is_plain(head):
+def final(stage_ir: StageIR, accumulator: Accumulator, state: State) -> np.ndarray:
+    if stage_ir.is_plain(accumulator):
         return state[0]
-    extra = head.combiner.extra if head.combiner else ()
-    values = allocate(state[0].shape[: len(head.labels)] + extra, work.dtype(head.slot))
-    if head.combiner is None:
+    extra = accumulator.reducer.extra if accumulator.reducer else ()
+    values = allocate(
+        state[0].shape[: len(accumulator.labels)] + extra,
+        stage_ir.dtype(accumulator.slot),
+    )
+    if accumulator.reducer is None:
         copy(values, state[0])
     else:
-        formulas.finish(head.combiner, state, values, Workspace())
+        formulas.finish(accumulator.reducer, state, values, Workspace())
     return values[..., 0] if extra == (1,) else values
 
 
-def packed(work: Work, states: Sequence[State]) -> np.ndarray:
+def packed(stage_ir: StageIR, states: Sequence[State]) -> np.ndarray:
     """One array along the kept labels. Several become bytes along one more axis."""
-    parts = list(_by_kept(work, states))
-    if not work.is_packed:
+    parts = list(_by_kept(stage_ir, states))
+    if not stage_ir.is_packed:
         return parts[0]
-    rank = len(work.kept)
+    rank = len(stage_ir.kept)
     block = allocate((*parts[0].shape[:rank], _row_bytes(parts, rank)), np.uint8)
     for part, place in zip(parts, _unpacked(block, parts), strict=True):
         copy(place, part)
@@ -119,7 +128,7 @@ def packed(work: Work, states: Sequence[State]) -> np.ndarray:
 
 
 def add_saved(
-    work: Work, saved: Partial, states: Sequence[State], kept: Region
+    stage_ir: StageIR, saved: Partial, states: Sequence[State], kept: Region
 ) -> None:
     rank, source = len(kept), saved.source
     common = intersect(saved.region[:rank], kept)
@@ -130,24 +139,26 @@ def add_saved(
         origins = zip(piece, saved.region, strict=False)
         local = tuple((a - at, b - at) for (a, b), (at, _) in origins)
         source.read(local + saved.region[rank:], block)
-        ours = [part[within(piece, kept)] for part in _by_kept(work, states)]
+        ours = [part[within(piece, kept)] for part in _by_kept(stage_ir, states)]
         theirs = (
-            [x.copy() for x in _unpacked(block, ours)] if work.is_packed else [block]
+            [x.copy() for x in _unpacked(block, ours)]
+            if stage_ir.is_packed
+            else [block]
         )
-        for head in work.heads:
-            count = len(head.parts)
-            if head.combiner is None:
+        for accumulator in stage_ir.accumulators:
+            count = len(accumulator.parts)
+            if accumulator.reducer is None:
                 copy(ours[0], theirs[0], add=True)
             else:
                 reducer_states.merge(
-                    head.combiner, tuple(ours[:count]), tuple(theirs[:count])
+                    accumulator.reducer, tuple(ours[:count]), tuple(theirs[:count])
                 )
             ours, theirs = ours[count:], theirs[count:]
 
 
-def _by_kept(work: Work, states: Sequence[State]) -> Iterator[np.ndarray]:
-    for head, state in zip(work.heads, states, strict=True):
-        yield from (turned(part, head.labels, work.kept) for part in state)
+def _by_kept(stage_ir: StageIR, states: Sequence[State]) -> Iterator[np.ndarray]:
+    for accumulator, state in zip(stage_ir.accumulators, states, strict=True):
+        yield from (turned(part, accumulator.labels, stage_ir.kept) for part in state)
 
 
 def _row_bytes(parts: Sequence[np.ndarray], rank: int) -> int:

@@ -69,8 +69,8 @@ class Checkpointer:
 
     @contextmanager
     def _undone_if_interrupted(self, panel: Box, first: bool) -> Iterator[None]:
-        tile, work = self._tile, self._tile.stage.work
-        states = accumulators.part_of(work, self._states, tile.box, panel)
+        tile, stage_ir = self._tile, self._tile.stage.stage_ir
+        states = accumulators.part_of(stage_ir, self._states, tile.box, panel)
         arrays = [] if first else [array for state in states for array in state]
         quick = self._panel_seconds * _COPIED_BYTES_PER_SECOND
         affordable = max(_TINY_BYTES, min(quick, tile.watch.spare_bytes / 2))
@@ -83,8 +83,8 @@ class Checkpointer:
             yield
         except StoppingError:
             if first:
-                accumulators.touch(work, states)
-                accumulators.reset(work, states)
+                accumulators.touch(stage_ir, states)
+                accumulators.reset(stage_ir, states)
             for array, values in zip(arrays, before, strict=True):
                 np.copyto(array, values)
             self._save()
@@ -105,7 +105,7 @@ class Checkpointer:
         tile, done = self._tile, self.done
         if tile.checkpoints is not None and done:
             done[:] = [x for y in self._pieces for x in subtract(y, subtract(y, done))]
-            values = accumulators.packed(tile.stage.work, self._states)
+            values = accumulators.packed(tile.stage.stage_ir, self._states)
             region = tile.kept + whole(values.shape[len(tile.kept) :])
             journal, key = tile.checkpoints
             journal.save_partial(key, checkpoint_name(self._box), region, done, values)

@@ -13,7 +13,7 @@ import numpy as np
 
 from contractile.buffers import allocate
 from contractile.contraction import Region
-from contractile.kernels import SliceLoop, Total, Workspace, interrupts
+from contractile.kernels import SliceLoop, TileState, Workspace, interrupts
 from contractile.kernels.interrupts import StoppingError
 from contractile.partition import Stage
 from contractile.recipe import Box
@@ -61,14 +61,19 @@ def whole_tile(
 def _whole_tile(
     tile: Tile, targets: Sequence[Any], after: Sequence[Any], sources: Sequence[Any]
 ) -> Any:
-    work = tile.stage.work
-    box = {**tile.box, **{label: (0, work.size[label]) for label in work.summed}}
-    direct = work.is_direct and isinstance(targets[0], ArrayTarget)
+    stage_ir = tile.stage.stage_ir
+    box = {
+        **tile.box,
+        **{label: (0, stage_ir.size[label]) for label in stage_ir.summed},
+    }
+    direct = stage_ir.is_direct and isinstance(targets[0], ArrayTarget)
     if direct:
         values, labels = _bare(tile, 0, targets[0].array[index_of(tile.region(0))])
-        states: States = [(accumulators.turned(values, labels, work.heads[0].labels),)]
+        states: States = [
+            (accumulators.turned(values, labels, stage_ir.accumulators[0].labels),)
+        ]
     else:
-        padded = work.in_one_array and tile.stage.recipe.writes_rows
+        padded = stage_ir.in_one_array and tile.stage.recipe.writes_rows
         states = _new_states(tile, targets, padded and targets[0] is not None)
     _accumulate(tile, box, sources, states, direct, alone=True)
     return _finish(tile, targets, after, states, [box], direct)
@@ -93,7 +98,7 @@ def share(
 
 
 def band_of(tile: Tile, band: Box, states: States | None, *_: object) -> States | None:
-    return states and accumulators.part_of(tile.stage.work, states, tile.box, band)
+    return states and accumulators.part_of(tile.stage.stage_ir, states, tile.box, band)
 
 
 def add(tile: Tile, first: States | None, second: States | None) -> States | None:
@@ -104,7 +109,7 @@ def add(tile: Tile, first: States | None, second: States | None) -> States | Non
 def _added(tile: Tile, first: States | None, second: States | None) -> States | None:
     if first is None or second is None:
         return None
-    return accumulators.added(tile.stage.work, tile.box, first, second)
+    return accumulators.added(tile.stage.stage_ir, tile.box, first, second)
 
 
 def last_sum(
@@ -130,7 +135,7 @@ def one_of(values: Sequence[Any], number: int, watch: Watch | None) -> Any:
 
 @contextmanager
 def _running(tile: Tile, last: bool) -> Iterator[None]:
-    results = tile.stage.work.results
+    results = tile.stage.stage_ir.results
     if last and any(x.sink.kind == "driver" for x in results):
         tile.watch.await_room(hold=len(results) == 1)
     running = tile.watch.running(tile.stage.threads)
@@ -145,11 +150,11 @@ def _stop_if_asked(tile: Tile) -> None:
 
 
 def _new_states(tile: Tile, targets: Sequence[Any], padded: bool) -> States:
-    work = tile.stage.work
-    if work.selects:
-        sizes = work.link(work.heads[0].slot).sizes
+    stage_ir = tile.stage.stage_ir
+    if stage_ir.selects:
+        sizes = stage_ir.op(stage_ir.accumulators[0].slot).sizes
         return [Found(sizes, tile.stage.room, targets[0])]
-    return list(accumulators.new_states(work, tile.box, padded))
+    return list(accumulators.new_states(stage_ir, tile.box, padded))
 
 
 def _accumulate(
@@ -161,39 +166,48 @@ def _accumulate(
     alone: bool,
 ) -> None:
     """Put into ``states`` the work in ``box`` that no earlier run has done."""
-    stage, work, watch = tile.stage, tile.stage.work, tile.watch
+    stage, stage_ir, watch = tile.stage, tile.stage.stage_ir, tile.watch
     labels = tuple(sorted(box))
     holes = [hole for saved in tile.left.partials for hole in saved.boxes]
     for region in tile.left.finished:
-        holes.append(region_of(labels, box | dict(zip(work.kept, region, strict=True))))
+        holes.append(
+            region_of(labels, box | dict(zip(stage_ir.kept, region, strict=True)))
+        )
     pieces = subtract(region_of(labels, box), holes)
     # Where it can, the first slice overwrites what it finds, which saves a pass.
-    overwriting = len(work.heads) == 1 and not holes
+    overwriting = len(stage_ir.accumulators) == 1 and not holes
     if not (overwriting or direct):
-        accumulators.touch(work, states)
+        accumulators.touch(stage_ir, states)
     if not overwriting or tile.checkpoints is not None:
-        accumulators.reset(work, states)
+        accumulators.reset(stage_ir, states)
     out = [
-        Total(
+        TileState(
             state,
-            tuple(at for at, _ in accumulators.spans_of(work, head.labels, tile.box)),
+            tuple(
+                at
+                for at, _ in accumulators.spans_of(
+                    stage_ir, accumulator.labels, tile.box
+                )
+            ),
         )
-        for head, state in zip(work.heads, states, strict=True)
+        for accumulator, state in zip(stage_ir.accumulators, states, strict=True)
     ]
     progress = Checkpointer(tile, box, pieces, states)
     weight = (
-        work.flops / prod(work.size[label] for label in labels) * (1 + tile.has_image)
+        stage_ir.flops
+        / prod(stage_ir.size[label] for label in labels)
+        * (1 + tile.has_image)
     )
-    returned = work.results[0].dtype.itemsize * (
+    returned = stage_ir.results[0].dtype.itemsize * (
         direct and stage.keepings[0] == "output"
     )
     boxes = (dict(zip(labels, piece, strict=True)) for piece in pieces)
     with team_for(stage, sources) as team:
         for panel in (x for each in boxes for x in _panels(stage, each)):
             progress.between_panels()
-            later = any(panel[x][0] > box[x][0] for x in work.summed)
+            later = any(panel[x][0] > box[x][0] for x in stage_ir.summed)
             if returned and not later:  # before another thread can count its pages
-                watch.advance(0, volume(region_of(work.kept, panel)) * returned)
+                watch.advance(0, volume(region_of(stage_ir.kept, panel)) * returned)
             with progress.adding(panel, first=not (later or holes)):
                 team.run(panel, out, later or not overwriting)
             progress.done.append(region_of(labels, panel))
@@ -217,19 +231,22 @@ def _finish(
     boxes: Sequence[Box],
     direct: bool,
 ) -> Any:
-    stage, work = tile.stage, tile.stage.work
-    if work.selects:
+    stage, stage_ir = tile.stage, tile.stage.stage_ir
+    if stage_ir.selects:
         return states[0]
     for saved in tile.left.partials:
-        accumulators.add_saved(work, saved, states, tile.kept)
+        accumulators.add_saved(stage_ir, saved, states, tile.kept)
     returned = []
-    for number, (result, target) in enumerate(zip(work.results, targets, strict=True)):
+    for number, (result, target) in enumerate(
+        zip(stage_ir.results, targets, strict=True)
+    ):
         finals = [
-            accumulators.final(work, work.heads[n], states[n]) for n in result.heads
+            accumulators.final(stage_ir, stage_ir.accumulators[n], states[n])
+            for n in result.accumulators
         ]
         values = accumulators.turned(finals[0], result.terms[0], result.output)
         if result.epilogue is not None:
-            if not work.in_one_array:
+            if not stage_ir.in_one_array:
                 values = allocate(values.shape, result.dtype)
             # Interrupting an epilogue would lose all the work on its tile.
             resumable = tile.checkpoints is not None
@@ -237,7 +254,10 @@ def _finish(
                 _epilogue(tile, number, finals, after[number], values)
         region = tile.region(number)
         values = values[
-            (*(slice(None) if work.size[x] > 1 else None for x in result.output), ...)
+            (
+                *(slice(None) if stage_ir.size[x] > 1 else None for x in result.output),
+                ...,
+            )
         ]
         returned.append(values if target is None else None)
         for part in () if target is None else tile.parts(number):
@@ -261,12 +281,16 @@ def _epilogue(
     sources: Sequence[Source],
     out: np.ndarray,
 ) -> None:
-    work, recipe = tile.stage.work, tile.stage.epilogues[number]
-    result = work.results[number]
+    stage_ir, recipe = tile.stage.stage_ir, tile.stage.epilogues[number]
+    result = stage_ir.results[number]
     assert recipe is not None and result.epilogue is not None
-    labels = [label for label in result.output if work.size[label] > 1]
+    labels = [label for label in result.output if stage_ir.size[label] > 1]
     box = dict(
-        zip(labels, accumulators.spans_of(work, tuple(labels), tile.box), strict=True)
+        zip(
+            labels,
+            accumulators.spans_of(stage_ir, tuple(labels), tile.box),
+            strict=True,
+        )
     )
     given: list[Any] = []
     for values, term, each in zip(
@@ -277,11 +301,11 @@ def _epilogue(
         grid = Grid([(start, stop - start) for start, stop in region])
         block = values.reshape(extent(tuple(region)), copy=False)
         given.append(BlockSource(grid, values.dtype, {(1,) * len(region): block}))
-    workspace, head = Workspace(), result.epilogue.heads[0]
+    workspace, accumulator = Workspace(), result.epilogue.accumulators[0]
     panels = Panels(recipe, [*given, *sources])
     panels.move_to(box)
-    state = (accumulators.turned(out, labels, head.labels),)
-    total = Total(state, tuple(box[label][0] for label in head.labels))
+    state = (accumulators.turned(out, labels, accumulator.labels),)
+    total = TileState(state, tuple(box[label][0] for label in accumulator.labels))
     with panels.streaming():
         loop = SliceLoop(recipe, workspace)
         loop.run_epilogue(partial(panels.fetch, workspace), box, total)
@@ -289,6 +313,8 @@ def _epilogue(
 
 
 def _bare(tile: Tile, number: int, values: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    work = tile.stage.work
-    term = [x if work.size[x] > 1 else None for x in work.results[number].output]
+    stage_ir = tile.stage.stage_ir
+    term = [
+        x if stage_ir.size[x] > 1 else None for x in stage_ir.results[number].output
+    ]
     return bare_view(values, term), [label for label in term if label is not None]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from contractile.kernels import SliceLoop, Total, Workspace, interrupts
+from contractile.kernels import SliceLoop, TileState, Workspace, interrupts
 from contractile.kernels.llvm.loading import compiler
 from contractile.kernels.llvm.reads import read_runs
 from contractile.partition import Stage
@@ -33,7 +33,7 @@ class Team:
         self._members = [(SliceLoop(stage.recipe, room), room) for room in rooms]
         self.panels = Panels(stage.recipe, sources, stage.threads, together)
 
-    def run(self, panel: Box, out: Sequence[Total], add: bool) -> None:
+    def run(self, panel: Box, out: Sequence[TileState], add: bool) -> None:
         """Each thread takes a part of the panel along the labels that are kept."""
         self.panels.move_to(panel)
         counts = self._stage.team_parts

@@ -52,7 +52,7 @@ class Checkpoints(NamedTuple):
 
     journal: Journal
     key: str
-    """Saved totals fit any stage with the same heads and labels, however it is cut."""
+    """Saved totals fit any stage with the same accumulators and labels, however it is cut."""
 
 
 class Left(NamedTuple):
@@ -78,11 +78,11 @@ class Tile:
 
     @property
     def kept(self) -> Region:
-        return spans_of(self.stage.work, self.stage.work.kept, self.box)
+        return spans_of(self.stage.stage_ir, self.stage.stage_ir.kept, self.box)
 
     def region(self, result: int) -> Region:
-        work = self.stage.work
-        return spans_of(work, work.results[result].output, self.box)
+        stage_ir = self.stage.stage_ir
+        return spans_of(stage_ir, stage_ir.results[result].output, self.box)
 
     def parts(self, result: int) -> tuple[Region, ...]:
         parts = self.left.parts
@@ -97,7 +97,7 @@ class Tile:
 
     @property
     def has_image(self) -> bool:
-        return any(self.box[x] != self.box[y] for x, y in self.stage.work.mirror)
+        return any(self.box[x] != self.box[y] for x, y in self.stage.stage_ir.mirror)
 
     def is_written(self) -> bool:
         """Dask runs again every task that a lost worker ran, even one that wrote."""
@@ -110,7 +110,7 @@ class Tile:
 
 def mirrored(stage: Stage, region: Region) -> Region:
     """Only a stage of one result is symmetric."""
-    if not stage.work.mirror:
+    if not stage.stage_ir.mirror:
         return region
     return tuple(region[axis] for axis in _mirror_axes(stage))
 
@@ -128,5 +128,5 @@ def write_image(
 
 
 def _mirror_axes(stage: Stage) -> list[int]:
-    output, swap = stage.work.results[0].output, stage.work.swap
+    output, swap = stage.stage_ir.results[0].output, stage.stage_ir.swap
     return [output.index(swap[x]) if x in swap else n for n, x in enumerate(output)]

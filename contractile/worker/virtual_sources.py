@@ -35,15 +35,15 @@ class Reader(ABC):
 
     @abstractmethod
     def read(
-        self, of: Derived, region: Region, out: np.ndarray, room: Workspace
+        self, of: VirtualSource, region: Region, out: np.ndarray, room: Workspace
     ) -> None: ...
 
-    def stream(self, of: Derived) -> Stream | None:
+    def stream(self, of: VirtualSource) -> Stream | None:
         """As ``Source.stream``."""
         return None
 
 
-class Derived(Source):
+class VirtualSource(Source):
     def __init__(
         self,
         facts: tuple[Reader, Shape, np.dtype, Shape, tuple[int, ...]],
@@ -88,7 +88,7 @@ class Taking(Reader):
         yield 0, tuple(map(_ends, self._within(region)))
 
     def read(
-        self, of: Derived, region: Region, out: np.ndarray, room: Workspace
+        self, of: VirtualSource, region: Region, out: np.ndarray, room: Workspace
     ) -> None:
         source, indices = of.sources[0], self._within(region)
         for axis, index in enumerate(indices):
@@ -107,7 +107,7 @@ class Taking(Reader):
                 ours = np.ix_(*(np.arange(n)[x] for n, x in pairs))
             out[ours] = values
 
-    def stream(self, of: Derived) -> Stream | None:
+    def stream(self, of: VirtualSource) -> Stream | None:
         is_box = all(isinstance(x, range) and x.step == 1 for x in self.indices)
         if not is_box or (whole := of.sources[0].stream()) is None:
             return None
@@ -180,14 +180,14 @@ class Joining(Reader):
             yield n, (*region[:axis], span, *region[axis + 1 :])
 
     def read(
-        self, of: Derived, region: Region, out: np.ndarray, room: Workspace
+        self, of: VirtualSource, region: Region, out: np.ndarray, room: Workspace
     ) -> None:
         for n, part in self.needs(region):
             start, stop = (
                 x + self.marks[n] - region[self.axis][0] for x in part[self.axis]
             )
             index = (slice(None),) * self.axis + (slice(start, stop),)
-            if isinstance(piece := of.sources[n], Derived):
+            if isinstance(piece := of.sources[n], VirtualSource):
                 piece.read(part, out[index], room)  # New memory is slow to touch.
             else:
                 piece.read(part, out[index])
@@ -208,7 +208,7 @@ class Reshaping(Reader):
         yield 0, tuple(spans)
 
     def read(
-        self, of: Derived, region: Region, out: np.ndarray, room: Workspace
+        self, of: VirtualSource, region: Region, out: np.ndarray, room: Workspace
     ) -> None:
         whole = out.flags.c_contiguous
         for piece in [region] if whole else of.pieces(region):
@@ -222,7 +222,7 @@ class Reshaping(Reader):
             if not whole:
                 copy(out[within(piece, region)], values)
 
-    def stream(self, of: Derived) -> Stream | None:
+    def stream(self, of: VirtualSource) -> Stream | None:
         if (found := of.sources[0].stream()) is None:
             return None
         old, new = (
@@ -285,7 +285,7 @@ class Evaluating(Reader):
             yield n, tuple((0, 1) if x is None else region[x] for x in places)
 
     def read(
-        self, of: Derived, region: Region, out: np.ndarray, room: Workspace
+        self, of: VirtualSource, region: Region, out: np.ndarray, room: Workspace
     ) -> None:
         axes = range(len(region))
         long = [[x for x in places if x is not None] for places in self.places]

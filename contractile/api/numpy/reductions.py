@@ -1,4 +1,4 @@
-"""NumPy's reductions and Dask's ``topk``, as combiners and arithmetic."""
+"""NumPy's reductions and Dask's ``topk``, as reducers and arithmetic."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ from contractile.api.numpy.table import require
 from contractile.api.numpy.views import diagonal
 from contractile.contraction import Shape
 from contractile.dask_interop import Lazy
-from contractile.ir import Combiner, Node, build
+from contractile.ir import Node, Reducer, build
 
 Axes = tuple[int, ...]
 _INDEX = np.dtype(np.intp)
 
 
-def _reduce(node: Node, axes: Axes, combiner: Combiner, dtype: np.dtype) -> Node:
+def _reduce(node: Node, axes: Axes, reducer: Reducer, dtype: np.dtype) -> Node:
     if not axes:  # Each value is reduced alone.
         node, axes = build.reshape(node, (*node.shape, 1)), (node.ndim,)
-    return build.reduce(node, axes, combiner, dtype)
+    return build.reduce(node, axes, reducer, dtype)
 
 
 def _total(name: Any, node: Node, axes: Axes, dtype: np.dtype) -> Node:
     if not axes:
         return build.cast(node, dtype)
-    return build.reduce(node, axes, Combiner(name), dtype)
+    return build.reduce(node, axes, Reducer(name), dtype)
 
 
 def _present(node: Node) -> Node:
@@ -71,7 +71,7 @@ def _var(skip_nan: bool, node: Node, axes: Axes, dtype: np.dtype, ddof: Any) -> 
     require(dtype.kind == "f")
     if node.dtype.kind != "c":
         node = build.cast(node, np.promote_types(node.dtype, dtype))
-    return _reduce(node, axes, Combiner("var", skip_nan, ddof), dtype)
+    return _reduce(node, axes, Reducer("var", skip_nan, ddof), dtype)
 
 
 def _std(skip_nan: bool, node: Node, axes: Axes, dtype: np.dtype, ddof: Any) -> Node:
@@ -79,7 +79,7 @@ def _std(skip_nan: bool, node: Node, axes: Axes, dtype: np.dtype, ddof: Any) -> 
 
 
 def _best(name: Any, skip_nan: bool, node: Node, axes: Axes, dtype: np.dtype) -> Node:
-    return _reduce(node, axes, Combiner(name, skip_nan), dtype)
+    return _reduce(node, axes, Reducer(name, skip_nan), dtype)
 
 
 def _truth(name: str, node: Node, axes: Axes, dtype: np.dtype) -> Node:
@@ -231,7 +231,7 @@ def _top(name: Any, a: Lazy, k: int, axis: int = -1, split_every: Any = None) ->
     require(k and node.size and node.dtype.kind != "c")
     k = max(-node.shape[axis], min(k, node.shape[axis]))
     dtype = node.dtype if name == "topk" else _INDEX
-    best = build.reduce(node, [axis], Combiner(name, k=k), dtype)
+    best = build.reduce(node, [axis], Reducer(name, k=k), dtype)
     last = node.ndim - 1
     return build.transpose(best, [*range(axis), last, *range(axis, last)])
 

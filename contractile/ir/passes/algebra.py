@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from contractile.ir import build
-from contractile.ir.nodes import Call, Combiner, Map, Node, Reduce, Slot, View
+from contractile.ir.nodes import Call, Map, Node, Reduce, Reducer, Slot, View
 from contractile.ir.walking import in_order, transform
 
 _EXP = Call(np.exp, (Slot(0),))
@@ -39,14 +39,12 @@ def lighten(roots: Sequence[Node]) -> list[Node]:
 def running_maximum(node: Reduce) -> Node | None:
     """The sum in a log-sum-exp need not wait for a pass that finds the maximum."""
     found = _shifted(node.operands[0])
-    if found is None or node.combiner != Combiner("sum") or found[1] != node.axes:
+    if found is None or node.reducer != Reducer("sum") or found[1] != node.axes:
         return None
     scores = found[0]
     same = scores.dtype == node.dtype
     return (
-        build.reduce(scores, node.axes, Combiner("sumexp"), node.dtype)
-        if same
-        else None
+        build.reduce(scores, node.axes, Reducer("sumexp"), node.dtype) if same else None
     )
 
 
@@ -69,7 +67,7 @@ def _axes_of_maximum(node: Node, of: Node) -> tuple[int, ...] | None:
         return None
     shape = tuple(1 if axis in reduced.axes else n for axis, n in enumerate(of.shape))
     lined_up = build.reshape(node, (1,) * (of.ndim - node.ndim) + node.shape)
-    matches = reduced.combiner == Combiner("max")
+    matches = reduced.reducer == Reducer("max")
     return (
         reduced.axes if matches and lined_up is build.reshape(reduced, shape) else None
     )

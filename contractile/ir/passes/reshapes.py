@@ -243,10 +243,10 @@ def _pair(node: Node) -> np.ufunc | None:
     if node.dtype == np.float16:
         return None
     if isinstance(node, Reduce):
-        if node.combiner.name == "prod" and node.dtype.kind in "fc":
+        if node.reducer.name == "prod" and node.dtype.kind in "fc":
             return None  # One piece's product may overflow where the whole does not.
-        pairs = _PAIRS_WITHOUT_NAN if node.combiner.skip_nan else _PAIRS
-        return pairs.get(node.combiner.name)
+        pairs = _PAIRS_WITHOUT_NAN if node.reducer.skip_nan else _PAIRS
+        return pairs.get(node.reducer.name)
     return np.add
 
 

@@ -16,12 +16,12 @@ from contractile.ir import build
 from contractile.ir.labels import is_sparse, labels_of
 from contractile.ir.nodes import (
     Call,
-    Combiner,
     Contract,
     Load,
     Map,
     Node,
     Reduce,
+    Reducer,
     Select,
     Slot,
     View,
@@ -35,7 +35,7 @@ def of_nothing(node: Node) -> Node | None:
     if not node.size:
         return build.view(node, (), node.shape)
     if isinstance(node, Contract | Reduce) and not all(x.size for x in node.operands):
-        name = node.combiner.name if isinstance(node, Reduce) else "sum"
+        name = node.reducer.name if isinstance(node, Reduce) else "sum"
         value = {"sum": 0, "prod": 1, "var": np.nan}[name]
         return build.full(node.shape, value, node.dtype)
     return None
@@ -99,7 +99,7 @@ def _beneath_moves(node: Node) -> Node:
 
 
 def sums_cast_first(node: Node) -> Node | None:
-    if not isinstance(node, Reduce) or node.combiner.name not in ("sum", "prod"):
+    if not isinstance(node, Reduce) or node.reducer.name not in ("sum", "prod"):
         return None
     if node.operands[0].dtype == node.dtype:
         return None
@@ -108,7 +108,7 @@ def sums_cast_first(node: Node) -> Node | None:
 
 def sum_of_one_term(node: Node) -> Node | None:
     """Add a lone term to zero, as NumPy does, which turns -0.0 into 0.0."""
-    if not isinstance(node, Reduce) or node.combiner.name != "sum":
+    if not isinstance(node, Reduce) or node.reducer.name != "sum":
         return None
     if node.dtype.kind not in "fc" or node.operands[0].size != node.size:
         return None
@@ -128,7 +128,7 @@ def squares(node: Node) -> Node | None:
 def sum_of_product(node: Node) -> Node | None:
     """BLAS serves it if one factor is broadcast. Both must have each summed axis:
     summing one factor beforehand would move NaN."""
-    if not isinstance(node, Reduce) or node.combiner != Combiner("sum"):
+    if not isinstance(node, Reduce) or node.reducer != Reducer("sum"):
         return None
     (product,) = node.operands
     if (

@@ -27,7 +27,7 @@ _DIRECT = (
 )
 
 
-class Instruction(NamedTuple):
+class ScalarOp(NamedTuple):
     name: str
     """A ufunc's, or ``where``, ``cast``, ``input`` or ``constant``."""
     dtype: np.dtype
@@ -38,7 +38,7 @@ class Instruction(NamedTuple):
 class Body(NamedTuple):
     """It holds no scalar's value, so formulas that differ only so share a loop."""
 
-    instructions: tuple[Instruction, ...]
+    instructions: tuple[ScalarOp, ...]
     results: tuple[int, ...]
     """One, or the real and the imaginary part."""
 
@@ -87,14 +87,14 @@ def supported(formula: Formula) -> list[bool]:
 
 class _Writer:
     def __init__(self) -> None:
-        self.instructions: list[Instruction] = []
+        self.instructions: list[ScalarOp] = []
         self.constants: list[int] = []
 
     def add(self, name: str, *arguments: int, dtype: np.dtype | None = None) -> int:
         if dtype is None:
             last = self.instructions[arguments[-1]].dtype
             dtype = BOOL if name in COMPARISONS else last
-        self.instructions.append(Instruction(name, dtype, arguments))
+        self.instructions.append(ScalarOp(name, dtype, arguments))
         return len(self.instructions) - 1
 
     def input(self, number: int, dtype: np.dtype) -> Value:

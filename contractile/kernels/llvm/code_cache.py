@@ -51,7 +51,7 @@ def write(name: str, code: bytes) -> None:
 
 
 def _folder() -> Path:
-    """Find the cache, with links resolved so that what is checked is what is used."""
+    """Find the cache, with ops resolved so that what is checked is what is used."""
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         return Path(os.path.realpath(Path(chosen, "contractile")))
     return Path(os.path.realpath(platformdirs.user_cache_path("contractile")))

@@ -22,7 +22,12 @@ from contractile.kernels.llvm.bodies import BOOL
 from contractile.kernels.llvm.exponential import exp
 from contractile.kernels.llvm.frames import Frame, Processor
 from contractile.kernels.llvm.nests import Nest
-from contractile.kernels.llvm.reducer_loops import Total, across, combine, passes_of
+from contractile.kernels.llvm.reducer_loops import (
+    PlainTotal,
+    across,
+    combine,
+    passes_of,
+)
 from contractile.kernels.llvm.vectors import (
     INDEX,
     Code,
@@ -283,7 +288,7 @@ class Emitter:
         return self._run(at, length) if self.stripped else iter([Spot(at)])
 
     def _accumulate(
-        self, spot: Spot, cells: _Cells, total: Total, term: Vector
+        self, spot: Spot, cells: _Cells, total: PlainTotal, term: Vector
     ) -> None:
         if spot.tail and self.crosswise:
             term = self.code.where(spot.tail.mask, term, filled(total.identity, term))

@@ -8,12 +8,12 @@ from math import prod
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.ir import Combiner
+from contractile.ir import Reducer
 from contractile.ir.formula import Formula
 from contractile.kernels.llvm.formula_parts import stages
 from contractile.kernels.llvm.launches import plan_launch
 from contractile.kernels.llvm.nests import Reduction
-from contractile.kernels.numpy.blocked_loops import Runner, plan_sweep
+from contractile.kernels.numpy.blocked_loops import Runner, plan_blocked_loop
 from contractile.kernels.numpy.pieces import boxes, extents, layouts
 from contractile.kernels.numpy.reducer_states import BLOCK, INDEXED, State
 from contractile.kernels.numpy.routines import cast
@@ -27,7 +27,7 @@ def fold(
     formula: Formula,
     arrays: Sequence[np.ndarray],
     axes: Shape,
-    combiner: Combiner,
+    reducer: Reducer,
     state: State,
     starts: Sequence[int],
     sizes: Sequence[int],
@@ -35,41 +35,44 @@ def fold(
     fresh: bool,
 ) -> None:
     """The state has the arrays' rank. Only one of a single array may be fresh."""
-    if combiner.name != "var" and formula.dtype != state[0].dtype:
+    if reducer.name != "var" and formula.dtype != state[0].dtype:
         formula = cast(formula, state[0].dtype)
     shape = tuple(map(max, zip(*[x.shape for x in (*arrays, state[0])], strict=True)))
     weights, first = [0] * len(shape), 0
-    if combiner.name in INDEXED:
+    if reducer.name in INDEXED:
         for n, axis in enumerate(axes):
             weights[axis] = int(prod(sizes[n + 1 :]))
             first += int(starts[n]) * weights[axis]
-    reduction = Reduction(combiner.name, combiner.skip_nan)  # type: ignore[arg-type]
-    narrow = combiner.name == "sum" and state[0].dtype.char in "fF"
-    head, tail, reads = stages(formula)
+    reduction = Reduction(reducer.name, reducer.skip_nan)  # type: ignore[arg-type]
+    narrow = reducer.name == "sum" and state[0].dtype.char in "fF"
+    accumulator, tail, reads = stages(formula)
     targets = tuple([x.dtype for x in state])
-    if head is None:
+    if accumulator is None:
         given = [*[arrays[n] for n in reads], *state]
         laid = (*layouts(*given), (shape, tuple(weights)))
         launch = plan_launch(tail, reduction, targets, laid, axes)
         if narrow and launch.visits > _VISITS:
-            _widely(formula, arrays, axes, combiner, state[0], workspace, fresh)
+            _widely(formula, arrays, axes, reducer, state[0], workspace, fresh)
             return
         launch(given, workspace.recorder, first, fresh)
         return
-    workspace.recorder.spoil()
+    workspace.recorder.invalidate()
     laid = layouts(*arrays, *state)
-    sweep = plan_sweep(head, laid, axes, combiner, formula.dtype, generated=True)
-    walk = sweep.walk
+    blocked_loop = plan_blocked_loop(
+        accumulator, laid, axes, reducer, formula.dtype, generated=True
+    )
+    walk = blocked_loop.walk
     if (
         narrow
-        and prod(-(-walk.shape[n] // sweep.sides[n]) for n in walk.axes) > _VISITS
+        and prod(-(-walk.shape[n] // blocked_loop.sides[n]) for n in walk.axes)
+        > _VISITS
     ):
-        _widely(formula, arrays, axes, combiner, state[0], workspace, fresh)
+        _widely(formula, arrays, axes, reducer, state[0], workspace, fresh)
         return
-    views = sweep.views((*arrays, *state))
-    runner = Runner(sweep, views[: len(arrays)], workspace)
+    views = blocked_loop.views((*arrays, *state))
+    runner = Runner(blocked_loop, views[: len(arrays)], workspace)
     steps = tuple(weights[group[-1]] if group else 0 for group in walk.groups)
-    for block, pieces in sweep.blocks():
+    for block, pieces in blocked_loop.blocks():
         target = [x[block] for x in views[len(arrays) :]]
         for number, box in enumerate(pieces):
             values = runner.values(box)
@@ -87,13 +90,13 @@ def _widely(
     formula: Formula,
     arrays: Sequence[np.ndarray],
     axes: Shape,
-    combiner: Combiner,
+    reducer: Reducer,
     state: np.ndarray,
     workspace: Workspace,
     fresh: bool,
 ) -> None:
     """A sum through a state in double precision, a block of it at a time."""
-    workspace.recorder.spoil()
+    workspace.recorder.invalidate()
     wide = np.promote_types(state.dtype, np.float64)
     for box in boxes(state.shape, extents(state.shape, BLOCK)):
         target = state[box]
@@ -107,5 +110,5 @@ def _widely(
             for x in arrays
         ]
         total = np.empty_like(target, wide)
-        fold(formula, parts, axes, combiner, [total], (), (), workspace, True)
+        fold(formula, parts, axes, reducer, [total], (), (), workspace, True)
         np.add(total, 0 if fresh else target, out=target)

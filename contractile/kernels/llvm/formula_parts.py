@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from contractile.ir import Call, Combiner, Slot
+from contractile.ir import Call, Reducer, Slot
 from contractile.ir.formula import Formula, Operation
 from contractile.kernels.command_buffers import Recorder
 from contractile.kernels.llvm import launches
@@ -25,30 +25,30 @@ from contractile.kernels.numpy.routines import (
     slots,
 )
 
-# Loops among NumPy's steps go on no tape.
+# Loops among NumPy's steps go on no command buffer.
 _UNRECORDED = Recorder(lambda address: False)
 
 
 class Stages(NamedTuple):
-    head: Routine | None
+    accumulator: Routine | None
     """What has to be computed into buffers first, if anything."""
     tail: Formula
     """The rest, which one loop can do."""
     reads: tuple[int, ...]
-    """The tail's inputs, among the formula's inputs and the head's steps."""
+    """The tail's inputs, among the formula's inputs and the accumulator's steps."""
 
 
 @lru_cache(maxsize=4096)
-def compiles(formula: Formula, combiner: Combiner | None) -> bool:
+def compiles(formula: Formula, reducer: Reducer | None) -> bool:
     """Whether ``compiled=True`` runs a generated loop, and so loads the compiler."""
-    if combiner is not None and folds(combiner, formula.dtype):
+    if reducer is not None and folds(reducer, formula.dtype):
         return True
     return any(supported(simplified(formula)))
 
 
 @lru_cache(maxsize=4096)
-def is_one_loop(formula: Formula, combiner: Combiner | None) -> bool:
-    ends = folds(combiner, formula.dtype) if combiner else is_native(formula.dtype)
+def is_one_loop(formula: Formula, reducer: Reducer | None) -> bool:
+    ends = folds(reducer, formula.dtype) if reducer else is_native(formula.dtype)
     return ends and all(supported(simplified(formula)))
 
 
@@ -62,11 +62,11 @@ def routine_of(formula: Formula, compiled: bool) -> Routine:
     return arranged(cut.steps, formula.inputs)
 
 
-def folds(combiner: Combiner, dtype: np.dtype) -> bool:
+def folds(reducer: Reducer, dtype: np.dtype) -> bool:
     """Whether a loop can combine values of this dtype."""
-    if combiner.name == "prod" or abs(combiner.k) > MOST or not is_native(dtype):
+    if reducer.name == "prod" or abs(reducer.k) > MOST or not is_native(dtype):
         return False
-    return dtype.kind != "c" or combiner.name == "sum"
+    return dtype.kind != "c" or reducer.name == "sum"
 
 
 @lru_cache(maxsize=1024)

@@ -49,8 +49,15 @@ class Frame(Code):
     def text(self, processor: Processor) -> str:
         bits = 8 * processor.register_bytes
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        head = f"define void @LOOP(ptr %given) noinline nounwind {widths} {{"
-        lines = [head, *self.entry, *self.lines, "ret void", "}", *self.declarations]
+        accumulator = f"define void @LOOP(ptr %given) noinline nounwind {widths} {{"
+        lines = [
+            accumulator,
+            *self.entry,
+            *self.lines,
+            "ret void",
+            "}",
+            *self.declarations,
+        ]
         return "\n".join(lines)
 
 

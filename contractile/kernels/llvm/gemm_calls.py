@@ -15,7 +15,7 @@ from contractile.kernels.command_buffers import Native
 from contractile.kernels.llvm import blas, register_tiles
 from contractile.kernels.llvm.frames import stacked
 from contractile.kernels.llvm.loading import compiled, processor
-from contractile.kernels.llvm.register_tiles import BLOCK_TERMS, Tiling
+from contractile.kernels.llvm.register_tiles import BLOCK_TERMS, RegisterTile
 from contractile.kernels.numpy import long_products
 from contractile.kernels.numpy.long_products import COLUMNS, ROWS, TERMS
 from contractile.kernels.numpy.pieces import Laid, layouts, plan_walk
@@ -75,7 +75,7 @@ def multiply(
     if not long_products.is_long(a, out):
         _multiply_at_once(a, b, out, add, workspace, symmetric)
         return
-    workspace.recorder.spoil()  # A tape could not tell how the parts' addresses move.
+    workspace.recorder.invalidate()  # A command buffer could not tell how the parts' addresses move.
     # A symmetric result stays so if each part adds some terms to the whole of it.
     cut = (TERMS,) if symmetric else (ROWS, COLUMNS, TERMS)
     for part in long_products.parts(a, b, out, cut, symmetric):
@@ -197,7 +197,17 @@ def _by_tiles(
     # With narrow registers, only columns that share a place in the cache repay it.
     crowded = item > 8 or size == 64 or a[1] % 2048 == 0
     gathers = crowded and a[0] == item != a[1] and 0 < 2 * width <= n
-    tiling = Tiling(dtype, height, width, rest, packing, dense, depth, half, gathers)  # type: ignore[arg-type]
+    tiling = RegisterTile(
+        dtype,
+        height,
+        width,
+        rest,
+        packing,  # type: ignore[arg-type]
+        dense,
+        depth,
+        half,
+        gathers,
+    )
     terms = BLOCK_TERMS
     if not drifts(k, dtype):  # Else adding more blocks would lose digits.
         if b[1] == item and m * uses <= _FEW_ROWS:

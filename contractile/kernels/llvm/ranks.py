@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from contractile.ir import Combiner
+from contractile.ir import Reducer
 from contractile.ir.formula import Formula
 from contractile.kernels import interrupts
 from contractile.kernels.command_buffers import Native, Recorder
@@ -31,7 +31,7 @@ def rank(
     formula: Formula,
     arrays: Sequence[np.ndarray],
     axis: int,
-    combiner: Combiner,
+    reducer: Reducer,
     state: Sequence[np.ndarray],
     first: int,
     recorder: Recorder,
@@ -39,9 +39,9 @@ def rank(
     """The state has the arrays' axes, and then the ranks. ``axis`` is reduced."""
     laid = layouts(*arrays, *(x[..., 0] for x in state))
     dtypes = tuple([x.dtype for x in state])
-    function, fixed = _plan(formula, laid, axis, dtypes, combiner.k > 0)
+    function, fixed = _plan(formula, laid, axis, dtypes, reducer.k > 0)
     origins = [x.ctypes.data for x in (*arrays, *state)]
-    ranks = [abs(combiner.k), *(x.strides[-1] for x in state)]
+    ranks = [abs(reducer.k), *(x.strides[-1] for x in state)]
     given = [0, *origins, first, interrupts.current().address, *fixed, *ranks]
     recorder.call(function, given, origins, counts=True)
 

@@ -37,7 +37,7 @@ def read_runs(descriptor: int, address: int, size: int, offsets: Sequence[int]) 
 
 
 def read_slice(place: InFile, out: np.ndarray, recorder: Recorder) -> None:
-    """Fill a dense array, as a call that a tape can repeat at other offsets."""
+    """Fill a dense array, as a call that a command buffer can repeat at other offsets."""
     axes = [n for n in memory_order(out) if out.shape[n] > 1]
     size = out.itemsize
     while axes and place.strides[axes[-1]] == size:

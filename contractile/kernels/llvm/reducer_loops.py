@@ -1,4 +1,4 @@
-"""Each combiner as one or two passes of plain reductions, and an update of a state."""
+"""Each reducer as one or two passes of plain reductions, and an update of a state."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from contractile.ir import Combiner
+from contractile.ir import Reducer
 from contractile.kernels.llvm.bodies import part_dtype
 from contractile.kernels.llvm.nests import Nest
 from contractile.kernels.llvm.vectors import INDEX, Code, Vector, filled
@@ -19,7 +19,7 @@ _DOUBLE = np.dtype(np.float64)
 _FEW_TERMS = 64
 
 
-class Total(NamedTuple):
+class PlainTotal(NamedTuple):
     ufunc: str
     dtype: np.dtype
     identity: Any
@@ -33,15 +33,15 @@ class Plain:
     what the second knows. ``update`` gives the parts of each array of the new state.
     """
 
-    def __init__(self, code: Code, nest: Nest, combiner: Combiner) -> None:
+    def __init__(self, code: Code, nest: Nest, reducer: Reducer) -> None:
         self._code, state = code, nest.dtypes[-1]
         dtype, terms = part_dtype(state), 1
         for loop in (*nest.outer, *nest.inner):
             terms *= (loop.length or _FEW_TERMS + 1) if loop.reduced else 1
-        if combiner.name == "sum" and dtype.kind == "f" and terms > _FEW_TERMS:
+        if reducer.name == "sum" and dtype.kind == "f" and terms > _FEW_TERMS:
             dtype = _DOUBLE
-        self._total = Total(
-            ufunc_of(combiner).__name__, dtype, identity(combiner, dtype)
+        self._total = PlainTotal(
+            ufunc_of(reducer).__name__, dtype, identity(reducer, dtype)
         )
         self.totals = [[self._total] * (1 + (state.kind == "c"))]
 
@@ -60,9 +60,9 @@ class Plain:
 class Moments:
     """The corrected two-pass variance, and then Chan's update."""
 
-    def __init__(self, code: Code, nest: Nest, combiner: Combiner) -> None:
-        self._code, self._skip_nan = code, combiner.skip_nan
-        self.totals = [[Total("add", _DOUBLE, 0)] * 2] * 2
+    def __init__(self, code: Code, nest: Nest, reducer: Reducer) -> None:
+        self._code, self._skip_nan = code, reducer.skip_nan
+        self.totals = [[PlainTotal("add", _DOUBLE, 0)] * 2] * 2
 
     def terms(self, values: Vectors, known: Vectors, index: Vector) -> Vectors:
         code = self._code
@@ -105,11 +105,13 @@ class Moments:
 class Indexed:
     """The extreme value, and then the least index that has it."""
 
-    def __init__(self, code: Code, nest: Nest, combiner: Combiner) -> None:
+    def __init__(self, code: Code, nest: Nest, reducer: Reducer) -> None:
         self._code, dtype = code, nest.dtypes[-2]
-        self._beats = "less" if combiner.name == "argmin" else "greater"
-        extreme = Total(ufunc_of(combiner).__name__, dtype, identity(combiner, dtype))
-        self.totals = [[extreme], [Total("minimum", INDEX, NO_INDEX)]]
+        self._beats = "less" if reducer.name == "argmin" else "greater"
+        extreme = PlainTotal(
+            ufunc_of(reducer).__name__, dtype, identity(reducer, dtype)
+        )
+        self.totals = [[extreme], [PlainTotal("minimum", INDEX, NO_INDEX)]]
 
     def terms(self, values: Vectors, known: Vectors, index: Vector) -> Vectors:
         if not known:
@@ -136,10 +138,10 @@ class Indexed:
 def passes_of(code: Code, nest: Nest) -> Plain | Moments | Indexed | None:
     if nest.reduction is None:
         return None
-    combiner = Combiner(*nest.reduction)
+    reducer = Reducer(*nest.reduction)
     if nest.reduction.passes == 1:
-        return Plain(code, nest, combiner)
-    return (Moments if combiner.name == "var" else Indexed)(code, nest, combiner)
+        return Plain(code, nest, reducer)
+    return (Moments if reducer.name == "var" else Indexed)(code, nest, reducer)
 
 
 def combine(code: Code, ufunc: str, total: Vector, term: Vector) -> Vector:
@@ -151,7 +153,7 @@ def combine(code: Code, ufunc: str, total: Vector, term: Vector) -> Vector:
     )
 
 
-def across(code: Code, total: Total, x: Vector, lanes: int = 1) -> Vector:
+def across(code: Code, total: PlainTotal, x: Vector, lanes: int = 1) -> Vector:
     """Its lanes combined into fewer."""
     while x.lanes > lanes:
         half, spare = 1 << ((x.lanes - 1).bit_length() - 1), filled(total.identity, x)

@@ -30,7 +30,7 @@ BLOCK_TERMS = 256
 _ROWS_AT_ONCE = 8
 
 
-class Tiling(NamedTuple):
+class RegisterTile(NamedTuple):
     """What the code is specialised on."""
 
     dtype: np.dtype
@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
     Columns that lie pages apart would not stay in the cache from panel to panel."""
 
 
-def assembly(tiling: Tiling, processor: Processor) -> str:
+def assembly(tiling: RegisterTile, processor: Processor) -> str:
     """The arguments are whether to add; the factors, the result and room for a block;
     m, n and k; a block's n and k; each matrix's two strides; and the stack."""
     code = Frame()
@@ -72,7 +72,7 @@ class _Piece(NamedTuple):
 
 
 class _Writer:
-    def __init__(self, code: Frame, tiling: Tiling, lanes: int) -> None:
+    def __init__(self, code: Frame, tiling: RegisterTile, lanes: int) -> None:
         self.code, self.tiling, self.lanes = code, tiling, lanes
         self.real, self.item = part_dtype(tiling.dtype), tiling.dtype.itemsize
         self.parts = self.item // self.real.itemsize

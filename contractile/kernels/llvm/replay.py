@@ -1,6 +1,6 @@
-"""The function that plays a tape.
+"""The function that plays a command buffer.
 
-A tape is the registers' address, the first turn and the stop, the number of words of
+A command buffer is the registers' address, the first turn and the stop, the number of words of
 moves, the number of calls and the address of the task's interrupt; then each register
 that moves, with its step for a turn; then the calls. A call is a function, the numbers
 of words of changes and of arguments, and then both. A change sets an argument to a
@@ -17,7 +17,7 @@ from contractile.kernels.llvm.loading import compiled
 from contractile.kernels.llvm.vectors import Integer
 
 
-def player() -> Native:
+def replayer() -> Native:
     return compiled(_assembly, None)
 
 

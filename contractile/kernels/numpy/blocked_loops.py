@@ -12,7 +12,7 @@ from math import prod
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.ir import Combiner
+from contractile.ir import Reducer
 from contractile.ir.formula import Formula
 from contractile.kernels import interrupts
 from contractile.kernels.numpy.pieces import (
@@ -45,7 +45,7 @@ _ALL = slice(None)
 
 
 @dataclass(frozen=True)
-class Sweep:
+class BlockedLoop:
     """How to go through arrays of given layouts: the inputs, and then the targets."""
 
     walk: Walk
@@ -80,90 +80,90 @@ def buffer_width(steps: Routine) -> int:
     return sum(steps.widths)
 
 
-def temporary_width(steps: Routine, dtype: np.dtype, combiner: Combiner | None) -> int:
-    """Bytes per element that the steps or the combiner allocate, at most."""
-    if combiner is None:
+def temporary_width(steps: Routine, dtype: np.dtype, reducer: Reducer | None) -> int:
+    """Bytes per element that the steps or the reducer allocate, at most."""
+    if reducer is None:
         own = dtype.itemsize  # NumPy copies an input that is the output, retyped
-    elif combiner.name in RANKED:
+    elif reducer.name in RANKED:
         own = 2 + dtype.itemsize // 4
-    elif combiner.name in INDEXED:
+    elif reducer.name in INDEXED:
         own = dtype.itemsize
-    elif combiner.name == "var":
+    elif reducer.name == "var":
         own = moments_dtype(dtype).itemsize + 2
-    elif is_scaled(combiner, dtype):
+    elif is_scaled(reducer, dtype):
         own = 4 * moments_dtype(dtype).itemsize
     else:
         own = dtype.itemsize
     return steps.temporary + own
 
 
-def kept_width(dtype: np.dtype, combiner: Combiner | None) -> int:
+def kept_width(dtype: np.dtype, reducer: Reducer | None) -> int:
     """The same for each element of the state that a piece goes into."""
-    if combiner is None:
+    if reducer is None:
         return 1
-    if combiner.name == "var" or is_scaled(combiner, dtype):
+    if reducer.name == "var" or is_scaled(reducer, dtype):
         return 12 * moments_dtype(dtype).itemsize
-    if combiner.name in INDEXED + RANKED:
+    if reducer.name in INDEXED + RANKED:
         return 64 + 4 * dtype.itemsize
     return 64 if dtype.itemsize > 8 else 32
 
 
-def piece_limit(steps: Routine, dtype: np.dtype, combiner: Combiner | None) -> int:
+def piece_limit(steps: Routine, dtype: np.dtype, reducer: Reducer | None) -> int:
     """The most elements in a piece."""
     held = buffer_width(steps)
-    if combiner is not None and combiner.name == "var":
+    if reducer is not None and reducer.name == "var":
         held += moments_dtype(dtype).itemsize
-    temporaries = TEMPORARY_BYTES // 2 // temporary_width(steps, dtype, combiner)
+    temporaries = TEMPORARY_BYTES // 2 // temporary_width(steps, dtype, reducer)
     return max(1, min(BUFFER_BYTES // max(held, 1), temporaries))
 
 
 @lru_cache(maxsize=1024)
-def plan_sweep(
+def plan_blocked_loop(
     steps: Routine,
     laid: tuple[Laid, ...],
     axes: Shape,
-    combiner: Combiner | None,
+    reducer: Reducer | None,
     dtype: np.dtype,
     *,
     generated: bool = False,
-) -> Sweep:
+) -> BlockedLoop:
     """``dtype`` is the wider of the values' and a sum's. ``generated`` loops take
     short runs as they lie, and their ``steps`` end with one that holds no value
-    if there is a combiner."""
+    if there is a reducer."""
     inputs = len(steps.inputs)
-    counted = combiner is not None and combiner.name in INDEXED + RANKED
+    counted = reducer is not None and reducer.name in INDEXED + RANKED
     walk = plan_walk(laid, axes, counted=counted)
-    turned = not (counted or generated) and _runs_are_short(walk, inputs, combiner)
-    if not steps.steps and _needs_copy(walk, combiner, turned):
+    turned = not (counted or generated) and _runs_are_short(walk, inputs, reducer)
+    if not steps.steps and _needs_copy(walk, reducer, turned):
         steps = routine(cast(Formula(steps.inputs), steps.inputs[0]))
-    if combiner is None or generated:
+    if reducer is None or generated:
         steps = steps.unstored()
-    kept_limit = TEMPORARY_BYTES // 2 // kept_width(dtype, combiner)
-    sides = piece_sides(walk, piece_limit(steps, dtype, combiner), kept_limit, counted)
+    kept_limit = TEMPORARY_BYTES // 2 // kept_width(dtype, reducer)
+    sides = piece_sides(walk, piece_limit(steps, dtype, reducer), kept_limit, counted)
     if turned:
         longest = max(range(len(sides)), key=lambda n: (sides[n], n))
         order = [*(n for n in range(len(sides)) if n != longest), longest]
         walk, sides = walk.permuted(order), tuple(sides[n] for n in order)
-    extra = combiner.extra if combiner else ()
+    extra = reducer.extra if reducer else ()
     viewers = tuple(
         Viewer(walk, n, x, extra if n >= inputs else ()) for n, x in enumerate(laid)
     )
-    return Sweep(walk, viewers, steps, sides, inputs)
+    return BlockedLoop(walk, viewers, steps, sides, inputs)
 
 
-def _needs_copy(walk: Walk, combiner: Combiner | None, turned: bool) -> bool:
-    """Of a bare input. A combiner takes a whole piece, its last axis the fastest."""
+def _needs_copy(walk: Walk, reducer: Reducer | None, turned: bool) -> bool:
+    """Of a bare input. A reducer takes a whole piece, its last axis the fastest."""
     crossed = walk.fastest(0) != len(walk.shape) - 1
-    return combiner is None or turned or crossed or not all(walk.strides[0])
+    return reducer is None or turned or crossed or not all(walk.strides[0])
 
 
-def _runs_are_short(walk: Walk, inputs: int, combiner: Combiner | None) -> bool:
+def _runs_are_short(walk: Walk, inputs: int, reducer: Reducer | None) -> bool:
     """Whether a piece is better gone through with its longest side innermost."""
     if len(walk.shape) < 2:
         return False
     if walk.reduced[-1]:
         return walk.shape[-1] < _SHORT_REDUCED_RUN
-    if combiner is not None and combiner.name != "var" and walk.reduced[-2]:
+    if reducer is not None and reducer.name != "var" and walk.reduced[-2]:
         # Whole blocks of rows are combined at a time, which needs no short run.
         rows = walk.strides[:inputs]
         if all(steps[-2] == steps[-1] * walk.shape[-1] for steps in rows):
@@ -190,13 +190,19 @@ class Runner:
     """Gives a formula's values on pieces. Each is valid until the next is made."""
 
     def __init__(
-        self, sweep: Sweep, inputs: Sequence[np.ndarray], workspace: Workspace
+        self,
+        blocked_loop: BlockedLoop,
+        inputs: Sequence[np.ndarray],
+        workspace: Workspace,
     ) -> None:
-        self._routine, self._inputs = sweep.routine, inputs
+        self._routine, self._inputs = blocked_loop.routine, inputs
         self._varies = [[n > 1 for n in x.shape] for x in inputs]
-        size = prod(sweep.sides)
+        size = prod(blocked_loop.sides)
         # Buffers that begin a page apart would compete for the same cache sets.
-        sizes = ((size * width + 63) // 64 * 64 + 192 for width in sweep.routine.widths)
+        sizes = (
+            (size * width + 63) // 64 * 64 + 192
+            for width in blocked_loop.routine.widths
+        )
         self._offsets = list(accumulate(sizes, initial=0))
         self._arena = workspace.take("pieces", (self._offsets[-1],), np.uint8)
         self._buffers: dict[Shape, list[np.ndarray]] = {}

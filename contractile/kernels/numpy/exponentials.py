@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from contractile.ir import Call, Combiner, Slot, astype
+from contractile.ir import Call, Reducer, Slot, astype
 from contractile.ir.formula import Formula, Operation
 
-MAX, SUM = Combiner("max"), Combiner("sum")
+MAX, SUM = Reducer("max"), Reducer("sum")
 _DOUBLE = np.dtype(np.float64)
 
 

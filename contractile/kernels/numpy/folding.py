@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.ir import Combiner
+from contractile.ir import Reducer
 from contractile.kernels.numpy import reducer_states, scaled_products
-from contractile.kernels.numpy.blocked_loops import Runner, Sweep
+from contractile.kernels.numpy.blocked_loops import BlockedLoop, Runner
 from contractile.kernels.numpy.pieces import Box, Walk
 from contractile.kernels.numpy.reducer_states import State
 
@@ -21,16 +21,20 @@ _TERMS = 64
 
 
 def fold_plain(
-    sweep: Sweep, values_at: Runner, combiner: Combiner, state: np.ndarray, fresh: bool
+    blocked_loop: BlockedLoop,
+    values_at: Runner,
+    reducer: Reducer,
+    state: np.ndarray,
+    fresh: bool,
 ) -> None:
     """A sum, product, minimum or maximum."""
-    ufunc, axes = reducer_states.ufunc_of(combiner), sweep.walk.axes
+    ufunc, axes = reducer_states.ufunc_of(reducer), blocked_loop.walk.axes
     dtype = wide = state.dtype
-    if combiner.name == "sum" and dtype.kind in "fc":
+    if reducer.name == "sum" and dtype.kind in "fc":
         dtype = np.promote_types(dtype, np.float32)
         wide = np.promote_types(dtype, np.float64)
-    several = any(sweep.sides[n] < sweep.walk.shape[n] for n in axes)
-    for block, pieces in sweep.blocks():
+    several = any(blocked_loop.sides[n] < blocked_loop.walk.shape[n] for n in axes)
+    for block, pieces in blocked_loop.blocks():
         total = _reduce(ufunc, values_at(next(pieces)), axes, dtype, wide)
         if several:
             total = total.astype(wide)
@@ -39,21 +43,21 @@ def fold_plain(
         target = state[block]
         if not fresh:
             ufunc(target, total, out=target, order="C")
-        elif combiner.name == "sum" and dtype.kind in "fc":
+        elif reducer.name == "sum" and dtype.kind in "fc":
             np.add(total, 0, out=target)  # A sum starts from 0, so it is never -0.
         else:
             np.copyto(target, total, casting="same_kind")
 
 
-def fold_scaled(sweep: Sweep, values_at: Runner, state: State) -> None:
+def fold_scaled(blocked_loop: BlockedLoop, values_at: Runner, state: State) -> None:
     """Multiply floating-point values into a state of mantissas and exponents."""
-    for block, pieces in sweep.blocks():
+    for block, pieces in blocked_loop.blocks():
         target = [x[block] for x in state]
         for box in pieces:
             values = values_at(box)
             if values.dtype.kind == "c" and state[0].dtype.kind != "c":
                 values = values.real
-            found = scaled_products.product(values, sweep.walk.axes)
+            found = scaled_products.product(values, blocked_loop.walk.axes)
             scaled_products.merge(target, found)
 
 
@@ -84,15 +88,15 @@ def _reduce(
 
 
 def fold_moments(
-    sweep: Sweep, values_at: Runner, combiner: Combiner, state: State
+    blocked_loop: BlockedLoop, values_at: Runner, reducer: Reducer, state: State
 ) -> None:
-    room = np.empty(prod(sweep.sides), state[1].dtype)
-    for block, pieces in sweep.blocks():
+    room = np.empty(prod(blocked_loop.sides), state[1].dtype)
+    for block, pieces in blocked_loop.blocks():
         target = [x[block] for x in state]
         for box in pieces:
             values = values_at(box)
             wide = room[: values.size].reshape(values.shape)
-            found = _moments(values, wide, sweep.walk, combiner.skip_nan)
+            found = _moments(values, wide, blocked_loop.walk, reducer.skip_nan)
             reducer_states.merge_moments(target, found)
 
 
@@ -173,19 +177,23 @@ class Counter:
 
 
 def fold_indexed(
-    sweep: Sweep, values_at: Runner, combiner: Combiner, state: State, count: Counter
+    blocked_loop: BlockedLoop,
+    values_at: Runner,
+    reducer: Reducer,
+    state: State,
+    count: Counter,
 ) -> None:
-    walk = sweep.walk
+    walk = blocked_loop.walk
     order = (*walk.kept, *count.loops)
-    find = np.argmin if combiner.name == "argmin" else np.argmax
-    for block, pieces in sweep.blocks():
+    find = np.argmin if reducer.name == "argmin" else np.argmax
+    for block, pieces in blocked_loop.blocks():
         target = [x[block].squeeze(walk.axes)[None] for x in state]
         for box in pieces:
             values = values_at(box)
             moved = values.transpose(order)[None]
             hopeful = None
             if walk.kept and not moved.flags.c_contiguous:
-                hopeful = _hopeful(combiner, values, walk.axes, target[0])
+                hopeful = _hopeful(reducer, values, walk.axes, target[0])
             part = target if hopeful is None else [x[hopeful] for x in target]
             if not part[0].size:
                 continue
@@ -196,19 +204,19 @@ def fold_indexed(
             places = find(rows, -1)
             found = rows[np.arange(len(rows)), places], count(box, places)
             shaped = [x.reshape(part[0].shape) for x in found]
-            reducer_states.merge_indexed(combiner, part, shaped)
+            reducer_states.merge_indexed(reducer, part, shaped)
             if hopeful is not None:
                 target[0][hopeful], target[1][hopeful] = part
             del rows
 
 
 def _hopeful(
-    combiner: Combiner, values: np.ndarray, axes: Shape, best: np.ndarray
+    reducer: Reducer, values: np.ndarray, axes: Shape, best: np.ndarray
 ) -> tuple[np.ndarray, ...] | None:
     """The rows that may change, if they are few. Only those need be turned round."""
     if values.dtype.kind == "c":
         return None
-    ufunc, dtype = reducer_states.ufunc_of(combiner), values.dtype
+    ufunc, dtype = reducer_states.ufunc_of(reducer), values.dtype
     extreme = _reduce(ufunc, values, axes, dtype, dtype).reshape(best.shape)
-    loses = extreme > best if combiner.name == "argmin" else extreme < best
+    loses = extreme > best if reducer.name == "argmin" else extreme < best
     return np.nonzero(~loses) if 2 * np.count_nonzero(loses) > loses.size else None

@@ -1,4 +1,4 @@
-"""What a formula and its combiner need of memory and time, for the planner."""
+"""What a formula and its reducer need of memory and time, for the planner."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from contractile.ir import Combiner, astype
+from contractile.ir import Reducer, astype
 from contractile.ir.formula import Formula
 from contractile.kernels.llvm.bodies import supported
 from contractile.kernels.llvm.formula_parts import compiles, folds, routine_of, stages
@@ -48,7 +48,7 @@ _VARIANCE_SKIPPING = 3e-9
 _EMULATED = 4e-9  # float16 and longdouble have no vector instructions
 # Seconds for each run.
 _STEP_RUN = 6e-9
-_COMBINER_RUN = 35e-9
+_REDUCER_RUN = 35e-9
 _LOOP_RUN = 0.5e-9
 SHORTEST_RUN = 24
 
@@ -65,7 +65,7 @@ _VECTORISED = frozenset(["exp", "exp2", "log", "log2", "log10", "sin", "cos", "t
 
 @lru_cache(maxsize=4096)
 def workspace_bytes(
-    formula: Formula, combiner: Combiner | None, elements: int, compiled: bool
+    formula: Formula, reducer: Reducer | None, elements: int, compiled: bool
 ) -> int:
     """All that ``evaluate``, ``fold``, ``merge`` or ``finish`` holds for a slice.
 
@@ -76,24 +76,24 @@ def workspace_bytes(
     routines = [routine(formula if formula.operations else whole)]
     if compiled:
         routines += [routine_of(formula, True), routine_of(whole, True)]
-        routines += filter(None, [stages(formula).head])
-    return max(_held(steps, formula, combiner, elements) for steps in routines)
+        routines += filter(None, [stages(formula).accumulator])
+    return max(_held(steps, formula, reducer, elements) for steps in routines)
 
 
 def _held(
-    steps: Routine, formula: Formula, combiner: Combiner | None, elements: int
+    steps: Routine, formula: Formula, reducer: Reducer | None, elements: int
 ) -> int:
-    summed = combiner is not None and combiner.name in ("sum", "prod")
+    summed = reducer is not None and reducer.name in ("sum", "prod")
     dtype = _WIDEST if summed else formula.dtype
     cast_width = _WIDEST.itemsize if summed else 0  # to the dtype of the state
     width = blocked_loops.buffer_width(steps) + cast_width
     buffers = min(elements * width, blocked_loops.BUFFER_BYTES)
-    width = blocked_loops.temporary_width(steps, dtype, combiner)
-    width += blocked_loops.kept_width(dtype, combiner)
+    width = blocked_loops.temporary_width(steps, dtype, reducer)
+    width += blocked_loops.kept_width(dtype, reducer)
     temporaries = min(elements * width, blocked_loops.TEMPORARY_BYTES)
     temporaries += min(elements, _CAST_BUFFER_ELEMENTS) * _CAST_BUFFER_BYTES // 2
-    if combiner is not None and combiner.name in RANKED:
-        sorted_ = min(elements * abs(combiner.k), block_limit(combiner))
+    if reducer is not None and reducer.name in RANKED:
+        sorted_ = min(elements * abs(reducer.k), block_limit(reducer))
         temporaries += sorted_ * (64 + 6 * formula.dtype.itemsize)
     larger = max(buffers + 256 * len(steps.widths), temporaries)
     return (
@@ -102,9 +102,7 @@ def _held(
 
 
 @lru_cache(maxsize=4096)
-def element_seconds(
-    formula: Formula, combiner: Combiner | None, compiled: bool
-) -> float:
+def element_seconds(formula: Formula, reducer: Reducer | None, compiled: bool) -> float:
     """For each element of a slice that is in cache, on one core."""
     formula = simplified(formula)
     dtypes, size = dtypes_of(formula), formula.dtype.itemsize
@@ -121,18 +119,18 @@ def element_seconds(
             seconds += _operation_seconds(call.function, involved)
     if any(able):
         looped += _LOOP_PASS * max(x.itemsize for x in dtypes)
-    if combiner is None:
+    if reducer is None:
         return seconds + looped or _ARITHMETIC * size
-    if compiled and folds(combiner, formula.dtype):
+    if compiled and folds(reducer, formula.dtype):
         looped = (looped or _LOOP_PASS * size) + _LOOP_ARITHMETIC * size
-        if combiner.name in _LOOP_COMBINING:  # in two passes
-            return seconds + 2 * looped + _LOOP_COMBINING[combiner.name]
+        if reducer.name in _LOOP_COMBINING:  # in two passes
+            return seconds + 2 * looped + _LOOP_COMBINING[reducer.name]
         return seconds + looped
     seconds += looped
-    if combiner.name == "var":
-        return seconds + (_VARIANCE_SKIPPING if combiner.skip_nan else _VARIANCE)
+    if reducer.name == "var":
+        return seconds + (_VARIANCE_SKIPPING if reducer.skip_nan else _VARIANCE)
     emulated = _EMULATED if formula.dtype.char in "egG" else 0
-    return seconds + emulated + _COMBINING[combiner.name] * size
+    return seconds + emulated + _COMBINING[reducer.name] * size
 
 
 def _operation_seconds(function: object, dtypes: list[np.dtype]) -> float:
@@ -150,16 +148,16 @@ def _operation_seconds(function: object, dtypes: list[np.dtype]) -> float:
 
 
 @lru_cache(maxsize=4096)
-def run_seconds(formula: Formula, combiner: Combiner | None, compiled: bool) -> float:
+def run_seconds(formula: Formula, reducer: Reducer | None, compiled: bool) -> float:
     """The further cost of each innermost contiguous run.
 
     NumPy is given very short runs crosswise, so one under ``SHORTEST_RUN`` elements
     costs as much for each element as one of that length.
     """
     steps = len(routine(formula).steps)
-    combining = _COMBINER_RUN if combiner else 0
-    if not (compiled and compiles(formula, combiner)):
+    combining = _REDUCER_RUN if reducer else 0
+    if not (compiled and compiles(formula, reducer)):
         return _STEP_RUN * max(steps, 1) + combining
-    if combiner is not None and folds(combiner, formula.dtype):
+    if reducer is not None and folds(reducer, formula.dtype):
         combining = _LOOP_RUN
     return _LOOP_RUN + combining

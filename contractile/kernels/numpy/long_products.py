@@ -1,4 +1,4 @@
-"""Cutting a matrix product into calls that each return within a second.
+"""Tiling a matrix product into calls that each return within a second.
 
 Nothing can interrupt BLAS, so a task can stop only between its calls.
 """

@@ -6,9 +6,9 @@ from math import prod
 
 import numpy as np
 
-from contractile.ir import Combiner
+from contractile.ir import Reducer
 from contractile.kernels.numpy import reducer_states
-from contractile.kernels.numpy.blocked_loops import Runner, Sweep
+from contractile.kernels.numpy.blocked_loops import BlockedLoop, Runner
 from contractile.kernels.numpy.folding import Counter
 from contractile.kernels.numpy.pieces import Box, boxes, extents
 from contractile.kernels.numpy.reducer_states import BLOCK, State
@@ -17,18 +17,22 @@ from contractile.kernels.workspace import memory_order
 _GROUPS = 128
 
 
-def block_limit(combiner: Combiner) -> int:
+def block_limit(reducer: Reducer) -> int:
     """How many values are sorted at a time, at most, beside as many of the state."""
-    return max(2 * BLOCK, abs(combiner.k))
+    return max(2 * BLOCK, abs(reducer.k))
 
 
 def fold_ranked(
-    sweep: Sweep, values_at: Runner, combiner: Combiner, state: State, count: Counter
+    blocked_loop: BlockedLoop,
+    values_at: Runner,
+    reducer: Reducer,
+    state: State,
+    count: Counter,
 ) -> None:
-    walk = sweep.walk
+    walk = blocked_loop.walk
     order = (*walk.kept, *walk.axes)
-    ranker = _Ranker(combiner, [x.squeeze(walk.axes)[None] for x in state])
-    for _, pieces in sweep.blocks():
+    ranker = _Ranker(reducer, [x.squeeze(walk.axes)[None] for x in state])
+    for _, pieces in blocked_loop.blocks():
         for box in pieces:
             rows = values_at(box).transpose(order)[None]
             kept = (slice(0, 1), *(box[n] for n in walk.kept))
@@ -39,8 +43,8 @@ def fold_ranked(
 class _Ranker:
     """Collects the few values that beat their row's k-th, and ranks them in batches."""
 
-    def __init__(self, combiner: Combiner, state: State) -> None:
-        self._combiner, self._state = combiner, state
+    def __init__(self, reducer: Reducer, state: State) -> None:
+        self._reducer, self._state = reducer, state
         self._waiting: list[tuple[np.ndarray, ...]] = []
         self._count = 0
 
@@ -48,23 +52,21 @@ class _Ranker:
         """``rows`` are a part of the state's, and begin at index ``first``."""
         if self._sift(rows, kept, first):
             return
-        combiner, limit = self._combiner, block_limit(self._combiner)
+        reducer, limit = self._reducer, block_limit(self._reducer)
         width = min(rows.shape[-1], limit)
-        sides = extents(rows.shape[:-1], max(1, limit // max(width, abs(combiner.k))))
+        sides = extents(rows.shape[:-1], max(1, limit // max(width, abs(reducer.k))))
         for box in boxes(rows.shape, (*sides, width)):
             part, (inner, start) = rows[box], _within(kept, first, box)
             # What was ranked of a long row has raised the bar for the rest of it.
             if start == first or not self._sift(part, inner, start):
                 state = [x[inner] for x in self._state]
-                reducer_states.merge_ranked(
-                    combiner, state, _best(combiner, part, start)
-                )
+                reducer_states.merge_ranked(reducer, state, _best(reducer, part, start))
 
     def _sift(self, rows: np.ndarray, kept: Box, first: int) -> bool:
         """Collect the values that may enter the state, if they are few."""
         if rows.dtype.kind == "c":  # No comparison gives their order among NaNs.
             return False
-        k, state = self._combiner.k, [x[kept] for x in self._state]
+        k, state = self._reducer.k, [x[kept] for x in self._state]
         ties_lose = len(state) == 1 or state[1][..., -1].max() < first
         failed = _fails(k, rows, state[0][..., -1:], ties_lose)
         count = rows.size - int(np.count_nonzero(failed))
@@ -112,8 +114,8 @@ class _Ranker:
         found = [x[order] for x in found[: len(self._state)]]
         numbers = numbers[order]
         starts = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
-        width = max(np.diff(starts).max(), abs(self._combiner.k))
-        step = max(1, block_limit(self._combiner) // width)
+        width = max(np.diff(starts).max(), abs(self._reducer.k))
+        step = max(1, block_limit(self._reducer) // width)
         for n in range(0, len(starts) - 1, step):
             edges = starts[n : n + step + 1]
             part = [x[edges[0] : edges[-1]] for x in found]
@@ -123,13 +125,13 @@ class _Ranker:
         """The values between two edges belong to the row of one of the numbers."""
         counts = np.diff(edges)
         padded = [np.empty((len(counts), counts.max()), x.dtype) for x in self._state]
-        reducer_states.reset(self._combiner, padded)
+        reducer_states.reset(self._reducer, padded)
         filled = np.arange(counts.max()) < counts[:, None]
         for part, values in zip(padded, found, strict=True):
             part[filled] = values
         where = np.unravel_index(numbers, self._state[0].shape[:-1])
         state = [x[where] for x in self._state]
-        reducer_states.merge_ranked(self._combiner, state, padded)
+        reducer_states.merge_ranked(self._reducer, state, padded)
         for whole, part in zip(self._state, state, strict=True):
             whole[where] = part
 
@@ -168,14 +170,14 @@ def _bar(k: int, rows: np.ndarray, groups: int) -> np.ndarray:
     return best[..., edge, None]
 
 
-def _best(combiner: Combiner, rows: np.ndarray, first: int) -> State:
+def _best(reducer: Reducer, rows: np.ndarray, first: int) -> State:
     """At least the top k of each row, in any order, and their indices."""
-    k, length = combiner.k, rows.shape[-1]
+    k, length = reducer.k, rows.shape[-1]
     if length <= 2 * abs(k):
         return rows, np.broadcast_to(np.arange(first, first + length), rows.shape)
     edge = length - k if k > 0 else -k - 1
     parted = np.partition(rows, edge, -1)
-    if combiner.name == "topk":
+    if reducer.name == "topk":
         return (parted[..., edge:] if k > 0 else parted[..., :-k],)
     bar = parted[..., edge, None]
     chosen = ~(rows < bar if k > 0 else rows > bar)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.ir import Call, Combiner, Slot, astype
+from contractile.ir import Call, Reducer, Slot, astype
 from contractile.ir.formula import Formula, Operation
 from contractile.kernels.numpy import scaled_products
 from contractile.kernels.numpy.pieces import boxes, extents
@@ -28,93 +28,93 @@ def moments_dtype(values_dtype: np.dtype) -> np.dtype:
     return np.promote_types(values_dtype, np.float64)
 
 
-def is_scaled(combiner: Combiner, dtype: np.dtype) -> bool:
+def is_scaled(reducer: Reducer, dtype: np.dtype) -> bool:
     """Whether the state is a floating-point product's mantissas and exponents."""
-    return combiner.name == "prod" and dtype.kind in "fc"
+    return reducer.name == "prod" and dtype.kind in "fc"
 
 
-def is_plain(combiner: Combiner, dtype: np.dtype) -> bool:
+def is_plain(reducer: Reducer, dtype: np.dtype) -> bool:
     """Whether the state is one array, into which a ufunc combines the values."""
-    by_ufunc = combiner.name in ("sum", "prod", "min", "max")
-    return by_ufunc and not is_scaled(combiner, dtype)
+    by_ufunc = reducer.name in ("sum", "prod", "min", "max")
+    return by_ufunc and not is_scaled(reducer, dtype)
 
 
 def parts(
-    combiner: Combiner, values_dtype: np.dtype, result_dtype: np.dtype
+    reducer: Reducer, values_dtype: np.dtype, result_dtype: np.dtype
 ) -> tuple[tuple[np.dtype, Shape], ...]:
     """The dtype and the extra shape of each array of a state."""
     values, result, extra = (
         np.dtype(values_dtype),
         np.dtype(result_dtype),
-        combiner.extra,
+        reducer.extra,
     )
-    if is_scaled(combiner, result):
+    if is_scaled(reducer, result):
         return (np.promote_types(result, np.float64), ()), (_INDEX, ())
-    if combiner.name in ("sum", "prod"):
+    if reducer.name in ("sum", "prod"):
         return ((np.dtype(np.float32) if result == np.float16 else result, ()),)
-    if combiner.name == "var":
+    if reducer.name == "var":
         mean = moments_dtype(values)
         # NumPy's nanvar of integers is its var, and ``finish`` tells by the count.
         count = np.dtype(np.float64) if values.kind in "fc" else _INDEX
         return (count, ()), (mean, ()), (np.finfo(mean).dtype, ())
-    if combiner.name == "sumexp":
+    if reducer.name == "sumexp":
         return (values, ()), (np.dtype(np.float64), ())
-    if combiner.name.startswith("arg"):
+    if reducer.name.startswith("arg"):
         return (values, extra), (_INDEX, extra)
     return ((values, extra),)
 
 
-def ufunc_of(combiner: Combiner) -> np.ufunc:
-    if combiner.name in ("sum", "prod"):
-        return np.add if combiner.name == "sum" else np.multiply
-    if combiner.name.endswith("min"):
-        return np.fmin if combiner.skip_nan else np.minimum
-    return np.fmax if combiner.skip_nan else np.maximum
+def ufunc_of(reducer: Reducer) -> np.ufunc:
+    if reducer.name in ("sum", "prod"):
+        return np.add if reducer.name == "sum" else np.multiply
+    if reducer.name.endswith("min"):
+        return np.fmin if reducer.skip_nan else np.minimum
+    return np.fmax if reducer.skip_nan else np.maximum
 
 
-def identity(combiner: Combiner, dtype: np.dtype) -> Any:
+def identity(reducer: Reducer, dtype: np.dtype) -> Any:
     """Of the first array of a state."""
-    if combiner.name in ("sum", "prod", "var"):
-        return combiner.name == "prod"
-    high = combiner.name.endswith("min") or combiner.k < 0
+    if reducer.name in ("sum", "prod", "var"):
+        return reducer.name == "prod"
+    high = reducer.name.endswith("min") or reducer.k < 0
     if dtype.kind == "b":
         return high
     if dtype.kind in "iu":
         return np.iinfo(dtype).max if high else np.iinfo(dtype).min
-    if combiner.skip_nan or combiner.k < 0:
+    if reducer.skip_nan or reducer.k < 0:
         value = np.nan
     else:
         value = np.inf if high else -np.inf
     return complex(value, value) if dtype.kind == "c" else value
 
 
-def reset(combiner: Combiner, state: State) -> None:
-    state[0][...] = identity(combiner, state[0].dtype)
+def reset(reducer: Reducer, state: State) -> None:
+    state[0][...] = identity(reducer, state[0].dtype)
     for part in state[1:]:
-        part[...] = NO_INDEX if combiner.name.startswith("arg") else 0
+        part[...] = NO_INDEX if reducer.name.startswith("arg") else 0
 
 
-def merge(combiner: Combiner, state: State, other: State) -> None:
+def merge(reducer: Reducer, state: State, other: State) -> None:
     """Combine ``other`` into ``state``."""
-    if is_plain(combiner, state[0].dtype):
-        ufunc_of(combiner)(state[0], other[0], out=state[0])
+    if is_plain(reducer, state[0].dtype):
+        ufunc_of(reducer)(state[0], other[0], out=state[0])
         return
-    for block in _blocks(combiner, state):
+    for block in _blocks(reducer, state):
         mine, theirs = [x[block] for x in state], [x[block] for x in other]
-        if combiner.name == "var":
+        if reducer.name == "var":
             merge_moments(mine, theirs)
-        elif combiner.name == "sumexp":
+        elif reducer.name == "sumexp":
             merge_shifted(mine, theirs)
-        elif combiner.name == "prod":
+        elif reducer.name == "prod":
             scaled_products.merge(mine, theirs)
-        elif combiner.name in INDEXED:
-            merge_indexed(combiner, mine, theirs)
+        elif reducer.name in INDEXED:
+            merge_indexed(reducer, mine, theirs)
         else:
-            merge_ranked(combiner, mine, theirs)
+            merge_ranked(reducer, mine, theirs)
 
 
 @lru_cache(256)
-def finishing(combiner: Combiner, dtypes: tuple[np.dtype, ...]) -> Formula:
+def finishing(reducer: Reducer, dtypes: tuple[np.dtype, ...]) -> Formula:
     """Return the formula that gives a variance, a scaled product or a sum of
     exponentials from its state's arrays."""
     operations: list[Operation] = []
@@ -124,26 +124,26 @@ def finishing(combiner: Combiner, dtypes: tuple[np.dtype, ...]) -> Formula:
         return Slot(len(dtypes) + len(operations) - 1)
 
     first, last = Slot(0), Slot(len(dtypes) - 1)
-    if combiner.name == "var":
-        freedom = add(np.subtract, add(astype, first, dtypes[-1]), float(combiner.ddof))
+    if reducer.name == "var":
+        freedom = add(np.subtract, add(astype, first, dtypes[-1]), float(reducer.ddof))
         freedom = add(np.maximum, freedom, 0.0)
-        if combiner.skip_nan and dtypes[0].kind == "f":
+        if reducer.skip_nan and dtypes[0].kind == "f":
             some = add(np.greater, freedom, 0.0, dtype=_BOOL)
             freedom = add(np.where, some, freedom, np.nan)
         add(np.divide, last, freedom)
-    elif combiner.name == "prod":
+    elif reducer.name == "prod":
         add(scaled_products.scaled, first, last, dtype=dtypes[0])
     else:  # An infinite maximum is taken from itself.
         add(np.where, add(np.isinf, first, dtype=_BOOL), np.nan, last)
     return Formula(dtypes, tuple(operations))
 
 
-def _blocks(combiner: Combiner, state: State) -> Iterator[tuple[Any, ...]]:
-    shape = state[0].shape[: state[0].ndim - len(combiner.extra)]
+def _blocks(reducer: Reducer, state: State) -> Iterator[tuple[Any, ...]]:
+    shape = state[0].shape[: state[0].ndim - len(reducer.extra)]
     if not shape:
         yield (None,)
     elif state[0].size:
-        yield from boxes(shape, extents(shape, max(1, BLOCK // prod(combiner.extra))))
+        yield from boxes(shape, extents(shape, max(1, BLOCK // prod(reducer.extra))))
 
 
 def merge_moments(state: State, other: Sequence[Any]) -> None:
@@ -171,9 +171,9 @@ def merge_shifted(state: State, other: State) -> None:
     state[0][...] = largest
 
 
-def merge_indexed(combiner: Combiner, state: State, other: State) -> None:
+def merge_indexed(reducer: Reducer, state: State, other: State) -> None:
     (best, index), (values, places) = state, other
-    wins = values < best if combiner.name == "argmin" else values > best
+    wins = values < best if reducer.name == "argmin" else values > best
     ties = values == best
     if best.dtype.kind in "fc":
         was_nan, is_nan = np.isnan(best), np.isnan(values)
@@ -187,12 +187,12 @@ def merge_indexed(combiner: Combiner, state: State, other: State) -> None:
         np.copyto(index, places, where=wins)
 
 
-def merge_ranked(combiner: Combiner, state: State, other: State) -> None:
+def merge_ranked(reducer: Reducer, state: State, other: State) -> None:
     """``other`` may have any number of values in a row, in any order."""
-    k = combiner.k
+    k = reducer.k
     best = np.s_[..., :-k] if k < 0 else np.s_[..., : -k - 1 : -1]
     values = np.concatenate([state[0], other[0]], -1)
-    if combiner.name == "topk":
+    if reducer.name == "topk":
         values.sort(-1)
         state[0][...] = values[best]
         return

@@ -53,8 +53,8 @@ def is_supported(node: Node) -> bool:
         return not any(isinstance(pick.index, Positions) for pick in node.picks)
     if isinstance(node, Contract) and node.contraction.component is not None:
         return False
-    if isinstance(node, Reduce) and node.combiner.name not in ("sum", "prod"):
-        return node.combiner.name in _FOLDS
+    if isinstance(node, Reduce) and node.reducer.name not in ("sum", "prod"):
+        return node.reducer.name in _FOLDS
     if isinstance(node, Contract | Reduce):
         narrow = node.dtype.char in "fF" and summed_length(node) >= _LONG_SUM
         return not narrow and node.dtype != np.float16
@@ -78,8 +78,8 @@ def whole(node: Node, probes: Sequence[np.ndarray]) -> Whole:
         axis = node.axis
         return Whole(lambda *values: np.concatenate(values, axis), probe, True)
     assert isinstance(node, Reduce)
-    folds = _FOLDS_WITHOUT_NAN if node.combiner.skip_nan else _FOLDS
-    fold = folds[node.combiner.name].reduce
+    folds = _FOLDS_WITHOUT_NAN if node.reducer.skip_nan else _FOLDS
+    fold = folds[node.reducer.name].reduce
     return Whole(partial(fold, axis=node.axes, dtype=node.dtype), probe, True)
 
 

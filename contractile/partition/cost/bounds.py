@@ -11,9 +11,9 @@ from contractile.ir import Contract, Node, in_order
 from contractile.kernels.numpy.formula_costs import element_seconds
 from contractile.partition.cost import rates
 from contractile.partition.cost.slice_model import repeats
-from contractile.partition.lowering.loop_nest import Unrolling
+from contractile.partition.lowering.loop_nest import LoopNestBuilder
 from contractile.partition.lowering.op_builder import Ends
-from contractile.partition.lowering.stage_ir import Work
+from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.request import Layout
 
 T = TypeVar("T")
@@ -24,34 +24,34 @@ _TRIFLE_SECONDS = 0.008
 _ROUGH_TRIFLE_SECONDS = 0.02
 
 
-def least_seconds(work: Work) -> float:
+def least_seconds(stage_ir: StageIR) -> float:
     """One thread's time for the arithmetic, and to go through each array once."""
-    dense = (x for x in work.inputs if x.layout.home != "sparse")
+    dense = (x for x in stage_ir.inputs if x.layout.home != "sparse")
     sizes = [x.nbytes for x in dense]
-    sizes += [prod(work.shape(x)) * x.dtype.itemsize for x in work.results]
+    sizes += [prod(stage_ir.shape(x)) * x.dtype.itemsize for x in stage_ir.results]
     seconds = sum(x * rates.reach(x) for x in sizes)
-    for link in work.links:
-        if link.formula is not None:
-            each = element_seconds(link.formula, None, True)
-            seconds += link.points * each
-        elif link.kind == "product":
-            half = 0.5 if work.mirror else 1
-            seconds += link.points * rates.multiply_add(link.dtype) * half
+    for op in stage_ir.ops:
+        if op.formula is not None:
+            each = element_seconds(op.formula, None, True)
+            seconds += op.points * each
+        elif op.kind == "product":
+            half = 0.5 if stage_ir.mirror else 1
+            seconds += op.points * rates.multiply_add(op.dtype) * half
     return seconds
 
 
-def repeated_seconds(unrolling: Unrolling, slices: Shape) -> float:
+def repeated_seconds(unrolling: LoopNestBuilder, slices: Shape) -> float:
     """The least time of the product that such slices would repeat the most."""
     size, seconds = unrolling.size, 0.0
     counts = {
         x: -(-size[x] // n) for x, n in zip(unrolling.outer, slices, strict=False)
     }
-    for item, link in unrolling.computed:
-        if link.kind == "product" and item.owner is None:
+    for item, op in unrolling.computed:
+        if op.kind == "product" and item.owner is None:
             own = prod([counts[x] for x in item.depends])
             times = repeats(unrolling.outer, counts, item.depends) / own
-            seconds = max(seconds, times * link.points * rates.multiply_add(link.dtype))
-    return seconds / 2 if unrolling.work.mirror else seconds
+            seconds = max(seconds, times * op.points * rates.multiply_add(op.dtype))
+    return seconds / 2 if unrolling.stage_ir.mirror else seconds
 
 
 def least_for_products(

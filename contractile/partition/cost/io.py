@@ -10,7 +10,7 @@ from typing import NamedTuple
 from contractile.contraction import Label
 from contractile.partition.cost import rates
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel, repeats
-from contractile.partition.lowering.loop_nest import Item
+from contractile.partition.lowering.loop_nest import LoopOp
 from contractile.partition.lowering.recipe_builder import panel_of
 from contractile.partition.lowering.stage_ir import Input
 from contractile.partition.request import Machine
@@ -46,18 +46,18 @@ def add_traffic(
     traffic: Traffic,
     model: SliceModel,
     machine: Machine,
-    cutting: tuple[Named, Named, Sliced],
+    tiling: tuple[Named, Named, Sliced],
     tasks: int,
 ) -> None:
-    tile, panel, sliced = cutting
-    work, unrolling = model.work, model.unrolling
+    tile, panel, sliced = tiling
+    stage_ir, unrolling = model.stage_ir, model.unrolling
     size, outer = unrolling.size, unrolling.outer
     panels = {label: tile[label] / panel[label] for label in outer}
     seen: set[object] = set()
     for index, item in enumerate(sliced.unrolled.items):
-        if item.slot >= len(work.inputs):
+        if item.slot >= len(stage_ir.inputs):
             continue
-        each = work.inputs[item.slot]
+        each = stage_ir.inputs[item.slot]
         knobs: list[Label | None] = [None] * len(each.shape)
         for axis, place in zip(each.axes, item.places, strict=True):
             knobs[axis] = sliced.unrolled.knob[item.labels[place]]
@@ -105,12 +105,12 @@ def add_traffic(
         )
 
 
-def _unborrowed(item: Item, model: SliceModel, tile: Named, panel: Named) -> float:
+def _unborrowed(item: LoopOp, model: SliceModel, tile: Named, panel: Named) -> float:
     """On the diagonal of a symmetric result, one panel serves as both factors."""
-    work = model.work
-    if item.twin is None or any(panel[x] < tile[x] for x in work.swap):
+    stage_ir = model.stage_ir
+    if item.twin is None or any(panel[x] < tile[x] for x in stage_ir.swap):
         return 1.0
-    side = prod(-(-work.size[x] // tile[x]) for x, _ in work.mirror)
+    side = prod(-(-stage_ir.size[x] // tile[x]) for x, _ in stage_ir.mirror)
     return 1 - 2 / (side + 1)
 
 
@@ -135,7 +135,7 @@ def _reading(
         nbytes, requests = _runs_of(each, sides)
     seconds = nbytes / layout.read_rate + requests * layout.request_seconds
     if machine.distributed and machine.workers > 1:
-        # A worker's threads share its link to the storage.
+        # A worker's threads share its op to the storage.
         seconds += nbytes * rates.NETWORK_BYTE * (machine.threads * machine.team - 1)
     if streamed:
         return seconds, nbytes

@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
     panels: int
     """What it has read or fetched of its inputs."""
     totals: int
-    """Its combiners' states; 0 if it works in the array that they are for."""
+    """Its reducers' states; 0 if it works in the array that they are for."""
     finishing: int
     """What it makes from the totals: its results, or a checkpoint."""
     unfetched: int

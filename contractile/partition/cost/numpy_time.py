@@ -15,7 +15,7 @@ from contractile.kernels import formulas
 from contractile.kernels.numpy import dots
 from contractile.partition.cost import rates
 from contractile.partition.lowering.gemm import volume
-from contractile.partition.lowering.stage_ir import Link, Work, passes_of
+from contractile.partition.lowering.stage_ir import Op, StageIR, passes_of
 from contractile.recipe import DIRECT_POINTS, Axes
 
 # Seconds for each byte: reading it, touching it first, rearranging it inside BLAS,
@@ -32,78 +32,80 @@ _POINTS_A_THREAD, _MEMORY_THREADS = 2**18, 4
 _TILE = 8
 
 
-def numpy_seconds(work: Work, threads: int) -> float:
-    mapped = sum(x.nbytes for x in work.inputs if x.layout.streams)
-    return mapped * _MAP + sum(_seconds(work, x, threads) for x in work.links)
+def numpy_seconds(stage_ir: StageIR, threads: int) -> float:
+    mapped = sum(x.nbytes for x in stage_ir.inputs if x.layout.streams)
+    return mapped * _MAP + sum(_seconds(stage_ir, x, threads) for x in stage_ir.ops)
 
 
-def _seconds(work: Work, link: Link, threads: int) -> float:
-    operands = dict(zip(link.slots, link.terms, strict=True)).items()
-    read = sum(volume(x, link.sizes) * _itemsize(work, slot) for slot, x in operands)
-    made = prod(link.sizes[: link.rank]) * link.dtype.itemsize
-    if link.formula is not None:
-        return _formula(link, read) + made * (_NEW + _GATHER * _gathers(work, link))
+def _seconds(stage_ir: StageIR, op: Op, threads: int) -> float:
+    operands = dict(zip(op.slots, op.terms, strict=True)).items()
+    read = sum(volume(x, op.sizes) * _itemsize(stage_ir, slot) for slot, x in operands)
+    made = prod(op.sizes[: op.rank]) * op.dtype.itemsize
+    if op.formula is not None:
+        return _formula(op, read) + made * (_NEW + _GATHER * _gathers(stage_ir, op))
     one_pass = read * _READ + made * _NEW
-    if link.kind != "product":
-        return one_pass * (3 if link.kind == "cross" else 1)
-    stacked = product_seconds(link, read, made, threads)
-    for slot, term in zip(link.slots, link.terms, strict=True):
+    if op.kind != "product":
+        return one_pass * (3 if op.kind == "cross" else 1)
+    stacked = product_seconds(op, read, made, threads)
+    for slot, term in zip(op.slots, op.terms, strict=True):
         # A map's result can be made in any order.
-        if slot < len(work.inputs) or work.link(slot).formula is None:
-            stacked += _copy(link, term)
-    if link is work.links[-1] and _is_shuffled(link):
-        across = all(link.rank - 1 in term for term in link.terms)
+        if slot < len(stage_ir.inputs) or stage_ir.op(slot).formula is None:
+            stacked += _copy(op, term)
+    if op is stage_ir.ops[-1] and _is_shuffled(op):
+        across = all(op.rank - 1 in term for term in op.terms)
         stacked += made * (_READ + _NEW + _GATHER * across)
-    looped = link.points * _POINT * (4 if link.dtype.kind == "c" else 1)
+    looped = op.points * _POINT * (4 if op.dtype.kind == "c" else 1)
     return min(stacked, one_pass + looped)
 
 
-def _itemsize(work: Work, slot: int) -> int:
-    sparse = slot < len(work.inputs) and work.inputs[slot].layout.home == "sparse"
-    return 0 if sparse else work.dtype(slot).itemsize
+def _itemsize(stage_ir: StageIR, slot: int) -> int:
+    sparse = (
+        slot < len(stage_ir.inputs) and stage_ir.inputs[slot].layout.home == "sparse"
+    )
+    return 0 if sparse else stage_ir.dtype(slot).itemsize
 
 
-def _gathers(work: Work, link: Link) -> bool:
+def _gathers(stage_ir: StageIR, op: Op) -> bool:
     """Whether a map must read across an operand's rows."""
-    assert link.formula is not None
-    if link.combiner is not None:
+    assert op.formula is not None
+    if op.reducer is not None:
         return False
-    if not link.formula.operations:
-        return link.labels[-1:] != work.results[0].output[-1:]
-    return len({x[-1] for x in link.terms if len(x) == link.rank > 0}) > 1
+    if not op.formula.operations:
+        return op.labels[-1:] != stage_ir.results[0].output[-1:]
+    return len({x[-1] for x in op.terms if len(x) == op.rank > 0}) > 1
 
 
-def _formula(link: Link, read: int) -> float:
-    assert link.formula is not None
-    each = sum(formulas.element_seconds(*x, False) for x in passes_of(link))
-    seconds = max(read * _READ, link.points * each * _UFUNC_BEST)
-    if link.combiner is None:
-        return seconds + link.points / _run(link) * _RUN * len(link.terms)
-    if link.combiner.name == "var":  # It makes the deviations, and then their squares.
-        seconds += link.points * link.formula.dtype.itemsize * (2 * _READ + _NEW)
-    if link.combiner.name == "sum" and dots.is_product(link.formula):
+def _formula(op: Op, read: int) -> float:
+    assert op.formula is not None
+    each = sum(formulas.element_seconds(*x, False) for x in passes_of(op))
+    seconds = max(read * _READ, op.points * each * _UFUNC_BEST)
+    if op.reducer is None:
+        return seconds + op.points / _run(op) * _RUN * len(op.terms)
+    if op.reducer.name == "var":  # It makes the deviations, and then their squares.
+        seconds += op.points * op.formula.dtype.itemsize * (2 * _READ + _NEW)
+    if op.reducer.name == "sum" and dots.is_product(op.formula):
         return seconds  # Plain einsum makes no array between.
     # The values are made before they are combined, which casts them on the way.
-    values = (x for call, x in link.formula.operations if call.function is not astype)
-    return seconds + link.points * min((x.itemsize for x in values), default=0) * _NEW
+    values = (x for call, x in op.formula.operations if call.function is not astype)
+    return seconds + op.points * min((x.itemsize for x in values), default=0) * _NEW
 
 
-def _run(link: Link) -> int:
+def _run(op: Op) -> int:
     """The elements of the last labels, of which each operand has either all or none."""
-    held = [[x in term for term in link.terms] for x in range(link.rank)]
+    held = [[x in term for term in op.terms] for x in range(op.rank)]
     start = max((n + 1 for n, x in enumerate(held) if x != held[-1]), default=0)
-    return prod(link.sizes[start:])
+    return prod(op.sizes[start:])
 
 
-def product_seconds(link: Link, read: int, made: int, threads: int) -> float:
+def product_seconds(op: Op, read: int, made: int, threads: int) -> float:
     """As a stack of matrices, which take turns. It reads and makes so many bytes."""
-    count, m, n = _stack(link)
-    wide, real = min(m, n) > 1, link.dtype.kind != "c"
-    arithmetic = link.points * rates.multiply_add(link.dtype) * _BLAS_BEST
-    arithmetic /= 2 if len(set(link.slots)) == 1 else 1
+    count, m, n = _stack(op)
+    wide, real = min(m, n) > 1, op.dtype.kind != "c"
+    arithmetic = op.points * rates.multiply_add(op.dtype) * _BLAS_BEST
+    arithmetic /= 2 if len(set(op.slots)) == 1 else 1
     memory = read * _READ + made * _NEW
-    busy: float = max(1, min(threads, link.points // count // _POINTS_A_THREAD))
-    if wide and real and link.points // count <= DIRECT_POINTS:
+    busy: float = max(1, min(threads, op.points // count // _POINTS_A_THREAD))
+    if wide and real and op.points // count <= DIRECT_POINTS:
         busy = 1
     elif wide:  # BLAS also clears the result, and reads it again to add to it.
         memory += read * _PACK + 2 * made * _READ
@@ -115,32 +117,31 @@ def product_seconds(link: Link, read: int, made: int, threads: int) -> float:
     return arithmetic / busy + memory / min(busy, _MEMORY_THREADS) + count * each
 
 
-def _stack(link: Link) -> tuple[int, int, int]:
+def _stack(op: Op) -> tuple[int, int, int]:
     """How many matrices the result has, and their sides."""
-    a, b = ({x for x in term if x < link.rank} for term in link.terms)
-    count, m, n = (volume(tuple(x), link.sizes) for x in (a & b, a - b, b - a))
+    a, b = ({x for x in term if x < op.rank} for term in op.terms)
+    count, m, n = (volume(tuple(x), op.sizes) for x in (a & b, a - b, b - a))
     return count, m, n
 
 
-def _copy(link: Link, term: Axes) -> float:
+def _copy(op: Op, term: Axes) -> float:
     """Of a factor that is no stack of matrices as it lies."""
-    a, b = link.terms
+    a, b = op.terms
     roles = [
-        "sum" if x >= link.rank else "stack" if x in a and x in b else "own"
-        for x in term
+        "sum" if x >= op.rank else "stack" if x in a and x in b else "own" for x in term
     ]
-    _, *sides = _stack(link)
-    nbytes = volume(term, link.sizes) * link.dtype.itemsize
+    _, *sides = _stack(op)
+    nbytes = volume(term, op.sizes) * op.dtype.itemsize
     if roles[-1:] == ["stack"] and max(sides) > 1:
         return nbytes * (_READ + _NEW + _GATHER)
     # With a vector, a loop over the matrices does as well.
     return nbytes * (_READ + _NEW) if min(sides) > 1 and _interleave(roles) else 0.0
 
 
-def _is_shuffled(link: Link) -> bool:
+def _is_shuffled(op: Op) -> bool:
     """Whether the result's axes are not the stack's, one factor's and the other's."""
-    a, b = link.terms
-    owners = [(x in a, x in b) for x in range(link.rank)]
+    a, b = op.terms
+    owners = [(x in a, x in b) for x in range(op.rank)]
     return _interleave([(True, True), *owners])
 
 

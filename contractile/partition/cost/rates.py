@@ -14,7 +14,7 @@ import numpy as np
 PYTHON = 15e-6
 """Handling one array in one kernel call, with the GIL held."""
 TAPED = 1e-7
-"""The same in a call that is played from a tape."""
+"""The same in a call that is played from a command buffer."""
 BLAS_CALL = 9e-8
 LOCKING_BLAS_CALL = 4e-7
 """Without its direct kernel, OpenBLAS takes a buffer under a lock for each product."""

@@ -12,8 +12,8 @@ from contractile.partition.cost import rates
 from contractile.partition.cost.step_model import StepModel, most_entries, scatter
 from contractile.partition.lowering.buffer_assignment import Buffering
 from contractile.partition.lowering.gemm import Lowered, Lying, lying, volume
-from contractile.partition.lowering.loop_nest import Item, Unrolled, Unrolling
-from contractile.partition.lowering.stage_ir import Work
+from contractile.partition.lowering.loop_nest import LoopNest, LoopNestBuilder, LoopOp
+from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.lowering.streaming import Streaming
 from contractile.partition.request import Machine
 from contractile.recipe import even_length, with_padding
@@ -33,7 +33,7 @@ Named = Mapping[Label, int]
 class Sliced(NamedTuple):
     seconds: float
     memory: int
-    unrolled: Unrolled
+    unrolled: LoopNest
     buffering: Buffering
     steps: dict[int, Lowered]
     edges: dict[Label, tuple[int, ...]]
@@ -51,14 +51,14 @@ class Sliced(NamedTuple):
 
 
 class SliceModel:
-    def __init__(self, work: Work, machine: Machine) -> None:
-        self.work, self.unrolling = work, Unrolling(work)
+    def __init__(self, stage_ir: StageIR, machine: Machine) -> None:
+        self.stage_ir, self.unrolling = stage_ir, LoopNestBuilder(stage_ir)
         self.team = machine.team
-        self.steps = StepModel(work, machine)
+        self.steps = StepModel(stage_ir, machine)
         self._blocked: dict[int, list[tuple[Label, int, tuple[int, ...]]]] = {}
         """For each input in blocks: the knob, longest block and edges of its axes."""
         for item in self.unrolling.reads:
-            each = work.inputs[item.slot]
+            each = stage_ir.inputs[item.slot]
             if each.layout.home in ("blocks", "tasks"):
                 knobs = self.unrolling.knobs_of(item, tuple(range(len(item.places))))
                 self._blocked.setdefault(item.slot, []).extend(
@@ -73,7 +73,7 @@ class SliceModel:
         """The estimates that its users have kept."""
 
     def estimate(self, tile: Named, panel: Named, wanted: Named) -> Sliced:
-        work, size = self.work, self.unrolling.size
+        stage_ir, size = self.stage_ir, self.unrolling.size
         part = panel
         if self.team > 1:
             share = {x: -(-panel[x] // n) for x, n in self.team_parts(panel).items()}
@@ -88,8 +88,8 @@ class SliceModel:
         unrolled = self.unrolling.of(cut)
         lengths, counts = self._divide(part, wanted, viewed)
         times = self._times(unrolled, counts)
-        direct = work.is_direct and all(tile[x] == size[x] for x in work.summed)
-        held = size if direct else {**size, **{x: tile[x] for x in work.kept}}
+        direct = stage_ir.is_direct and all(tile[x] == size[x] for x in stage_ir.summed)
+        held = size if direct else {**size, **{x: tile[x] for x in stage_ir.kept}}
         seconds, own, shared = 0.0, 0, [0, 0, 0, 0]
         arrays: list[Lying] = []
         steps: dict[int, Lowered] = {}
@@ -100,12 +100,12 @@ class SliceModel:
         for index, item in enumerate(unrolled.items):
             knobs = [unrolled.knob[label] for label in item.labels]
             sides = tuple([lengths[x] for x in knobs])
-            if item.slot < len(work.inputs):
+            if item.slot < len(stage_ir.inputs):
                 if index in streamed:
                     array, cost, copies = lying(item.order, sides, sides), 0.0, True
                 else:
                     array, cost, copies = self._read(item, knobs, sides, panel, viewed)
-                if (each := work.inputs[item.slot]).layout.home == "sparse":
+                if (each := stage_ir.inputs[item.slot]).layout.home == "sparse":
                     spans = [sides[n] for n in item.places]
                     own += most_entries(each, spans) * _BYTES_PER_ENTRY
                 elif each.layout.home == "stored" and not box.issuperset(knobs):
@@ -115,14 +115,16 @@ class SliceModel:
                 seconds += times[index] * cost
                 arrays_handled += times[index]
                 continue
-            room = sides if item.head is None else tuple([held[x] for x in knobs])
+            room = (
+                sides if item.accumulator is None else tuple([held[x] for x in knobs])
+            )
             arrays.append(lying(item.order, sides, room))
             given = [arrays[n] for n in item.operands]
             steps[index] = step = self.steps.lowered(item, given, arrays[-1], sides)
             turns = prod([counts[unrolled.knob[x]] for x in item.loops])
-            nbytes = prod(sides[: item.rank]) * work.dtype(item.slot).itemsize
+            nbytes = prod(sides[: item.rank]) * stage_ir.dtype(item.slot).itemsize
             cost, result = step.seconds, step.buffers[-2]
-            if item.head is None:
+            if item.accumulator is None:
                 cost += 2 * nbytes * rates.reach(nbytes)
                 adds = bool(item.loops)
             else:
@@ -148,7 +150,7 @@ class SliceModel:
                 along = (
                     lengths[unrolled.knob[x]] for x in theirs.labels[: theirs.rank]
                 )
-                read = prod(along) * work.dtype(theirs.slot).itemsize
+                read = prod(along) * stage_ir.dtype(theirs.slot).itemsize
                 seconds += (times[index] * turns - times[n]) * read * rates.reach(read)
             shared[2:] = max(shared[2], result), max(shared[3], step.buffers[-1])
             own += self.steps.state_bytes(item, sides, turns)
@@ -165,12 +167,12 @@ class SliceModel:
         seconds += arrays_handled * (untaped * rates.PYTHON + rates.TAPED)
         key = cut, tuple(copied)
         if key not in self._bufferings:
-            self._bufferings[key] = Buffering(work, unrolled, set(copied))
+            self._bufferings[key] = Buffering(stage_ir, unrolled, set(copied))
         buffering = self._bufferings[key]
         own += sum(
             prod([lengths[x] for x in knobs]) * n for knobs, n in buffering.rooms
         )
-        halved = bool(work.mirror) and all(counts[x] == 1 for x in work.swap)
+        halved = bool(stage_ir.mirror) and all(counts[x] == 1 for x in stage_ir.swap)
         edges = self._edges_of(viewed)
         memory = own + sum(shared) + self.steps.workspace_bytes
         return Sliced(
@@ -190,7 +192,7 @@ class SliceModel:
 
     def team_parts(self, panel: Named) -> dict[Label, int]:
         """Into how many parts a task's threads divide each side of a panel."""
-        parts = {x: 1 for x in self.work.kept if x not in self.unrolling.whole}
+        parts = {x: 1 for x in self.stage_ir.kept if x not in self.unrolling.whole}
         for factor in _prime_factors(self.team) if parts else ():
             parts[max(parts, key=lambda x: panel[x] / parts[x])] *= factor
         return parts
@@ -208,30 +210,30 @@ class SliceModel:
                 share *= min(1, (1 + 2 * runs) / count)
         return share
 
-    def _widens(self, item: Item, turns: float) -> bool:
+    def _widens(self, item: LoopOp, turns: float) -> bool:
         """Whether a step's total has another dtype than its values."""
-        if item.head is None:
+        if item.accumulator is None:
             return bool(self.steps.parts(item, turns))
-        return self.work.heads[item.head].parts[:1] != (
-            (self.work.dtype(item.slot), ()),
+        return self.stage_ir.accumulators[item.accumulator].parts[:1] != (
+            (self.stage_ir.dtype(item.slot), ()),
         )
 
     def _adds(
         self,
-        item: Item,
+        item: LoopOp,
         knobs: Sequence[Label],
         tile: Named,
         lengths: Named,
         counts: Mapping[Label, float],
     ) -> bool:
-        """Whether a head's step adds to its total, and cannot write it in place."""
+        """Whether an accumulator's step adds to its total, and cannot write it in place."""
         return (
             self._widens(item, 1)
-            or len(self.work.heads) > 1
+            or len(self.stage_ir.accumulators) > 1
             or any(lengths[x] < tile[x] or counts[x] > 1 for x in knobs[item.rank :])
         )
 
-    def _times(self, unrolled: Unrolled, counts: Mapping[Label, float]) -> list[float]:
+    def _times(self, unrolled: LoopNest, counts: Mapping[Label, float]) -> list[float]:
         items, outer = unrolled.items, self.unrolling.outer
         times = [0.0] * len(items)
         known: dict[frozenset[Label], float] = {}
@@ -291,14 +293,14 @@ class SliceModel:
 
     def _read(
         self,
-        item: Item,
+        item: LoopOp,
         knobs: Sequence[Label],
         sides: tuple[int, ...],
         panel: Named,
         viewed: tuple[int, ...],
     ) -> tuple[Lying, float, bool]:
         """How a slice of an input lies, the time to get it, and if it is copied."""
-        each, size = self.work.inputs[item.slot], self.unrolling.size
+        each, size = self.stage_ir.inputs[item.slot], self.unrolling.size
         layout, count = each.layout, prod(sides)
         whole = held = tuple([size[x] for x in knobs])
         if layout.home == "sparse":
@@ -344,7 +346,7 @@ def _prime_factors(number: int) -> list[int]:
     return [*_prime_factors(number // least), least]
 
 
-def keeps_copy(unrolled: Unrolled, item: Item, operand: int) -> bool:
+def keeps_copy(unrolled: LoopNest, item: LoopOp, operand: int) -> bool:
     """Whether an operand stays the same for several calls of a step."""
     theirs = unrolled.items[item.operands[operand]]
     return theirs.depends != item.depends.union(item.loops)

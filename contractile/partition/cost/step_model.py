@@ -1,4 +1,4 @@
-"""The time and workspace of one step on one slice, for each kind of link."""
+"""The time and workspace of one step on one slice, for each kind of op."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from contractile.partition.lowering.gemm import (
     lower,
     volume,
 )
-from contractile.partition.lowering.loop_nest import Item
-from contractile.partition.lowering.stage_ir import Input, Link, Work, passes_of
+from contractile.partition.lowering.loop_nest import LoopOp
+from contractile.partition.lowering.stage_ir import Input, Op, StageIR, passes_of
 from contractile.partition.request import Machine
 from contractile.recipe import WIDER
 
@@ -33,24 +33,24 @@ _NO_BUFFERS = (0, 0, 0, 0)
 
 
 class StepModel:
-    def __init__(self, work: Work, machine: Machine) -> None:
-        self._work, self._strips = work, machine.strips
+    def __init__(self, stage_ir: StageIR, machine: Machine) -> None:
+        self._work, self._strips = stage_ir, machine.strips
         self._lowered: dict[object, Lowered] = {}
         kinds: dict[object, int] = {}
         self._kinds = [
             kinds.setdefault(
                 x._replace(slots=x.slots[: x.kind == "sparse"]), len(kinds)
             )
-            for x in work.links
+            for x in stage_ir.ops
         ]
-        self.compiled = to_compile(work, machine)
-        self.taped = all(self.compiled) and all(map(is_whole, work.links))
+        self.compiled = to_compile(stage_ir, machine)
+        self.taped = all(self.compiled) and all(map(is_whole, stage_ir.ops))
         """Whether compiled calls can do all, so that Python takes few of the turns."""
-        self.workspace_bytes = max(map(_workspace_bytes, work.links, self.compiled))
+        self.workspace_bytes = max(map(_workspace_bytes, stage_ir.ops, self.compiled))
         """What the kernels of formulas hold, which does not grow with the slice."""
 
     def lowered(
-        self, item: Item, operands: Sequence[Lying], result: Lying, sides: Shape
+        self, item: LoopOp, operands: Sequence[Lying], result: Lying, sides: Shape
     ) -> Lowered:
         number = item.slot - len(self._work.inputs)
         alike = len(set(item.operands)) == 1
@@ -63,61 +63,61 @@ class StepModel:
             self._lowered[key] = self._step(number, item, [*arrays, result], sides)
         return self._lowered[key]
 
-    def parts(self, item: Item, turns: float) -> tuple[tuple[np.dtype, Shape], ...]:
-        """Of the state of a step that is no head, unless that is simply its value."""
-        link = self._work.link(item.slot)
-        plain: tuple[tuple[np.dtype, Shape], ...] = ((link.dtype, ()),)
+    def parts(self, item: LoopOp, turns: float) -> tuple[tuple[np.dtype, Shape], ...]:
+        """Of the state of a step that is no accumulator, unless that is simply its value."""
+        op = self._work.op(item.slot)
+        plain: tuple[tuple[np.dtype, Shape], ...] = ((op.dtype, ()),)
         parts = plain
-        if link.combiner is not None and link.formula is not None:
-            parts = reducer_states.parts(link.combiner, link.formula.dtype, link.dtype)
-        adds = link.combiner is None or link.combiner.name == "sum"
+        if op.reducer is not None and op.formula is not None:
+            parts = reducer_states.parts(op.reducer, op.formula.dtype, op.dtype)
+        adds = op.reducer is None or op.reducer.name == "sum"
         if adds and turns > _MOST_NARROW_TURNS:
             parts = ((WIDER.get(parts[0][0], parts[0][0]), ()),)
-        same = parts == plain and not (link.combiner and link.combiner.extra)
-        return () if same or item.head is not None else parts
+        same = parts == plain and not (op.reducer and op.reducer.extra)
+        return () if same or item.accumulator is not None else parts
 
-    def state_bytes(self, item: Item, sides: Shape, turns: float) -> int:
+    def state_bytes(self, item: LoopOp, sides: Shape, turns: float) -> int:
         """What a step holds beside its value, or beside the task's total."""
-        link = self._work.link(item.slot)
-        if link.combiner is None and not item.loops:
+        op = self._work.op(item.slot)
+        if op.reducer is None and not item.loops:
             return 0
         row = sum(x.itemsize * prod(extra) for x, extra in self.parts(item, turns))
-        if link.combiner is not None and link.combiner.name == "sumexp":
+        if op.reducer is not None and op.reducer.name == "sumexp":
             row += 32  # the slice's own maximum and sum, and their temporaries
-        return row * prod(sides[: item.rank - len(link.whole)])
+        return row * prod(sides[: item.rank - len(op.whole)])
 
     def _step(
-        self, number: int, item: Item, arrays: list[Lying], sides: Shape
+        self, number: int, item: LoopOp, arrays: list[Lying], sides: Shape
     ) -> Lowered:
-        link, compiled = self._work.links[number], self.compiled[number]
-        if link.kind == "product":
+        op, compiled = self._work.ops[number], self.compiled[number]
+        if op.kind == "product":
             # Factors that are twins in some slices only are left to NumPy's matmul,
             # which sees a matrix times its transpose.
             alike = len(set(item.operands)) == 1
             compiled &= alike or not self._work.mirror
             symmetric = alike and bool(self._work.mirror)
             return lower(
-                arrays, sides, link.dtype, Means(compiled, self._strips, symmetric)
+                arrays, sides, op.dtype, Means(compiled, self._strips, symmetric)
             )
-        if link.kind == "sparse":
-            return self._sparse(link, item, sides)
-        if link.kind == "cross":
-            return _cross(link, arrays, sides, compiled)
-        return self._formula(link, item, arrays, sides, compiled)
+        if op.kind == "sparse":
+            return self._sparse(op, item, sides)
+        if op.kind == "cross":
+            return _cross(op, arrays, sides, compiled)
+        return self._formula(op, item, arrays, sides, compiled)
 
     def _formula(
-        self, link: Link, item: Item, arrays: list[Lying], sides: Shape, compiled: bool
+        self, op: Op, item: LoopOp, arrays: list[Lying], sides: Shape, compiled: bool
     ) -> Lowered:
-        extra = [item.places[axis] for axis in link.whole]
+        extra = [item.places[axis] for axis in op.whole]
         points = prod(n for axis, n in enumerate(sides) if axis not in extra)
-        if link.formula is None:
+        if op.formula is None:
             seconds = 10 * rates.PYTHON + points * rates.LOOP_ELEMENT
             return Lowered(seconds, "select", None, _NO_BUFFERS, ())
-        reduces = link.combiner is not None
+        reduces = op.reducer is not None
         run, lost = inner_loop(
-            arrays[: len(arrays) - reduces], sides, link.dtype.itemsize
+            arrays[: len(arrays) - reduces], sides, op.dtype.itemsize
         )
-        if not compiled and _is_for_einsum(link, item, sides):
+        if not compiled and _is_for_einsum(op, item, sides):
             seconds = points * (
                 rates.LOOP_ELEMENT
                 + rates.EINSUM_RUN / run
@@ -127,26 +127,24 @@ class StepModel:
         # Formulas are evaluated in pieces, so that crossing an array stays in cache.
         seconds = points * min(lost, 2 * rates.TRANSPOSE_ELEMENT)
         run = run if compiled else max(run, SHORTEST_RUN)
-        for each in passes_of(link):
+        for each in passes_of(op):
             seconds += points * formulas.element_seconds(*each, compiled)
             seconds += points * formulas.run_seconds(*each, compiled) / run
         if reduces:  # Each slice goes over all of the state.
             seconds += prod(sides[: item.rank]) * rates.STATE_ELEMENT
         if not compiled:
-            seconds += (len(link.formula.operations) + 3 * reduces) * rates.PYTHON / 3
+            seconds += (len(op.formula.operations) + 3 * reduces) * rates.PYTHON / 3
         return Lowered(seconds, "formula", None, _NO_BUFFERS, (), compiled)
 
-    def _sparse(self, link: Link, item: Item, sides: Shape) -> Lowered:
-        sparse, width = self._work.inputs[link.slots[0]], link.dtype.itemsize
+    def _sparse(self, op: Op, item: LoopOp, sides: Shape) -> Lowered:
+        sparse, width = self._work.inputs[op.slots[0]], op.dtype.itemsize
         term, *dense = item.terms
         points, cells = prod(sides), volume(term, sides)
-        density = sparse.layout.entries / prod(
-            link.sizes[x] for x in set(link.terms[0])
-        )
+        density = sparse.layout.entries / prod(op.sizes[x] for x in set(op.terms[0]))
         result = prod(sides[: item.rank])
         spare = result + sum(volume(x, sides) for x in dense)
         if len(dense) != 1 or not set(dense[0]) <= {*term, *range(item.rank)}:
-            spans = [sides[item.places[axis]] for axis in link.terms[0]]
+            spans = [sides[item.places[axis]] for axis in op.terms[0]]
             spare += most_entries(sparse, spans) * points // cells * (len(dense) + 1)
         seconds = 1e-4 + density * (cells * 3e-9 + points * 5e-10)
         seconds += spare * (
@@ -158,19 +156,19 @@ class StepModel:
         )
 
 
-def _is_for_einsum(link: Link, item: Item, sides: Shape) -> bool:
+def _is_for_einsum(op: Op, item: LoopOp, sides: Shape) -> bool:
     """It cannot add to a total, so a slice must hold whole sums."""
     terms = prod(sides[item.rank :])
     return (
-        link.formula is not None
-        and link.combiner == SUM
-        and terms == prod(link.sizes[link.rank :])
-        and dots.can_sum(link.formula, terms, link.dtype)
+        op.formula is not None
+        and op.reducer == SUM
+        and terms == prod(op.sizes[op.rank :])
+        and dots.can_sum(op.formula, terms, op.dtype)
     )
 
 
-def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Lowered:
-    points, width = prod(sides), link.dtype.itemsize
+def _cross(op: Op, arrays: list[Lying], sides: Shape, compiled: bool) -> Lowered:
+    points, width = prod(sides), op.dtype.itemsize
     largest = max(arrays, key=lambda x: volume(sum(x.runs, ()), sides))
     run = volume(largest.runs[-1], sides) if largest.runs else 1
     passes = 1 if compiled else 6
@@ -181,12 +179,10 @@ def _cross(link: Link, arrays: list[Lying], sides: Shape, compiled: bool) -> Low
     return Lowered(seconds, "cross", None, (0, 0, 0, points * width), (), compiled)
 
 
-def _workspace_bytes(link: Link, compiled: bool) -> int:
-    if link.formula is None:
-        return selecting.workspace_bytes(link.points) if link.kind == "select" else 0
-    return max(
-        formulas.workspace_bytes(*x, link.points, compiled) for x in passes_of(link)
-    )
+def _workspace_bytes(op: Op, compiled: bool) -> int:
+    if op.formula is None:
+        return selecting.workspace_bytes(op.points) if op.kind == "select" else 0
+    return max(formulas.workspace_bytes(*x, op.points, compiled) for x in passes_of(op))
 
 
 def most_entries(sparse: Input, spans: Sequence[int]) -> int:

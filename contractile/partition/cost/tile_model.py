@@ -18,7 +18,7 @@ from contractile.partition.cost.slice_model import Named, Sliced, SliceModel
 from contractile.partition.lowering.recipe_builder import recipe_of
 from contractile.partition.lowering.stage_ir import Result
 from contractile.partition.request import Machine
-from contractile.partition.tiling.tile_shapes import Cutting
+from contractile.partition.tiling.tile_shapes import Tiling
 from contractile.recipe import Recipe, with_padding
 
 _LONG_TASK = 2.0
@@ -47,73 +47,75 @@ class Estimate(NamedTuple):
 class TileModel:
     def __init__(self, slices: SliceModel, machine: Machine) -> None:
         self.slices, self.machine = slices, machine
-        self.work = work = slices.work
+        self.stage_ir = stage_ir = slices.stage_ir
         self.unrolling = self.slices.unrolling
         self._epilogues = [
             SliceModel(x.epilogue, replace(machine, team=1)) if x.epilogue else None
-            for x in work.results
+            for x in stage_ir.results
         ]
         self._sliced: dict[object, Sliced] = {}
-        self.estimates: dict[Cutting, Estimate] = {}
+        self.estimates: dict[Tiling, Estimate] = {}
 
     def named(self, lengths: Shape) -> dict[Label, int]:
         return dict(zip(self.unrolling.knobs, lengths, strict=True))
 
-    def sliced(self, cutting: Cutting) -> Sliced:
-        if cutting not in (known := self.slices.known):
-            known[cutting] = self.slices.estimate(*map(self.named, cutting))
-        return known[cutting]
+    def sliced(self, tiling: Tiling) -> Sliced:
+        if tiling not in (known := self.slices.known):
+            known[tiling] = self.slices.estimate(*map(self.named, tiling))
+        return known[tiling]
 
-    def estimate(self, cutting: Cutting) -> Estimate:
-        if cutting not in self.estimates:
-            self.estimates[cutting] = self._estimate(cutting)
-        return self.estimates[cutting]
+    def estimate(self, tiling: Tiling) -> Estimate:
+        if tiling not in self.estimates:
+            self.estimates[tiling] = self._estimate(tiling)
+        return self.estimates[tiling]
 
-    def recipes(self, cutting: Cutting) -> tuple[Recipe, tuple[Recipe | None, ...]]:
+    def recipes(self, tiling: Tiling) -> tuple[Recipe, tuple[Recipe | None, ...]]:
         """For the stage's own loops, and for each result's epilogue."""
-        tile, panel, strips = *map(self.named, cutting[:2]), self.machine.strips
+        tile, panel, strips = *map(self.named, tiling[:2]), self.machine.strips
         after: list[Recipe | None] = []
         for model in self._epilogues:
             if model is None:
                 after.append(None)
                 continue
-            sides, sliced = self._sides(model, tile | self.estimate(cutting).band)
+            sides, sliced = self._sides(model, tile | self.estimate(tiling).band)
             after.append(recipe_of(model, sliced, sides, strips))
-        return recipe_of(self.slices, self.sliced(cutting), panel, strips), tuple(after)
+        return recipe_of(self.slices, self.sliced(tiling), panel, strips), tuple(after)
 
-    def _estimate(self, cutting: Cutting) -> Estimate:
-        work, machine, size = self.work, self.machine, self.work.size
-        tile, panel, sliced = *map(self.named, cutting[:2]), self.sliced(cutting)
+    def _estimate(self, tiling: Tiling) -> Estimate:
+        stage_ir, machine, size = self.stage_ir, self.machine, self.stage_ir.size
+        tile, panel, sliced = *map(self.named, tiling[:2]), self.sliced(tiling)
         parts = {x: -(-size[x] // tile[x]) for x in self.unrolling.outer}
-        shares, tiles = (prod(parts[x] for x in y) for y in (work.summed, work.kept))
+        shares, tiles = (
+            prod(parts[x] for x in y) for y in (stage_ir.summed, stage_ir.kept)
+        )
         computing = sliced.seconds
-        if work.mirror:
-            side = prod(parts[label] for label, _ in work.mirror)
+        if stage_ir.mirror:
+            side = prod(parts[label] for label, _ in stage_ir.mirror)
             tiles = tiles // side * (side + 1) // 2
-            if sliced.halved and all(panel[x] == tile[x] for x in work.swap):
+            if sliced.halved and all(panel[x] == tile[x] for x in stage_ir.swap):
                 computing *= time.symmetric_share(side)
         tasks = tiles * shares
         traffic, after = Traffic(), Traffic()
         add_traffic(traffic, self.slices, machine, (tile, panel, sliced), tasks)
-        spans = {**size, **{x: tile[x] for x in work.kept}}
+        spans = {**size, **{x: tile[x] for x in stage_ir.kept}}
         totals = self._totals(spans)
-        direct = work.is_direct and shares == 1
+        direct = stage_ir.is_direct and shares == 1
         finishing, writing, written, unfetched = self._finishing(spans, after, tiles)
         task = memory.Footprint(
             sliced.memory * machine.team,
             traffic.held + after.held,
             0 if direct else with_padding(totals),
-            finishing + totals * (work.is_packed + work.selects),
+            finishing + totals * (stage_ir.is_packed + stage_ir.selects),
             unfetched * (tiles > 1),
             max(
                 traffic.overhead * machine.team,
                 after.overhead,
-                *(x.sink.overhead for x in work.results),
+                *(x.sink.overhead for x in stage_ir.results),
             ),
         )
         computing += time.meeting_seconds(computing, machine.team)
         seconds = time.task_seconds(computing, [tile[x] / panel[x] for x in parts])
-        touched = sum(task[: 2 if work.selects else 4]) / machine.team
+        touched = sum(task[: 2 if stage_ir.selects else 4]) / machine.team
         seconds += traffic.seconds + touched * rates.FRESH_BYTE
 
         slots = machine.workers * machine.threads
@@ -122,9 +124,11 @@ class TileModel:
         received = traffic.received + after.received
         nbytes = memory.worker_bytes(task, received, machine, busy, tasks, shares)
         # Blocks beneath a reader may all come to one worker.
-        copies = sum(x.layout.copies for x in work.inputs if x.layout.home == "stored")
+        copies = sum(
+            x.layout.copies for x in stage_ir.inputs if x.layout.home == "stored"
+        )
         writing += after.seconds
-        times = seconds, writing, tiles, shares, 0 if work.selects else totals
+        times = seconds, writing, tiles, shares, 0 if stage_ir.selects else totals
         sums, band = tiles * (shares - 1), dict[Label, int]()
         if nbytes > machine.memory and machine.seated and 1 < shares <= slots:
             band, nbytes = self._band(tile, task, shares, nbytes)
@@ -151,9 +155,9 @@ class TileModel:
     ) -> tuple[dict[Label, int], int]:
         """The widest that fits or else the narrowest, and a worker's bytes with it.
         There is none if it would need more than the ``whole`` tile does."""
-        work, found = self.work, (dict[Label, int](), whole)
-        free = (x for x in work.kept if x not in self.unrolling.whole)
-        cells = {x: work.cell(x) for x in free}
+        stage_ir, found = self.stage_ir, (dict[Label, int](), whole)
+        free = (x for x in stage_ir.kept if x not in self.unrolling.whole)
+        cells = {x: stage_ir.cell(x) for x in free}
         label = max(cells, key=lambda x: tile[x] // cells[x], default=None)
         if label is None:
             return found
@@ -169,15 +173,17 @@ class TileModel:
     def _totals(self, spans: Named) -> int:
         """The bytes of one task's states."""
         nbytes = 0
-        for head in self.work.heads:
-            rows = prod(spans[label] for label in head.labels)
-            nbytes += rows * sum(x.itemsize * prod(extra) for x, extra in head.parts)
-        return nbytes + self.room * self.work.selects
+        for accumulator in self.stage_ir.accumulators:
+            rows = prod(spans[label] for label in accumulator.labels)
+            nbytes += rows * sum(
+                x.itemsize * prod(extra) for x, extra in accumulator.parts
+            )
+        return nbytes + self.room * self.stage_ir.selects
 
     @property
     def room(self) -> int:
         """The bytes of a selection that a task may hold."""
-        points = self.work.link(self.work.heads[0].slot).points
+        points = self.stage_ir.op(self.stage_ir.accumulators[0].slot).points
         share = self.machine.memory // (_SELECTION_PARTS * self.machine.threads)
         return min(32 * points + 2**12, share, _MOST_SELECTED_BYTES)
 
@@ -186,25 +192,29 @@ class TileModel:
     ) -> tuple[int, float, int, int]:
         """For one tile: the bytes made from its totals, the seconds that this and
         writing take, the bytes written, and those that wait for the driver."""
-        work = self.work
+        stage_ir = self.stage_ir
         made, seconds, written, unfetched = 0, 0.0, 0, 0
-        for result, model in zip(work.results, self._epilogues, strict=True):
+        for result, model in zip(stage_ir.results, self._epilogues, strict=True):
             points = prod(spans[label] for label in result.output)
             nbytes = points * result.dtype.itemsize
-            for head in map(work.heads.__getitem__, result.heads):
+            for accumulator in map(
+                stage_ir.accumulators.__getitem__, result.accumulators
+            ):
                 made += (
                     0
-                    if work.is_plain(head)
-                    else points * work.dtype(head.slot).itemsize
+                    if stage_ir.is_plain(accumulator)
+                    else points * stage_ir.dtype(accumulator.slot).itemsize
                 )
             if model is not None:
                 sides, sliced = self._sides(model, spans)
                 add_traffic(traffic, model, self.machine, (sides, sides, sliced), tiles)
                 seconds += sliced.seconds
-                made += sliced.memory + nbytes * (not work.in_one_array)
+                made += sliced.memory + nbytes * (not stage_ir.in_one_array)
             if result.sink.kind == "driver":
                 unfetched += nbytes
-            elif work.mirror and any(spans[x] < work.size[x] for x in work.swap):
+            elif stage_ir.mirror and any(
+                spans[x] < stage_ir.size[x] for x in stage_ir.swap
+            ):
                 nbytes *= 2
             seconds += time.writing_seconds(
                 result.sink, nbytes, self._runs(result, spans)
@@ -214,7 +224,7 @@ class TileModel:
 
     def _sides(self, model: SliceModel, tile: Named) -> tuple[Named, Sliced]:
         """An epilogue's panel, which is the tile, and its slices."""
-        size, kept = self.work.size, self.work.kept
+        size, kept = self.stage_ir.size, self.stage_ir.kept
         knobs = model.unrolling.knobs
         sides = {x: tile[x] if x in kept else size[x] for x in knobs}
         key = model, *sides.values()
@@ -228,6 +238,6 @@ class TileModel:
 
     def _runs(self, result: Result, spans: Named) -> int:
         """The contiguous runs in a tile of a dense array."""
-        output, size = result.output, self.work.size
+        output, size = result.output, self.stage_ir.size
         cut = [n for n, label in enumerate(output) if spans[label] < size[label]]
         return prod(spans[x] for x in output[: cut[-1]]) if cut else 1

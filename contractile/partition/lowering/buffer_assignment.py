@@ -7,8 +7,8 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from contractile.contraction import Term
-from contractile.partition.lowering.loop_nest import Unrolled
-from contractile.partition.lowering.stage_ir import Work
+from contractile.partition.lowering.loop_nest import LoopNest
+from contractile.partition.lowering.stage_ir import StageIR
 
 
 class Room(NamedTuple):
@@ -19,10 +19,12 @@ class Room(NamedTuple):
 
 
 class Buffering:
-    """``copied`` are the reads that need a buffer. Heads lie in the task's totals."""
+    """``copied`` are the reads that need a buffer. Accumulators lie in the task's totals."""
 
-    def __init__(self, work: Work, unrolled: Unrolled, copied: Container[int]) -> None:
-        self._work, self._unrolled, self._items = work, unrolled, unrolled.items
+    def __init__(
+        self, stage_ir: StageIR, unrolled: LoopNest, copied: Container[int]
+    ) -> None:
+        self._work, self._unrolled, self._items = stage_ir, unrolled, unrolled.items
         self._copied = copied
         self.rooms: list[Room] = []
         self.buffers: dict[int, int] = {}
@@ -64,11 +66,11 @@ class Buffering:
 
     def _overwrites(self, index: int, dying: list[int]) -> bool:
         """Let a map write over an operand that nothing reads afterwards."""
-        item, work = self._items[index], self._work
-        if item.head is not None or item.slot < len(work.inputs):
+        item, stage_ir = self._items[index], self._work
+        if item.accumulator is not None or item.slot < len(stage_ir.inputs):
             return False
-        link = work.link(item.slot)
-        if link.formula is None or link.combiner is not None:
+        op = stage_ir.op(item.slot)
+        if op.formula is None or op.reducer is not None:
             return False
         uses = Counter(item.operands)
         for operand, term in zip(item.operands, item.terms, strict=True):
@@ -77,7 +79,7 @@ class Buffering:
                 operand in dying
                 and operand in self.buffers
                 and uses[operand] == 1
-                and work.dtype(theirs.slot).itemsize == link.dtype.itemsize
+                and stage_ir.dtype(theirs.slot).itemsize == op.dtype.itemsize
                 and len(theirs.places) >= theirs.rank == item.rank
                 and len(set(theirs.places)) == len(theirs.places)
                 and tuple(term[axis] for axis in theirs.order) == item.order
@@ -88,13 +90,13 @@ class Buffering:
         return False
 
     def _take(self, index: int) -> None:
-        item, work = self._items[index], self._work
-        read = item.slot < len(work.inputs)
-        if item.head is not None or (read and index not in self._copied):
+        item, stage_ir = self._items[index], self._work
+        read = item.slot < len(stage_ir.inputs)
+        if item.accumulator is not None or (read and index not in self._copied):
             return
         axes = item.places if read else range(item.rank)
         knobs = sorted(self._unrolled.knob[item.labels[axis]] for axis in axes)
-        room = Room(tuple(knobs), work.dtype(item.slot).itemsize)
+        room = Room(tuple(knobs), stage_ir.dtype(item.slot).itemsize)
         if self._free[room]:
             self.buffers[index] = self._free[room].pop()
         else:

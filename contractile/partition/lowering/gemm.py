@@ -139,24 +139,24 @@ def _loop(
     arrays: Sequence[Lying], sizes: list[int], lengths: Lengths, dtype: np.dtype
 ) -> Lowered:
     """NumPy's own loops."""
-    work = prod(lengths)
+    stage_ir = prod(lengths)
     run, lost = inner_loop(arrays, lengths, dtype.itemsize)
     element = rates.LOOP_ELEMENT * (6 if dtype.kind == "c" else 1) + lost
-    start = rates.EINSUM_RUN if work > sizes[-1] else rates.SHORT_RUN
-    if work > max(sizes):  # einsum then goes through its buffers.
+    start = rates.EINSUM_RUN if stage_ir > sizes[-1] else rates.SHORT_RUN
+    if stage_ir > max(sizes):  # einsum then goes through its buffers.
         start *= 4
     # Its buffers for casting and gathering hold 8192 elements of each array.
-    spare = 3 * min(work, 8192) * dtype.itemsize
-    return Lowered(work * (element + start / run), "loop", None, (0, 0, 0, spare))
+    spare = 3 * min(stage_ir, 8192) * dtype.itemsize
+    return Lowered(stage_ir * (element + start / run), "loop", None, (0, 0, 0, spare))
 
 
 def _generated(
     arrays: Sequence[Lying], sizes: list[int], lengths: Lengths, dtype: np.dtype
 ) -> Lowered | None:
     """A generated loop, if each element is used only a few times or only once."""
-    work = prod(lengths)
+    stage_ir = prod(lengths)
     unrolled = prod(n for n in lengths if n <= _UNROLLED_SIDE)
-    once = work == max(sizes)
+    once = stage_ir == max(sizes)
     terms = [sum(array.runs, ()) for array in arrays]
     long = [x for x, n in enumerate(lengths) if n > _UNROLLED_SIDE]
     largest = terms[sizes.index(max(sizes))]
@@ -168,16 +168,16 @@ def _generated(
     if max(fastest, default=1) <= _UNROLLED_SIDE:
         lanes, lost = lanes if run >= 8 else 1, 0.0
     element = rates.GENERATED_PRODUCT * (2 if dtype.kind == "c" else 1) / lanes + lost
-    seconds = work * (element + rates.GENERATED_RUN / max(run, unrolled))
+    seconds = stage_ir * (element + rates.GENERATED_RUN / max(run, unrolled))
     for term, other, size in zip(terms, terms[1::-1], sizes, strict=False):
         # A factor is gone through again for each value of a label that it lacks.
         if lacked := [n for n, label in enumerate(other) if label not in term]:
             between = size // volume(other[: lacked[0]], lengths) * dtype.itemsize
-            if work <= _UNROLLED_SIDE * size:  # The loop goes a piece at a time.
+            if stage_ir <= _UNROLLED_SIDE * size:  # The loop goes a piece at a time.
                 between = min(between, _CACHE_BYTES)
             elif not once and size * dtype.itemsize > _CACHE_BYTES:
                 return None
-            seconds += (work - size) * dtype.itemsize * rates.reach(between)
+            seconds += (stage_ir - size) * dtype.itemsize * rates.reach(between)
     return Lowered(seconds, "generated", None, (0, 0, 0, 2**18), (), True)
 
 

@@ -1,6 +1,6 @@
 """The steps that a stage runs on each slice, once it is known which labels are cut.
 
-A link becomes one step for each way in which the stage needs it. Where its axes are
+An op becomes one step for each way in which the stage needs it. Where its axes are
 whole those ways coincide, which is how a slice shares a value between its uses.
 """
 
@@ -12,7 +12,7 @@ from math import inf, prod
 
 from contractile.contraction import Label, Term
 from contractile.ir import Recursion, unwind
-from contractile.partition.lowering.stage_ir import Link, Work
+from contractile.partition.lowering.stage_ir import Op, StageIR
 from contractile.recipe import Axes
 
 _INNER = "\0"
@@ -21,18 +21,18 @@ _MOST_LASTING = 24
 
 
 class TangledError(Exception):
-    """These links cannot share a stage, or would be repeated beyond reason."""
+    """These ops cannot share a stage, or would be repeated beyond reason."""
 
 
 @dataclass(slots=True)
-class Item:
+class LoopOp:
     """A step before it has lengths. Its labels are its value's, then the reduced."""
 
     slot: int
     labels: Term
     rank: int
     places: Axes
-    """Among those, each label of its link, or each long axis of its input."""
+    """Among those, each label of its op, or each long axis of its input."""
     operands: tuple[int, ...] = ()
     terms: tuple[Axes, ...] = ()
     depends: frozenset[Label] = frozenset()
@@ -40,76 +40,74 @@ class Item:
     owner: int | None = None
     """The item in whose loop it runs."""
     order: Axes = ()
-    head: int | None = None
+    accumulator: int | None = None
     twin: int | None = None
     body: list[int] = field(default_factory=list)
 
 
 @dataclass
-class Unrolled:
-    items: list[Item]
+class LoopNest:
+    items: list[LoopOp]
     body: list[int]
     knob: dict[Label, Label]
     """For each label, the one whose lengths it takes."""
 
 
-class Unrolling:
+class LoopNestBuilder:
     """The search sets the lengths of *knobs*: the labels of the stage's box, and one
     for each length of the labels that a step reduces by itself."""
 
-    def __init__(self, work: Work) -> None:
-        self.work = work
-        self._made: dict[frozenset[Label], Unrolled] = {}
-        self.box = frozenset(work.kept + work.summed)
-        self.heights = [0] * len(work.inputs)
-        for link in work.links:
-            self.heights.append(1 + max(self.heights[x] for x in link.slots))
-        self.size = dict(work.size)
+    def __init__(self, stage_ir: StageIR) -> None:
+        self.stage_ir = stage_ir
+        self._made: dict[frozenset[Label], LoopNest] = {}
+        self.box = frozenset(stage_ir.kept + stage_ir.summed)
+        self.heights = [0] * len(stage_ir.inputs)
+        for op in stage_ir.ops:
+            self.heights.append(1 + max(self.heights[x] for x in op.slots))
+        self.size = dict(stage_ir.size)
         self.reference = self.of(self.box)
         """With all of the box's labels cut, and no other."""
 
-    def of(self, cut: frozenset[Label]) -> Unrolled:
-        cut = cut | self.box if self.work.ragged else cut
+    def of(self, cut: frozenset[Label]) -> LoopNest:
+        cut = cut | self.box if self.stage_ir.ragged else cut
         if cut not in self._made:
             self._made[cut] = _Unroller(self, cut).unrolled()
         return self._made[cut]
 
-    def knobs_of(self, item: Item, axes: Axes) -> list[Label]:
-        """The knobs of some labels of a reference item's link."""
+    def knobs_of(self, item: LoopOp, axes: Axes) -> list[Label]:
+        """The knobs of some labels of a reference item's op."""
         return [self.reference.knob[item.labels[item.places[x]]] for x in axes]
 
     @cached_property
-    def computed(self) -> list[tuple[Item, Link]]:
-        items, work = self.reference.items, self.work
-        return [(x, work.link(x.slot)) for x in items if x.slot >= len(work.inputs)]
+    def computed(self) -> list[tuple[LoopOp, Op]]:
+        items, stage_ir = self.reference.items, self.stage_ir
+        return [
+            (x, stage_ir.op(x.slot)) for x in items if x.slot >= len(stage_ir.inputs)
+        ]
 
     @cached_property
-    def reads(self) -> list[Item]:
-        return [x for x in self.reference.items if x.slot < len(self.work.inputs)]
+    def reads(self) -> list[LoopOp]:
+        return [x for x in self.reference.items if x.slot < len(self.stage_ir.inputs)]
 
     @cached_property
     def halved(self) -> set[Label]:
-        return {
-            x for item, link in self.computed for x in self.knobs_of(item, link.halved)
-        }
+        return {x for item, op in self.computed for x in self.knobs_of(item, op.halved)}
 
     @cached_property
     def whole(self) -> set[Label]:
-        return {
-            x for item, link in self.computed for x in self.knobs_of(item, link.whole)
-        }
+        return {x for item, op in self.computed for x in self.knobs_of(item, op.whole)}
 
     @cached_property
     def outer(self) -> Term:
         """The box's labels, outermost loop first, to read large inputs once."""
 
-        def weight(item: Item) -> float:
-            each = self.work.inputs[item.slot]
+        def weight(item: LoopOp) -> float:
+            each = self.stage_ir.inputs[item.slot]
             return float("inf") if each.layout.home == "sparse" else prod(each.shape)
 
         items = sorted(self.reads, key=lambda x: (-weight(x), x.slot))
         met = [item.labels[n] for item in items for n in item.order]
-        labels = dict.fromkeys((*met, *self.work.kept, *self.work.summed))
+        labels = dict.fromkeys((*met, *self.stage_ir.kept, *self.stage_ir.summed))
         inside = (label for label in labels if label in self.box)
         return tuple(sorted(inside, key=lambda label: label not in self.halved))
 
@@ -120,11 +118,11 @@ class Unrolling:
 
 
 class _Unroller:
-    def __init__(self, unrolling: Unrolling, cut: frozenset[Label]) -> None:
-        self._work, self._cut = unrolling.work, cut
+    def __init__(self, unrolling: LoopNestBuilder, cut: frozenset[Label]) -> None:
+        self._work, self._cut = unrolling.stage_ir, cut
         self._size, self._heights = unrolling.size, unrolling.heights
         self._box = unrolling.box
-        self._items: list[Item] = []
+        self._items: list[LoopOp] = []
         self._known: dict[tuple[int, tuple[Label | int, ...]], int] = {}
         self._first: dict[tuple[int, Axes], int] = {}
         self._knob = {label: label for label in self._work.size}
@@ -132,18 +130,20 @@ class _Unroller:
         # Other cuts add one loop at most to what the reference has.
         self._most = 12 * len(self._heights) + 64 if cut == self._box else inf
 
-    def unrolled(self) -> Unrolled:
-        work, items = self._work, self._items
-        for number, head in enumerate(work.heads):
-            link, output = work.link(head.slot), self._output(number)
-            given = output[0] if link.rank else ()
-            stored = link.formula is not None and link.combiner is None
+    def unrolled(self) -> LoopNest:
+        stage_ir, items = self._work, self._items
+        for number, accumulator in enumerate(stage_ir.accumulators):
+            op, output = stage_ir.op(accumulator.slot), self._output(number)
+            given = output[0] if op.rank else ()
+            stored = op.formula is not None and op.reducer is None
             if stored and set(given) == self._box:
-                index = unwind(self._visit(head.slot, given))
+                index = unwind(self._visit(accumulator.slot, given))
             else:
-                index = unwind(self._computed(head.slot, given, head.reduced))
+                index = unwind(
+                    self._computed(accumulator.slot, given, accumulator.reduced)
+                )
             item = items[index]
-            item.head, item.twin = number, None
+            item.accumulator, item.twin = number, None
             item.order = tuple(
                 sorted(range(item.rank), key=lambda n: output[1].index(given[n]))
             )
@@ -152,29 +152,33 @@ class _Unroller:
             owners = [self._owners[x] for x in item.depends if x in self._owners]
             item.owner = min(owners, default=None)
             (top if item.owner is None else items[item.owner].body).append(index)
-            if item.twin is not None and (owners or items[item.twin].head is not None):
+            if item.twin is not None and (
+                owners or items[item.twin].accumulator is not None
+            ):
                 item.twin = None
-        if len(work.links) > _MOST_LASTING:
+        if len(stage_ir.ops) > _MOST_LASTING:
             self._repeat_cheap_steps()
-        return Unrolled(items, top, self._knob)
+        return LoopNest(items, top, self._knob)
 
     def _repeat_cheap_steps(self) -> None:
         """Values that last from slice to slice would take room for each term of a long
         sum. So reads and maps are made again for each step that reads them."""
-        items, work = self._items, self._work
+        items, stage_ir = self._items, self._work
         for index in reversed(range(len(items))):
             reader = items[index]
             for item in map(items.__getitem__, reader.operands):
-                link = None if item.slot < len(work.inputs) else work.link(item.slot)
-                if link is None or (link.formula is not None and link.combiner is None):
+                op = (
+                    None if item.slot < len(stage_ir.inputs) else stage_ir.op(item.slot)
+                )
+                if op is None or (op.formula is not None and op.reducer is None):
                     near = item.owner in (reader.owner, index)
                     turning = reader.depends.union(reader.loops * (item.owner == index))
                     item.depends |= turning if near else turning & self._box
 
     def _output(self, number: int) -> tuple[Term, Term]:
-        """A head's final labels, and the order of the first result that it is for."""
-        result = next(x for x in self._work.results if number in x.heads)
-        return result.terms[result.heads.index(number)], result.output
+        """An accumulator's final labels, and the order of the first result that it is for."""
+        result = next(x for x in self._work.results if number in x.accumulators)
+        return result.terms[result.accumulators.index(number)], result.output
 
     def _visit(self, slot: int, given: Term) -> Recursion[int]:
         """The item for a slot whose axes have these labels."""
@@ -202,31 +206,31 @@ class _Unroller:
         order = dict.fromkeys(place[x] for x in each.layout.order if x in place)
         depends = frozenset(x for x in labels if self._knob[x] in self._cut)
         return self._add(
-            Item(slot, labels, len(labels), places, depends=depends, order=tuple(order))
+            LoopOp(
+                slot, labels, len(labels), places, depends=depends, order=tuple(order)
+            )
         )
 
     def _computed(self, slot: int, given: Term, reduced: Term | None) -> Recursion[int]:
-        """``reduced`` are labels of the box. Without them the link has its own."""
-        link = self._work.link(slot)
-        if any(given.count(given[axis]) > 1 for axis in link.whole):
+        """``reduced`` are labels of the box. Without them the op has its own."""
+        op = self._work.op(slot)
+        if any(given.count(given[axis]) > 1 for axis in op.whole):
             raise TangledError
         own = reduced is None
         if reduced is None:
-            reduced = tuple(
-                self._inner(link, n) for n in range(link.rank, len(link.sizes))
-            )
+            reduced = tuple(self._inner(op, n) for n in range(op.rank, len(op.sizes)))
         names, kept = given + reduced, tuple(dict.fromkeys(given))
         labels = kept + reduced
-        theirs = [tuple([names[axis] for axis in term]) for term in link.terms]
-        operands = [0] * len(link.slots)
+        theirs = [tuple([names[axis] for axis in term]) for term in op.terms]
+        operands = [0] * len(op.slots)
         # The deepest first, so that few values wait meanwhile.
         for n in sorted(
-            range(len(operands)), key=lambda n: -self._heights[link.slots[n]]
+            range(len(operands)), key=lambda n: -self._heights[op.slots[n]]
         ):
-            operands[n] = yield self._visit(link.slots[n], theirs[n])
+            operands[n] = yield self._visit(op.slots[n], theirs[n])
         cut = [x for x in labels if self._knob[x] in self._cut]
         loops = tuple(x for x in cut if own and x in reduced)
-        item = Item(
+        item = LoopOp(
             slot,
             labels,
             len(kept),
@@ -236,14 +240,14 @@ class _Unroller:
             frozenset(cut) - set(loops),
             loops,
         )
-        item.order = self._order(item, link)
+        item.order = self._order(item, op)
         index = self._add(item)
         self._owners |= dict.fromkeys(loops, index)
         return index
 
-    def _order(self, item: Item, link: Link) -> Axes:
+    def _order(self, item: LoopOp, op: Op) -> Axes:
         """A map lies as its largest operand does."""
-        if link.formula is None or link.combiner is not None:
+        if op.formula is None or op.reducer is not None:
             return tuple(range(item.rank))
         term, operand = max(
             zip(item.terms, item.operands, strict=True),
@@ -252,15 +256,15 @@ class _Unroller:
         met = [term[axis] for axis in self._items[operand].order]
         return (*(n for n in range(item.rank) if n not in met), *met)
 
-    def _inner(self, link: Link, axis: int) -> Label:
-        wish = link.labels[axis]
+    def _inner(self, op: Op, axis: int) -> Label:
+        wish = op.labels[axis]
         choices = (wish, f"{wish}'", f"{wish}''", f"{wish}'{len(self._knob)}")
         label = next(x for x in choices if x not in self._knob)
-        self._knob[label] = f"{_INNER}{link.sizes[axis]}"
-        self._size[self._knob[label]] = link.sizes[axis]
+        self._knob[label] = f"{_INNER}{op.sizes[axis]}"
+        self._size[self._knob[label]] = op.sizes[axis]
         return label
 
-    def _add(self, item: Item) -> int:
+    def _add(self, item: LoopOp) -> int:
         reducing = len(self._knob) > len(self._work.size)
         if reducing and len(self._items) > self._most:
             raise TangledError

@@ -1,4 +1,4 @@
-"""From the nodes of one stage to its links. Maps with one reader join its formula."""
+"""From the nodes of one stage to its ops. Maps with one reader join its formula."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from contractile.ir import (
-    Combiner,
     Concat,
     Contract,
     Load,
     Map,
     Node,
     Reduce,
+    Reducer,
     Reshape,
     Select,
     View,
@@ -30,7 +30,7 @@ from contractile.ir.formula import (
     through_moves,
 )
 from contractile.ir.labels import axis_labels, is_sparse, labels_of
-from contractile.partition.lowering.stage_ir import Link
+from contractile.partition.lowering.stage_ir import Op
 from contractile.recipe import Axes
 
 _MOST_OPERATIONS = 32
@@ -64,8 +64,8 @@ class _Group:
     computed: set[Placed] = field(default_factory=set)
 
 
-class Linking:
-    """``tops`` are computed nodes, or views of any, that need a link of their own."""
+class OpBuilder:
+    """``tops`` are computed nodes, or views of any, that need an op of their own."""
 
     def __init__(
         self, tops: Sequence[Node], ends: Ends, first: Sequence[Node] = ()
@@ -76,19 +76,19 @@ class Linking:
         self._inlined = self._choose_inlined(nodes, set(tops))
         given = (x for x in (*first, *nodes, *tops) if x in ends)
         self.inputs = list(dict.fromkeys(given))
-        self.links: list[Link] = []
+        self.ops: list[Op] = []
         self.slots = {node: slot for slot, node in enumerate(self.inputs)}
         for node in nodes:
             if not (node in ends or node in self._inlined or isinstance(node, View)):
-                self.slots[node] = self._add(self._link(node))
+                self.slots[node] = self._add(self._op(node))
 
     def copy_of(self, node: Node) -> int:
-        """The slot of a new link that has a node's values, whatever view it is."""
+        """The slot of a new op that has a node's values, whatever view it is."""
         return self._add(self._formula(node, node, (), None))
 
-    def _add(self, link: Link) -> int:
-        self.links.append(link)
-        return len(self.inputs) + len(self.links) - 1
+    def _add(self, op: Op) -> int:
+        self.ops.append(op)
+        return len(self.inputs) + len(self.ops) - 1
 
     def _choose_inlined(self, nodes: Sequence[Node], tops: set[Node]) -> set[Node]:
         uses: dict[Node, set[tuple[_Group | None, Places]]] = defaultdict(set)
@@ -164,11 +164,11 @@ class Linking:
         group.operations, group.computed = group.operations + 1, computed
         return group, places
 
-    def _link(self, node: Node) -> Link:
+    def _op(self, node: Node) -> Op:
         if isinstance(node, Contract):
             return self._contraction(node)
         if isinstance(node, Reduce):
-            return self._formula(node, node.operands[0], node.axes, node.combiner)
+            return self._formula(node, node.operands[0], node.axes, node.reducer)
         if isinstance(node, Map):
             return self._formula(node, node, (), None, node)
         assert isinstance(node, Select)
@@ -176,7 +176,7 @@ class Linking:
         places = _numbered(shape, range(len(shape)))
         operands = [through_moves(x, places) for x in node.operands]
         sizes = tuple(length for length in shape if length > 1)
-        return Link(
+        return Op(
             "select",
             tuple(self.slots[x] for x, _ in operands),
             tuple(bare(places) for _, places in operands),
@@ -191,13 +191,13 @@ class Linking:
         node: Node,
         values: Node,
         axes: Sequence[int],
-        combiner: Combiner | None,
+        reducer: Reducer | None,
         own: Node | None = None,
-    ) -> Link:
+    ) -> Op:
         shape, names = values.shape, axis_labels(values.ndim)
         kept = [n for n in range(len(shape)) if n not in axes and shape[n] > 1]
         reduced = [n for n in axes if shape[n] > 1]
-        extra = [n for n in (combiner.extra if combiner else ()) if n > 1]
+        extra = [n for n in (reducer.extra if reducer else ()) if n > 1]
         position = {
             axis: n for n, axis in enumerate([*kept, *[-1] * len(extra), *reduced])
         }
@@ -205,7 +205,7 @@ class Linking:
         formula, leaves = formula_of(
             (values, places), lambda x: x is own or x in self._inlined
         )
-        return Link(
+        return Op(
             "formula",
             tuple(self.slots[x] for x, _ in leaves),
             tuple(bare(places) for _, places in leaves),
@@ -214,11 +214,11 @@ class Linking:
             len(kept) + len(extra),
             node.dtype,
             formula,
-            combiner,
+            reducer,
             whole=(len(kept),) * len(extra),
         )
 
-    def _contraction(self, node: Contract) -> Link:
+    def _contraction(self, node: Contract) -> Op:
         stated, size = node.contraction, node.contraction.size
         every = (*stated.output, *(x for term in stated.inputs for x in term))
         labels = tuple(x for x in dict.fromkeys(every) if size[x] > 1)
@@ -238,7 +238,7 @@ class Linking:
             return tuple(position[x] for x in chosen if x in position)
 
         limit = stated.batch_limit
-        return Link(
+        return Op(
             "sparse"
             if is_sparse(node.operands[0])
             else "cross"

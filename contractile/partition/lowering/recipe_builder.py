@@ -8,15 +8,15 @@ from math import prod
 import numpy as np
 
 from contractile.contraction import Label
-from contractile.ir import Call, Combiner, Slot
+from contractile.ir import Call, Reducer, Slot
 from contractile.ir.formula import Formula, Operation
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel, keeps_copy
-from contractile.partition.lowering.loop_nest import Item
-from contractile.recipe import Cut, Panel, Read, Recipe, Step, Value
+from contractile.partition.lowering.loop_nest import LoopOp
+from contractile.recipe import Cut, Instruction, Panel, Read, Recipe, Value
 
 
 def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> Recipe:
-    work, unrolled = model.work, sliced.unrolled
+    stage_ir, unrolled = model.stage_ir, sliced.unrolled
     size = {label: model.unrolling.size[x] for label, x in unrolled.knob.items()}
     panels: dict[Panel, int] = {}
 
@@ -24,8 +24,8 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
         knob = unrolled.knob[label]
         return Cut(label, sliced.lengths[knob], sliced.edges[knob])
 
-    def read(index: int, item: Item, value: Value) -> Read:
-        each = work.inputs[item.slot]
+    def read(index: int, item: LoopOp, value: Value) -> Read:
+        each = stage_ir.inputs[item.slot]
         along = dict(zip(each.axes, item.places, strict=True))
         axes = range(len(each.shape))
         term = tuple(item.labels[along[n]] if n in along else None for n in axes)
@@ -34,39 +34,39 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
         held = panel_of(model, item, panel)
         return Read(value, item.slot, term, panels.setdefault(held, len(panels)))
 
-    def step(index: int, item: Item, value: Value) -> Step:
-        link, lowered = work.link(item.slot), sliced.steps[index]
-        formula, combiner = link.formula, link.combiner
+    def step(index: int, item: LoopOp, value: Value) -> Instruction:
+        op, lowered = stage_ir.op(item.slot), sliced.steps[index]
+        formula, reducer = op.formula, op.reducer
         if lowered.kernel == "generated":
-            formula, combiner = _product(link.dtype), Combiner("sum")
-        return Step(
+            formula, reducer = _product(op.dtype), Reducer("sum")
+        return Instruction(
             value,
             lowered.kernel,
             item.operands,
             item.labels[item.rank :],
             item.terms,
-            item.head,
+            item.accumulator,
             tuple(map(cut, item.loops)),
             tuple(item.body),
             lowered.matrices,
             tuple(keeps_copy(unrolled, item, n) for n in range(len(item.operands))),
             formula,
-            combiner,
-            item.places[link.whole[0]] if link.kind == "cross" else None,
-            link.conjugate,
+            reducer,
+            item.places[op.whole[0]] if op.kind == "cross" else None,
+            op.conjugate,
             lowered.compiled,
             model.steps.parts(
                 item, prod(sliced.counts[unrolled.knob[x]] for x in item.loops)
             ),
         )
 
-    links = ((x, work.link(x.slot)) for x in unrolled.items if x.operands)
-    factors = {x.operands[0]: link.dtype for x, link in links if link.kind == "sparse"}
-    steps: list[Read | Step] = []
+    ops = ((x, stage_ir.op(x.slot)) for x in unrolled.items if x.operands)
+    factors = {x.operands[0]: op.dtype for x, op in ops if op.kind == "sparse"}
+    steps: list[Read | Instruction] = []
     for index, item in enumerate(unrolled.items):
         value = Value(
             item.labels[: item.rank],
-            work.dtype(item.slot),
+            stage_ir.dtype(item.slot),
             item.order,
             tuple(sorted(item.depends)),
             sliced.buffering.buffers.get(index),
@@ -74,10 +74,10 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
         )
         if index in factors:  # Duplicate entries are added in the product's dtype.
             value = value._replace(dtype=factors[index])
-        given = item.slot < len(work.inputs)
+        given = item.slot < len(stage_ir.inputs)
         steps.append((read if given else step)(index, item, value))
     cuts = tuple(map(cut, model.unrolling.outer))
-    body, symmetric = tuple(unrolled.body), bool(work.mirror)
+    body, symmetric = tuple(unrolled.body), bool(stage_ir.mirror)
     return Recipe(tuple(steps), body, cuts, size, tuple(panels), symmetric, strips)
 
 
@@ -87,9 +87,9 @@ def _product(dtype: np.dtype) -> Formula:
     return Formula((dtype, dtype), (product,))
 
 
-def panel_of(model: SliceModel, item: Item, panel: Named) -> Panel:
+def panel_of(model: SliceModel, item: LoopOp, panel: Named) -> Panel:
     """Reads of one input share a panel if they differ only along whole axes."""
-    each, unrolling = model.work.inputs[item.slot], model.unrolling
+    each, unrolling = model.stage_ir.inputs[item.slot], model.unrolling
     cut = {
         axis: label
         for axis, label in zip(

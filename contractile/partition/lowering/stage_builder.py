@@ -7,13 +7,19 @@ from math import prod
 from typing import NamedTuple
 
 from contractile.contraction import Label, Term
-from contractile.ir import Combiner, Map, Node, Select, in_order
+from contractile.ir import Map, Node, Reducer, Select, in_order
 from contractile.ir.formula import Placed, formula_of, in_place, through_moves
 from contractile.ir.labels import UNIT, axis_labels, labels_of
 from contractile.kernels.numpy import reducer_states
 from contractile.partition.fusion.symmetry import mirrored_axes
-from contractile.partition.lowering.op_builder import Ends, Linking, bare
-from contractile.partition.lowering.stage_ir import Head, Input, Link, Result, Work
+from contractile.partition.lowering.op_builder import Ends, OpBuilder, bare
+from contractile.partition.lowering.stage_ir import (
+    Accumulator,
+    Input,
+    Op,
+    Result,
+    StageIR,
+)
 from contractile.partition.request import Layout, Sink
 from contractile.recipe import WIDER
 
@@ -22,17 +28,17 @@ _SHORT_SUM = 2048
 _LARGE_RESULT = 2**18
 # A long sum into few values is kept in double precision.
 _LONG_SUM = 2**16
-_SUM = Combiner("sum")
+_SUM = Reducer("sum")
 
 
-class Wiring(NamedTuple):
+class Bindings(NamedTuple):
     """The nodes that a work's numbers stand for."""
 
     inputs: tuple[Node, ...]
-    heads: tuple[Node, ...]
+    accumulators: tuple[Node, ...]
     results: tuple[Node, ...]
     after: tuple[tuple[Node, ...], ...]
-    """For each result, the inputs of its epilogue that are not heads."""
+    """For each result, the inputs of its epilogue that are not accumulators."""
     outputs: tuple[int | None, ...] = ()
     """For each result, which of the program's it is, if any."""
 
@@ -60,11 +66,11 @@ def state(
     ends: Ends,
     layout: Callable[[Node], Layout],
     begun: Container[Node] = (),
-) -> tuple[Work, Wiring]:
+) -> tuple[StageIR, Bindings]:
     """The stage's own loops run over the reductions that end its roots, if they can."""
     tops = [_hoisted(root, ends, begun, len(roots) > 1) for root, _ in roots]
     while True:
-        stating = _Stating(roots, tops, ends, layout)
+        stating = _StageBuilder(roots, tops, ends, layout)
         if (stray := stating.stray) is None:
             return stating.finished()
         tops[stray] = []
@@ -87,7 +93,7 @@ def _hoisted(
     return found if len(found) <= 8 else []
 
 
-class _Stating:
+class _StageBuilder:
     def __init__(
         self,
         roots: Sequence[tuple[Node, Sink]],
@@ -103,10 +109,10 @@ class _Stating:
             for (root, _), found in zip(roots, tops, strict=True)
             for node in ([x for x, _ in found] or [self._beneath(root)])
         ]
-        self._linking = Linking(nodes, ends, first)
+        self._op_builder = OpBuilder(nodes, ends, first)
         self._size: dict[Label, int] = {UNIT: 1}
         self._seen: dict[tuple[int, int], Label] = {}
-        self._heads: dict[Node, Head] = {}
+        self._accumulators: dict[Node, Accumulator] = {}
         self._finals: dict[Node, Term] = {}
         self._several = len(nodes) > 1
         self._results: list[Result] = []
@@ -121,8 +127,8 @@ class _Stating:
                 self.stray = number
                 return
 
-    def finished(self) -> tuple[Work, Wiring]:
-        linking, (root, sink) = self._linking, self._roots[0]
+    def finished(self) -> tuple[StageIR, Bindings]:
+        op_builder, (root, sink) = self._op_builder, self._roots[0]
         output = self._results[0].output
         mirror: tuple[tuple[str, str], ...] = ()
         if len(self._roots) == 1 and self._output is None and output:
@@ -130,56 +136,64 @@ class _Stating:
             sides = (sink.cells, sink.largest)
             if all(x[a] == x[b] for x in sides if x for a, b in pairs):
                 mirror = tuple((output[a], output[b]) for a, b in pairs)
-        work = Work(
-            tuple(Input(x.shape, self._layout(x)) for x in linking.inputs),
-            tuple(linking.links),
-            tuple(self._heads.values()),
+        stage_ir = StageIR(
+            tuple(Input(x.shape, self._layout(x)) for x in op_builder.inputs),
+            tuple(op_builder.ops),
+            tuple(self._accumulators.values()),
             tuple(self._results),
             tuple(self._size.items()),
             mirror,
         )
         roots = tuple(root for root, _ in self._roots)
-        heads = tuple(self._heads)
-        return work, Wiring(tuple(linking.inputs), heads, roots, tuple(self._after))
+        accumulators = tuple(self._accumulators)
+        return stage_ir, Bindings(
+            tuple(op_builder.inputs), accumulators, roots, tuple(self._after)
+        )
 
     def _beneath(self, root: Node) -> Node:
         """The node that a root is a transpose of, or else the root."""
         node, places = through_moves(*in_place(root))
         return node if sorted(bare(places)) == list(bare(in_place(root)[1])) else root
 
-    def _link(self, slot: int) -> Link:
-        return self._linking.links[slot - len(self._linking.inputs)]
+    def _op(self, slot: int) -> Op:
+        return self._op_builder.ops[slot - len(self._op_builder.inputs)]
 
     def _stored(self, root: Node, sink: Sink) -> None:
         """A root of which each slice gives final values."""
         node = self._beneath(root)
         places = (in_place(root) if node is root else through_moves(*in_place(root)))[1]
-        if node not in self._heads:
+        if node not in self._accumulators:
             own = isinstance(node, Map) and node not in self._ends
-            slot = self._linking.slots[node] if own else self._linking.copy_of(node)
+            slot = (
+                self._op_builder.slots[node] if own else self._op_builder.copy_of(node)
+            )
             output = self._output or ()
             given = {n: output[axis] for n, axis in enumerate(bare(places)) if output}
             labels = self._labels(slot, given)
-            self._heads[node] = Head(slot, labels, (), ((root.dtype, ()),))
-        self._add_result(root, sink, [(node, places)], [self._heads[node].labels], None)
+            self._accumulators[node] = Accumulator(
+                slot, labels, (), ((root.dtype, ()),)
+            )
+        self._add_result(
+            root, sink, [(node, places)], [self._accumulators[node].labels], None
+        )
 
     def _reduced(self, root: Node, sink: Sink, found: list[Placed]) -> bool:
         """A root that is made from the totals of reductions."""
         along: dict[int, Label] = {}
         terms, loops = [], set()
         for node, places in found:
-            slot = self._linking.slots[node]
-            link, axes = self._link(slot), bare(places)
+            slot = self._op_builder.slots[node]
+            op, axes = self._op(slot), bare(places)
             given = {n: along[axis] for n, axis in enumerate(axes) if axis in along}
-            if node not in self._heads:
+            if node not in self._accumulators:
                 labels = self._labels(slot, given)
-                self._heads[node] = self._head(slot, labels)
-                self._finals[node] = labels[: link.rank]
+                self._accumulators[node] = self._accumulator(slot, labels)
+                self._finals[node] = labels[: op.rank]
             terms.append(self._finals[node])
             if any(terms[-1][n] != label for n, label in given.items()):
                 return False
             along |= dict(zip(axes, terms[-1], strict=True))
-            loops.add(frozenset(self._heads[node].reduced))
+            loops.add(frozenset(self._accumulators[node].reduced))
         if len(loops) > 1:
             return False
         top = through_moves(*in_place(root))[0]
@@ -188,19 +202,19 @@ class _Stating:
         )
         return True
 
-    def _head(self, slot: int, labels: Term) -> Head:
-        link = self._link(slot)
-        extra = link.whole if link.combiner is not None else ()
-        kept = tuple(x for n, x in enumerate(labels[: link.rank]) if n not in extra)
-        parts: tuple = ((link.dtype, ()),)
-        if link.kind == "select":
+    def _accumulator(self, slot: int, labels: Term) -> Accumulator:
+        op = self._op(slot)
+        extra = op.whole if op.reducer is not None else ()
+        kept = tuple(x for n, x in enumerate(labels[: op.rank]) if n not in extra)
+        parts: tuple = ((op.dtype, ()),)
+        if op.kind == "select":
             parts = ()
-        elif link.combiner is not None and link.formula is not None:
-            parts = reducer_states.parts(link.combiner, link.formula.dtype, link.dtype)
-        results, terms = prod(link.sizes[: link.rank]), prod(link.sizes[link.rank :])
-        if (link.combiner or _SUM) == _SUM and parts and results <= _LONG_SUM <= terms:
+        elif op.reducer is not None and op.formula is not None:
+            parts = reducer_states.parts(op.reducer, op.formula.dtype, op.dtype)
+        results, terms = prod(op.sizes[: op.rank]), prod(op.sizes[op.rank :])
+        if (op.reducer or _SUM) == _SUM and parts and results <= _LONG_SUM <= terms:
             parts = ((WIDER.get(parts[0][0], parts[0][0]), ()),)
-        return Head(slot, kept, labels[link.rank :], parts, link.combiner)
+        return Accumulator(slot, kept, labels[op.rank :], parts, op.reducer)
 
     def _add_result(
         self,
@@ -212,12 +226,12 @@ class _Stating:
     ) -> None:
         along = dict(zip(bare(found[0][1]), terms[0], strict=True))
         output = tuple(along.get(axis, UNIT) for axis in range(root.ndim))
-        heads = [node for node, _ in found]
+        accumulators = [node for node, _ in found]
         epilogue = None
         after: tuple[Node, ...] = ()
         if mapped is not None:
-            epilogue, after = self._epilogue(mapped, heads, terms, output)
-        numbers = tuple(map(list(self._heads).index, heads))
+            epilogue, after = self._epilogue(mapped, accumulators, terms, output)
+        numbers = tuple(map(list(self._accumulators).index, accumulators))
         output = () if isinstance(root, Select) else output
         self._results.append(
             Result(output, root.dtype, sink, numbers, tuple(terms), epilogue)
@@ -225,30 +239,32 @@ class _Stating:
         self._after.append(after)
 
     def _epilogue(
-        self, root: Node, heads: list[Node], terms: Sequence[Term], output: Term
-    ) -> tuple[Work, tuple[Node, ...]]:
+        self, root: Node, accumulators: list[Node], terms: Sequence[Term], output: Term
+    ) -> tuple[StageIR, tuple[Node, ...]]:
         def layout(node: Node) -> Layout:
-            if node not in heads:
+            if node not in accumulators:
                 return self._layout(node)
-            labels = iter(terms[heads.index(node)])
+            labels = iter(terms[accumulators.index(node)])
             place = [output.index(next(labels)) if n > 1 else -1 for n in node.shape]
             order = tuple(sorted(range(node.ndim), key=place.__getitem__))
             return Layout("memory", node.dtype, order)
 
-        ends = Ends(lambda x: x in heads or x in self._ends)
-        stating = _Stating([(root, Sink("memory"))], [[]], ends, layout, heads, output)
-        work, wiring = stating.finished()
-        return work, wiring.inputs[len(heads) :]
+        ends = Ends(lambda x: x in accumulators or x in self._ends)
+        stating = _StageBuilder(
+            [(root, Sink("memory"))], [[]], ends, layout, accumulators, output
+        )
+        stage_ir, bindings = stating.finished()
+        return stage_ir, bindings.inputs[len(accumulators) :]
 
     def _labels(self, slot: int, given: dict[int, Label]) -> Term:
         """A label that reaches an array where an earlier one did is that one, so that
-        the heads share their passes over the array."""
-        link, labels = self._link(slot), dict(given)
-        for axis, length in enumerate(link.sizes):
+        the accumulators share their passes over the array."""
+        op, labels = self._op(slot), dict(given)
+        for axis, length in enumerate(op.sizes):
             if axis not in labels:
                 met = map(self._seen.get, self._reach(slot, axis) if self._seen else ())
                 free = (x for x in met if x and x not in labels.values())
-                labels[axis] = next(free, None) or self._fresh(link.labels[axis])
+                labels[axis] = next(free, None) or self._fresh(op.labels[axis])
             self._size[labels[axis]] = length
         for axis, label in labels.items() if self._several else ():
             for place in self._reach(slot, axis):
@@ -264,16 +280,16 @@ class _Stating:
         return next(x for x in choices if x not in self._size)
 
     def _reach(self, slot: int, axis: int) -> Iterator[tuple[int, int]]:
-        """The axes of the slots beneath a link that lie along one of its labels."""
+        """The axes of the slots beneath an op that lie along one of its labels."""
         waiting = [(slot, axis)]
         done: set[tuple[int, int]] = set()
         while waiting:
             yield (place := waiting.pop())
-            if place[0] >= len(self._linking.inputs):
-                link = self._link(place[0])
+            if place[0] >= len(self._op_builder.inputs):
+                op = self._op(place[0])
                 found = {
                     (operand, n)
-                    for operand, term in zip(link.slots, link.terms, strict=True)
+                    for operand, term in zip(op.slots, op.terms, strict=True)
                     for n, x in enumerate(term)
                     if x == place[1]
                 }

@@ -1,7 +1,7 @@
 """A stage before it is cut up: its operations, and where its arrays lie.
 
 It holds no node and no data, so equal stages share their search, and tasks carry it.
-Slots number the inputs first, and then the links.
+Slots number the inputs first, and then the ops.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from contractile.contraction import Label, Shape, Term
-from contractile.ir import Combiner
+from contractile.ir import Reducer
 from contractile.ir.formula import Formula
 from contractile.kernels.numpy import exponentials
 from contractile.partition.request import Layout, Sink
@@ -31,7 +31,7 @@ class Input(NamedTuple):
 
     @property
     def axes(self) -> Axes:
-        """Those that are longer than 1, which are all that links see."""
+        """Those that are longer than 1, which are all that ops see."""
         return _long_axes(self.shape)
 
 
@@ -40,7 +40,7 @@ def _long_axes(shape: Shape) -> Axes:
     return tuple(n for n, length in enumerate(shape) if length > 1)
 
 
-class Link(NamedTuple):
+class Op(NamedTuple):
     """An operation. Its labels are its result's, and then those that it reduces."""
 
     kind: Literal["product", "cross", "sparse", "formula", "select"]
@@ -51,7 +51,7 @@ class Link(NamedTuple):
     rank: int
     dtype: np.dtype
     formula: Formula | None = None
-    combiner: Combiner | None = None
+    reducer: Reducer | None = None
     whole: Axes = ()
     """The labels that no slice may cut."""
     halved: Axes = ()
@@ -62,30 +62,30 @@ class Link(NamedTuple):
 
     @property
     def points(self) -> int:
-        ranks = self.whole if self.combiner is not None else ()
+        ranks = self.whole if self.reducer is not None else ()
         return prod(n for axis, n in enumerate(self.sizes) if axis not in ranks)
 
 
-def passes_of(link: Link) -> list[tuple[Formula, Combiner | None]]:
-    """What the kernels evaluate or fold for a formula's link."""
-    assert link.formula is not None
-    if link.combiner is None or link.combiner.name != "sumexp":
-        return [(link.formula, link.combiner)]
-    shifted = exponentials.shifted(link.formula)
-    return [(link.formula, exponentials.MAX), (shifted, exponentials.SUM)]
+def passes_of(op: Op) -> list[tuple[Formula, Reducer | None]]:
+    """What the kernels evaluate or fold for a formula's op."""
+    assert op.formula is not None
+    if op.reducer is None or op.reducer.name != "sumexp":
+        return [(op.formula, op.reducer)]
+    shifted = exponentials.shifted(op.formula)
+    return [(op.formula, exponentials.MAX), (shifted, exponentials.SUM)]
 
 
-class Head(NamedTuple):
-    """A link whose result a task collects for its whole tile."""
+class Accumulator(NamedTuple):
+    """An op whose result a task collects for its whole tile."""
 
     slot: int
     labels: Term
-    """Without the extra axis of a combiner that the stage's loops feed."""
+    """Without the extra axis of a reducer that the stage's loops feed."""
     reduced: Term
     """The stage's labels that it reduces. Empty if each slice gives final values."""
     parts: tuple[tuple[np.dtype, Shape], ...]
     """The dtype and the extra axes of each array of its state."""
-    combiner: Combiner | None = None
+    reducer: Reducer | None = None
     """How two states are put together. Without one, by adding."""
 
 
@@ -93,18 +93,18 @@ class Result(NamedTuple):
     output: Term
     dtype: np.dtype
     sink: Sink
-    heads: tuple[int, ...]
+    accumulators: tuple[int, ...]
     terms: tuple[Term, ...]
-    """The labels of each of those heads' final values."""
-    epilogue: Work | None = None
+    """The labels of each of those accumulators' final values."""
+    epilogue: StageIR | None = None
     """Maps on the finished tile. Its first inputs are those final values."""
 
 
 @dataclass(frozen=True)
-class Work:
+class StageIR:
     inputs: tuple[Input, ...]
-    links: tuple[Link, ...]
-    heads: tuple[Head, ...]
+    ops: tuple[Op, ...]
+    accumulators: tuple[Accumulator, ...]
     results: tuple[Result, ...]
     sizes: tuple[tuple[Label, int], ...]
     mirror: tuple[tuple[Label, Label], ...] = ()
@@ -122,14 +122,20 @@ class Work:
 
     @cached_property
     def kept(self) -> Term:
-        """The labels that all heads have, along which tiles own their results."""
-        common = set.intersection(*(set(head.labels) for head in self.heads))
+        """The labels that all accumulators have, along which tiles own their results."""
+        common = set.intersection(
+            *(set(accumulator.labels) for accumulator in self.accumulators)
+        )
         return tuple(x for x in self.results[0].output if x in common)
 
     @cached_property
     def summed(self) -> Term:
         """The other labels of the stage's box, along which tasks share a tile."""
-        labels = (x for head in self.heads for x in head.labels + head.reduced)
+        labels = (
+            x
+            for accumulator in self.accumulators
+            for x in accumulator.labels + accumulator.reduced
+        )
         return tuple(x for x in dict.fromkeys(labels) if x not in self.kept)
 
     def cell(self, label: Label) -> int:
@@ -137,41 +143,43 @@ class Work:
         sinks = (x for x in self.results if x.sink.cells)
         return lcm(*(x.sink.cells[x.output.index(label)] for x in sinks))
 
-    def link(self, slot: int) -> Link:
-        return self.links[slot - len(self.inputs)]
+    def op(self, slot: int) -> Op:
+        return self.ops[slot - len(self.inputs)]
 
     def dtype(self, slot: int) -> np.dtype:
         if slot < len(self.inputs):
             return self.inputs[slot].layout.dtype.newbyteorder("=")
-        return self.link(slot).dtype
+        return self.op(slot).dtype
 
     def shape(self, result: Result) -> Shape:
         return tuple(self.size[label] for label in result.output)
 
-    def is_plain(self, head: Head) -> bool:
+    def is_plain(self, accumulator: Accumulator) -> bool:
         """Whether its state is its final values."""
-        simple = head.combiner is None or head.combiner.name in _PLAIN
-        return simple and head.parts == ((self.link(head.slot).dtype, ()),)
+        simple = accumulator.reducer is None or accumulator.reducer.name in _PLAIN
+        return simple and accumulator.parts == ((self.op(accumulator.slot).dtype, ()),)
 
     @cached_property
     def in_one_array(self) -> bool:
         """Whether one array serves as the only state and as the only result."""
-        (head, *others), (result, *more) = self.heads, self.results
+        (accumulator, *others), (result, *more) = self.accumulators, self.results
         return (
             not (others or more)
-            and self.is_plain(head)
-            and head.parts[0][0] == result.dtype
+            and self.is_plain(accumulator)
+            and accumulator.parts[0][0] == result.dtype
         )
 
     @property
     def selects(self) -> bool:
         """Whether its result is a selection, which has a state of its own kind."""
-        return not self.heads[0].parts
+        return not self.accumulators[0].parts
 
     @cached_property
     def is_packed(self) -> bool:
         """Whether a checkpoint must put several arrays of state into one."""
-        return [extra for head in self.heads for _, extra in head.parts] != [()]
+        return [
+            extra for accumulator in self.accumulators for _, extra in accumulator.parts
+        ] != [()]
 
     @cached_property
     def is_direct(self) -> bool:
@@ -188,24 +196,27 @@ class Work:
         return any(x.home == "tasks" or x.fetched for x in self._layouts())
 
     def _layouts(self) -> list[Layout]:
-        works = (self, *(x.epilogue for x in self.results if x.epilogue is not None))
-        return [x.layout for work in works for x in work.inputs]
+        stage_irs = (
+            self,
+            *(x.epilogue for x in self.results if x.epilogue is not None),
+        )
+        return [x.layout for stage_ir in stage_irs for x in stage_ir.inputs]
 
     @cached_property
     def flops(self) -> int:
         """With each value counted once, and a symmetric result in full."""
         after = (x.epilogue.flops for x in self.results if x.epilogue is not None)
-        return sum(map(self.link_flops, self.links)) + sum(after)
+        return sum(map(self.op_flops, self.ops)) + sum(after)
 
-    def link_flops(self, link: Link) -> int:
-        if link.kind == "sparse":
-            sparse = self.inputs[link.slots[0]]
-            cells = prod(link.sizes[axis] for axis in set(link.terms[0]))
-            return link.points // cells * sparse.layout.entries * len(link.slots)
-        if link.formula is None:
-            return link.points * {"cross": 3, "select": 1}.get(link.kind, 2)
-        counted = [x for x in link.formula.operations if not x.call.is_cast]
-        return link.points * (len(counted) + (link.combiner is not None))
+    def op_flops(self, op: Op) -> int:
+        if op.kind == "sparse":
+            sparse = self.inputs[op.slots[0]]
+            cells = prod(op.sizes[axis] for axis in set(op.terms[0]))
+            return op.points // cells * sparse.layout.entries * len(op.slots)
+        if op.formula is None:
+            return op.points * {"cross": 3, "select": 1}.get(op.kind, 2)
+        counted = [x for x in op.formula.operations if not x.call.is_cast]
+        return op.points * (len(counted) + (op.reducer is not None))
 
 
 _PLAIN = ("sum", "prod", "min", "max")

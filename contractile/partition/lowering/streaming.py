@@ -1,6 +1,6 @@
 """Which inputs a task reads slice by slice, straight from their files.
 
-A panel goes through main memory twice more, and needs Python. A slice that a tape reads
+A panel goes through main memory twice more, and needs Python. A slice that a command buffer reads
 is still in the cache when it is used.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from math import prod
 
 from contractile.contraction import Label
-from contractile.partition.lowering.loop_nest import Item, Unrolled, Unrolling
+from contractile.partition.lowering.loop_nest import LoopNest, LoopNestBuilder, LoopOp
 
 # Shorter runs cost more in calls to the system than they save.
 _LEAST_RUN_BYTES = 2**16
@@ -21,8 +21,8 @@ _MOST_STREAMS = 4
 
 
 class Streaming:
-    def __init__(self, unrolling: Unrolling, possible: bool) -> None:
-        self._unrolling, self._inputs = unrolling, unrolling.work.inputs
+    def __init__(self, unrolling: LoopNestBuilder, possible: bool) -> None:
+        self._unrolling, self._inputs = unrolling, unrolling.stage_ir.inputs
         runs = [x.layout.streams * x.layout.dtype.itemsize for x in self._inputs]
         able = [n for n, run in enumerate(runs) if possible and run >= _LEAST_RUN_BYTES]
         able.sort(key=lambda n: -self._inputs[n].nbytes)
@@ -30,7 +30,7 @@ class Streaming:
         """The inputs that stream if their slices suit."""
 
     def reads(
-        self, unrolled: Unrolled, lengths: Mapping[Label, int], cut: frozenset[Label]
+        self, unrolled: LoopNest, lengths: Mapping[Label, int], cut: frozenset[Label]
     ) -> list[int]:
         if not self.slots:
             return []
@@ -45,8 +45,8 @@ class Streaming:
 
     def _suits(
         self,
-        item: Item,
-        unrolled: Unrolled,
+        item: LoopOp,
+        unrolled: LoopNest,
         lengths: Mapping[Label, int],
         loops: list[Label],
     ) -> bool:

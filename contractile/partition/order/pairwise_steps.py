@@ -11,7 +11,7 @@ import numpy as np
 
 from contractile import limits
 from contractile.contraction import Path, Term
-from contractile.ir import Combiner, Contract, Map, Node, build
+from contractile.ir import Contract, Map, Node, Reducer, build
 from contractile.ir.formula import in_place, through_moves
 from contractile.ir.labels import is_sparse
 from contractile.partition.order.paths import Pairing, around_sparse, bare, pairings
@@ -158,7 +158,7 @@ def _summed_maps(
         is_sum = last and whole.dtype.kind in "fc" and len(size) > len(result)
         return build.elementwise(np.add, product, 0) if is_sum else product
     axes = range(len(result), len(every))
-    return build.reduce(product, axes, Combiner("sum"), whole.dtype)
+    return build.reduce(product, axes, Reducer("sum"), whole.dtype)
 
 
 def _laid_out(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from contractile.escaping import printable
 from contractile.partition.request import Machine
 from contractile.partition.stage import Stage
-from contractile.recipe import Step
+from contractile.recipe import Instruction
 
 _MOST_STAGES = 24
 _MOST_FILES = 12
@@ -93,7 +93,7 @@ def describe(
     }
     rest, hidden = "", stages[_MOST_STAGES:]
     if hidden:
-        flops = amount(sum(stage.work.flops for stage in hidden), "FLOP")
+        flops = amount(sum(stage.stage_ir.flops for stage in hidden), "FLOP")
         rest = f"and {counted(len(hidden), 'more stage')}, with {flops} of the work"
     sections = [
         Section(printable(stage.equation), _rows(stage), _divisions(stage))
@@ -106,16 +106,16 @@ def describe(
 
 def kernels(stage: Stage) -> list[str]:
     """The kernel of each step, in words."""
-    half = ", symmetric" if stage.work.mirror else ""
+    half = ", symmetric" if stage.stage_ir.mirror else ""
     return [_kernel(step) + half * (step.kernel != "formula") for step in stage.steps]
 
 
-def _kernel(step: Step) -> str:
+def _kernel(step: Instruction) -> str:
     library = "compiled" if step.compiled else "NumPy"
     if step.kernel == "formula" and step.formula is not None:
         name = "elementwise" if step.formula.operations else "copy"
-        if step.combiner is not None:
-            name = "nan" * step.combiner.skip_nan + step.combiner.name
+        if step.reducer is not None:
+            name = "nan" * step.reducer.skip_nan + step.reducer.name
         return f"{name} ({library})"
     return {
         "matmul": "BLAS, exact" if step.value.dtype.kind in "biu" else "BLAS",
@@ -130,7 +130,7 @@ def _kernel(step: Step) -> str:
 
 
 def _rows(stage: Stage) -> dict[str, str]:
-    work, recipe = stage.work, stage.recipe
+    stage_ir, recipe = stage.stage_ir, stage.recipe
 
     def lengths(of: Mapping[str, int], within: Mapping[str, int]) -> str:
         cut = (f"{x}={of[x]:,} of {within[x]:,}" for x in of if of[x] < within[x])
@@ -147,26 +147,26 @@ def _rows(stage: Stage) -> dict[str, str]:
     rows = {
         "fused": _fused(stage),
         "schedule": schedule,
-        "tile": lengths(stage.tile, work.size) or "the whole",
+        "tile": lengths(stage.tile, stage_ir.size) or "the whole",
         "panel": lengths(stage.panel, stage.tile),
         "unroll": lengths(slices, recipe.size | stage.panel),
         "kernels": "; ".join(dict.fromkeys(kernels(stage))),
-        "result": "; ".join(_result(stage, n) for n in range(len(work.results))),
+        "result": "; ".join(_result(stage, n) for n in range(len(stage_ir.results))),
     }
     return {name: printable(value) for name, value in rows.items() if value}
 
 
 def _fused(stage: Stage) -> str:
-    work = stage.work
-    heads = {head.slot for head in work.heads}
+    stage_ir = stage.stage_ir
+    accumulators = {accumulator.slot for accumulator in stage_ir.accumulators}
     between = [
-        prod(link.sizes[: link.rank]) * link.dtype.itemsize
-        for slot, link in enumerate(work.links, len(work.inputs))
-        if slot not in heads
+        prod(op.sizes[: op.rank]) * op.dtype.itemsize
+        for slot, op in enumerate(stage_ir.ops, len(stage_ir.inputs))
+        if slot not in accumulators
     ]
     if not between:
         return ""
-    words = f"{len(work.links)} steps, whose largest intermediate would take "
+    words = f"{len(stage_ir.ops)} steps, whose largest intermediate would take "
     words += amount(max(between), "B")
     if stage.repetition > 1.15:
         words += f"; {stage.repetition:.2g} times the work, as some is repeated"
@@ -174,21 +174,24 @@ def _fused(stage: Stage) -> str:
 
 
 def _result(stage: Stage, number: int) -> str:
-    work, result = stage.work, stage.work.results[number]
-    if work.selects:
+    stage_ir, result = stage.stage_ir, stage.stage_ir.results[number]
+    if stage_ir.selects:
         return "as many as the mask picks"
-    shape = " x ".join(f"{length:,}" for length in work.shape(result)) or "scalar"
+    shape = " x ".join(f"{length:,}" for length in stage_ir.shape(result)) or "scalar"
     nbytes = amount(stage.nbytes(number), "B")
     return f"{shape} {result.dtype}, {nbytes}, {_KEPT[stage.keepings[number]]}"
 
 
 def _divisions(stage: Stage) -> list[Division]:
-    work, kept = stage.work, stage.work.kept
+    stage_ir, kept = stage.stage_ir, stage.stage_ir.kept
     shown = sorted(stage.tile, key=lambda x: (-stage.parts(x), x not in kept))[:2]
     shown.sort(key=lambda x: kept.index(x) if x in kept else len(kept))
     return [
         Division(
-            printable(x), stage.parts(x), stage.tile[x] / work.size[x], x not in kept
+            printable(x),
+            stage.parts(x),
+            stage.tile[x] / stage_ir.size[x],
+            x not in kept,
         )
         for x in shown
     ]

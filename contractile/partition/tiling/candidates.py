@@ -9,7 +9,7 @@ from itertools import product
 from math import ceil, prod
 
 from contractile.contraction import Label, Shape, Term
-from contractile.partition.lowering.loop_nest import Item, Unrolling
+from contractile.partition.lowering.loop_nest import LoopNestBuilder, LoopOp
 
 # An elementwise operation takes about as long as so many points of a product.
 _FORMULA_POINTS = 16
@@ -25,16 +25,18 @@ _SIDES = sorted(x << n for x in (1, 3) for n in range(24))
 Lengths = dict[Label, int]
 
 
-def seed_slices(
-    unrolling: Unrolling, taped: bool, streams: Collection[int]
+def candidate_slices(
+    unrolling: LoopNestBuilder, taped: bool, streams: Collection[int]
 ) -> Iterator[list[Shape]]:
     """The largest array that the steps make, cut to a few sizes in a few ways.
 
     The likeliest ways come first, each with its sizes from large to small. They are
     smaller where Python need not handle each, and for the inputs that may be streams.
     """
-    work, knobs = unrolling.work, unrolling.knobs
-    arrays = [_array(unrolling, x) for x, _ in unrolling.computed if x.head is None]
+    stage_ir, knobs = unrolling.stage_ir, unrolling.knobs
+    arrays = [
+        _array(unrolling, x) for x, _ in unrolling.computed if x.accumulator is None
+    ]
     inner = bool(arrays)
     arrays = arrays or [_array(unrolling, x) for x in unrolling.reference.items]
     arrays = list(dict.fromkeys(arrays))
@@ -47,7 +49,7 @@ def seed_slices(
     stream = max(flowing, key=size_of, default=((), 0))
     stream_bytes = size_of(stream) * stream[1]
     free = _in_all_heavy_steps(unrolling)
-    most_read = max(prod(x.shape) for x in work.inputs)
+    most_read = max(prod(x.shape) for x in stage_ir.inputs)
     made = _array(unrolling, unrolling.reference.items[-1])
     large, middle, small = (2**21, 2**19, 2**18) if taped else (2**23, 2**21, 2**19)
 
@@ -98,7 +100,7 @@ def seed_slices(
                 yield [square]
                 yield [capped(start, free, 2 * large)] * taped
         elif taped and gathered:
-            yield [_with_short_sums(start, work.summed)]
+            yield [_with_short_sums(start, stage_ir.summed)]
         if not (inner and nbytes(start) > 32 * large):
             yield [start]
         batch = () if inner else _in_all_large_arrays(unrolling, term, large)
@@ -106,7 +108,7 @@ def seed_slices(
             yield [in_order(start, large, batch)]
         yield [in_order(start, limit) for limit in (large, small)]
         if inner:
-            cut = [x for x in term if x in free and x in work.kept]
+            cut = [x for x in term if x in free and x in stage_ir.kept]
             share = min(1, middle / nbytes(start)) ** (1 / max(1, len(cut)))
             yield [{x: ceil(n * share) if x in cut else n for x, n in start.items()}]
             yield [capped(start, [x for x in knobs if x not in unrolling.whole], large)]
@@ -116,8 +118,8 @@ def seed_slices(
             yield [tuple(lengths.values()) for lengths in way]
 
 
-def seed_tiles(
-    unrolling: Unrolling,
+def candidate_tiles(
+    unrolling: LoopNestBuilder,
     slices: Shape,
     tasks: Sequence[int],
     rooms: Sequence[int],
@@ -125,10 +127,12 @@ def seed_tiles(
 ) -> Iterator[tuple[Shape, list[Shape]]]:
     """Tiles for each number of tasks, along kept labels or else summed ones, with
     panels of about so many bytes of each input that is not ``streamed``."""
-    work, size = unrolling.work, unrolling.size
+    stage_ir, size = unrolling.stage_ir, unrolling.size
     least = dict(zip(unrolling.knobs, slices, strict=True))
     free = [x for x in unrolling.outer if x not in unrolling.whole]
-    stored = (x for x in unrolling.reads if work.inputs[x.slot].layout.home == "stored")
+    stored = (
+        x for x in unrolling.reads if stage_ir.inputs[x.slot].layout.home == "stored"
+    )
     read = [(_array(unrolling, x), x.slot in streamed) for x in stored]
     arrays = [array for array, _ in read]
 
@@ -139,12 +143,14 @@ def seed_tiles(
         return idle > _UNEVEN, max(least[label] / size[label], 0.5 / tasks[-1])
 
     ranked = sorted(free, key=unfitness)
-    choices = [tuple(x for x in ranked if x in y) for y in (work.kept, work.summed)]
+    choices = [
+        tuple(x for x in ranked if x in y) for y in (stage_ir.kept, stage_ir.summed)
+    ]
 
     def harm(term: Term, label: Label) -> tuple[int, ...]:
-        """Of cutting it: reading again, short runs, and more passes over the totals."""
+        """Of tiling it: reading again, short runs, and more passes over the totals."""
         lacking = sum(label not in other for other, _ in arrays)
-        return lacking, label == term[-1], label not in work.kept
+        return lacking, label == term[-1], label not in stage_ir.kept
 
     def panel_of(tile: Lengths, room: int) -> Shape:
         panel = dict(tile)
@@ -158,9 +164,9 @@ def seed_tiles(
                 panel[label] = -(-tile[label] // -(-tile[label] // most))
         return tuple(panel.values())
 
-    totals = sum(prod(work.shape(x)) * x.dtype.itemsize for x in work.results)
+    totals = sum(prod(stage_ir.shape(x)) * x.dtype.itemsize for x in stage_ir.results)
     choices = choices[: 1 + (totals <= _FEW_TOTALS_BYTES)]
-    # Cutting a kept label may have each task read an input that dwarfs all totals.
+    # Tiling a kept label may have each task read an input that dwarfs all totals.
     dwarfing = _DWARFING * totals * tasks[-1]
     if not _in_all_large_arrays(unrolling, choices[0], dwarfing):
         choices.reverse()
@@ -190,14 +196,14 @@ def even_tiles(
     return tuple(tile)
 
 
-def _array(unrolling: Unrolling, item: Item) -> tuple[Term, int]:
+def _array(unrolling: LoopNestBuilder, item: LoopOp) -> tuple[Term, int]:
     """The knobs of an item's value, slowest first, and the bytes of an element."""
     knob = unrolling.reference.knob
     knobs = tuple(knob[item.labels[axis]] for axis in item.order)
-    return knobs, unrolling.work.dtype(item.slot).itemsize
+    return knobs, unrolling.stage_ir.dtype(item.slot).itemsize
 
 
-def _starts(unrolling: Unrolling) -> list[Lengths]:
+def _starts(unrolling: LoopNestBuilder) -> list[Lengths]:
     """The whole, and slices that are views of the inputs' blocks."""
     whole = {knob: unrolling.size[knob] for knob in unrolling.knobs}
     viewed = within_blocks(unrolling)
@@ -213,11 +219,11 @@ def _with_short_sums(whole: Lengths, summed: Sequence[Label]) -> Lengths:
     return lengths
 
 
-def within_blocks(unrolling: Unrolling) -> Lengths:
+def within_blocks(unrolling: LoopNestBuilder) -> Lengths:
     """The longest lengths that fit in one block of each input."""
     viewed = {knob: unrolling.size[knob] for knob in unrolling.knobs}
     for item in unrolling.reads:
-        each = unrolling.work.inputs[item.slot]
+        each = unrolling.stage_ir.inputs[item.slot]
         if each.layout.home in ("blocks", "tasks"):
             knobs = unrolling.knobs_of(item, tuple(range(len(item.places))))
             for knob, axis in zip(knobs, each.axes, strict=True):
@@ -226,8 +232,8 @@ def within_blocks(unrolling: Unrolling) -> Lengths:
     return viewed
 
 
-def _in_all_large_arrays(unrolling: Unrolling, term: Term, least: int) -> Term:
-    """Cutting a label that one of them lacks would go through that one again."""
+def _in_all_large_arrays(unrolling: LoopNestBuilder, term: Term, least: int) -> Term:
+    """Tiling a label that one of them lacks would go through that one again."""
     for item in unrolling.reference.items:
         theirs, width = _array(unrolling, item)
         if prod(unrolling.size[x] for x in theirs) * width > least:
@@ -235,11 +241,11 @@ def _in_all_large_arrays(unrolling: Unrolling, term: Term, least: int) -> Term:
     return term
 
 
-def _in_all_heavy_steps(unrolling: Unrolling) -> list[Label]:
-    """Cutting a label that some step lacks would repeat that step."""
+def _in_all_heavy_steps(unrolling: LoopNestBuilder) -> list[Label]:
+    """Tiling a label that some step lacks would repeat that step."""
     weights = [
-        link.points * (1 if link.formula is None else _FORMULA_POINTS)
-        for _, link in unrolling.computed
+        op.points * (1 if op.formula is None else _FORMULA_POINTS)
+        for _, op in unrolling.computed
     ]
     free = set(unrolling.outer) - unrolling.whole
     for (item, _), weight in zip(unrolling.computed, weights, strict=True):

@@ -13,17 +13,17 @@ from contractile.partition.cost.bounds import is_near, least_seconds
 from contractile.partition.cost.tile_model import TileModel
 from contractile.partition.cost.time import writing_seconds
 from contractile.partition.tiling.candidates import (
+    candidate_tiles,
     even_tiles,
-    seed_tiles,
     within_blocks,
 )
 from contractile.partition.tiling.initial_slices import (
-    best_seed,
+    best_candidate,
     first_slices,
     reading_seconds,
     slice_cost,
 )
-from contractile.partition.tiling.tile_shapes import PANEL, SLICE, TILE, Cutting, Rules
+from contractile.partition.tiling.tile_shapes import PANEL, SLICE, TILE, Rules, Tiling
 
 _SMALL_SECONDS = 2.5e-3
 _PANEL_SECONDS = 8.0
@@ -47,7 +47,7 @@ _MOST_SHARES = 12
 TRAFFIC_WEIGHT = 0.1
 """Storage is shared with others, so half the traffic is worth a little time."""
 
-Cost = Callable[[Cutting], float]
+Cost = Callable[[Tiling], float]
 
 rank: ContextVar[int] = ContextVar("rank", default=0)
 
@@ -62,8 +62,8 @@ def runner_up(place: int) -> Iterator[None]:
         rank.reset(token)
 
 
-def choose(model: TileModel, effort: float) -> Cutting:
-    """The fastest cutting found that fits the budget, or else the smallest."""
+def choose(model: TileModel, effort: float) -> Tiling:
+    """The fastest tiling found that fits the budget, or else the smallest."""
     return Search(model, effort).best()
 
 
@@ -71,12 +71,12 @@ class Search:
     """A descent in steps of about a factor of two, from a few starting points."""
 
     def __init__(self, model: TileModel, effort: float) -> None:
-        self._model, self._work = model, model.work
+        self._model, self._work = model, model.stage_ir
         self.rules = rules = Rules(model.unrolling)
         self._sizes = rules.sizes
         self._cells, self._grains = rules.cells, rules.grains
         self.valid, self._set = rules.valid, rules.set
-        self._whole = self.valid(Cutting(self._sizes, self._sizes, self._sizes))
+        self._whole = self.valid(Tiling(self._sizes, self._sizes, self._sizes))
         self._slots = model.machine.workers * model.machine.threads
         # A stage of many steps or labels takes longer to estimate.
         steps = len(model.unrolling.reference.items)
@@ -85,16 +85,16 @@ class Search:
         )
         self._effort, self._tries = effort * speed, 0
         self._most = _MOST_TRIES * speed * min(1, 2 * effort)
-        self._seen, self._least = model.estimates, least_seconds(model.work)
+        self._seen, self._least = model.estimates, least_seconds(model.stage_ir)
         self._strictness, self._smooth = 3.0, False
 
-    def best(self) -> Cutting:
+    def best(self) -> Tiling:
         model, budget = self._model, self._model.machine.memory
         if self._is_small() and model.estimate(self._whole).memory <= budget:
             return self._whole
         if (guess := self._first_guess()) is not None:
             return guess
-        start = best_seed(model, self.rules, self._least, rough=False)
+        start = best_candidate(model, self.rules, self._least, rough=False)
         seconds = slice_cost(model, start)
         tries = seconds / self._slots * _TRIES_PER_SECOND * self._effort
         tries = min(tries, self._most)
@@ -111,24 +111,24 @@ class Search:
 
         stored = any(each.layout.home == "stored" for each in self._work.inputs)
         levels = [TILE, PANEL] if stored or seconds > _PANEL_SECONDS else [TILE]
-        cutting, self._tries = start, int(tries / 3)
+        tiling, self._tries = start, int(tries / 3)
         if obvious is not None and not self._rereads(obvious):
-            cutting = obvious
+            tiling = obvious
         elif model.estimate(start).memory > budget:
             levels = [TILE, PANEL]
-            cutting, self._tries = self._fitted(start, levels, tries), ceil(tries)
-        cutting = self._descend(cutting, levels)
+            tiling, self._tries = self._fitted(start, levels, tries), ceil(tries)
+        tiling = self._descend(tiling, levels)
         if model.machine.distributed:
             # Fetching ceases only with the last of several cuts, which gain nothing.
             tile = tuple(within_blocks(model.unrolling).values())
-            in_place = self.valid(cutting._replace(tile=tile))
-            cutting = min(cutting, in_place, key=self._cost)
+            in_place = self.valid(tiling._replace(tile=tile))
+            tiling = min(tiling, in_place, key=self._cost)
         if model.machine.seated:
-            cutting = min(cutting, *self._in_full_waves(cutting), key=self._cost)
-        cutting = self._sweep(cutting, self._cost)
-        return self._ranked(self._traded(cutting, levels))
+            tiling = min(tiling, *self._in_full_waves(tiling), key=self._cost)
+        tiling = self._sweep(tiling, self._cost)
+        return self._ranked(self._traded(tiling, levels))
 
-    def _first_guess(self) -> Cutting | None:
+    def _first_guess(self) -> Tiling | None:
         """For a brief job on local arrays, one estimate may be all that is needed."""
         model, machine = self._model, self._model.machine
         local = not machine.distributed and machine.team == 1 and not rank.get()
@@ -137,24 +137,26 @@ class Search:
         if self._least > _BRIEF_SECONDS * self._slots:
             return None
         slices = first_slices(model)
-        tiles = seed_tiles(model.unrolling, slices, [self._slots], [], ())
+        tiles = candidate_tiles(model.unrolling, slices, [self._slots], [], ())
         for tile, _ in islice(tiles, 1):
-            found = model.estimate(guess := self.valid(Cutting(tile, tile, slices)))
+            found = model.estimate(guess := self.valid(Tiling(tile, tile, slices)))
             near = is_near(found.seconds * self._slots, self._least, self._slots)
             if near and found.memory <= machine.memory:
                 return guess
         return None
 
-    def _obvious(self, start: Cutting) -> tuple[Cutting | None, bool]:
+    def _obvious(self, start: Tiling) -> tuple[Tiling | None, bool]:
         """The best obvious one that fits, and whether it does little more than compute,
         read and write everything once."""
-        model, machine, work = self._model, self._model.machine, self._work
+        model, machine, stage_ir = self._model, self._model.machine, self._work
         if machine.distributed or machine.team > 1:
             return None, False
-        ideal = (sliced := model.sliced(start)).seconds * (0.55 if work.mirror else 1)
-        ideal += (reading := reading_seconds(work)) + sum(
-            writing_seconds(x.sink, prod(work.shape(x)) * x.dtype.itemsize, 1)
-            for x in work.results
+        ideal = (sliced := model.sliced(start)).seconds * (
+            0.55 if stage_ir.mirror else 1
+        )
+        ideal += (reading := reading_seconds(stage_ir)) + sum(
+            writing_seconds(x.sink, prod(stage_ir.shape(x)) * x.dtype.itemsize, 1)
+            for x in stage_ir.results
         )
         ideal /= self._slots
         tasks = [2 * self._slots, self._slots][ideal < _TASK_SECONDS :]
@@ -162,71 +164,71 @@ class Search:
         rooms = [-(-room // n) for n in (1, 2, 4)]
         fitting = []
         streamed = {sliced.unrolled.items[n].slot for n in sliced.streamed}
-        for tile, panels in seed_tiles(
+        for tile, panels in candidate_tiles(
             model.unrolling, start.slice, tasks, rooms, streamed
         ):
-            cuttings = (self.valid(Cutting(tile, x, start.slice)) for x in panels)
-            found = model.estimate(cutting := min(cuttings, key=self._cost))
+            tilings = (self.valid(Tiling(tile, x, start.slice)) for x in panels)
+            found = model.estimate(tiling := min(tilings, key=self._cost))
             if found.memory > machine.memory or found.panel_seconds > _PANEL_SECONDS:
                 continue
-            fitting.append(cutting)
+            fitting.append(tiling)
             spare = _FITTING_SECONDS if reading else _TILING_SECONDS
             spare += 2 * rates.LOCAL_TASK * found.tasks
             if found.seconds < _NEARLY_IDEAL * ideal + spare:
-                return cutting, True
+                return tiling, True
         return min(fitting, key=self._cost, default=None), False
 
-    def _swept(self, seed: Cutting) -> Cutting:
+    def _swept(self, candidate: Tiling) -> Tiling:
         """Good slices, before there are tiles."""
 
-        def cost(cutting: Cutting) -> float:
-            return log(slice_cost(self._model, cutting))
+        def cost(tiling: Tiling) -> float:
+            return log(slice_cost(self._model, tiling))
 
-        def products(cutting: Cutting) -> int:
-            steps = self._model.sliced(cutting).steps.values()
+        def products(tiling: Tiling) -> int:
+            steps = self._model.sliced(tiling).steps.values()
             return sum(step.matrices is not None for step in steps)
 
-        found = self._sweep(seed, cost)
+        found = self._sweep(candidate, cost)
         # Repeating a product may cease only when several labels are whole at once.
         if products(found) > products(self._whole):
             return min(found, self._sweep(self._whole, cost), key=cost)
         return found
 
-    def _fitted(self, start: Cutting, levels: list[int], tries: float) -> Cutting:
+    def _fitted(self, start: Tiling, levels: list[int], tries: float) -> Tiling:
         """Get inside the budget, ignoring how tasks come out in waves.
 
         Waves make the cost so jagged that a descent would stop at any shape of tile.
         """
         self._smooth = True
-        cutting = self._descend(start, levels)
-        if self._rereads(cutting):  # Tiles came first, and may cut across the rows.
+        tiling = self._descend(start, levels)
+        if self._rereads(tiling):  # Tiles came first, and may cut across the rows.
             other = self._descend(self._descend(start, [PANEL]), levels)
-            cutting = min(cutting, other, key=self._cost)
+            tiling = min(tiling, other, key=self._cost)
         budget = self._model.machine.memory
-        while self._seen[cutting].memory > budget and self._strictness < 1e4:
-            cutting = self._descend(cutting, [TILE, PANEL, SLICE])
+        while self._seen[tiling].memory > budget and self._strictness < 1e4:
+            tiling = self._descend(tiling, [TILE, PANEL, SLICE])
             self._strictness *= 6
         squarish = (self._squarish(start, ratio) for ratio in (1 / 12, 1 / 3, 1))
-        cutting = min(cutting, *squarish, key=self._cost)
+        tiling = min(tiling, *squarish, key=self._cost)
         self._tries = ceil(tries)
-        cutting = self._traded(self._sweep(cutting, self._cost), levels)
+        tiling = self._traded(self._sweep(tiling, self._cost), levels)
         self._smooth = False
-        return min(self._recounted(cutting), key=self._cost)
+        return min(self._recounted(tiling), key=self._cost)
 
-    def _rereads(self, cutting: Cutting) -> bool:
+    def _rereads(self, tiling: Tiling) -> bool:
         stored = (x for x in self._work.inputs if x.layout.home == "stored")
         nbytes = sum(x.nbytes for x in stored)
-        return self._seen[cutting].bytes_read > 1.5 * nbytes
+        return self._seen[tiling].bytes_read > 1.5 * nbytes
 
-    def _recounted(self, cutting: Cutting) -> Iterator[Cutting]:
+    def _recounted(self, tiling: Tiling) -> Iterator[Tiling]:
         """A few more tiles along one label, which may fill the last wave."""
-        yield cutting
-        for n in set(self.rules.open(cutting, TILE)) & set(self.rules.tiled):
-            count = -(-self._sizes[n] // cutting.tile[n])
+        yield tiling
+        for n in set(self.rules.open(tiling, TILE)) & set(self.rules.tiled):
+            count = -(-self._sizes[n] // tiling.tile[n])
             for parts in range(count + 1, count + min(self._slots, 24)):
-                yield self._set(cutting, TILE, n, -(-self._sizes[n] // parts))
+                yield self._set(tiling, TILE, n, -(-self._sizes[n] // parts))
 
-    def _in_full_waves(self, like: Cutting) -> Iterator[Cutting]:
+    def _in_full_waves(self, like: Tiling) -> Iterator[Tiling]:
         """For each number of shares, the fewest waves of tiles that fit.
 
         With many workers, a descent would need several moves at once to reach these.
@@ -247,22 +249,22 @@ class Search:
                         x if n in kept else ceil(like.panel[n] / shorter)
                         for n, x in enumerate(tile)
                     )
-                    yield (cutting := self.valid(Cutting(tile, panel, like.slice)))
-                    found = model.estimate(cutting)
+                    yield (tiling := self.valid(Tiling(tile, panel, like.slice)))
+                    found = model.estimate(tiling)
                     slow = found.panel_seconds / _PANEL_SECONDS
                     if slow <= 1 and found.memory <= model.machine.memory:
                         break
                     shorter *= 1.05 * slow if slow > 1 else 2
 
-    def _squarish(self, start: Cutting, ratio: float) -> Cutting:
+    def _squarish(self, start: Tiling, ratio: float) -> Tiling:
         """The largest tile of equal sides that fits, which reads a product least.
 
         Panels and slices are ``ratio`` times as long along summed labels.
         """
-        work, model = self._work, self._model
+        stage_ir, model = self._work, self._model
         knobs = model.unrolling.knobs
-        summed = [n for n, label in enumerate(knobs) if label not in work.kept]
-        shared = [knobs.index(label) for label in work.summed]
+        summed = [n for n, label in enumerate(knobs) if label not in stage_ir.kept]
+        shared = [knobs.index(label) for label in stage_ir.summed]
 
         def capped(n: int, limit: float) -> int:
             grain = lcm(self._cells[n], *self._grains[n][:1])
@@ -271,7 +273,7 @@ class Search:
                 return self._sizes[n]
             return max(1, int(limit) // grain) * grain
 
-        def with_side(side: float) -> Cutting:
+        def with_side(side: float) -> Tiling:
             sides = [
                 side * ratio if n in summed else side for n in range(len(self._sizes))
             ]
@@ -282,7 +284,7 @@ class Search:
                 n = max(shared, key=self._sizes.__getitem__)
                 tile[n] = -(-tile[n] // ceil(self._slots / tiles))
             lengths = tuple(min(x, _LONG_SIDE) for x in start.slice)
-            return self.valid(Cutting(tuple(tile), tuple(panel), lengths))
+            return self.valid(Tiling(tuple(tile), tuple(panel), lengths))
 
         low, high = 1.0, max(self._sizes, default=1) / ratio
         while high > 1.05 * low:
@@ -291,114 +293,112 @@ class Search:
             low, high = (middle, high) if fits else (low, middle)
         return with_side(low)
 
-    def _traded(self, cutting: Cutting, levels: list[int]) -> Cutting:
-        while (traded := self._trade(cutting)) != cutting:
-            cutting = self._descend(traded, levels)
-        return cutting
+    def _traded(self, tiling: Tiling, levels: list[int]) -> Tiling:
+        while (traded := self._trade(tiling)) != tiling:
+            tiling = self._descend(traded, levels)
+        return tiling
 
     def _is_small(self) -> bool:
-        work = self._work
-        points = sum(prod(each.shape) for each in work.inputs)
+        stage_ir = self._work
+        points = sum(prod(each.shape) for each in stage_ir.inputs)
         seconds = 0.0
-        for link in work.links:
-            points += prod(link.sizes[: link.rank]) * 2
-            rate = rates.multiply_add(link.dtype) / 2
-            seconds += work.link_flops(link) * (rate if link.formula is None else 5e-10)
+        for op in stage_ir.ops:
+            points += prod(op.sizes[: op.rank]) * 2
+            rate = rates.multiply_add(op.dtype) / 2
+            seconds += stage_ir.op_flops(op) * (rate if op.formula is None else 5e-10)
         return seconds + points * 2e-9 < _SMALL_SECONDS and all(
             prod(map(len, each.layout.edges)) <= 256
-            for each in work.inputs
+            for each in stage_ir.inputs
             if each.layout.home == "tasks"
         )
 
-    def _cost(self, cutting: Cutting) -> float:
-        estimate = self._model.estimate(cutting)
+    def _cost(self, tiling: Tiling) -> float:
+        estimate = self._model.estimate(tiling)
         slow = max(0.0, log(estimate.panel_seconds / _PANEL_SECONDS))
         cost = log(estimate.seconds - self._smooth * estimate.idle_seconds) + slow / 10
         if self._model.machine.seated:
             cost += TRAFFIC_WEIGHT * log(1 + estimate.bytes_moved)
-        elif self._model.machine.distributed and self._tasks(cutting) < self._slots:
+        elif self._model.machine.distributed and self._tasks(tiling) < self._slots:
             cost += _IDLE_WORKERS
         excess = log(estimate.memory / self._model.machine.memory)
         return cost + self._strictness * (excess + 0.1) if excess > 0 else cost
 
-    def _sweep(self, cutting: Cutting, cost: Cost) -> Cutting:
+    def _sweep(self, tiling: Tiling, cost: Cost) -> Tiling:
         """Improve the slices one label at a time, for as long as the work repays it."""
-        least, idle, turn = cost(cutting), 0, 0
-        while idle < len(free := self.rules.open(cutting, SLICE)) and self._tries > 0:
+        least, idle, turn = cost(tiling), 0, 0
+        while idle < len(free := self.rules.open(tiling, SLICE)) and self._tries > 0:
             n = free[turn % len(free)]
-            moves = {*self._moves(cutting, SLICE, n, (0.5, 2))}
-            moves |= {self._set(cutting, SLICE, n, x) for x in (1, self._sizes[n])}
+            moves = {*self._moves(tiling, SLICE, n, (0.5, 2))}
+            moves |= {self._set(tiling, SLICE, n, x) for x in (1, self._sizes[n])}
             if 2 * self._tries < len(moves):
                 break
             self._tries -= len(moves)
             move = min(sorted(moves), key=cost)
             if cost(move) < least - _LEAST_GAIN:
-                cutting, least, idle = move, cost(move), 0
+                tiling, least, idle = move, cost(move), 0
             else:
                 idle, turn = idle + 1, turn + 1
-        return cutting
+        return tiling
 
-    def _descend(self, cutting: Cutting, levels: list[int]) -> Cutting:
+    def _descend(self, tiling: Tiling, levels: list[int]) -> Tiling:
         machine, slots = self._model.machine, self._slots
         while True:
-            least = self._cost(cutting)
-            over = self._seen[cutting].memory > machine.memory
+            least = self._cost(tiling)
+            over = self._seen[tiling].memory > machine.memory
             factors = (0.5,) if over else tuple({0.5, 2, 1 / max(slots, 2)})
             moves = (
                 move
                 for level in levels
-                for n in self.rules.open(cutting, level)
-                for move in self._moves(cutting, level, n, factors)
+                for n in self.rules.open(tiling, level)
+                for move in self._moves(tiling, level, n, factors)
             )
-            move = min(moves, key=self._cost, default=cutting)
+            move = min(moves, key=self._cost, default=tiling)
             if self._cost(move) >= least - _LEAST_GAIN:
-                return cutting
-            cutting = move
+                return tiling
+            tiling = move
             hurried = self._tries <= 0 and not machine.distributed
-            if hurried and levels == [TILE] and self._is_enough(cutting):
-                return cutting
+            if hurried and levels == [TILE] and self._is_enough(tiling):
+                return tiling
 
-    def _is_enough(self, cutting: Cutting) -> bool:
+    def _is_enough(self, tiling: Tiling) -> bool:
         """Whether it fits and gives each thread as many tasks."""
-        fits = self._seen[cutting].memory <= self._model.machine.memory
-        return (
-            fits and self._tasks(cutting) % self._slots == 0 and not self._work.mirror
-        )
+        fits = self._seen[tiling].memory <= self._model.machine.memory
+        return fits and self._tasks(tiling) % self._slots == 0 and not self._work.mirror
 
-    def _tasks(self, cutting: Cutting) -> int:
-        return prod(-(-n // x) for n, x in zip(self._sizes, cutting.tile, strict=True))
+    def _tasks(self, tiling: Tiling) -> int:
+        return prod(-(-n // x) for n, x in zip(self._sizes, tiling.tile, strict=True))
 
-    def _trade(self, cutting: Cutting) -> Cutting:
-        """A better cutting with one length grown and another shrunk, or by a little."""
-        least = self._cost(cutting) - _LEAST_GAIN
-        for move in self._trades(cutting):
+    def _trade(self, tiling: Tiling) -> Tiling:
+        """A better tiling with one length grown and another shrunk, or by a little."""
+        least = self._cost(tiling) - _LEAST_GAIN
+        for move in self._trades(tiling):
             self._tries -= move not in self._seen
             if self._tries < 0:
                 break
             if self._cost(move) < least:
                 return move
-        return cutting
+        return tiling
 
-    def _trades(self, cutting: Cutting) -> Iterator[Cutting]:
+    def _trades(self, tiling: Tiling) -> Iterator[Tiling]:
         knobs = [
-            (x, n) for x in (TILE, PANEL, SLICE) for n in self.rules.open(cutting, x)
+            (x, n) for x in (TILE, PANEL, SLICE) for n in self.rules.open(tiling, x)
         ]
         pairs = sorted(permutations(knobs, 2), key=lambda x: x[0][0] != x[1][0])
         for factor in (2, 1.3):
             for grown, shrunk in pairs:
-                for first in self._moves(cutting, *grown, (factor,)):
+                for first in self._moves(tiling, *grown, (factor,)):
                     yield from self._moves(first, *shrunk, (1 / factor,))
             for knob in knobs:
-                yield from self._moves(cutting, *knob, (factor**0.4, factor**-0.4))
+                yield from self._moves(tiling, *knob, (factor**0.4, factor**-0.4))
 
     def _moves(
-        self, cutting: Cutting, level: int, n: int, factors: Iterable[float]
-    ) -> Iterator[Cutting]:
+        self, tiling: Tiling, level: int, n: int, factors: Iterable[float]
+    ) -> Iterator[Tiling]:
         if level == TILE and n not in self.rules.tiled:
             return
-        now = cutting[level][n]
+        now = tiling[level][n]
         inner = n not in self.rules.tiled
-        span = cutting[level - 1][n] if level and not inner else self._sizes[n]
+        span = tiling[level - 1][n] if level and not inner else self._sizes[n]
         unit = self._cells[n] if level == TILE else 1
         for factor in factors:
             count = ceil(span / now)
@@ -417,17 +417,17 @@ class Search:
                 else:
                     lengths.add(-(-grain // round(grain / even)))
             for length in sorted(lengths):
-                move = self._set(cutting, level, n, length)
-                if move != cutting:
+                move = self._set(tiling, level, n, length)
+                if move != tiling:
                     yield move
-                    if length > now and level < SLICE and cutting[level + 1][n] == now:
+                    if length > now and level < SLICE and tiling[level + 1][n] == now:
                         for below in range(level + 1, SLICE + 1):
-                            if cutting[below][n] == now:
+                            if tiling[below][n] == now:
                                 move = self._set(move, below, n, length)
                         yield move
 
-    def _ranked(self, best: Cutting) -> Cutting:
-        """The best cutting or, for ``runner_up``, one that the model thinks slower."""
+    def _ranked(self, best: Tiling) -> Tiling:
+        """The best tiling or, for ``runner_up``, one that the model thinks slower."""
         budget = self._model.machine.memory
         fitting = [x for x in (best, *self._seen) if self._seen[x].memory <= budget]
         if not fitting:

@@ -1,4 +1,4 @@
-"""One stage's work on one machine: its best cutting and its cost, each found once."""
+"""One stage's work on one machine: its best tiling and its cost, each found once."""
 
 from __future__ import annotations
 
@@ -7,49 +7,54 @@ from functools import lru_cache
 
 from contractile.partition.cost.slice_model import SliceModel
 from contractile.partition.cost.tile_model import Estimate, TileModel
-from contractile.partition.lowering.stage_ir import Work
+from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.request import Machine
 from contractile.partition.stage import Stage, stage_of
 from contractile.partition.tiling import initial_slices, search
-from contractile.partition.tiling.tile_shapes import Cutting
+from contractile.partition.tiling.tile_shapes import Tiling
 
 _MOST_PASSES = 3
 _ROUGH_EFFORT = 0.1
 
 
 def best_stage(
-    work: Work, machine: Machine, effort: float, teams: bool, alone: bool
+    stage_ir: StageIR, machine: Machine, effort: float, teams: bool, alone: bool
 ) -> Stage:
     """It may not fit. With ``teams``, a worker's threads may share each task.
     ``alone`` says that it and all earlier stages leave their results in storage."""
-    stage = _stage(work, machine, effort, search.rank.get())
+    stage = _stage(stage_ir, machine, effort, search.rank.get())
     if teams and _may_gain_from_teams(stage, machine):
         seated = alone and machine.distributed and not machine.on_demand
-        seated &= not (work.selects or work.fetches)
+        seated &= not (stage_ir.selects or stage_ir.fetches)
         together = replace(machine, threads=1, team=machine.threads, seated=seated)
-        other = _stage(work, together, effort, search.rank.get())
+        other = _stage(stage_ir, together, effort, search.rank.get())
         if other.task_memory <= machine.memory:
             return min(stage, other, key=_seconds_with_traffic)
     return stage
 
 
-def quick_estimate(work: Work, machine: Machine) -> Estimate:
-    """Of the cutting that a short search finds."""
-    return _model(work, machine).estimate(_cutting(work, machine, _ROUGH_EFFORT, 0))
+def quick_estimate(stage_ir: StageIR, machine: Machine) -> Estimate:
+    """Of the tiling that a short search finds."""
+    return _model(stage_ir, machine).estimate(
+        _tiling(stage_ir, machine, _ROUGH_EFFORT, 0)
+    )
 
 
 def forget_stages() -> None:
-    for cache in (_slices, _model, _cutting, _stage, rough_seconds):
+    for cache in (_slices, _model, _tiling, _stage, rough_seconds):
         cache.cache_clear()
 
 
 def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
     """Whether it reads its inputs again and again, for want of larger tiles."""
-    work = stage.work
-    stored = sum(x.nbytes * x.layout.spread for x in work.inputs)
+    stage_ir = stage.stage_ir
+    stored = sum(x.nbytes * x.layout.spread for x in stage_ir.inputs)
     rereads = stage.bytes_read > _MOST_PASSES * stored and stage.seconds > 1
     return (
-        rereads and machine.threads > 1 and bool(stage.team_parts) and not work.mirror
+        rereads
+        and machine.threads > 1
+        and bool(stage.team_parts)
+        and not stage_ir.mirror
     )
 
 
@@ -58,26 +63,26 @@ def _seconds_with_traffic(stage: Stage) -> float:
 
 
 @lru_cache(32)
-def _slices(work: Work, machine: Machine) -> SliceModel:
-    return SliceModel(work, machine)
+def _slices(stage_ir: StageIR, machine: Machine) -> SliceModel:
+    return SliceModel(stage_ir, machine)
 
 
 @lru_cache(32)
-def _model(work: Work, machine: Machine) -> TileModel:
+def _model(stage_ir: StageIR, machine: Machine) -> TileModel:
     """What slices cost is the same under any budget."""
-    return TileModel(_slices(work, replace(machine, memory=0)), machine)
+    return TileModel(_slices(stage_ir, replace(machine, memory=0)), machine)
 
 
 @lru_cache(512)
-def _cutting(work: Work, machine: Machine, effort: float, rank: int) -> Cutting:
-    return search.choose(_model(work, machine), effort)
+def _tiling(stage_ir: StageIR, machine: Machine, effort: float, rank: int) -> Tiling:
+    return search.choose(_model(stage_ir, machine), effort)
 
 
 @lru_cache(512)
-def _stage(work: Work, machine: Machine, effort: float, rank: int) -> Stage:
-    return stage_of(_model(work, machine), _cutting(work, machine, effort, rank))
+def _stage(stage_ir: StageIR, machine: Machine, effort: float, rank: int) -> Stage:
+    return stage_of(_model(stage_ir, machine), _tiling(stage_ir, machine, effort, rank))
 
 
 @lru_cache(512)
-def rough_seconds(work: Work, machine: Machine) -> float:
-    return initial_slices.rough_seconds(_model(work, machine))
+def rough_seconds(stage_ir: StageIR, machine: Machine) -> float:
+    return initial_slices.rough_seconds(_model(stage_ir, machine))

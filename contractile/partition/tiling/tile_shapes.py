@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from contractile.contraction import Shape
-from contractile.partition.lowering.loop_nest import Unrolling
+from contractile.partition.lowering.loop_nest import LoopNestBuilder
 
 TILE, PANEL, SLICE = range(3)
 _MANY, _SHORT = 10, 4
 
 
-class Cutting(NamedTuple):
+class Tiling(NamedTuple):
     """Lengths at each level, in the order of ``Unrolling.knobs``.
 
     A label that a step reduces by itself has no tiles, and its panels are the whole
@@ -24,35 +24,35 @@ class Cutting(NamedTuple):
 
 
 class Rules:
-    def __init__(self, unrolling: Unrolling) -> None:
-        work, knobs = unrolling.work, unrolling.knobs
+    def __init__(self, unrolling: LoopNestBuilder) -> None:
+        stage_ir, knobs = unrolling.stage_ir, unrolling.knobs
         number = {knob: n for n, knob in enumerate(knobs)}
         self.sizes = tuple(unrolling.size[knob] for knob in knobs)
         self.free = [n for n, knob in enumerate(knobs) if knob not in unrolling.whole]
         self.tiled = [n for n in self.free if n < len(unrolling.outer)]
         self._whole = [number[x] for x in unrolling.whole if x in number]
-        self._kept = {number[label] for label in work.kept}
+        self._kept = {number[label] for label in stage_ir.kept}
         self._inner = range(len(unrolling.outer), len(knobs))
         self._halved = [number[x] for x in unrolling.halved]
-        self._partners = [number[work.swap.get(knob, knob)] for knob in knobs]
+        self._partners = [number[stage_ir.swap.get(knob, knob)] for knob in knobs]
         self._batches = [
             (
-                [number[x] for x in unrolling.knobs_of(item, link.batch[0])],
-                link.batch[1],
+                [number[x] for x in unrolling.knobs_of(item, op.batch[0])],
+                op.batch[1],
             )
-            for item, link in unrolling.computed
-            if link.batch is not None
+            for item, op in unrolling.computed
+            if op.batch is not None
         ]
-        self.cells = [work.cell(x) if x in work.kept else 1 for x in knobs]
+        self.cells = [stage_ir.cell(x) if x in stage_ir.kept else 1 for x in knobs]
         self._largest = list(self.sizes)
-        for result in work.results:
+        for result in stage_ir.results:
             for axis, label in enumerate(result.output):
-                if label in work.kept and result.sink.largest:
+                if label in stage_ir.kept and result.sink.largest:
                     self._largest[number[label]] = result.sink.largest[axis]
         self.grains: list[list[int]] = [[] for _ in knobs]
         """The lengths of the inputs' chunks along each knob."""
         for item in unrolling.reads:
-            each = work.inputs[item.slot]
+            each = stage_ir.inputs[item.slot]
             along = unrolling.knobs_of(item, tuple(range(len(item.places))))
             for knob, axis in zip(along, each.axes, strict=True):
                 chunk = each.layout.chunks[axis] if each.layout.chunks else 1
@@ -60,12 +60,12 @@ class Rules:
                 if 1 < chunk < each.shape[axis] and chunk not in known:
                     known.append(chunk)
 
-    def open(self, cutting: Cutting, level: int) -> list[int]:
+    def open(self, tiling: Tiling, level: int) -> list[int]:
         """The knobs worth moving. Of many short labels, as in a tensor network, those
         are the next to cut, kept and summed, and the last that was."""
         if len(self.free) <= _MANY:
             return self.free
-        lengths = cutting[level]
+        lengths = tiling[level]
         chosen = [n for n in self.free if self.sizes[n] > _SHORT][:_MANY]
         short = [n for n in self.free if n not in chosen]
         for kept in (True, False):
@@ -74,18 +74,18 @@ class Rules:
             chosen += [n for n in ours if lengths[n] < self.sizes[n]][-1:]
         return list(dict.fromkeys(chosen))
 
-    def valid(self, cutting: Cutting) -> Cutting:
-        """The nearest cutting that keeps the rules."""
+    def valid(self, tiling: Tiling) -> Tiling:
+        """The nearest tiling that keeps the rules."""
         tile = [
-            min(most, -(-cutting.tile[min(n, partner)] // cell) * cell)
+            min(most, -(-tiling.tile[min(n, partner)] // cell) * cell)
             for n, (most, cell, partner) in enumerate(
                 zip(self._largest, self.cells, self._partners, strict=True)
             )
         ]
         for n in self._inner:
             tile[n] = self.sizes[n]
-        panel = list(map(min, cutting.panel, tile))
-        lengths = list(map(min, cutting.slice, panel))
+        panel = list(map(min, tiling.panel, tile))
+        lengths = list(map(min, tiling.slice, panel))
         for n in self._halved:
             lengths[n] = min(lengths[n], -(-self.sizes[n] // 2))
         for batch, room in self._batches:
@@ -96,11 +96,11 @@ class Rules:
             panel[n] = panel[n] if panel[n] == self.sizes[n] else lengths[n]
         for n in self._whole:
             tile[n] = panel[n] = lengths[n] = self.sizes[n]
-        return Cutting(tuple(tile), tuple(panel), tuple(lengths))
+        return Tiling(tuple(tile), tuple(panel), tuple(lengths))
 
-    def set(self, cutting: Cutting, level: int, n: int, length: int) -> Cutting:
-        levels = [list(lengths) for lengths in cutting]
+    def set(self, tiling: Tiling, level: int, n: int, length: int) -> Tiling:
+        levels = [list(lengths) for lengths in tiling]
         levels[level][n] = levels[level][self._partners[n]] = length
-        if n in self._inner and cutting.panel[n] < self.sizes[n]:
+        if n in self._inner and tiling.panel[n] < self.sizes[n]:
             levels[PANEL][n] = length
-        return self.valid(Cutting(*map(tuple, levels)))
+        return self.valid(Tiling(*map(tuple, levels)))

@@ -15,7 +15,7 @@ import numpy as np
 from contractile.contraction import Path, Shape, Term, equation
 from contractile.ir import Contract, Node, Reduce, build, transform
 from contractile.ir.labels import is_sparse
-from contractile.partition.lowering.stage_ir import Work
+from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.order.paths import Pairing, bare, pairings
 from contractile.resume.migrations.version1 import Call, Wording
 from contractile.storage import Journal, Partial
@@ -176,10 +176,14 @@ def _key(number: int, leaves: Sequence[int], term: Term) -> str:
     return f"{number}: {list(leaves)} to {term}"
 
 
-def converted(legacy: Legacy, node: Node, work: Work) -> list[Partial]:
-    """The partial sums for a stage whose first head is ``node``, with its labels."""
-    head = work.heads[0]
-    if legacy.product is None or work.is_packed or work.kept != head.labels:
+def converted(legacy: Legacy, node: Node, stage_ir: StageIR) -> list[Partial]:
+    """The partial sums for a stage whose first accumulator is ``node``, with its labels."""
+    accumulator = stage_ir.accumulators[0]
+    if (
+        legacy.product is None
+        or stage_ir.is_packed
+        or stage_ir.kept != accumulator.labels
+    ):
         return []
     stated = legacy.product.contraction
     if isinstance(node, Contract):
@@ -187,8 +191,8 @@ def converted(legacy: Legacy, node: Node, work: Work) -> list[Partial]:
     elif not isinstance(node, Reduce) or len(stated.inputs) > 1:
         return []
     theirs = tuple(dict.fromkeys(bare(sum(stated.inputs, stated.output), stated.size)))
-    ours, size = head.labels + head.reduced, dict(legacy.sizes)
-    if [size.get(x) for x in theirs] != [work.size[x] for x in ours]:
+    ours, size = accumulator.labels + accumulator.reduced, dict(legacy.sizes)
+    if [size.get(x) for x in theirs] != [stage_ir.size[x] for x in ours]:
         return []
     places = [list(size).index(x) for _, x in sorted(zip(ours, theirs, strict=True))]
     inner = [(n, size[x]) for n, x in enumerate(size) if x not in theirs]

@@ -1,6 +1,6 @@
 """Jobs of many kinds that the first release stopped, or finished, still resume.
 
-That release's code made the archive, with ``python tests/test_stored_programs.py``.
+That release's code made the archive, with ``python tests/resume/test_stored_programs.py``.
 Never make it again. Inputs are in memory, since a file's state holds its path.
 """
 
@@ -26,7 +26,7 @@ import contractile as ct
 from contractile.kernels import SliceLoop
 from contractile.partition import planner
 
-ARCHIVE = Path(__file__).with_name("formats") / "version-1-programs.zip"
+ARCHIVE = Path(__file__).parents[1] / "formats" / "version-1-programs.zip"
 A, B, C = (np.arange(n * 8.0).reshape(n, 8) % 7 - 3 for n in (12, 16, 20))
 D = np.arange(16 * 10.0).reshape(16, 10) % 5 - 2
 P = A @ B.T

@@ -11,7 +11,7 @@ import xarray as xr
 
 from cluster_examples.make_months import write_months
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 MEASURED = """

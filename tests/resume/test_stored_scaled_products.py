@@ -15,7 +15,7 @@ from stored_jobs import HOME, A, B, D, computing, lazy, setting, store, store_af
 
 import contractile as ct
 
-ARCHIVE = Path(__file__).with_name("formats") / "version-2-scaled-products.zip"
+ARCHIVE = Path(__file__).parents[1] / "formats" / "version-2-scaled-products.zip"
 LEFT, RIGHT = A[:, :2].copy(), B[:, :2].T.copy()
 
 

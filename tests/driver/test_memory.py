@@ -100,7 +100,7 @@ def test_a_job_of_five_times_the_budget_stays_inside_it(name, form, tmp_path):
     arrays = make()
     paths = [saved(x, form, tmp_path / str(n)) for n, x in enumerate(arrays)]
     output = tmp_path / ("out.zarr" if form == "zarr" else "out.npy")
-    script = Path(__file__).with_name("measured.py")
+    script = Path(__file__).parents[1] / "measured.py"
     command = [sys.executable, script, name, str(BUDGET), output, *paths]
     found = json.loads(subprocess.check_output(command))
     assert found["peak"] <= found["planned"] <= BUDGET, found["plan"]
@@ -185,7 +185,7 @@ def test_copies_of_persisted_blocks_count(client, hosts, memory, home, tmp_path)
         plan = explain_store(
             result, output, memory=memory, overwrite=False, resume=False
         )
-        assert plan._stages[0].work.inputs[0].layout.home == home
+        assert plan._stages[0].stage_ir.inputs[0].layout.home == home
         peak = watch_workers(client, output)
         ct.store(result, output, memory=memory)
     assert peak() <= plan.peak_memory <= memory, plan

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 def python(*arguments):
     command = [sys.executable, *arguments]
-    folder = Path(__file__).parent
+    folder = Path(__file__).parents[1]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 

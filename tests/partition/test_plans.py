@@ -290,7 +290,7 @@ def test_a_box_out_of_an_array_is_multiplied_where_it_lies():
         y = b[: x.shape[-1]]
         with dask.config.set({"contractile.compiled": False}):
             (stage,) = ct.explain(ct.matmul(x, y))._stages
-        assert stage.work.inputs[0].layout.strided == copies
+        assert stage.stage_ir.inputs[0].layout.strided == copies
     assert_same(ct.compute(ct.matmul(a[:3], b)), a[:3] @ b)
 
 

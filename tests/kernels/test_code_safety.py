@@ -68,7 +68,7 @@ def test_a_link_is_judged_by_where_it_leads(cache, tmp_path, monkeypatch):
     (tmp_path / "link").symlink_to(cache.parent)
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "link"))
     assert code_cache.read("loop") == b"code"
-    cache.parents[1].chmod(0o777)
+    cache.parents[2].chmod(0o777)
     assert code_cache.read("loop") is None
 
 
@@ -111,7 +111,7 @@ def test_numpy_runs_where_new_code_is_forbidden(where):
     pytest.importorskip("llvmlite")
     done = subprocess.run(
         [sys.executable, "-c", JOB, where],
-        cwd=Path(__file__).parent,
+        cwd=Path(__file__).parents[1],
         capture_output=True,
         text=True,
     )

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import zarr
 
-EXAMPLES = Path(__file__).resolve().parents[1] / "cluster_examples"
+EXAMPLES = Path(__file__).resolve().parents[2] / "cluster_examples"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux and bash")
 

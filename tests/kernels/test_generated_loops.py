@@ -20,7 +20,7 @@ from formula_cases import (
     values_of,
 )
 
-from contractile.ir import Combiner, Slot, astype, build, interpreter
+from contractile.ir import Reducer, Slot, astype, build, interpreter
 from contractile.kernels import Workspace, formulas
 from contractile.kernels.formulas import compiles, evaluate, fold
 from contractile.kernels.llvm import (
@@ -49,7 +49,7 @@ def small_pieces(monkeypatch):
 
 
 def forget_plans():
-    blocked_loops.plan_sweep.cache_clear()
+    blocked_loops.plan_blocked_loop.cache_clear()
     launches.plan_launch.cache_clear()
 
 
@@ -135,7 +135,7 @@ def test_small_contractions(shapes, axes, dtype):
     )
     want = (a * b).sum(axes, dtype)
     state = np.full(want.shape, 77, dtype)
-    given = formula_of([dtype] * 2, PRODUCT), [a, b], axes, Combiner("sum"), (state,)
+    given = formula_of([dtype] * 2, PRODUCT), [a, b], axes, Reducer("sum"), (state,)
     for times in (1, 2):
         fold(*given, [0] * len(axes), [0] * len(axes), Workspace(), True, times == 1)
         np.testing.assert_array_equal(state, times * want)
@@ -152,10 +152,10 @@ def test_numpy_works_between_generated_parts(name, axes):
     ]
     if name != "sum":
         arrays[0][pick(rng, range(300)), 5] = np.nan
-    combiner = Combiner(name, skip_nan=name in ("max", "var"))
+    reducer = Reducer(name, skip_nan=name in ("max", "var"))
     result = np.dtype(np.intp) if name == "argmin" else dtype
-    got = folded(rng, formula, arrays, axes, combiner, result, compiled=True, most=1)
-    node = build.reduce(build.load(values_of(formula, arrays)), axes, combiner, result)
+    got = folded(rng, formula, arrays, axes, reducer, result, compiled=True, most=1)
+    node = build.reduce(build.load(values_of(formula, arrays)), axes, reducer, result)
     assert_same(got, interpreter.evaluate(node), 10)
 
 
@@ -176,19 +176,19 @@ def test_lengths_and_scalars_make_no_new_loop():
 
 def test_what_numpy_does_alone_is_not_compiled():
     assert not compiles(formula_of(["f4"], (np.log, X)), None)
-    assert not compiles(formula_of(["f2"], (np.add, X, X)), Combiner("sum"))
-    assert not compiles(formula_of(["f4"]), Combiner("topk", k=300))
-    assert compiles(formula_of(["f4"]), Combiner("var"))
+    assert not compiles(formula_of(["f2"], (np.add, X, X)), Reducer("sum"))
+    assert not compiles(formula_of(["f4"]), Reducer("topk", k=300))
+    assert compiles(formula_of(["f4"]), Reducer("var"))
 
 
 JOB = """
 import numpy as np
-from contractile.ir import Combiner
+from contractile.ir import Reducer
 from contractile.ir.formula import Formula
 from contractile.kernels import Workspace, formulas
 
 x, best = np.arange(6000.0).reshape(60, 100), np.empty(60)
-given = Formula((x.dtype,)), [x], (1,), Combiner("max"), (best,), [0], [100]
+given = Formula((x.dtype,)), [x], (1,), Reducer("max"), (best,), [0], [100]
 formulas.fold(*given, Workspace(), compiled=True, fresh=True)
 assert (best == x.max(1)).all()
 """
@@ -290,8 +290,8 @@ def test_short_rows_of_odd_length_with_gaps_between_them(dtype, tile):
 def test_ranks_of_values_that_repeat_along_the_axis():
     formula = formula_of(["f8", "f8"], (np.negative, X))
     arrays = [np.arange(5.0)[:, None], np.zeros((5, 40))]
-    rng, combiner = np.random.default_rng(0), Combiner("topk", k=3)
-    found = folded(rng, formula, arrays, (1,), combiner, formula.dtype, True, 1)
+    rng, reducer = np.random.default_rng(0), Reducer("topk", k=3)
+    found = folded(rng, formula, arrays, (1,), reducer, formula.dtype, True, 1)
     assert_same(found, -np.arange(5.0)[:, None].repeat(3, 1))
 
 
@@ -308,7 +308,7 @@ def test_an_input_that_repeats_is_taken_a_piece_at_a_time(shapes, axes):
     a, b = (rng.integers(-4, 5, x) * 1.0 for x in shapes)
     formula, expected = formula_of([a.dtype] * 2, PRODUCT), (a * b).sum(axes)
     state, sizes = np.empty_like(expected), [(a * b).shape[x] for x in axes]
-    given = axes, Combiner("sum"), (state,), (0,) * len(axes), tuple(sizes)
+    given = axes, Reducer("sum"), (state,), (0,) * len(axes), tuple(sizes)
     with mock.patch.object(launches, "compiled", wraps=launches.compiled) as compiled:
         fold(formula, [a, b], *given, Workspace(), True, fresh=True)
     assert compiled.call_args.args[1].pieced

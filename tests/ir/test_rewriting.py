@@ -112,10 +112,8 @@ def test_softmax_and_log_sum_exp(scores):
     values = np.ones((scores.shape[1], 2))
     softmax = (weights / weights.sum(1, keepdims=True)) @ values
     assert after(lighten, softmax)[-1] is node_of(softmax)
-    combiners = [
-        x.combiner.name for x in of_kind(after(lighten, weights.sum(1)), Reduce)
-    ]
-    assert combiners == ["sumexp"]
+    reducers = [x.reducer.name for x in of_kind(after(lighten, weights.sum(1)), Reduce)]
+    assert reducers == ["sumexp"]
     for result in (softmax, weights.sum(1)):
         np.testing.assert_allclose(ct.compute(result), evaluate(node_of(result)))
 

@@ -1,6 +1,6 @@
 """The benchmarks' plans, so that a change of plan shows in a diff.
 
-After a change that is meant, ``python tests/test_plan_snapshots.py`` writes them again.
+After a change that is meant, ``python tests/partition/test_plan_snapshots.py`` writes them again.
 """
 
 import os
@@ -17,7 +17,7 @@ import contractile as ct
 from benchmarks import cases
 from benchmarks.programs import JOBS
 
-FOLDER = Path(__file__).with_name("plans")
+FOLDER = Path(__file__).parents[1] / "plans"
 
 
 def unwritten(name, shape, dtype):

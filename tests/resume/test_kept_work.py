@@ -36,7 +36,7 @@ from whole_programs import (
 import contractile as ct
 from contractile.partition import planner
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 BOTH = {"resume": True, "overwrite": True}
 
 

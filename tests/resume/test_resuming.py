@@ -47,7 +47,7 @@ def files(tmp_path, monkeypatch):
 
 
 def start(tile, panel, pause, interval, *flags):
-    script = Path(__file__).with_name("slow_job.py")
+    script = Path(__file__).parents[1] / "slow_job.py"
     Path("log").write_text("")
     settings = map(str, (tile, panel, pause, interval))
     job = ["einsum", "ik,kj->ij", "a.npy", "b.npy", "-o", "c.npy", "--threads", "2"]

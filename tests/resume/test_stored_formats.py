@@ -1,7 +1,7 @@
 """What a release left on disk still opens and resumes.
 
 Each archive in ``formats`` was made by the code that first wrote its version, with
-``python tests/test_stored_formats.py``. Never make one again.
+``python tests/resume/test_stored_formats.py``. Never make one again.
 """
 
 import shutil
@@ -25,7 +25,7 @@ from contractile.kernels import SliceLoop
 from contractile.partition.fusion import merging
 from contractile.storage.staging import VERSION
 
-FORMATS = Path(__file__).with_name("formats")
+FORMATS = Path(__file__).parents[1] / "formats"
 ARCHIVES = sorted(FORMATS.glob("version-*[0-9].zip"))
 A, B = (np.arange(n * 8.0).reshape(n, 8) % 7 - 3 for n in (12, 16))
 TALL = np.arange(32 * 6.0).reshape(32, 6) ** 2 % 37

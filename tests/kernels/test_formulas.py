@@ -18,7 +18,7 @@ from formula_cases import (
     random_shape,
 )
 
-from contractile.ir import Combiner, Slot, build, interpreter
+from contractile.ir import Reducer, Slot, build, interpreter
 from contractile.kernels import Workspace, formulas
 from contractile.kernels.formulas import evaluate, fold, workspace_bytes
 from contractile.kernels.numpy import blocked_loops, ranking, reducer_states
@@ -39,9 +39,9 @@ def pieces(request, monkeypatch):
         monkeypatch.setattr(blocked_loops, "TEMPORARY_BYTES", 16384)
         monkeypatch.setattr(reducer_states, "BLOCK", 64)
         monkeypatch.setattr(ranking, "BLOCK", 64)
-    blocked_loops.plan_sweep.cache_clear()
+    blocked_loops.plan_blocked_loop.cache_clear()
     yield
-    blocked_loops.plan_sweep.cache_clear()
+    blocked_loops.plan_blocked_loop.cache_clear()
 
 
 def test_random_formulas_give_numpys_values(pieces):
@@ -58,15 +58,15 @@ def test_random_reductions_give_the_interpreters_values(name, pieces):
         check_fold(rng, formula, random_shape(rng), [name])
 
 
-def reduced(values, axes, combiner, compiled=False):
+def reduced(values, axes, reducer, compiled=False):
     formula, shape = formula_of([values.dtype]), values.shape
     kept = tuple(n for axis, n in enumerate(shape) if axis not in axes)
-    parts = reducer_states.parts(combiner, values.dtype, values.dtype)
+    parts = reducer_states.parts(reducer, values.dtype, values.dtype)
     state = tuple(np.empty(kept + extra, dtype) for dtype, extra in parts)
     place = state, [0] * len(axes), [shape[n] for n in axes], Workspace()
-    fold(formula, [values], axes, combiner, *place, compiled, fresh=True)
-    out = np.empty(kept + combiner.extra, values.dtype)
-    formulas.finish(combiner, state, out, Workspace())
+    fold(formula, [values], axes, reducer, *place, compiled, fresh=True)
+    out = np.empty(kept + reducer.extra, values.dtype)
+    formulas.finish(reducer, state, out, Workspace())
     return out
 
 
@@ -86,15 +86,15 @@ def test_long_sums_and_variances_do_not_drift(shape, axes, compiled):
     # The block is repeated, so that 10**8 values take no memory.
     values = np.broadcast_to(block, (334, *shape))
     longer = (0, *(n + 1 for n in axes))
-    total = reduced(values, longer, Combiner("sum"), compiled)
+    total = reduced(values, longer, Reducer("sum"), compiled)
     np.testing.assert_allclose(total, 334 * exact.sum(axes), 4e-6)
-    spread = reduced(values[:8], longer, Combiner("var"), compiled)
+    spread = reduced(values[:8], longer, Reducer("var"), compiled)
     np.testing.assert_allclose(spread, exact.var(axes), 1e-6)
 
 
 def test_a_variance_in_double_precision_survives_a_large_mean():
     small = np.random.default_rng(0).integers(0, 4, 5000).astype(float)
-    spread = reduced(small + 2.0**50, (0,), Combiner("var"))
+    spread = reduced(small + 2.0**50, (0,), Reducer("var"))
     np.testing.assert_allclose(spread, small.var(), 1e-12)
 
 
@@ -111,10 +111,10 @@ def test_the_top_of_long_rows_that_are_random_sorted_or_tied(name, k, axis):
     values[7] = values[7].round(1)
     for rows in (values, values[6:]):
         rows = np.ascontiguousarray(rows if axis else rows.T)
-        combiner = Combiner(name, k=k)
+        reducer = Reducer(name, k=k)
         dtype = np.dtype(np.intp) if name == "argtopk" else rows.dtype
-        got = folded(rng, formula_of([float]), [rows], (axis,), combiner, dtype, most=6)
-        node = build.reduce(build.load(rows), (axis,), combiner, dtype)
+        got = folded(rng, formula_of([float]), [rows], (axis,), reducer, dtype, most=6)
+        node = build.reduce(build.load(rows), (axis,), reducer, dtype)
         np.testing.assert_array_equal(got, interpreter.evaluate(node))
 
 
@@ -126,53 +126,51 @@ def memory_cases():
         values = np.arange(prod(shape)).reshape(shape).astype(dtype)
         k = min(shape[axis], 100)
         for name in [None, "sum", "argmax", "var", "topk", "argtopk"]:
-            combiner = name and Combiner(name, name == "var", k=k * ("top" in name))
+            reducer = name and Reducer(name, name == "var", k=k * ("top" in name))
             if dtype != "c16" or name in (None, "sum", "var") or values.size < 10**4:
                 calls = chain if name in (None, "sum") else []
-                yield formula_of([dtype], *calls), values, axis, combiner
+                yield formula_of([dtype], *calls), values, axis, reducer
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_no_call_holds_more_than_its_stated_workspace(compiled):
     """The workspace is mapped by hand, where tracemalloc cannot see it."""
-    for formula, values, axis, combiner in memory_cases():
+    for formula, values, axis, reducer in memory_cases():
         if compiled and (values.dtype != "f4" or values.shape != (400, 1000)):
             continue
         workspace = Workspace()
-        if combiner is None:
+        if reducer is None:
             run = partial(
                 evaluate, formula, [values], np.empty(values.shape, formula.dtype)
             )
         else:
             kept = (values.shape[1 - axis],)
-            parts = reducer_states.parts(combiner, formula.dtype, formula.dtype)
+            parts = reducer_states.parts(reducer, formula.dtype, formula.dtype)
             state = tuple(np.empty(kept + extra, dtype) for dtype, extra in parts)
             place = state, [0], [values.shape[axis]]
-            run = partial(
-                fold, formula, [values], (axis,), combiner, *place, fresh=True
-            )
+            run = partial(fold, formula, [values], (axis,), reducer, *place, fresh=True)
         run(workspace, compiled)
         tracemalloc.start()
         run(workspace, compiled)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         held = sum(x.nbytes for x in workspace._buffers.values())
-        bound = workspace_bytes(formula, combiner, values.size, compiled)
-        assert held + peak <= bound <= 6e6, (formula, values.shape, axis, combiner)
+        bound = workspace_bytes(formula, reducer, values.size, compiled)
+        assert held + peak <= bound <= 6e6, (formula, values.shape, axis, reducer)
 
 
 @pytest.mark.parametrize("k", [12, -12])
 def test_the_top_of_many_rows_of_middling_length(k):
     values = np.random.default_rng(1).integers(0, 2000, (900, 600), np.int16)
-    combiner = Combiner("argtopk", k=k)
-    node = build.reduce(build.load(values), (1,), combiner, np.int16)
-    got = reduced(values, (1,), combiner)
+    reducer = Reducer("argtopk", k=k)
+    node = build.reduce(build.load(values), (1,), reducer, np.int16)
+    got = reduced(values, (1,), reducer)
     np.testing.assert_array_equal(got, interpreter.evaluate(node))
 
 
 def test_numpys_buffer_size_is_left_as_it_was():
     before = np.getbufsize()
-    reduced(np.ones((50, 300)), (0,), Combiner("max"))
+    reduced(np.ones((50, 300)), (0,), Reducer("max"))
     assert np.getbufsize() == before
 
 

@@ -33,7 +33,7 @@ def test_a_large_array_reaches_workers_outside_the_graph(
 ):
     a, b = values(1500, 2000), values(2000, 30)
     result = ct.matmul(a, b, memory=memory)
-    assert ct.explain(result)._stages[0].work.inputs[0].layout.home == home
+    assert ct.explain(result)._stages[0].stage_ir.inputs[0].layout.home == home
     with dask.config.set({"contractile.scratch": tmp_path}):
         assert_same(ct.compute(result), a @ b)
     assert not os.listdir(tmp_path)

@@ -138,6 +138,6 @@ def test_too_many_labels():
 
 
 def test_the_manual_states_each_limit():
-    manual = (Path(__file__).parents[1] / "docs" / "limits.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     for name in filter(str.isupper, vars(limits)):
         assert f"| {getattr(limits, name):,} |" in manual, name

@@ -60,7 +60,7 @@ def test_maps_of_single_bytes_beneath_a_join_count_for_less():
         return np.concatenate([halves[0] + 1, halves[1] - 1]).reshape(-1)[::2]
 
     def readers_compile(array):
-        return any(x.work.compiles_inputs for x in ct.explain(array)._stages)
+        return any(x.stage_ir.compiles_inputs for x in ct.explain(array)._stages)
 
     assert readers_compile(job("f4"))
     assert not readers_compile(job("i1"))

@@ -197,7 +197,7 @@ print(b.nbytes, status("VmHWM") - before - result.nbytes, planned)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_plan_counts_what_strips_copy():
-    here = Path(__file__).parent
+    here = Path(__file__).parents[1]
     said = subprocess.check_output([sys.executable, "-c", STRIPS], cwd=here)
     copied, peak, planned = map(int, said.split())
     assert 0.9 * copied <= peak <= planned

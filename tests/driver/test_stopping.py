@@ -43,7 +43,7 @@ def appears(path, seconds):
     ids=lambda x: "-".join(x) if isinstance(x, list) else x.name,
 )
 def test_a_signal_stops_a_long_panel(arguments, number, tmp_path):
-    script = Path(__file__).with_name("long_jobs.py")
+    script = Path(__file__).parents[1] / "long_jobs.py"
     with subprocess.Popen([sys.executable, script, *arguments], cwd=tmp_path) as job:
         try:
             assert appears(tmp_path / "begun", 120)
