@@ -1,10 +1,13 @@
 """The lazy array that every operation returns."""
 
+# The methods have NumPy's parameters, where Dask's have others.
+# mypy: disable-error-code="override"
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
@@ -18,6 +21,41 @@ from contractile.dask_interop.internals import (
     standing_on,
 )
 from contractile.ir import Load
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+Axis = int | tuple[int, ...] | None
+Method = Callable[..., Any]
+
+METHODS: dict[str, Method] = {}
+"""What the methods and operators do, by name. ``api.numpy.methods`` fills it, since
+that code makes arrays and so is imported after this module."""
+
+
+def _special(name: str) -> Method:
+    """Make a special method that calls its entry in `METHODS`."""
+
+    def method(self: Array, /, *arguments: Any, **keywords: Any) -> Any:
+        return METHODS[name](self, *arguments, **keywords)
+
+    method.__name__ = name
+    return method
+
+
+def _binary(name: str) -> tuple[Method, Method, Method]:
+    """Make an operator's plain, reflected and in-place methods."""
+    return _special(f"__{name}__"), _special(f"__r{name}__"), _special(f"__i{name}__")
+
+
+def _reduce(
+    function: Method, array: Array, axis: Axis, out: Any, keepdims: bool, **more: Any
+) -> Any:
+    """Call one of NumPy's reductions for a method, which may be called as Dask's is."""
+    if isinstance(out, bool):  # Dask has keepdims where NumPy has out.
+        out, keepdims = None, out
+    more.pop("split_every", None)  # It shapes Dask's tree of tasks, and no value.
+    return function(array, axis, out=out, keepdims=keepdims, **more)
 
 
 class Array(DeferredArray):
@@ -35,7 +73,6 @@ class Array(DeferredArray):
     array([-3.,  7.])
     """
 
-    # The package ``operations`` adds the methods that build nodes.
     __slots__ = ()
 
     def compute(
@@ -66,22 +103,273 @@ class Array(DeferredArray):
         record = record_of(self)
         return as_array(plain(self) if record is None else record)
 
-    def conj(self) -> Any:
-        """As ``np.ndarray.conj``, which gives a real array itself."""
-        return np.conjugate(self) if self.dtype.kind == "c" else self
+    # Views
+
+    @property
+    def T(self) -> Array:
+        """The view with the axes in reverse order."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        """The view with the last two axes swapped."""
+        return np.matrix_transpose(self)
+
+    @property
+    def real(self) -> Array:
+        """The real part."""
+        return METHODS["real"](self)
+
+    @property
+    def imag(self) -> Array:
+        """The imaginary part."""
+        return METHODS["imag"](self)
+
+    def transpose(self, *axes: Any) -> Array:
+        """As ``np.ndarray.transpose``."""
+        return METHODS["transpose"](self, *axes)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Array:
+        """As ``np.swapaxes``."""
+        return METHODS["swapaxes"](self, axis1, axis2)
+
+    def reshape(self, *shape: Any, **keywords: Any) -> Array:
+        """As ``np.ndarray.reshape``. It takes Dask's keywords for the chunks too."""
+        return METHODS["reshape"](self, *shape, **keywords)
+
+    def ravel(self, order: str = "C") -> Array:
+        """As ``np.ravel``, in the order ``"C"`` or ``"F"``."""
+        return METHODS["ravel"](self, *() if order == "C" else (order,))
+
+    def flatten(self, order: str = "C") -> Array:
+        """As `ravel`, but a copy, which later writes leave alone."""
+        return self.ravel(order).copy()
+
+    def squeeze(self, axis: Axis = None) -> Array:
+        """As ``np.squeeze``."""
+        return METHODS["squeeze"](self, axis)
 
     def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
         """As ``np.diagonal``."""
         return np.diagonal(self, offset, axis1, axis2)
 
-    @property
-    def mT(self) -> Any:
-        """With the last two axes swapped."""
-        return np.matrix_transpose(self)
+    def view(self, dtype: DTypeLike | None = None, order: str = "C") -> Array:
+        """The same bytes as another dtype, as in Dask."""
+        return METHODS["view"](self, dtype, order)
 
-    def __array__(  # type: ignore[override]  # NumPy passes nothing else.
-        self, dtype: Any = None, copy: bool | None = None
-    ) -> np.ndarray:
+    def rechunk(self, *arguments: Any, **keywords: Any) -> Array:
+        """As in Dask. Only Dask sees the chunks: they never say how work is cut."""
+        return METHODS["rechunk"](self, *arguments, **keywords)
+
+    # Elementwise
+
+    def astype(self, dtype: DTypeLike, **keywords: Any) -> Array:
+        """As ``np.ndarray.astype``."""
+        return METHODS["astype"](self, dtype, **keywords)
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
+        """As ``np.clip``."""
+        return np.clip(self, min, max, out=out)
+
+    def round(self, decimals: int = 0, out: Any = None) -> Any:
+        """As ``np.round``."""
+        return np.round(self, decimals, out=out)
+
+    def conj(self) -> Any:
+        """As ``np.ndarray.conj``, which gives a real array itself."""
+        return np.conjugate(self) if self.dtype.kind == "c" else self
+
+    # Reductions and scans
+
+    def sum(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        keepdims: bool = False,
+        **more: Any,
+    ) -> Any:
+        """As ``np.sum``."""
+        return _reduce(np.sum, self, axis, out, keepdims, dtype=dtype, **more)
+
+    def prod(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        keepdims: bool = False,
+        **more: Any,
+    ) -> Any:
+        """As ``np.prod``."""
+        return _reduce(np.prod, self, axis, out, keepdims, dtype=dtype, **more)
+
+    def mean(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        keepdims: bool = False,
+        **more: Any,
+    ) -> Any:
+        """As ``np.mean``."""
+        return _reduce(np.mean, self, axis, out, keepdims, dtype=dtype, **more)
+
+    def var(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **more: Any,
+    ) -> Any:
+        """As ``np.var``."""
+        return _reduce(
+            np.var, self, axis, out, keepdims, dtype=dtype, ddof=ddof, **more
+        )
+
+    def std(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **more: Any,
+    ) -> Any:
+        """As ``np.std``."""
+        return _reduce(
+            np.std, self, axis, out, keepdims, dtype=dtype, ddof=ddof, **more
+        )
+
+    def min(
+        self, axis: Axis = None, out: Any = None, keepdims: bool = False, **more: Any
+    ) -> Any:
+        """As ``np.min``."""
+        return _reduce(np.min, self, axis, out, keepdims, **more)
+
+    def max(
+        self, axis: Axis = None, out: Any = None, keepdims: bool = False, **more: Any
+    ) -> Any:
+        """As ``np.max``."""
+        return _reduce(np.max, self, axis, out, keepdims, **more)
+
+    def argmin(
+        self, axis: Axis = None, out: Any = None, keepdims: bool = False, **more: Any
+    ) -> Any:
+        """As ``np.argmin``."""
+        return _reduce(np.argmin, self, axis, out, keepdims, **more)
+
+    def argmax(
+        self, axis: Axis = None, out: Any = None, keepdims: bool = False, **more: Any
+    ) -> Any:
+        """As ``np.argmax``."""
+        return _reduce(np.argmax, self, axis, out, keepdims, **more)
+
+    def any(
+        self, axis: Axis = None, out: Any = None, keepdims: bool = False, **more: Any
+    ) -> Any:
+        """As ``np.any``."""
+        return _reduce(np.any, self, axis, out, keepdims, **more)
+
+    def all(
+        self, axis: Axis = None, out: Any = None, keepdims: bool = False, **more: Any
+    ) -> Any:
+        """As ``np.all``."""
+        return _reduce(np.all, self, axis, out, keepdims, **more)
+
+    def topk(self, k: int, axis: int = -1, split_every: Any = None) -> Array:
+        """The ``k`` largest values along an axis, or else the ``-k`` smallest."""
+        return METHODS["topk"](self, k, axis, split_every)
+
+    def argtopk(self, k: int, axis: int = -1, split_every: Any = None) -> Array:
+        """The indices of what `topk` gives, the lowest first among equal values."""
+        return METHODS["argtopk"](self, k, axis, split_every)
+
+    def trace(
+        self,
+        offset: int = 0,
+        axis1: int = 0,
+        axis2: int = 1,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+    ) -> Any:
+        """As ``np.trace``."""
+        return np.trace(self, offset, axis1, axis2, dtype, out=out)
+
+    def cumsum(
+        self,
+        axis: int | None = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        *,
+        method: str = "sequential",
+    ) -> Any:
+        """As ``np.cumsum``. Dask's ``method`` is accepted, and changes no value."""
+        return np.cumsum(self, axis, dtype, out=out)
+
+    def cumprod(
+        self,
+        axis: int | None = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        *,
+        method: str = "sequential",
+    ) -> Any:
+        """As ``np.cumprod``. Dask's ``method`` is accepted, and changes no value."""
+        return np.cumprod(self, axis, dtype, out=out)
+
+    # Others of NumPy's
+
+    def dot(self, other: Any, out: Any = None) -> Any:
+        """As ``np.dot``."""
+        return np.dot(self, other, out=out)
+
+    def nonzero(self) -> Any:
+        """As ``np.nonzero``."""
+        return np.nonzero(self)
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> Any:
+        """As ``np.repeat``."""
+        return np.repeat(self, repeats, axis)
+
+    def choose(self, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+        """As ``np.choose``."""
+        return np.choose(self, choices, out=out, mode=mode)
+
+    # Operators
+
+    __add__, __radd__, __iadd__ = _binary("add")
+    __sub__, __rsub__, __isub__ = _binary("sub")
+    __mul__, __rmul__, __imul__ = _binary("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floordiv")
+    __mod__, __rmod__, __imod__ = _binary("mod")
+    __pow__, __rpow__, __ipow__ = _binary("pow")
+    __and__, __rand__, __iand__ = _binary("and")
+    __or__, __ror__, __ior__ = _binary("or")
+    __xor__, __rxor__, __ixor__ = _binary("xor")
+    __lshift__, __rlshift__, __ilshift__ = _binary("lshift")
+    __rshift__, __rrshift__, __irshift__ = _binary("rshift")
+    __matmul__, __rmatmul__, __imatmul__ = _binary("matmul")
+    __divmod__ = _special("__divmod__")
+    __rdivmod__ = _special("__rdivmod__")
+    __lt__ = _special("__lt__")
+    __le__ = _special("__le__")
+    __eq__ = _special("__eq__")
+    __ne__ = _special("__ne__")
+    __ge__ = _special("__ge__")
+    __gt__ = _special("__gt__")
+    __neg__ = _special("__neg__")
+    __pos__ = _special("__pos__")
+    __abs__ = _special("__abs__")
+    __invert__ = _special("__invert__")
+    __getitem__ = _special("__getitem__")
+    __setitem__ = _special("__setitem__")
+    __array_function__ = _special("__array_function__")
+    __array_ufunc__ = _special("__array_ufunc__")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a lazy array has no memory to share, so copy=False fails")
         return np.asarray(self.compute(), dtype)

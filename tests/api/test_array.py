@@ -410,3 +410,11 @@ def test_arrays_on_a_cluster(client):
     np.testing.assert_array_equal(client.compute(held).result(), M)
     doubled = da.exp(held) * made.cumsum(0)
     np.testing.assert_allclose(doubled.compute(), np.exp(M) * M.cumsum(0))
+
+
+def test_reductions_take_dasks_arguments_too():
+    x = ct.asarray(A)
+    assert_planned(x.sum(1, None, True), A.sum(1, keepdims=True))
+    assert_planned(x.max(1, True, 4), A.max(1, keepdims=True))
+    assert_planned(x.var(1, None, True, 1), A.var(1, ddof=1, keepdims=True))
+    assert_planned(x.mean(axis=[0, 1], split_every=2), A.mean((0, 1)))

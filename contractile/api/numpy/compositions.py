@@ -218,7 +218,7 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     require(isinstance(condlist, list | tuple) and isinstance(choicelist, list | tuple))
     # NumPy checks the arguments and gives the dtype, from one value of each.
     dtype = np.select(*replaced((condlist, choicelist, default), _one_value)).dtype
-    result = as_ours(default).astype(dtype)
+    result: Any = as_ours(default).astype(dtype)
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         result = np.where(as_ours(condition), as_ours(choice).astype(dtype), result)
     return result

@@ -1,8 +1,8 @@
 """NumPy's functions that Dask answers, as adapters for the route in ``by_dask``.
 
 Each adapter names the parameters that Dask honours, and requires what else must hold
-for Dask's answer to be NumPy's. ``tests/api/test_numpy_table.py`` compares every adapter,
-with each of its parameters, to NumPy.
+for Dask's answer to be NumPy's. ``tests/api/test_numpy_table.py`` compares every
+adapter, with each of its parameters, to NumPy.
 """
 
 from __future__ import annotations

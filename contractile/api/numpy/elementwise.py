@@ -98,7 +98,6 @@ def where(condition: Any, x: Any, y: Any) -> Node:
 
 
 @function(np.clip, maps=True)
-@method("clip", maps=True)
 def _clip(
     a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Node:
@@ -156,7 +155,6 @@ def _isclose(
 
 
 @function(np.round, np.around, maps=True)
-@method("round", maps=True)
 def _round(a: Any, decimals: int = 0) -> Node:
     require(isinstance(decimals, int | np.integer))
     return build.elementwise(np.round, node_of(a), decimals=int(decimals))

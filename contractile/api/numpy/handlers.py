@@ -103,7 +103,7 @@ class Operation:
         return self.handler(*arguments, **keywords).node
 
 
-METHODS: dict[str, Operation] = {}
+PLANNED_METHODS: dict[str, Operation] = {}
 """The planned methods, properties and operators of `Array`, by name."""
 
 
@@ -128,7 +128,7 @@ def method(*names: str, maps: bool = False) -> Callable[[H], H]:
     def register(handler: H) -> H:
         for name in names:
             in_dask = None if maps else dasks_method(name)
-            METHODS[name] = Operation(name.strip("_"), handler, in_dask)
+            PLANNED_METHODS[name] = Operation(name.strip("_"), handler, in_dask)
         return handler
 
     return register

@@ -48,7 +48,6 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Node:
 
 
 @function(np.dot)
-@method("dot")
 def _dot(a: Any, b: Any) -> Node:
     a, b = _factor(a), _factor(b)
     if not (a.node.ndim and b.node.ndim):

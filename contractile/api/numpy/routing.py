@@ -162,7 +162,3 @@ def _defaults(target: Function) -> dict[str, Any]:
     except ValueError:  # Before NumPy 2.4, functions written in C have no signature.
         return {}
     return {name: parameter.default for name, parameter in parameters.items()}
-
-
-Array.__array_function__ = array_function  # type: ignore[method-assign, assignment]
-Array.__array_ufunc__ = array_ufunc  # type: ignore[method-assign, assignment]

@@ -45,7 +45,7 @@ for _move in (
     np.linalg.matrix_transpose,
 ):
     function(_move)(partial(_permuted, _move))
-method("transpose", "T")(partial(_permuted, np.ndarray.transpose))
+method("transpose")(partial(_permuted, np.ndarray.transpose))
 method("swapaxes")(partial(_permuted, np.swapaxes))
 
 
@@ -85,12 +85,7 @@ def _reshape_method(
 @function(np.ravel)
 @method("ravel")
 def _ravel(a: Any, order: Any = "C") -> Shared:
-    return Shared(_flatten(a, order), "view or copy")
-
-
-@method("flatten")
-def _flatten(a: Any, order: Any = "C") -> Node:
-    return _reshaped(node_of(a), -1, order)
+    return Shared(_reshaped(node_of(a), -1, order), "view or copy")
 
 
 @function(np.squeeze)
