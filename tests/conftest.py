@@ -1,10 +1,9 @@
 import os
 
 import pytest
-from forcing import smallest_tiles
+from forcing import forced, smallest_tiles
 
 import contractile as ct
-from contractile.driver import prepared
 
 pytest_plugins = ["s3_fixture"]
 
@@ -23,9 +22,10 @@ def client():
 
 
 @pytest.fixture
-def in_tasks(monkeypatch):
+def in_tasks():
     """Small jobs too are planned and run as tasks."""
-    monkeypatch.setattr(prepared, "SMALL_SECONDS", 0)
+    with forced(eager=False):
+        yield
 
 
 @pytest.fixture

@@ -5,39 +5,74 @@ from contextlib import ExitStack, contextmanager
 from math import prod
 from unittest import mock
 
-from contractile.driver import prepared
-from contractile.partition import forget_plans
-from contractile.partition.cost import memory
-from contractile.partition.fusion import materialisation, merging
-from contractile.partition.lowering import compiled_ops, stage_builder
-from contractile.partition.tiling import search, stage_costs
-from contractile.partition.tiling.tile_shapes import Rules, Tiling
+import contractile as ct
+from contractile.partition import current_options, forget_plans, using_options
 
 MOST_TILES = 24
 MOST_SLICES = 300
 
 
+def _not_yet_options(options):
+    """Patch the private names that are still read in place of their options."""
+    from contractile.driver import prepared
+    from contractile.partition import planner
+    from contractile.partition.fusion import materialisation, merging
+    from contractile.partition.lowering import stage_builder, streaming
+
+    def choices(self, root):
+        cone = self._cone(root, None, 2, options.materialise)
+        return [frozenset(node for node, cut in cone if cut)]
+
+    def gains(group, goal, seconds):
+        return options.merge() and seconds((*group, goal)) < float("inf")
+
+    yield planner, "_KEPT_SHARE", "materialised_share", options.materialised_share
+    yield prepared, "SMALL_SECONDS", "eager", 2e-3 * options.eager
+    yield stage_builder, "_LARGE_RESULT", "large_result", options.large_result
+    yield stage_builder, "_LONG_SUM", "long_sum", options.long_sum
+    yield (
+        streaming,
+        "_LEAST_RUN_BYTES",
+        "streamed_run_bytes",
+        options.streamed_run_bytes,
+    )
+    yield materialisation.Fusion, "choices", "materialise", choices
+    yield merging, "_gains", "merge", gains
+    from contractile.partition.lowering import compiled_ops as ops
+
+    yield ops, "_WORTH_COMPILING_SECONDS", "compile_seconds", options.compile_seconds
+
+
 @contextmanager
-def planning_with(lengths, *patches):
-    """``lengths(sizes)`` gives every stage's tile, panel and slice."""
-
-    def choose(model, effort):
-        rules = Rules(model.unrolling)
-        return rules.valid(Tiling(*lengths(list(rules.sizes))))
-
+def forced(**options):
+    """Plan afresh, with these fields of ``contractile.partition.options.Options``."""
     forget_plans()
     try:
-        with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(prepared, "SMALL_SECONDS", 0))
-            for patch in (mock.patch.object(search, "choose", choose), *patches):
-                stack.enter_context(patch)
+        with using_options(**options), ExitStack() as stack:
+            for owner, name, option, value in _not_yet_options(current_options()):
+                if option in options and hasattr(owner, name):
+                    stack.enter_context(mock.patch.object(owner, name, value))
             yield
     finally:
         forget_plans()
 
 
+def stages_of(*arrays, memory=None):
+    """The stages that ``ct.compute`` would run."""
+    return ct.explain(*arrays, memory=memory)._stages
+
+
+@contextmanager
+def planning_with(lengths, *contexts, **options):
+    """``lengths(sizes)`` gives every stage's tile, panel and slice."""
+    with forced(eager=False, tiling=lengths, **options), ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
 def coarsened(lengths, sizes, most):
-    """Long enough to keep a test quick."""
+    """Lengthen the parts until there are few enough to keep a test quick."""
     lengths = list(lengths)
     while (
         prod(counts := [-(-n // x) for n, x in zip(sizes, lengths, strict=True)]) > most
@@ -58,47 +93,19 @@ def forced_plans(seed):
         panel = coarsened(drawn(tile), sizes, MOST_SLICES)
         return tile, panel, coarsened(drawn(panel), sizes, MOST_SLICES)
 
-    def choices(self, root):
-        def cuts(share):
-            cone = self._cone(root, None, 2, lambda _: rng.random() < share)
-            return frozenset(node for node, cut in cone if cut)
-
-        return [cuts(rng.choice([0, 0.5]))]
-
-    def gains(group, goal, seconds):
-        return rng.random() < 0.8 and seconds((*group, goal)) < float("inf")
-
-    def teams(stage, machine):
-        return machine.threads > 1 and not stage.stage_ir.mirror and rng.random() < 0.3
-
     return planning_with(
         lengths,
-        mock.patch.object(stage_costs, "_may_gain_from_teams", teams),
-        mock.patch.object(stage_costs, "_seconds_with_traffic", lambda x: -x.threads),
-        mock.patch.object(materialisation.Fusion, "choices", choices),
-        mock.patch.object(merging, "_gains", gains),
-        mock.patch.object(stage_builder, "_LARGE_RESULT", rng.choice([0, 2**18])),
-        mock.patch.object(stage_builder, "_LONG_SUM", rng.choice([8, 2**16])),
+        large_result=rng.choice([0, 2**18]),
+        long_sum=rng.choice([8, 2**16]),
+        teams=lambda: rng.random() < 0.3,
+        materialise=lambda node: rng.random() < 0.25,
+        merge=lambda: rng.random() < 0.8,
     )
 
 
-@contextmanager
 def in_teams(bands):
-    """Wherever it can be, with no room to add whole shares if there are ``bands``."""
-    usual = memory.worker_bytes
-
-    def worker_bytes(task, received, machine, busy, tasks, shares):
-        tight = bands and machine.seated and shares > 1
-        return usual(task, received, machine, busy, tasks, shares) + tight * 2**50
-
-    with (
-        mock.patch.object(
-            stage_costs, "_may_gain_from_teams", lambda x, _: not x.stage_ir.mirror
-        ),
-        mock.patch.object(stage_costs, "_seconds_with_traffic", lambda x: -x.threads),
-        mock.patch.object(memory, "worker_bytes", worker_bytes),
-    ):
-        yield
+    """Use teams wherever they can be, and with ``bands`` ring reductions too."""
+    return forced(teams=lambda: True, ring_reduction=bands)
 
 
 def smallest_tiles():
@@ -108,13 +115,6 @@ def smallest_tiles():
     return planning_with(lengths)
 
 
-@contextmanager
 def all_compiled():
-    """However short the job."""
-    forget_plans()
-    with (
-        mock.patch.object(compiled_ops, "_WORTH_COMPILING_SECONDS", 0),
-        mock.patch.object(prepared, "SMALL_SECONDS", 0),
-    ):
-        yield
-    forget_plans()
+    """Use generated code however short the job."""
+    return forced(eager=False, compile_seconds=0)

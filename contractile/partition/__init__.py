@@ -1,8 +1,10 @@
 """From a program to a plan: order, fusion, tiles, memory and time."""
 
-from contractile.partition.budget import plan_for_budget, plan_job
+from contractile.partition.budget import plan_for_budget, plan_job, plan_pipeline
 from contractile.partition.lowering.stage_builder import Bindings
+from contractile.partition.options import current_options, using_options
 from contractile.partition.order.paths import find_paths
+from contractile.partition.pipeline import Pipeline
 from contractile.partition.plan import Plan
 from contractile.partition.planner import forget_plans
 from contractile.partition.report.description import amount
@@ -15,22 +17,24 @@ from contractile.partition.request import (
     in_blocks,
 )
 from contractile.partition.stage import Stage
-from contractile.partition.tiling.search import runner_up
 
 __all__ = [
     "Bindings",
     "Driver",
     "Layout",
     "Machine",
+    "Pipeline",
     "Plan",
     "Request",
     "Sink",
     "Stage",
     "amount",
+    "current_options",
     "find_paths",
     "forget_plans",
     "in_blocks",
     "plan_for_budget",
     "plan_job",
-    "runner_up",
+    "plan_pipeline",
+    "using_options",
 ]

@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from math import ceil
+from typing import Any
 
 from contractile.partition.cost import rates
 from contractile.partition.lowering.virtual_inputs import repays_compiling
+from contractile.partition.pipeline import Pipeline
 from contractile.partition.plan import Plan
 from contractile.partition.planner import OverBudgetError, Planner, Stages
 from contractile.partition.request import Driver, Machine, Request
@@ -33,6 +35,14 @@ def plan_job(request: Request, machine: Machine, driver: Driver | None) -> Plan:
         return request, driver and replace(driver, frugal=frugal)
 
     return plan_for_budget(job, machine)
+
+
+def plan_pipeline(job: Placed, machine: Machine) -> Pipeline:
+    """Plan a job within the machine's budget."""
+    x = plan_for_budget(job, machine)
+    return Pipeline(
+        x._stages, x._bindings, x._machine, x.peak_memory, x._frugal, x._marked
+    )
 
 
 def plan_for_budget(job: Placed, machine: Machine) -> Plan:
@@ -169,4 +179,12 @@ def _plan_stages(
     machine: Machine,
     reserved: int,
 ) -> Plan:
-    return Planner(request, machine, driver, reserved, probing, stages).plan()
+    found: Any = Planner(request, machine, driver, reserved, probing, stages).plan()
+    if isinstance(found, Plan):
+        return found
+    return replace(
+        found.explain(),
+        _bindings=found.bindings,
+        _frugal=found.frugal,
+        _marked=found.marked,
+    )

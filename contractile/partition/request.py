@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir import Node
+from contractile.partition.options import Options, current_options
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Machine:
     """The threads of each task, of which a worker runs ``threads`` at once."""
     seated: bool = False
     """Whether each task is given its worker, and no other stage need run beside it."""
+    options: Options = field(default_factory=current_options)
 
 
 @dataclass(frozen=True)

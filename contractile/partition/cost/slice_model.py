@@ -226,7 +226,7 @@ class SliceModel:
         lengths: Named,
         counts: Mapping[Label, float],
     ) -> bool:
-        """Whether an accumulator's step adds to its total, and cannot write it in place."""
+        """Whether an accumulator's step must add to its total, not just write it."""
         return (
             self._widens(item, 1)
             or len(self.stage_ir.accumulators) > 1

@@ -130,6 +130,8 @@ class TileModel:
         writing += after.seconds
         times = seconds, writing, tiles, shares, 0 if stage_ir.selects else totals
         sums, band = tiles * (shares - 1), dict[Label, int]()
+        if machine.options.ring_reduction and machine.seated and shares > 1:
+            nbytes += 2**50
         if nbytes > machine.memory and machine.seated and 1 < shares <= slots:
             band, nbytes = self._band(tile, task, shares, nbytes)
         if band:

@@ -54,7 +54,7 @@ def slice_cost(model: TileModel, tiling: Tiling) -> float:
 
 
 def best_candidate(model: TileModel, rules: Rules, least: float, rough: bool) -> Tiling:
-    """``least`` is the work's least time. A ``rough`` candidate serves to compare stages."""
+    """Choose the initial slices for the search from a few heuristic candidates."""
     slots = model.machine.workers * model.machine.threads
     candidates = _worth_trying(model, rules, least, least / slots, rough)
     return good_enough(candidates, partial(slice_cost, model), least, slots, rough)
@@ -73,8 +73,7 @@ def _ways(model: TileModel) -> Iterator[list[Shape]]:
 def _worth_trying(
     model: TileModel, rules: Rules, least: float, seconds: float, rough: bool
 ) -> Iterator[Tiling]:
-    """A stage of more ``seconds`` gets more candidates. A short one ends with two if it is
-    only being weighed and both are hopeless, or is slow to estimate and one is fair."""
+    """Yield candidate slices: the more ``seconds`` a stage takes, the more."""
     best, seen = inf, set[Tiling]()
     most = _FEWEST_CANDIDATES + seconds * (1 if rough else _CANDIDATES_PER_SECOND)
     whole = rules.valid(Tiling(rules.sizes, rules.sizes, rules.sizes))

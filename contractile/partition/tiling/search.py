@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import islice, permutations
 from math import ceil, lcm, log, prod
@@ -52,18 +51,11 @@ Cost = Callable[[Tiling], float]
 rank: ContextVar[int] = ContextVar("rank", default=0)
 
 
-@contextmanager
-def runner_up(place: int) -> Iterator[None]:
-    """Take the plan that the model puts ``place`` places behind its best."""
-    token = rank.set(place)
-    try:
-        yield
-    finally:
-        rank.reset(token)
-
-
 def choose(model: TileModel, effort: float) -> Tiling:
     """The fastest tiling found that fits the budget, or else the smallest."""
+    if (forced := model.machine.options.tiling) is not None:
+        rules = Rules(model.unrolling)
+        return rules.valid(Tiling(*forced(list(rules.sizes))))
     return Search(model, effort).best()
 
 

@@ -23,13 +23,15 @@ def best_stage(
     """It may not fit. With ``teams``, a worker's threads may share each task.
     ``alone`` says that it and all earlier stages leave their results in storage."""
     stage = _stage(stage_ir, machine, effort, search.rank.get())
-    if teams and _may_gain_from_teams(stage, machine):
+    forced = machine.options.teams
+    possible = teams and not stage_ir.mirror
+    if possible and (forced() if forced else _may_gain_from_teams(stage, machine)):
         seated = alone and machine.distributed and not machine.on_demand
         seated &= not (stage_ir.selects or stage_ir.fetches)
         together = replace(machine, threads=1, team=machine.threads, seated=seated)
         other = _stage(stage_ir, together, effort, search.rank.get())
         if other.task_memory <= machine.memory:
-            return min(stage, other, key=_seconds_with_traffic)
+            return other if forced else min(stage, other, key=_seconds_with_traffic)
     return stage
 
 
@@ -50,12 +52,7 @@ def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
     stage_ir = stage.stage_ir
     stored = sum(x.nbytes * x.layout.spread for x in stage_ir.inputs)
     rereads = stage.bytes_read > _MOST_PASSES * stored and stage.seconds > 1
-    return (
-        rereads
-        and machine.threads > 1
-        and bool(stage.team_parts)
-        and not stage_ir.mirror
-    )
+    return rereads and machine.threads > 1 and bool(stage.team_parts)
 
 
 def _seconds_with_traffic(stage: Stage) -> float:
