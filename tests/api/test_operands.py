@@ -106,7 +106,7 @@ def test_a_private_memory_map_keeps_its_changes_and_gets_a_note(tmp_path):
     np.save(tmp_path / "a.npy", np.zeros((4, 6)))
     private = np.load(tmp_path / "a.npy", mmap_mode="c")
     private += 1
-    result = ct.matmul(private, np.ones(6))
+    result = ct.matmul(ct.asarray(private), np.ones(6))
     assert "outside the memory promise" in " ".join(str(ct.explain(result)).split())
     assert_same(ct.compute(result), np.full(4, 6.0))
 

@@ -328,9 +328,9 @@ def test_every_operation_takes_chunks(name):
     assert_same(result.compute(), expected)
 
 
-def test_operands_are_read_when_the_result_is_computed():
+def test_a_live_view_is_read_when_the_result_is_computed():
     a = np.zeros((2, 2))
-    result = ct.matmul(a, np.eye(2))
+    result = ct.matmul(ct.asarray(a), np.eye(2))
     a += 5
     assert_same(result.compute(), np.full((2, 2), 5.0))
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from contractile.api.array import lazy_if_possible
 from contractile.api.numpy.by_dask import is_concrete
-from contractile.api.numpy.handlers import SCALARS
+from contractile.api.numpy.handlers import SCALARS, call_in_dask
 from contractile.api.numpy.table import F, Function, entry, leaves, require
 
 
@@ -34,8 +34,7 @@ def _adapts_each(*targets: Function) -> Callable[[F], F]:
 
     def register(adapter: F) -> F:
         for target in targets:
-            module = da.fft if target.__module__ == "numpy.fft" else da
-            entry(target).by_dask = partial(adapter, getattr(module, target.__name__))
+            entry(target).by_dask = partial(adapter, partial(call_in_dask, target))
         return adapter
 
     return register

@@ -113,8 +113,7 @@ def function(*targets: Callable[..., Any], maps: bool = False) -> Callable[[H], 
     def register(handler: H) -> H:
         for target in targets:
             name = _ALIASES.get(target.__name__, target.__name__)
-            path = f"linalg.{name}" if "linalg" in target.__module__ else name
-            in_dask = None if maps else partial(_call_in_dask, path)
+            in_dask = None if maps else partial(call_in_dask, target)
             entry(target).planned = Operation(name, handler, in_dask)
             BUILDERS[target] = partial(_on_node, handler)
         return handler
@@ -197,7 +196,12 @@ def _recorded(inputs: list[Lazy], value: Any) -> Any:
     return value
 
 
-def _call_in_dask(path: str, /, *arguments: Any, **keywords: Any) -> Any:
+def call_in_dask(
+    target: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> Any:
+    """Call Dask's function of the same name as one of NumPy's."""
+    name = _ALIASES.get(target.__name__, target.__name__)
+    path = f"{target.__module__}.{name}".removeprefix("numpy.")
     return attrgetter(path)(da)(*arguments, **keywords)
 
 
