@@ -22,7 +22,6 @@ SUITES = [
     "overhead",
     "scaling",
     "xarray",
-    "planner",
     "out_of_core",
 ]
 
@@ -34,7 +33,7 @@ def names(text: str) -> tuple[str, ...]:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suite", choices=[*SUITES, "all", "chart", "tables"])
+    add("suite", choices=[*SUITES, "against", "all", "chart", "tables"])
     add("--only", type=names, default=(), help="rows to run, such as square,cross")
     add("--scale", type=float, default=1.0, help="a multiple of the usual work")
     add("--rounds", type=int, default=3, help="report the best of so many (3)")
@@ -42,6 +41,7 @@ def parse() -> argparse.Namespace:
     add("--no-fast", action="store_true", help="never use the compiled kernels")
     add("--cached-plans", action="store_true", help="keep plans between rounds")
     add("--cold", action="store_true", help="programs: start with no compiled loops")
+    add("--against", metavar="PYTHON", help="against: the other installation's Python")
     add("--save", action="store_true", help="save the rows of a partial run too")
     args = parser.parse_args()
     if unknown := set(args.peers) - set(PEERS):
@@ -84,6 +84,7 @@ def main() -> None:
             fast=not args.no_fast,
             cached_plans=args.cached_plans,
             cold=args.cold,
+            against=args.against,
         )
         run(args.suite, options, args.save)
 

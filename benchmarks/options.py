@@ -17,6 +17,7 @@ class Options:
     fast: bool = True
     cached_plans: bool = False
     cold: bool = False
+    against: str | None = None
 
     def wants(self, name: str) -> bool:
         return not self.only or name in self.only

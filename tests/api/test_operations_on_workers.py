@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from distributed import get_task_stream
-from forcing import forced_plans
+from forcing import forced_plans, stages_of
 from strategies import assert_same, every_operation
 
 import contractile as ct
@@ -36,7 +36,7 @@ def test_a_long_sum_is_shared_by_the_workers_and_reduced(client, compute, tmp_pa
     np.save(tmp_path / "b.npy", b)
     # Paths, so that no task is there just to read: each one does part of the sum.
     result = ct.einsum("ki,kj->ij", tmp_path / "a.npy", tmp_path / "b.npy", dtype="f4")
-    (stage,) = ct.explain(result)._stages
+    (stage,) = stages_of(result)
     assert stage.schedule == "reduce"
     with get_task_stream(client) as stream:
         computed = compute(result)

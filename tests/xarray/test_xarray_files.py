@@ -68,7 +68,7 @@ def assert_planned(result, expected):
     assert not opaque(result.data)
     assert not any(isinstance(x, FunctionSource) for x in origins(result.data))
     plan = ct.explain(result.data, memory="60MB")
-    assert not plan._notes
+    assert "Note:" not in repr(plan)
     assert "scratch   none" in str(plan)
     found = cx.compute(result, memory="60MB")
     assert type(found.data) is np.ndarray
