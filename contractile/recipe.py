@@ -5,6 +5,7 @@ Arrays here are bare: they have no axis of length 1, and no label twice.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -15,7 +16,8 @@ from threadpoolctl import get_cached_controller
 
 from contractile.contraction import Label, Shape, Term
 from contractile.ir import Reducer
-from contractile.ir.formula import Formula
+from contractile.ir.formula import Formula, Places
+from contractile.ir.slice_functions import Parts, SliceFunction
 
 Kernel = Literal[
     "matmul",
@@ -27,6 +29,7 @@ Kernel = Literal[
     "sparse",
     "formula",
     "select",
+    "function",
 ]
 Box = dict[Label, tuple[int, int]]
 """A part of a stage's work: ``(start, stop)`` for each label."""
@@ -128,8 +131,17 @@ class Instruction(NamedTuple):
     conjugate: bool = False
     """Of a sparse operand."""
     compiled: bool = False
-    parts: tuple[tuple[np.dtype, Shape], ...] = ()
+    parts: Parts = ()
     """The arrays of its own state, if that is not simply its value."""
+    function: SliceFunction | None = None
+    node_axes: tuple[Places, ...] = ()
+    """For a function: where the axes of each operand's node, and last those of the
+    result's, lie among the labels. An axis of length 1 has None."""
+
+
+def slice_shapes(node_axes: Sequence[Places], sides: Sequence[int]) -> list[Shape]:
+    """Return the shapes that a function sees, if the labels have these lengths."""
+    return [tuple(1 if x is None else sides[x] for x in axes) for axes in node_axes]
 
 
 @dataclass(frozen=True)

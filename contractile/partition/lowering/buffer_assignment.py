@@ -19,7 +19,10 @@ class Room(NamedTuple):
 
 
 class Buffering:
-    """``copied`` are the reads that need a buffer. Accumulators lie in the task's totals."""
+    """Assigns a buffer to each computed value, and to the reads in ``copied``.
+
+    An accumulator needs none, since it works in the task's state.
+    """
 
     def __init__(
         self, stage_ir: StageIR, unrolled: LoopNest, copied: Container[int]

@@ -12,6 +12,7 @@ from math import inf, prod
 
 from contractile.contraction import Label, Term
 from contractile.ir import Recursion, unwind
+from contractile.ir.formula import Places
 from contractile.partition.lowering.stage_ir import Op, StageIR
 from contractile.recipe import Axes
 
@@ -43,6 +44,13 @@ class LoopOp:
     accumulator: int | None = None
     twin: int | None = None
     body: list[int] = field(default_factory=list)
+
+    def node_axes(self, op: Op) -> tuple[Places, ...]:
+        """Return the op's ``node_axes`` as positions among this step's labels."""
+        return tuple(
+            tuple(None if x is None else self.places[x] for x in axes)
+            for axes in op.node_axes
+        )
 
 
 @dataclass
@@ -176,7 +184,7 @@ class _Unroller:
                     item.depends |= turning if near else turning & self._box
 
     def _output(self, number: int) -> tuple[Term, Term]:
-        """An accumulator's final labels, and the order of the first result that it is for."""
+        """Return an accumulator's final labels, and those of its first result."""
         result = next(x for x in self._work.results if number in x.accumulators)
         return result.terms[result.accumulators.index(number)], result.output
 
@@ -214,7 +222,9 @@ class _Unroller:
     def _computed(self, slot: int, given: Term, reduced: Term | None) -> Recursion[int]:
         """``reduced`` are labels of the box. Without them the op has its own."""
         op = self._work.op(slot)
-        if any(given.count(given[axis]) > 1 for axis in op.whole):
+        # No diagonal can be taken along a whole label, or of a function's result.
+        distinct = range(op.rank) if op.function is not None else op.whole
+        if any(given.count(given[axis]) > 1 for axis in distinct):
             raise TangledError
         own = reduced is None
         if reduced is None:
@@ -260,7 +270,8 @@ class _Unroller:
         wish = op.labels[axis]
         choices = (wish, f"{wish}'", f"{wish}''", f"{wish}'{len(self._knob)}")
         label = next(x for x in choices if x not in self._knob)
-        self._knob[label] = f"{_INNER}{op.sizes[axis]}"
+        # A whole label has a knob apart, or no label of its length could be cut.
+        self._knob[label] = f"{_INNER}{op.sizes[axis]}" + " whole" * (axis in op.whole)
         self._size[self._knob[label]] = op.sizes[axis]
         return label
 

@@ -30,6 +30,7 @@ from contractile.ir.formula import (
     through_moves,
 )
 from contractile.ir.labels import axis_labels, is_sparse, labels_of
+from contractile.ir.slice_functions import SliceFunction
 from contractile.partition.lowering.stage_ir import Op
 from contractile.recipe import Axes
 
@@ -184,6 +185,30 @@ class OpBuilder:
             sizes,
             0,
             node.dtype,
+        )
+
+    def _function(self, node: Node, function: SliceFunction) -> Op:
+        """Lower a node of any kind from its labels and its slice function."""
+        stated = labels_of(node)
+        every = (*stated.output, *(x for term in stated.inputs for x in term))
+        labels = tuple(x for x in dict.fromkeys(every) if stated.size[x] > 1)
+        position = {label: n for n, label in enumerate(labels)}
+        node_axes = tuple(
+            tuple(map(position.get, term)) for term in (*stated.inputs, stated.output)
+        )
+        operands = list(map(through_moves, node.operands, node_axes))
+        return Op(
+            "function",
+            tuple(self.slots[x] for x, _ in operands),
+            tuple(bare(places) for _, places in operands),
+            labels,
+            tuple(stated.size[label] for label in labels),
+            len(bare(node_axes[-1])),
+            node.dtype,
+            reducer=function.reducer,
+            whole=tuple(position[x] for x in stated.whole if x in position),
+            function=function,
+            node_axes=node_axes,
         )
 
     def _formula(

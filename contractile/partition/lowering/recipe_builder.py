@@ -58,6 +58,8 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
             model.steps.parts(
                 item, prod(sliced.counts[unrolled.knob[x]] for x in item.loops)
             ),
+            op.function,
+            item.node_axes(op),
         )
 
     ops = ((x, stage_ir.op(x.slot)) for x in unrolled.items if x.operands)

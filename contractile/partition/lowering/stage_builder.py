@@ -7,10 +7,9 @@ from math import prod
 from typing import NamedTuple
 
 from contractile.contraction import Label, Term
-from contractile.ir import Map, Node, Reducer, Select, in_order
+from contractile.ir import Map, Node, Select, in_order
 from contractile.ir.formula import Placed, formula_of, in_place, through_moves
 from contractile.ir.labels import UNIT, axis_labels, labels_of
-from contractile.kernels.numpy import reducer_states
 from contractile.partition.fusion.symmetry import mirrored_axes
 from contractile.partition.lowering.op_builder import Ends, OpBuilder, bare
 from contractile.partition.lowering.stage_ir import (
@@ -28,7 +27,6 @@ _SHORT_SUM = 2048
 _LARGE_RESULT = 2**18
 # A long sum into few values is kept in double precision.
 _LONG_SUM = 2**16
-_SUM = Reducer("sum")
 
 
 class Bindings(NamedTuple):
@@ -204,15 +202,10 @@ class _StageBuilder:
 
     def _accumulator(self, slot: int, labels: Term) -> Accumulator:
         op = self._op(slot)
-        extra = op.whole if op.reducer is not None else ()
-        kept = tuple(x for n, x in enumerate(labels[: op.rank]) if n not in extra)
-        parts: tuple = ((op.dtype, ()),)
-        if op.kind == "select":
-            parts = ()
-        elif op.reducer is not None and op.formula is not None:
-            parts = reducer_states.parts(op.reducer, op.formula.dtype, op.dtype)
+        kept = tuple(x for n, x in enumerate(labels[: op.rank]) if n not in op.extra)
+        parts = () if op.kind == "select" else op.parts
         results, terms = prod(op.sizes[: op.rank]), prod(op.sizes[op.rank :])
-        if (op.reducer or _SUM) == _SUM and parts and results <= _LONG_SUM <= terms:
+        if op.sums and parts and results <= _LONG_SUM <= terms:
             parts = ((WIDER.get(parts[0][0], parts[0][0]), ()),)
         return Accumulator(slot, kept, labels[op.rank :], parts, op.reducer)
 

@@ -15,10 +15,11 @@ import numpy as np
 
 from contractile.contraction import Label, Shape, Term
 from contractile.ir import Reducer
-from contractile.ir.formula import Formula
-from contractile.kernels.numpy import exponentials
+from contractile.ir.formula import Formula, Places
+from contractile.ir.slice_functions import Parts, SliceFunction
+from contractile.kernels.numpy import exponentials, reducer_states
 from contractile.partition.request import Layout, Sink
-from contractile.recipe import Axes
+from contractile.recipe import Axes, slice_shapes
 
 
 class Input(NamedTuple):
@@ -43,7 +44,7 @@ def _long_axes(shape: Shape) -> Axes:
 class Op(NamedTuple):
     """An operation. Its labels are its result's, and then those that it reduces."""
 
-    kind: Literal["product", "cross", "sparse", "formula", "select"]
+    kind: Literal["product", "cross", "sparse", "formula", "select", "function"]
     slots: tuple[int, ...]
     terms: tuple[Axes, ...]
     labels: Term
@@ -59,11 +60,38 @@ class Op(NamedTuple):
     batch: tuple[Axes, int] | None = None
     """Labels, and the most points of them together that a slice may have."""
     conjugate: bool = False
+    function: SliceFunction | None = None
+    node_axes: tuple[Places, ...] = ()
+    """For a function: where the axes of each operand's node, and last those of the
+    result's, lie among the labels. An axis of length 1 has None."""
+
+    @property
+    def extra(self) -> Axes:
+        """The labels of the axes that a reducer adds, as ``topk`` does."""
+        return self.whole if self.formula is not None else ()
 
     @property
     def points(self) -> int:
-        ranks = self.whole if self.reducer is not None else ()
-        return prod(n for axis, n in enumerate(self.sizes) if axis not in ranks)
+        """The size of the op's iteration space, or of a function's largest array."""
+        if self.function is not None:
+            return max(map(prod, slice_shapes(self.node_axes, self.sizes)))
+        return prod(n for axis, n in enumerate(self.sizes) if axis not in self.extra)
+
+    @property
+    def parts(self) -> Parts:
+        """The arrays of the op's state, before a long sum is widened."""
+        if self.function is not None:
+            return self.function.parts(self.dtype)
+        if self.reducer is not None and self.formula is not None:
+            return reducer_states.parts(self.reducer, self.formula.dtype, self.dtype)
+        return ((self.dtype, ()),)
+
+    @property
+    def sums(self) -> bool:
+        """Whether the op adds its slices' results, so that its state may be widened."""
+        if self.function is not None:
+            return False  # It chooses its own state.
+        return self.reducer is None or self.reducer == Reducer("sum")
 
 
 def passes_of(op: Op) -> list[tuple[Formula, Reducer | None]]:
@@ -83,7 +111,7 @@ class Accumulator(NamedTuple):
     """Without the extra axis of a reducer that the stage's loops feed."""
     reduced: Term
     """The stage's labels that it reduces. Empty if each slice gives final values."""
-    parts: tuple[tuple[np.dtype, Shape], ...]
+    parts: Parts
     """The dtype and the extra axes of each array of its state."""
     reducer: Reducer | None = None
     """How two states are put together. Without one, by adding."""
@@ -122,7 +150,7 @@ class StageIR:
 
     @cached_property
     def kept(self) -> Term:
-        """The labels that all accumulators have, along which tiles own their results."""
+        """The labels that all accumulators have. Tiles divide the results by them."""
         common = set.intersection(
             *(set(accumulator.labels) for accumulator in self.accumulators)
         )
@@ -214,7 +242,7 @@ class StageIR:
             cells = prod(op.sizes[axis] for axis in set(op.terms[0]))
             return op.points // cells * sparse.layout.entries * len(op.slots)
         if op.formula is None:
-            return op.points * {"cross": 3, "select": 1}.get(op.kind, 2)
+            return op.points * {"cross": 3, "select": 1, "function": 1}.get(op.kind, 2)
         counted = [x for x in op.formula.operations if not x.call.is_cast]
         return op.points * (len(counted) + (op.reducer is not None))
 

@@ -1,0 +1,67 @@
+"""The interface by which a kind of node runs as a NumPy function on slices.
+
+A kind that has labels and a `SliceFunction` needs no code in the planner: it is lowered
+to one op, which is fused with its neighbours. A slice may cover any part of a label,
+unless the node calls that label whole.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from contractile.contraction import Shape
+
+if TYPE_CHECKING:
+    from contractile.ir import Reducer
+
+Parts = tuple[tuple[np.dtype, Shape], ...]
+"""The dtype and the extra axes of each array of a state."""
+
+
+class SliceFunction(ABC):
+    """Computes one slice of a node from slices of its operands.
+
+    A subclass is a frozen dataclass that holds no node, since plans are cached by it
+    and tasks carry it to the workers. In the methods, ``shapes`` are those of the
+    operands' slices and, last, of the result's.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """What a plan calls this step."""
+
+    @property
+    def reducer(self) -> Reducer | None:
+        """The reducer that merges partial states and finishes them.
+
+        It may be None only if every label that the result lacks is whole.
+        """
+        return None
+
+    def parts(self, dtype: np.dtype) -> Parts:
+        """Describe the state for a result of this dtype: by default, the result."""
+        return ((dtype, ()),)
+
+    @abstractmethod
+    def run(
+        self, operands: Sequence[np.ndarray], state: Sequence[np.ndarray], add: bool
+    ) -> None:
+        """Write one slice's work into ``state``.
+
+        Each array has the axes of its node, with any strides. The operands are
+        read-only. If there is a reducer and ``add`` is true, the state holds the work
+        of earlier slices; otherwise it is uninitialised.
+        """
+
+    @abstractmethod
+    def workspace_bytes(self, shapes: Sequence[Shape]) -> int:
+        """Return the most that one call allocates. The memory promise rests on it."""
+
+    @abstractmethod
+    def seconds(self, shapes: Sequence[Shape]) -> float:
+        """Estimate the time of one call, by which the planner compares plans."""
