@@ -29,7 +29,7 @@ from contractile.dask_interop.operands import Blocks
 from contractile.dask_interop.partial_sums import Adder, Seats, bands_of
 from contractile.dask_interop.program import source_of
 from contractile.ir import Contract, Load, Node, in_order
-from contractile.partition import Layout, Plan, Stage
+from contractile.partition import Layout, Pipeline, Stage
 from contractile.partition.lowering.virtual_inputs import layout_of
 from contractile.partition.request import in_memory
 from contractile.recipe import Box, Read, Recipe
@@ -78,7 +78,7 @@ class Builder:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: Pipeline,
         layouts: Mapping[Node, Layout],
         outlets: Mapping[Place, Outlet],
         checkpoints: Mapping[int, Checkpoints],
@@ -90,7 +90,7 @@ class Builder:
         self._checkpoints, self._inherited = checkpoints, inherited or {}
         self._handles, self._layouts = dict(moved), dict(layouts)
         self._token = uuid.uuid4().hex
-        self._compiled = any(x.stage_ir.compiles_inputs for x in plan._stages)
+        self._compiled = any(x.stage_ir.compiles_inputs for x in plan.stages)
         self._upstream: list[Blocks] = []
         self._made: dict[Place, Handle] = {}
         self.tasks: dict[Any, Any] = {}
@@ -102,12 +102,12 @@ class Builder:
         """For the tasks that are given a worker, its number."""
         self.done_flops = 0.0
         """The work that earlier runs have done."""
-        earlier = list(map(self._earlier, range(len(plan._stages))))
+        earlier = list(map(self._earlier, range(len(plan.stages))))
         needed = self._needed(earlier)
         previous: list[TaskRef] = []
         # Then the plan knows what is alive.
-        in_turn = not plan._machine.distributed or any(x.band for x in plan._stages)
-        for number, stage in enumerate(plan._stages):
+        in_turn = not plan.machine.distributed or any(x.band for x in plan.stages)
+        for number, stage in enumerate(plan.stages):
             share = earlier[number].share if number in needed else 1
             self.done_flops += stage.stage_ir.flops * share
             if number in needed:
@@ -127,7 +127,7 @@ class Builder:
 
     def rechunk(self, name: str, chunks: Chunks) -> None:
         """Give the blocks of the only output these keys and chunks."""
-        place, grid = self._plan._places[0], Grid(chunks)
+        place, grid = self._plan.places[0], Grid(chunks)
         same = {region: key for key, region in self.blocks[place].items()}
         for index in grid:
             key, region = (name, *index), grid.region(index)
@@ -137,7 +137,7 @@ class Builder:
                 self._add(key, read_block, self._made[place]([region]), region)
 
     def _earlier(self, number: int) -> Earlier:
-        stage, finished = self._plan._stages[number], []
+        stage, finished = self._plan.stages[number], []
         for n, result in enumerate(stage.stage_ir.results):
             outlet = self._outlets.get((number, n), Outlet(None))
             regions = [whole(stage.stage_ir.shape(result))] if outlet.complete else []
@@ -149,8 +149,8 @@ class Builder:
 
     def _needed(self, earlier: Sequence[Earlier]) -> set[int]:
         """The stages that an unfinished output depends on."""
-        all_bindings = self._plan._bindings
-        needed = {number for number, _ in self._plan._places.values()}
+        all_bindings = self._plan.bindings
+        needed = {number for number, _ in self._plan.places.values()}
         makers = {
             node: number
             for number, bindings in enumerate(all_bindings)
@@ -171,7 +171,7 @@ class Builder:
         return TaskRef(key)
 
     def _name(self, number: int, role: str, result: int = 0) -> str:
-        bindings = self._plan._bindings[number]
+        bindings = self._plan.bindings[number]
         named = (x.operation for x in bindings.accumulators if isinstance(x, Contract))
         return f"{next(named, 'program')}-{role}-{self._token}{number:04x}{result:02x}"
 
@@ -179,7 +179,7 @@ class Builder:
         self, number: int, earlier: Earlier, previous: list[TaskRef]
     ) -> TaskRef | None:
         """Add a stage's tasks and, if they write, give one that follows them all."""
-        stage, bindings = self._plan._stages[number], self._plan._bindings[number]
+        stage, bindings = self._plan.stages[number], self._plan.bindings[number]
         stage_ir, count = stage.stage_ir, len(stage.keepings)
         outlets = [self._outlets.get((number, n)) for n in range(count)]
         targets = [outlet and outlet.target for outlet in outlets]
@@ -191,7 +191,7 @@ class Builder:
                 )
         journals = tuple(outlet.journal if outlet else None for outlet in outlets)
         tiles: dict[Any, Box] = {}
-        seats = Seats(stage, self._plan._machine.workers)
+        seats = Seats(stage, self._plan.machine.workers)
         for index, box in _boxes(stage, stage_ir.kept):
             if stage_ir.mirror and not _comes_first(stage, box):
                 continue
@@ -230,7 +230,7 @@ class Builder:
 
     def _as_blocks(self, place: Place, tiles: Mapping[Any, Box]) -> Handle:
         number, n = place
-        stage = self._plan._stages[number]
+        stage = self._plan.stages[number]
         stage_ir, grid = stage.stage_ir, Grid(stage.chunks(n))
         result, keys = stage_ir.results[n], {}
         for key, box in tiles.items():
@@ -257,7 +257,7 @@ class Builder:
         seat: int,
         previous: list[TaskRef],
     ) -> None:
-        stage, bindings = tile.stage, self._plan._bindings[number]
+        stage, bindings = tile.stage, self._plan.bindings[number]
         results = list(
             zip(stage.epilogues, bindings.after, stage.stage_ir.results, strict=True)
         )

@@ -21,7 +21,7 @@ from contractile.dask_interop.program import (
 )
 from contractile.ir import Node
 from contractile.ir.passes.pipeline import rewrite
-from contractile.partition import Driver, Plan, Request, Sink, plan_job
+from contractile.partition import Driver, Pipeline, Request, Sink, plan_job
 from contractile.scheduler_config import Resources, active_client, find_resources
 from contractile.storage import extent
 from contractile.worker.arrays import Grid
@@ -33,8 +33,8 @@ def planned_chunks(node: Node, memory: int | None) -> Chunks:
     for driver in (None, Driver(partial(scratch_sink, False))) if node.size else ():
         with suppress(ValueError):  # Scratch storage may yet make it fit.
             _, plan = _plan(node, find_resources(memory), Sink("blocks"), driver)
-            number, result = plan._places[0]
-            return plan._stages[number].chunks(result)
+            number, result = plan.places[0]
+            return plan.stages[number].chunks(result)
     return auto_chunks(node.shape, node.dtype)
 
 
@@ -93,7 +93,7 @@ def _largest_tile(chunks: Chunks, dtype: np.dtype) -> tuple[int, ...]:
 
 def _plan(
     node: Node, resources: Resources, sink: Sink, driver: Driver | None
-) -> tuple[Request, Plan]:
+) -> tuple[Request, Pipeline]:
     roots = rewrite([node])
     layouts: dict[Node, Any] = {load: layout_of(load) for load in loads_of(roots)}
     request = Request(tuple(roots), (sink,), layouts)

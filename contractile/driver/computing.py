@@ -189,7 +189,7 @@ def plan(
         layouts |= {x: layout_of(x) for x in loads_of(roots) if x not in layouts}
         request = Request(tuple(roots), (stored(result.shape, kind),), layouts)
         found = plan_job(request, machine_of(resources), Driver(stored))
-        return replace(found, _bindings=())
+        return found.explain()
     except ValueError as error:
         raise ValueError(f"plan: {error}") from None
 

@@ -9,15 +9,19 @@ from functools import partial
 from contractile.dask_interop.program import loads_of
 from contractile.driver.job import Job
 from contractile.ir import Contract, Map, Node, in_order
-from contractile.partition import Plan, Sink
+from contractile.partition import Pipeline, Sink
 from contractile.resume.identity import Identity
 from contractile.resume.migrations.version1_work import Find, Legacy, take_up
 from contractile.storage import Output, Scratch
 
 
 def continuing(
-    job: Job, plan: Plan, files: Sequence[Output], scratch: Scratch, identity: Identity
-) -> Plan:
+    job: Job,
+    plan: Pipeline,
+    files: Sequence[Output],
+    scratch: Scratch,
+    identity: Identity,
+) -> Pipeline:
     """``plan`` is the one for a job that starts from nothing."""
     begun = (x.complete or x.journal.has_work() for x in files)
     if all(x.complete for x in files) or not (any(begun) or scratch.has_work()):
@@ -40,7 +44,7 @@ def continuing(
     would_do = not legacies and stored <= _in_scratch(first)
     if would_do and _keys(first, identity) != _keys(plan, identity):
         return planned()
-    identity.inherit({y: legacies[x] for x, y in plan._marked if x in legacies})
+    identity.inherit({y: legacies[x] for x, y in plan.marked if x in legacies})
     return plan
 
 
@@ -48,24 +52,24 @@ def _set_roots(job: Job, roots: list[Node]) -> None:
     job.roots, job.loads = roots, loads_of(roots)
 
 
-def _keys(plan: Plan, identity: Identity) -> list[str]:
-    return list(map(identity.of_totals, plan._stages, plan._bindings))
+def _keys(plan: Pipeline, identity: Identity) -> list[str]:
+    return list(map(identity.of_totals, plan.stages, plan.bindings))
 
 
-def _in_scratch(plan: Plan) -> set[Node]:
+def _in_scratch(plan: Pipeline) -> set[Node]:
     return {
         node
-        for stage, bindings in zip(plan._stages, plan._bindings, strict=True)
+        for stage, bindings in zip(plan.stages, plan.bindings, strict=True)
         for node, keeping in zip(bindings.results, stage.keepings, strict=True)
         if keeping == "scratch"
     }
 
 
-def _sink(plan: Plan, goal: int) -> Sink:
-    if goal not in plan._places:
+def _sink(plan: Pipeline, goal: int) -> Sink:
+    if goal not in plan.places:
         return Sink("stored")
-    stage, result = plan._places[goal]
-    return plan._stages[stage].stage_ir.results[result].sink
+    stage, result = plan.places[goal]
+    return plan.stages[stage].stage_ir.results[result].sink
 
 
 def _legacies(

@@ -47,6 +47,7 @@ from contractile.ir.passes.pipeline import rewrite
 from contractile.partition import (
     Driver,
     Layout,
+    Pipeline,
     Plan,
     Request,
     Sink,
@@ -199,7 +200,7 @@ class Job:
         begun: frozenset[Node] = frozenset(),
         ragged: bool = False,
         plans: Recent | None = None,
-    ) -> Plan:
+    ) -> Pipeline:
         """There is a sink for each goal. ``beside`` says that scratch storage can lie
         beside an output. The next three are as in ``Request``. A local job looks for
         its plan among ``plans``, and leaves it there."""
@@ -228,10 +229,10 @@ class Job:
         except ValueError as error:
             raise ValueError(f"{self.caller}: {error}") from None
         if self.client is not None:  # The last placing tried need not be the best.
-            placed(self.resources.memory, plan._frugal)
+            placed(self.resources.memory, plan.frugal)
         return plan
 
-    def explained(self, plan: Plan) -> Plan:
+    def explained(self, plan: Pipeline) -> Plan:
         """The plan with its files and notes, and without a hold on any data."""
         notes = [
             f"{self.describe(load)} is outside the memory promise: {why}"
@@ -243,15 +244,15 @@ class Job:
             notes.append(
                 f"another {amount(self._copies, 'B')} holds copies of operands"
             )
-        if plan._machine.threads < self.resources.threads:
+        if plan.machine.threads < self.resources.threads:
             notes.append(
                 f"the budget is too small for all {self.resources.threads} threads"
             )
         read = [x.origin for x in self.loads if isinstance(x.origin, Source)]
         files = dict.fromkeys(str(x) for x in read + self.read_by_dask if x.locations())
-        return replace(plan, _bindings=(), _files=tuple(files), _notes=tuple(notes))
+        return plan.explain(list(files), notes)
 
-    def warn(self, plan: Plan) -> None:
+    def warn(self, plan: Pipeline) -> None:
         """Of what the plan cannot see into, where that may break a budget."""
         for load in self.loads if self._budget is not None else ():
             if isinstance(blocks := load.origin, Blocks) and not blocks.held:

@@ -29,7 +29,7 @@ from contractile.driver.job import Job
 from contractile.driver.progress import Poll, Progress
 from contractile.driver.watching import JobWatch, report
 from contractile.ir import Node
-from contractile.partition import Plan
+from contractile.partition import Pipeline
 from contractile.resume.identity import Identity
 from contractile.resume.migrations.folded_scalars import with_scalars_folded
 from contractile.scheduler_config import single_threaded_blas
@@ -49,7 +49,7 @@ _WORTH_A_JOURNAL = 1e-3
 @dataclass
 class _Run:
     job: Job
-    plan: Plan
+    plan: Pipeline
     scratch: Scratch
     progress: bool | None
     written: dict[Place, Outlet] = field(default_factory=dict)
@@ -64,12 +64,12 @@ class _Run:
         return Builder(self.plan, self.job.layouts, *given)
 
     def selects(self, place: Place) -> bool:
-        return self.plan._stages[place[0]].stage_ir.selects
+        return self.plan.stages[place[0]].stage_ir.selects
 
 
 def run(
     job: Job,
-    plan: Plan,
+    plan: Pipeline,
     outlets: Sequence[Outlet],
     scratch: Scratch,
     progress: bool | None,
@@ -80,22 +80,22 @@ def run(
     With an ``identity``, a later run can continue this one.
     """
     state = _Run(job, plan, scratch, progress)
-    for goal, place in plan._places.items():
-        sink = plan._stages[place[0]].stage_ir.results[place[1]].sink
+    for goal, place in plan.places.items():
+        sink = plan.stages[place[0]].stage_ir.results[place[1]].sink
         by_tasks = sink.kind != "driver" or state.selects(place)
         (state.written if by_tasks else state.fetched)[place] = outlets[goal]
-    for number in range(len(plan._stages)):
+    for number in range(len(plan.stages)):
         _prepare(state, number, identity)
     if job.client is None:
         _on_threads(state)
     else:
         _on_workers(job.client, state)
-    return {n: state.found[x] for n, x in plan._places.items() if x in state.found}
+    return {n: state.found[x] for n, x in plan.places.items() if x in state.found}
 
 
 def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
     """Make a stage's scratch arrays, and choose where its checkpoints go."""
-    stage, bindings = state.plan._stages[number], state.plan._bindings[number]
+    stage, bindings = state.plan.stages[number], state.plan.bindings[number]
     journal: Journal | None = None
     for n, node in enumerate(bindings.results):
         if stage.keepings[n] == "scratch":
@@ -135,7 +135,7 @@ def _totals_of_version_2(
     state: _Run, number: int, identity: Identity, journal: Journal
 ) -> list[Partial]:
     """Return the totals that version 2 saved for a stage under another key."""
-    stage, bindings = state.plan._stages[number], state.plan._bindings[number]
+    stage, bindings = state.plan.stages[number], state.plan.bindings[number]
     accumulators = with_scalars_folded(bindings.accumulators)
     if accumulators == bindings.accumulators:
         return []
@@ -146,9 +146,9 @@ def _totals_of_version_2(
 def _on_threads(state: _Run) -> None:
     plan, progress = state.plan, state.progress
     known = not any(isinstance(x.origin, Blocks) for x in state.job.loads)
-    instant = known and plan._seconds < _INSTANT_SECONDS
+    instant = known and plan.seconds < _INSTANT_SECONDS
     # Storage may be far slower than the plan expects, but memory is not.
-    brief = known and plan._seconds < _BRIEF_SECONDS and not plan.bytes_moved
+    brief = known and plan.seconds < _BRIEF_SECONDS and not plan.bytes_moved
     if (instant or brief) and not progress:
         progress = False
     watch = _new_watch(progress, plan)
@@ -157,10 +157,10 @@ def _on_threads(state: _Run) -> None:
     keys = [*selected.values(), *builder.ends]
     simple = brief and not selected
     # Compiled code in this thread would keep Python from handling a signal.
-    helps = not any(stage.compiles for stage in plan._stages)
+    helps = not any(stage.compiles for stage in plan.stages)
     with _shown(lambda: {"": report(watch.job)}, plan, builder, progress):
-        graph, threads = builder.graph(), plan._machine.threads
-        if instant and plan.tasks == len(plan._stages):
+        graph, threads = builder.graph(), plan.machine.threads
+        if instant and plan.tasks == len(plan.stages):
             values = dask.local.get_sync(graph, keys)
         else:
             with single_threaded_blas(), borrowed_pool(threads) as pool:
@@ -207,7 +207,7 @@ def _on_workers(client: Client, state: _Run) -> None:
         else:
             target = state.fetched[place].target
             target.write(region, values)
-            write_image(plan._stages[place[0]], target, region, region, values)
+            write_image(plan.stages[place[0]], target, region, region, values)
         arrived.add((place, region))
 
     targets = [x.target for x in state.written.values() if not x.complete]
@@ -251,16 +251,16 @@ def _interval() -> float:
     return dask.utils.parse_timedelta(setting)
 
 
-def _new_watch(progress: bool | None, plan: Plan) -> JobWatch:
+def _new_watch(progress: bool | None, plan: Pipeline) -> JobWatch:
     measuring = progress is None or bool(progress)
-    threads, distributed = plan._machine.threads, plan._machine.distributed
-    spare = max(0, plan._machine.memory - plan.peak_memory) // threads
+    threads, distributed = plan.machine.threads, plan.machine.distributed
+    spare = max(0, plan.machine.memory - plan.peak_memory) // threads
     job = uuid.uuid4().hex
     return JobWatch(job, _interval(), measuring, threads, distributed, spare)
 
 
 def _shown(
-    poll: Poll, plan: Plan, builder: Builder, progress: bool | None
+    poll: Poll, plan: Pipeline, builder: Builder, progress: bool | None
 ) -> AbstractContextManager[None]:
     if progress is None or progress:
         return Progress(poll, plan.flops, builder.done_flops, forced=bool(progress))

@@ -19,7 +19,7 @@ from contractile.driver.continuing import continuing
 from contractile.driver.job import Job, scratch_folder
 from contractile.driver.running import run
 from contractile.ir import Select, build
-from contractile.partition import Plan, Sink
+from contractile.partition import Pipeline, Plan, Sink
 from contractile.resume.identity import Identity
 from contractile.scheduler_config.signals import stopping_on_signals
 from contractile.storage import Output, Scratch
@@ -131,7 +131,7 @@ def _files(
 
 def _prepare(
     job: Job, targets: Sequence[Any], overwrite: bool, resume: bool
-) -> tuple[list[Output], Plan]:
+) -> tuple[list[Output], Pipeline]:
     files = _files(job, targets, overwrite, resume)
     sinks = [
         Sink("stored", file.cells, file.overhead, file.contiguous)

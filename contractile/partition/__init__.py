@@ -1,6 +1,6 @@
 """From a program to a plan: order, fusion, tiles, memory and time."""
 
-from contractile.partition.budget import plan_for_budget, plan_job, plan_pipeline
+from contractile.partition.budget import plan_for_budget, plan_job
 from contractile.partition.lowering.stage_builder import Bindings
 from contractile.partition.options import current_options, using_options
 from contractile.partition.order.paths import find_paths
@@ -35,6 +35,5 @@ __all__ = [
     "in_blocks",
     "plan_for_budget",
     "plan_job",
-    "plan_pipeline",
     "using_options",
 ]

@@ -12,7 +12,6 @@ from typing import Any
 from contractile.partition.cost import rates
 from contractile.partition.lowering.virtual_inputs import repays_compiling
 from contractile.partition.pipeline import Pipeline
-from contractile.partition.plan import Plan
 from contractile.partition.planner import OverBudgetError, Planner, Stages
 from contractile.partition.request import Driver, Machine, Request
 
@@ -24,11 +23,11 @@ _LEAST_FOR_COMPILER = 150 * 10**6
 
 Placed = Callable[[int, bool], tuple[Request, Driver | None]]
 """A job with its operands placed to suit a budget, frugally or not."""
-_Planning = Callable[[Machine, int], Plan]
+_Planning = Callable[[Machine, int], Pipeline]
 """Plans a job on a machine, of whose budget so many bytes are set aside."""
 
 
-def plan_job(request: Request, machine: Machine, driver: Driver | None) -> Plan:
+def plan_job(request: Request, machine: Machine, driver: Driver | None) -> Pipeline:
     """Raises ValueError, with the smallest budget that would do, if none fits."""
 
     def job(budget: int, frugal: bool) -> tuple[Request, Driver | None]:
@@ -37,15 +36,7 @@ def plan_job(request: Request, machine: Machine, driver: Driver | None) -> Plan:
     return plan_for_budget(job, machine)
 
 
-def plan_pipeline(job: Placed, machine: Machine) -> Pipeline:
-    """Plan a job within the machine's budget."""
-    x = plan_for_budget(job, machine)
-    return Pipeline(
-        x._stages, x._bindings, x._machine, x.peak_memory, x._frugal, x._marked
-    )
-
-
-def plan_for_budget(job: Placed, machine: Machine) -> Plan:
+def plan_for_budget(job: Placed, machine: Machine) -> Pipeline:
     """As ``plan_job``, for a job whose operands are placed to suit the budget."""
     budget, growth, stage = machine.memory, 0.01, ""
     while True:
@@ -67,11 +58,11 @@ def plan_for_budget(job: Placed, machine: Machine) -> Plan:
         )
 
 
-def _frugal_if_need_be(job: Placed, machine: Machine, probing: bool) -> Plan:
+def _frugal_if_need_be(job: Placed, machine: Machine, probing: bool) -> Pipeline:
     """On a cluster, blocks go through storage if they and their copies do not fit,
     or fit only with tiles that make the job far slower."""
 
-    def planned(request: Request, driver: Driver | None) -> Plan:
+    def planned(request: Request, driver: Driver | None) -> Pipeline:
         planning = partial(_plan_stages, request, driver, probing, {})
         reserved = _FIXED_BYTES + (driver.resident if driver else 0)
         surely = repays_compiling(request.roots)
@@ -87,20 +78,20 @@ def _frugal_if_need_be(job: Placed, machine: Machine, probing: bool) -> Plan:
             return planned(*job(machine.memory, True))
         except OverBudgetError as second:
             raise min(first, second, key=lambda x: x.needed) from None
-    fewer = plan._machine.threads < machine.threads
+    fewer = plan.machine.threads < machine.threads
     if driver.shared and not probing and (fewer or _is_cramped(plan)):
         with suppress(OverBudgetError):
             other = planned(*job(machine.memory, True))
-            if 2 * other._seconds < plan._seconds:
+            if 2 * other.seconds < plan.seconds:
                 return other
     return plan
 
 
-def _is_cramped(plan: Plan) -> bool:
+def _is_cramped(plan: Pipeline) -> bool:
     """Whether a stage takes many times as long as its arithmetic, because it reads
     blocks or is fused to do without them."""
-    slots = plan._machine.workers * plan._machine.threads
-    for stage in plan._stages:
+    slots = plan.machine.workers * plan.machine.threads
+    for stage in plan.stages:
         rate = rates.multiply_add(stage.stage_ir.ops[-1].dtype)
         arithmetic = stage.stage_ir.flops / 2 * rate / slots
         in_blocks = any(each.layout.home == "tasks" for each in stage.stage_ir.inputs)
@@ -113,10 +104,10 @@ def _is_cramped(plan: Plan) -> bool:
 
 def _on_any_threads(
     planning: _Planning, machine: Machine, reserved: int, surely: bool
-) -> Plan:
+) -> Pipeline:
     """A job that does not fit on all of a worker's threads runs on fewer."""
 
-    def on(threads: int) -> Plan:
+    def on(threads: int) -> Pipeline:
         return _with_compiler(
             planning, replace(machine, threads=threads), reserved, surely
         )
@@ -135,14 +126,14 @@ def _on_any_threads(
 
 def _with_compiler(
     planning: _Planning, machine: Machine, reserved: int, surely: bool
-) -> Plan:
+) -> Pipeline:
     """``surely`` says that the job would use it."""
     plain = replace(machine, compiled=False)
     if not machine.compiled or machine.memory - reserved < _LEAST_FOR_COMPILER:
         return planning(plain, reserved)
 
     @cache
-    def beside_it() -> Plan | None:
+    def beside_it() -> Pipeline | None:
         with suppress(OverBudgetError):
             return planning(machine, reserved + _COMPILER_BYTES)
         return None
@@ -150,22 +141,22 @@ def _with_compiler(
     if surely and (tight := beside_it()) is not None and _reads_once(tight):
         return tight
     plan = planning(machine, reserved)
-    if not any(stage.compiles for stage in plan._stages):
+    if not any(stage.compiles for stage in plan.stages):
         return plan
     if plan.peak_memory + _COMPILER_BYTES <= machine.memory:
         return replace(plan, peak_memory=plan.peak_memory + _COMPILER_BYTES)
     if (tight := beside_it()) is None:
         return planning(plain, reserved)
-    if tight._seconds <= 1.1 * plan._seconds:
+    if tight.seconds <= 1.1 * plan.seconds:
         return tight
     # The memory that it takes may cost more than its loops save.
     plans = tight, planning(plain, reserved)
-    return min(plans, key=lambda x: (x.scratch_bytes, x._seconds))
+    return min(plans, key=lambda x: (x.scratch_bytes, x.seconds))
 
 
-def _reads_once(plan: Plan) -> bool:
+def _reads_once(plan: Pipeline) -> bool:
     """Whether more memory would save it little."""
-    inputs = (x for stage in plan._stages for x in stage.stage_ir.inputs)
+    inputs = (x for stage in plan.stages for x in stage.stage_ir.inputs)
     stored = (x for x in inputs if x.layout.home == "stored")
     once = sum(x.nbytes * x.layout.spread for x in stored)
     return not plan.scratch_bytes and 0 < plan.bytes_read <= 1.1 * once
@@ -178,13 +169,10 @@ def _plan_stages(
     stages: Stages,
     machine: Machine,
     reserved: int,
-) -> Plan:
+) -> Pipeline:
     found: Any = Planner(request, machine, driver, reserved, probing, stages).plan()
-    if isinstance(found, Plan):
-        return found
-    return replace(
-        found.explain(),
-        _bindings=found.bindings,
-        _frugal=found.frugal,
-        _marked=found.marked,
+    if isinstance(x := found, Pipeline):
+        return x
+    return Pipeline(
+        x._stages, x._bindings, x._machine, x.peak_memory, x._frugal, x._marked
     )

@@ -38,6 +38,10 @@ class Pipeline:
         return sum(stage.seconds for stage in self.stages)
 
     @property
+    def flops(self) -> int:
+        return sum(stage.stage_ir.flops for stage in self.stages)
+
+    @property
     def tasks(self) -> int:
         return sum(stage.tasks for stage in self.stages)
 
@@ -67,7 +71,7 @@ class Pipeline:
     def explain(self, files: Sequence[str] = (), notes: Sequence[str] = ()) -> Plan:
         """Describe the job for a user, naming the ``files`` that it reads."""
         return Plan(
-            sum(stage.stage_ir.flops for stage in self.stages),
+            self.flops,
             self.tasks,
             self.bytes_moved,
             self.peak_memory,

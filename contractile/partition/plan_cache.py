@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 
 from contractile.ir import Node
 from contractile.ir.signatures import blanks_for, exchanged, signature_of
-from contractile.partition.plan import Plan
+from contractile.partition.pipeline import Pipeline
 from contractile.partition.request import Machine, Request
-from contractile.partition.tiling import search
 
 T = TypeVar("T")
 
@@ -46,17 +45,17 @@ REPEATED = Recent(128)
 
 
 def remembered(
-    kept: Recent, request: Request, machine: Machine, make: Callable[[], Plan]
-) -> Plan:
+    kept: Recent, request: Request, machine: Machine, make: Callable[[], Pipeline]
+) -> Pipeline:
     """The plan that ``make`` gives, or gave for a request like this one."""
     if (signature := signature_of(request.roots)) is None:
         return make()
     layouts = tuple(request.layouts.get(load) for load in signature.loads)
-    key = signature.key, layouts, request.sinks, machine, search.rank.get()
+    key = signature.key, layouts, request.sinks, machine
     blanks = blanks_for(signature.loads)
-    made: list[Plan] = []
+    made: list[Pipeline] = []
 
-    def blanked() -> Plan:
+    def blanked() -> Pipeline:
         made.append(make())
         return _rewired(made[0], blanks)
 
@@ -64,9 +63,9 @@ def remembered(
     return made[0] if made else _rewired(plan, {x: load for load, x in blanks.items()})
 
 
-def _rewired(plan: Plan, loads: Mapping[Node, Node]) -> Plan:
-    nodes = [x for each in plan._bindings for x in (*each.accumulators, *each.results)]
-    nodes += [x for each in plan._bindings for x in each.reads]
+def _rewired(plan: Pipeline, loads: Mapping[Node, Node]) -> Pipeline:
+    nodes = [x for each in plan.bindings for x in (*each.accumulators, *each.results)]
+    nodes += [x for each in plan.bindings for x in each.reads]
     new = dict(zip(nodes, exchanged(nodes, loads), strict=True))
 
     def among(old: tuple[Node, ...]) -> tuple[Node, ...]:
@@ -79,6 +78,6 @@ def _rewired(plan: Plan, loads: Mapping[Node, Node]) -> Plan:
             results=among(x.results),
             after=tuple(map(among, x.after)),
         )
-        for x in plan._bindings
+        for x in plan.bindings
     )
-    return replace(plan, _bindings=tuple(all_bindings))
+    return replace(plan, bindings=tuple(all_bindings))

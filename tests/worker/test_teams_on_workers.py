@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import zarr
 from distributed import WorkerPlugin, get_task_stream
-from forcing import forced_plans, in_teams, planning_with
+from forcing import MOST_TILES, coarsened, forced_plans, in_teams, planning_with
 from measured import reset_peak, status
 from programs import random_program
 from strategies import assert_same
@@ -44,7 +44,7 @@ def workers():
 def stages():
     """Those of the last job that was run."""
     with mock.patch.object(running, "_Run", wraps=running._Run) as run:
-        yield lambda: run.call_args.args[1]._stages
+        yield lambda: run.call_args.args[1].stages
 
 
 def cutting(cuts):
@@ -131,17 +131,24 @@ def test_shares_are_added_in_bands(workers, stages, shares, target):
     assert_same(np.asarray(ct.open(target)), np.maximum(A @ B, 1) * scale)
 
 
-@pytest.mark.parametrize("seed", [7, 12, 33, 46, 83, 117])
-def test_random_programs_in_bands(workers, stages, seed):
-    program = random_program(seed)
-    for n, each in enumerate(program.inputs):
-        np.save(f"in{n}.npy", each)
-    results = program(ct.open(f"in{n}.npy") for n in range(len(program.inputs)))
-    targets = [f"out{n}.npy" for n in program.results]
-    with forced_plans(seed), in_teams(bands=True):
-        ct.store(results, targets)
-    program.check(map(np.load, targets))
-    assert any(x.band for x in stages()), "choose a seed whose plan has bands"
+def test_random_programs_in_bands(workers, stages):
+    def halves(sizes):
+        return [coarsened([-(-n // 2) for n in sizes], sizes, MOST_TILES)] * 3
+
+    in_bands = 0
+    for seed in range(60):
+        program = random_program(seed)
+        inputs = [f"in{seed}-{n}.npy" for n in range(len(program.inputs))]
+        for name, each in zip(inputs, program.inputs, strict=True):
+            np.save(name, each)
+        targets = [f"out{seed}-{n}.npy" for n in range(len(program.results))]
+        with forced_plans(seed), planning_with(halves), in_teams(bands=True):
+            ct.store(program(map(ct.open, inputs)), targets)
+        program.check(map(np.load, targets))
+        in_bands += any(x.band for x in stages())
+        if in_bands == 6:
+            return
+    pytest.fail("too few of the plans have bands")
 
 
 class Failing(WorkerPlugin):
