@@ -19,14 +19,12 @@ from contractile.partition.lowering.stage_ir import (
     Result,
     StageIR,
 )
+from contractile.partition.options import current_options
 from contractile.partition.request import Layout, Sink
 from contractile.recipe import WIDER
 
 # A short sum ends in each slice, so the maps after it find their values in cache.
 _SHORT_SUM = 2048
-_LARGE_RESULT = 2**18
-# A long sum into few values is kept in double precision.
-_LONG_SUM = 2**16
 
 
 class Bindings(NamedTuple):
@@ -84,7 +82,7 @@ def _hoisted(
         node = found[0][0]
         short = (
             prod(labels_of(node).size.values()) <= _SHORT_SUM * node.size
-            and node.size >= _LARGE_RESULT
+            and node.size >= current_options().large_result
         )
         if short and node not in begun and not shared:
             return []
@@ -205,7 +203,8 @@ class _StageBuilder:
         kept = tuple(x for n, x in enumerate(labels[: op.rank]) if n not in op.extra)
         parts = () if op.kind == "select" else op.parts
         results, terms = prod(op.sizes[: op.rank]), prod(op.sizes[op.rank :])
-        if op.sums and parts and results <= _LONG_SUM <= terms:
+        # A long sum into few values is kept in double precision.
+        if op.sums and parts and results <= current_options().long_sum <= terms:
             parts = ((WIDER.get(parts[0][0], parts[0][0]), ()),)
         return Accumulator(slot, kept, labels[op.rank :], parts, op.reducer)
 
