@@ -13,12 +13,12 @@ from contractile.dask_interop import as_lazy
 from contractile.dask_interop.inputs import from_node
 from contractile.driver.computing import checked_shape, run_tasks
 from contractile.driver.job import Job
-from contractile.driver.out_arrays import check_out, is_dense
-from contractile.driver.prepared import brief_stack, paired, prepare
+from contractile.driver.out_arrays import check_out
+from contractile.driver.prepared import paired, prepare
 from contractile.ir import Load, Node, View, build, in_order
 from contractile.ir.signatures import blank, exchanged
 from contractile.notation import from_subscripts
-from contractile.partition import find_paths
+from contractile.partition import current_options, find_paths
 from contractile.partition.plan_cache import Recent
 from contractile.scheduler_config.resources import local_resources
 
@@ -103,16 +103,12 @@ class Expression:
         contraction = from_subscripts(subscripts, shapes, dtype, "expression")
         self._root = build.contract(contraction, nodes, find_paths(contraction, "auto"))
         arguments = list(self._blanks.values())
-        stack = brief_stack(self._root, arguments, self._resources)
-        self._stack = (
-            stack if stack and stack.memory <= self._resources.memory else None
-        )
         (steps,) = paired([self._root])
         if found := self._constant_steps(steps):
             values = map(build.load, self._run(found, [None] * len(found), None))
             (steps,) = exchanged([steps], dict(zip(found, values, strict=True)))
             self._root = steps
-        prepared = prepare([steps], arguments)
+        prepared = prepare([steps], arguments) if current_options().eager else None
         fits = prepared is not None and prepared.memory <= self._resources.memory
         self._prepared = prepared if fits else None
 
@@ -124,9 +120,7 @@ class Expression:
         arrays = operands if usual else self._checked(operands)
         if out is not None:
             check_out(out, self._root.shape, self._dtype, "expression: out")
-        if self._stack is not None and all(map(is_dense, arrays)):
-            result = self._stack(arrays, out)
-        elif self._prepared is not None:
+        if self._prepared is not None:
             (result,) = self._prepared(arrays, self._resources.threads)
         else:
             loads = (as_lazy(x, "expression: an operand").node for x in arrays)

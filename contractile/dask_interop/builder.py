@@ -78,7 +78,7 @@ class Builder:
 
     def __init__(
         self,
-        plan: Pipeline,
+        pipeline: Pipeline,
         layouts: Mapping[Node, Layout],
         outlets: Mapping[Place, Outlet],
         checkpoints: Mapping[int, Checkpoints],
@@ -86,11 +86,11 @@ class Builder:
         watch: Watch,
         inherited: Mapping[int, Sequence[Partial]] | None = None,
     ) -> None:
-        self._plan, self._watch, self._outlets = plan, watch, outlets
+        self._pipeline, self._watch, self._outlets = pipeline, watch, outlets
         self._checkpoints, self._inherited = checkpoints, inherited or {}
         self._handles, self._layouts = dict(moved), dict(layouts)
         self._token = uuid.uuid4().hex
-        self._compiled = any(x.stage_ir.compiles_inputs for x in plan.stages)
+        self._compiled = any(x.stage_ir.compiles_inputs for x in pipeline.stages)
         self._upstream: list[Blocks] = []
         self._made: dict[Place, Handle] = {}
         self.tasks: dict[Any, Any] = {}
@@ -102,12 +102,14 @@ class Builder:
         """For the tasks that are given a worker, its number."""
         self.done_flops = 0.0
         """The work that earlier runs have done."""
-        earlier = list(map(self._earlier, range(len(plan.stages))))
+        earlier = list(map(self._earlier, range(len(pipeline.stages))))
         needed = self._needed(earlier)
         previous: list[TaskRef] = []
         # Then the plan knows what is alive.
-        in_turn = not plan.machine.distributed or any(x.band for x in plan.stages)
-        for number, stage in enumerate(plan.stages):
+        in_turn = not pipeline.machine.distributed or any(
+            x.band for x in pipeline.stages
+        )
+        for number, stage in enumerate(pipeline.stages):
             share = earlier[number].share if number in needed else 1
             self.done_flops += stage.stage_ir.flops * share
             if number in needed:
@@ -127,7 +129,7 @@ class Builder:
 
     def rechunk(self, name: str, chunks: Chunks) -> None:
         """Give the blocks of the only output these keys and chunks."""
-        place, grid = self._plan.places[0], Grid(chunks)
+        place, grid = self._pipeline.places[0], Grid(chunks)
         same = {region: key for key, region in self.blocks[place].items()}
         for index in grid:
             key, region = (name, *index), grid.region(index)
@@ -137,7 +139,7 @@ class Builder:
                 self._add(key, read_block, self._made[place]([region]), region)
 
     def _earlier(self, number: int) -> Earlier:
-        stage, finished = self._plan.stages[number], []
+        stage, finished = self._pipeline.stages[number], []
         for n, result in enumerate(stage.stage_ir.results):
             outlet = self._outlets.get((number, n), Outlet(None))
             regions = [whole(stage.stage_ir.shape(result))] if outlet.complete else []
@@ -149,8 +151,8 @@ class Builder:
 
     def _needed(self, earlier: Sequence[Earlier]) -> set[int]:
         """The stages that an unfinished output depends on."""
-        all_bindings = self._plan.bindings
-        needed = {number for number, _ in self._plan.places.values()}
+        all_bindings = self._pipeline.bindings
+        needed = {number for number, _ in self._pipeline.places.values()}
         makers = {
             node: number
             for number, bindings in enumerate(all_bindings)
@@ -171,7 +173,7 @@ class Builder:
         return TaskRef(key)
 
     def _name(self, number: int, role: str, result: int = 0) -> str:
-        bindings = self._plan.bindings[number]
+        bindings = self._pipeline.bindings[number]
         named = (x.operation for x in bindings.accumulators if isinstance(x, Contract))
         return f"{next(named, 'program')}-{role}-{self._token}{number:04x}{result:02x}"
 
@@ -179,7 +181,7 @@ class Builder:
         self, number: int, earlier: Earlier, previous: list[TaskRef]
     ) -> TaskRef | None:
         """Add a stage's tasks and, if they write, give one that follows them all."""
-        stage, bindings = self._plan.stages[number], self._plan.bindings[number]
+        stage, bindings = self._pipeline.stages[number], self._pipeline.bindings[number]
         stage_ir, count = stage.stage_ir, len(stage.keepings)
         outlets = [self._outlets.get((number, n)) for n in range(count)]
         targets = [outlet and outlet.target for outlet in outlets]
@@ -191,7 +193,7 @@ class Builder:
                 )
         journals = tuple(outlet.journal if outlet else None for outlet in outlets)
         tiles: dict[Any, Box] = {}
-        seats = Seats(stage, self._plan.machine.workers)
+        seats = Seats(stage, self._pipeline.machine.workers)
         for index, box in _boxes(stage, stage_ir.kept):
             if stage_ir.mirror and not _comes_first(stage, box):
                 continue
@@ -230,7 +232,7 @@ class Builder:
 
     def _as_blocks(self, place: Place, tiles: Mapping[Any, Box]) -> Handle:
         number, n = place
-        stage = self._plan.stages[number]
+        stage = self._pipeline.stages[number]
         stage_ir, grid = stage.stage_ir, Grid(stage.chunks(n))
         result, keys = stage_ir.results[n], {}
         for key, box in tiles.items():
@@ -257,7 +259,7 @@ class Builder:
         seat: int,
         previous: list[TaskRef],
     ) -> None:
-        stage, bindings = tile.stage, self._plan.bindings[number]
+        stage, bindings = tile.stage, self._pipeline.bindings[number]
         results = list(
             zip(stage.epilogues, bindings.after, stage.stage_ir.results, strict=True)
         )

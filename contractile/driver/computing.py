@@ -188,8 +188,7 @@ def plan(
         roots = rewrite([result])
         layouts |= {x: layout_of(x) for x in loads_of(roots) if x not in layouts}
         request = Request(tuple(roots), (stored(result.shape, kind),), layouts)
-        found = plan_job(request, machine_of(resources), Driver(stored))
-        return found.explain()
+        return plan_job(request, machine_of(resources), Driver(stored)).explain()
     except ValueError as error:
         raise ValueError(f"plan: {error}") from None
 
@@ -229,7 +228,7 @@ def _compute(
         resources = find_resources(memory)
     except ValueError as error:
         raise ValueError(f"compute: {error}") from None
-    small = None if progress else run_if_small([x.node for x in xs], outs, resources)
+    small = None if progress else run_if_small([x.node for x in xs], resources)
     return small or run_tasks(
         Job("compute", xs, memory, resources), outs, REPEATED, progress
     )

@@ -250,7 +250,7 @@ class Job:
             )
         read = [x.origin for x in self.loads if isinstance(x.origin, Source)]
         files = dict.fromkeys(str(x) for x in read + self.read_by_dask if x.locations())
-        return plan.explain(list(files), notes)
+        return plan.explain(tuple(files), notes)
 
     def warn(self, plan: Pipeline) -> None:
         """Of what the plan cannot see into, where that may break a budget."""

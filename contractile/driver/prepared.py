@@ -11,7 +11,6 @@ import numpy as np
 
 from contractile.dask_interop.checksums import checksums_of, verify
 from contractile.driver.out_arrays import is_dense
-from contractile.driver.stacks import Stack, stack_of
 from contractile.ir import Contract, Load, Node, View, build, in_order, transform
 from contractile.ir.passes.pipeline import rewrite
 from contractile.ir.signatures import blanks_for, exchanged, signature_of
@@ -22,6 +21,7 @@ from contractile.kernels.numpy.whole_arrays import (
     summed_length,
     whole,
 )
+from contractile.partition import current_options
 from contractile.partition.order.pairwise_steps import pairwise
 from contractile.partition.order.paths import bare
 from contractile.partition.plan_cache import REPEATED
@@ -35,8 +35,6 @@ SMALL_SECONDS = 2e-3
 _STEPS_A_START = 80
 # BLAS's own threads keep up with tasks for longer, where products are most of the work.
 _THREADED_STARTS = 20
-# Our threads do so on a stack, until tasks would compile.
-_STACK_STARTS = 25
 # Rough costs on one core: a byte read or written, a matrix of a stack, and a
 # multiply-add in BLAS and outside it.
 _BYTE, _MATRIX, _BLAS_POINT, _PLAIN_POINT = 1e-10, 1e-7, 4e-11, 1e-9
@@ -84,20 +82,19 @@ class Prepared:
 
 
 def run_if_small(
-    results: Sequence[Node], outs: Sequence[Any], resources: Resources
+    results: Sequence[Node], resources: Resources
 ) -> list[np.ndarray] | None:
     """The values of a small program on NumPy arrays, and None for any other. Each is
     its entry of ``outs``, or a new array."""
+    if not current_options().eager:
+        return None
     if resources.distributed or (signature := signature_of(results)) is None:
         return None
     arrays = [load.origin for load in signature.loads]
     if any(type(x) is not np.ndarray for x in arrays):
         return None
 
-    def make() -> Prepared | Stack | None:
-        first, *others = results
-        if not others and (stack := brief_stack(first, signature.loads, resources)):
-            return stack
+    def make() -> Prepared | None:
         if not _may_be_small(results, sum(x.nbytes for x in arrays)):
             return None
         blanks = blanks_for(signature.loads)
@@ -107,22 +104,11 @@ def run_if_small(
     if prepared is None or prepared.memory > resources.memory:
         return None
     verify(*checksums_of(signature.loads))
-    if isinstance(prepared, Stack):
-        return [prepared(arrays, *outs)] if all(map(is_dense, arrays)) else None
     if not prepared.needs_threads:
         # Waiting for BLAS's threads on busy cores would take many times as long.
         return prepared(arrays, threads=1)
     suits = all(map(is_dense, arrays)) and blas_threads() == resources.threads
     return prepared(arrays, resources.threads) if suits else None
-
-
-def brief_stack(
-    node: Node, arguments: Sequence[Node], resources: Resources
-) -> Stack | None:
-    """One that is worth threads, and not worth the compiler."""
-    stack = stack_of(node, arguments, resources)
-    shortest, longest = SMALL_SECONDS / 2, _STACK_STARTS * SMALL_SECONDS
-    return stack if stack and shortest < stack.seconds < longest else None
 
 
 def _may_be_small(results: Sequence[Node], nbytes: int) -> bool:

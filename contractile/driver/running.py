@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import dask
-import dask.local
 import dask.threaded
 import dask.utils
-from dask.task_spec import DataNode
 
 from contractile.contraction import Region
 from contractile.dask_interop.builder import Builder, Outlet, Place
@@ -33,7 +30,7 @@ from contractile.partition import Pipeline
 from contractile.resume.identity import Identity
 from contractile.resume.migrations.folded_scalars import with_scalars_folded
 from contractile.scheduler_config import single_threaded_blas
-from contractile.scheduler_config.pools import borrowed_pool, side_by_side
+from contractile.scheduler_config.pools import borrowed_pool
 from contractile.storage import Journal, Partial, Scratch, Target
 from contractile.worker.selections import Found
 from contractile.worker.tiles import Checkpoints, write_image
@@ -41,7 +38,7 @@ from contractile.worker.tiles import Checkpoints, write_image
 if TYPE_CHECKING:
     from distributed import Client
 
-_INSTANT_SECONDS, _BRIEF_SECONDS = 0.02, 0.5
+_BRIEF_SECONDS = 0.5
 # A stage with less work than this, for each second between checkpoints, has none.
 _WORTH_A_JOURNAL = 1e-3
 
@@ -49,7 +46,7 @@ _WORTH_A_JOURNAL = 1e-3
 @dataclass
 class _Run:
     job: Job
-    plan: Pipeline
+    pipeline: Pipeline
     scratch: Scratch
     progress: bool | None
     written: dict[Place, Outlet] = field(default_factory=dict)
@@ -61,15 +58,15 @@ class _Run:
 
     def builder(self, moved: dict[Any, Any], watch: JobWatch) -> Builder:
         given = self.written, self.checkpoints, moved, watch, self.inherited
-        return Builder(self.plan, self.job.layouts, *given)
+        return Builder(self.pipeline, self.job.layouts, *given)
 
     def selects(self, place: Place) -> bool:
-        return self.plan.stages[place[0]].stage_ir.selects
+        return self.pipeline.stages[place[0]].stage_ir.selects
 
 
 def run(
     job: Job,
-    plan: Pipeline,
+    pipeline: Pipeline,
     outlets: Sequence[Outlet],
     scratch: Scratch,
     progress: bool | None,
@@ -79,23 +76,23 @@ def run(
 
     With an ``identity``, a later run can continue this one.
     """
-    state = _Run(job, plan, scratch, progress)
-    for goal, place in plan.places.items():
-        sink = plan.stages[place[0]].stage_ir.results[place[1]].sink
+    state = _Run(job, pipeline, scratch, progress)
+    for goal, place in pipeline.places.items():
+        sink = pipeline.stages[place[0]].stage_ir.results[place[1]].sink
         by_tasks = sink.kind != "driver" or state.selects(place)
         (state.written if by_tasks else state.fetched)[place] = outlets[goal]
-    for number in range(len(plan.stages)):
+    for number in range(len(pipeline.stages)):
         _prepare(state, number, identity)
     if job.client is None:
         _on_threads(state)
     else:
         _on_workers(job.client, state)
-    return {n: state.found[x] for n, x in plan.places.items() if x in state.found}
+    return {n: state.found[x] for n, x in pipeline.places.items() if x in state.found}
 
 
 def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
     """Make a stage's scratch arrays, and choose where its checkpoints go."""
-    stage, bindings = state.plan.stages[number], state.plan.bindings[number]
+    stage, bindings = state.pipeline.stages[number], state.pipeline.bindings[number]
     journal: Journal | None = None
     for n, node in enumerate(bindings.results):
         if stage.keepings[n] == "scratch":
@@ -135,7 +132,7 @@ def _totals_of_version_2(
     state: _Run, number: int, identity: Identity, journal: Journal
 ) -> list[Partial]:
     """Return the totals that version 2 saved for a stage under another key."""
-    stage, bindings = state.plan.stages[number], state.plan.bindings[number]
+    stage, bindings = state.pipeline.stages[number], state.pipeline.bindings[number]
     accumulators = with_scalars_folded(bindings.accumulators)
     if accumulators == bindings.accumulators:
         return []
@@ -144,62 +141,31 @@ def _totals_of_version_2(
 
 
 def _on_threads(state: _Run) -> None:
-    plan, progress = state.plan, state.progress
+    pipeline, progress = state.pipeline, state.progress
     known = not any(isinstance(x.origin, Blocks) for x in state.job.loads)
-    instant = known and plan.seconds < _INSTANT_SECONDS
     # Storage may be far slower than the plan expects, but memory is not.
-    brief = known and plan.seconds < _BRIEF_SECONDS and not plan.bytes_moved
-    if (instant or brief) and not progress:
-        progress = False
-    watch = _new_watch(progress, plan)
+    if known and pipeline.seconds < _BRIEF_SECONDS and not pipeline.bytes_moved:
+        progress = bool(progress)
+    watch = _new_watch(progress, pipeline)
     builder = state.builder(state.job.pinned, watch)
     selected = {x: key for x, keys in builder.blocks.items() for key in keys}
     keys = [*selected.values(), *builder.ends]
-    simple = brief and not selected
-    # Compiled code in this thread would keep Python from handling a signal.
-    helps = not any(stage.compiles for stage in plan.stages)
-    with _shown(lambda: {"": report(watch.job)}, plan, builder, progress):
-        graph, threads = builder.graph(), plan.machine.threads
-        if instant and plan.tasks == len(plan.stages):
-            values = dask.local.get_sync(graph, keys)
-        else:
-            with single_threaded_blas(), borrowed_pool(threads) as pool:
-                try:
-                    if simple and _in_one_wave(graph, keys, pool, threads, helps):
-                        return
-                    values = dask.threaded.get(graph, keys, pool=pool)
-                except BaseException:
-                    report(watch.job, stop=True)
-                    raise
-    state.found.update(zip(selected, values, strict=False))
-
-
-def _in_one_wave(
-    graph: dict[Any, Any],
-    ends: Sequence[Any],
-    pool: Executor,
-    threads: int,
-    helps: bool,
-) -> bool:
-    """Run the tasks if all can start at once, and say whether they could.
-
-    Scheduling them would take a twentieth of a short job. If this thread ``helps``, it
-    runs one of them.
-    """
-    data = {key: x() for key, x in graph.items() if isinstance(x, DataNode)}
-    tasks = [x for key, x in graph.items() if key not in data and key not in ends]
-    if not 0 < len(tasks) <= threads or any(
-        x.dependencies - data.keys() for x in tasks
+    with (
+        _shown(lambda: {"": report(watch.job)}, pipeline, builder, progress),
+        single_threaded_blas(),
+        borrowed_pool(pipeline.machine.threads) as pool,
     ):
-        return False
-    calls = [partial(task, data) for task in tasks]
-    side_by_side(pool, calls if helps else [lambda: None, *calls])
-    return True
+        try:
+            values = dask.threaded.get(builder.graph(), keys, pool=pool)
+        except BaseException:
+            report(watch.job, stop=True)
+            raise
+    state.found.update(zip(selected, values, strict=False))
 
 
 def _on_workers(client: Client, state: _Run) -> None:
     """Dask makes up for a lost worker, but for operands that only we can send again."""
-    plan, shipping, arrived = state.plan, state.job.shipping, set()
+    pipeline, shipping, arrived = state.pipeline, state.job.shipping, set()
 
     def receive(place: Place, region: Region, values: Any) -> None:
         if state.selects(place):
@@ -207,7 +173,7 @@ def _on_workers(client: Client, state: _Run) -> None:
         else:
             target = state.fetched[place].target
             target.write(region, values)
-            write_image(plan.stages[place[0]], target, region, region, values)
+            write_image(pipeline.stages[place[0]], target, region, region, values)
         arrived.add((place, region))
 
     targets = [x.target for x in state.written.values() if not x.complete]
@@ -215,7 +181,7 @@ def _on_workers(client: Client, state: _Run) -> None:
     retries = dask.config.get("distributed.scheduler.allowed-failures")
     while True:
         moved = state.job.pinned | shipping.send(client, state.scratch)
-        watch = _new_watch(state.progress, plan)
+        watch = _new_watch(state.progress, pipeline)
         require_visible(client, shipping.staged)
         builder = state.builder(moved, watch)
         writers = {
@@ -227,7 +193,7 @@ def _on_workers(client: Client, state: _Run) -> None:
         }
         poll = partial(ask_workers, client, watch.job)
         try:
-            with _shown(poll, plan, builder, state.progress):
+            with _shown(poll, pipeline, builder, state.progress):
                 graph, seats = builder.graph(), builder.seats
                 return on_cluster(
                     client, graph, seats, builder.ends, writers, watch.job
@@ -251,17 +217,18 @@ def _interval() -> float:
     return dask.utils.parse_timedelta(setting)
 
 
-def _new_watch(progress: bool | None, plan: Pipeline) -> JobWatch:
+def _new_watch(progress: bool | None, pipeline: Pipeline) -> JobWatch:
     measuring = progress is None or bool(progress)
-    threads, distributed = plan.machine.threads, plan.machine.distributed
-    spare = max(0, plan.machine.memory - plan.peak_memory) // threads
+    threads, distributed = pipeline.machine.threads, pipeline.machine.distributed
+    spare = max(0, pipeline.machine.memory - pipeline.peak_memory) // threads
     job = uuid.uuid4().hex
     return JobWatch(job, _interval(), measuring, threads, distributed, spare)
 
 
 def _shown(
-    poll: Poll, plan: Pipeline, builder: Builder, progress: bool | None
+    poll: Poll, pipeline: Pipeline, builder: Builder, progress: bool | None
 ) -> AbstractContextManager[None]:
     if progress is None or progress:
-        return Progress(poll, plan.flops, builder.done_flops, forced=bool(progress))
+        flops = sum(stage.stage_ir.flops for stage in pipeline.stages)
+        return Progress(poll, flops, builder.done_flops, forced=bool(progress))
     return nullcontext()

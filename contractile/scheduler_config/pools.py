@@ -7,8 +7,8 @@ which is a fifth of a short job.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 _IDLE: dict[int, ThreadPoolExecutor] = {}
@@ -28,11 +28,3 @@ def borrowed_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
         raise
     if _IDLE.setdefault(threads, pool) is not pool:
         pool.shutdown()
-
-
-def side_by_side(pool: Executor, calls: Sequence[Callable[[], object]]) -> None:
-    """The first call runs in this thread, which would otherwise only wait."""
-    others = [pool.submit(call) for call in calls[1:]]
-    calls[0]()
-    for other in others:
-        other.result()

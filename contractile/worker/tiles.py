@@ -52,7 +52,7 @@ class Checkpoints(NamedTuple):
 
     journal: Journal
     key: str
-    """Saved totals fit any stage with the same accumulators and labels, however it is cut."""
+    """Equal for stages with the same accumulators and labels, under any tiling."""
 
 
 class Left(NamedTuple):

@@ -1,4 +1,4 @@
-"""Each assumption of dask_interop/internals.py, so that a new Dask says which one broke."""
+"""Each assumption about Dask's private names, so that a new Dask says which broke."""
 
 import inspect
 import os

@@ -61,16 +61,20 @@ FORMS = {
 }
 
 
+def open_files():
+    return {(x.path, x.fd) for x in psutil.Process().open_files()}
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_only_bytes_that_are_the_values_are_streamed(form, tmp_path):
     streams, write = FORMS[form]
     x = ct.asarray(write(tmp_path / "x", VALUES))
-    before = psutil.Process().open_files()
+    before = open_files()
     with counted() as reads:
         assert_same(ct.compute((x * x).sum(1)), (VALUES * VALUES).sum(1))
     assert reads.called == streams
     assert reads.call_count < 30, "a tape plays most of them"
-    assert psutil.Process().open_files() == before or form == "zipped"
+    assert open_files() == before or form == "zipped"
 
 
 VIEWS = {
