@@ -1,23 +1,18 @@
 """The one representation of a program: its nodes, their rewrites and their digest."""
 
 from contractile.ir import build
-from contractile.ir.nodes import (
-    Call,
-    Concat,
-    Contract,
-    Load,
-    Map,
-    Node,
-    Pick,
-    Positions,
-    Reduce,
-    Reducer,
-    Reshape,
-    Select,
-    Slot,
-    View,
-    astype,
-)
+from contractile.ir.calls import Call, Slot, astype
+from contractile.ir.indices import Pick, Positions
+from contractile.ir.ops.base import Node
+from contractile.ir.ops.concat import Concat
+from contractile.ir.ops.contract import Contract
+from contractile.ir.ops.load import Load
+from contractile.ir.ops.map import Map
+from contractile.ir.ops.reduce import Reduce
+from contractile.ir.ops.reshape import Reshape
+from contractile.ir.ops.select import Select
+from contractile.ir.ops.view import View
+from contractile.ir.reducers import Reducer
 from contractile.ir.walking import Recursion, in_order, transform, unwind
 
 __all__ = [

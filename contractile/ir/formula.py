@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from contractile.ir.nodes import Call, Map, Node, Slot, View
+from contractile.ir.calls import Call, Slot
+from contractile.ir.ops.base import Node
+from contractile.ir.ops.map import Map
+from contractile.ir.ops.view import View
 from contractile.ir.walking import Recursion, unwind
 
 Places = tuple[int | None, ...]

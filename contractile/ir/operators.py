@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from contractile.ir.build import cast, elementwise
-from contractile.ir.nodes import Node
+from contractile.ir.ops.base import Node
 
 UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.ir.nodes import Load, Map, Node, Positions, View
+from contractile.ir.ops.base import Node
+from contractile.ir.ops.load import Load
 from contractile.ir.walking import program_nodes, transform
 
 
@@ -32,7 +33,7 @@ def signature_of(roots: Sequence[Node]) -> Signature | None:
         if isinstance(node, Load):
             loads.append(node)
             key.append((node.shape, node.dtype))
-        elif _may_hold_data(node):
+        elif node.may_hold_data:
             return None
         else:
             operands = [number[x] for x in node.operands]
@@ -58,19 +59,3 @@ def exchanged(roots: Sequence[Node], new: Mapping[Node, Node]) -> list[Node]:
         return replace(node, operands=operands)
 
     return transform(roots, rule)
-
-
-def _may_hold_data(node: Node) -> bool:
-    if isinstance(node, View):
-        return any(isinstance(pick.index, Positions) for pick in node.picks)
-    return isinstance(node, Map) and not _is_stateless(node.call.function)
-
-
-def _is_stateless(function: Any) -> bool:
-    package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return isinstance(function, np.ufunc) or (
-        package in ("numpy", "contractile")
-        and hasattr(function, "__name__")
-        and getattr(function, "__closure__", None) is None
-        and not hasattr(function, "__self__")
-    )

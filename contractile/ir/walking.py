@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from contractile import limits
-from contractile.ir.nodes import Node
+from contractile.ir.ops.base import Node
 
 T = TypeVar("T")
 Recursion = Generator[Any, Any, T]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 
-from contractile.ir import Load, Map, Node, View, in_order
+from contractile.ir import Load, Node, in_order
 from contractile.ir.digests import Digests
 from contractile.storage.older import Fingerprint
 
@@ -67,15 +67,15 @@ class Description:
             beneath = {source.get(x) for x in node.operands}
             if isinstance(node, Load):
                 source[node], found[node] = node, ""
-            elif isinstance(node, Map | View) and len(beneath) == 1:
+            elif (node.is_elementwise or node.is_view) and len(beneath) == 1:
                 source[node] = load = beneath.pop()
-                if load is not None and isinstance(node, Map):
+                if load is not None and node.is_elementwise:
                     found[load] = f", then arithmetic {self.digests.of(node)}"
         return found
 
     def _state_of(self, node: Node) -> str:
-        if isinstance(node, Map):  # Rewriting makes other nodes of the same function.
-            function = node.call.function
+        if (call := node.function_call) is not None:
+            function = call.function  # Rewrites make other nodes that call it.
             if function not in self._states:
                 self._states[function] = self._stand_in(node)
             return self._states[function]

@@ -14,7 +14,7 @@ from typing import Any
 
 import dask
 
-from contractile.ir import Load, Map, Node, in_order
+from contractile.ir import Load, Node, in_order
 from contractile.partition import Bindings, Stage
 from contractile.partition.lowering.stage_ir import Accumulator
 from contractile.resume.descriptions import TARGET, Description, named_by_job_id
@@ -163,8 +163,8 @@ class Identity(Older):
             return (f"{source}, " if is_remote else "") + named_by_job_id(number)
         if not self._resume:
             return _only_in_this_run()
-        if isinstance(node, Map):
-            name = getattr(node.call.function, "__name__", "")
+        if (call := node.function_call) is not None:
+            name = getattr(call.function, "__name__", "")
             what = f"the function {name} is not NumPy's or SciPy's"
         elif is_remote:
             what = f"{source} lies where no version or time is given for its values"

@@ -13,7 +13,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from contractile.ir import build
-from contractile.ir.nodes import Call, Map, Node, Reduce, Reducer, Slot, View
+from contractile.ir.calls import Call, Slot
+from contractile.ir.ops.base import Node
+from contractile.ir.ops.map import Map
+from contractile.ir.ops.reduce import Reduce
+from contractile.ir.ops.view import View
+from contractile.ir.reducers import Reducer
 from contractile.ir.walking import in_order, transform
 
 _EXP = Call(np.exp, (Slot(0),))
@@ -28,7 +33,7 @@ def lighten(roots: Sequence[Node]) -> list[Node]:
     readers = Counter([*roots, *(x for node in nodes for x in node.operands)])
 
     def rule(old: Node, operands: tuple[Node, ...]) -> Node:
-        node = build.with_operands(old, operands)
+        node = old.with_operands(operands)
         if isinstance(node, Reduce) and readers[old.operands[0]] == 1:
             return running_maximum(node) or node
         return node

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from contractile.ir import build
-from contractile.ir.labels import reduces
-from contractile.ir.nodes import Concat, Map, Node, View
-from contractile.ir.passes.slice_pushdown import MOST_PIECES, push_slices
+from contractile.ir.ops.base import Node
+from contractile.ir.ops.concat import MOST_PIECES, Concat
+from contractile.ir.ops.map import Map
+from contractile.ir.ops.view import View
+from contractile.ir.passes.slice_pushdown import push_slices
 from contractile.ir.walking import in_order, transform
 
 # A smaller piece would take longer to plan than its passes do.
@@ -33,7 +35,7 @@ def into_pieces(roots: Sequence[Node], least: int = _LEAST_PIECE) -> list[Node]:
     tops = {top: x for x in joins if (top := _top(x, readers)) is not None}
 
     def rule(node: Node, operands: tuple[Node, ...]) -> Node:
-        new = build.with_operands(node, operands)
+        new = node.with_operands(operands)
         if node not in tops:
             return new
         return build.concat(list(_cut(new, tops[node])), tops[node].axis)
@@ -71,14 +73,11 @@ def _is_costly(node: Node, size: int) -> bool:
     """Whether a stage would fuse it, where the reader of a piece needs it kept."""
     nodes = in_order([node])
     selected = {x for x in nodes if isinstance(x, View) and x.selects}
-    return any(
-        reduces(x) and x.size * _SMALL > size for x in in_order([node], selected)
-    )
+    return any(x.reduces and x.size * _SMALL > size for x in in_order([node], selected))
 
 
 def _cut(node: Node, join: Concat) -> Iterator[Node]:
-    lengths = (x.shape[join.axis] for x in join.operands)
     part = [range(n) for n in node.shape]
-    for span in pairwise(accumulate(lengths, initial=0)):
+    for span in pairwise(join.edges):
         part[join.axis] = range(*span)
         yield build.take(node, part)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from contractile.ir import build
-from contractile.ir.nodes import Node
+from contractile.ir.ops.base import Node
 from contractile.ir.passes import rules
 from contractile.ir.passes.algebra import lighten
 from contractile.ir.passes.maps_into_joins import into_pieces
@@ -32,7 +31,7 @@ def rewrite(roots: Sequence[Node]) -> list[Node]:
 
 
 def _by_rules(node: Node, operands: tuple[Node, ...]) -> Node:
-    node = build.with_operands(node, operands)
+    node = node.with_operands(operands)
     for rule in _RULES:
         node = rule(node) or node
     return node

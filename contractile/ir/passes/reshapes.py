@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import reduce
 from itertools import accumulate, pairwise
 from math import prod
@@ -12,24 +11,16 @@ import numpy as np
 
 from contractile.contraction import Label, Shape
 from contractile.ir import build
-from contractile.ir.labels import Labels, is_moving, is_sparse, labels_of, resized
-from contractile.ir.nodes import (
-    Concat,
-    Contract,
-    Load,
-    Map,
-    Node,
-    Reduce,
-    Reshape,
-    View,
-)
-from contractile.ir.passes.slice_pushdown import MOST_PIECES
+from contractile.ir.labels import Labels
+from contractile.ir.ops.base import Node
+from contractile.ir.ops.concat import MOST_PIECES, Concat
+from contractile.ir.ops.load import Load
+from contractile.ir.ops.reshape import Reshape
+from contractile.ir.ops.view import View
 from contractile.ir.walking import Recursion, in_order, unwind
 
 # Smaller intermediates may as well be kept.
 _LARGE_BYTES = 2**20
-_PAIRS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
-_PAIRS_WITHOUT_NAN = {"min": np.fmin, "max": np.fmax}
 
 Factors = tuple[Shape, ...]
 """For each axis of an array, the lengths of the axes that it becomes."""
@@ -59,7 +50,7 @@ def untangle(roots: Sequence[Node], large: int = _LARGE_BYTES) -> list[Node]:
     untangling = _Untangling(large)
     new: dict[Node, Node] = {}
     for node in nodes:
-        changed = build.with_operands(node, [new[x] for x in node.operands])
+        changed = node.with_operands([new[x] for x in node.operands])
         new[node] = unwind(untangling.settled(changed))
     return [new[root] for root in roots]
 
@@ -73,7 +64,7 @@ class _Untangling:
     def settled(self, node: Node) -> Recursion[Node]:
         if isinstance(node, Reshape):
             return (yield self._reshaped(node))
-        if isinstance(node, Load | Concat) or not node.operands:
+        if not (node.has_labels or node.is_view) or not node.has_known_shape:
             return node
         for position, operand in enumerate(node.operands):
             if isinstance(operand, Reshape | Concat) and self._is_heavy(operand):
@@ -86,8 +77,7 @@ class _Untangling:
         """Whether reading it would need a large product or reduction to be kept."""
         for x in in_order([node], self._heavy):
             if x not in self._heavy:
-                made = isinstance(x, Contract | Reduce)
-                made = made or any(self._heavy[each] for each in x.operands)
+                made = x.reduces or any(self._heavy[each] for each in x.operands)
                 self._heavy[x] = made and x.nbytes >= self._large
         return self._heavy[node]
 
@@ -108,10 +98,10 @@ class _Untangling:
             return node
         if (node, factors) not in self._split:
             found = None
-            if isinstance(node, View) and is_moving(node):
+            if isinstance(node, View) and node.only_moves_axes:
                 found = yield self._split_view(node, factors)
-            elif isinstance(node, Map | Contract | Reduce):
-                output = labels_of(node).output
+            elif node.has_labels:
+                output = node.labels().output
                 split = dict(zip(output, factors, strict=True))
                 found = yield self._split_labels(node, split)
             self._split[node, factors] = found or _reshape(node, shape)
@@ -130,30 +120,16 @@ class _Untangling:
     def _split_labels(
         self, node: Node, split: dict[Label, Shape]
     ) -> Recursion[Node | None]:
-        labels = labels_of(node)
+        labels = node.labels()
         split = {x: lengths for x, lengths in split.items() if len(lengths) > 1}
-        if split.keys() & set(labels.whole) or any(map(is_sparse, node.operands)):
+        if split.keys() & set(labels.whole) or any(x.is_sparse for x in node.operands):
             return None
         factors = {x: (length,) for x, length in labels.size.items()} | split
-        shape = sum((factors[x] for x in labels.output), ())
         operands = []
         for operand, term in zip(node.operands, labels.inputs, strict=True):
             own = yield self._splitting(operand, tuple(factors[x] for x in term))
-            if isinstance(node, Map):  # Its operands line up at their last axes.
-                ours = labels.output[len(labels.output) - len(term) :]
-                lengths = (
-                    factors[x] if x == y else (1,) * len(factors[y])
-                    for x, y in zip(term, ours, strict=True)
-                )
-                own = build.reshape(own, sum(lengths, ()))
             operands.append(own)
-        if isinstance(node, Contract):
-            return _split_contraction(node, operands, factors)
-        if not isinstance(node, Reduce):
-            return replace(node, shape=shape, operands=tuple(operands))
-        owners = [n for n, x in enumerate(labels.inputs[0]) for _ in factors[x]]
-        axes = tuple(n for n, owner in enumerate(owners) if owner in node.axes)
-        return replace(node, shape=shape, operands=tuple(operands), axes=axes)
+        return node.split(operands, factors)
 
     def _merge(self, node: Node, position: int) -> Recursion[Node | None]:
         """The node over the axes as they were before an operand merged them."""
@@ -165,14 +141,14 @@ class _Untangling:
                 return None
             if len(old) > 1:
                 factors[new[0]] = before[old[0] : old[-1] + 1]
-        if isinstance(node, View) and is_moving(node):
+        if isinstance(node, View) and node.only_moves_axes:
             own: list[tuple[int, ...]] = [(length,) for length in node.shape]
             for pick, lengths in zip(node.picks, factors, strict=True):
                 if pick.axis is not None:
                     own[pick.axis] = lengths
             found = yield self._split_view(node, tuple(own))
-        elif isinstance(node, Map | Contract | Reduce):
-            term = labels_of(node).inputs[position]
+        elif node.has_labels:
+            term = node.labels().inputs[position]
             found = yield self._split_labels(
                 node, dict(zip(term, factors, strict=True))
             )
@@ -188,20 +164,17 @@ class _Untangling:
             return None
         if isinstance(node, View):
             return _moved_pieces(node, joined)
-        if not isinstance(node, Map | Contract | Reduce):
-            return None
-        labels = labels_of(node)
+        labels = node.labels()
         label = labels.inputs[position][joined.axis]
-        pair = _pair(node)
+        pair = node.combining_ufunc()
         if (
             label in labels.whole
-            or any(map(is_sparse, node.operands))
+            or any(x.is_sparse for x in node.operands)
             or (label not in labels.output and pair is None)
         ):
             return None
-        lengths = (x.shape[joined.axis] for x in joined.operands)
         pieces = []
-        for span in pairwise(accumulate(lengths, initial=0)):
+        for span in pairwise(joined.edges):
             pieces.append((yield self.settled(_between(node, labels, label, *span))))
         if label in labels.output:
             return build.concat(pieces, labels.output.index(label))
@@ -217,50 +190,16 @@ def _reshape(node: Node, shape: Shape) -> Node:
     return build.reshape(node, shape)
 
 
-def _split_contraction(
-    node: Contract, operands: Sequence[Node], factors: dict[Label, Shape]
-) -> Node:
-    names = {
-        x: tuple(f"{x}.{n}" for n in range(len(lengths))) if len(lengths) > 1 else (x,)
-        for x, lengths in factors.items()
-    }
-    stated = node.contraction
-    split = replace(
-        stated,
-        inputs=tuple(sum((names[x] for x in term), ()) for term in stated.inputs),
-        output=sum((names[x] for x in stated.output), ()),
-        sizes=tuple(
-            pair for x in factors for pair in zip(names[x], factors[x], strict=True)
-        ),
-        unroll=stated.unroll and names[stated.unroll][0],
-        batch_limit=None,
-    )
-    return build.contract(split, operands, node.paths, node.operation)
-
-
-def _pair(node: Node) -> np.ufunc | None:
-    """What combines a reduction's results over two pieces, with no more rounding."""
-    if node.dtype == np.float16:
-        return None
-    if isinstance(node, Reduce):
-        if node.reducer.name == "prod" and node.dtype.kind in "fc":
-            return None  # One piece's product may overflow where the whole does not.
-        pairs = _PAIRS_WITHOUT_NAN if node.reducer.skip_nan else _PAIRS
-        return pairs.get(node.reducer.name)
-    return np.add
-
-
 def _between(node: Node, labels: Labels, label: Label, start: int, stop: int) -> Node:
     operands = []
     for operand, term in zip(node.operands, labels.inputs, strict=True):
         operands.append(_cut(operand, [x == label for x in term], start, stop))
-    return resized(node, operands, {**labels.size, label: stop - start})
+    return node.resized(operands, {**labels.size, label: stop - start})
 
 
 def _cut(node: Node, along: Sequence[bool], start: int, stop: int) -> Node:
     if isinstance(node, Concat) and along[node.axis] and sum(along) == 1:
-        starts = accumulate((x.shape[node.axis] for x in node.operands), initial=0)
-        for piece, at in zip(node.operands, starts, strict=False):
+        for piece, at in zip(node.operands, node.edges, strict=False):
             if (at, at + piece.shape[node.axis]) == (start, stop):
                 return piece
     pairs = zip(along, node.shape, strict=True)

@@ -13,45 +13,37 @@ import numpy as np
 
 from contractile.contraction import Contraction
 from contractile.ir import build
-from contractile.ir.labels import is_sparse, labels_of
-from contractile.ir.nodes import (
-    Call,
-    Contract,
-    Load,
-    Map,
-    Node,
-    Reduce,
-    Reducer,
-    Select,
-    Slot,
-    View,
-)
+from contractile.ir.calls import Call, Slot
+from contractile.ir.ops.base import Node
+from contractile.ir.ops.contract import Contract
+from contractile.ir.ops.map import Map
+from contractile.ir.ops.reduce import Reduce
+from contractile.ir.ops.view import View
+from contractile.ir.reducers import Reducer
 
 
 def of_nothing(node: Node) -> Node | None:
     """An empty array needs no operands, and a sum of nothing is zero."""
-    if isinstance(node, Load | Select):
+    if not node.operands or not node.has_known_shape:
         return None
     if not node.size:
         return build.view(node, (), node.shape)
-    if isinstance(node, Contract | Reduce) and not all(x.size for x in node.operands):
-        name = node.reducer.name if isinstance(node, Reduce) else "sum"
-        value = {"sum": 0, "prod": 1, "var": np.nan}[name]
-        return build.full(node.shape, value, node.dtype)
-    return None
+    if all(x.size for x in node.operands) or (value := node.value_of_nothing()) is None:
+        return None
+    return build.full(node.shape, value, node.dtype)
 
 
 def dense_from_sparse(node: Node) -> Node | None:
     """Only a contraction reads a sparse array."""
-    if isinstance(node, Contract) or is_sparse(node):
+    if node.reads_sparse or node.is_sparse:
         return None
-    if not any(map(is_sparse, node.operands)):
+    if not any(x.is_sparse for x in node.operands):
         return None
-    return build.with_operands(node, [densified(x) for x in node.operands])
+    return node.with_operands([densified(x) for x in node.operands])
 
 
 def densified(node: Node) -> Node:
-    if not is_sparse(node):
+    if not node.is_sparse:
         return node
     labels = tuple("ijklmnpq"[axis % 8] * (1 + axis // 8) for axis in range(node.ndim))
     sizes = tuple(zip(labels, node.shape, strict=True))
@@ -67,13 +59,13 @@ def casts_first(node: Node) -> Node | None:
         return None
     stated, operands = node.contraction, list(node.operands)
     for n, operand in enumerate(operands):
-        if not is_sparse(operand):
+        if not operand.is_sparse:
             for dtype in (stated.dtype, stated.work_dtype):
                 operand = _beneath_moves(build.cast(operand, dtype))
             if n in stated.conjugate and operand.dtype.kind == "c":
                 operand = _beneath_moves(build.elementwise(np.conjugate, operand))
             operands[n] = operand
-    left = frozenset(n for n in stated.conjugate if is_sparse(operands[n]))
+    left = frozenset(n for n in stated.conjugate if operands[n].is_sparse)
     plain = replace(stated, dtype=stated.work_dtype, conjugate=left)
     if plain == stated and tuple(operands) == node.operands:
         return None
@@ -88,7 +80,7 @@ def moves_last(node: Node) -> Node | None:
     (moved,) = node.operands
     if not (isinstance(moved, View) and moved.size >= moved.operands[0].size):
         return None
-    if moved.selects or is_sparse(moved):
+    if moved.selects or moved.is_sparse:
         return None
     mapped = replace(node, shape=moved.operands[0].shape, operands=moved.operands)
     return build.view(mapped, moved.picks, moved.shape)
@@ -103,7 +95,7 @@ def sums_cast_first(node: Node) -> Node | None:
         return None
     if node.operands[0].dtype == node.dtype:
         return None
-    return build.with_operands(node, [build.cast(node.operands[0], node.dtype)])
+    return node.with_operands([build.cast(node.operands[0], node.dtype)])
 
 
 def sum_of_one_term(node: Node) -> Node | None:
@@ -139,7 +131,7 @@ def sum_of_product(node: Node) -> Node | None:
         or all(x.size == product.size for x in product.operands)
     ):
         return None
-    labels = labels_of(product)
+    labels = product.labels()
     summed = [labels.output[axis] for axis in node.axes]
     if prod(labels.size[x] for x in summed) == 1 or not all(
         x in term or labels.size[x] == 1 for x in summed for term in labels.inputs

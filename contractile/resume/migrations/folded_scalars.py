@@ -15,8 +15,7 @@ from numbers import Real
 
 import numpy as np
 
-from contractile.ir import Contract, Map, Node, Slot, build, in_order, transform
-from contractile.ir.labels import is_moving, is_sparse
+from contractile.ir import Contract, Map, Node, Slot, in_order, transform
 
 # Version 2 folded scalars of these sizes, into operands this many times smaller than
 # their products.
@@ -32,7 +31,7 @@ def with_scalars_folded(roots: Sequence[Node]) -> tuple[Node, ...]:
     readers = Counter([*roots, *(x for node in nodes for x in node.operands)])
 
     def rule(old: Node, operands: tuple[Node, ...]) -> Node:
-        node = build.with_operands(old, operands)
+        node = old.with_operands(operands)
         if _scales_by_a_power_of_two(node) and readers[old.operands[0]] == 1:
             return _folded(node)
         return node
@@ -67,13 +66,13 @@ def _folded(node: Node) -> Node:
     """Move a scaled product's scalar to its smallest operand, if version 2 did."""
     (product,) = node.operands
     operands = list(product.operands)
-    beneath = [x.operands[0] if is_moving(x) else x for x in operands]
+    beneath = [x.operands[0] if x.only_moves_axes else x for x in operands]
     n = min(range(len(operands)), key=lambda n: operands[n].size)
     if (
         _SMALLER * operands[n].size > node.size
         or beneath.count(beneath[n]) > 1
-        or is_sparse(operands[n])
+        or operands[n].is_sparse
     ):
         return node
     operands[n] = replace(node, shape=operands[n].shape, operands=(operands[n],))
-    return build.with_operands(product, operands)
+    return product.with_operands(operands)

@@ -20,7 +20,6 @@ import numpy as np
 
 from contractile.contraction import Contraction, Term
 from contractile.ir import Contract, Load, Map, Node, Slot, View, build, in_order
-from contractile.ir.digests import known_name
 from contractile.ir.operators import UFUNCS, Symbol
 from contractile.notation import spare_labels
 from contractile.resume.migrations.version1_windows import windowed
@@ -277,7 +276,7 @@ class _Writer:
         function, arguments = node.call.function, node.call.arguments
         if node.call.is_cast:
             return "astype", arguments[:1], {"astype_dtype": node.dtype}
-        self.unwatched |= known_name(node.call) is None
+        self.unwatched |= node.call.known_name is None
         spellings = [(function.__name__, arguments)]
         if function in _OPERATORS:
             spellings.insert(0, (_OPERATORS[function], arguments))

@@ -7,7 +7,6 @@ from math import prod
 import numpy as np
 
 from contractile.ir import Contract, Load, Node, Pick, View, build
-from contractile.ir.labels import is_sparse, resized
 from contractile.worker.arrays import index_of
 
 
@@ -27,12 +26,12 @@ def windowed(node: Node) -> Node | None:
     if (
         2 * prod(map(len, spans.values())) > whole.size
         or (stated.component is not None and len(box[stated.component]) < 3)
-        or any(map(is_sparse, whole.operands))
+        or any(x.is_sparse for x in whole.operands)
     ):
         return None
     pairs = zip(whole.operands, stated.inputs, strict=True)
     operands = [_part(operand, [box[x] for x in term]) for operand, term in pairs]
-    small = resized(whole, operands, {x: len(span) for x, span in box.items()})
+    small = whole.resized(operands, {x: len(span) for x, span in box.items()})
     return build.view(small, picks, node.shape)
 
 

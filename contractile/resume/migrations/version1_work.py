@@ -14,7 +14,6 @@ import numpy as np
 
 from contractile.contraction import Path, Shape, Term, equation
 from contractile.ir import Contract, Node, Reduce, build, transform
-from contractile.ir.labels import is_sparse
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.order.paths import Pairing, bare, pairings
 from contractile.resume.migrations.version1 import Call, Wording
@@ -62,7 +61,7 @@ def take_up(
     legacies: dict[Node, Legacy] = {}
 
     def rule(old: Node, operands: tuple[Node, ...]) -> Node:
-        node = build.with_operands(old, operands)
+        node = old.with_operands(operands)
         if old in products and isinstance(node, Contract):
             number, call, journal = products[old]
             tries = (_Steps(node, call, number, x, journal, find) for x in node.paths)
@@ -94,7 +93,7 @@ class _Steps:
         stated, count = call.stated, len(node.operands)
         self._steps = {count: Pairing(tuple(range(count)), frozenset(), frozenset())}
         plain = stated.component is None and stated.dtype == stated.work_dtype
-        if count > 2 and plain and not any(map(is_sparse, node.operands)):
+        if count > 2 and plain and not any(x.is_sparse for x in node.operands):
             self._steps = dict(enumerate(pairings(stated, path), count))
         self._root = max(self._steps)
         self._terms = {**dict(enumerate(stated.inputs)), self._root: stated.output}
