@@ -17,7 +17,6 @@ from contractile.dask_interop import Lazy, as_lazy
 from contractile.dask_interop.chunking import asked_chunks, cells_of
 from contractile.dask_interop.lazy import Chunking, derived, least
 from contractile.ir import Node, build
-from contractile.ir.labels import is_sparse
 from contractile.notation import describe_axis, from_terms, spare_labels
 from contractile.partition import find_paths
 from contractile.scheduler_config import parse_memory
@@ -134,7 +133,7 @@ class Call:
     ) -> Node:
         try:
             paths = find_paths(contraction, optimize)
-            if sum(map(is_sparse, factors)) > 1:
+            if sum(x.is_sparse for x in factors) > 1:
                 return nested(contraction, factors, self.operation)
         except ValueError as error:
             raise self.error(str(error)) from None
@@ -158,13 +157,13 @@ class Call:
     ) -> Node:
         dtype, work = contraction.dtype, contraction.work_dtype
         if work != dtype:  # Half precision is rounded once, after the bias is added.
-            factors = [x if is_sparse(x) else build.cast(x, dtype) for x in factors]
+            factors = [x if x.is_sparse else build.cast(x, dtype) for x in factors]
         product = self.contract(replace(contraction, dtype=work), factors)
         total = build.elementwise(np.add, product, build.cast(bias, dtype))
         return build.cast(total, dtype)
 
     def _check_sparse(self, contraction: Contraction, operands: Sequence[Node]) -> None:
-        sparse = [n for n, operand in enumerate(operands) if is_sparse(operand)]
+        sparse = [n for n, operand in enumerate(operands) if operand.is_sparse]
         factors = len(contraction.inputs) if contraction.component is None else 0
         if sparse and sparse[-1] >= factors:
             raise self.error(

@@ -10,7 +10,6 @@ import numpy as np
 
 from contractile.contraction import Contraction, Term
 from contractile.ir import Node, build, in_order
-from contractile.ir.labels import is_sparse
 from contractile.partition import find_paths
 
 
@@ -28,11 +27,11 @@ def nested(contraction: Contraction, operands: Sequence[Node], operation: str) -
     """
     pairs = enumerate(zip(operands, contraction.inputs, strict=True))
     factors = [_Factor(*pair, n in contraction.conjugate) for n, pair in pairs]
-    waiting = [x for x in factors if is_sparse(x.node)]
+    waiting = [x for x in factors if x.node.is_sparse]
     ready = [
         x._replace(node=build.cast(x.node, contraction.dtype))
         for x in factors
-        if not is_sparse(x.node)
+        if not x.node.is_sparse
     ]
     first = [n for n, x in enumerate(waiting) if not _is_finite(x.node)]
     if len(first) > 1:

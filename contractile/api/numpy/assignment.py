@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from contractile.dask_interop.operands import load_range
-from contractile.ir import build
-from contractile.ir.nodes import Concat, Node, Pick, View
+from contractile.ir import Concat, Node, Pick, View, build
 
 
 def assigned(base: Node, picks: Sequence[Pick], values: Node) -> Node:
