@@ -2,12 +2,15 @@
 
 from contractile.storage.base import Source, Stream, Target, extent, slices
 from contractile.storage.decoding import Decoding
-from contractile.storage.joining import open_sources
 from contractile.storage.journal import Journal, Partial
-from contractile.storage.labels import Labels, StoredCoordinate
-from contractile.storage.opening import open_source, wrap_source
+from contractile.storage.opening import (
+    expand_paths,
+    open_source,
+    open_sources,
+    wrap_source,
+)
 from contractile.storage.outputs.output import Output
-from contractile.storage.patterns import expand_paths
+from contractile.storage.outputs.output_labels import Labels, StoredCoordinate
 from contractile.storage.regions import intersect, subtract
 from contractile.storage.scratch import Scratch
 

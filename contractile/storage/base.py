@@ -1,30 +1,38 @@
-"""What the rest of the package needs of a place that holds an array."""
+"""The interfaces through which tasks read an array and write one."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
+from contractile.storage.checks import explained
 from contractile.storage.decoding import Decoding
-from contractile.storage.places import Place
+from contractile.storage.places import Place, Remote
+
+REMOTE_OVERHEAD = 16 * 2**20
+"""The bytes that an HTTP client holds of requests in flight."""
+REMOTE_RATE = 1e8
+REMOTE_SECONDS = 2e-2
+
+Encoding = Literal["dense", "compressed rows", "compressed columns"]
 
 
 @dataclass(frozen=True)
 class Address:
-    """What a reader is asked to open."""
+    """The file, and the array within it, that a format is asked to open."""
 
     place: Place
     name: str | None = None
-    """Of the array, in a file that holds several."""
+    """The name of the array, in a file that holds several."""
     link: str | None = None
     """The absolute path of a local file, before symbolic links were followed."""
     suffix: str = ""
-    """In lower case. It decides between formats that share their first bytes."""
+    """The file's suffix in lower case, which tells NetCDF-4 from other HDF5."""
     coordinates: Expected | None = None
     """If given, the coordinates are read too, while the file is open."""
 
@@ -60,37 +68,53 @@ class Source(ABC):
 
     It gives the numbers that are stored, and its ``str`` names it in messages.
     A source over a file pickles as its path, and holds no data and no open handle.
+    Its attributes tell the planner where it lies, how it is encoded and what reading
+    costs, so that nothing else needs to know its format.
     """
 
     shape: Shape
     dtype: np.dtype
     """Always in native byte order."""
     chunks: Shape
-    """The unit of storage: reading any part costs the whole. All ones if uncut."""
+    """The unit of storage: reading any part costs the whole. All ones if none."""
     order: tuple[int, ...]
     """The axes from slowest to fastest in storage."""
-    overhead: int = 0
-    """Resident bytes that one ``read`` needs beside ``out``, whatever the region."""
-    read_rate: float = 2e9
-    """Rough bytes per second that one thread decodes."""
-    request_seconds: float = 2e-6
-    """Rough cost of each chunk or, if uncut, each contiguous run that is read."""
-    portable: bool = True
-    """Whether a worker process can read it from a small pickle."""
-    gap: int = 0
-    """If uncut, the longest stretch of unwanted bytes that ``read`` reads across."""
-    streams: bool = False
-    """Whether its values lie in a local file just as they would in memory."""
-    note: str | None = None
-    """A sentence for the plan, where reading costs what one would not expect."""
-    decoding: Decoding | None = None
-    """How to get the values from the stored numbers, if they differ."""
     dimensions: tuple[str, ...] | None = None
     """The names of the axes, where the format has them."""
     units: str | None = None
     """The attribute of that name, at least if the address asked for coordinates."""
     coordinates: dict[int, Coordinate] | None = None
-    """By axis, and only if the address asked for them."""
+    """The labels of each axis that has them, if the address asked for them."""
+
+    # Where it lies.
+    place: Place | None = None
+    """The file or folder that holds it, if there is one."""
+    has_a_file_per_chunk: bool = False
+    """Whether checking it for changes means listing as many files as it has chunks."""
+    is_opaque: bool = False
+    """Whether it reads through the user's code, which may read even the output."""
+    portable: bool = True
+    """Whether a worker process can read it from a small pickle."""
+
+    # How it is encoded.
+    encoding: Encoding = "dense"
+    """Which entries are stored. ``read`` fills a dense array in any case."""
+    decoding: Decoding | None = None
+    """How to get the values from the stored numbers, if they differ."""
+    streams: bool = False
+    """Whether its values lie in a local file just as they would in memory."""
+
+    # What reading costs.
+    overhead: int = 0
+    """Resident bytes that one ``read`` needs beside ``out``, whatever the region."""
+    read_rate: float = 2e9
+    """Rough bytes per second that one thread decodes."""
+    request_seconds: float = 2e-6
+    """Rough cost of each chunk or, without chunks, each contiguous run that is read."""
+    gap: int = 0
+    """Without chunks, the longest run of unwanted bytes that ``read`` reads across."""
+    note: str | None = None
+    """A sentence for the plan, where reading costs what one would not expect."""
 
     @abstractmethod
     def read(self, region: Region, out: np.ndarray) -> None:
@@ -100,12 +124,12 @@ class Source(ABC):
         """
 
     def stream(self) -> Stream | None:
-        """Its file, opened for a task to read by itself, if it ``streams``."""
+        """Open its file for a task to read by itself, if it ``streams``."""
         return None
 
     def locations(self) -> tuple[str, ...]:
-        """The absolute paths or URLs that reading touches."""
-        return ()
+        """List the absolute paths or URLs that reading touches."""
+        return () if self.place is None else (str(self.place),)
 
     def check(self) -> None:
         """Raise if this process cannot read the array as it was opened."""
@@ -119,16 +143,25 @@ class Source(ABC):
         return
 
     def fingerprint(self) -> str | None:
-        """Text that changes when the values may have; None if nothing tells.
+        """Return text that changes when the values may have, or None if nothing tells.
 
         Records of jobs depend on this text, so its form must never change. For a file
         it is only part of the evidence, and ``storage.states`` adds the rest.
         """
-        return None
+        if self.place is None:
+            return None
+        with explained(f"read {self}"):
+            return f"{self} {self.place.state()}"
 
     def identity(self) -> str:
-        """Text that tells this array from every other, in its file or elsewhere."""
+        """Return text that tells this array from any other, in its file or not."""
         return str(self)
+
+    def add_network_costs(self) -> None:
+        """Turn the costs of reading a local file into those of its place, if remote."""
+        if isinstance(self.place, Remote):
+            self.overhead += REMOTE_OVERHEAD
+            self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
 
 
 class Target(ABC):

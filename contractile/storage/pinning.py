@@ -19,7 +19,11 @@ import numpy as np
 from contractile.contraction import Region
 from contractile.storage.base import Source, Stream
 from contractile.storage.checks import explained
-from contractile.storage.chunk_names import ChunkNames, folders_of, metadata_file
+from contractile.storage.formats.zarr.chunk_names import (
+    ChunkNames,
+    folders_of,
+    metadata_file,
+)
 from contractile.storage.places import Local, Stamp
 from contractile.storage.regions import whole
 from contractile.storage.urls import is_url

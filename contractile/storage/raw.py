@@ -1,4 +1,4 @@
-"""Arrays that lie uncut in one file, whatever header comes before them."""
+"""Arrays that lie in one file without chunks, whatever header comes before them."""
 
 from __future__ import annotations
 
@@ -20,10 +20,6 @@ from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
 from contractile.system.positioned import read_at
 
 RAW_OVERHEAD = 2 * BUFFER_BYTES + 2**19
-REMOTE_OVERHEAD = 16 * 2**20
-"""What an HTTP client holds of requests in flight."""
-REMOTE_RATE = 1e8
-REMOTE_SECONDS = 2e-2
 LOCAL_GAP = 2**13
 _SETTLED_SECONDS = 2
 
@@ -31,14 +27,14 @@ Stamp = tuple[int, ...] | None
 
 
 class Found(NamedTuple):
-    """Where a reader found an array, and the file's stamp from before it looked."""
+    """The layout of an array, and the file's stamp from before its header was read."""
 
     stamp: Stamp
     layout: Strides
 
 
 def filler(place: Place, file: BinaryIO) -> Fill:
-    """The way to get an open file's bytes."""
+    """Return a function that fills buffers with the bytes of an open file."""
     descriptor = file.fileno() if isinstance(place, Local) else None
 
     def fill(buffer: memoryview, offset: int) -> None:
@@ -57,7 +53,10 @@ def filler(place: Place, file: BinaryIO) -> Fill:
 
 
 def settled_stamp(place: Place, file: BinaryIO | None) -> Stamp:
-    """Facts that any later write changes; None while the clock cannot tell."""
+    """Return facts about a local file that any later write would change.
+
+    A file that was just written has none: another write could get the same times.
+    """
     if not isinstance(place, Local):
         return None
     stat = os.stat(place.path if file is None else file.fileno())
@@ -67,8 +66,13 @@ def settled_stamp(place: Place, file: BinaryIO | None) -> Stamp:
 
 
 class RawSource(Source):
-    """A subclass says where in the file its array lies."""
+    """An array without chunks in a local or remote file.
 
+    A format needs to implement only ``locate``. This class reads regions, and notices
+    a file that is truncated or no longer holds the same array.
+    """
+
+    place: Place
     verbatim = True
     """Whether the array's bytes are the file's own."""
 
@@ -85,10 +89,9 @@ class RawSource(Source):
         self.chunks = (1,) * len(self.shape)
         self.order = self.layout.order
         self.portable = place.portable
-        self.overhead, self.gap = RAW_OVERHEAD, LOCAL_GAP
-        if not isinstance(place, Local):
-            self.overhead, self.gap = RAW_OVERHEAD + REMOTE_OVERHEAD, BUFFER_BYTES
-            self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
+        self.overhead = RAW_OVERHEAD
+        self.gap = LOCAL_GAP if isinstance(place, Local) else BUFFER_BYTES
+        self.add_network_costs()
 
     def __str__(self) -> str:
         return f"{self.place}:{self.name}" if self.name else str(self.place)
@@ -119,23 +122,16 @@ class RawSource(Source):
             opened.pop_all()
             return Stream(file, layout.offset, layout.strides)
 
-    def locations(self) -> tuple[str, ...]:
-        return (str(self.place),)
-
     def check(self) -> None:
         with explained(f"read {self}"), self.place.open() as file:
             self._present_layout(file)
 
-    def fingerprint(self) -> str | None:
-        with explained(f"read {self}"):
-            return f"{self} {self.place.state()}"
-
     def size(self, file: BinaryIO) -> int:
-        """How many bytes the layout may refer to."""
+        """Count the bytes that the layout may refer to."""
         return file.seek(0, os.SEEK_END)
 
     def filler(self, file: BinaryIO) -> Fill:
-        """The way to get those bytes."""
+        """Return a function that fills buffers with those bytes."""
         return filler(self.place, file)
 
     def _checked_layout(self, file: BinaryIO) -> Strides:
@@ -151,7 +147,7 @@ class RawSource(Source):
         layout = self._checked_layout(file)
         if (layout.shape, layout.dtype) != (self.shape, self.dtype):
             raise changed(str(self))
-        # Or a file that was new at opening would have its header read for every part.
+        # Remember it, or a file that was new at opening has its header read each time.
         self.layout, self._stamp = layout, stamp
         return layout
 

@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass
 from contractile.storage.base import Target
 from contractile.storage.checks import BadFileError
 from contractile.storage.journal import DONE, Journal
-from contractile.storage.lock_files import LockFile
 from contractile.storage.places import DRAFT, Local, Place
+from contractile.storage.places.lock_files import LockFile
 from contractile.storage.scratch import holds_work
 
 SUFFIX = ".partial"

@@ -14,8 +14,8 @@ from functools import cached_property
 
 from contractile.storage.base import Source
 from contractile.storage.checks import explained
-from contractile.storage.local_places import ends_of
 from contractile.storage.places import Local, Place, Remote, Web, digest
+from contractile.storage.places.local import ends_of
 from contractile.system.writers import is_in_memory, make_writes_visible
 
 ALWAYS_HASHED_BYTES = 2**24
@@ -37,7 +37,7 @@ _TIMES = ("mtime", "modify", "created", "LastModified", "last_modified", "update
 
 def places_of(source: Source) -> list[Place]:
     """List the files and folders that hold a source's values, beneath any cache."""
-    if not isinstance(where := getattr(source, "place", None), Remote):
+    if not isinstance(where := source.place, Remote):
         return [Local(path) for path in source.locations()]
     while isinstance(where, Remote) and (inner := where.original or where.archive):
         if where.is_references:
@@ -108,7 +108,7 @@ class States:
             with explained(f"read {source}"):
                 return _HASHED + files.contents
         # The fingerprint of an archive's member knows nothing of the archive.
-        is_direct = getattr(source, "place", where) == where
+        is_direct = source.place in (None, where)
         written = self._fingerprints[source] if is_direct else where.state()
         return (
             f"size and modification time {digest(written)}{_CHANGE_TIME}{files.times}"

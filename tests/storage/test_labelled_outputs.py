@@ -12,7 +12,7 @@ from test_resuming import interrupted
 
 import contractile as ct
 from contractile.storage import Labels, Output, StoredCoordinate, slices
-from contractile.storage.inputs import Inputs
+from contractile.storage.input_changes import Inputs
 from contractile.storage.outputs.publishing import check_targets, publishing
 from contractile.storage.regions import cut, whole
 

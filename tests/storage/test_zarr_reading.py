@@ -16,7 +16,7 @@ from web_fixture import serving
 
 import contractile as ct
 import contractile.xarray as cx
-from contractile.storage import marks
+from contractile.storage.formats.zarr import marks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 

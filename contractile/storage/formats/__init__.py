@@ -1,1 +1,1 @@
-"""One reader for each format."""
+"""The file formats that can be read: one folder each, listed in ``table.py``."""

@@ -8,12 +8,12 @@ import re
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.storage.labels import Labels, Variable
 from contractile.storage.outputs import destinations, group_output
 from contractile.storage.outputs.destinations import Destination
 from contractile.storage.outputs.existing_output import ExistingZarr
 from contractile.storage.outputs.file_output import NpyFile
 from contractile.storage.outputs.netcdf_output import NetcdfFile
+from contractile.storage.outputs.output_labels import Labels, Variable
 from contractile.storage.outputs.targets import default_cells
 from contractile.storage.places import Local, Place, Web, place
 from contractile.storage.urls import redacted_url

@@ -13,9 +13,9 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.storage import disk
 from contractile.storage.base import Target
+from contractile.storage.formats.zarr.marks import JOB_ATTRIBUTE
 from contractile.storage.journal import DONE, Journal
-from contractile.storage.marks import JOB_ATTRIBUTE
-from contractile.storage.outputs import permissions, replacing, targets
+from contractile.storage.outputs import inherited_permissions, replacing, targets
 from contractile.storage.places import DRAFT, Local, Place
 from contractile.storage.regions import whole
 
@@ -205,7 +205,7 @@ class ZarrFolder(NewZarr):
         data, new = work / "data", work / "new"
         if (data / "zarr.json").exists() and self.place.exists():
             (data / tag).write(b"")
-            permissions.inherit(data, self.place)
+            inherited_permissions.inherit(data, self.place)
             disk.move(data.path, new.path)
         elif (data / "zarr.json").exists():
             disk.move(data.path, self.place.path)

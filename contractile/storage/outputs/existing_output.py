@@ -8,13 +8,13 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.storage.checks import BadFileError
-from contractile.storage.chunk_names import metadata_file
 from contractile.storage.formats.zarr import transfers
+from contractile.storage.formats.zarr.chunk_names import metadata_file
+from contractile.storage.formats.zarr.marks import COPIED_FILE, JOB_ATTRIBUTE, JOB_FILE
 from contractile.storage.journal import Journal
-from contractile.storage.marks import COPIED_FILE, JOB_ATTRIBUTE, JOB_FILE
 from contractile.storage.outputs.destinations import GUARD, Destination
 from contractile.storage.outputs.existing_target import ExistingZarrTarget
-from contractile.storage.outputs.permissions import write_like
+from contractile.storage.outputs.inherited_permissions import write_like
 from contractile.storage.outputs.replacing import check_may_delete
 from contractile.storage.places import Local, Place, Remote, digest
 from contractile.system.access import Access

@@ -11,10 +11,10 @@ import numpy as np
 from contractile.contraction import Region
 from contractile.storage.base import Target
 from contractile.storage.checks import explained
-from contractile.storage.chunk_names import ChunkNames, metadata_file
 from contractile.storage.formats.zarr import transfers
+from contractile.storage.formats.zarr.chunk_names import ChunkNames, metadata_file
+from contractile.storage.formats.zarr.marks import UNFINISHED_FILE
 from contractile.storage.journal import Journal
-from contractile.storage.marks import UNFINISHED_FILE
 from contractile.storage.outputs.targets import (
     chunk_file,
     flush_chunks,

@@ -14,9 +14,9 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.storage import disk
 from contractile.storage.base import Target
-from contractile.storage.formats.numpy_files import npy_header
+from contractile.storage.formats.numpy.npy import npy_header
 from contractile.storage.journal import DONE, DONE_AS_TILE, Journal
-from contractile.storage.outputs import permissions, targets
+from contractile.storage.outputs import inherited_permissions, targets
 from contractile.storage.outputs.destinations import Destination
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RawTarget
@@ -41,7 +41,7 @@ class Note:
     def write(self, new: Place, text: bytes) -> None:
         """Write the note for the file ``new``, which is about to become the output."""
         if not write_attribute(new.path, self._attribute, text):
-            permissions.write_like(self._file, text, self._output)
+            inherited_permissions.write_like(self._file, text, self._output)
 
 
 class OneFile(Destination):
@@ -115,7 +115,7 @@ class OneFile(Destination):
 
     def publish(self, work: Place) -> None:
         if (work / "data").exists():
-            permissions.inherit(work / "data", self.place)
+            inherited_permissions.inherit(work / "data", self.place)
             disk.move((work / "data").path, self.place.path)
 
     def _tiles(self, work: Place) -> targets.TileTarget:

@@ -12,16 +12,16 @@ import numpy as np
 
 from contractile.storage.checks import BadFileError
 from contractile.storage.formats.zarr import transfers
-from contractile.storage.labels import (
+from contractile.storage.formats.zarr.marks import JOB_FILE
+from contractile.storage.outputs.destinations import stored_metadata
+from contractile.storage.outputs.inherited_permissions import write_like
+from contractile.storage.outputs.output_labels import (
     Attributes,
     Shared,
     StoredCoordinate,
     Variable,
     plain,
 )
-from contractile.storage.marks import JOB_FILE
-from contractile.storage.outputs.destinations import stored_metadata
-from contractile.storage.outputs.permissions import write_like
 from contractile.storage.places import Place
 
 _CONSOLIDATED = "consolidated_metadata"

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 
 from contractile.contraction import Shape
 from contractile.storage.checks import BadFileError
-from contractile.storage.labels import Shared, Variable
-from contractile.storage.lock_files import LockFile
-from contractile.storage.marks import JOB_FILE
+from contractile.storage.formats.zarr.marks import JOB_FILE
 from contractile.storage.outputs import group_metadata, replacing, targets
 from contractile.storage.outputs.destinations import (
     GUARD,
@@ -20,7 +18,9 @@ from contractile.storage.outputs.destinations import (
     ZarrObjects,
     stored_metadata,
 )
+from contractile.storage.outputs.output_labels import Shared, Variable
 from contractile.storage.places import Local, Place
+from contractile.storage.places.lock_files import LockFile
 from contractile.storage.regions import whole
 from contractile.storage.staging import SUFFIX
 

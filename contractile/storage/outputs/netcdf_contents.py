@@ -10,7 +10,7 @@ import numpy as np
 
 from contractile.extras import require
 from contractile.storage.formats.netcdf.classic import classic_data_names
-from contractile.storage.labels import Attributes, StoredCoordinate
+from contractile.storage.outputs.output_labels import Attributes, StoredCoordinate
 from contractile.storage.places import Local, Place
 
 _POINTING_ATTRIBUTES = ("coordinates", "bounds", "climatology", "grid_mapping")

@@ -15,8 +15,8 @@ import numpy as np
 from contractile.extras import require
 from contractile.storage.base import slices
 from contractile.storage.checks import BadFileError
-from contractile.storage.labels import Shared
 from contractile.storage.outputs import netcdf_contents as contents
+from contractile.storage.outputs.output_labels import Shared
 from contractile.storage.places import Local
 from contractile.storage.regions import batches, whole
 from contractile.storage.strided import BUFFER_BYTES

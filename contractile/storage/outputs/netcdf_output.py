@@ -16,11 +16,11 @@ from typing import Any
 from contractile.extras import require
 from contractile.storage import disk
 from contractile.storage.checks import BadDtypeError
-from contractile.storage.labels import Shared, Variable
+from contractile.storage.outputs import inherited_permissions, netcdf_merging
 from contractile.storage.outputs import netcdf_contents as contents
-from contractile.storage.outputs import netcdf_merging, permissions
 from contractile.storage.outputs.destinations import Destination
 from contractile.storage.outputs.file_output import Note, OneFile
+from contractile.storage.outputs.output_labels import Shared, Variable
 from contractile.storage.outputs.replacing import listed
 from contractile.storage.places import Local, Place, digest
 
@@ -156,7 +156,7 @@ class NetcdfFile(OneFile):
         receipts |= dict.fromkeys(added, (state, digest(sealed.get("job"), state)))
         ledger = {"state": state, "variables": receipts}
         self._ledger.write(merged, json.dumps(ledger).encode())
-        permissions.inherit(merged, self.place)
+        inherited_permissions.inherit(merged, self.place)
         disk.move(merged.path, self.place.path)
         data.remove()
 

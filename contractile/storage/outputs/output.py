@@ -15,12 +15,12 @@ from contractile.storage.base import Source, Target
 from contractile.storage.checks import BadFileError, explained, numeric
 from contractile.storage.formats.zarr import transfers
 from contractile.storage.journal import Journal
-from contractile.storage.labels import Labels
 from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs import choosing
 from contractile.storage.outputs.attempts import Attempt, check_free
 from contractile.storage.outputs.copied_in import CopiedIn
-from contractile.storage.outputs.permissions import Readers
+from contractile.storage.outputs.inherited_permissions import Readers
+from contractile.storage.outputs.output_labels import Labels
 from contractile.storage.places import Local, lies_in
 from contractile.storage.regions import subtract, whole
 from contractile.storage.scratch import Scratch

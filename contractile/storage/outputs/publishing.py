@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from contractile.storage.base import Source
-from contractile.storage.inputs import Inputs
+from contractile.storage.input_changes import Inputs
 from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs.output import Output
 from contractile.storage.places import lies_in

@@ -6,7 +6,11 @@ import contextlib
 import re
 from collections.abc import Iterable
 
-from contractile.storage.marks import COPIED_FILE, JOB_FILE, UNFINISHED_FILE
+from contractile.storage.formats.zarr.marks import (
+    COPIED_FILE,
+    JOB_FILE,
+    UNFINISHED_FILE,
+)
 from contractile.storage.places import DRAFT, Place, Remote
 
 _LISTED = 5

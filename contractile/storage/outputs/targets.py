@@ -15,8 +15,8 @@ from contractile.contraction import Region, Shape
 from contractile.storage import disk
 from contractile.storage.base import Target, extent
 from contractile.storage.checks import explained
-from contractile.storage.chunk_names import ChunkNames, folders_of
 from contractile.storage.formats.zarr import transfers
+from contractile.storage.formats.zarr.chunk_names import ChunkNames, folders_of
 from contractile.storage.formats.zarr.local_chunks import ChunkFiles, chunk_files
 from contractile.storage.journal import BlockFile, write_block
 from contractile.storage.places import Local, Place, digest

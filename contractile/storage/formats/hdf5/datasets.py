@@ -18,31 +18,31 @@ from contractile.storage import checks
 from contractile.storage.base import Address, Source, slices
 from contractile.storage.checks import BadFileError, explained
 from contractile.storage.decoding import Decoding, decoding_of, text
+from contractile.storage.formats.file_format import (
+    Format,
+    Probe,
+    Wrapper,
+)
 from contractile.storage.formats.hdf5 import links
+from contractile.storage.formats.hdf5.library_source import BATCH_BYTES, LibrarySource
 from contractile.storage.formats.hdf5.objects import Node, library
 from contractile.storage.formats.netcdf import netcdf4 as netcdf
 from contractile.storage.places import Local
 from contractile.storage.raw import (
-    REMOTE_OVERHEAD,
-    REMOTE_RATE,
-    REMOTE_SECONDS,
     Found,
     RawSource,
     Stamp,
     settled_stamp,
 )
-from contractile.storage.regions import batches, intersect, whole, within
+from contractile.storage.regions import intersect, whole, within
 from contractile.storage.strided import Strides
 
-BATCH_BYTES = 2**20
-_BATCH_CHUNKS = 128
-_LIBRARY_BYTES = 8 * 2**20
-"""HDF5's cache of chunk indexes, its conversion buffer and its free lists."""
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 @dataclass(frozen=True)
 class _Header:
-    """Two headers are equal if reading goes on as planned."""
+    """What is known of a dataset. If an equal one replaces it, the plan still holds."""
 
     shape: Shape
     dtype: np.dtype
@@ -104,12 +104,12 @@ def wrap_dataset(dataset: Any, suffix: str | None = None) -> Source:
 
 
 def open_file(address: Address, stream: BinaryIO) -> Any:
-    """``stream`` is the open file, which h5py reads through if it is not local."""
+    """Open an ``h5py.File``. If it is not local, h5py reads it through ``stream``."""
     return library().File(_open(address, stream))
 
 
 def _open(address: Address, stream: BinaryIO | None) -> Any:
-    """The file's identifier."""
+    """Open the file, and return HDF5's identifier of it."""
     h5py, place = library(), address.place
     try:
         if not isinstance(place, Local):
@@ -129,7 +129,7 @@ def _open(address: Address, stream: BinaryIO | None) -> Any:
 
 @functools.cache
 def _access() -> Any:
-    """Each read takes a chunk once, so a larger cache would only cost memory."""
+    """Make access properties with a small cache, as a read takes each chunk once."""
     h5p = library().h5p
     access = h5p.create(h5p.FILE_ACCESS)
     unused, slots, _, policy = access.get_cache()
@@ -185,7 +185,7 @@ def _array_names(file: Any, remote: bool) -> Iterator[str]:
 
 
 def _describe(node: Node, label: str, suffix: str) -> tuple[_Header, netcdf.Scales]:
-    """The header, and the dimension scale of each axis."""
+    """Read a dataset's header, and find the dimension scale of each axis."""
     if (shape := node.shape) is None:
         raise BadFileError(f"{label} has a null dataspace: it holds no array")
     try:
@@ -211,7 +211,7 @@ def _describe(node: Node, label: str, suffix: str) -> tuple[_Header, netcdf.Scal
 
 
 def _other_files(file: Any, node: Node, address: Address) -> list[str] | None:
-    """None if the values are plainly in this file."""
+    """List the other files that hold values. None means neither linked nor virtual."""
     others = links.other_files(node, str(address))
     if node.id.fileno != file.fileno:
         others.append(os.path.realpath(node.dataset.file.filename))
@@ -220,7 +220,7 @@ def _other_files(file: Any, node: Node, address: Address) -> list[str] | None:
 
 
 def _plain_layout(file: Any, node: Node, header: _Header) -> Strides | None:
-    """The layout, if this very file holds the dataset just as NumPy would."""
+    """Return the layout, if this very file holds the dataset just as NumPy would."""
     h5py, identifier = library(), node.id
     if (offset := identifier.get_offset()) is None or header.shape != node.shape:
         return None
@@ -239,7 +239,7 @@ def _plain_layout(file: Any, node: Node, header: _Header) -> Strides | None:
 
 
 class ContiguousSource(RawSource):
-    """Read past h5py, which lets only one thread of a process work at a time."""
+    """A dataset that is read without h5py, which lets one thread work at a time."""
 
     def __init__(self, header: _Header, address: Address, found: Found) -> None:
         super().__init__(address.place, address.name, found)
@@ -257,40 +257,8 @@ class ContiguousSource(RawSource):
         return layout
 
 
-class LibrarySource(Source):
-    """An array that is read through HDF5, a few chunks at a time."""
-
-    def __init__(self, label: str, shape: Shape, dtype: np.dtype) -> None:
-        self.label, self.shape, self.dtype = label, shape, dtype
-        self.order = tuple(range(len(shape)))
-
-    def __str__(self) -> str:
-        return self.label
-
-    def stored_in(
-        self, chunks: Shape | None, filtered: bool, local: bool = True
-    ) -> None:
-        """Set what reading costs."""
-        self.chunks = chunks or (1,) * len(self.shape)
-        chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
-        self._batch = max(1, BATCH_BYTES // chunk_bytes)
-        if chunks:
-            self._batch = min(self._batch, _BATCH_CHUNKS)
-            self.request_seconds = 2e-5
-        self.overhead = _LIBRARY_BYTES + 5 * max(chunk_bytes, BATCH_BYTES)
-        self.read_rate = 2e8 if filtered else 1e9
-        if not local:
-            self.overhead += REMOTE_OVERHEAD
-            self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
-
-    def parts(self, region: Region) -> Iterator[Region]:
-        return batches(region, self.chunks, self._batch)
-
-
 class _DatasetSource(LibrarySource):
-    def __init__(
-        self, node: Node, header: _Header, label: str, suffix: str, local: bool
-    ) -> None:
+    def __init__(self, node: Node, header: _Header, label: str, suffix: str) -> None:
         super().__init__(label, header.shape, header.dtype)
         self._header, self._suffix = header, suffix
         self.decoding, self.dimensions = header.decoding, header.dimensions
@@ -299,7 +267,7 @@ class _DatasetSource(LibrarySource):
             chunks = properties.get_chunk()
         if inner := header.shape[rank:]:
             chunks = (*(chunks or (1,) * rank), *inner)
-        self.stored_in(chunks, properties.get_nfilters() > 0, local)
+        self.stored_in(chunks, properties.get_nfilters() > 0)
 
     def _copy(self, dataset: Any, region: Region, out: np.ndarray) -> None:
         header, rank = self._verify(dataset, region), dataset.ndim
@@ -325,10 +293,9 @@ class DatasetSource(_DatasetSource):
     def __init__(
         self, node: Node, header: _Header, address: Address, others: list[str] | None
     ) -> None:
-        local = isinstance(address.place, Local)
-        super().__init__(node, header, str(address), address.suffix, local)
         self._address, self._others = address, others
         self.place, self.portable = address.place, address.place.portable
+        super().__init__(node, header, str(address), address.suffix)
 
     def read(self, region: Region, out: np.ndarray) -> None:
         with _open_dataset(self._address) as dataset:
@@ -342,10 +309,7 @@ class DatasetSource(_DatasetSource):
             self._verify(dataset)
 
     def fingerprint(self) -> str | None:
-        if self._others is not None:
-            return None
-        with explained(f"read {self}"):
-            return f"{self} {self._address.place.state()}"
+        return super().fingerprint() if self._others is None else None
 
 
 class HeldDatasetSource(_DatasetSource):
@@ -357,7 +321,7 @@ class HeldDatasetSource(_DatasetSource):
         label = f"{dataset.file.filename}:{dataset.name}"
         header, _ = _describe(node := Node(dataset.id), label, suffix)
         links.other_files(node, label)
-        super().__init__(node, header, label, suffix, local=True)
+        super().__init__(node, header, label, suffix)
         self.dataset = dataset
 
     def read(self, region: Region, out: np.ndarray) -> None:
@@ -372,3 +336,26 @@ class HeldDatasetSource(_DatasetSource):
     def _require_open(self) -> None:
         if not self.dataset.id.valid:
             raise ValueError(f"{self} was closed before the result was computed")
+
+
+def _recognises(probe: Probe) -> bool:
+    """Look for the signature at the start, at 512 bytes, and at each double of that."""
+    if probe.head.startswith(_SIGNATURE):
+        return True
+    size, offset = probe.stream.seek(0, os.SEEK_END), 512
+    while offset < size:
+        probe.stream.seek(offset)
+        if probe.stream.read(len(_SIGNATURE)) == _SIGNATURE:
+            return True
+        offset *= 2
+    return False
+
+
+HDF5 = Format(
+    "HDF5",
+    open_hdf5,
+    likely_suffixes=(".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4"),
+    recognises=_recognises,
+    has_names=True,
+    wrappers=(Wrapper("h5py", "Dataset", wrap_dataset),),
+)

@@ -19,8 +19,6 @@ from contractile.storage.checks import BadFileError, explained
 from contractile.storage.formats.matlab import v5_elements as elements
 from contractile.storage.formats.matlab.v5_elements import HEAD_BYTES, TAG_BYTES, Matrix
 from contractile.storage.formats.matlab.v73 import dtype_of_class
-from contractile.storage.places import Local
-from contractile.storage.raw import REMOTE_OVERHEAD, REMOTE_RATE
 
 _HEADER_BYTES = 128
 
@@ -32,7 +30,7 @@ class _Variable(NamedTuple):
 
 
 def matlab_version(head: bytes) -> int | None:
-    """1 for the files of MATLAB 5 to 7, and 2 for 7.3, from the first 128 bytes."""
+    """Return 1 for a header of MATLAB 5 to 7, 2 for one of 7.3, and otherwise None."""
     marks = {b"\0\1IM": 1, b"\1\0MI": 1, b"\0\2IM": 2, b"\2\0MI": 2}
     return marks.get(head[124:_HEADER_BYTES])
 
@@ -46,6 +44,8 @@ class MatlabSource(Source):
         with explained(f"read {self}"), address.place.open() as file:
             matrix, size = self._describe(file)
             self.shape, self.dtype = self._facts(matrix)
+            if matrix.entries is not None:
+                self.encoding = "compressed columns"
             # Jobs that read it rounded, through SciPy, must not be continued.
             is_exact = self.dtype == "c16" and matrix.has_four_byte_real_part()
             self._precision = " in double precision" if is_exact else ""
@@ -53,9 +53,7 @@ class MatlabSource(Source):
         self.order = tuple(reversed(range(len(self.shape))))
         # Its bytes as they are in the file, as expanded, and as converted.
         self.overhead, self.read_rate = 3 * size + 2**22, 2e8
-        if not isinstance(address.place, Local):
-            self.overhead += REMOTE_OVERHEAD
-            self.read_rate = REMOTE_RATE
+        self.add_network_costs()
         self.note = (
             f"{self} is read whole for each part of it, as MATLAB files before version "
             "7.3 must be: save it with -v7.3 if it is large."
@@ -79,17 +77,13 @@ class MatlabSource(Source):
         else:
             out[...] = values.tocsc()[slices(region)].toarray()
 
-    def locations(self) -> tuple[str, ...]:
-        return (str(self._address.place),)
-
     def check(self) -> None:
         with explained(f"read {self}"), self._address.place.open() as file:
             if self._facts(self._describe(file)[0]) != (self.shape, self.dtype):
                 raise checks.changed(str(self))
 
     def fingerprint(self) -> str | None:
-        with explained(f"read {self}"):
-            return f"{self} {self._address.place.state()}{self._precision}"
+        return f"{super().fingerprint()}{self._precision}"
 
     @property
     def _path(self) -> list[str]:

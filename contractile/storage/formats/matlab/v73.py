@@ -14,8 +14,8 @@ from contractile.storage import checks
 from contractile.storage.base import Address, slices
 from contractile.storage.checks import explained
 from contractile.storage.decoding import text
-from contractile.storage.formats.hdf5.datasets import LibrarySource, open_file
-from contractile.storage.places import Local
+from contractile.storage.formats.hdf5.datasets import open_file
+from contractile.storage.formats.hdf5.library_source import LibrarySource
 from contractile.storage.regions import batches, within
 
 _CLASSES = {"double": "f8", "single": "f4", "logical": "?"} | {
@@ -44,11 +44,12 @@ class Matlab73Source(LibrarySource):
             super().__init__(str(address), *_describe(node, str(address)))
             chunks, filtered = None, True
             if _is_sparse(node):
+                self.encoding = "compressed columns"
                 chunks = (max(1, self.shape[0]), 1)
             elif 0 not in self.shape:
                 chunks = node.chunks and node.chunks[::-1]
                 filtered = node.id.get_create_plist().get_nfilters() > 0
-        self.stored_in(chunks, filtered, isinstance(address.place, Local))
+        self.stored_in(chunks, filtered)
         self.order = self.order[::-1]
 
     def read(self, region: Region, out: np.ndarray) -> None:
@@ -62,20 +63,13 @@ class Matlab73Source(LibrarySource):
                 out[within(part, region)] = _numbers(node[slices(part)[::-1]]).T
 
     def parts(self, region: Region) -> Iterator[Region]:
-        """In the order of the file, where the first axis is the fastest."""
+        """Cut a region into batches in the file's order: the first axis is fastest."""
         turned = batches(region[::-1], self.chunks[::-1], self._batch)
         return (part[::-1] for part in turned)
-
-    def locations(self) -> tuple[str, ...]:
-        return (str(self._address.place),)
 
     def check(self) -> None:
         with self._variable() as node:
             self._verify(node)
-
-    def fingerprint(self) -> str | None:
-        with explained(f"read {self}"):
-            return f"{self} {self._address.place.state()}"
 
     def _verify(self, node: Any) -> None:
         if _describe(node, self.label) != (self.shape, self.dtype):
@@ -141,7 +135,7 @@ def _numbers(values: Any) -> np.ndarray:
 
 
 def _read_sparse(node: Any, region: Region, out: np.ndarray) -> None:
-    """The entries lie column by column: ``jc`` has the starts, ``ir`` the rows."""
+    """Read a sparse matrix, with its columns' starts in ``jc`` and rows in ``ir``."""
     (top, bottom), (left, right) = region
     out[...] = 0
     for first in range(left, right, _SPARSE_STEP):

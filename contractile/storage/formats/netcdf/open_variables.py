@@ -1,4 +1,4 @@
-"""Variables that netCDF4 or h5netcdf has opened."""
+"""The format NetCDF, and the variables that netCDF4 or h5netcdf has opened."""
 
 from __future__ import annotations
 
@@ -14,11 +14,16 @@ from contractile.storage import checks
 from contractile.storage.base import Address, Source, slices
 from contractile.storage.checks import explained
 from contractile.storage.decoding import Decoding, decoding_of
+from contractile.storage.formats.file_format import (
+    Format,
+    Wrapper,
+    starts_with,
+)
 from contractile.storage.formats.hdf5.datasets import (
-    LibrarySource,
     open_hdf5,
     wrap_dataset,
 )
+from contractile.storage.formats.hdf5.library_source import LibrarySource
 from contractile.storage.formats.netcdf.classic import open_netcdf3
 from contractile.storage.places import Local
 from contractile.storage.regions import within
@@ -39,7 +44,7 @@ def wrap_h5netcdf(variable: Any) -> Source:
 
 
 def wrap_netcdf4(variable: Any) -> Source:
-    """Tasks read the file themselves, if it holds just what the variable gives."""
+    """Wrap a variable. Tasks read its file, if that holds just what it gives."""
     if not _root(variable).isopen():
         raise ValueError("the file of this netCDF4 variable is closed")
     source = by_its_path(variable) if variable.mask and variable.scale else None
@@ -47,7 +52,7 @@ def wrap_netcdf4(variable: Any) -> Source:
 
 
 def by_its_path(variable: Any) -> Source | None:
-    """None unless the file at its path holds the netCDF4 variable's numbers."""
+    """Open a netCDF4 variable by its path, unless that file may have other numbers."""
     group = variable.group()
     path = os.path.realpath(group.filepath())
     name = f"{group.path}/{variable.name}".lstrip("/")
@@ -67,7 +72,7 @@ def _root(variable: Any) -> Any:
 
 
 def _decoding(variable: Any, dtype: np.dtype, label: str) -> Decoding | None:
-    """Without what its owner has turned off, by ``set_auto_mask`` or its like."""
+    """Find the decoding, less what ``set_auto_mask`` and its like have turned off."""
     attributes = {name: variable.getncattr(name) for name in variable.ncattrs()}
     unwanted = [] if variable.scale else ["scale_factor", "add_offset", "_Unsigned"]
     unwanted += [] if variable.mask else ["_FillValue", "missing_value"]
@@ -112,3 +117,17 @@ class HeldVariableSource(LibrarySource):
                 raise ValueError(f"{self} was closed before the result was computed")
             if self.variable.shape != self.shape:
                 raise checks.changed(self.label)
+
+
+# A NetCDF-4 file is an HDF5 file, so that format recognises and opens it.
+NETCDF = Format(
+    "NetCDF",
+    open_netcdf3,
+    likely_suffixes=(".nc",),
+    recognises=starts_with(b"CDF\1", b"CDF\2", b"CDF\5"),
+    has_names=True,
+    wrappers=(
+        Wrapper("netCDF4", "Variable", wrap_netcdf4),
+        Wrapper("h5netcdf.core", "BaseVariable", wrap_h5netcdf),
+    ),
+)

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
 from contractile.storage.checks import explained
-from contractile.storage.formats.archives import Archive
 from contractile.storage.formats.zarr.local_chunks import OnAbsent, require_whole_blosc
+from contractile.storage.formats.zip.archives import Archive
 from contractile.storage.places import Local, Remote, Web
 from contractile.storage.raw import filler
 

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.storage.base import slices
+from contractile.storage.base import REMOTE_OVERHEAD, slices
 from contractile.storage.formats.zarr.local_chunks import OnAbsent, compressor_names
 from contractile.storage.places import Local, Place, Remote, place, place_on
-from contractile.storage.raw import REMOTE_OVERHEAD
 from contractile.storage.regions import batches, within
 from contractile.storage.urls import redacted
 

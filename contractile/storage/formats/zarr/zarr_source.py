@@ -14,12 +14,22 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Region
-from contractile.storage import checks, marks
-from contractile.storage.base import Coordinate, Source
+from contractile.storage import checks
+from contractile.storage.base import (
+    REMOTE_RATE,
+    REMOTE_SECONDS,
+    Address,
+    Coordinate,
+    Source,
+)
 from contractile.storage.checks import BadFileError, explained
 from contractile.storage.coordinates import coordinate, text_coordinate
 from contractile.storage.decoding import Decoding, text
-from contractile.storage.formats.zarr import transfers
+from contractile.storage.formats.file_format import (
+    Format,
+    Wrapper,
+)
+from contractile.storage.formats.zarr import marks, transfers
 from contractile.storage.formats.zarr.local_chunks import chunk_files
 from contractile.storage.formats.zarr.metadata import (
     MARKS,
@@ -30,7 +40,6 @@ from contractile.storage.formats.zarr.metadata import (
     optional,
 )
 from contractile.storage.places import Local, Place, Remote, Web
-from contractile.storage.raw import REMOTE_RATE, REMOTE_SECONDS
 from contractile.storage.regions import whole
 
 _REFUSED_CHUNK = (
@@ -39,9 +48,8 @@ _REFUSED_CHUNK = (
 )
 
 
-def open_zarr(
-    place: Place, name: str | None = None, coordinates: bool = False
-) -> Source:
+def open_zarr(address: Address) -> Source:
+    place, name = address.place, address.name
     with explained(f"read {place}"):
         if name and is_zarr(inner := place / name.strip("/")):
             place, name = inner, None
@@ -55,7 +63,7 @@ def open_zarr(
         if name:
             raise checks.needless_name(str(place), name)
         source = StoredZarrSource(found, place)
-        if coordinates:
+        if address.coordinates is not None:
             source.coordinates = source.read_coordinates()
     return source
 
@@ -123,7 +131,7 @@ def _array_names(group: Place, prefix: str = "") -> Iterator[str]:
 
 
 def _consolidated(group: Place) -> Iterator[str]:
-    """The arrays that a group's own metadata lists."""
+    """Yield the arrays that a group's consolidated metadata lists."""
     read = optional(lambda name: (group / name).read())
     newer = json.loads(read("zarr.json") or "{}")
     for key, x in (
@@ -137,15 +145,18 @@ def _consolidated(group: Place) -> Iterator[str]:
 
 
 class ZarrSource(Source):
-    """A subclass says how to get at the array's metadata.
+    """A Zarr array. A subclass says how to get at the array's metadata.
 
     ``config`` is that of an array which the user has opened, and None for a path.
     """
+
+    has_a_file_per_chunk = True
 
     def __init__(
         self, found: Opened, location: str, place: Place | None, config: Any = None
     ) -> None:
         array, self.location, self.place = found.array, location, place
+        self.is_opaque = place is None
         checks.numeric(found.dtype, location)
         self._is_from_path = config is None
         # Refusing an open array here would only leave it to Dask or xarray to read.
@@ -172,7 +183,7 @@ class ZarrSource(Source):
             self.overhead += self.overhead // 4 + 48 * entries
         self.read_rate = 8e8 if array.compressors else 2e9
         self.request_seconds = 3e-4
-        if isinstance(place, Remote):
+        if isinstance(place, Remote):  # The overhead counts its requests already.
             self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
 
     def __str__(self) -> str:
@@ -180,14 +191,14 @@ class ZarrSource(Source):
 
     @abstractmethod
     def present(self) -> Opened | None:
-        """The array with its metadata as it is now, unless it has gone."""
+        """Open the array with its metadata as it is now, unless it has gone."""
 
     @abstractmethod
     def read_file(self, name: str) -> bytes | None:
         """Read a small file in the array's folder, or return None if there is none."""
 
     def sibling(self, name: str) -> Opened | None:
-        """Another array of its group."""
+        """Open another array of its group, if there is one."""
         return None
 
     def read(self, region: Region, out: np.ndarray) -> None:
@@ -268,10 +279,9 @@ class ZarrSource(Source):
             marks.require_finished(optional(self.read_file), self.location)
 
     def fingerprint(self) -> str | None:
-        if self.place is None or self.place.is_on_the_web:
+        if self.has_a_file_per_chunk and self.place and self.place.is_on_the_web:
             return None  # Without a listing, nothing tells that a chunk has changed.
-        with explained(f"read {self}"):
-            return f"{self} {self.place.state()}"
+        return super().fingerprint()
 
     def _verified(self) -> Opened:
         with explained(f"read {self}"):
@@ -283,7 +293,7 @@ class ZarrSource(Source):
         return found
 
     def _decoding_of(self, found: Opened) -> Decoding | None:
-        """Zarr gives an open array's zeros as they are, so they are not in doubt."""
+        """Find the decoding. An open array's zeros stay zeros, as Zarr gives them."""
         return found.path_decoding if self._is_from_path else found.decoding
 
 
@@ -361,3 +371,13 @@ class HeldZarrSource(ZarrSource):
     def present(self) -> Opened | None:
         found = documents(self.read_file, self.format)
         return None if found is None else opened(found, self._path, self.location)
+
+
+ZARR = Format(
+    "Zarr",
+    open_zarr,
+    likely_suffixes=(".zarr",),
+    recognises_folder=is_zarr,
+    has_names=True,
+    wrappers=(Wrapper("zarr", "Array", wrap_zarr),),
+)

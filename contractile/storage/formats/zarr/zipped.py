@@ -11,14 +11,14 @@ from typing import Any
 from contractile.storage import checks
 from contractile.storage.base import Address, Source
 from contractile.storage.checks import explained
-from contractile.storage.formats.archives import Archive
 from contractile.storage.formats.zarr.metadata import MARKS, Opened, documents, opened
 from contractile.storage.formats.zarr.zarr_source import ZarrSource
+from contractile.storage.formats.zip.archives import Archive
 from contractile.storage.places import Place
 
 
 def zarr_root(archive: Archive) -> str | None:
-    """The top of the hierarchy, which ``zip -r`` puts in a folder; None if none."""
+    """Find the top of the Zarr hierarchy, if any. ``zip -r`` puts it in a folder."""
     nodes = set(_nodes(archive))
     return posixpath.commonpath(nodes) if nodes else None
 
@@ -48,7 +48,10 @@ def open_zipped_zarr(address: Address, archive: Archive, root: str) -> Source:
 
 
 class ZippedSource(ZarrSource):
+    """An array in a zip archive, whose members are its chunks."""
+
     place: Place
+    has_a_file_per_chunk = False
 
     def __init__(
         self, found: Opened, label: str, archive: Archive, folder: str
@@ -76,17 +79,13 @@ class ZippedSource(ZarrSource):
     def locations(self) -> tuple[str, ...]:
         return (str(self.place),)
 
-    def fingerprint(self) -> str | None:
-        with explained(f"read {self}"):
-            return f"{self} {self.place.state()}"
-
     def _archive(self) -> Archive:
         return _kept_open(self.place, self.place.history())
 
 
 @functools.lru_cache(maxsize=8)
 def _kept_open(place: Place, state: str) -> Archive:
-    """The directory has an entry for each chunk, so it is read once for each state."""
+    """Read the directory, which has an entry for each chunk, once for each state."""
     return Archive.kept_open(place)
 
 

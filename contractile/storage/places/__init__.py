@@ -10,8 +10,8 @@ from urllib.parse import unquote
 from contractile.extras import require
 from contractile.storage import urls
 from contractile.storage.checks import explained
-from contractile.storage.local_places import DRAFT, Local, Place, Stamp, digest
-from contractile.storage.remote_places import Remote, Web, place_on
+from contractile.storage.places.local import DRAFT, Local, Place, Stamp, digest
+from contractile.storage.places.remote import Remote, Web, place_on
 from contractile.storage.urls import WEB, is_url
 
 __all__ = [

@@ -7,7 +7,7 @@ import stat
 from dataclasses import replace
 from typing import NamedTuple
 
-from contractile.storage.chunk_names import metadata_file
+from contractile.storage.formats.zarr.chunk_names import metadata_file
 from contractile.storage.places import Local, Place
 from contractile.system.access import Access
 

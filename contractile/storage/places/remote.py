@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, Self, cast
 
-from contractile.storage import urls, web
+from contractile.storage import urls
 from contractile.storage.checks import BadFileError
-from contractile.storage.local_places import Local, Place, digest
+from contractile.storage.places import web
+from contractile.storage.places.local import Local, Place, digest
 
 _UPLOAD_BYTES = 5 * 2**20
 _OBJECT_FACTS = ("size", "ETag", "etag", "generation", "mtime", "created")

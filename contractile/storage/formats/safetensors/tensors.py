@@ -11,6 +11,10 @@ import numpy as np
 from contractile.extras import require
 from contractile.storage.base import Address, Source
 from contractile.storage.checks import BadDtypeError, BadFileError, explained, unnamed
+from contractile.storage.formats.file_format import (
+    Format,
+    Probe,
+)
 from contractile.storage.places import Local
 from contractile.storage.raw import RawSource
 from contractile.storage.strided import Strides
@@ -64,3 +68,17 @@ class SafetensorsSource(RawSource):
             )
         tensors.pop("__metadata__", None)
         return tensors, 8 + length
+
+
+def _recognises(probe: Probe) -> bool:
+    """Look for the length of a header under 4 GiB, and the start of its JSON."""
+    return probe.head[4:9] == b"\0\0\0\0{"
+
+
+SAFETENSORS = Format(
+    "safetensors",
+    open_safetensors,
+    suffixes=(".safetensors",),
+    recognises=_recognises,
+    has_names=True,
+)

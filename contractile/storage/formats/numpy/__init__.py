@@ -1,0 +1,1 @@
+"""NumPy's ``.npy`` files, the members of ``.npz`` archives, and memory maps."""

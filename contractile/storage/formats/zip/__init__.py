@@ -1,0 +1,1 @@
+"""Zip archives, which hold ``.npy`` files or a Zarr hierarchy."""
