@@ -24,7 +24,7 @@ from contractile.driver.cluster_runs import (
 )
 from contractile.driver.job import Job
 from contractile.driver.progress import Poll, Progress
-from contractile.driver.watching import JobWatch, report
+from contractile.driver.watching import JobWatch
 from contractile.ir import Node
 from contractile.partition import Pipeline
 from contractile.resume.identity import Identity
@@ -151,14 +151,14 @@ def _on_threads(state: _Run) -> None:
     selected = {x: key for x, keys in builder.blocks.items() for key in keys}
     keys = [*selected.values(), *builder.ends]
     with (
-        _shown(lambda: {"": report(watch.job)}, pipeline, builder, progress),
+        _shown(lambda: {"": watch.report()}, pipeline, builder, progress),
         single_threaded_blas(),
         borrowed_pool(pipeline.machine.threads) as pool,
     ):
         try:
             values = dask.threaded.get(builder.graph(), keys, pool=pool)
         except BaseException:
-            report(watch.job, stop=True)
+            watch.report(stop=True)
             raise
     state.found.update(zip(selected, values, strict=False))
 
@@ -222,7 +222,8 @@ def _new_watch(progress: bool | None, pipeline: Pipeline) -> JobWatch:
     threads, distributed = pipeline.machine.threads, pipeline.machine.distributed
     spare = max(0, pipeline.machine.memory - pipeline.peak_memory) // threads
     job = uuid.uuid4().hex
-    return JobWatch(job, _interval(), measuring, threads, distributed, spare)
+    every = threads * pipeline.machine.workers
+    return JobWatch(job, _interval(), measuring, threads, distributed, spare, every)
 
 
 def _shown(

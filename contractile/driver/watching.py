@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import psutil
 
+from contractile.kernels import interrupts
 from contractile.kernels.interrupts import Interrupt
 from contractile.worker.tiles import Watch
 
@@ -22,6 +24,8 @@ _WAIT_SECONDS = 0.002
 _SAMPLE_SECONDS = 0.2
 # After a stop, tasks have this long to finish their panels before they are interrupted.
 _GRACE_SECONDS = 0.3
+# Those that would lose their totals by an interrupt have this long.
+_FINISHING_SECONDS = 1.5
 
 
 class Report(NamedTuple):
@@ -33,6 +37,8 @@ class Report(NamedTuple):
 
 @dataclass
 class _State:
+    """What one job's tasks in one process share."""
+
     flops: float = 0.0
     peak: int = 0
     idle: int | None = None
@@ -42,6 +48,8 @@ class _State:
     stopping: bool = False
     interrupts: set[Interrupt] = field(default_factory=set)
     """One for each task that is running."""
+    finishing: set[Interrupt] = field(default_factory=set)
+    """Those of tasks that would now lose their totals by an interrupt."""
     busy: Counter[str] = field(default_factory=Counter)
     """For each worker in the process, the threads that its tasks hold."""
     unfetched: dict[str, set[object]] = field(default_factory=dict)
@@ -49,21 +57,25 @@ class _State:
     lock: threading.Condition = field(default_factory=threading.Condition)
 
 
+# A job's state lasts as long as one of its tasks or its driver is in this process. The
+# latest states are kept beyond that, since a worker may be idle between a job's tasks.
+_STATES: WeakValueDictionary[str, _State] = WeakValueDictionary()
+_LATEST: deque[_State] = deque(maxlen=256)
 _LOOKUP = threading.Lock()
 
 
-@lru_cache(256)
-def _states(job: str) -> _State:
-    return _State()
-
-
-def _state(job: str) -> _State:
-    with _LOOKUP:  # or two first callers would each make their own
-        return _states(job)
+def _state_of(job: str) -> _State:
+    with _LOOKUP:
+        if (state := _STATES.get(job)) is None:
+            state = _STATES[job] = _State()
+            _LATEST.append(state)
+        return state
 
 
 @dataclass(frozen=True)
 class JobWatch(Watch):
+    """Counts a job's work, limits its threads, and passes on a request to stop."""
+
     job: str
     interval: float
     measuring: bool = False
@@ -71,10 +83,23 @@ class JobWatch(Watch):
     """Those that the plan counts on in each worker, which may have more."""
     distributed: bool = False
     spare_bytes: int = 0
+    all_threads: int = 1
+
+    @cached_property
+    def _state(self) -> _State:
+        return _state_of(self.job)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the state behind, since each process has its own."""
+        return JobWatch, tuple(getattr(self, each.name) for each in fields(self))
+
+    def report(self, stop: bool = False) -> Report:
+        """Report on the job's tasks in this process, or tell them to ``stop``."""
+        return _report(self._state, stop)
 
     @contextmanager
     def running(self, threads: int) -> Iterator[None]:
-        state, worker, interrupt = _state(self.job), self._worker(), Interrupt()
+        state, worker, interrupt = self._state, self._worker(), Interrupt()
         with state.lock:
             state.lock.wait_for(lambda: state.busy[worker] + threads <= self.threads)
             state.busy[worker] += threads
@@ -90,6 +115,17 @@ class JobWatch(Watch):
                 state.interrupts.remove(interrupt)
                 state.lock.notify_all()
 
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        state, interrupt = self._state, interrupts.current()
+        with state.lock:
+            state.finishing.add(interrupt)
+        try:
+            yield
+        finally:
+            with state.lock:
+                state.finishing.remove(interrupt)
+
     def _worker(self) -> str:
         if not self.distributed:
             return ""
@@ -98,13 +134,13 @@ class JobWatch(Watch):
         return get_worker().address
 
     def await_room(self, hold: bool) -> None:
-        """Dask counts tasks, not bytes, and would let tiles pile up for the driver.
+        """Wait for the driver to fetch tiles, which Dask would let pile up.
 
         Each thread may have one tile waiting while it computes the next.
         """
         from distributed import get_worker
 
-        worker, state = get_worker(), _state(self.job)
+        worker, state = get_worker(), self._state
         while not state.stopping:
             with state.lock:
                 keys = state.unfetched.setdefault(worker.address, set())
@@ -118,14 +154,14 @@ class JobWatch(Watch):
     def hold(self) -> None:
         from distributed import get_worker
 
-        worker, state = get_worker(), _state(self.job)
+        worker, state = get_worker(), self._state
         with state.lock:
             keys = state.unfetched.setdefault(worker.address, set())
             keys.add(worker.get_current_task())
 
     def advance(self, flops: float, returned: int = 0) -> None:
         if self.measuring:
-            state, now, resident = _state(self.job), time.monotonic(), 0
+            state, now, resident = self._state, time.monotonic(), 0
             if now >= state.due and (flops or state.flops):
                 state.due, resident = now + _SAMPLE_SECONDS, _resident()
             with state.lock:
@@ -134,7 +170,7 @@ class JobWatch(Watch):
                 state.peak = max(state.peak, resident - state.idle)
 
     def stopping(self) -> bool:
-        return _state(self.job).stopping
+        return self._state.stopping
 
 
 def _resident() -> int:
@@ -145,17 +181,23 @@ _process = lru_cache(1)(psutil.Process)
 
 
 def report(job: str, stop: bool = False) -> Report:
-    """This process's part in a job, whose tasks here are first told to ``stop``."""
-    state = _state(job)
+    """Report on a job's tasks on this worker, or tell them to ``stop``."""
+    return _report(_state_of(job), stop)
+
+
+def _report(state: _State, stop: bool) -> Report:
     if stop and not state.stopping:
         state.stopping = True
-        timer = threading.Timer(_GRACE_SECONDS, _interrupt_tasks, [state])
-        timer.daemon = True
-        timer.start()
+        threading.Thread(target=_interrupt_tasks, args=[state], daemon=True).start()
     return Report(len(state.interrupts), state.flops, state.peak)
 
 
 def _interrupt_tasks(state: _State) -> None:
+    time.sleep(_GRACE_SECONDS)
+    with state.lock:
+        for interrupt in state.interrupts - state.finishing:
+            interrupt.request()
+    time.sleep(_FINISHING_SECONDS - _GRACE_SECONDS)
     with state.lock:
         for interrupt in state.interrupts:
             interrupt.request()

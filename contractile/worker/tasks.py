@@ -208,10 +208,13 @@ def _accumulate(
             later = any(panel[x][0] > box[x][0] for x in stage_ir.summed)
             if returned and not later:  # before another thread can count its pages
                 watch.advance(0, volume(region_of(stage_ir.kept, panel)) * returned)
-            with progress.adding(panel, first=not (later or holes)):
-                team.run(panel, out, later or not overwriting)
-            progress.done.append(region_of(labels, panel))
-            watch.advance(weight * volume(progress.done[-1]), 0)
+            team.panels.move_to(panel)
+            first = not (later or holes)
+            for part in progress.parts_of(panel, first):
+                progress.between_panels()
+                with progress.adding(part, first):
+                    team.run(part, out, later or not overwriting)
+                watch.advance(weight * volume(region_of(labels, part)), 0)
     progress.end(alone)
 
 

@@ -34,8 +34,10 @@ class Team:
         self.panels = Panels(stage.recipe, sources, stage.threads, together)
 
     def run(self, panel: Box, out: Sequence[TileState], add: bool) -> None:
-        """Each thread takes a part of the panel along the labels that are kept."""
-        self.panels.move_to(panel)
+        """Run the kernels on the panel that has been read, or on a part of it.
+
+        The threads divide it along the kept labels.
+        """
         counts = self._stage.team_parts
         spans = product(*(_divided(panel[x], count) for x, count in counts.items()))
         parts = (panel | dict(zip(counts, each, strict=True)) for each in spans)

@@ -17,12 +17,15 @@ from contractile.worker.accumulators import spans_of
 
 
 class Watch:
-    """A task's line to the driver. In a result's own graph it leads nowhere."""
+    """Connects a task to its driver. This base class, for an array's own graph under
+    Dask, has no driver and does nothing."""
 
     interval: float = inf
     """Seconds between checkpoints."""
     spare_bytes: int = 0
     """The bytes of the budget that a task may use beyond its plan."""
+    all_threads: int = 1
+    """The threads of all workers that the plan counts on."""
 
     def running(self, threads: int) -> AbstractContextManager[object]:
         """Wait until so many of the worker's threads are free, and hold them.
@@ -31,16 +34,20 @@ class Watch:
         """
         return nullcontext()
 
+    def finishing(self) -> AbstractContextManager[object]:
+        """Give this block a little longer to finish if the job is stopped."""
+        return nullcontext()
+
     def await_room(self, hold: bool) -> None:
         """Wait until the driver has fetched enough of this worker's earlier tiles."""
         return
 
     def hold(self) -> None:
-        """This task's value takes up such room. No task may be needed to free it."""
+        """Count this task's value as a tile that waits for the driver to fetch it."""
         return
 
     def advance(self, flops: float, returned: int = 0) -> None:
-        """``returned`` more bytes have gone into arrays that the user will get."""
+        """Report work done, and bytes ``returned`` into arrays that the user gets."""
         return
 
     def stopping(self) -> bool:
@@ -89,7 +96,7 @@ class Tile:
         return (self.region(result),) if parts is None else parts[result]
 
     def marks(self, result: int) -> list[Region]:
-        """What it enters in a result's journal."""
+        """Return the regions that the task marks as written in a result's journal."""
         parts, stage = self.parts(result), self.stage
         if not self.has_image:
             return list(parts)
@@ -100,7 +107,8 @@ class Tile:
         return any(self.box[x] != self.box[y] for x, y in self.stage.stage_ir.mirror)
 
     def is_written(self) -> bool:
-        """Dask runs again every task that a lost worker ran, even one that wrote."""
+        """Return whether all results are written. Dask reruns every task of a lost
+        worker, even one that has written its tile."""
         return all(
             journal is not None
             and (not self.parts(n) or journal.has_mark(self.marks(n)))
@@ -109,7 +117,7 @@ class Tile:
 
 
 def mirrored(stage: Stage, region: Region) -> Region:
-    """Only a stage of one result is symmetric."""
+    """Return a region's mirror image. Only a stage of one result is symmetric."""
     if not stage.stage_ir.mirror:
         return region
     return tuple(region[axis] for axis in _mirror_axes(stage))

@@ -4,14 +4,17 @@ import signal
 import subprocess
 import sys
 import time
+from math import prod
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from forcing import planning_with
+from forcing import forced_plans, planning_with
+from programs import random_program
 
 import contractile as ct
+from contractile.driver import watching
 from contractile.driver.watching import JobWatch
 from contractile.kernels import SliceLoop, Workspace, interrupts
 from contractile.kernels.llvm import gemm_calls
@@ -55,13 +58,17 @@ def test_a_signal_stops_a_long_panel(arguments, number, tmp_path):
             job.kill()
 
 
-def stopping_in(panel, log):
-    """Return a ``SliceLoop.run`` that is stopped in that panel, after it has added."""
+def stopping_in(panel, log, patience=True):
+    """Return a ``SliceLoop.run`` that is stopped in that panel, after it has added.
+
+    Without ``patience``, the panel is interrupted even if it is meant to finish.
+    """
     run = SliceLoop.run
 
     def stopped(self, fetch, box, out, *, add):
         run(self, fetch, box, out, add=add)
-        if len(log) == panel:
+        finishing = any(state.finishing for state in watching._STATES.values())
+        if len(log) == panel and not (finishing and patience):
             interrupts.current().request()
             interrupts.check()
         log.append(box)
@@ -69,36 +76,79 @@ def stopping_in(panel, log):
     return stopped
 
 
-@pytest.mark.parametrize("panel", [1, 2, 3, 4])
-@pytest.mark.parametrize("copied", [True, False])
-@pytest.mark.parametrize("name", ["sum", "argmax", "var", "prod"])
-def test_a_half_added_panel_is_undone_and_the_others_are_kept(
-    name, copied, panel, tmp_path
-):
-    values = np.random.default_rng(0).integers(1, 9, (6, 9)) * 1.0
-    result, path = getattr(ct.asarray(values), name)(1), tmp_path / "out.npy"
+def stop_and_resume(result, path, panel, copied=False, patience=True, panels=(3, 3)):
+    """Return the boxes that were added before a stop in that panel, and after it."""
     first, second = [], []
-
-    def lengths(sizes):
-        return tuple(sizes), (3, 3), (3, 3)
-
     with (
-        planning_with(lengths),
+        planning_with(lambda sizes: (tuple(sizes), panels, panels)),
         mock.patch.object(checkpoints, "_TINY_BYTES", 1000 * copied),
         mock.patch.object(checkpoints, "_COPIED_BYTES_PER_SECOND", 0),
     ):
         with (
-            mock.patch.object(SliceLoop, "run", stopping_in(panel, first)),
+            mock.patch.object(SliceLoop, "run", stopping_in(panel, first, patience)),
             mock.patch.object(JobWatch, "stopping", lambda _: len(first) > panel),
             pytest.raises(interrupts.StoppingError),
         ):
             ct.store(result, path, resume=True)
         with mock.patch.object(SliceLoop, "run", stopping_in(None, second)):
             ct.store(result, path, resume=True)
-    np.testing.assert_allclose(np.load(path), getattr(values, name)(1), 1e-14)
+    return first, second
+
+
+def points(boxes):
+    return sum(prod(b - a for a, b in box.values()) for box in boxes)
+
+
+VALUES = np.random.default_rng(0).integers(1, 9, (6, 9)) * 1.0
+REDUCTIONS = ["sum", "argmax", "var", "prod"]
+
+
+@pytest.mark.parametrize("panel", [1, 2, 3, 4])
+@pytest.mark.parametrize("copied", [True, False])
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_a_half_added_panel_is_undone_and_the_others_are_kept(
+    name, copied, panel, tmp_path
+):
+    result, path = getattr(ct.asarray(VALUES), name)(1), tmp_path / "out.npy"
+    first, second = stop_and_resume(result, path, panel, copied)
+    np.testing.assert_allclose(np.load(path), getattr(VALUES, name)(1), 1e-14)
     # The fourth panel is the first of its rows, and can be undone without a copy.
     assert len(first) == (panel if copied or panel == 3 else panel + 1)
     assert len(first) + len(second) == 6
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_a_long_panel_of_large_totals_stops_between_its_parts(name, tmp_path):
+    result, path = getattr(ct.asarray(VALUES), name)(1), tmp_path / "out.npy"
+    with mock.patch.object(checkpoints, "_PART_SECONDS", 1e-12):
+        first, second = stop_and_resume(result, path, 1)
+    np.testing.assert_allclose(np.load(path), getattr(VALUES, name)(1), 1e-14)
+    assert points(first) == 9 + 3
+    assert points(first + second) == VALUES.size
+
+
+@pytest.mark.parametrize(("panel", "again"), [(2, 6), (5, 3)])
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_a_part_that_overruns_the_wait_loses_only_its_rows(
+    name, panel, again, tmp_path
+):
+    result, path = getattr(ct.asarray(VALUES), name)(1), tmp_path / "out.npy"
+    _, second = stop_and_resume(result, path, panel, patience=False)
+    np.testing.assert_allclose(np.load(path), getattr(VALUES, name)(1), 1e-14)
+    assert len(second) == again
+
+
+def test_the_wait_for_a_part_is_bounded_whatever_other_jobs_have_run():
+    watch = JobWatch("a long job", 300)
+    with pytest.raises(interrupts.StoppingError), watch.running(1), watch.finishing():
+        for number in range(300):
+            watching.report(f"job {number}")
+        began = time.monotonic()
+        watching.report("a long job", stop=True)
+        while time.monotonic() < began + GENEROUS_SECONDS:
+            interrupts.check()
+            time.sleep(0.01)
+    assert time.monotonic() - began > 1
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -127,3 +177,24 @@ def test_a_long_einsum_is_made_of_its_parts():
     with mock.patch.object(dots, "_MOST_POINTS", 100):
         dots.einsum([a, b], [[0, 1, 2]] * 2, out, [1, 0])
     np.testing.assert_array_equal(out, (a * b).sum(2).T)
+
+
+def test_random_programs_in_parts_of_panels(tmp_path):
+    parts_of, divided = checkpoints.Checkpointer.parts_of, []
+
+    def counting(*arguments):
+        divided.append(len(parts := parts_of(*arguments)) > 1)
+        return parts
+
+    for seed in range(25):
+        program = random_program(seed)
+        paths = [tmp_path / f"{seed}-{n}.npy" for n in range(len(program.results))]
+        with (
+            forced_plans(seed),
+            mock.patch.multiple(checkpoints, _TINY_BYTES=0, _PART_SECONDS=1e-12),
+            mock.patch.object(checkpoints, "_COPIED_BYTES_PER_SECOND", 0),
+            mock.patch.object(checkpoints.Checkpointer, "parts_of", counting),
+        ):
+            ct.store(program(map(ct.asarray, program.inputs)), paths)
+        program.check(map(np.load, paths))
+    assert any(divided)
