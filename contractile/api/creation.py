@@ -18,7 +18,7 @@ from contractile.dask_interop.inputs import check_dtype, from_paths, from_source
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-    from contractile.storage.joining import Path
+    from contractile.storage.opening import Path
 
 
 def open_array(

@@ -17,8 +17,7 @@ from contractile.storage import expand_paths, valid_ranges
 from contractile.storage.checks import BadFileError, ContainerError, explained
 from contractile.storage.formats.zarr import transfers
 from contractile.storage.formats.zarr.zarr_source import group_format, is_zarr
-from contractile.storage.opening import split
-from contractile.storage.patterns import Path
+from contractile.storage.opening import Path, split
 from contractile.storage.places import Local, Place, place
 from contractile.storage.urls import is_url, redacted, redacted_url
 from contractile.xarray.joining import Labelled, common_packing, joined, ordered

@@ -14,7 +14,7 @@ from contractile import driver
 from contractile.api.contractions.arguments import Memory
 from contractile.storage import Labels, StoredCoordinate
 from contractile.storage.decoding import ATTRIBUTES
-from contractile.storage.labels import LabelledPath
+from contractile.storage.outputs.output_labels import LabelledPath
 from contractile.xarray.variables import unloaded, xr
 
 T = TypeVar("T", xr.DataArray, xr.Dataset)
