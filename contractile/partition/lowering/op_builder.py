@@ -1,4 +1,7 @@
-"""From the nodes of one stage to its ops. Maps with one reader join its formula."""
+"""Lowers the nodes of one stage to ops.
+
+An elementwise node that has one consumer is inlined into that consumer's formula.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +12,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from contractile.ir import (
-    Concat,
     Contract,
-    Load,
     Map,
     Node,
     Reduce,
     Reducer,
-    Reshape,
     Select,
-    View,
     in_order,
 )
 from contractile.ir.formula import (
@@ -29,36 +28,38 @@ from contractile.ir.formula import (
     operands_of,
     through_moves,
 )
-from contractile.ir.labels import axis_labels, is_sparse, labels_of
+from contractile.ir.labels import axis_labels
 from contractile.ir.slice_functions import SliceFunction
 from contractile.partition.lowering.stage_ir import Op
 from contractile.recipe import Axes
 
 _MOST_OPERATIONS = 32
-# All that a formula reads is alive at once.
+# All the computed values that a formula reads need buffers at the same time.
 _MOST_COMPUTED_INPUTS = 4
 
 
 class Ends:
     """The nodes that a stage reads, and does not compute."""
 
-    def __init__(self, is_kept: Callable[[Node], bool]) -> None:
-        self._is_kept = is_kept
+    def __init__(self, is_materialised: Callable[[Node], bool]) -> None:
+        self._is_materialised = is_materialised
 
     def __contains__(self, node: object) -> bool:
-        if isinstance(node, View):
-            return node.selects
         assert isinstance(node, Node)
-        return isinstance(node, Load | Reshape | Concat) or self._is_kept(node)
+        if node.only_moves_axes:
+            return False
+        is_input = node.is_virtual_source or not node.operands
+        return is_input or self._is_materialised(node)
 
 
 def bare(places: Places) -> Axes:
+    """Drop the axes of length 1, which have no place."""
     return tuple([place for place in places if place is not None])
 
 
 @dataclass(eq=False)
 class _Group:
-    """The maps of one formula."""
+    """The size of one formula so far: its points, operations and computed inputs."""
 
     points: int
     operations: int = 0
@@ -66,7 +67,10 @@ class _Group:
 
 
 class OpBuilder:
-    """``tops`` are computed nodes, or views of any, that need an op of their own."""
+    """Builds the ops that compute ``tops``, none of which is inlined.
+
+    The stage's inputs take the first slots, beginning with the nodes in ``first``.
+    """
 
     def __init__(
         self, tops: Sequence[Node], ends: Ends, first: Sequence[Node] = ()
@@ -80,11 +84,11 @@ class OpBuilder:
         self.ops: list[Op] = []
         self.slots = {node: slot for slot, node in enumerate(self.inputs)}
         for node in nodes:
-            if not (node in ends or node in self._inlined or isinstance(node, View)):
+            if not (node in ends or node in self._inlined or node.is_view):
                 self.slots[node] = self._add(self._op(node))
 
     def copy_of(self, node: Node) -> int:
-        """The slot of a new op that has a node's values, whatever view it is."""
+        """Add an op that copies a node, which may be a view, and return its slot."""
         return self._add(self._formula(node, node, (), None))
 
     def _add(self, op: Op) -> int:
@@ -92,12 +96,13 @@ class OpBuilder:
         return len(self.inputs) + len(self.ops) - 1
 
     def _choose_inlined(self, nodes: Sequence[Node], tops: set[Node]) -> set[Node]:
+        """Return the maps that go into their consumers' formulas, and get no op."""
         uses: dict[Node, set[tuple[_Group | None, Places]]] = defaultdict(set)
         inlined: set[Node] = set()
         for node in reversed(nodes):
             if node in self._ends:
                 continue
-            if isinstance(node, View):
+            if node.is_view:
                 if node in tops:
                     uses[through_moves(*in_place(node))[0]].add((None, ()))
                 continue
@@ -105,14 +110,14 @@ class OpBuilder:
             if isinstance(node, Map):
                 if node not in tops and self._is_repeated(node, uses[node]):
                     inlined.add(node)
-                    for reader, places in uses[node]:
-                        assert reader is not None
-                        reader.operations += 1
-                        reader.computed.discard((node, places))
+                    for consumer, places in uses[node]:
+                        assert consumer is not None
+                        consumer.operations += 1
+                        consumer.computed.discard((node, places))
                         for leaf in operands_of(node, places):
                             if leaf[0] not in self._ends:
-                                uses[leaf[0]].add((reader, leaf[1]))
-                                reader.computed.add(leaf)
+                                uses[leaf[0]].add((consumer, leaf[1]))
+                                consumer.computed.add(leaf)
                     continue
                 if node not in tops and (joined := self._joined(node, uses[node])):
                     inlined.add(node)
@@ -131,8 +136,11 @@ class OpBuilder:
         return inlined
 
     def _is_repeated(self, node: Map, uses: set[tuple[_Group | None, Places]]) -> bool:
-        """Whether each reader computes a map for itself. For a mask of the inputs or
-        a scaled product, that is as quick as storing the values and reading them."""
+        """Return whether each consumer should compute this map for itself.
+
+        For a mask of the inputs or a scaled product, that is as quick as storing the
+        values and reading them again.
+        """
         whole = all(x is not None and node.size >= x.points for x, _ in uses)
         negates = node.call.function in (np.invert, np.logical_not)
         return whole and (
@@ -153,7 +161,10 @@ class OpBuilder:
     def _joined(
         self, node: Map, uses: set[tuple[_Group | None, Places]]
     ) -> tuple[_Group, Places] | None:
-        """The formula that takes a map in, which must not then repeat its work."""
+        """Inline a map into its only consumer, and return that formula.
+
+        Return None if that would repeat the map's work, or overfill the formula.
+        """
         (group, places), *others = uses
         if group is None or others or node.size < group.points:
             return None
@@ -166,13 +177,20 @@ class OpBuilder:
         return group, places
 
     def _op(self, node: Node) -> Op:
+        """Lower one node. The four kinds named here have kernels of their own."""
+        if (function := node.slice_function()) is not None:
+            return self._function(node, function)
         if isinstance(node, Contract):
             return self._contraction(node)
         if isinstance(node, Reduce):
             return self._formula(node, node.operands[0], node.axes, node.reducer)
         if isinstance(node, Map):
             return self._formula(node, node, (), None, node)
-        assert isinstance(node, Select)
+        if isinstance(node, Select):
+            return self._selection(node)
+        raise NotImplementedError(f"{type(node).__name__} has no slice function")
+
+    def _selection(self, node: Select) -> Op:
         shape = node.operands[0].shape
         places = _numbered(shape, range(len(shape)))
         operands = [through_moves(x, places) for x in node.operands]
@@ -189,7 +207,7 @@ class OpBuilder:
 
     def _function(self, node: Node, function: SliceFunction) -> Op:
         """Lower a node of any kind from its labels and its slice function."""
-        stated = labels_of(node)
+        stated = node.labels()
         every = (*stated.output, *(x for term in stated.inputs for x in term))
         labels = tuple(x for x in dict.fromkeys(every) if stated.size[x] > 1)
         position = {label: n for n, label in enumerate(labels)}
@@ -219,6 +237,10 @@ class OpBuilder:
         reducer: Reducer | None,
         own: Node | None = None,
     ) -> Op:
+        """Lower a node that is ``values`` reduced over ``axes``, or not reduced.
+
+        The formula covers the maps that were inlined, and the map ``own``.
+        """
         shape, names = values.shape, axis_labels(values.ndim)
         kept = [n for n in range(len(shape)) if n not in axes and shape[n] > 1]
         reduced = [n for n in axes if shape[n] > 1]
@@ -265,7 +287,7 @@ class OpBuilder:
         limit = stated.batch_limit
         return Op(
             "sparse"
-            if is_sparse(node.operands[0])
+            if node.operands[0].is_sparse
             else "cross"
             if stated.component
             else "product",
@@ -275,7 +297,7 @@ class OpBuilder:
             tuple(size[label] for label in labels),
             len(positions(*stated.output)),
             node.dtype,
-            whole=positions(*labels_of(node).whole),
+            whole=positions(*node.labels().whole),
             halved=positions(stated.unroll),
             batch=None if limit is None else (positions(*stated.output[:-2]), limit),
             conjugate=bool(stated.conjugate),

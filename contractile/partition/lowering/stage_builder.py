@@ -1,4 +1,4 @@
-"""From the nodes that a stage makes to its work: one box of labels for them all."""
+"""Builds the IR of a stage, with one iteration space for all of its results."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from math import prod
 from typing import NamedTuple
 
 from contractile.contraction import Label, Term
-from contractile.ir import Map, Node, Select, in_order
+from contractile.ir import Node, in_order
 from contractile.ir.formula import Placed, formula_of, in_place, through_moves
-from contractile.ir.labels import UNIT, axis_labels, labels_of
+from contractile.ir.labels import UNIT, axis_labels
 from contractile.partition.fusion.symmetry import mirrored_axes
 from contractile.partition.lowering.op_builder import Ends, OpBuilder, bare
 from contractile.partition.lowering.stage_ir import (
@@ -23,12 +23,15 @@ from contractile.partition.options import current_options
 from contractile.partition.request import Layout, Sink
 from contractile.recipe import WIDER
 
-# A short sum ends in each slice, so the maps after it find their values in cache.
+# A sum of so few terms is finished within each slice, so that the maps after it find
+# its values in cache.
 _SHORT_SUM = 2048
+_MOST_ACCUMULATORS = 8
+"""For one result."""
 
 
 class Bindings(NamedTuple):
-    """The nodes that a work's numbers stand for."""
+    """The nodes that the inputs, accumulators and results of a stage IR stand for."""
 
     inputs: tuple[Node, ...]
     accumulators: tuple[Node, ...]
@@ -36,7 +39,7 @@ class Bindings(NamedTuple):
     after: tuple[tuple[Node, ...], ...]
     """For each result, the inputs of its epilogue that are not accumulators."""
     outputs: tuple[int | None, ...] = ()
-    """For each result, which of the program's it is, if any."""
+    """For each result, its number among the program's results, if it is one."""
 
     @property
     def reads(self) -> list[Node]:
@@ -44,7 +47,10 @@ class Bindings(NamedTuple):
 
 
 def top_reductions(root: Node, ends: Ends) -> list[Placed] | None:
-    """The reductions that the root is a map of, if each has just the root's axes."""
+    """Return the reductions of which the root is an elementwise function.
+
+    Return None if one of them has other axes than the root, or reads another.
+    """
     _, leaves = formula_of(in_place(root), lambda x: x not in ends)
     found = [x for x in leaves if x[0] not in ends]
     axes, nodes = sorted(bare(in_place(root)[1])), {node for node, _ in found}
@@ -63,30 +69,35 @@ def state(
     layout: Callable[[Node], Layout],
     begun: Container[Node] = (),
 ) -> tuple[StageIR, Bindings]:
-    """The stage's own loops run over the reductions that end its roots, if they can."""
+    """Lower a stage. Where they can, its roots' last reductions become accumulators.
+
+    The stage's own loops then run over their reduced labels, so that tasks can share
+    a reduction and save it. ``begun`` are the reductions that have saved states.
+    """
     tops = [_hoisted(root, ends, begun, len(roots) > 1) for root, _ in roots]
     while True:
-        stating = _StageBuilder(roots, tops, ends, layout)
-        if (stray := stating.stray) is None:
-            return stating.finished()
+        builder = _StageBuilder(roots, tops, ends, layout)
+        if (stray := builder.stray) is None:
+            return builder.finished()
         tops[stray] = []
 
 
 def _hoisted(
     root: Node, ends: Ends, begun: Container[Node], shared: bool
 ) -> list[Placed]:
-    if isinstance(root, Select):
+    """Return the reductions beneath a root that should become accumulators."""
+    if not root.has_known_shape:
         return [(root, ())]
     found = top_reductions(root, ends) or []
-    if len(found) == 1 and isinstance(through_moves(*in_place(root))[0], Map):
+    if len(found) == 1 and through_moves(*in_place(root))[0].is_elementwise:
         node = found[0][0]
         short = (
-            prod(labels_of(node).size.values()) <= _SHORT_SUM * node.size
+            node.points <= _SHORT_SUM * node.size
             and node.size >= current_options().large_result
         )
         if short and node not in begun and not shared:
             return []
-    return found if len(found) <= 8 else []
+    return found if len(found) <= _MOST_ACCUMULATORS else []
 
 
 class _StageBuilder:
@@ -115,7 +126,7 @@ class _StageBuilder:
         self._after: list[tuple[Node, ...]] = []
         self._output = output
         self.stray: int | None = None
-        """A root whose reductions turned out to share no loop."""
+        """The number of a root whose reductions cannot share their loops, if any."""
         for number, (root, sink) in enumerate(roots):
             if not tops[number]:
                 self._stored(root, sink)
@@ -147,7 +158,7 @@ class _StageBuilder:
         )
 
     def _beneath(self, root: Node) -> Node:
-        """The node that a root is a transpose of, or else the root."""
+        """Return the node that a root is a transpose of, or else the root."""
         node, places = through_moves(*in_place(root))
         return node if sorted(bare(places)) == list(bare(in_place(root)[1])) else root
 
@@ -155,11 +166,11 @@ class _StageBuilder:
         return self._op_builder.ops[slot - len(self._op_builder.inputs)]
 
     def _stored(self, root: Node, sink: Sink) -> None:
-        """A root of which each slice gives final values."""
+        """Add a root for which each slice gives final values."""
         node = self._beneath(root)
         places = (in_place(root) if node is root else through_moves(*in_place(root)))[1]
         if node not in self._accumulators:
-            own = isinstance(node, Map) and node not in self._ends
+            own = node.is_elementwise and node not in self._ends
             slot = (
                 self._op_builder.slots[node] if own else self._op_builder.copy_of(node)
             )
@@ -174,7 +185,7 @@ class _StageBuilder:
         )
 
     def _reduced(self, root: Node, sink: Sink, found: list[Placed]) -> bool:
-        """A root that is made from the totals of reductions."""
+        """Add a root that is made from reductions, or return False if it cannot be."""
         along: dict[int, Label] = {}
         terms, loops = [], set()
         for node, places in found:
@@ -193,9 +204,7 @@ class _StageBuilder:
         if len(loops) > 1:
             return False
         top = through_moves(*in_place(root))[0]
-        self._add_result(
-            root, sink, found, terms, root if isinstance(top, Map) else None
-        )
+        self._add_result(root, sink, found, terms, root if top.is_elementwise else None)
         return True
 
     def _accumulator(self, slot: int, labels: Term) -> Accumulator:
@@ -224,7 +233,7 @@ class _StageBuilder:
         if mapped is not None:
             epilogue, after = self._epilogue(mapped, accumulators, terms, output)
         numbers = tuple(map(list(self._accumulators).index, accumulators))
-        output = () if isinstance(root, Select) else output
+        output = output if root.has_known_shape else ()
         self._results.append(
             Result(output, root.dtype, sink, numbers, tuple(terms), epilogue)
         )
@@ -242,15 +251,18 @@ class _StageBuilder:
             return Layout("memory", node.dtype, order)
 
         ends = Ends(lambda x: x in accumulators or x in self._ends)
-        stating = _StageBuilder(
+        builder = _StageBuilder(
             [(root, Sink("memory"))], [[]], ends, layout, accumulators, output
         )
-        stage_ir, bindings = stating.finished()
+        stage_ir, bindings = builder.finished()
         return stage_ir, bindings.inputs[len(accumulators) :]
 
     def _labels(self, slot: int, given: dict[int, Label]) -> Term:
-        """A label that reaches an array where an earlier one did is that one, so that
-        the accumulators share their passes over the array."""
+        """Give a stage label to each label of an op, beyond those ``given``.
+
+        A label that runs along the same axis of an array as an earlier label gets that
+        name, so that the accumulators share one pass over the array.
+        """
         op, labels = self._op(slot), dict(given)
         for axis, length in enumerate(op.sizes):
             if axis not in labels:
@@ -272,7 +284,7 @@ class _StageBuilder:
         return next(x for x in choices if x not in self._size)
 
     def _reach(self, slot: int, axis: int) -> Iterator[tuple[int, int]]:
-        """The axes of the slots beneath an op that lie along one of its labels."""
+        """Yield the slots and axes beneath an op that run along one of its labels."""
         waiting = [(slot, axis)]
         done: set[tuple[int, int]] = set()
         while waiting:
