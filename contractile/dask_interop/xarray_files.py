@@ -1,9 +1,13 @@
 """Variables that xarray has opened and not yet read.
 
-xarray keeps one as a chain of private wrappers around an array of its backend. Where
-each op is known, tasks read the file itself, and each step that xarray has chosen
-becomes a ``Decoding``. That spares the libraries' caches, which grow with each open
-file. Otherwise xarray is asked for a part at a time, which is always right.
+xarray keeps such a variable as a chain of private wrappers around an array of its
+backend. If every wrapper is known, tasks read the file itself, which spares the
+libraries' caches, as those grow with each open file. Otherwise xarray is asked for a
+part at a time, which is always right.
+
+Nothing is decoded here, and no attribute is read. Each step that xarray has chosen is
+restated as a ``Decoding``. The steps stay separate, in xarray's order, because the
+records of stopped jobs hold a digest of the operations that they expand to.
 """
 
 from __future__ import annotations
@@ -32,18 +36,18 @@ _BACKENDS: dict[str, Callable[[Any], Any]] = {
 
 
 def is_lazy(value: Any) -> bool:
-    """Whether it is what xarray gives Dask for a variable of numbers in a file."""
+    """Tell whether it is what xarray gives Dask for numbers that are in a file."""
     indexing = sys.modules.get("xarray.core.indexing")
     adapter = getattr(indexing, "ImplicitToExplicitIndexingAdapter", ())
     return isinstance(value, adapter) and value.dtype.kind in "biufc"
 
 
 def load_lazy(value: Any) -> Node:
-    """The values that xarray would give, bit for bit."""
+    """Make a node with the values that xarray would give, bit for bit."""
     try:
         node = _unwrapped(value)
     except (AttributeError, LookupError, OSError, TypeError, ValueError, ImportError):
-        node = None  # An op that is not known, or a file that only xarray reads.
+        node = None  # A wrapper that is not known, or a file that only xarray reads.
     if node and (node.shape, node.dtype) == (value.shape, build.native(value.dtype)):
         return node
     source = FunctionSource(
@@ -65,8 +69,10 @@ def _unwrapped(value: Any) -> Node:
     if kind == "LazilyIndexedArray":
         return _indexed(_unwrapped(value.array), value.key.tuple, value.shape)
     if kind == "_ElementwiseFunctionArray" and not value.func.args:
-        step = _STEPS[_name(value.func.func)]
-        return step(Symbol(_unwrapped(value.array)), **value.func.keywords).node
+        values = Symbol(_unwrapped(value.array))
+        for decoding in _STEPS[_name(value.func.func)](**value.func.keywords):
+            values = decoding.apply(values)
+        return values.node
     source = _BACKENDS[kind](value.get_array())
     if source is None or not (source.portable or kind == "ZarrArrayWrapper"):
         raise ValueError("it needs a handle, which xarray may close at any time")
@@ -74,13 +80,13 @@ def _unwrapped(value: Any) -> Node:
 
 
 def _name(thing: Any) -> str:
-    """Empty for another package's, which may do anything under the same name."""
+    """Name a class or function of xarray's. Others, which may do anything, get none."""
     ours = thing is np.asarray or thing.__module__.startswith("xarray.")
     return thing.__name__ if ours else ""
 
 
 def _indexed(node: Node, key: tuple[Any, ...], shape: tuple[int, ...]) -> Node:
-    """Each item is an integer, a slice or an array, and indexes its axis alone."""
+    """Index each axis separately, by an integer, a slice or an array of integers."""
     picks, axes = [], iter(range(len(shape)))
     for item, length in zip(key, node.shape, strict=True):
         if isinstance(item, slice):
@@ -91,26 +97,26 @@ def _indexed(node: Node, key: tuple[Any, ...], shape: tuple[int, ...]) -> Node:
     return build.view(node, picks, shape)
 
 
-def _masked(
-    x: Any, encoded_fill_values: Any, decoded_fill_value: Any, dtype: Any
-) -> Any:
-    """Translate xarray's masking, which compares the numbers after it has cast them."""
-    x = x.astype(dtype)
-    if x.dtype.kind not in "fc" or not np.isnan(decoded_fill_value):
+def _masking(
+    encoded_fill_values: Any, decoded_fill_value: Any, dtype: Any
+) -> list[Decoding]:
+    """Restate xarray's masking, which compares the numbers after it has cast them."""
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "fc" or not np.isnan(decoded_fill_value):
         raise ValueError("missing values do not become NaN")
-    for value in sorted(encoded_fill_values, key=repr):
-        x = Decoding(x.dtype, missing=(value,)).apply(x)
-    return x
+    fills = sorted(encoded_fill_values, key=repr)
+    return [Decoding(dtype), *(Decoding(dtype, missing=(x,)) for x in fills)]
 
 
-def _scaled(x: Any, scale_factor: Any, add_offset: Any, dtype: Any) -> Any:
+def _unpacking(scale_factor: Any, add_offset: Any, dtype: Any) -> list[Decoding]:
     if np.ndim(scale_factor) or np.ndim(add_offset):
         raise ValueError("the packing is not one number")
-    return Decoding(np.dtype(dtype), scale=scale_factor, offset=add_offset).apply(x)
+    return [Decoding(np.dtype(dtype), scale=scale_factor, offset=add_offset)]
 
 
-_STEPS: dict[str, Callable[..., Any]] = {
-    "_apply_mask": _masked,
-    "_scale_offset_decoding": _scaled,
-    "asarray": lambda x, dtype: x.astype(dtype),
+# By the name of the function that xarray would call, with that function's keywords.
+_STEPS: dict[str, Callable[..., list[Decoding]]] = {
+    "_apply_mask": _masking,
+    "_scale_offset_decoding": _unpacking,
+    "asarray": lambda dtype: [Decoding(np.dtype(dtype))],
 }
