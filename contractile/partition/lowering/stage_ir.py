@@ -230,6 +230,17 @@ class StageIR:
         )
         return [x.layout for stage_ir in stage_irs for x in stage_ir.inputs]
 
+    @property
+    def whole_axes_note(self) -> str:
+        """Words for a refusal that name the axes which no plan can cut, if any."""
+        notes = [
+            f"{op.function.name} needs whole axes of length "
+            + ", ".join(dict.fromkeys(f"{op.sizes[axis]:,}" for axis in op.whole))
+            for op in self.ops
+            if op.function is not None and op.whole
+        ]
+        return f", in which {' and '.join(notes)}" if notes else ""
+
     @cached_property
     def flops(self) -> int:
         """With each value counted once, and a symmetric result in full."""
