@@ -119,7 +119,7 @@ class Identity(Older):
         return (legacy and legacy.key) or self._digests.of(node)
 
     def of_totals(self, stage: Stage, bindings: Bindings) -> str:
-        """The key of a stage's checkpoints: its accumulators, and how they lie in its box."""
+        """Return the key of a stage's checkpoints, from its accumulators and labels."""
         stage_ir = stage.stage_ir
         accumulators = [
             (

@@ -1,4 +1,4 @@
-"""A tile's totals: the states of its accumulators, as they are made, added and saved."""
+"""Makes, merges, finishes and saves the states of a tile's accumulators."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PIECE_BYTES = 2**19
 
 
 def spans_of(stage_ir: StageIR, labels: Term, box: Box) -> Region:
-    """A tile has the whole of each label that is not kept."""
+    """Return a tile's span along each label, which is whole unless it is kept."""
     return tuple(
         [box[x] if x in stage_ir.kept else (0, stage_ir.size[x]) for x in labels]
     )
@@ -31,13 +31,13 @@ def spans_of(stage_ir: StageIR, labels: Term, box: Box) -> Region:
 def turned(
     array: np.ndarray, labels: Sequence[str], wanted: Sequence[str]
 ) -> np.ndarray:
-    """With these axes first, as far as it has them, and its others after."""
+    """Transpose the array so that those of the wanted labels that it has come first."""
     first = [labels.index(label) for label in wanted if label in labels]
     return array.transpose(first + [n for n in range(array.ndim) if n not in first])
 
 
 def new_states(stage_ir: StageIR, box: Box, padded: bool = False) -> list[State]:
-    """Zeros, laid out as the result is that each is for."""
+    """Allocate states of zeros, each laid out like the result that it feeds."""
     states = []
     for number, accumulator in enumerate(stage_ir.accumulators):
         output = next(x.output for x in stage_ir.results if number in x.accumulators)
@@ -55,15 +55,18 @@ def new_states(stage_ir: StageIR, box: Box, padded: bool = False) -> list[State]
 
 
 def reset(stage_ir: StageIR, states: Sequence[State]) -> None:
-    """Zeros, as new states are, become what changes nothing when it is combined."""
+    """Fill new states, which are zeros, with their reducers' identities."""
     for accumulator, state in zip(stage_ir.accumulators, states, strict=True):
-        if accumulator.reducer is not None and accumulator.reducer.name != "sum":
-            reducer_states.reset(accumulator.reducer, state)
+        if accumulator.reducer is not None and not accumulator.reducer.adds:
+            accumulator.reducer.reset(state)
 
 
 def touch(stage_ir: StageIR, states: Sequence[State]) -> None:
-    """Write the zeros of new states. A page that is read first is then replaced when it
-    is written, and for that the system interrupts all of the process's cores."""
+    """Write to the pages of new states before anything reads them.
+
+    A page that is read first must be replaced when it is written, and for that the
+    system interrupts all of the process's cores.
+    """
     for accumulator, state in zip(stage_ir.accumulators, states, strict=True):
         for part in state if accumulator.parts else ():
             part[...] = 0
@@ -72,7 +75,7 @@ def touch(stage_ir: StageIR, states: Sequence[State]) -> None:
 def added(
     stage_ir: StageIR, box: Box, first: Sequence[Any], second: Sequence[Any]
 ) -> list[Any]:
-    """Into new arrays, since Dask may hand the parts to a retried task again."""
+    """Merge two partials into new arrays, since a retried task may get them again."""
     if not stage_ir.accumulators[0].parts:
         return [first[0].with_more(second[0])]
     states = new_states(stage_ir, box)
@@ -91,7 +94,7 @@ def added(
 def part_of(
     stage_ir: StageIR, states: Sequence[State], box: Box, part: Box
 ) -> list[State]:
-    """Views of the states of ``box``."""
+    """Return views of a part of the states, which cover ``box``."""
     views = []
     for accumulator, state in zip(stage_ir.accumulators, states, strict=True):
         spans = (spans_of(stage_ir, accumulator.labels, x) for x in (part, box))
@@ -101,6 +104,7 @@ def part_of(
 
 
 def final(stage_ir: StageIR, accumulator: Accumulator, state: State) -> np.ndarray:
+    """Return an accumulator's final values."""
     if stage_ir.is_plain(accumulator):
         return state[0]
     extra = accumulator.reducer.extra if accumulator.reducer else ()
@@ -116,7 +120,10 @@ def final(stage_ir: StageIR, accumulator: Accumulator, state: State) -> np.ndarr
 
 
 def packed(stage_ir: StageIR, states: Sequence[State]) -> np.ndarray:
-    """One array along the kept labels. Several become bytes along one more axis."""
+    """Pack the states into one array along the kept labels, for a checkpoint.
+
+    Several arrays are laid side by side as bytes, along one more axis.
+    """
     parts = list(_by_kept(stage_ir, states))
     if not stage_ir.is_packed:
         return parts[0]
@@ -130,6 +137,7 @@ def packed(stage_ir: StageIR, states: Sequence[State]) -> np.ndarray:
 def add_saved(
     stage_ir: StageIR, saved: Partial, states: Sequence[State], kept: Region
 ) -> None:
+    """Merge a checkpoint into the states, where it overlaps the region ``kept``."""
     rank, source = len(kept), saved.source
     common = intersect(saved.region[:rank], kept)
     row = source.shape[rank:]

@@ -13,28 +13,39 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from contractile.api.array import Array
 from contractile.api.numpy.handlers import SCALARS, Handler, function, method, node_of
 from contractile.api.numpy.table import require
 from contractile.api.numpy.views import diagonal
 from contractile.contraction import Shape
 from contractile.dask_interop import Lazy
 from contractile.ir import Node, Reducer, build
+from contractile.ir.reducers import (
+    ArgExtreme,
+    ArgMax,
+    ArgMin,
+    ArgTopK,
+    Max,
+    Min,
+    Product,
+    Sum,
+    TopK,
+    Variance,
+)
 
 Axes = tuple[int, ...]
 _INDEX = np.dtype(np.intp)
 
 
-def _reduce(node: Node, axes: Axes, reducer: Reducer, dtype: np.dtype) -> Node:
+def _reduce(reducer: Reducer, node: Node, axes: Axes, dtype: np.dtype) -> Node:
     if not axes:  # Each value is reduced alone.
         node, axes = build.reshape(node, (*node.shape, 1)), (node.ndim,)
     return build.reduce(node, axes, reducer, dtype)
 
 
-def _total(name: Any, node: Node, axes: Axes, dtype: np.dtype) -> Node:
+def _total(reducer: Reducer, node: Node, axes: Axes, dtype: np.dtype) -> Node:
     if not axes:
         return build.cast(node, dtype)
-    return build.reduce(node, axes, Reducer(name), dtype)
+    return build.reduce(node, axes, reducer, dtype)
 
 
 def _present(node: Node) -> Node:
@@ -42,28 +53,28 @@ def _present(node: Node) -> Node:
 
 
 def _filled(node: Node, value: float) -> Node:
-    """With ``value`` in the place of NaN."""
+    """Replace NaN with ``value``."""
     return build.elementwise(np.where, build.elementwise(np.isnan, node), value, node)
 
 
-def _nan_total(name: str, node: Node, axes: Axes, dtype: np.dtype) -> Node:
-    return _total(name, _filled(node, int(name == "prod")), axes, dtype)
+def _nan_total(reducer: Reducer, node: Node, axes: Axes, dtype: np.dtype) -> Node:
+    return _total(reducer, _filled(node, reducer.identity(dtype)[0]), axes, dtype)
 
 
 def _widened(dtype: np.dtype) -> np.dtype:
-    """A count or a sum may overflow half precision where a mean does not."""
+    """Widen half precision, in which a sum may overflow where the mean does not."""
     return np.dtype("float32") if dtype == np.float16 else dtype
 
 
 def _mean(node: Node, axes: Axes, dtype: np.dtype) -> Node:
-    total = _total("sum", node, axes, _widened(dtype))
+    total = _total(Sum(), node, axes, _widened(dtype))
     count = prod(node.shape[axis] for axis in axes)
     return build.cast(build.elementwise(np.divide, total, count), dtype)
 
 
 def _nanmean(node: Node, axes: Axes, dtype: np.dtype) -> Node:
-    total = _nan_total("sum", node, axes, _widened(dtype))
-    count = _total("sum", _present(node), axes, _INDEX)
+    total = _nan_total(Sum(), node, axes, _widened(dtype))
+    count = _total(Sum(), _present(node), axes, _INDEX)
     return build.cast(build.elementwise(np.divide, total, count), dtype)
 
 
@@ -71,25 +82,21 @@ def _var(skip_nan: bool, node: Node, axes: Axes, dtype: np.dtype, ddof: Any) -> 
     require(dtype.kind == "f")
     if node.dtype.kind != "c":
         node = build.cast(node, np.promote_types(node.dtype, dtype))
-    return _reduce(node, axes, Reducer("var", skip_nan, ddof), dtype)
+    return _reduce(Variance(skip_nan, ddof), node, axes, dtype)
 
 
 def _std(skip_nan: bool, node: Node, axes: Axes, dtype: np.dtype, ddof: Any) -> Node:
     return build.elementwise(np.sqrt, _var(skip_nan, node, axes, dtype, ddof))
 
 
-def _best(name: Any, skip_nan: bool, node: Node, axes: Axes, dtype: np.dtype) -> Node:
-    return _reduce(node, axes, Reducer(name, skip_nan), dtype)
+def _truth(reducer: Reducer, node: Node, axes: Axes, dtype: np.dtype) -> Node:
+    return _reduce(reducer, build.cast(node, bool), axes, dtype)
 
 
-def _truth(name: str, node: Node, axes: Axes, dtype: np.dtype) -> Node:
-    return _best(name, False, build.cast(node, bool), axes, dtype)
-
-
-def _nanarg(name: str, node: Node, axes: Axes, dtype: np.dtype) -> Node:
-    filled = _filled(node, inf if name == "argmin" else -inf)
-    index = _best(name, False, filled, axes, dtype)
-    found = _truth("max", _present(node), axes, np.dtype(bool))
+def _nanarg(reducer: ArgExtreme, node: Node, axes: Axes, dtype: np.dtype) -> Node:
+    worst = reducer.identity(np.dtype(float))[0]
+    index = _reduce(reducer, _filled(node, worst), axes, dtype)
+    found = _truth(Max(), _present(node), axes, np.dtype(bool))
     return build.elementwise(index_if_found, index, found)
 
 
@@ -101,23 +108,23 @@ def index_if_found(index: np.ndarray, found: np.ndarray) -> np.ndarray:
 
 # For each name, the plain form and the one that skips NaN.
 _FORMS: dict[str, tuple[Handler, Handler | None]] = {
-    "sum": (partial(_total, "sum"), partial(_nan_total, "sum")),
-    "prod": (partial(_total, "prod"), partial(_nan_total, "prod")),
+    "sum": (partial(_total, Sum()), partial(_nan_total, Sum())),
+    "prod": (partial(_total, Product()), partial(_nan_total, Product())),
     "mean": (_mean, _nanmean),
     "var": (partial(_var, False), partial(_var, True)),
     "std": (partial(_std, False), partial(_std, True)),
-    "min": (partial(_best, "min", False), partial(_best, "min", True)),
-    "max": (partial(_best, "max", False), partial(_best, "max", True)),
-    "argmin": (partial(_best, "argmin", False), partial(_nanarg, "argmin")),
-    "argmax": (partial(_best, "argmax", False), partial(_nanarg, "argmax")),
-    "any": (partial(_truth, "max"), None),
-    "all": (partial(_truth, "min"), None),
+    "min": (partial(_reduce, Min()), partial(_reduce, Min(skip_nan=True))),
+    "max": (partial(_reduce, Max()), partial(_reduce, Max(skip_nan=True))),
+    "argmin": (partial(_reduce, ArgMin()), partial(_nanarg, ArgMin())),
+    "argmax": (partial(_reduce, ArgMax()), partial(_nanarg, ArgMax())),
+    "any": (partial(_truth, Max()), None),
+    "all": (partial(_truth, Min()), None),
 }
 
 
 @lru_cache(maxsize=1024)
 def _tried(name: str, shape: Shape, dtype: np.dtype, axis: Any, asked: Any) -> Any:
-    """NumPy's result for at most one element, or its error."""
+    """Return NumPy's result for at most one element, or raise its error."""
     keywords = {} if asked is None else {"dtype": asked}
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         return np.asarray(getattr(np, name)(np.ones(shape, dtype), axis, **keywords))
@@ -128,7 +135,6 @@ def _reduction(name: str, node: Node, given: dict[str, Any]) -> Node:
     axis, asked = given.pop("axis", None), given.pop("dtype", None)
     keepdims = given.pop("keepdims", False)
     more = [given.pop("ddof", 0)] if base in ("var", "std") else []
-    given.pop("split_every", None)
     require(given.pop("out", None) is None and not given)
     require(all(isinstance(x, SCALARS) for x in (keepdims, *more)))
     axis = tuple(axis) if isinstance(axis, list) else axis  # Dask takes a list.
@@ -160,7 +166,7 @@ def _kept(made: Node, node: Node, axes: Axes) -> Node:
 
 
 def _handler(name: str, spelling: Callable[..., Any]) -> Handler:
-    """NumPy's functions and Dask's methods have their parameters in other orders."""
+    """Make a reduction's handler, with the parameters of NumPy's ``spelling``."""
     names = list(inspect.signature(spelling).parameters)[1:]
 
     def handler(a: Any, *arguments: Any, **keywords: Any) -> Node:
@@ -172,7 +178,6 @@ def _handler(name: str, spelling: Callable[..., Any]) -> Handler:
 
 
 for _name, _forms in _FORMS.items():
-    method(_name)(_handler(_name, getattr(Array, _name)))
     for _full in [_name, f"nan{_name}"] if _forms[1] else [_name]:
         function(getattr(np, _full))(_handler(_full, getattr(np, _full)))
 function(np.amin)(_handler("min", np.amin))
@@ -186,7 +191,6 @@ def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
 
 
 @function(np.trace)
-@method("trace")
 def _trace(
     a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
 ) -> Node:
@@ -196,7 +200,7 @@ def _trace(
 
 @function(np.linalg.norm)
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Node:
-    """Of vectors, and Frobenius's of matrices."""
+    """Plan the norms of vectors, and the Frobenius norm of matrices."""
     node = node_of(x)
     node = node if node.dtype.kind in "fc" else build.cast(node, float)
     axes = range(node.ndim) if axis is None else normalize_axis_tuple(axis, node.ndim)
@@ -225,16 +229,18 @@ def _squares(node: Node) -> Node:
     return build.elementwise(np.add, *parts)
 
 
-def _top(name: Any, a: Lazy, k: int, axis: int = -1, split_every: Any = None) -> Node:
+def _top(
+    kind: type[TopK], a: Lazy, k: int, axis: int = -1, split_every: Any = None
+) -> Node:
     node, k = node_of(a), operator.index(k)
     axis = normalize_axis_index(axis, node.ndim)
     require(k and node.size and node.dtype.kind != "c")
     k = max(-node.shape[axis], min(k, node.shape[axis]))
-    dtype = node.dtype if name == "topk" else _INDEX
-    best = build.reduce(node, [axis], Reducer(name, k=k), dtype)
+    dtype = _INDEX if kind.needs_indices else node.dtype
+    best = build.reduce(node, [axis], kind(k), dtype)
     last = node.ndim - 1
     return build.transpose(best, [*range(axis), last, *range(axis, last)])
 
 
-method("topk")(partial(_top, "topk"))
-method("argtopk")(partial(_top, "argtopk"))
+method("topk")(partial(_top, TopK))
+method("argtopk")(partial(_top, ArgTopK))

@@ -17,15 +17,13 @@ from contractile.ir.reducers import Reducer
 
 _EXTRA = "top"
 """The label of the axis that a reducer adds."""
-_PAIRS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
-_PAIRS_WITHOUT_NAN = {"min": np.fmin, "max": np.fmax}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
     """A reduction. It has the operand's other axes, and then the reducer's extra one.
 
-    A sum or product first casts its operand to the node's dtype.
+    If the reducer ``casts_values``, the operand is first cast to the node's dtype.
     """
 
     axes: tuple[int, ...]
@@ -40,37 +38,18 @@ class Reduce(Node):
         return self.axes, self.reducer
 
     def digest_facts(self, describe: Describe) -> Any:
-        how = self.reducer
-        return "reduce", self.axes, how.name, how.skip_nan, float(how.ddof), how.k
+        return "reduce", self.axes, *self.reducer.digest_facts()
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         (operand,) = operands
-        reducer, axes = self.reducer, self.axes
+        axes = self.axes
         kept = [axis for axis in range(operand.ndim) if axis not in axes]
         shape = (*self.shape[: len(kept)], prod(operand.shape[axis] for axis in axes))
         rows = operand.transpose([*kept, *axes]).reshape(shape)
-        function = "nan" * reducer.skip_nan + reducer.name
-        if reducer.name in ("sum", "prod"):
-            return getattr(np, function)(rows, -1, self.dtype)
-        if reducer.name == "sumexp":
-            return np.exp(rows - rows.max(-1, keepdims=True)).sum(-1)
-        if reducer.name == "var":
-            return getattr(np, function)(rows, -1, ddof=reducer.ddof)
-        if not reducer.extra:
-            return getattr(np, function)(rows, -1)
-        if reducer.k < 0:
-            order = np.argsort(rows, -1, stable=True)
-        else:
-            order = (
-                shape[-1] - 1 - np.argsort(rows[..., ::-1], -1, stable=True)[..., ::-1]
-            )
-        order = order[..., : abs(reducer.k)]
-        return (
-            order if reducer.name == "argtopk" else np.take_along_axis(rows, order, -1)
-        )
+        return self.reducer.evaluate(rows, self.dtype)
 
     def text(self, operands: Sequence[str]) -> str:
-        return f"{self.reducer.name} of {operands[0]} over axes {list(self.axes)}"
+        return f"{self.reducer.full_name} of {operands[0]} over axes {list(self.axes)}"
 
     def labels(self) -> Labels:
         shape = self.operands[0].shape
@@ -88,15 +67,11 @@ class Reduce(Node):
         return replace(self, shape=shape, operands=tuple(operands), axes=axes)
 
     def combining_ufunc(self) -> np.ufunc | None:
-        if self.dtype == np.float16:
-            return None
-        if self.reducer.name == "prod" and self.dtype.kind in "fc":
-            return None  # One piece's product may overflow where the whole does not.
-        pairs = _PAIRS_WITHOUT_NAN if self.reducer.skip_nan else _PAIRS
-        return pairs.get(self.reducer.name)
+        return None if self.dtype == np.float16 else self.reducer.ufunc(self.dtype)
 
     def value_of_nothing(self) -> Any:
-        return {"sum": 0, "prod": 1, "var": np.nan}[self.reducer.name]
+        nothing = np.empty(0, self.operands[0].dtype)
+        return self.reducer.in_one_update(nothing, self.dtype)
 
 
 def reduce(node: Node, axes: Sequence[int], reducer: Reducer, dtype: DTypeLike) -> Node:

@@ -18,7 +18,11 @@ from contractile.ir.ops.base import Node
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.view import View
-from contractile.ir.reducers import Reducer
+from contractile.ir.reducers import (
+    Max,
+    Sum,
+    SumExp,
+)
 from contractile.ir.walking import in_order, transform
 
 _EXP = Call(np.exp, (Slot(0),))
@@ -44,13 +48,11 @@ def lighten(roots: Sequence[Node]) -> list[Node]:
 def running_maximum(node: Reduce) -> Node | None:
     """The sum in a log-sum-exp need not wait for a pass that finds the maximum."""
     found = _shifted(node.operands[0])
-    if found is None or node.reducer != Reducer("sum") or found[1] != node.axes:
+    if found is None or node.reducer != Sum() or found[1] != node.axes:
         return None
     scores = found[0]
     same = scores.dtype == node.dtype
-    return (
-        build.reduce(scores, node.axes, Reducer("sumexp"), node.dtype) if same else None
-    )
+    return build.reduce(scores, node.axes, SumExp(), node.dtype) if same else None
 
 
 def _shifted(node: Node) -> tuple[Node, tuple[int, ...]] | None:
@@ -72,7 +74,7 @@ def _axes_of_maximum(node: Node, of: Node) -> tuple[int, ...] | None:
         return None
     shape = tuple(1 if axis in reduced.axes else n for axis, n in enumerate(of.shape))
     lined_up = build.reshape(node, (1,) * (of.ndim - node.ndim) + node.shape)
-    matches = reduced.reducer == Reducer("max")
+    matches = reduced.reducer == Max()
     return (
         reduced.axes if matches and lined_up is build.reshape(reduced, shape) else None
     )

@@ -19,7 +19,9 @@ from contractile.ir.ops.contract import Contract
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.view import View
-from contractile.ir.reducers import Reducer
+from contractile.ir.reducers import (
+    Sum,
+)
 
 
 def of_nothing(node: Node) -> Node | None:
@@ -91,7 +93,7 @@ def _beneath_moves(node: Node) -> Node:
 
 
 def sums_cast_first(node: Node) -> Node | None:
-    if not isinstance(node, Reduce) or node.reducer.name not in ("sum", "prod"):
+    if not isinstance(node, Reduce) or not node.reducer.casts_values:
         return None
     if node.operands[0].dtype == node.dtype:
         return None
@@ -100,7 +102,7 @@ def sums_cast_first(node: Node) -> Node | None:
 
 def sum_of_one_term(node: Node) -> Node | None:
     """Add a lone term to zero, as NumPy does, which turns -0.0 into 0.0."""
-    if not isinstance(node, Reduce) or node.reducer.name != "sum":
+    if not isinstance(node, Reduce) or node.reducer != Sum():
         return None
     if node.dtype.kind not in "fc" or node.operands[0].size != node.size:
         return None
@@ -120,7 +122,7 @@ def squares(node: Node) -> Node | None:
 def sum_of_product(node: Node) -> Node | None:
     """BLAS serves it if one factor is broadcast. Both must have each summed axis:
     summing one factor beforehand would move NaN."""
-    if not isinstance(node, Reduce) or node.reducer != Reducer("sum"):
+    if not isinstance(node, Reduce) or node.reducer != Sum():
         return None
     (product,) = node.operands
     if (

@@ -10,12 +10,16 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.ir import Reducer
 from contractile.ir.formula import Formula
+from contractile.ir.reducers import (
+    State,
+    Variance,
+)
 from contractile.kernels.llvm.formula_parts import stages
 from contractile.kernels.llvm.launches import plan_launch
 from contractile.kernels.llvm.nests import Reduction
 from contractile.kernels.numpy.blocked_loops import Runner, plan_blocked_loop
 from contractile.kernels.numpy.pieces import boxes, extents, layouts
-from contractile.kernels.numpy.reducer_states import BLOCK, INDEXED, State
+from contractile.kernels.numpy.reducer_states import BLOCK
 from contractile.kernels.numpy.routines import cast
 from contractile.kernels.workspace import Workspace
 
@@ -34,17 +38,20 @@ def fold(
     workspace: Workspace,
     fresh: bool,
 ) -> None:
-    """The state has the arrays' rank. Only one of a single array may be fresh."""
-    if reducer.name != "var" and formula.dtype != state[0].dtype:
+    """Fold a slice into a state of the arrays' rank.
+
+    The state may be ``fresh``, and so overwritten, only if it is a single array.
+    """
+    if not isinstance(reducer, Variance) and formula.dtype != state[0].dtype:
         formula = cast(formula, state[0].dtype)
     shape = tuple(map(max, zip(*[x.shape for x in (*arrays, state[0])], strict=True)))
     weights, first = [0] * len(shape), 0
-    if reducer.name in INDEXED:
+    if reducer.needs_indices:
         for n, axis in enumerate(axes):
             weights[axis] = int(prod(sizes[n + 1 :]))
             first += int(starts[n]) * weights[axis]
     reduction = Reduction(reducer.name, reducer.skip_nan)  # type: ignore[arg-type]
-    narrow = reducer.name == "sum" and state[0].dtype.char in "fF"
+    narrow = reducer.adds and state[0].dtype.char in "fF"
     accumulator, tail, reads = stages(formula)
     targets = tuple([x.dtype for x in state])
     if accumulator is None:
@@ -95,7 +102,7 @@ def _widely(
     workspace: Workspace,
     fresh: bool,
 ) -> None:
-    """A sum through a state in double precision, a block of it at a time."""
+    """Sum through a state in double precision, a block of the state at a time."""
     workspace.recorder.invalidate()
     wide = np.promote_types(state.dtype, np.float64)
     for box in boxes(state.shape, extents(state.shape, BLOCK)):

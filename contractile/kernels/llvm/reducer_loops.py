@@ -1,4 +1,4 @@
-"""Each reducer as one or two passes of plain reductions, and an update of a state."""
+"""Emits each reducer that generated loops know, as one or two passes and an update."""
 
 from __future__ import annotations
 
@@ -8,10 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contractile.ir import Reducer
+from contractile.ir.reducers import (
+    ArgExtreme,
+    ArgMax,
+    ArgMin,
+    Max,
+    Min,
+    Sum,
+    Variance,
+)
+from contractile.ir.reducers.base import NO_INDEX
 from contractile.kernels.llvm.bodies import part_dtype
 from contractile.kernels.llvm.nests import Nest
 from contractile.kernels.llvm.vectors import INDEX, Code, Vector, filled
-from contractile.kernels.numpy.reducer_states import NO_INDEX, identity, ufunc_of
 
 Vectors = Sequence[Vector]
 _DOUBLE = np.dtype(np.float64)
@@ -20,9 +29,15 @@ _FEW_TERMS = 64
 
 
 class PlainTotal(NamedTuple):
+    """A running total that a loop keeps in registers."""
+
     ufunc: str
     dtype: np.dtype
     identity: Any
+
+
+def _total_of(reducer: Sum | Min | Max, dtype: np.dtype) -> PlainTotal:
+    return PlainTotal(reducer.ufunc(dtype).__name__, dtype, *reducer.identity(dtype))
 
 
 class Plain:
@@ -33,16 +48,14 @@ class Plain:
     what the second knows. ``update`` gives the parts of each array of the new state.
     """
 
-    def __init__(self, code: Code, nest: Nest, reducer: Reducer) -> None:
+    def __init__(self, code: Code, nest: Nest, reducer: Sum | Min | Max) -> None:
         self._code, state = code, nest.dtypes[-1]
         dtype, terms = part_dtype(state), 1
         for loop in (*nest.outer, *nest.inner):
             terms *= (loop.length or _FEW_TERMS + 1) if loop.reduced else 1
-        if reducer.name == "sum" and dtype.kind == "f" and terms > _FEW_TERMS:
+        if reducer.adds and dtype.kind == "f" and terms > _FEW_TERMS:
             dtype = _DOUBLE
-        self._total = PlainTotal(
-            ufunc_of(reducer).__name__, dtype, identity(reducer, dtype)
-        )
+        self._total = _total_of(reducer, dtype)
         self.totals = [[self._total] * (1 + (state.kind == "c"))]
 
     def terms(self, values: Vectors, known: Vectors, index: Vector) -> Vectors:
@@ -105,12 +118,10 @@ class Moments:
 class Indexed:
     """The extreme value, and then the least index that has it."""
 
-    def __init__(self, code: Code, nest: Nest, reducer: Reducer) -> None:
+    def __init__(self, code: Code, nest: Nest, reducer: ArgExtreme) -> None:
         self._code, dtype = code, nest.dtypes[-2]
-        self._beats = "less" if reducer.name == "argmin" else "greater"
-        extreme = PlainTotal(
-            ufunc_of(reducer).__name__, dtype, identity(reducer, dtype)
-        )
+        self._beats = reducer.beats.__name__
+        extreme = _total_of(reducer.extreme, dtype)
         self.totals = [[extreme], [PlainTotal("minimum", INDEX, NO_INDEX)]]
 
     def terms(self, values: Vectors, known: Vectors, index: Vector) -> Vectors:
@@ -136,16 +147,21 @@ class Indexed:
 
 
 def passes_of(code: Code, nest: Nest) -> Plain | Moments | Indexed | None:
+    """Return the emitter for the nest's reducer, or None if it has none."""
     if nest.reduction is None:
         return None
-    reducer = Reducer(*nest.reduction)
-    if nest.reduction.passes == 1:
-        return Plain(code, nest, reducer)
-    return (Moments if reducer.name == "var" else Indexed)(code, nest, reducer)
+    name, skip_nan = nest.reduction
+    if name == "var":
+        return Moments(code, nest, Variance(skip_nan))
+    if name in ("argmin", "argmax"):
+        return Indexed(code, nest, ArgMin() if name == "argmin" else ArgMax())
+    if name == "sum":
+        return Plain(code, nest, Sum())
+    return Plain(code, nest, Min(skip_nan) if name == "min" else Max(skip_nan))
 
 
 def combine(code: Code, ufunc: str, total: Vector, term: Vector) -> Vector:
-    """In the order that tests the term for NaN, so that the total need not wait."""
+    """Combine in the order that tests the term for NaN, so the total need not wait."""
     return (
         code.apply(ufunc, term, total)
         if ufunc[0] != "f"
@@ -154,7 +170,7 @@ def combine(code: Code, ufunc: str, total: Vector, term: Vector) -> Vector:
 
 
 def across(code: Code, total: PlainTotal, x: Vector, lanes: int = 1) -> Vector:
-    """Its lanes combined into fewer."""
+    """Reduce a vector's lanes to the given number."""
     while x.lanes > lanes:
         half, spare = 1 << ((x.lanes - 1).bit_length() - 1), filled(total.identity, x)
         upper = code.shuffle(x, [min(n, x.lanes) for n in range(half, 2 * half)], spare)

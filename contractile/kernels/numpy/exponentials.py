@@ -7,16 +7,20 @@ from functools import lru_cache
 
 import numpy as np
 
-from contractile.ir import Call, Reducer, Slot, astype
+from contractile.ir import Call, Slot, astype
 from contractile.ir.formula import Formula, Operation
+from contractile.ir.reducers import (
+    Max,
+    Sum,
+)
 
-MAX, SUM = Reducer("max"), Reducer("sum")
+MAX, SUM = Max(), Sum()
 _DOUBLE = np.dtype(np.float64)
 
 
 @lru_cache(256)
 def shifted(formula: Formula) -> Formula:
-    """``exp(formula - shift)``, with the shift as one more input."""
+    """Return ``exp(formula - shift)``, with the shift as one more input."""
     count, dtype = len(formula.inputs), formula.dtype
 
     def moved(argument: object) -> object:
@@ -35,14 +39,14 @@ def shifted(formula: Formula) -> Formula:
 
 @lru_cache(16)
 def shift(dtype: np.dtype) -> Formula:
-    """What the sum is taken relative to, given its largest exponent."""
+    """Return the formula for the shift: the largest exponent, but never -inf."""
     call = Call(np.maximum, (Slot(0), np.finfo(dtype).min))
     return Formula((dtype,), (Operation(call, dtype),))
 
 
 @lru_cache(16)
 def rescaled(dtype: np.dtype) -> Formula:
-    """Of a sum, its largest exponent so far, and a new shift."""
+    """Return the formula that rescales a sum, given it, its maximum and a new shift."""
     operations = (
         Operation(Call(np.subtract, (Slot(1), Slot(2))), dtype),
         Operation(Call(astype, (Slot(3), _DOUBLE)), _DOUBLE),

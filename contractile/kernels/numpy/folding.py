@@ -1,4 +1,8 @@
-"""Combining the pieces of a slice into a state, with NumPy."""
+"""Folds the pieces of a slice into a reducer's state, with NumPy.
+
+``fold_any`` serves every reducer through its ``update``. The others are faster forms
+for particular reducers.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,38 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir import Reducer
-from contractile.kernels.numpy import reducer_states, scaled_products
+from contractile.ir.reducers import (
+    ArgExtreme,
+    Product,
+    State,
+)
 from contractile.kernels.numpy.blocked_loops import BlockedLoop, Runner
 from contractile.kernels.numpy.pieces import Box, Walk
-from contractile.kernels.numpy.reducer_states import State
 
-# Along any axis but the fastest, NumPy's sum is a running one. So few terms in single
-# precision stay within a few millionths.
+# Along any axis but the fastest, NumPy's sum is a running one, not pairwise. With at
+# most this many terms, its error in single precision stays within a few millionths.
 _TERMS = 64
+
+
+def fold_any(
+    blocked_loop: BlockedLoop,
+    values_at: Runner,
+    reducer: Reducer,
+    state: State,
+    count: Counter | None,
+) -> None:
+    """Give each piece to the reducer's ``update``, with its reduced axes as rows."""
+    walk = blocked_loop.walk
+    order = (*walk.kept, *(walk.axes if count is None else count.loops))
+    for block, pieces in blocked_loop.blocks():
+        target = [x[block].squeeze(walk.axes)[None] for x in state]
+        kept = target[0].shape[: 1 + len(walk.kept)]
+        for box in pieces:
+            rows = values_at(box).transpose(order).reshape(*kept, -1)
+            rows.flags.writeable = False  # They may be the user's own array.
+            indices = None if count is None else count(box, np.arange(rows.shape[-1]))
+            reducer.update(target, rows, indices)
+            del rows, indices
 
 
 def fold_plain(
@@ -27,10 +55,11 @@ def fold_plain(
     state: np.ndarray,
     fresh: bool,
 ) -> None:
-    """A sum, product, minimum or maximum."""
-    ufunc, axes = reducer_states.ufunc_of(reducer), blocked_loop.walk.axes
+    """Fold with the reducer's ufunc. A ``fresh`` state is overwritten."""
+    ufunc, axes = reducer.ufunc(state.dtype), blocked_loop.walk.axes
+    assert ufunc is not None
     dtype = wide = state.dtype
-    if reducer.name == "sum" and dtype.kind in "fc":
+    if reducer.adds and dtype.kind in "fc":
         dtype = np.promote_types(dtype, np.float32)
         wide = np.promote_types(dtype, np.float64)
     several = any(blocked_loop.sides[n] < blocked_loop.walk.shape[n] for n in axes)
@@ -43,28 +72,20 @@ def fold_plain(
         target = state[block]
         if not fresh:
             ufunc(target, total, out=target, order="C")
-        elif reducer.name == "sum" and dtype.kind in "fc":
+        elif reducer.adds and dtype.kind in "fc":
             np.add(total, 0, out=target)  # A sum starts from 0, so it is never -0.
         else:
             np.copyto(target, total, casting="same_kind")
 
 
 def fold_scaled(blocked_loop: BlockedLoop, values_at: Runner, state: State) -> None:
-    """Multiply floating-point values into a state of mantissas and exponents."""
-    for block, pieces in blocked_loop.blocks():
-        target = [x[block] for x in state]
-        for box in pieces:
-            values = values_at(box)
-            if values.dtype.kind == "c" and state[0].dtype.kind != "c":
-                values = values.real
-            found = scaled_products.product(values, blocked_loop.walk.axes)
-            scaled_products.merge(target, found)
+    fold_any(blocked_loop, values_at, Product(), state, None)
 
 
 def _reduce(
     ufunc: np.ufunc, values: np.ndarray, axes: Shape, dtype: np.dtype, wide: np.dtype
 ) -> np.ndarray:
-    """Most of the work is done in ``dtype``, and the rest in ``wide``."""
+    """Reduce ``axes`` to length 1: a few terms in ``dtype``, the rest in ``wide``."""
     if values.dtype.kind == "c" and dtype.kind not in "cb":
         values = values.real
     axis = max(axes, key=lambda n: (values.shape[n], n), default=None)
@@ -90,6 +111,7 @@ def _reduce(
 def fold_moments(
     blocked_loop: BlockedLoop, values_at: Runner, reducer: Reducer, state: State
 ) -> None:
+    """Fold into a variance's count, mean and squared deviations."""
     room = np.empty(prod(blocked_loop.sides), state[1].dtype)
     for block, pieces in blocked_loop.blocks():
         target = [x[block] for x in state]
@@ -97,12 +119,13 @@ def fold_moments(
             values = values_at(box)
             wide = room[: values.size].reshape(values.shape)
             found = _moments(values, wide, blocked_loop.walk, reducer.skip_nan)
-            reducer_states.merge_moments(target, found)
+            reducer.merge(target, found)
 
 
 def _moments(
     values: np.ndarray, wide: np.ndarray, walk: Walk, skip_nan: bool
 ) -> tuple[Any, np.ndarray, np.ndarray]:
+    """Return a piece's count, mean and squared deviations, using ``wide`` as room."""
     axes, present = walk.axes, None
     count: Any = prod(values.shape[n] for n in axes)
     np.copyto(wide, values)
@@ -132,7 +155,7 @@ def _moments(
 
 
 def _sum(walk: Walk, *factors: np.ndarray) -> np.ndarray:
-    """Of products. For rows, einsum's loop is faster than a ufunc's."""
+    """Sum the factors' product. For rows, einsum's loop is faster than a ufunc's."""
     shape = factors[0].shape
     every = list(range(len(shape)))
     arguments = [x for factor in factors for x in (factor, every)]
@@ -141,7 +164,7 @@ def _sum(walk: Walk, *factors: np.ndarray) -> np.ndarray:
 
 
 def _keep(values: np.ndarray, present: np.ndarray) -> None:
-    """Zero the others, without a branch where an integer can hold the bits."""
+    """Zero the values that are not present, without a branch for 64-bit values."""
     for part in (values.real, values.imag) if values.dtype.kind == "c" else (values,):
         if part.itemsize == 8:
             bits = part.view(np.uint64)
@@ -158,7 +181,7 @@ class Counter:
     ) -> None:
         weights = {axis: prod(sizes[n + 1 :]) for n, axis in enumerate(axes)}
         self.loops = sorted(walk.axes, key=lambda n: walk.groups[n])
-        """The reduced ones, in the order of the count."""
+        """The walk's reduced loops, in the order in which indices count them."""
         self._weights = [weights[walk.groups[n][0]] for n in self.loops]
         self._first = sum(
             x * weights[axis] for x, axis in zip(starts, axes, strict=True)
@@ -183,9 +206,10 @@ def fold_indexed(
     state: State,
     count: Counter,
 ) -> None:
+    """Fold into an argmin or argmax, skipping the rows that cannot improve."""
+    assert isinstance(reducer, ArgExtreme)
     walk = blocked_loop.walk
     order = (*walk.kept, *count.loops)
-    find = np.argmin if reducer.name == "argmin" else np.argmax
     for block, pieces in blocked_loop.blocks():
         target = [x[block].squeeze(walk.axes)[None] for x in state]
         for box in pieces:
@@ -201,22 +225,22 @@ def fold_indexed(
                 part[0].size, -1
             )
             rows = np.ascontiguousarray(rows)
-            places = find(rows, -1)
+            places = reducer.positions(rows)
             found = rows[np.arange(len(rows)), places], count(box, places)
             shaped = [x.reshape(part[0].shape) for x in found]
-            reducer_states.merge_indexed(reducer, part, shaped)
+            reducer.merge(part, shaped)
             if hopeful is not None:
                 target[0][hopeful], target[1][hopeful] = part
             del rows
 
 
 def _hopeful(
-    reducer: Reducer, values: np.ndarray, axes: Shape, best: np.ndarray
+    reducer: ArgExtreme, values: np.ndarray, axes: Shape, best: np.ndarray
 ) -> tuple[np.ndarray, ...] | None:
-    """The rows that may change, if they are few. Only those need be turned round."""
+    """Return the rows that may improve, if few do. Only those are then transposed."""
     if values.dtype.kind == "c":
         return None
-    ufunc, dtype = reducer_states.ufunc_of(reducer), values.dtype
+    ufunc, dtype = reducer.extreme.ufunc(values.dtype), values.dtype
     extreme = _reduce(ufunc, values, axes, dtype, dtype).reshape(best.shape)
-    loses = extreme > best if reducer.name == "argmin" else extreme < best
+    loses = reducer.beats(best, extreme)
     return np.nonzero(~loses) if 2 * np.count_nonzero(loses) > loses.size else None

@@ -7,19 +7,22 @@ from math import prod
 import numpy as np
 
 from contractile.ir import Reducer
-from contractile.kernels.numpy import reducer_states
+from contractile.ir.reducers import (
+    State,
+    TopK,
+)
 from contractile.kernels.numpy.blocked_loops import BlockedLoop, Runner
 from contractile.kernels.numpy.folding import Counter
 from contractile.kernels.numpy.pieces import Box, boxes, extents
-from contractile.kernels.numpy.reducer_states import BLOCK, State
+from contractile.kernels.numpy.reducer_states import BLOCK
 from contractile.kernels.workspace import memory_order
 
 _GROUPS = 128
 
 
 def block_limit(reducer: Reducer) -> int:
-    """How many values are sorted at a time, at most, beside as many of the state."""
-    return max(2 * BLOCK, abs(reducer.k))
+    """Return the most values that are sorted at a time, beside as many of the state."""
+    return max(2 * BLOCK, prod(reducer.extra))
 
 
 def fold_ranked(
@@ -29,6 +32,8 @@ def fold_ranked(
     state: State,
     count: Counter,
 ) -> None:
+    """Fold into the state of ``topk`` or ``argtopk``."""
+    assert isinstance(reducer, TopK)
     walk = blocked_loop.walk
     order = (*walk.kept, *walk.axes)
     ranker = _Ranker(reducer, [x.squeeze(walk.axes)[None] for x in state])
@@ -43,13 +48,13 @@ def fold_ranked(
 class _Ranker:
     """Collects the few values that beat their row's k-th, and ranks them in batches."""
 
-    def __init__(self, reducer: Reducer, state: State) -> None:
+    def __init__(self, reducer: TopK, state: State) -> None:
         self._reducer, self._state = reducer, state
         self._waiting: list[tuple[np.ndarray, ...]] = []
         self._count = 0
 
     def take(self, rows: np.ndarray, kept: Box, first: int) -> None:
-        """``rows`` are a part of the state's, and begin at index ``first``."""
+        """Rank values for the state's rows ``kept``. They begin at index ``first``."""
         if self._sift(rows, kept, first):
             return
         reducer, limit = self._reducer, block_limit(self._reducer)
@@ -60,10 +65,10 @@ class _Ranker:
             # What was ranked of a long row has raised the bar for the rest of it.
             if start == first or not self._sift(part, inner, start):
                 state = [x[inner] for x in self._state]
-                reducer_states.merge_ranked(reducer, state, _best(reducer, part, start))
+                reducer.merge(state, _best(reducer, part, start))
 
     def _sift(self, rows: np.ndarray, kept: Box, first: int) -> bool:
-        """Collect the values that may enter the state, if they are few."""
+        """Collect the values that may enter the state, or return False if many may."""
         if rows.dtype.kind == "c":  # No comparison gives their order among NaNs.
             return False
         k, state = self._reducer.k, [x[kept] for x in self._state]
@@ -122,36 +127,36 @@ class _Ranker:
             self._enter(numbers[edges[:-1]], edges - edges[0], part)
 
     def _enter(self, numbers: np.ndarray, edges: np.ndarray, found: State) -> None:
-        """The values between two edges belong to the row of one of the numbers."""
+        """Merge the values between each two edges into the row with that number."""
         counts = np.diff(edges)
         padded = [np.empty((len(counts), counts.max()), x.dtype) for x in self._state]
-        reducer_states.reset(self._reducer, padded)
+        self._reducer.reset(padded)
         filled = np.arange(counts.max()) < counts[:, None]
         for part, values in zip(padded, found, strict=True):
             part[filled] = values
         where = np.unravel_index(numbers, self._state[0].shape[:-1])
         state = [x[where] for x in self._state]
-        reducer_states.merge_ranked(self._reducer, state, padded)
+        self._reducer.merge(state, padded)
         for whole, part in zip(self._state, state, strict=True):
             whole[where] = part
 
 
 def _within(kept: Box, first: int, box: Box) -> tuple[Box, int]:
-    """The state's rows and the first index, for a part of a piece."""
+    """Return the state's rows and the first index for a part of a piece."""
     pairs = zip(kept, box, strict=False)
     inner = tuple(slice(x.start + y.start, x.start + y.stop) for x, y in pairs)
     return inner, first + box[-1].start
 
 
 def _fails(k: int, rows: np.ndarray, bar: np.ndarray, ties_lose: bool) -> np.ndarray:
-    """A NaN on either side passes."""
+    """Flag the values that do not beat the bar. A NaN on either side passes."""
     if k > 0:
         return rows <= bar if ties_lose else rows < bar
     return rows >= bar if ties_lose else rows > bar
 
 
 def _zeros(flags: np.ndarray) -> np.ndarray:
-    """The places of the few that are false, found eight at a time."""
+    """Return the positions of the few false flags, testing eight at a time."""
     whole = len(flags) // 8 * 8
     words = flags[:whole].view(np.uint64)
     some = np.flatnonzero(words != 0x0101010101010101)
@@ -161,7 +166,7 @@ def _zeros(flags: np.ndarray) -> np.ndarray:
 
 
 def _bar(k: int, rows: np.ndarray, groups: int) -> np.ndarray:
-    """A value that k in each row reach: the k-th among the best of some groups."""
+    """Return a bar that k values in each row reach: the k-th of the groups' best."""
     whole = rows[..., : rows.shape[-1] // groups * groups]
     split = whole.reshape(*rows.shape[:-1], -1, groups)
     best = (np.maximum if k > 0 else np.fmin).reduce(split, -2)
@@ -170,14 +175,14 @@ def _bar(k: int, rows: np.ndarray, groups: int) -> np.ndarray:
     return best[..., edge, None]
 
 
-def _best(reducer: Reducer, rows: np.ndarray, first: int) -> State:
-    """At least the top k of each row, in any order, and their indices."""
+def _best(reducer: TopK, rows: np.ndarray, first: int) -> State:
+    """Return at least the top k of each row, in any order, and their indices."""
     k, length = reducer.k, rows.shape[-1]
     if length <= 2 * abs(k):
         return rows, np.broadcast_to(np.arange(first, first + length), rows.shape)
     edge = length - k if k > 0 else -k - 1
     parted = np.partition(rows, edge, -1)
-    if reducer.name == "topk":
+    if not reducer.needs_indices:
         return (parted[..., edge:] if k > 0 else parted[..., :-k],)
     bar = parted[..., edge, None]
     chosen = ~(rows < bar if k > 0 else rows > bar)

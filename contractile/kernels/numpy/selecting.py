@@ -19,7 +19,7 @@ def workspace_bytes(points: int) -> int:
 def picked(
     region: Region, sizes: Sequence[int], mask: np.ndarray, *values: np.ndarray
 ) -> Iterator[tuple[np.ndarray, ...]]:
-    """For each piece of the slice, the flat indices, and any values given."""
+    """Yield the flat indices that each piece picks, and any values there."""
     sides: list[int] = []
     # Pieces bound the indices that are found at once, and copies of the mask.
     few = mask.flags.c_contiguous and np.count_nonzero(mask) <= _PIECE

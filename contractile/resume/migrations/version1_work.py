@@ -176,7 +176,7 @@ def _key(number: int, leaves: Sequence[int], term: Term) -> str:
 
 
 def converted(legacy: Legacy, node: Node, stage_ir: StageIR) -> list[Partial]:
-    """The partial sums for a stage whose first accumulator is ``node``, with its labels."""
+    """Return the partial sums for a stage whose first accumulator is ``node``."""
     accumulator = stage_ir.accumulators[0]
     if (
         legacy.product is None
