@@ -22,7 +22,7 @@ from contractile.resume.migrations.version1 import Wording, wordings
 from contractile.resume.migrations.version1_work import Legacy, converted
 from contractile.resume.migrations.version2 import FormerTexts
 from contractile.storage import Partial, Source, states
-from contractile.storage.inputs import Inputs
+from contractile.storage.input_changes import Inputs
 from contractile.storage.older import Fingerprint, Older, Reading
 from contractile.storage.places import Remote
 from contractile.storage.staging import Record

@@ -24,7 +24,7 @@ from web_fixture import serving
 
 import contractile as ct
 from contractile.storage import open_source, states
-from contractile.storage.inputs import unchanged
+from contractile.storage.input_changes import unchanged
 from contractile.storage.pinning import pinned
 from contractile.system.writers import is_in_memory
 

@@ -6,13 +6,12 @@ import subprocess
 import sys
 from itertools import count
 from pathlib import Path
-from unittest import mock
 
 import dask
 import numba
 import numpy as np
 import pytest
-from forcing import forced_plans, planning_with
+from forcing import forced, forced_plans, planning_with, stages_of
 from programs import random_program
 from slow_job import lengths_of
 from strategies import assert_same
@@ -34,7 +33,6 @@ from whole_programs import (
 )
 
 import contractile as ct
-from contractile.partition import planner
 
 TESTS = Path(__file__).parents[1]
 BOTH = {"resume": True, "overwrite": True}
@@ -107,7 +105,7 @@ def test_an_early_stage_in_memory_is_not_repeated():
         return ct.matmul(ct.matmul(a, b), c)
 
     with planning_with(lengths_of(2, 2)), every_step_kept():
-        assert ct.explain(build())._stages[0].keepings == ("memory",)
+        assert stages_of(build())[0].keepings == ("memory",)
         with failing_after(8), pytest.raises(ZeroDivisionError):
             ct.store(build(), "o.npy")
     with every_step_kept(), counting() as work:
@@ -125,7 +123,7 @@ def test_an_intermediate_in_scratch_is_used_by_a_plan_that_needs_none():
     with (
         planning_with(lengths_of(2, 2)),
         every_step_kept(),
-        mock.patch.object(planner, "_KEPT_SHARE", 0),
+        forced(materialised_share=0),
         failing_after(6),
         pytest.raises(ZeroDivisionError),
     ):
@@ -165,7 +163,7 @@ def test_random_programs_survive_stops_on_any_plans(seed):
     results = program(map(ct.asarray, program.inputs))
     targets = [f"{n}{rng.choice(['.npy', '.npy', '.zarr'])}" for n in program.results]
     for run in count():
-        share = mock.patch.object(planner, "_KEPT_SHARE", rng.choice([0, 0.4]))
+        share = forced(materialised_share=rng.choice([0, 0.4]))
         plans = forced_plans(rng.random())
         if rng.random() < 0.3:
             plans = planning_with(lengths_of(1, 1))

@@ -20,14 +20,12 @@ import numpy as np
 import psutil
 import pytest
 import zarr
-from forcing import forced_plans, planning_with
+from forcing import forced, forced_plans, planning_with
 from slow_job import lengths_of
 from strategies import assert_same
 
 import contractile as ct
 from contractile.kernels import SliceLoop
-from contractile.partition import forget_plans, planner
-from contractile.partition.fusion import materialisation
 from contractile.storage import Journal, intersect
 from contractile.storage.formats.zarr.local_chunks import ChunkFiles
 from contractile.storage.places import place
@@ -127,18 +125,9 @@ def failing_after(panels, error=None):
         yield
 
 
-@contextmanager
 def every_step_kept():
     """No product or reduction is computed inside the stage that reads it."""
-
-    def choices(self, root):
-        cone = self._cone(root, None, 2, lambda _: True)
-        return [frozenset(node for node, cut in cone if cut)]
-
-    forget_plans()
-    with mock.patch.object(materialisation.Fusion, "choices", choices):
-        yield
-    forget_plans()
+    return forced(materialise=lambda node: True)
 
 
 def interrupted(build, target, **keywords):
@@ -165,7 +154,7 @@ def test_each_run_may_have_another_plan(name, suffix, tmp_path):
     build, expected = JOBS[name]
     target, failures = tmp_path / f"out{suffix}", 0
     for seed in count():
-        share = mock.patch.object(planner, "_KEPT_SHARE", 0.4 * (seed % 3 == 2))
+        share = forced(materialised_share=0.4 * (seed % 3 == 2))
         try:
             with forced_plans(seed), share, failing_after(1 + seed):
                 ct.store(build(), target, resume=True)

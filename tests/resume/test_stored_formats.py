@@ -13,7 +13,7 @@ from unittest import mock
 import dask
 import numpy as np
 import pytest
-from forcing import planning_with
+from forcing import forced, planning_with
 from slow_job import lengths_of
 from strategies import assert_same
 from test_resuming import failing_after, points
@@ -22,7 +22,6 @@ import contractile as ct
 from contractile.dask_interop import as_lazy
 from contractile.ir.digests import Digests
 from contractile.kernels import SliceLoop
-from contractile.partition.fusion import merging
 from contractile.storage.staging import VERSION
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -51,7 +50,7 @@ def counting():
 
 
 def merging_all():
-    return mock.patch.object(merging, "_gains", lambda *_: True)
+    return forced(merge=lambda: True)
 
 
 def test_this_version_has_an_archive():

@@ -17,14 +17,13 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from forcing import planning_with
+from forcing import forced, planning_with
 from slow_job import lengths_of
 from strategies import assert_same
 from test_resuming import every_step_kept, failing_after, points
 
 import contractile as ct
 from contractile.kernels import SliceLoop
-from contractile.partition import planner
 
 ARCHIVE = Path(__file__).parents[1] / "formats" / "version-1-programs.zip"
 A, B, C = (np.arange(n * 8.0).reshape(n, 8) % 7 - 3 for n in (12, 16, 20))
@@ -96,7 +95,7 @@ FINISHED = ["bias", "gram", "narrow", "three", "divided-late", "two", "computed"
 @contextmanager
 def intermediates_in_scratch():
     """The first release took a patch of ``_WORTH_SAVING_SECONDS`` for this."""
-    with every_step_kept(), mock.patch.object(planner, "_KEPT_SHARE", 0):
+    with every_step_kept(), forced(materialised_share=0):
         yield
 
 

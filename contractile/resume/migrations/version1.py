@@ -24,7 +24,7 @@ from contractile.ir.operators import UFUNCS, Symbol
 from contractile.notation import spare_labels
 from contractile.resume.migrations.version1_windows import windowed
 from contractile.storage import Source
-from contractile.storage.formats.numpy_files import WritableMapSource
+from contractile.storage.formats.numpy.memory_maps import WritableMapSource
 from contractile.storage.raw import PlainSource
 from contractile.worker.arrays import ArraySource, SparseSource
 
