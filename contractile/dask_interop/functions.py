@@ -29,7 +29,7 @@ class FunctionSource(Source):
 
     read_rate = 5e8
     request_seconds = 2e-5
-    place = None
+    is_opaque = True
     """Nothing tells what the function reads, which may even be the job's output."""
 
     def __init__(

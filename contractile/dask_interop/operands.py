@@ -14,7 +14,7 @@ from dask.highlevelgraph import HighLevelGraph
 from contractile.contraction import Chunks, Shape
 from contractile.ir import Node, build
 from contractile.ir.operators import Symbol
-from contractile.ir.passes.slice_pushdown import MOST_PIECES
+from contractile.ir.ops.concat import MOST_PIECES
 from contractile.storage import Source
 from contractile.storage.decoding import Decoding, chosen_decoding
 from contractile.worker.arrays import Grid

@@ -30,7 +30,6 @@ from contractile.dask_interop.operands import (
 )
 from contractile.dask_interop.patterns import Pattern, pattern_of
 from contractile.ir import Load, Node, Recursion, build, in_order, unwind
-from contractile.ir.labels import is_moving, is_sparse
 from contractile.storage import Source, wrap_source
 from contractile.worker.arrays import delivered
 
@@ -42,7 +41,7 @@ def recognise(array: da.Array) -> Node:
         return node
     reading = _Reading(top)
     node = unwind(reading.visit(top))
-    if is_moving(node) and isinstance(node.operands[0], Load):
+    if node.only_moves_axes and isinstance(node.operands[0], Load):
         return node  # so that an array and its transpose are one operand
     # Arithmetic on blocks that Dask has to make anyway is best done where they are.
     if not reading.largest_other or reading.largest_computed > reading.largest_other:
@@ -103,7 +102,7 @@ class _Reading:
                 operands.append((yield self.visit(below)))
             if (built := _built(pattern, operands, blocks)) is not None:
                 return self._nodes.setdefault(blocks.name, built)
-        if node is None or is_sparse(node):
+        if node is None or node.is_sparse:
             node = load_blocks(_alone(blocks))
         origin, size = node.origin if isinstance(node, Load) else None, node.size
         if not isinstance(origin, Blocks):

@@ -24,7 +24,7 @@ from contractile.ir import Load, Node, build
 from contractile.scheduler_config.machine import memory_limit
 from contractile.scheduler_config.resources import chosen_budget
 from contractile.storage import Source
-from contractile.storage.formats.numpy_files import memmap_beneath
+from contractile.storage.formats.numpy.memory_maps import memmap_beneath
 from contractile.worker.arrays import ArraySource, SparseSource
 
 Check = Literal["all", "sample"]

@@ -45,7 +45,7 @@ from contractile.scheduler_config import available_memory, find_resources
 from contractile.scheduler_config.machine import memory_limit
 from contractile.scheduler_config.sizes import parse_count
 from contractile.storage import Scratch
-from contractile.storage.inputs import unchanged
+from contractile.storage.input_changes import unchanged
 from contractile.worker.arrays import ArrayTarget
 
 if TYPE_CHECKING:

@@ -58,7 +58,7 @@ from contractile.partition.plan_cache import Recent, remembered
 from contractile.scheduler_config import Resources, active_client, find_resources
 from contractile.scheduler_config.resources import chosen_budget
 from contractile.storage import Source
-from contractile.storage.formats.numpy_files import memmap_beneath
+from contractile.storage.formats.numpy.memory_maps import memmap_beneath
 from contractile.storage.pinning import pinned
 
 # Dask is left to compute an array once and hold it, up to this share of the budget.
@@ -110,7 +110,7 @@ class Job:
 
     def rewritten(self, nodes: Sequence[Node]) -> list[Node]:
         def rule(node: Node, operands: tuple[Node, ...]) -> Node:
-            return self.stand_ins.get(node) or build.with_operands(node, operands)
+            return self.stand_ins.get(node) or node.with_operands(operands)
 
         return rewrite(transform(nodes, rule) if self.stand_ins else nodes)
 

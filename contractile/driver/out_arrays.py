@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from contractile.storage import Source
-from contractile.storage.formats.numpy_files import memmap_beneath
+from contractile.storage.formats.numpy.memory_maps import memmap_beneath
 from contractile.worker.arrays import BlockSource
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from contractile.dask_interop.checksums import checksums_of, verify
 from contractile.driver.out_arrays import is_dense
-from contractile.ir import Contract, Load, Node, View, build, in_order, transform
+from contractile.ir import Contract, Load, Node, View, in_order, transform
 from contractile.ir.passes.pipeline import rewrite
 from contractile.ir.signatures import blanks_for, exchanged, signature_of
 from contractile.kernels.numpy.whole_arrays import (
@@ -138,7 +138,7 @@ def paired(results: Sequence[Node]) -> list[Node]:
     """After the rewrites, with each contraction as the planner's pairwise steps."""
 
     def rule(node: Node, operands: tuple[Node, ...]) -> Node:
-        node = build.with_operands(node, operands)
+        node = node.with_operands(operands)
         if not isinstance(node, Contract):
             return node
         return pairwise(node, node.paths[0], lambda x: range(x.ndim))

@@ -23,8 +23,8 @@ from contractile.partition import Pipeline, Plan, Sink
 from contractile.resume.identity import Identity
 from contractile.scheduler_config.signals import stopping_on_signals
 from contractile.storage import Output, Scratch
-from contractile.storage.inputs import Inputs, is_opaque
-from contractile.storage.labels import LabelledPath
+from contractile.storage.input_changes import Inputs
+from contractile.storage.outputs.output_labels import LabelledPath
 from contractile.storage.outputs.publishing import check_targets, publishing
 from contractile.storage.places import Local, place
 from contractile.worker.arrays import ArrayTarget
@@ -120,7 +120,7 @@ def _files(
             resume=resume,
             several_hosts=job.several_hosts,
             chunks=lazy.cells,
-            hidden_inputs=bool(job.computed) or any(map(is_opaque, job.sources)),
+            hidden_inputs=bool(job.computed) or any(x.is_opaque for x in job.sources),
             labels=each.labels if isinstance(each, LabelledPath) else None,
         )
         for lazy, each in zip(job.lazies, targets, strict=True)
