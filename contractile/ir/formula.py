@@ -16,8 +16,8 @@ from contractile.ir.ops.view import View
 from contractile.ir.walking import Recursion, unwind
 
 Places = tuple[int | None, ...]
-"""For each axis of an array, the axis of a larger box that it lies along; None if
-its length is 1."""
+"""For each axis of an array, the axis of the iteration space that it lies along, or
+None if its length is 1."""
 Placed = tuple[Node, Places]
 
 
@@ -29,7 +29,7 @@ class Operation(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
-    """The last operation gives its value; if there is none, the only input does."""
+    """Elementwise operations in order. The value is the last one's, or the input's."""
 
     inputs: tuple[np.dtype, ...]
     operations: tuple[Operation, ...] = ()
@@ -46,23 +46,24 @@ class Formula:
         return self._hash
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _shared, (self.inputs, self.operations)  # A hash is a process's own.
+        return _shared, (self.inputs, self.operations)  # The hash is not portable.
 
 
 @lru_cache(4096)
 def _shared(inputs: tuple[np.dtype, ...], operations: tuple[Operation, ...]) -> Formula:
-    """Equal formulas are one, so that caches need not compare their parts."""
+    """Return one object for equal formulas, so that caches compare them quickly."""
     return Formula(inputs, operations)
 
 
 def in_place(node: Node) -> Placed:
+    """Place a node in the iteration space of its own axes."""
     return node, tuple(
         [n if length > 1 else None for n, length in enumerate(node.shape)]
     )
 
 
 def through_moves(node: Node, places: Places) -> Placed:
-    """What lies beneath the views that only move axes."""
+    """Return the node beneath any views that only move axes, and its places."""
     while isinstance(node, View) and not node.selects:
         places = tuple([x if x is None else places[x] for x, _ in node.picks])
         node = node.operands[0]
@@ -70,6 +71,7 @@ def through_moves(node: Node, places: Places) -> Placed:
 
 
 def operands_of(node: Map, places: Places) -> list[Placed]:
+    """Place a map's operands, looking through views that only move axes."""
     found = []
     for operand in node.operands:
         pairs = zip(places[node.ndim - operand.ndim :], operand.shape, strict=True)
@@ -82,13 +84,13 @@ def operands_of(node: Map, places: Places) -> list[Placed]:
 def formula_of(
     top: Placed, inlined: Callable[[Node], bool]
 ) -> tuple[Formula, list[Placed]]:
-    """The formula for a node, through the maps that are ``inlined``, and its inputs."""
+    """Return the formula of a node and the ``inlined`` maps below, and its inputs."""
     leaves: list[Placed] = []
     steps: list[tuple[Map, list[int]]] = []
     known: dict[Placed, int] = {}
 
     def visit(placed: Placed) -> Recursion[int]:
-        """Inputs are -1, -2, ... until it is known how many there are."""
+        """Return a node's slot. Inputs are -1, -2, ... until all are counted."""
         if placed not in known:
             node, places = placed
             if isinstance(node, Map) and inlined(node):

@@ -40,7 +40,7 @@ _POWERS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
 
 
 def operate(name: str, *arguments: Any) -> Node:
-    """Of nodes and scalars."""
+    """Apply the operator with this name to nodes and scalars."""
     if name == "pow" and isinstance(base := arguments[0], Node):
         # These differ from np.power in the dtype of booleans, and at -inf and -0.
         short = _POWERS.get((type(arguments[1]), arguments[1]))
@@ -50,7 +50,7 @@ def operate(name: str, *arguments: Any) -> Node:
 
 
 class Symbol(NDArrayOperatorsMixin):
-    """A node, for elementwise code that is written for NumPy arrays."""
+    """Wraps a node, so that elementwise code written for NumPy arrays builds maps."""
 
     def __init__(self, node: Node) -> None:
         self.node, self.dtype = node, node.dtype

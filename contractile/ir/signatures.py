@@ -21,7 +21,7 @@ class Signature(NamedTuple):
 
 
 def signature_of(roots: Sequence[Node]) -> Signature | None:
-    """Return the program's outline, or None if its operations may hold data.
+    """Return the program's signature, or None if its operations may hold data.
 
     Raises ValueError if the program is past the limit on operations.
     """
@@ -42,7 +42,7 @@ def signature_of(roots: Sequence[Node]) -> Signature | None:
 
 
 def blank(number: int, shape: Shape, dtype: np.dtype) -> Load:
-    """A load whose values are given later."""
+    """Make a placeholder load, whose values are given later."""
     return Load(shape, dtype, (), None, ("blank", number))
 
 
@@ -51,7 +51,7 @@ def blanks_for(loads: Sequence[Node]) -> dict[Node, Node]:
 
 
 def exchanged(roots: Sequence[Node], new: Mapping[Node, Node]) -> list[Node]:
-    """With other nodes in the place of some, and no other change."""
+    """Replace some nodes by others, without simplifying what reads them."""
 
     def rule(node: Node, operands: tuple[Node, ...]) -> Node:
         if node in new or operands == node.operands:

@@ -1,4 +1,4 @@
-"""Ways through a graph that need no recursion, since programs can be very deep."""
+"""Graph traversals that need no recursion, since programs can be very deep."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Recursion = Generator[Any, Any, T]
 
 
 def unwind(call: Recursion[T]) -> T:
-    """The value of such a function."""
+    """Run such a function with an explicit stack, and return its value."""
     stack: list[Recursion[Any]] = [call]
     value = None
     while stack:
@@ -29,8 +29,10 @@ def unwind(call: Recursion[T]) -> T:
 
 
 def in_order(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
-    """The roots and all beneath them, each after its operands. Of ``ends`` that are
-    reached from above, the operands are not followed."""
+    """Return the roots and all nodes beneath them, each after its operands.
+
+    The walk stops at nodes in ``ends``, unless they are roots.
+    """
     done: dict[Node, None] = {}
     waiting = [(node, False, True) for node in reversed(list(roots))]
     while waiting:
@@ -68,7 +70,7 @@ Flat = list[tuple[type[Node], dict[str, Any]]]
 
 
 def flatten(root: Node) -> Flat:
-    """A form that pickles without recursion."""
+    """Return the graph as a list, which pickles without recursion."""
     number = {node: n for n, node in enumerate(in_order([root]))}
     flat = []
     for node in number:

@@ -58,7 +58,7 @@ class Identity(Older):
         self._legacies: Mapping[Node, Legacy] = {}
 
     def fingerprints(self) -> list[Fingerprint]:
-        """Return one for each result."""
+        """Return a fingerprint for each result."""
         budget = _hashing_budgets()[0 if self._resume else 1]
         entries = self._state_entries(self._states.within(budget))
         return [
@@ -105,7 +105,7 @@ class Identity(Older):
         self._legacies = legacies
 
     def inherited(self, stage: Stage, bindings: Bindings) -> list[Partial]:
-        """The partial sums of version 1 that a stage can use."""
+        """Return the partial sums of version 1 that a stage can use."""
         legacy = self._legacies.get(bindings.accumulators[0])
         return (
             converted(legacy, bindings.accumulators[0], stage.stage_ir)
@@ -114,7 +114,7 @@ class Identity(Older):
         )
 
     def of_array(self, node: Node) -> str:
-        """The key of an intermediate in scratch storage."""
+        """Return the key of an intermediate in scratch storage."""
         legacy = self._legacies.get(node)
         return (legacy and legacy.key) or self._digests.of(node)
 
@@ -241,5 +241,5 @@ def _only_in_this_run() -> str:
 
 
 def _parts(accumulator: Accumulator) -> list[tuple[str, tuple[int, ...]]]:
-    """Packed states are bytes, which mean nothing without this."""
+    """Describe a state's arrays, without which its packed bytes mean nothing."""
     return [(dtype.str, extra) for dtype, extra in accumulator.parts]

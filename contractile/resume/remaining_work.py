@@ -17,8 +17,11 @@ from contractile.worker.tiles import Checkpoints, Left, mirrored
 
 
 class Earlier:
-    """``finished`` has, for each result, the regions that have been written.
-    ``inherited`` are partial sums that lie under another key than the checkpoints'."""
+    """Works out what is left to do of each tile of a stage.
+
+    ``finished`` has, for each result, the regions that have been written.
+    ``inherited`` are partial sums that lie under another key than the checkpoints'.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class Earlier:
         self._saved = _Index([partial.region[:rank] for partial in self._partials])
 
     def left_of(self, box: Box) -> Left | None:
-        """None if nothing is left to do of the tile."""
+        """Return what is left to do of a tile, or None if it is finished."""
         stage_ir = self._stage.stage_ir
         if self.share == 1:
             return None
@@ -60,7 +63,7 @@ class Earlier:
         return Left(tuple(parts), tuple(subtract(kept, missing)), partials)
 
     def _fits(self, partial: Partial) -> bool:
-        """Whether the recipe can do the rest of the work."""
+        """Return whether this stage's plan can do the work that a partial lacks."""
         stage_ir, unbroken = self._stage.stage_ir, self._stage.unbroken
         return all(
             span == (0, stage_ir.size[label])
@@ -72,7 +75,7 @@ class Earlier:
         )
 
     def _widened(self, output: Term, part: Region) -> Region:
-        """Along the kept labels, what must be computed to get part of a result."""
+        """Return the region along the kept labels that a part of a result needs."""
         stage_ir, unbroken = self._stage.stage_ir, self._stage.unbroken
         return tuple(
             (0, stage_ir.size[x]) if x in unbroken else part[output.index(x)]

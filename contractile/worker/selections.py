@@ -18,7 +18,7 @@ from contractile.kernels.numpy.selecting import picked
 from contractile.storage.checks import explained
 
 _SAMPLED = 256
-"""A run in a file keeps every so many of its indices in memory."""
+"""A run in a file keeps one in this many of its indices in memory."""
 _MERGED = 2**16
 
 Columns = tuple[np.ndarray, ...]
@@ -41,12 +41,15 @@ class Overflow:
 
 @dataclass(frozen=True)
 class _Spilled:
+    """A sorted run in a file, one column after another."""
+
     path: str
     dtypes: tuple[np.dtype, ...]
     count: int
     samples: np.ndarray
 
     def between(self, low: int, high: int) -> Columns:
+        """Read the entries whose index is at least ``low`` and below ``high``."""
         first, last = np.searchsorted(self.samples, (low, high)).tolist()
         start, stop = max(0, first - 1) * _SAMPLED, min(self.count, last * _SAMPLED)
         columns, offset = [], 0
@@ -83,7 +86,7 @@ class Found:
         return both
 
     def in_order(self) -> Iterator[Columns]:
-        """All that has been found, a bounded number at a time."""
+        """Yield all that has been found, in C order, a bounded number at a time."""
         held = _sorted(self.held) if self.held else None
         samples = [run.samples for run in self.spilled]
         samples += [] if held is None else [held[0][::_SAMPLED]]

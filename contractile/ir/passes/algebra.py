@@ -46,7 +46,7 @@ def lighten(roots: Sequence[Node]) -> list[Node]:
 
 
 def running_maximum(node: Reduce) -> Node | None:
-    """The sum in a log-sum-exp need not wait for a pass that finds the maximum."""
+    """Rewrite ``exp(s - s.max()).sum()`` so that it need not wait for the maximum."""
     found = _shifted(node.operands[0])
     if found is None or node.reducer != Sum() or found[1] != node.axes:
         return None
@@ -56,7 +56,7 @@ def running_maximum(node: Reduce) -> Node | None:
 
 
 def _shifted(node: Node) -> tuple[Node, tuple[int, ...]] | None:
-    """``s`` and the axes, if it is ``exp(s - s.max(axes, keepdims=True))``."""
+    """Return ``s`` and the axes, given ``exp(s - s.max(axes, keepdims=True))``."""
     if not isinstance(node, Map) or node.call != _EXP or node.dtype.char not in "fd":
         return None
     (shifted,) = node.operands

@@ -16,12 +16,12 @@ from contractile.ir.walking import in_order, transform
 
 # A smaller piece would take longer to plan than its passes do.
 _LEAST_PIECE = 2**20
-# A reduction beside the join is then kept, so it must be this many times smaller.
+# A reduction beside the join is then materialised, so it must be this much smaller.
 _SMALL = 16
 
 
 def into_pieces(roots: Sequence[Node], least: int = _LEAST_PIECE) -> list[Node]:
-    """Such as the arithmetic on files that each have a decoding of their own."""
+    """Move maps into a join's pieces, such as files that each have a decoding."""
     nodes = in_order(roots)
     joins = [x for x in nodes if isinstance(x, Concat) and _is_mapped(x, least)]
     if not joins:
@@ -53,7 +53,10 @@ def _is_mapped(join: Concat, least: int) -> bool:
 
 
 def _top(join: Concat, readers: Mapping[Node, Sequence[Node | None]]) -> Node | None:
-    """The one map through which all else sees the join. Two would each read it."""
+    """Return the one map through which the rest of the program reads the join.
+
+    There is none if several maps are read, since each would then read the pieces.
+    """
     above, tops, waiting = set[Node]([join]), set[Node](), list[Node]([join])
     while waiting:
         node = waiting.pop()
@@ -70,7 +73,10 @@ def _top(join: Concat, readers: Mapping[Node, Sequence[Node | None]]) -> Node | 
 
 
 def _is_costly(node: Node, size: int) -> bool:
-    """Whether a stage would fuse it, where the reader of a piece needs it kept."""
+    """Return whether the node holds a large reduction, which a stage could fuse.
+
+    Beneath a piece of a join, that reduction would have to be materialised.
+    """
     nodes = in_order([node])
     selected = {x for x in nodes if isinstance(x, View) and x.selects}
     return any(x.reduces and x.size * _SMALL > size for x in in_order([node], selected))

@@ -25,7 +25,10 @@ _RULES = (
 
 
 def rewrite(roots: Sequence[Node]) -> list[Node]:
-    """Afterwards only a root is empty, and a contraction has operands of its dtype."""
+    """Run all the passes.
+
+    Afterwards only a root may be empty, and a contraction has operands of its dtype.
+    """
     roots = [rules.densified(x) for x in transform(roots, _by_rules)]
     return into_pieces(push_slices(lighten(untangle(roots))))
 

@@ -19,7 +19,7 @@ from contractile.ir.ops.reshape import Reshape
 from contractile.ir.ops.view import View
 from contractile.ir.walking import Recursion, in_order, unwind
 
-# Smaller intermediates may as well be kept.
+# Smaller intermediates may as well be materialised.
 _LARGE_BYTES = 2**20
 
 Factors = tuple[Shape, ...]
@@ -27,7 +27,7 @@ Factors = tuple[Shape, ...]
 
 
 def groups(before: Shape, after: Shape) -> Iterator[tuple[range, range]]:
-    """The shortest runs of axes that a reshape turns into each other."""
+    """Yield the shortest runs of axes that a reshape turns into each other."""
     old = new = 0
     while old < len(before) or new < len(after):
         first = old, new
@@ -43,7 +43,7 @@ def groups(before: Shape, after: Shape) -> Iterator[tuple[range, range]]:
 
 
 def untangle(roots: Sequence[Node], large: int = _LARGE_BYTES) -> list[Node]:
-    """Splits of axes go down to the loads. Merges and joins go up to the results."""
+    """Move splits of axes down to the loads, and merges and joins up to the roots."""
     nodes = in_order(roots)
     if not any(isinstance(x, Reshape | Concat) for x in nodes):
         return list(roots)
@@ -62,6 +62,7 @@ class _Untangling:
         self._split: dict[tuple[Node, Factors], Node] = {}
 
     def settled(self, node: Node) -> Recursion[Node]:
+        """Rewrite one node whose operands have already been rewritten."""
         if isinstance(node, Reshape):
             return (yield self._reshaped(node))
         if not (node.has_labels or node.is_view) or not node.has_known_shape:
@@ -74,7 +75,7 @@ class _Untangling:
         return node
 
     def _is_heavy(self, node: Node) -> bool:
-        """Whether reading it would need a large product or reduction to be kept."""
+        """Return whether reading the node would materialise a large reduction."""
         for x in in_order([node], self._heavy):
             if x not in self._heavy:
                 made = x.reduces or any(self._heavy[each] for each in x.operands)
@@ -92,7 +93,7 @@ class _Untangling:
         return _reshape(operand, node.shape)
 
     def _splitting(self, node: Node, factors: Factors) -> Recursion[Node]:
-        """The node with its axes split, by splitting those of its operands."""
+        """Split a node's axes by splitting those of its operands."""
         shape = sum(factors, ())
         if shape == node.shape:
             return node
@@ -132,7 +133,7 @@ class _Untangling:
         return node.split(operands, factors)
 
     def _merge(self, node: Node, position: int) -> Recursion[Node | None]:
-        """The node over the axes as they were before an operand merged them."""
+        """Compute the node before its operand's axes are merged, then reshape it."""
         merged = node.operands[position]
         before = merged.operands[0].shape
         factors: list[tuple[int, ...]] = [(length,) for length in merged.shape]
@@ -157,7 +158,7 @@ class _Untangling:
         return found and build.reshape(found, node.shape)
 
     def _join(self, node: Node, position: int) -> Recursion[Node | None]:
-        """The node over each piece of a joined operand, and then those together."""
+        """Compute the node on each piece of a joined operand, then combine those."""
         joined = node.operands[position]
         assert isinstance(joined, Concat)
         if len(joined.operands) > MOST_PIECES:
@@ -183,7 +184,7 @@ class _Untangling:
 
 
 def _reshape(node: Node, shape: Shape) -> Node:
-    """An array in memory is reshaped itself, if that takes no copy."""
+    """Reshape a node. An array in memory is reshaped at once if that copies nothing."""
     array = node.origin if isinstance(node, Load) else None
     if isinstance(array, np.ndarray) and array.flags.c_contiguous:
         return build.load(array.reshape(shape))

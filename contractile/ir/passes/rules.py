@@ -25,7 +25,7 @@ from contractile.ir.reducers import (
 
 
 def of_nothing(node: Node) -> Node | None:
-    """An empty array needs no operands, and a sum of nothing is zero."""
+    """Replace an empty array, or a reduction of nothing, by a constant."""
     if not node.operands or not node.has_known_shape:
         return None
     if not node.size:
@@ -36,7 +36,7 @@ def of_nothing(node: Node) -> Node | None:
 
 
 def dense_from_sparse(node: Node) -> Node | None:
-    """Only a contraction reads a sparse array."""
+    """Make sparse operands dense, unless the node can read them as they are."""
     if node.reads_sparse or node.is_sparse:
         return None
     if not any(x.is_sparse for x in node.operands):
@@ -45,6 +45,7 @@ def dense_from_sparse(node: Node) -> Node | None:
 
 
 def densified(node: Node) -> Node:
+    """Return the node or, if it is sparse, a contraction that copies it densely."""
     if not node.is_sparse:
         return node
     labels = tuple("ijklmnpq"[axis % 8] * (1 + axis // 8) for axis in range(node.ndim))
@@ -55,8 +56,10 @@ def densified(node: Node) -> Node:
 
 
 def casts_first(node: Node) -> Node | None:
-    """A contraction's casts and conjugates are maps, and so is rounding to half
-    precision at its end. A sparse factor's are left to its kernel."""
+    """Turn a contraction's casts, conjugates and final rounding into maps.
+
+    Those of a sparse factor are left to its kernel.
+    """
     if not isinstance(node, Contract):
         return None
     stated, operands = node.contraction, list(node.operands)
@@ -76,7 +79,7 @@ def casts_first(node: Node) -> Node | None:
 
 
 def moves_last(node: Node) -> Node | None:
-    """``f(x.T)`` is ``f(x).T``, so that it shares its work with ``f(x)``."""
+    """Rewrite ``f(x.T)`` as ``f(x).T``, so that it shares its work with ``f(x)``."""
     if not isinstance(node, Map) or len(node.operands) != 1:
         return None
     (moved,) = node.operands
@@ -93,6 +96,7 @@ def _beneath_moves(node: Node) -> Node:
 
 
 def sums_cast_first(node: Node) -> Node | None:
+    """Turn the cast that a sum or product makes of its values into a map."""
     if not isinstance(node, Reduce) or not node.reducer.casts_values:
         return None
     if node.operands[0].dtype == node.dtype:
@@ -110,7 +114,7 @@ def sum_of_one_term(node: Node) -> Node | None:
 
 
 def squares(node: Node) -> Node | None:
-    """NumPy's ``power`` is several times slower."""
+    """Rewrite ``x ** 2`` as a square, since ``power`` is several times slower."""
     if not isinstance(node, Map) or node.call != Call(np.power, (Slot(0), 2)):
         return None
     (operand,) = node.operands
@@ -120,8 +124,10 @@ def squares(node: Node) -> Node | None:
 
 
 def sum_of_product(node: Node) -> Node | None:
-    """BLAS serves it if one factor is broadcast. Both must have each summed axis:
-    summing one factor beforehand would move NaN."""
+    """Rewrite ``(a * b).sum()`` as a contraction for BLAS, if a factor is broadcast.
+
+    Both factors must have each summed axis: summing one beforehand would move NaN.
+    """
     if not isinstance(node, Reduce) or node.reducer != Sum():
         return None
     (product,) = node.operands

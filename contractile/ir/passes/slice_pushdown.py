@@ -10,14 +10,17 @@ import numpy as np
 from contractile.ir import build
 from contractile.ir.indices import Part, as_slice
 from contractile.ir.ops.base import Node
-from contractile.ir.ops.concat import MOST_PIECES as MOST_PIECES
 from contractile.ir.ops.load import Load
 from contractile.ir.ops.view import View
 from contractile.ir.walking import in_order
 
 
 def push_slices(roots: Sequence[Node]) -> list[Node]:
-    """Afterwards a view either selects or moves axes, but never does both."""
+    """Push each selection as far towards the loads as is worthwhile.
+
+    A walk down collects the parts that are wanted of each node, and a walk up builds
+    them. Afterwards a view either selects or moves axes, but never does both.
+    """
     nodes = in_order(roots)
     if not any(isinstance(x, View) and x.selects for x in nodes):
         return list(roots)

@@ -69,7 +69,10 @@ def wordings(
     job_id: str | None,
     stopped: bool,
 ) -> Iterator[Wording]:
-    """The likeliest first. ``stopped`` is false if a finished output is in question."""
+    """Yield the ways in which version 1 may have described a job, likeliest first.
+
+    ``stopped`` is false if a finished output is in question.
+    """
 
     @cache
     def text(load: Load, axes: tuple[int, ...]) -> str | None:
@@ -105,7 +108,7 @@ def wordings(
 
 
 class _Writer:
-    """``chosen`` has the answers, other than the first, that this wording gives."""
+    """Writes one wording. ``chosen`` has its answers that are not the default."""
 
     def __init__(
         self,
@@ -180,7 +183,7 @@ class _Writer:
         return Call(node, None, stated, None, [self._parts(node, node)])
 
     def _call(self, node: Node) -> Call | None:
-        """None unless an operation of ours gave the node."""
+        """Return the call of ours that gave the node, or None if none did."""
         if node in self._calls:
             return self._calls[node]
         product, given = _layer(node)
@@ -197,7 +200,7 @@ class _Writer:
         return self._calls.setdefault(node, Call(node, product, stated, bias, operands))
 
     def _untransposed(self, node: Node, call: Node) -> tuple[Node, Sequence[int]]:
-        """An operand before it was transposed, and which of its axes that has."""
+        """Return an operand before it was transposed, and the order of its axes."""
         axes = _transposition(node)
         load = node.operands[0] if isinstance(node, View) else node
         whole = load.size == node.size and load.ndim == node.ndim
@@ -209,8 +212,10 @@ class _Writer:
         return build.transpose(node, axes), axes
 
     def _as_given(self, load: Node, axes: Sequence[int], call: Node) -> tuple[int, ...]:
-        """The axes of an array in memory as the user had them, before ``build.load``
-        put them in order. ``axes`` are where they lie at this use."""
+        """Return an array's axes as the user had them, before ``build.load`` sorted.
+
+        ``axes`` are where they lie at this use.
+        """
         if (load, call) not in self._turned:
             plain = tuple(range(load.ndim))
             seen = tuple(sorted(plain, key=axes.__getitem__))
@@ -331,7 +336,7 @@ def _is_array(node: Node) -> bool:
 
 
 def _layer(node: Node) -> tuple[Contract | None, list[Node]]:
-    """A node's product and, if it is what a layer with a bias gives, its operands."""
+    """Return a node's product and, if it is a layer with a bias, its operands."""
     if isinstance(node, Contract):
         return node, []
     half = node.dtype == np.float16
@@ -359,7 +364,7 @@ def _terms(product: Contract, given: Sequence[Node]) -> tuple[Term, ...]:
 
 
 def _transposition(node: Node) -> tuple[int, ...]:
-    """A node's axes, in the order in which the array that it views has them."""
+    """Return a node's axes, in the order in which the array that it views has them."""
     if not isinstance(node, View):
         return tuple(range(node.ndim))
     units = [n for n, length in enumerate(node.shape) if length == 1]

@@ -11,7 +11,7 @@ from contractile.worker.arrays import index_of
 
 
 def windowed(node: Node) -> Node | None:
-    """The same values as a view of a smaller product, if that is how they were made."""
+    """Restate a part of a product as a view of a smaller one, as version 1 did."""
     whole = node.operands[0] if isinstance(node, View) else None
     if not isinstance(node, View) or not isinstance(whole, Contract):
         return None
@@ -36,7 +36,7 @@ def windowed(node: Node) -> Node | None:
 
 
 def _part(node: Node, spans: list[range]) -> Node:
-    """Part of an array in memory was an array of its own."""
+    """Take a part of an operand. A part of an array in memory is its own load."""
     part = build.take(node, spans)
     load = part.operands[0] if isinstance(part, View) else None
     if not isinstance(load, Load) or not isinstance(load.origin, np.ndarray):

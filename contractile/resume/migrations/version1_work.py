@@ -29,7 +29,7 @@ _MOST_TRIED = 5040
 
 @dataclass(frozen=True)
 class Legacy:
-    """What is left of one node."""
+    """The work that version 1 has saved for one node."""
 
     key: str | None = None
     """Of its array in scratch storage."""
@@ -45,8 +45,11 @@ def take_up(
     journals: Sequence[Journal | None],
     find: Find,
 ) -> tuple[list[Node], dict[Node, Legacy]]:
-    """The results with their steps in the order in which they were begun, and what is
-    left of nodes among those. ``journals`` are the results' own."""
+    """Find the work that version 1 saved, given the results' own ``journals``.
+
+    Return the results, with their steps in the order in which they were begun, and the
+    saved work of nodes among those.
+    """
     written = dict(zip(wording.outputs, journals, strict=True))
     products: dict[Node, tuple[int, Call, Journal | None]] = {}
     keys: dict[Node, str] = {}
@@ -110,7 +113,7 @@ class _Steps:
             self.found[self._root] = legacy
 
     def rebuilt(self) -> tuple[Node, dict[Node, Legacy]]:
-        """With a node for each step, if work on any has been found."""
+        """Return the contraction with a node for each step, if any has saved work."""
         whole, stated = self._node, self._node.contraction
         nodes: dict[int, Node] = {**dict(enumerate(whole.operands)), self._root: whole}
         terms = dict(enumerate(stated.inputs))
@@ -150,7 +153,7 @@ class _Steps:
         return sorted(x for each in self._steps[slot].slots for x in self._leaves(each))
 
     def _sources(self, slot: int) -> Iterator[list[int]]:
-        """What a stage that ended in a slot may have read."""
+        """List what a stage that ended in this slot may have read."""
         choices = (
             [[x], *(self._sources(x) if x in self._steps else ())]
             for x in self._steps[slot].slots
