@@ -9,17 +9,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from contractile.contraction import Shape
-
-if TYPE_CHECKING:
-    from contractile.ir import Reducer
-
-Parts = tuple[tuple[np.dtype, Shape], ...]
-"""The dtype and the extra axes of each array of a state."""
+from contractile.ir.reducers import Parts, Reducer
 
 
 class SliceFunction(ABC):

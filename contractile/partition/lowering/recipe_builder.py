@@ -8,8 +8,9 @@ from math import prod
 import numpy as np
 
 from contractile.contraction import Label
-from contractile.ir import Call, Reducer, Slot
+from contractile.ir import Call, Slot
 from contractile.ir.formula import Formula, Operation
+from contractile.ir.reducers import Sum
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel, keeps_copy
 from contractile.partition.lowering.loop_nest import LoopOp
 from contractile.recipe import Cut, Instruction, Panel, Read, Recipe, Value
@@ -38,7 +39,7 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
         op, lowered = stage_ir.op(item.slot), sliced.steps[index]
         formula, reducer = op.formula, op.reducer
         if lowered.kernel == "generated":
-            formula, reducer = _product(op.dtype), Reducer("sum")
+            formula, reducer = _product(op.dtype), Sum()
         return Instruction(
             value,
             lowered.kernel,

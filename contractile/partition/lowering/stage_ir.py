@@ -17,7 +17,7 @@ from contractile.contraction import Label, Shape, Term
 from contractile.ir import Reducer
 from contractile.ir.formula import Formula, Places
 from contractile.ir.slice_functions import Parts, SliceFunction
-from contractile.kernels.numpy import exponentials, reducer_states
+from contractile.kernels.numpy import exponentials
 from contractile.partition.request import Layout, Sink
 from contractile.recipe import Axes, slice_shapes
 
@@ -83,7 +83,7 @@ class Op(NamedTuple):
         if self.function is not None:
             return self.function.parts(self.dtype)
         if self.reducer is not None and self.formula is not None:
-            return reducer_states.parts(self.reducer, self.formula.dtype, self.dtype)
+            return self.reducer.parts(self.formula.dtype, self.dtype)
         return ((self.dtype, ()),)
 
     @property
@@ -91,7 +91,7 @@ class Op(NamedTuple):
         """Whether the op adds its slices' results, so that its state may be widened."""
         if self.function is not None:
             return False  # It chooses its own state.
-        return self.reducer is None or self.reducer == Reducer("sum")
+        return self.reducer is None or self.reducer.adds
 
 
 def passes_of(op: Op) -> list[tuple[Formula, Reducer | None]]:
@@ -184,8 +184,9 @@ class StageIR:
 
     def is_plain(self, accumulator: Accumulator) -> bool:
         """Whether its state is its final values."""
-        simple = accumulator.reducer is None or accumulator.reducer.name in _PLAIN
-        return simple and accumulator.parts == ((self.op(accumulator.slot).dtype, ()),)
+        reducer, dtype = accumulator.reducer, self.op(accumulator.slot).dtype
+        simple = reducer is None or not reducer.needs_finish(dtype)
+        return simple and accumulator.parts == ((dtype, ()),)
 
     @cached_property
     def in_one_array(self) -> bool:
@@ -256,6 +257,3 @@ class StageIR:
             return op.points * {"cross": 3, "select": 1, "function": 1}.get(op.kind, 2)
         counted = [x for x in op.formula.operations if not x.call.is_cast]
         return op.points * (len(counted) + (op.reducer is not None))
-
-
-_PLAIN = ("sum", "prod", "min", "max")

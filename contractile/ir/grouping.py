@@ -1,0 +1,86 @@
+"""Reducing the rows of an array into the groups that labels name, with NumPy.
+
+The rows and the groups lie along the first axis of each array. The time depends on the
+number of rows, and hardly on the number of groups.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+PIECE = 2**14
+"""The elements that are scattered at once, so that their indices stay in cache."""
+WIDE_ROW = 2**10
+"""From this many elements on, a row repays a ufunc call of its own."""
+
+ScatterRows = Callable[[np.ufunc, np.ndarray, np.ndarray, np.ndarray], None]
+
+
+def require_below(labels: np.ndarray, size: int) -> None:
+    """Raise ValueError if some label names a group that does not exist."""
+    if labels.size and (largest := int(labels.max())) >= size:
+        raise ValueError(
+            f"group_reduce: a label is {largest}, but with size={size} each must be "
+            f"less than {size}; give a negative label to what is to be left out"
+        )
+
+
+def scatter_rows(
+    ufunc: np.ufunc, table: np.ndarray, labels: np.ndarray, values: np.ndarray
+) -> None:
+    """Combine each row of ``values`` into the row of ``table`` that its label names.
+
+    The labels have the dtype ``intp`` and are in range. The table's strides are not
+    negative.
+    """
+    width = prod(table.shape[1:])
+    if width >= WIDE_ROW and abs(values.strides[0]) > values.itemsize:
+        for label, row in zip(labels.tolist(), values, strict=True):
+            ufunc(table[label], row, out=table[label])
+        return
+    # ``ufunc.at`` has a fast loop only for one axis and one dtype, so the table is
+    # addressed as the run of memory that it spans.
+    steps = [stride // table.itemsize for stride in table.strides]
+    span = 1 + sum((n - 1) * step for n, step in zip(table.shape, steps, strict=True))
+    flat = as_strided(table, (span,), (table.itemsize,))
+    columns = np.zeros((), np.intp)
+    for length, step in zip(table.shape[1:], steps[1:], strict=True):
+        columns = np.add.outer(columns, np.arange(length) * step)
+    rows = max(1, PIECE // width)
+    for start in range(0, len(labels), rows):
+        piece = slice(start, start + rows)
+        places = np.add.outer(labels[piece] * steps[0], columns)
+        terms = values[piece].astype(table.dtype, order="C", copy=False)
+        ufunc.at(flat, places.ravel(), terms.ravel())
+
+
+def moments(
+    tables: Sequence[np.ndarray],
+    labels: np.ndarray,
+    values: np.ndarray,
+    skip_nan: bool,
+    scatter_rows: ScatterRows,
+) -> None:
+    """Fill tables of zeros with each group's count, mean and squared deviations.
+
+    Two passes keep a small variance about a large mean accurate.
+    """
+    count, mean, squares = tables
+    values = values.astype(mean.dtype)
+    if skip_nan:
+        missing = np.isnan(values)
+        values[missing] = 0
+        scatter_rows(np.add, count, labels, ~missing)
+    else:
+        count.T[...] = np.bincount(labels, minlength=len(count))
+    scatter_rows(np.add, mean, labels, values)
+    mean /= np.maximum(count, 1)
+    values -= mean[labels]
+    if skip_nan:
+        values[missing] = 0
+    values *= values.conj()
+    scatter_rows(np.add, squares, labels, values.real)
