@@ -6,12 +6,11 @@ import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 from http.client import responses
+from typing import Any
 
 import numpy as np
 
 from contractile.storage.urls import redacted
-
-_LISTED = 30
 
 
 @contextlib.contextmanager
@@ -44,30 +43,27 @@ def _reported(error: Exception, action: str) -> Exception:
     # fsspec reports any status as a missing file, with the real answer as the cause.
     if answer := next(filter(_is_http_answer, _chain(error)), None):
         return status_error(answer.status, action)  # type: ignore[attr-defined]
-    # s3fs words a status in its own way, with botocore's error as the cause.
-    for answer in filter(_is_s3_answer, _chain(error)):
-        status = answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode")  # type: ignore[attr-defined]
-        if status and status != 404:
-            reported = status_error(status, action)
-            return type(reported)(f"{reported} ({redacted(str(error))})")
+    statuses = _s3_statuses(error)
+    if status := next((x for x in statuses if x != 404), None):
+        reported = status_error(status, action)
+        return type(reported)(f"{reported} ({redacted(str(error))})")
     if not isinstance(error, OSError):
         message = redacted(str(error))
         return OSError(f"cannot {action}: {type(error).__name__}: {message}")
-    status = _status_from_s3(error)
+    answered = " (the server answered 404)" if statuses else ""
     if error.errno is not None:
         message = redacted(str(error.strerror))
-        return OSError(error.errno, f"cannot {action}: {message}{status}")
+        return OSError(error.errno, f"cannot {action}: {message}{answered}")
     kind = type(error) if type(error).__module__ == "builtins" else OSError
-    return kind(f"cannot {action}: {redacted(str(error))}{status}")
+    return kind(f"cannot {action}: {redacted(str(error))}{answered}")
 
 
-def _status_from_s3(error: OSError) -> str:
-    """s3fs leaves the HTTP status out of its message, and keeps it in the cause."""
-    for each in _chain(error):
-        if isinstance(response := getattr(each, "response", None), dict):
-            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-            return f" (the server answered {status})" if status else ""
-    return ""
+def _s3_statuses(error: Exception) -> list[int]:
+    """List the HTTP statuses that s3fs leaves out of its message, from its causes."""
+    kind = getattr(sys.modules.get("botocore.exceptions"), "ClientError", ())
+    answers: list[Any] = [x for x in _chain(error) if isinstance(x, kind)]
+    facts = (x.response.get("ResponseMetadata", {}) for x in answers)
+    return [status for x in facts if (status := x.get("HTTPStatusCode"))]
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
@@ -82,11 +78,6 @@ def _chain(error: BaseException | None) -> list[BaseException]:
 def _is_http_answer(error: BaseException) -> bool:
     kind = getattr(sys.modules.get("aiohttp"), "ClientResponseError", ())
     return isinstance(error, kind) and getattr(error, "status", 0) >= 300
-
-
-def _is_s3_answer(error: BaseException) -> bool:
-    kind = getattr(sys.modules.get("botocore.exceptions"), "ClientError", ())
-    return isinstance(error, kind)
 
 
 def _may_show_a_secret(error: BaseException) -> bool:
@@ -118,7 +109,7 @@ class ContainerError(BadFileError):
     def __init__(self, message: str, names: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.names = names
-        """Those of all its arrays."""
+        """The names of all its arrays."""
 
 
 class BadDtypeError(Refusal, TypeError):
@@ -159,6 +150,17 @@ def changed(name: str) -> BadFileError:
     )
 
 
+def listed(names: Iterable[str], most: int = 5) -> str:
+    """Join the first few names for a message.
+
+    >>> listed("abcdefg")
+    'a, b, c, d, e and 2 more'
+    """
+    names = sorted(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def unnamed(
     container: str, name: str | None, arrays: Iterable[str], separator: str = ":"
 ) -> BadFileError:
@@ -166,9 +168,7 @@ def unnamed(
     names = sorted(arrays)
     if not names:
         return BadFileError(f"{container} holds no arrays")
-    listing = ", ".join(names[:_LISTED])
-    if len(names) > _LISTED:
-        listing += f" and {len(names) - _LISTED} more"
+    listing = listed(names, most=30)
     problem = f"has no array {name!r}" if name else "is a container of arrays"
     example = f"{container}{separator}{names[0]}"
     message = f"{container} {problem}; it holds: {listing}. Name one, as in '{example}'"

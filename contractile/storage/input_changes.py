@@ -99,7 +99,8 @@ def unchanged(direct: Iterable[Source], indirect: Iterable[Source]) -> Iterator[
     unpinned = (x for x in direct if not can_pin(x) or _may_change_unseen(x))
     watched = []
     for source in filter(_is_quick_to_check, dict.fromkeys([*unpinned, *indirect])):
-        with contextlib.suppress(PermissionError):  # It may be read but not listed.
+        # It may be readable but not listable. If it is gone, reading will say so.
+        with contextlib.suppress(PermissionError, FileNotFoundError):
             watched.append(Inputs([], [source]))
     yield
     for inputs in watched:

@@ -3,7 +3,9 @@
 import os
 import pickle
 import uuid
+from contextlib import contextmanager
 
+import dask
 import fsspec
 import h5py
 import netCDF4
@@ -11,6 +13,7 @@ import numcodecs
 import numpy as np
 import safetensors.numpy
 import zarr
+from forcing import planning_with
 
 from contractile.storage import Output, extent, open_source, slices
 from contractile.storage.regions import cut, whole
@@ -184,6 +187,17 @@ def assert_reads(source, expected, regions=6):
             out = np.full((*extent(region), 2), 123, source.dtype)[..., 0]
         source.read(region, out)
         assert_same(out, expected[(*slices(region), ...)])
+
+
+@contextmanager
+def in_tiles_of_four():
+    """Jobs run one task at a time, in tiles of four along every label longer than 6."""
+
+    def lengths(sizes):
+        return [tuple(4 if n > 6 else n for n in sizes)] * 3
+
+    with planning_with(lengths), dask.config.set(num_workers=1):
+        yield
 
 
 def output_for(target, values, *, overwrite=False, resume=False, **options):

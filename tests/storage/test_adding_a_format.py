@@ -6,11 +6,9 @@ Everything above the first fixture is that file, and the fixture adds the line.
 import os
 import struct
 
-import dask
 import numpy as np
 import pytest
-from forcing import planning_with
-from storage_support import assert_same, fresh, sample, upload
+from storage_support import assert_same, fresh, in_tiles_of_four, sample, upload
 from test_resuming import failing_after
 from test_stored_formats import counting
 
@@ -101,18 +99,14 @@ def test_bad_files_get_the_usual_refusals():
 
 def test_workers_read_it(client):
     """They need the source's class, but not the table."""
-    with in_four_tiles():
+    with in_tiles_of_four():
         ct.store(ct.open(save("a.raw", A)) @ B, "c.npy")
     assert_same(np.load("c.npy"), A @ B)
     assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) >= 4
 
 
-def in_four_tiles():
-    return planning_with(lambda sizes: [tuple(4 if n > 6 else n for n in sizes)] * 3)
-
-
 def store_product(**options):
-    with in_four_tiles(), dask.config.set(num_workers=1):
+    with in_tiles_of_four():
         ct.store(ct.matmul(ct.open("a.raw"), B, chunks=(4, 5)), "c.zarr", **options)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from forcing import planning_with
+from storage_support import in_tiles_of_four
 from strategies import assert_same
 from test_resuming import failing_after
 
@@ -32,13 +32,8 @@ SQUARE = np.arange(64.0).reshape(8, 8) % 5
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    """Jobs run one task at a time, in tiles of four along every longer label."""
-
-    def lengths(sizes):
-        return [tuple(4 if n > 6 else n for n in sizes)] * 3
-
     monkeypatch.chdir(tmp_path)
-    with planning_with(lengths), dask.config.set(num_workers=1):
+    with in_tiles_of_four():
         yield
 
 

@@ -16,7 +16,7 @@ from storage_support import assert_same, read, sample
 
 import contractile as ct
 from contractile.cli import main
-from contractile.storage import expand_paths, open_sources
+from contractile.storage import expand_paths, open_source, open_sources
 
 WRITERS = {
     "netcdf4": lambda data, path: data.to_netcdf(path, engine="netcdf4"),
@@ -141,7 +141,8 @@ def test_many_packings_give_what_each_file_gives(kind, odd, tmp_path):
         ("even", 3, np.stack),
     ]
     for name, axis, join in joins:
-        parts = [ct.compute(ct.open(f"{path}:{name}")) for path in paths]
+        sources = [open_source(f"{path}:{name}") for path in paths]
+        parts = [x.decoding.apply(read(x)) for x in sources]
         found = ct.open(f"{tmp_path}/*.h5:{name}", axis=axis, stack=join is np.stack)
         np.testing.assert_array_equal(ct.compute(found), join(parts, axis), strict=True)
 

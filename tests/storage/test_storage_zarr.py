@@ -1,12 +1,9 @@
 """Zarr in zip files, in other stores and on the web; and what is assumed of Zarr."""
 
-import functools
-import http.server
 import json
 import os
 import re
 import shutil
-import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +24,7 @@ from storage_support import (
     sample,
     save,
 )
+from web_fixture import serving
 from zarr.abc.codec import BytesBytesCodec
 
 import contractile as ct
@@ -123,41 +121,17 @@ def test_pickled_chunks_are_never_loaded(tmp_path):
         open_source(path)
 
 
-class Handler(http.server.SimpleHTTPRequestHandler):
-    """Serves files and ranges of them, lists nothing, and ignores a query."""
-
-    def do_GET(self):
-        path = Path(self.translate_path(self.path))
-        is_signed = "signed" not in path.parts or self.path.endswith("?key=1")
-        if not (path.is_file() and is_signed):
-            return self.send_error(404)
-        data = path.read_bytes()
-        wanted = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "")
-        self.send_response(206 if wanted else 200)
-        if wanted:
-            start = int(wanted[1]) if wanted[1] else len(data) - int(wanted[2])
-            stop = int(wanted[2]) + 1 if wanted[1] and wanted[2] else len(data)
-            self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{len(data)}")
-            data = data[start:stop]
-        self.send_header("Content-Length", len(data))
-        self.send_header("ETag", path.stat().st_mtime_ns)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(data)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture
 def site(tmp_path):
-    handler = functools.partial(Handler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    """Serves what lies in a folder named ``signed`` only with the query ``key=1``."""
+
+    def status_for(request):
+        is_refused = "/signed/" in request.path and not request.path.endswith("?key=1")
+        return 404 if is_refused else None
+
+    with serving(tmp_path) as server:
+        server.status_for = status_for
+        yield f"http://{server.host}"
 
 
 @pytest.mark.parametrize(
@@ -217,10 +191,10 @@ def test_what_is_assumed_of_private_names():
 
 
 def test_private_names_are_used_in_one_module():
-    private = re.compile(r"zarr\.core\b|\._store\b|_decode_single")
+    private = re.compile(r"zarr\.core\b|\._store\b|\._is_open\b|_decode_single")
     modules = Path(ct.__file__).parent.rglob("*.py")
     users = [path.name for path in modules if private.search(path.read_text())]
-    assert users == ["zarr_internals.py"]
+    assert users == ["private_names.py"]
 
 
 @pytest.mark.parametrize("writes", [False, True])

@@ -7,13 +7,12 @@ import sys
 import traceback
 from unittest import mock
 
-import dask
 import fsspec
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from forcing import planning_with
+from storage_support import in_tiles_of_four
 from stored_jobs import setting, unpack
 from strategies import assert_same
 from test_publishing import SQUARE, after, hidden_input
@@ -35,13 +34,8 @@ TILE = 4 * 6 * 5
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    """Jobs run one task at a time, in tiles of four rows."""
-
-    def lengths(sizes):
-        return [tuple(4 if n > 6 else n for n in sizes)] * 3
-
     monkeypatch.chdir(tmp_path)
-    with planning_with(lengths), dask.config.set(num_workers=1):
+    with in_tiles_of_four():
         yield
 
 
@@ -92,11 +86,11 @@ def test_an_existing_array_is_refused_until_its_job_is_finished(kind, again, rem
 
 KILLED = """
 import os, signal, numpy as np, zarr, contractile as ct
-from contractile.storage.formats import zarr_io
-def write(array, region, values, write=zarr_io.write):
+from contractile.storage.formats.zarr import transfers
+def write(array, region, values, write=transfers.write):
     write(array, ((0, 4), (0, 5)), values[:4])
     os.kill(os.getpid(), signal.SIGKILL)
-zarr_io.write = write
+transfers.write = write
 ct.store(np.ones((16, 5)), zarr.open_array("o.zarr"))
 """
 

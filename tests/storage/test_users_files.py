@@ -1,13 +1,12 @@
 """Files as users have them, from the public calls and the command to the values."""
 
-import http.server
+import os
 import pickle
 import re
 import resource
 import shutil
 import subprocess
 import sys
-import threading
 import uuid
 import zipfile
 from functools import partial
@@ -24,6 +23,7 @@ import pytest
 import scipy.io
 import zarr
 from nodes import opaque, origins
+from web_fixture import serving
 
 import contractile as ct
 from contractile.cli import main
@@ -240,36 +240,14 @@ def test_bfloat16_zarr_and_an_hdf5_array_dtype():
     assert_gives("a.h5:x", A)
 
 
-class Unlisted(http.server.SimpleHTTPRequestHandler):
-    def do_GET(self):
-        if not (path := Path(self.translate_path(self.path))).is_file():
-            return self.send_error(404)
-        data = path.read_bytes()
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
-        data = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
-        self.send_response(206 if wanted else 200)
-        self.send_header("Content-Length", len(data))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(data)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *args):
-        pass
-
-
 def test_a_web_server_without_listings(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     np.save("a.npy", A)
     zarr.create_array("a.zarr", data=A, chunks=(2, 2))
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Unlisted) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            for name in ("a.zarr", "a.npy?download=true"):
-                assert_gives(f"http://127.0.0.1:{server.server_port}/{name}", A)
-        finally:
-            server.shutdown()
+    with serving(os.getcwd()) as server:
+        server.etag = None
+        for name in ("a.zarr", "a.npy?download=true"):
+            assert_gives(f"http://{server.host}/{name}", A)
 
 
 def test_what_is_not_an_array_of_numbers(capsys):

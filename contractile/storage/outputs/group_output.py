@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 
 from contractile.contraction import Shape
-from contractile.storage.checks import BadFileError
+from contractile.storage.checks import BadFileError, listed
 from contractile.storage.formats.zarr.marks import JOB_FILE
 from contractile.storage.outputs import group_metadata, replacing, targets
 from contractile.storage.outputs.destinations import (
@@ -92,7 +92,7 @@ class NewGroup(_Labelled, ZarrFolder):
         if not (arrays := self._old_arrays()):
             return "it"
         return (
-            f"the whole group, with {replacing.listed(arrays)}, or add to it with the "
+            f"the whole group, with {listed(arrays)}, or add to it with the "
             f"output {self.place / self.variable.name}"
         )
 

@@ -15,13 +15,12 @@ from typing import Any
 
 from contractile.extras import require
 from contractile.storage import disk
-from contractile.storage.checks import BadDtypeError
+from contractile.storage.checks import BadDtypeError, listed
 from contractile.storage.outputs import inherited_permissions, netcdf_merging
 from contractile.storage.outputs import netcdf_contents as contents
 from contractile.storage.outputs.destinations import Destination
 from contractile.storage.outputs.file_output import Note, OneFile
 from contractile.storage.outputs.output_labels import Shared, Variable
-from contractile.storage.outputs.replacing import listed
 from contractile.storage.places import Local, Place, digest
 
 _SEALED = "netcdf.json"

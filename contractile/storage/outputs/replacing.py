@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterable
 
+from contractile.storage.checks import listed
 from contractile.storage.formats.zarr.marks import (
     COPIED_FILE,
     JOB_FILE,
@@ -13,7 +13,6 @@ from contractile.storage.formats.zarr.marks import (
 )
 from contractile.storage.places import DRAFT, Place, Remote
 
-_LISTED = 5
 _METADATA = ("zarr.json", ".zarray", ".zattrs", ".zmetadata")
 _MARKS = (JOB_FILE, UNFINISHED_FILE, COPIED_FILE)
 _CHUNK = r"c|(c[./])?\d+([./]\d+)*"
@@ -23,17 +22,6 @@ _ZARR_FILE = re.compile(
     "|".join([*map(re.escape, _METADATA + _MARKS), _CHUNK])
     + rf"|(.*/)?({_LEFT_BY_WRITERS}|{_LEFT_BY_SYSTEMS})"
 )
-
-
-def listed(names: Iterable[str]) -> str:
-    """Join the first few names for a message.
-
-    >>> listed("abcdefg")
-    'a, b, c, d, e and 2 more'
-    """
-    names = sorted(names)
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more
 
 
 def check_only_zarr(array: Place) -> None:

@@ -82,9 +82,11 @@ def _unlisted_array(folder: Place, metadata: bytes) -> Any:
     import zarr
     from zarr.storage import StorePath
 
+    from contractile.storage.formats.zarr.private_names import mark_open
+
     path = StorePath(transfers.store_at(folder, read_only=False))
     # Else each thread's first write opens the store, and all but one of them fail.
-    path.store._is_open = True
+    mark_open(path.store)
     config: Any = {"write_empty_chunks": True}
     return zarr.Array(zarr.AsyncArray(json.loads(metadata), path, config))
 

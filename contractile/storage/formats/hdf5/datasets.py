@@ -103,7 +103,7 @@ def wrap_dataset(dataset: Any, suffix: str | None = None) -> Source:
     return HeldDatasetSource(dataset, suffix)
 
 
-def open_file(address: Address, stream: BinaryIO) -> Any:
+def _open_file(address: Address, stream: BinaryIO) -> Any:
     """Open an ``h5py.File``. If it is not local, h5py reads it through ``stream``."""
     return library().File(_open(address, stream))
 
@@ -138,12 +138,19 @@ def _access() -> Any:
 
 
 @contextlib.contextmanager
-def _open_dataset(address: Address) -> Iterator[Any]:
+def reading(address: Address) -> Iterator[Any]:
+    """Give the open ``h5py.File``, and explain any failure while it is open."""
     with (
         explained(f"read {address}"),
         address.place.open() as stream,
-        open_file(address, stream) as file,
+        _open_file(address, stream) as file,
     ):
+        yield file
+
+
+@contextlib.contextmanager
+def _open_dataset(address: Address) -> Iterator[Any]:
+    with reading(address) as file:
         yield _find(file.id, address).dataset
 
 
@@ -248,7 +255,7 @@ class ContiguousSource(RawSource):
 
     def locate(self, file: BinaryIO) -> Strides:
         address = self._address
-        with open_file(address, file) as opened:
+        with _open_file(address, file) as opened:
             node = _find(opened.id, address)
             header, _ = _describe(node, str(self), address.suffix)
             layout = _plain_layout(opened.id, node, header)

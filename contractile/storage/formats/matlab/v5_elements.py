@@ -1,7 +1,8 @@
 """Parse the data elements of MATLAB files of versions 5 to 7, by MathWorks' format.
 
-SciPy rounds a complex double to single precision if its real part is stored in four
-bytes, does not tell a struct field's class, and cannot describe objects such as tables.
+This parser exists for correct results, not for speed. SciPy rounds a complex double to
+single precision if its real part is stored in four bytes, does not tell a struct
+field's class, and cannot describe objects such as tables.
 """
 
 from __future__ import annotations

@@ -12,9 +12,8 @@ from contractile.contraction import Region, Shape
 from contractile.extras import require
 from contractile.storage import checks
 from contractile.storage.base import Address, slices
-from contractile.storage.checks import explained
 from contractile.storage.decoding import text
-from contractile.storage.formats.hdf5.datasets import open_file
+from contractile.storage.formats.hdf5.datasets import reading
 from contractile.storage.formats.hdf5.library_source import LibrarySource
 from contractile.storage.regions import batches, within
 
@@ -78,11 +77,7 @@ class Matlab73Source(LibrarySource):
     @contextlib.contextmanager
     def _variable(self) -> Iterator[Any]:
         address = self._address
-        with (
-            explained(f"read {address}"),
-            address.place.open() as stream,
-            open_file(address, stream) as file,
-        ):
+        with reading(address) as file:
             node = file.get(address.name or "/")
             if node is None or _is_struct(node):
                 raise checks.unnamed(str(address.place), address.name, _names(file))

@@ -75,5 +75,10 @@ def is_open(store: Any) -> bool:
     return bool(store._is_open)
 
 
+def mark_open(store: Any) -> None:
+    """Let a store that needs no opening pass for open."""
+    store._is_open = True
+
+
 async def ensure_open(store: Any) -> None:
     await store._ensure_open()

@@ -1,4 +1,11 @@
-"""The members of zip files, read in parts."""
+"""Read parts of the members of zip files.
+
+A compressed member is one stream, so reads continue the streams that earlier reads have
+left. Starting each read from the first byte takes over three times the CPU time.
+Expanding every member into a temporary file halves that of a product on two threads,
+but takes four times as long for a job on its first rows. It would also put a whole
+input into ``TMPDIR``, which is often in memory and outside the budget.
+"""
 
 from __future__ import annotations
 
