@@ -81,7 +81,7 @@ def _is_http_answer(error: BaseException) -> bool:
 
 
 def _may_show_a_secret(error: BaseException) -> bool:
-    """The errors of the HTTP client hold the request, with its URL and headers."""
+    """Tell whether it shows a URL's secret, or holds a request that has one."""
     library = type(error).__module__.partition(".")[0]
     return library == "aiohttp" or redacted(str(error)) != str(error)
 
@@ -117,7 +117,7 @@ class BadDtypeError(Refusal, TypeError):
 
 
 def numeric(dtype: np.dtype, name: str) -> np.dtype:
-    """``dtype`` in native byte order, if it is one that can be contracted."""
+    """Return ``dtype`` in native byte order, or raise if it is not one of numbers."""
     if dtype.kind in "biufc":
         return np.dtype(dtype.str).newbyteorder("=")
     kinds = {"O": "Python objects", "V": "structured records"}
@@ -164,7 +164,7 @@ def listed(names: Iterable[str], most: int = 5) -> str:
 def unnamed(
     container: str, name: str | None, arrays: Iterable[str], separator: str = ":"
 ) -> BadFileError:
-    """The error for a container opened without the name of one of its arrays."""
+    """Make the error that lists a file's arrays, when ``name`` is none of them."""
     names = sorted(arrays)
     if not names:
         return BadFileError(f"{container} holds no arrays")

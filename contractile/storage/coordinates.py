@@ -50,7 +50,7 @@ def is_time(coordinate: Coordinate) -> bool:
 
 
 def differ(one: Coordinate, other: Coordinate) -> str | None:
-    """The first place where two coordinates of one length differ beyond rounding."""
+    """Describe the first place where two coordinates differ beyond rounding."""
     ours, theirs = one.values, _in_units_of(one, other)
     if theirs is None or (ours == theirs).all():
         return None
@@ -113,7 +113,7 @@ def _is_sorted(values: np.ndarray) -> bool:
 
 
 def _in_units_of(first: Coordinate, other: Coordinate) -> np.ndarray | None:
-    """Each file may count time from its own start. None if they cannot be compared."""
+    """Convert times that count from another start, or return None if none can."""
     if first.units == other.units or not (is_time(first) and is_time(other)):
         return other.values
     cftime = require("cftime", "netcdf")

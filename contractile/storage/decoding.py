@@ -92,7 +92,7 @@ class Decoding:
         return x if x.dtype == self.dtype else x.astype(self.dtype)
 
     def __eq__(self, other: object) -> bool:
-        """The text of the numbers tells their precision too, and NaN equals itself."""
+        """Compare the texts, which tell the numbers' precision and equate NaNs."""
         return self is other or (
             isinstance(other, Decoding) and repr(self) == repr(other)
         )
@@ -101,7 +101,7 @@ class Decoding:
         return hash(repr(self))
 
     def __str__(self) -> str:
-        """The steps, in their order.
+        """List the steps in their order.
 
         >>> print(Decoding(np.dtype("f4"), missing=(-1,), scale=0.5, offset=3.0))
         missing -1, times 0.5, plus 3.0
@@ -131,7 +131,7 @@ def chosen_decoding(
 def decoding_of(
     attributes: Mapping[str, Any], stored: np.dtype, name: str, netcdf: bool = False
 ) -> Decoding | None:
-    """What an array's attributes ask for; None if they leave every number as it is.
+    """Find the decoding that attributes ask for, or None if they change nothing.
 
     The dtype and the arithmetic are xarray's. In a ``netcdf`` file, values that come
     out as floats are also missing wherever netCDF4 masks them: outside the valid range,
@@ -207,12 +207,12 @@ def _decoding_of(
 
 
 def default_fill(stored: np.dtype) -> Any:
-    """What NetCDF puts where nothing was written; None for a dtype that it lacks."""
+    """Return what NetCDF puts where nothing was written, if it has this dtype."""
     return _DEFAULT_FILLS.get(stored.str[1:])
 
 
 def text(value: Any) -> str | None:
-    """An attribute as a string, however its library gives one."""
+    """Return an attribute as a string, whichever way its library gives one."""
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
     if isinstance(value, bytes):
@@ -227,7 +227,7 @@ def _meant_as(unsigned: Any, stored: np.dtype) -> np.dtype | None:
 
 
 def _factor(attributes: Mapping[str, Any], key: str, name: str) -> Any:
-    """A NumPy scalar, or a Python number if the file gave it no precision."""
+    """Read a scale or offset. It is a Python number if the file gave no precision."""
     value = attributes.get(key)
     if value is None or type(value) in (int, float):
         return value

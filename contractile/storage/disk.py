@@ -29,7 +29,7 @@ def flush(path: str) -> None:
 
 
 def flush_together(paths: Sequence[str]) -> None:
-    """Faster than one by one, since the disk has all of them before the first wait."""
+    """Flush many files, starting all the writes before waiting for the first."""
     for path in paths:
         with _opened(path) as descriptor:
             flushing.start_writing(descriptor)

@@ -19,11 +19,6 @@ _MOST_LISTED_CHUNKS = 20_000
 """A store lists 1,000 objects in a request, and a job may read a few of millions."""
 
 
-def is_opaque(source: Source) -> bool:
-    """Whether it lies in a store of the user's, which might lead to any other."""
-    return source.is_opaque or vars(type(source)).get("place", True) is None
-
-
 class Inputs:
     """Make it before the job's fingerprint, so that no change falls between them.
 
@@ -39,7 +34,7 @@ class Inputs:
         self._unwatched = unwatched + indirect
 
     def unwatched(self) -> str:
-        """The state, at the start, of the files whose change no task would notice."""
+        """Digest the starting state of the files whose change no task would notice."""
         return _joined(self._then[source] for source in self._unwatched)
 
     def formerly_unwatched(self, text: Callable[[Source], str | None]) -> str:
@@ -58,11 +53,11 @@ class Inputs:
             return _joined(history(x) for x in self._unwatched if x not in self._hashed)
 
     def spoilt(self) -> Source | None:
-        """A source whose change may have gone into work that counts as finished."""
+        """Find a source whose change may have gone into work that counts as done."""
         return next(filter(self._has_changed, self._unwatched), None)
 
     def changed(self) -> Source | None:
-        """Any other source that has changed."""
+        """Find a source that has changed, among those that the tasks check."""
         others = self._then.keys() - set(self._unwatched)
         return next(filter(self._has_changed, others), None)
 
@@ -73,7 +68,7 @@ class Inputs:
             return True
 
     def _history(self, source: Source) -> str:
-        """Unlike a state, it also changes when a file is taken away and put back."""
+        """Return a state that also changes if a file is removed and put back."""
         with explained(f"read {source}"):
             if source in self._hashed:
                 return "".join(contents_of(Local(x)) for x in source.locations())

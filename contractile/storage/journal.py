@@ -102,12 +102,11 @@ class Journal:
             write_block(file, fields, values)
 
     def keys(self) -> set[str]:
-        """The digests of the keys under which sums are saved."""
+        """Return the digests of the keys under which sums are saved."""
         return {x.split("-")[1] for x in self.folder.names() if x.startswith("sum-")}
 
     def partials(self, key: str, others: Sequence[Partial] = ()) -> list[Partial]:
-        """Of saved sums and ``others``, some whose boxes are all disjoint. The larger
-        ones are preferred."""
+        """Choose disjoint sums among the saved ones and ``others``, largest first."""
         prefix = f"sum-{digest(key)}-"
         names = [name for name in self.folder.names() if name.startswith(prefix)]
         saves = list(others)

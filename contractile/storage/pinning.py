@@ -42,7 +42,7 @@ def can_pin(source: Source) -> bool:
 
 
 def pinned(source: Source) -> Source:
-    """A local file or Zarr array as it is now."""
+    """Wrap a local source so that reading fails once its files have changed."""
     if not can_pin(source):
         return source
     with explained(f"read {source}"):
@@ -102,7 +102,7 @@ def _chunk_names(folder: Local, source: Source) -> ChunkNames | None:
 
 
 def _moment(folder: Local) -> int:
-    """The latest change so far, if possible by the file system's clock and not ours."""
+    """Find the latest change so far, if possible by the file system's clock."""
     listed = list(itertools.islice(folder.walk(), _MOST_LISTED))
     latest = max((x.changed for place in listed if (x := place.stamp())), default=0)
     is_coarse = latest % _SECOND_NS == 0
@@ -113,7 +113,7 @@ def _moment(folder: Local) -> int:
 
 
 def _wait_for_the_next_tick(moment: int, is_coarse: bool = False) -> None:
-    """A change in the same tick of the file system's clock would get the same time."""
+    """Wait until the file system would give a change a later time than ``moment``."""
     tick = _SECOND_NS if is_coarse or moment % _SECOND_NS == 0 else _TICK_NS
     if (left := moment + tick - time.time_ns()) > 0:
         time.sleep(min(left, tick) / _SECOND_NS)

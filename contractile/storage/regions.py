@@ -1,4 +1,4 @@
-"""Arithmetic on boxes."""
+"""Arithmetic on regions, each of which is a start and a stop for every axis."""
 
 from __future__ import annotations
 
@@ -19,28 +19,28 @@ def volume(region: Region) -> int:
 
 
 def intersect(a: Region, b: Region) -> Region | None:
-    """The box that both cover, or None if it is empty."""
+    """Return the region that both cover, or None if it is empty."""
     common = tuple(
         (max(p[0], q[0]), min(p[1], q[1])) for p, q in zip(a, b, strict=True)
     )
     return common if all(start < stop for start, stop in common) else None
 
 
-def subtract(box: Region, holes: Sequence[Region]) -> list[Region]:
-    """Disjoint boxes that cover what is left of ``box``. Holes may overlap."""
-    if not volume(box):
+def subtract(region: Region, holes: Sequence[Region]) -> list[Region]:
+    """Cover what the holes leave of a region by disjoint ones. Holes may overlap."""
+    if not volume(region):
         return []
-    clipped = {intersect(box, hole) for hole in holes}
-    return _sweep(box, [hole for hole in clipped if hole is not None])
+    clipped = {intersect(region, hole) for hole in holes}
+    return _sweep(region, [hole for hole in clipped if hole is not None])
 
 
-def _sweep(box: Region, holes: list[Region]) -> list[Region]:
+def _sweep(region: Region, holes: list[Region]) -> list[Region]:
     """Walk along the first axis, extending each free cross-section while it lasts."""
     if not holes:
-        return [box]
-    if box in holes:
+        return [region]
+    if region in holes:
         return []
-    first, last = box[0]
+    first, last = region[0]
     waiting = sorted(holes, reverse=True)
     edges = sorted({first, last, *(edge for hole in holes for edge in hole[0])})
     active: list[Region] = []
@@ -50,7 +50,7 @@ def _sweep(box: Region, holes: list[Region]) -> list[Region]:
         active = [hole for hole in active if hole[0][1] > edge]
         while waiting and waiting[-1][0][0] == edge:
             active.append(waiting.pop())
-        free = _sweep(box[1:], [hole[1:] for hole in active]) if edge < last else []
+        free = _sweep(region[1:], [hole[1:] for hole in active]) if edge < last else []
         continued = {section: began.pop(section, edge) for section in free}
         left += [((start, edge), *section) for section, start in began.items()]
         began = continued
@@ -58,13 +58,13 @@ def _sweep(box: Region, holes: list[Region]) -> list[Region]:
 
 
 def within(part: Region, region: Region) -> tuple:
-    """The index that views ``part`` in an array holding ``region``, even at rank 0."""
+    """Return the index that views ``part`` in an array of ``region``, at any rank."""
     pairs = zip(part, region, strict=True)
     return (*(slice(a - origin, b - origin) for (a, b), (origin, _) in pairs), ...)
 
 
 def cut(region: Region, steps: Shape) -> Iterator[Region]:
-    """The pieces of ``region`` on the grid of ``steps`` that starts at zero."""
+    """Yield the pieces of ``region`` on the grid of ``steps`` that starts at zero."""
     if not volume(region):
         return iter(())
     axes = [

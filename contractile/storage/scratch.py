@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from contractile.contraction import Shape
-from contractile.storage.base import Source, Target
+from contractile.storage.base import Address, Source, Target
 from contractile.storage.checks import explained
 from contractile.storage.formats.zarr.zarr_source import open_zarr
 from contractile.storage.journal import Journal
@@ -49,7 +49,7 @@ class Scratch:
     def layout(
         shape: Shape, dtype: npt.DTypeLike, several_hosts: bool
     ) -> tuple[Shape, int]:
-        """The cells, and the overhead of reading or writing, that ``array`` gives."""
+        """Return the cells and the overhead that ``array`` would give."""
         if not several_hosts:
             return (1,) * len(shape), RAW_OVERHEAD
         return default_cells(shape, np.dtype(dtype)), RAW_OVERHEAD
@@ -62,7 +62,7 @@ class Scratch:
         several_hosts: bool,
         cells: Shape | None = None,
     ) -> tuple[Target, Source, Journal]:
-        """An uncompressed array, with what an earlier run has put in it.
+        """Open an uncompressed array, with what an earlier run has put in it.
 
         ``cells`` are what its writers on several hosts would like to own.
         """
@@ -83,7 +83,7 @@ class Scratch:
         return target, source, Journal(marks, target=target)
 
     def begun(self, several_hosts: bool) -> Callable[..., Journal | None]:
-        """Gives, for a key, shape and dtype, the journal of an array that has work."""
+        """Return a function that finds the journal of an array that has work."""
         names = set(self.folder.names())
 
         def find(key: str, shape: Shape, dtype: np.dtype) -> Journal | None:
@@ -95,7 +95,7 @@ class Scratch:
         return find
 
     def journal(self, key: str, make: bool) -> Journal | None:
-        """For the checkpoints of an intermediate that is kept in memory."""
+        """Open the journal for the checkpoints of an intermediate held in memory."""
         home = self.folder / digest(key)
         if make:
             with explained(f"write scratch storage in {self.folder}"):
@@ -146,7 +146,7 @@ def _chunks(
     (data / "zarr.json").write(metadata)
     target = NewZarrTarget(data, metadata, guard=data / "zarr.json")
     Journal(marks).forget_lost(target.survey())
-    return target, open_zarr(data)
+    return target, open_zarr(Address(data))
 
 
 def holds_work(folder: Place) -> bool:

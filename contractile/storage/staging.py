@@ -113,7 +113,7 @@ class Staging:
         target: Target | None = None,
         number: int = 0,
     ) -> Journal:
-        """``number`` counts the variables that share a file or group."""
+        """Open a variable's journal. ``number`` tells those of one output apart."""
         name = f"journal-{number}" if number else "journal"
         return Journal(self.work(attempt) / name, prefix, target)
 

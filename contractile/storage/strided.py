@@ -1,4 +1,4 @@
-"""Move a box of an array that lies uncut in a file, with few calls and no mapping."""
+"""Read and write regions of an array without chunks, with few calls and no mapping."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _read_runs: ReadRuns | None = None
 
 
 def read_runs_with(function: ReadRuns) -> None:
-    """From now on, in this process."""
+    """Use this function, from now on in this process, to read many runs at once."""
     global _read_runs
     _read_runs = function
 
@@ -108,7 +108,7 @@ class _Piece:
 
 
 def new_buffer() -> np.ndarray:
-    """For calls in a row to share, since its first touch costs more than a copy."""
+    """Make a buffer for a series of calls: its first touch costs more than a copy."""
     return np.empty(BUFFER_BYTES, np.uint8)
 
 
@@ -181,10 +181,10 @@ def _pieces(
         yield _Piece(values, [offset], values.nbytes, strides)
         return
     steps = _piece_shape(values.shape, strides, itemsize, outer, limit)
-    for box in cut(whole(values.shape), steps):
-        shape = extent(box)
+    for part in cut(whole(values.shape), steps):
+        shape = extent(part)
         corner = sum(
-            start * step for (start, _), step in zip(box, strides, strict=True)
+            start * step for (start, _), step in zip(part, strides, strict=True)
         )
         offsets = np.array([offset + corner])
         for length, stride in zip(shape[:outer], strides, strict=False):
@@ -193,7 +193,7 @@ def _pieces(
         run = itemsize + sum((length - 1) * stride for length, stride in inner)
         packed = (run * math.prod(shape[axis + 1 : outer]) for axis in range(outer))
         yield _Piece(
-            values[slices(box)],
+            values[slices(part)],
             offsets.ravel().tolist(),
             run,
             (*packed, *strides[outer:]),
@@ -218,7 +218,7 @@ def _in_file_order(
 
 
 def _outer_axes(shape: Shape, strides: tuple[int, ...], itemsize: int, gap: int) -> int:
-    """How many leading axes step from run to run; the others lie within a run."""
+    """Count the leading axes that step from run to run. The others lie within one."""
     run = itemsize
     for axis in reversed(range(len(shape))):
         if strides[axis] - run > gap:

@@ -58,7 +58,7 @@ def redacted(text: str) -> str:
 
 
 def redacted_url(url: str) -> str:
-    """Like ``redacted``, for text that is one path or URL and may hold spaces."""
+    """Redact text that is one path or URL, and so may hold spaces."""
     return "::".join(map(_redacted_link, _LINK.split(url)))
 
 

@@ -120,6 +120,9 @@ def test_files_that_matlab_wrote(name, version):
     if not (path := folder / f"test{name}_{version}.mat").exists():
         pytest.skip("this SciPy was installed without its test files")
     expected = scipy.io.loadmat(path, spmatrix=False)[f"test{name}"]
-    expected = expected.toarray() if scipy.sparse.issparse(expected) else expected
+    is_sparse = scipy.sparse.issparse(expected)
+    expected = expected.toarray() if is_sparse else expected
     dtype = "c16" if "complex" in name else "f8"
-    assert_reads(open_source(f"{path}:test{name}"), expected.astype(dtype))
+    source = open_source(f"{path}:test{name}")
+    assert_reads(source, expected.astype(dtype))
+    assert source.encoding == ("compressed columns" if is_sparse else "dense")

@@ -16,7 +16,7 @@ from contractile.storage.opening.sources import source_openers
 def open_sources(
     paths: Path | Iterable[Path], axis: int = 0, stack: bool = False
 ) -> list[Source]:
-    """Sources that can be joined along ``axis``, or stacked on a new one there.
+    """Open sources that can be joined along ``axis``, or stacked on a new one there.
 
     Their dtypes, packings and chunks may differ. No file is left open.
     """

@@ -19,7 +19,7 @@ _WEB_LINK = re.compile(r"(^|::)https?://.*", re.IGNORECASE)
 
 
 def expand_paths(paths: Path | Iterable[Path]) -> list[str]:
-    """Each pattern gives its matches in natural order; a list keeps its own order."""
+    """Replace each pattern by its matches in natural order, keeping a list's order."""
     given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
     if not given:
         raise ValueError("the list of paths is empty")
@@ -37,7 +37,7 @@ def _matches(text: str) -> list[str]:
 
 
 def _is_pattern(text: str) -> bool:
-    """A web server lists nothing to match against, and ``?`` starts a query."""
+    """Look for wildcards, but not in a web URL, where ``?`` starts a query."""
     return glob.has_magic(_WEB_LINK.sub("", text))
 
 
@@ -99,7 +99,7 @@ def _matching(where: Remote, folder: str, pattern: str) -> list[str]:
 
 
 def _natural(path: str) -> tuple[list[int | str], str]:
-    """Orders by the numbers in a name, not by their digits.
+    """Make a key that orders by the numbers in a name, not by their digits.
 
     >>> sorted(["a10.nc", "a2.nc", "a1.nc"], key=_natural)
     ['a1.nc', 'a2.nc', 'a10.nc']

@@ -185,7 +185,7 @@ class Attempt:
         job: dict[str, str],
         unwatched: bytes,
     ) -> bool:
-        """False if the staging may be cleared."""
+        """Tell whether to continue the staged work. If not, it may be cleared."""
         if self._resume:
             self._require_same(_changes(found.fingerprint, job))
             work = self.staging.work(found.attempt)

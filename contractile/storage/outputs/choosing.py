@@ -70,7 +70,7 @@ def in_array(
 
 
 def _split(text: str) -> tuple[Place, str, str | None]:
-    """The file or group, its suffix, and the name of a variable in it."""
+    """Split a target into the file or group, its suffix, and a variable's name."""
     where, path, name = place(text), text.rstrip("/"), None
     if isinstance(where, Web):
         raise ValueError(

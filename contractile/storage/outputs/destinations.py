@@ -1,4 +1,4 @@
-"""What each kind of output does to be built and put in place, and Zarr arrays."""
+"""The steps by which any kind of output is built and published, and Zarr's kinds."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ GUARD = "alive"
 
 
 class Destination(ABC):
-    """``work`` is the folder of one attempt, and ``job`` names its fingerprint."""
+    """One kind of output, as the steps that build and publish it.
+
+    ``work`` is the folder of one attempt, and ``job`` names its fingerprint.
+    """
 
     place: Place | None
     cells: Shape
@@ -56,7 +59,7 @@ class Destination(ABC):
         return
 
     def exists(self) -> bool:
-        """Whether there is an output that must not be replaced without leave."""
+        """Tell whether there is an output that only ``overwrite`` may replace."""
         return False
 
     def check_replaceable(self) -> None:
@@ -84,7 +87,7 @@ class Destination(ABC):
         return
 
     def identity(self) -> str:
-        """What must stay the same for finished tiles to count."""
+        """Return text that must stay the same for finished tiles to count."""
         return f"chunks {self.cells}"
 
     def begin(self, work: Place) -> None:
@@ -96,7 +99,7 @@ class Destination(ABC):
         return True
 
     def forget_lost(self, work: Place, journal: Journal) -> bool:
-        """Strike from the journal what has been purged, and tell if anything was."""
+        """Remove from the journal what has been purged, and tell if anything was."""
         return False
 
     @abstractmethod
@@ -119,7 +122,7 @@ class Destination(ABC):
 
 
 def stored_metadata(folder: Place) -> dict[str, Any]:
-    """The fields of its ``zarr.json``; none if there is no such file."""
+    """Read the fields of a folder's ``zarr.json``, or none if it has no such file."""
     try:
         stored = json.loads((folder / "zarr.json").read() or b"{}")
     except ValueError:

@@ -56,7 +56,7 @@ class ExistingZarr(Destination):
             file.parent.flush()
 
     def identity(self) -> str:
-        """An array that was made anew has lost the finished tiles."""
+        """Add the metadata's state, since an array made anew has lost the tiles."""
         if self.place is None:
             return super().identity()
         name = "zarr.json" if self.array.metadata.zarr_format == 3 else ".zarray"
@@ -89,7 +89,7 @@ class ExistingZarr(Destination):
         self.target(work).mark.remove()
 
     def note_copied_in(self, work: Place) -> None:
-        """Such a job may have read the array, so it must not run a second time."""
+        """Leave a receipt. The job may have read the array, so must not run twice."""
         job = (work / JOB_FILE).read()
         if job and self.place is not None and (model := metadata_file(self.place)):
             receipt = _receipt(self.place, job.decode())

@@ -127,7 +127,7 @@ class ExistingZarrTarget(Target):
 
     @contextlib.contextmanager
     def _keeping_permissions(self, region: Region) -> Iterator[None]:
-        """Zarr writes each chunk as a new file, which has the default permissions."""
+        """Give the chunks their permissions back, as Zarr writes each as a new file."""
         folder, before = transfers.place_of(self.array), {}
         if isinstance(folder, Local) and (metadata := metadata_file(folder)):
             for cell in cut(region, self.cells):

@@ -45,7 +45,7 @@ class Note:
 
 
 class OneFile(Destination):
-    """An array that lies uncut, in C order, in a file that is renamed into place."""
+    """An array in C order without chunks, in a file that is renamed into place."""
 
     place: Local
     contiguous = True
@@ -81,7 +81,7 @@ class OneFile(Destination):
 
     @abstractmethod
     def offset(self, data: Local) -> int:
-        """Where the values start in it."""
+        """Return where in the file the values start."""
 
     def begin(self, work: Place) -> None:
         needed, free = self.needed(), shutil.disk_usage(work.path).free

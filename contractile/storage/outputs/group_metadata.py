@@ -28,7 +28,7 @@ _CONSOLIDATED = "consolidated_metadata"
 
 
 def encoded(attributes: Attributes, dtype: np.dtype) -> dict[str, Any]:
-    """xarray keeps a float's ``_FillValue`` as the base64 text of its eight bytes."""
+    """Encode attributes as xarray does, with a float's ``_FillValue`` as base64."""
     found = plain(attributes)
     if dtype.kind == "f" and found.get("_FillValue") is not None:
         found["_FillValue"] = _text(struct.pack("<d", found["_FillValue"]))
@@ -36,7 +36,7 @@ def encoded(attributes: Attributes, dtype: np.dtype) -> dict[str, Any]:
 
 
 def additions(variables: list[Variable]) -> bytes:
-    """All but the variables themselves, in a form that any later job can ``add``."""
+    """Describe all but the variables, in a form that any later job can ``add``."""
     shared = Shared.of(variables)
     arrays = {name: _files(x) for name, x in shared.coordinates.items()}
     return json.dumps(

@@ -217,7 +217,7 @@ class MemberObjects(_Member, ZarrObjects):
 
 @contextlib.contextmanager
 def _taking_turns(group: Place) -> Iterator[None]:
-    """Jobs that add different variables all rewrite the group's metadata."""
+    """Lock the group, since jobs that add any variable all rewrite its metadata."""
     if not isinstance(group, Local):
         yield
         return

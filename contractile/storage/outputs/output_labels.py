@@ -150,7 +150,7 @@ class Shared:
 
 
 def plain(attributes: Attributes) -> dict[str, Any]:
-    """With Python's numbers and lists in place of NumPy's."""
+    """Replace NumPy's numbers and arrays by Python's numbers and lists."""
     return {key: _plain(key, value) for key, value in attributes.items()}
 
 

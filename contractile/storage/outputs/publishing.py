@@ -124,7 +124,7 @@ def _stop(outputs: Sequence[Output], scratch: Scratch) -> None:
 
 
 def _commit(outputs: Sequence[Output]) -> None:
-    """All are whole before the first appears, since that one may replace an input."""
+    """Seal all outputs before publishing any, as the first may replace an input."""
     for output in outputs:
         if output.assemble is not None:
             output.assemble()

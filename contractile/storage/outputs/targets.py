@@ -28,7 +28,7 @@ _CELL_BYTES = 2**21
 
 
 def default_cells(shape: Shape, dtype: np.dtype) -> Shape:
-    """Squarish cells of a few MB, with equal sides on axes of equal length."""
+    """Choose squarish cells of a few MB, with equal sides on axes of equal length."""
     cells = [1] * len(shape)
     growing = sorted({length for length in shape if length > 1})
     while growing:
@@ -57,7 +57,7 @@ def zarr_metadata(
     attributes: dict[str, Any] | None = None,
     dims: Sequence[str] | None = None,
 ) -> bytes:
-    """The contents of ``zarr.json`` for a new array."""
+    """Make the contents of ``zarr.json`` for a new array."""
     import zarr
     from zarr.buffer import default_buffer_prototype
     from zarr.codecs import ZstdCodec
@@ -78,7 +78,7 @@ def zarr_metadata(
 
 @functools.lru_cache(maxsize=16)
 def _unlisted_array(folder: Place, metadata: bytes) -> Any:
-    """An array over chunks whose metadata need not be in the store yet."""
+    """Make an array over chunks whose metadata need not be in the store yet."""
     import zarr
     from zarr.storage import StorePath
 
@@ -96,7 +96,7 @@ def _plain_files(array: Any, folder: Place) -> ChunkFiles | None:
 
 
 def writing_overhead(folder: Place, metadata: bytes) -> int:
-    """The memory that writing to a new array takes beside the values."""
+    """Estimate the memory that writing to a new array takes beside the values."""
     array = _unlisted_array(folder, metadata)
     if (files := _plain_files(array, folder)) is not None:
         return files.overhead
@@ -123,7 +123,7 @@ def is_taken_over(guard: Place) -> bool:
 
 
 def flush_chunks(folder: Local, names: ChunkNames, regions: Sequence[Region]) -> None:
-    """Zarr leaves out, or removes, a chunk that holds only the fill value."""
+    """Flush the regions' chunks that exist. Zarr omits those of fill values."""
 
     def present(paths: list[str]) -> list[str]:
         return [(folder / x).path for x in paths if (folder / x).exists()]
@@ -171,7 +171,7 @@ class NewZarrTarget(Target):
             require_guard(self.guard, self.folder)
 
     def survey(self) -> Callable[[Region], bool]:
-        """A test of whether a region's chunks are there. Zarr reads zeros if not."""
+        """Return a test of whether a region's chunks exist. If not, Zarr reads 0."""
         array, sizes = _unlisted_array(self.folder, self.metadata), self.folder.sizes()
         least = 1 if array.compressors else math.prod(self.cells) * self.dtype.itemsize
 
@@ -206,7 +206,7 @@ class TileTarget(Target):
         require_guard(self.folder, "tiles")
 
     def survey(self) -> Callable[[Region], bool]:
-        """A test of whether a region's tile is there. Damaged tiles are removed."""
+        """Return a test of whether a region's tile exists, removing damaged tiles."""
         self.folder.make_folder()
         regions = set()
         for name in self.folder.names():

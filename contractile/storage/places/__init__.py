@@ -33,7 +33,7 @@ _FILE_URL = re.compile(r"file://(localhost(?=/))?|file:(?=/)")
 
 
 def place(path: str | os.PathLike[str]) -> Place:
-    """The place for a path or URL as a user would type it."""
+    """Return the place for a path or URL as a user would type it."""
     text = os.fsdecode(path)
     if not text:
         raise ValueError("the path is empty")

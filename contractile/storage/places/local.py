@@ -22,7 +22,7 @@ _SAMPLE_BYTES = 2**16
 
 
 def digest(*parts: object) -> str:
-    """A short name for ``parts`` that is the same in every process."""
+    """Return a short name for ``parts`` that is the same in every process."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
@@ -79,7 +79,7 @@ class Place(ABC):
         return self.path.startswith(WEB)
 
     def read(self) -> bytes | None:
-        """The contents of a small file, or None if there is none."""
+        """Read a small file, or return None if there is none."""
         try:
             with self.open() as file:
                 return file.read()
@@ -87,7 +87,7 @@ class Place(ABC):
             return None
 
     def read_each(self, names: Sequence[str]) -> dict[str, bytes]:
-        """The contents of those of this folder's small files that exist."""
+        """Read those of these small files in the folder that exist."""
         return {x: data for x in names if (data := (self / x).read()) is not None}
 
     def write(self, data: bytes) -> None:
@@ -114,11 +114,11 @@ class Place(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """What the folder holds, without files still being written."""
+        """List what the folder holds, without files that are still being written."""
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:
-        """The size of every file beneath the folder, by its whole path."""
+        """Return the size of every file beneath the folder, by its whole path."""
 
     @abstractmethod
     def make_folder(self) -> None:
@@ -130,14 +130,14 @@ class Place(ABC):
 
     @abstractmethod
     def state(self) -> str:
-        """Text that changes when the file, or any file in the folder, does.
+        """Return text that changes when the file, or any in the folder, does.
 
         Records of jobs hold it, so the way that it is derived must never change.
         """
 
     @abstractmethod
     def history(self) -> str:
-        """Like ``state``, but a file that is taken away and put back changes it."""
+        """Return a ``state`` that also changes if a file is removed and put back."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Local(Place):
 
     @contextlib.contextmanager
     def create(self, flush_later: bool = False) -> Iterator[BinaryIO]:
-        """With ``flush_later`` the caller flushes a new file, and its folder."""
+        """Open for writing. With ``flush_later`` the caller flushes file and folder."""
         draft = os.path.join(os.path.dirname(self.path), f".{uuid.uuid4().hex}.draft")
         try:
             with open(draft, "wb") as file:
@@ -212,7 +212,7 @@ class Local(Place):
         return history.hexdigest()
 
     def stamp(self) -> Stamp | None:
-        """None if there is no such file or folder."""
+        """Return its stamp, or None if there is no such file or folder."""
         try:
             # Opening makes an NFS client ask the server, where stat may use its cache.
             with contextlib.suppress(PermissionError):
@@ -223,7 +223,7 @@ class Local(Place):
         return Stamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
     def walk(self) -> Iterator[Local]:
-        """Itself, and every file and folder beneath it."""
+        """Yield this place, and every file and folder beneath it."""
         yield self
         for folder, subfolders, names in os.walk(self.path, followlinks=True):
             subfolders.sort()

@@ -119,7 +119,7 @@ class Remote(Place):
         return stamp and (stamp.size, stamp.modified)
 
     def _require_same_archive(self) -> None:
-        """fsspec keeps an archive open, so it would read one that has been replaced."""
+        """Raise if the archive was replaced, as fsspec would go on reading the old."""
         if self.archive_stamp not in (None, self.present_archive_stamp()):
             raise BadFileError(
                 f"{self.archive} has changed since it was opened: open it again"
@@ -193,7 +193,7 @@ class Remote(Place):
         return {path: facts["size"] for path, facts in files.items()}
 
     def make_folder(self) -> None:
-        """An object store has no folders, only names with slashes."""
+        """Do nothing: an object store has no folders, only names with slashes."""
 
     def remove(self) -> None:
         self.fs.invalidate_cache()

@@ -25,7 +25,7 @@ _LZF = 32000
 
 
 def external_link(file: Any, name: str, depth: int = 0) -> Any:
-    """The first link on the way to ``name`` that leads to another file, if any."""
+    """Find the first link on the way to ``name`` that leads to another file."""
     h5py = library()
     parts = [part for part in name.split("/") if part not in ("", ".")]
     for count in range(1, len(parts) + 1):
@@ -98,7 +98,7 @@ def not_followed(label: str, other: str) -> BadFileError:
 def other_files(
     node: Node, label: str, region: Region | None = None, depth: int = 0
 ) -> list[str]:
-    """The files that hold the values, or those in ``region``. Raise if one is lost."""
+    """List the other files with values in ``region``, or raise if one is lost."""
     properties = node.properties
     _load_filters(node, label)
     count = properties.get_external_count()
@@ -129,8 +129,8 @@ def _maps_to(space: Any, region: Region | None) -> bool:
         return True
     if bounds is None:
         return False
-    box = tuple((low, high + 1) for low, high in zip(*bounds, strict=True))
-    return intersect(box, region[: len(box)]) is not None
+    mapped = tuple((low, high + 1) for low, high in zip(*bounds, strict=True))
+    return intersect(mapped, region[: len(mapped)]) is not None
 
 
 def _source_files(home: Any, file: str, name: str, label: str, depth: int) -> list[str]:
@@ -170,7 +170,7 @@ def _source_files(home: Any, file: str, name: str, label: str, depth: int) -> li
 
 
 def _candidates(parent: str, file: str) -> list[str]:
-    """Where HDF5 looks for the source of a virtual dataset, in its order."""
+    """List where HDF5 looks for the source of a virtual dataset, in its order."""
     folder = os.path.dirname(os.path.abspath(parent))
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder)
     folders = [*filter(None, prefixes.split(os.pathsep)), folder, ""]
@@ -182,7 +182,7 @@ def _candidates(parent: str, file: str) -> list[str]:
 
 
 def _load_filters(node: Node, label: str) -> None:
-    """Each process has to register the plugins for itself."""
+    """Register the filter plugins that a dataset needs, as each process must."""
     for index in range(node.properties.get_nfilters()):
         code, _, _, name = node.properties.get_filter(index)
         if code < _FIRST_PLUGIN or code == _LZF:
@@ -202,6 +202,6 @@ def _load_filters(node: Node, label: str) -> None:
 
 
 def _was_applied(node: Node, index: int) -> bool:
-    """A writer that lacks an optional filter records it, and skips it in each chunk."""
+    """Tell whether any chunk has the filter: a writer may list one that it lacks."""
     applied = node.id.chunk_iter(lambda x: not x.filter_mask >> index & 1 or None)
     return bool(applied)

@@ -38,14 +38,14 @@ class Node:
 
     @property
     def attributes(self) -> set[bytes]:
-        """Their names."""
+        """The names of its attributes."""
         if self._attributes is None:
             self._attributes = set()
             library().h5a.iterate(self.id, self._attributes.add)
         return self._attributes
 
     def attribute(self, name: bytes, least: int = 1) -> np.ndarray | None:
-        """The values in one dimension; None if it is absent or has too few."""
+        """Read an attribute as a vector, if it exists and has ``least`` values."""
         if name not in self.attributes:
             return None
         attribute = library().h5a.open(self.id, name)
@@ -65,7 +65,7 @@ class Node:
 
     @property
     def shape(self) -> Any:
-        """None for a null dataspace."""
+        """Its shape, or None for a null dataspace."""
         return self._extent()[1]
 
     def _extent(self) -> tuple[Any, Any]:
@@ -81,14 +81,14 @@ class Node:
 
     @property
     def properties(self) -> Any:
-        """Those with which it was created."""
+        """The properties with which it was created."""
         if self._properties is None:
             self._properties = self.id.get_create_plist()
         return self._properties
 
     @property
     def dataset(self) -> Any:
-        """Through the high-level API."""
+        """The same dataset in h5py's high-level API."""
         return library().Dataset(self.id, readonly=True)
 
     def is_unlimited(self, axis: int) -> bool:
@@ -97,12 +97,12 @@ class Node:
 
     @property
     def name(self) -> str:
-        """Without its groups; empty if no link leads to it."""
+        """Its name without its groups, which is empty if no link leads to it."""
         path = library().h5i.get_name(self.id) or b""
         return path.rpartition(b"/")[2].decode(errors="replace")
 
     def numbers(self) -> np.ndarray | None:
-        """Its values, if they are real numbers."""
+        """Read its values, if they are real numbers."""
         dtype, in_memory, _ = self.types
         if dtype.kind not in "iuf":
             return None
@@ -111,7 +111,7 @@ class Node:
         return values
 
     def follow(self, reference: Any) -> Any:
-        """A dataset's identifier; None if the reference dangles, as a copy's do."""
+        """Open the dataset that a reference names. Those in a copy may dangle."""
         h5py = library()
         try:
             target = h5py.h5r.dereference(reference, self.id)
@@ -126,7 +126,7 @@ def library() -> ModuleType:
 
 
 def _types(stored: Any) -> Types:
-    """Types are looked up far faster than they are translated."""
+    """Translate an HDF5 type, through a cache because translating is slow."""
     if not (cell := _translated(stored.encode())):
         dtype, create = stored.dtype, library().h5t.py_create
         verbatim = dtype.kind in "biufc" and stored == create(dtype, logical=True)

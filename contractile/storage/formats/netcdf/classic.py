@@ -137,7 +137,7 @@ class _Header:
         return Strides(one.offset, shape, strides, one.stored)
 
     def values(self, variable: _Variable) -> np.ndarray:
-        """Those of a variable of one dimension."""
+        """Read the values of a variable of one dimension."""
         (length,), stored = variable.lengths, variable.stored
         step = stored.itemsize if length else self._step
         length = length or self._records
@@ -186,7 +186,7 @@ class _Header:
         return name, _Variable(labels, lengths, attributes, _DTYPES[kind], offset)
 
     def _attributes(self) -> dict[str, Any]:
-        """Most of a header is attributes, so this makes no call that it can avoid."""
+        """Parse a list of attributes. Most of a header is these, so it avoids calls."""
         found: dict[str, Any] = {}
         entries, count, pair = self._list(_ATTRIBUTES), self._count, self._pair
         data, at, wide = self._data, self._at, count.size
@@ -228,7 +228,7 @@ class _Header:
         return fields.unpack_from(self._data, start)
 
     def _reach(self, end: int) -> bytes:
-        """The file's first bytes, at least so many."""
+        """Return the file's first bytes, reading on until there are ``end`` of them."""
         while end > len(self._data):
             wanted = max(end - len(self._data), len(self._data), _BLOCK_BYTES)
             if end > self.size or not (more := self._file.read(wanted)):

@@ -48,7 +48,7 @@ def scales_of(node: Node) -> Scales:
 
 
 def _numbered(group: Any, number: int) -> Node | None:
-    """A dimension scale cannot have scales, so it gives its other axes by number."""
+    """Find a dimension by number, which is how a scale names its other axes."""
     for item in filter(None, group.values()):
         if item.attrs.get("_Netcdf4Dimid") == number and "CLASS" in item.attrs:
             return Node(item.id)
@@ -70,7 +70,7 @@ def dimension_names(scales: Scales) -> tuple[str, ...] | None:
 
 
 def full_shape(node: Node, scales: Scales) -> tuple[int, ...]:
-    """An unlimited dimension is as long as its longest variable."""
+    """Return the shape, with each unlimited axis as long as its longest variable."""
     shape = list(node.shape)
     for axis, scale in enumerate(scales):
         if scale and node.is_unlimited(axis) and scale.is_unlimited(0):
@@ -85,7 +85,7 @@ def full_shape(node: Node, scales: Scales) -> tuple[int, ...]:
 
 
 def padding(attributes: dict[str, Any], dtype: np.dtype) -> Any:
-    """What NetCDF gives beyond the end of a variable that is short."""
+    """Return the number that NetCDF gives beyond the end of a short variable."""
     fills = np.ravel(attributes.get("_FillValue", default_fill(dtype) or 0))
     return fills.astype(dtype)[0]
 

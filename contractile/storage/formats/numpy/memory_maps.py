@@ -20,7 +20,7 @@ from contractile.system.maps import is_map_of
 
 
 def memmap_beneath(array: np.ndarray) -> np.memmap | None:
-    """The map of a file that an array is a view of, as after ``np.asarray``."""
+    """Find the memory map that an array is a view of, as after ``np.asarray``."""
     root: object = array
     while isinstance(root, np.ndarray) and not isinstance(root.base, mmap.mmap):
         root = root.base

@@ -39,7 +39,7 @@ def npy_header(shape: Shape, dtype: np.dtype) -> bytes:
 
 
 def read_npy_header(file: IO[bytes], name: str) -> Strides:
-    """From the start of the file."""
+    """Read the header of a ``.npy`` file that is positioned at its start."""
     head = file.read(_USUAL_HEADER)
     width = 2 if head[6:8] == b"\1\0" else 4
     end = min(8 + width + int.from_bytes(head[8 : 8 + width], "little"), _MOST_HEADER)
@@ -57,7 +57,7 @@ def read_npy_header(file: IO[bytes], name: str) -> Strides:
 
 @functools.lru_cache(64)
 def _parsed(header: bytes) -> Strides:
-    """NumPy compiles a header as Python, and the files of a series have few."""
+    """Parse a header. NumPy is slow at that, and a series of files repeats a few."""
     file = io.BytesIO(header)
     if npy.read_magic(file) == (1, 0):
         shape, fortran, dtype = npy.read_array_header_1_0(file)

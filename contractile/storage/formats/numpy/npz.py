@@ -44,7 +44,7 @@ def _entry(archive: Archive, name: str | None) -> zipfile.ZipInfo:
 
 
 def _expanded(archive: Archive, name: str | None) -> Strides:
-    """Where the array lies among the bytes of its member."""
+    """Find where the array lies among the expanded bytes of its member."""
     entry, label = _entry(archive, name), f"{archive.place}:{name}"
     with explained(f"read {label}"), archive.open(entry) as member:
         layout = read_npy_header(member, label)
@@ -54,7 +54,7 @@ def _expanded(archive: Archive, name: str | None) -> Strides:
 
 
 def _stored(archive: Archive, name: str | None) -> Strides:
-    """Where the array lies among the bytes of the archive."""
+    """Find where an uncompressed array lies among the bytes of the archive."""
     layout = _expanded(archive, name)
     return replace(layout, offset=layout.offset + archive.start(_entry(archive, name)))
 

@@ -13,7 +13,7 @@ from contractile.storage.regions import cut
 
 
 def metadata_file(folder: Place) -> Place | None:
-    """The file that describes the array in ``folder``, in either format."""
+    """Find the file that describes the array in ``folder``, in either format."""
     files = (folder / name for name in ("zarr.json", ".zarray"))
     return next((file for file in files if file.exists()), None)
 
@@ -42,7 +42,7 @@ class ChunkNames:
         return cls(shape, cells, prefix, separator)
 
     def files(self, regions: Iterable[Region]) -> list[str]:
-        """Paths inside the array's folder. A file of fill values need not exist."""
+        """List the regions' files in the array's folder, existing or not."""
         cells = (cell for region in regions for cell in cut(region, self.cells))
         return list(dict.fromkeys(map(self._file, cells)))
 
@@ -52,7 +52,7 @@ class ChunkNames:
 
 
 def folders_of(files: Iterable[str]) -> list[str]:
-    """The folders on the way to ``files``, each before its parent; the top is ''.
+    """List the folders on the way to ``files``, deepest first. The top is ''.
 
     >>> folders_of(["c/0/0", "c/0/1"])
     ['c/0', 'c', '']

@@ -29,7 +29,7 @@ from contractile.storage.strided import Strides
 
 # A codec's own buffers, and the rounding of ours to huge pages.
 _CODEC_BYTES = 4 * 2**20
-# Data that does not compress grows by less than this share, and a header.
+# Data that does not compress grows by less than one part in this, and a header.
 _GROWTH = 128
 
 OnAbsent = Callable[[str], None]
@@ -53,7 +53,7 @@ def _zstd(stored: np.ndarray, chunk: np.ndarray) -> bool:
 
 
 def _blosc_lengths(stored: np.ndarray) -> tuple[int, ...]:
-    """Decoded and stored bytes. Blosc trusts them, and reads on past a file's end."""
+    """Read the decoded and stored sizes, which Blosc trusts even past the end."""
     return struct.unpack_from("<4xI4xI", stored.data)
 
 
@@ -150,7 +150,7 @@ class ChunkFiles:
     def _parts(
         self, region: Region, values: np.ndarray
     ) -> Iterator[tuple[Local, Region, np.ndarray]]:
-        """Each chunk's file, its part in the region, and the values of that part."""
+        """Yield each chunk's file, its part in the region, and that part's values."""
         sides = self.layout.shape
         for piece in cut(region, sides):
             spans = list(zip(piece, sides, strict=True))
@@ -160,7 +160,10 @@ class ChunkFiles:
 
 
 def chunk_files(array: Any, place: Place) -> ChunkFiles | None:
-    """None for what is left to Zarr: shards, filters, other codecs, other stores."""
+    """Describe the chunk files, or return None for an array that is left to Zarr.
+
+    That is one with shards, filters or other codecs, or in another store.
+    """
     if not isinstance(place, Local):
         return None
     metadata, fortran = array.metadata, False

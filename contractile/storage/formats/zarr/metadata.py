@@ -144,7 +144,7 @@ def _with_fill_value(attributes: dict[str, Any], fill: Any) -> dict[str, Any]:
 
 
 def _bits(fill: Any) -> int | None:
-    """A bfloat16 fill value, which is a number, a word such as NaN, or hexadecimal."""
+    """Convert a bfloat16 fill value: a number, a word such as NaN, or hexadecimal."""
     if fill is None:
         return None
     if isinstance(fill, str) and fill.startswith("0x"):
@@ -154,7 +154,7 @@ def _bits(fill: Any) -> int | None:
 
 
 def _number(value: Any) -> Any:
-    """In Zarr 3, xarray writes a float as the base64 text of its eight bytes."""
+    """Parse a fill value. In Zarr 3, xarray writes a float's bytes as base64."""
     if isinstance(value, list) and [type(part) for part in value] == [str, str]:
         return complex(*map(_number, value))
     if isinstance(value, str) and len(value) == 12 and value.endswith("="):

@@ -25,7 +25,7 @@ def unwrapped(store: Any) -> Any:
 
 
 def with_inner(store: Any, inner: Any) -> Any:
-    """``inner`` in copies of the wrappers that ``store`` has."""
+    """Put ``inner`` into copies of the wrappers that ``store`` has."""
     if not isinstance(store, WrapperStore):
         return inner
     wrapper = copy(store)
@@ -34,7 +34,7 @@ def with_inner(store: Any, inner: Any) -> Any:
 
 
 def read_key(path: Any) -> bytes | None:
-    """The bytes at a ``StorePath``, fetched on the loop that its client is tied to."""
+    """Read the bytes at a ``StorePath``, on the loop that its client is tied to."""
     data = sync(path.get(cpu.buffer_prototype))
     return None if data is None else data.to_bytes()
 
@@ -59,7 +59,7 @@ class _BeforeBlosc(BytesBytesCodec):
 
 
 def guarding_blosc(codecs: Any) -> tuple[Any, ...]:
-    """The codecs of a format 3 array, for reading only."""
+    """Add a check for truncation to each Blosc codec of a format 3 array to read."""
     guarded: list[Any] = []
     for codec in codecs:
         if isinstance(codec, ShardingCodec):

@@ -39,7 +39,7 @@ def store_at(where: Place, read_only: bool) -> Any:
 
 
 def place_of(array: Any) -> Place | None:
-    """Where an open array lies, if that is a folder or an fsspec URL."""
+    """Return where an open array lies, if that is a folder or an fsspec URL."""
     from zarr.storage import FsspecStore, LocalStore
 
     from contractile.storage.formats.zarr.private_names import unwrapped
@@ -71,7 +71,7 @@ def _blocking(fs: Any) -> Any:
 
 
 def anchored(array: Any) -> Any:
-    """The array by an absolute path, since a worker has its own working directory."""
+    """Reopen the array by an absolute path, as a worker may be in another folder."""
     import zarr
     from zarr.storage import FsspecStore, LocalStore, StorePath
 
@@ -114,7 +114,7 @@ def is_local(array: Any) -> bool:
 
 
 def overhead(chunks: Shape, dtype: np.dtype, local: bool) -> int:
-    """Chunks as stored, as decoded and in between, and what malloc keeps of them."""
+    """Estimate the bytes of chunks at each stage of decoding, and malloc's waste."""
     batch = _LOCAL_BATCH_BYTES if local else _REMOTE_BATCH_BYTES
     batch = max(batch, math.prod(chunks) * dtype.itemsize)
     if local:
@@ -216,7 +216,10 @@ class _InlineLoop(asyncio.SelectorEventLoop):
 
 
 def _runs_inline(array: Any) -> bool:
-    """Network clients are tied to Zarr's loop, and a thread runs one loop at most."""
+    """Tell whether the calling thread can run the transfer on a loop of its own.
+
+    Network clients are tied to Zarr's loop, and a thread runs one loop at most.
+    """
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -225,7 +228,7 @@ def _runs_inline(array: Any) -> bool:
 
 
 def _open_once(store: Any) -> None:
-    """A store opens at its first use, and fails if two threads' loops do so at once."""
+    """Open a store under a lock: it fails if two threads' loops open it at once."""
     from contractile.storage.formats.zarr.private_names import ensure_open, is_open
 
     if not is_open(store):

@@ -47,7 +47,7 @@ class Archive:
 
     @classmethod
     def kept_open(cls, place: Place) -> Archive:
-        """An archive with a handle of its own, which is closed when it is dropped."""
+        """Open an archive with a handle of its own, which closes when it is dropped."""
         with contextlib.ExitStack() as stack:
             archive = cls(place, stack.enter_context(place.open()))
             weakref.finalize(archive, stack.pop_all().close)
@@ -57,7 +57,7 @@ class Archive:
         return self._zip.open(entry)
 
     def start(self, entry: zipfile.ZipInfo, file: BinaryIO | None = None) -> int:
-        """The offset of a member's bytes. Threads each bring their own ``file``."""
+        """Find the offset of a member's bytes. Each thread passes its own ``file``."""
         file = file or self.file
         file.seek(entry.header_offset)
         lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
@@ -65,22 +65,23 @@ class Archive:
 
 
 def expander(place: Place, entry: zipfile.ZipInfo) -> Fill:
-    """Fills buffers with the expanded bytes of a compressed member, at any offset."""
+    """Return a function that reads a compressed member's bytes at any offset."""
     facts = (entry.header_offset, entry.file_size, entry.CRC)
     return _expansion(place, entry.filename, facts).fill
 
 
 @functools.lru_cache(maxsize=8)
 def _expansion(place: Place, name: str, facts: object) -> _Expansion:
-    """Shared by all reads, each of which would else start from the first byte."""
+    """Share one expansion among all reads, so that none starts from the first byte."""
     return _Expansion(Archive.kept_open(place), name)
 
 
 class _Expansion:
-    """A stream only runs forwards, so a read takes up the nearest one behind it.
+    """Reads a compressed member at any offset, through streams that only run forwards.
 
-    That serves passes in order. Any other order would take quadratic time, so once a
-    few passes have been wasted on skipping, the member is expanded into a file.
+    A read continues the nearest idle stream behind it, which serves passes in order.
+    Any other order would take quadratic time, so once a few passes have been wasted on
+    skipping, the member is expanded into a file.
     """
 
     def __init__(self, archive: Archive, name: str) -> None:

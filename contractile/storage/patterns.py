@@ -1,5 +1,0 @@
-"""Moved to ``opening``."""
-
-from contractile.storage.opening import Path
-
-__all__ = ["Path"]
