@@ -60,6 +60,7 @@ def _take(whole: Node, part: Part, original: Node) -> Node:
     if not (isinstance(original, Load) and isinstance(original.origin, np.ndarray)):
         return build.take(whole, part)
     slices = [as_slice(x) if isinstance(x, range) else slice(None) for x in part]
-    sliced = build.load(original.origin[(*slices, ...)])
+    index: tuple = (*slices, ...)
+    sliced = build.load(original.origin[index])
     gathers = [range(len(x)) if isinstance(x, range) else x for x in part]
     return build.separated(build.take(sliced, gathers))

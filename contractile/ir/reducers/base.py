@@ -59,7 +59,6 @@ class Reducer(metaclass=_ByName):
     """Whether ``update`` needs the position of each value."""
 
     k = 0
-    ddof = 0
     skip_nan = False
     """Whether NaN is left out. A reducer that offers the choice makes this a field."""
 
