@@ -11,12 +11,14 @@ from importlib.metadata import version as _version
 
 from contractile import system as _system  # noqa: F401 (It refuses Windows.)
 from contractile.api import (
+    apply_gufunc,
     batch_dot,
     batch_matmul,
     bilinear,
     bilinear_backward,
     cross,
     einsum,
+    group_reduce,
     linear,
     matmul,
     sumproduct_pair,
@@ -36,6 +38,7 @@ __version__ = _version("contractile")
 __all__ = [
     "Array",
     "Plan",
+    "apply_gufunc",
     "asarray",
     "batch_dot",
     "batch_matmul",
@@ -48,6 +51,7 @@ __all__ = [
     "explain",
     "expression",
     "from_function",
+    "group_reduce",
     "linear",
     "matmul",
     "open",

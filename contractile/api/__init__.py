@@ -10,15 +10,19 @@ from contractile.api.contractions.layers import (
     trilinear,
 )
 from contractile.api.contractions.matrix_products import batch_dot, batch_matmul, matmul
+from contractile.api.groups import group_reduce
+from contractile.api.gufuncs import apply_gufunc
 from contractile.api.numpy import methods  # noqa: F401
 
 __all__ = [
+    "apply_gufunc",
     "batch_dot",
     "batch_matmul",
     "bilinear",
     "bilinear_backward",
     "cross",
     "einsum",
+    "group_reduce",
     "linear",
     "matmul",
     "sumproduct_pair",

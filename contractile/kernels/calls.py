@@ -10,7 +10,7 @@ import numpy as np
 from contractile.kernels import formulas, interrupts
 from contractile.kernels.llvm import gemm_calls
 from contractile.kernels.llvm.loading import compiler
-from contractile.kernels.numpy import plain_loops, sparse
+from contractile.kernels.numpy import plain_loops, slice_calls, sparse
 from contractile.kernels.numpy.exact_integers import multiply_exactly
 from contractile.kernels.numpy.matmul import Stacking, multiply, multiply_and_sum
 from contractile.kernels.workspace import Workspace
@@ -43,6 +43,8 @@ class Kernels:
             self._workspace.recorder.invalidate()
         if step.matrices is not None:
             self._product(slot, step, arrays, state[0], add)
+        elif step.function is not None:
+            slice_calls.run(step, arrays, here, state, add)
         elif step.formula is not None:
             self._formula(slot, step, arrays, here, state, add)
         elif step.kernel == "select":

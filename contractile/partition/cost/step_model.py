@@ -9,7 +9,7 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.kernels import formulas
-from contractile.kernels.numpy import dots, reducer_states, selecting
+from contractile.kernels.numpy import dots, selecting
 from contractile.kernels.numpy.exponentials import SUM
 from contractile.kernels.numpy.formula_costs import SHORTEST_RUN
 from contractile.partition.cost import rates
@@ -25,7 +25,7 @@ from contractile.partition.lowering.gemm import (
 from contractile.partition.lowering.loop_nest import LoopOp
 from contractile.partition.lowering.stage_ir import Input, Op, StageIR, passes_of
 from contractile.partition.request import Machine
-from contractile.recipe import WIDER
+from contractile.recipe import WIDER, slice_shapes
 
 # A single-precision sum over more slices than this is kept in double precision.
 _MOST_NARROW_TURNS = 32
@@ -67,11 +67,8 @@ class StepModel:
         """Of the state of a step that is no accumulator, unless that is simply its value."""
         op = self._work.op(item.slot)
         plain: tuple[tuple[np.dtype, Shape], ...] = ((op.dtype, ()),)
-        parts = plain
-        if op.reducer is not None and op.formula is not None:
-            parts = reducer_states.parts(op.reducer, op.formula.dtype, op.dtype)
-        adds = op.reducer is None or op.reducer.name == "sum"
-        if adds and turns > _MOST_NARROW_TURNS:
+        parts = op.parts
+        if op.sums and turns > _MOST_NARROW_TURNS:
             parts = ((WIDER.get(parts[0][0], parts[0][0]), ()),)
         same = parts == plain and not (op.reducer and op.reducer.extra)
         return () if same or item.accumulator is not None else parts
@@ -84,7 +81,7 @@ class StepModel:
         row = sum(x.itemsize * prod(extra) for x, extra in self.parts(item, turns))
         if op.reducer is not None and op.reducer.name == "sumexp":
             row += 32  # the slice's own maximum and sum, and their temporaries
-        return row * prod(sides[: item.rank - len(op.whole)])
+        return row * prod(sides[: item.rank - len(op.extra)])
 
     def _step(
         self, number: int, item: LoopOp, arrays: list[Lying], sides: Shape
@@ -99,6 +96,11 @@ class StepModel:
             return lower(
                 arrays, sides, op.dtype, Means(compiled, self._strips, symmetric)
             )
+        if op.function is not None:
+            shapes = slice_shapes(item.node_axes(op), sides)
+            seconds = op.function.seconds(shapes) + 3 * rates.PYTHON
+            buffers = 0, 0, 0, op.function.workspace_bytes(shapes)
+            return Lowered(seconds, "function", None, buffers, ())
         if op.kind == "sparse":
             return self._sparse(op, item, sides)
         if op.kind == "cross":

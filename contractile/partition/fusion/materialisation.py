@@ -85,7 +85,7 @@ class Fusion:
         if node in self._ends or not self._height[node]:
             return False
         if not isinstance(node, Map):
-            return isinstance(node, Contract | Reduce)
+            return node.reduces and node.has_known_shape
         return any(reduces(x) or x.size > node.size for x in self._readers[node])
 
     def cuts(self) -> set[Node]:

@@ -111,6 +111,8 @@ def kernels(stage: Stage) -> list[str]:
 
 
 def _kernel(step: Instruction) -> str:
+    if step.function is not None:
+        return f"{step.function.name} (NumPy)"
     library = "compiled" if step.compiled else "NumPy"
     if step.kernel == "formula" and step.formula is not None:
         name = "elementwise" if step.formula.operations else "copy"
