@@ -3,6 +3,7 @@
 from contractile.ir import build
 from contractile.ir.calls import Call, Slot, astype
 from contractile.ir.indices import Pick, Positions
+from contractile.ir.ops.apply import Apply
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.concat import Concat
 from contractile.ir.ops.contract import Contract
@@ -10,12 +11,14 @@ from contractile.ir.ops.load import Load
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.reshape import Reshape
+from contractile.ir.ops.scatter import Scatter
 from contractile.ir.ops.select import Select
 from contractile.ir.ops.view import View
 from contractile.ir.reducers import Reducer
 from contractile.ir.walking import Recursion, in_order, transform, unwind
 
 __all__ = [
+    "Apply",
     "Call",
     "Concat",
     "Contract",
@@ -28,6 +31,7 @@ __all__ = [
     "Reduce",
     "Reducer",
     "Reshape",
+    "Scatter",
     "Select",
     "Slot",
     "View",
