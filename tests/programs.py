@@ -10,6 +10,7 @@ that a rounding error could flip, such as a comparison, are applied only to thos
 import operator
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -442,6 +443,86 @@ def best(draw):
     return f"{name} {k} {axis}", lambda x: top(name, x, k, axis)
 
 
+def gufunc(function, signature, *arrays):
+    """Call one of NumPy's functions as it is, or through ``ct.apply_gufunc``."""
+    if all(isinstance(x, np.ndarray | np.generic) for x in arrays):
+        return function(*arrays)
+    tried = function(*(np.ones((1,) * x.ndim, x.dtype) for x in arrays))
+    dtypes = [x.dtype for x in tried] if isinstance(tried, tuple) else tried.dtype
+    return ct.apply_gufunc(function, signature, *arrays, output_dtypes=dtypes)
+
+
+def parts_mixed(x):
+    fraction, integer = gufunc(np.modf, "()->(),()", x)
+    return fraction - 2 * integer
+
+
+def core_function(draw):
+    if draw.chance(0.2):
+        draw.take(real, exact=True)
+        return "modf", parts_mixed
+    x = draw.take(lambda x: real(x) and x.ndim and x.size)
+    if draw.chance(0.4):
+        return "sort", partial(gufunc, np.sort, "(n)->(n)")
+    if x.ndim > 1 and draw.chance(0.3):
+        return "mT", partial(gufunc, np.matrix_transpose, "(m,n)->(n,m)")
+    draw.take(lambda y: y.shape[-1:] == x.shape[-1:] and broadcasts(x.shape)(y))
+    return "vecdot", partial(gufunc, np.vecdot, "(n),(n)->()")
+
+
+GROUPINGS = ["sum", "count", "mean", "var", "std", "min", "max"]
+
+
+def by_groups(x, labels, how, size, axis):
+    """What ``ct.group_reduce`` should give, by NumPy's reduction of each group."""
+    name = how.removeprefix("nan")
+    inexact = x.dtype if x.dtype.kind in "fc" else np.dtype("f8")
+    dtype = {
+        "sum": x[:0].sum().dtype,
+        "count": "i8",
+        **dict.fromkeys(["var", "std"], np.finfo(inexact).dtype),
+    }.get(name, inexact)
+    if x.dtype.kind in "fc":
+        x = x.astype(np.promote_types(x.dtype, "f8"))
+    x = np.moveaxis(x, axis, 0)
+    result = np.full(
+        (size, *x.shape[1:]), 0 if name in GROUPINGS[:2] else np.nan, dtype
+    )
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        for group in np.unique(labels[labels >= 0]):
+            rows = x[labels == group]
+            if name == "count":
+                result[int(group)] = (~np.isnan(rows) | (how == name)).sum(0)
+            else:
+                result[int(group)] = getattr(np, how)(rows, 0)
+    return np.moveaxis(result, 0, axis)
+
+
+def grouped(draw):
+    name = draw.one(GROUPINGS)
+    how = draw.one(["", "nan"]) + name
+    x = draw.take(lambda x: x.ndim and (real(x) or name[0] != "m"), name == "std")
+    axis, size = draw.axis(x), draw.one(draw.lengths)
+    draw.rounds = name in ("mean", "var", "std")
+
+    def reduce(x, labels):
+        function = by_groups if isinstance(x, np.ndarray) else ct.group_reduce
+        return function(x, labels, how, size=size, axis=axis)
+
+    name = f"{how} of {size} groups along {axis}"
+    if draw.chance(0.4):
+        labels = draw.rng.integers(-1, size, x.shape[axis])
+        return name, lambda x: reduce(x, labels)
+    # The labels are computed from another array, as in k-means.
+    draw.take(lambda y: real(y) and y.size and y.shape[:1] == (x.shape[axis],), True)
+
+    def labels_from(y):
+        top = np.nan_to_num(y).max(tuple(range(1, y.ndim))).astype("i8")
+        return top % (size + 1) - 1
+
+    return f"{name}, by labels", lambda x, y: reduce(x, labels_from(y))
+
+
 def selection(draw):
     mask = draw.take(lambda x: real(x) and x.ndim and x.size, exact=True)
     if draw.chance(0.5):
@@ -460,4 +541,5 @@ KINDS = [
     *(index, view, unary, binary, binary, permuted_use, join),
     *(contraction, contraction, product, product),
     *(reduction, reduction, broadcast_back, best),
+    *(core_function, grouped),
 ]
