@@ -46,7 +46,8 @@ def scatter_rows(
     # addressed as the run of memory that it spans.
     steps = [stride // table.itemsize for stride in table.strides]
     span = 1 + sum((n - 1) * step for n, step in zip(table.shape, steps, strict=True))
-    flat = as_strided(table, (span,), (table.itemsize,))
+    dtype = np.dtype(table.dtype.type)  # An equal dtype is not enough for that loop.
+    flat = as_strided(table, (span,), (table.itemsize,)).view(dtype)
     columns = np.zeros((), np.intp)
     for length, step in zip(table.shape[1:], steps[1:], strict=True):
         columns = np.add.outer(columns, np.arange(length) * step)
@@ -54,8 +55,8 @@ def scatter_rows(
     for start in range(0, len(labels), rows):
         piece = slice(start, start + rows)
         places = np.add.outer(labels[piece] * steps[0], columns)
-        terms = values[piece].astype(table.dtype, order="C", copy=False)
-        ufunc.at(flat, places.ravel(), terms.ravel())
+        terms = values[piece].astype(dtype, order="C", copy=False)
+        ufunc.at(flat, places.ravel(), terms.ravel().view(dtype))
 
 
 def moments(
