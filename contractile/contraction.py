@@ -1,4 +1,4 @@
-"""The one description that every operation is turned into."""
+"""The description of a tensor contraction, and the types for shapes and labels."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Path = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class Contraction:
-    """What to compute, with no word on how.
+    """States what a contraction computes, but not how.
 
     A label has one length. An axis of length 1 that broadcasts against a longer
     one therefore carries a label of its own, of length 1. Labels of length 1 may

@@ -14,7 +14,7 @@ import numpy as np
 from contractile.contraction import Contraction, Label, Shape, Term, equation
 
 _ELLIPSIS = "..."
-"""Stands in a term until the shapes tell how many axes it covers."""
+"""A placeholder in a term until the shapes tell how many axes it covers."""
 
 _Place = tuple[int, int]
 """An operand's position and one of its axes."""
@@ -26,7 +26,7 @@ def from_subscripts(
     dtype: np.dtype,
     operation: str = "einsum",
 ) -> Contraction:
-    """State ``np.einsum``'s subscripts; ``operation`` opens each error message."""
+    """Read ``np.einsum``'s subscripts. ``operation`` opens each error message."""
     if not isinstance(subscripts, str):
         raise TypeError(
             f"{operation}: subscripts must be a string such as 'ik,kj->ij', "
@@ -44,7 +44,7 @@ def from_sublists(
     shapes: Sequence[Shape],
     dtype: np.dtype,
 ) -> Contraction:
-    """State ``np.einsum``'s interleaved form, whose labels are integers."""
+    """Read ``np.einsum``'s interleaved form, whose labels are integers."""
     inputs = tuple(
         _sublist(sublist, f"operand {position}")
         for position, sublist in enumerate(sublists)
@@ -67,7 +67,7 @@ def from_terms(
     dtype: np.dtype,
     names: Sequence[str],
 ) -> Contraction:
-    """State terms that an operation made up, so errors name axes and not labels.
+    """Build a contraction from labels that the user never saw, so errors name axes.
 
     Axes of length 1 broadcast. A label in the output alone has length 1.
     """
@@ -88,7 +88,7 @@ def describe_axis(name: str, shape: Shape, axis: int) -> str:
 
 
 def spare_labels(count: int, taken: Container[Label] = ()) -> Term:
-    """Labels that are not taken: single letters for as long as they last."""
+    """Return labels that are not taken: single letters for as long as they last."""
     return tuple(itertools.islice(_spares(taken), count))
 
 
@@ -227,7 +227,7 @@ def _check_diagonals(inputs: Sequence[Term], shapes: Sequence[Shape]) -> None:
 def _measure(
     inputs: Sequence[Term], shapes: Sequence[Shape]
 ) -> tuple[dict[Label, int], tuple[_Place, _Place] | None]:
-    """Each label's length, and the first two axes that do not broadcast, if any."""
+    """Return each label's length, and the first two axes that clash, if any do."""
     sizes: dict[Label, int] = {}
     places: dict[Label, _Place] = {}
     for position, (term, shape) in enumerate(zip(inputs, shapes, strict=True)):

@@ -1,4 +1,8 @@
-"""The cross product of 3-vectors."""
+"""The cross product of 3-vectors.
+
+It has kernels of its own, since as a NumPy function on slices it takes about three
+times as long as their one generated loop.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +65,7 @@ def cross(
 def state_cross(
     call: Call, terms: Sequence[Term], output: Term, component: Label
 ) -> Contraction:
-    """The cross product of the call's two operands along ``component``."""
+    """Describe the cross product of the call's two operands along ``component``."""
     for name, term, shape in zip(call.names, terms, call.shapes, strict=True):
         axis = term.index(component)
         if shape[axis] != 3:

@@ -1,4 +1,4 @@
-"""Which steps share a buffer, because their values are never alive together."""
+"""Lets steps share a buffer if their values are never needed at the same time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from contractile.partition.lowering.stage_ir import StageIR
 
 
 class Room(NamedTuple):
-    """A buffer holds one slice of an array with these knobs."""
+    """The size of a buffer: one slice of an array that has these knobs."""
 
     knobs: Term
     itemsize: int
@@ -25,42 +25,42 @@ class Buffering:
     """
 
     def __init__(
-        self, stage_ir: StageIR, unrolled: LoopNest, copied: Container[int]
+        self, stage_ir: StageIR, nest: LoopNest, copied: Container[int]
     ) -> None:
-        self._work, self._unrolled, self._items = stage_ir, unrolled, unrolled.items
+        self._stage_ir, self._nest, self._items = stage_ir, nest, nest.items
         self._copied = copied
         self.rooms: list[Room] = []
         self.buffers: dict[int, int] = {}
         self._free: dict[Room, list[int]] = defaultdict(list)
         self._last: dict[int, int] = {}
-        """For each value, its last reader, or the step whose loop that runs in."""
+        """For each value, its last consumer, or the step in whose loop that runs."""
         self._lasting = {n for n, x in enumerate(self._items) if x.twin is not None}
         self._lasting |= {x.twin for x in self._items if x.twin is not None}
         for index, item in enumerate(self._items):
             for operand in item.operands:
-                self._note(operand, index)
-        self._assign(unrolled.body)
+                self._note_use(operand, index)
+        self._assign(nest.body)
 
-    def _note(self, operand: int, reader: int) -> None:
+    def _note_use(self, operand: int, consumer: int) -> None:
         items, ours = self._items, self._items[operand]
-        while reader != ours.owner and (owner := items[reader].owner) != ours.owner:
+        while consumer != ours.owner and (owner := items[consumer].owner) != ours.owner:
             assert owner is not None
-            reader = owner
-        self._last[operand] = max(reader, self._last.get(operand, 0))
-        # A value that outlives a turn of its loop keeps its buffer for all turns.
-        turning = items[reader].loops if reader == ours.owner else ()
-        if ours.depends != items[reader].depends.union(turning):
+            consumer = owner
+        self._last[operand] = max(consumer, self._last.get(operand, 0))
+        # A value that outlives one iteration keeps its buffer for the whole loop.
+        loops = items[consumer].loops if consumer == ours.owner else ()
+        if ours.depends != items[consumer].depends.union(loops):
             self._lasting.add(operand)
 
     def _assign(self, block: Sequence[int]) -> None:
         for index in block:
             if index in self._lasting:
-                self._take(index)
+                self._allocate(index)
         dying: dict[int, list[int]] = defaultdict(list)
         for index in block:
             if index not in self._lasting:
                 if not self._overwrites(index, dying[index]):
-                    self._take(index)
+                    self._allocate(index)
                 dying[self._last.get(index, index)].append(index)
             self._assign(self._items[index].body)
             self._release(dying.pop(index, []))
@@ -69,7 +69,7 @@ class Buffering:
 
     def _overwrites(self, index: int, dying: list[int]) -> bool:
         """Let a map write over an operand that nothing reads afterwards."""
-        item, stage_ir = self._items[index], self._work
+        item, stage_ir = self._items[index], self._stage_ir
         if item.accumulator is not None or item.slot < len(stage_ir.inputs):
             return False
         op = stage_ir.op(item.slot)
@@ -92,13 +92,13 @@ class Buffering:
                 return True
         return False
 
-    def _take(self, index: int) -> None:
-        item, stage_ir = self._items[index], self._work
+    def _allocate(self, index: int) -> None:
+        item, stage_ir = self._items[index], self._stage_ir
         read = item.slot < len(stage_ir.inputs)
         if item.accumulator is not None or (read and index not in self._copied):
             return
         axes = item.places if read else range(item.rank)
-        knobs = sorted(self._unrolled.knob[item.labels[axis]] for axis in axes)
+        knobs = sorted(self._nest.knob[item.labels[axis]] for axis in axes)
         room = Room(tuple(knobs), stage_ir.dtype(item.slot).itemsize)
         if self._free[room]:
             self.buffers[index] = self._free[room].pop()

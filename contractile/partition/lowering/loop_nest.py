@@ -1,7 +1,8 @@
-"""The steps that a stage runs on each slice, once it is known which labels are cut.
+"""Builds the loop nest that a stage runs, once it is known which labels are cut.
 
-An op becomes one step for each way in which the stage needs it. Where its axes are
-whole those ways coincide, which is how a slice shares a value between its uses.
+An op becomes one step for each set of labels under which it is used: ``y + y.T`` needs
+two slices of ``y``. Where its axes are not cut, those steps coincide, and the uses
+share one value.
 """
 
 from __future__ import annotations
@@ -17,32 +18,40 @@ from contractile.partition.lowering.stage_ir import Op, StageIR
 from contractile.recipe import Axes
 
 _INNER = "\0"
-"""Begins the name of a knob that is no label of the box."""
+"""The prefix of a knob that is not a label of the stage's iteration space."""
 _MOST_LASTING = 24
+"""In a stage of more ops, cheap values are recomputed instead of being held."""
 
 
 class TangledError(Exception):
-    """These ops cannot share a stage, or would be repeated beyond reason."""
+    """Raised if some ops cannot share a stage, or would become far too many steps."""
 
 
 @dataclass(slots=True)
 class LoopOp:
-    """A step before it has lengths. Its labels are its value's, then the reduced."""
+    """A step of a loop nest, before the lengths of slices are known.
+
+    Its first ``rank`` labels are those of its value, and it reduces the others.
+    """
 
     slot: int
     labels: Term
     rank: int
     places: Axes
-    """Among those, each label of its op, or each long axis of its input."""
+    """Where each label of its op, or each long axis of its input, is among those."""
     operands: tuple[int, ...] = ()
     terms: tuple[Axes, ...] = ()
     depends: frozenset[Label] = frozenset()
+    """The labels whose next slice changes its value."""
     loops: Term = ()
+    """The reduced labels that this step loops over by itself."""
     owner: int | None = None
-    """The item in whose loop it runs."""
+    """The step in whose loop it runs, if any."""
     order: Axes = ()
+    """The axes of its value in memory, from slowest to fastest."""
     accumulator: int | None = None
     twin: int | None = None
+    """In a symmetric stage, an earlier step that has its value on the diagonal."""
     body: list[int] = field(default_factory=list)
 
     def node_axes(self, op: Op) -> tuple[Places, ...]:
@@ -57,13 +66,18 @@ class LoopOp:
 class LoopNest:
     items: list[LoopOp]
     body: list[int]
+    """The steps that lie in no other step's loop."""
     knob: dict[Label, Label]
-    """For each label, the one whose lengths it takes."""
+    """For each label, the knob that sets the length of its slices."""
 
 
 class LoopNestBuilder:
-    """The search sets the lengths of *knobs*: the labels of the stage's box, and one
-    for each length of the labels that a step reduces by itself."""
+    """Builds and caches a stage's loop nest for each set of labels that are cut.
+
+    A *knob* is a length that the tiling search chooses. Each label of the stage's
+    iteration space, ``box``, is one. The labels that steps reduce by themselves share
+    one knob for each size.
+    """
 
     def __init__(self, stage_ir: StageIR) -> None:
         self.stage_ir = stage_ir
@@ -74,16 +88,16 @@ class LoopNestBuilder:
             self.heights.append(1 + max(self.heights[x] for x in op.slots))
         self.size = dict(stage_ir.size)
         self.reference = self.of(self.box)
-        """With all of the box's labels cut, and no other."""
+        """The nest in which just the labels of the iteration space are cut."""
 
     def of(self, cut: frozenset[Label]) -> LoopNest:
         cut = cut | self.box if self.stage_ir.ragged else cut
         if cut not in self._made:
-            self._made[cut] = _Unroller(self, cut).unrolled()
+            self._made[cut] = _Nesting(self, cut).nest()
         return self._made[cut]
 
     def knobs_of(self, item: LoopOp, axes: Axes) -> list[Label]:
-        """The knobs of some labels of a reference item's op."""
+        """Return the knobs of some labels of an op, given its step in ``reference``."""
         return [self.reference.knob[item.labels[item.places[x]]] for x in axes]
 
     @cached_property
@@ -107,7 +121,7 @@ class LoopNestBuilder:
 
     @cached_property
     def outer(self) -> Term:
-        """The box's labels, outermost loop first, to read large inputs once."""
+        """The stage's loops, outermost first, ordered to read large inputs once."""
 
         def weight(item: LoopOp) -> float:
             each = self.stage_ir.inputs[item.slot]
@@ -125,21 +139,23 @@ class LoopNestBuilder:
         return (*self.outer, *dict.fromkeys(inner))
 
 
-class _Unroller:
-    def __init__(self, unrolling: LoopNestBuilder, cut: frozenset[Label]) -> None:
-        self._work, self._cut = unrolling.stage_ir, cut
-        self._size, self._heights = unrolling.size, unrolling.heights
-        self._box = unrolling.box
+class _Nesting:
+    """Builds the loop nest for one set of labels that are cut."""
+
+    def __init__(self, builder: LoopNestBuilder, cut: frozenset[Label]) -> None:
+        self._stage_ir, self._cut = builder.stage_ir, cut
+        self._size, self._heights = builder.size, builder.heights
+        self._box = builder.box
         self._items: list[LoopOp] = []
         self._known: dict[tuple[int, tuple[Label | int, ...]], int] = {}
         self._first: dict[tuple[int, Axes], int] = {}
-        self._knob = {label: label for label in self._work.size}
+        self._knob = {label: label for label in self._stage_ir.size}
         self._owners: dict[Label, int] = {}
         # Other cuts add one loop at most to what the reference has.
         self._most = 12 * len(self._heights) + 64 if cut == self._box else inf
 
-    def unrolled(self) -> LoopNest:
-        stage_ir, items = self._work, self._items
+    def nest(self) -> LoopNest:
+        stage_ir, items = self._stage_ir, self._items
         for number, accumulator in enumerate(stage_ir.accumulators):
             op, output = stage_ir.op(accumulator.slot), self._output(number)
             given = output[0] if op.rank else ()
@@ -169,46 +185,50 @@ class _Unroller:
         return LoopNest(items, top, self._knob)
 
     def _repeat_cheap_steps(self) -> None:
-        """Values that last from slice to slice would take room for each term of a long
-        sum. So reads and maps are made again for each step that reads them."""
-        items, stage_ir = self._items, self._work
+        """Have reads and maps made again whenever a step that uses them runs.
+
+        If they lasted from slice to slice, each term of a long sum would need a buffer.
+        """
+        items, stage_ir = self._items, self._stage_ir
         for index in reversed(range(len(items))):
-            reader = items[index]
-            for item in map(items.__getitem__, reader.operands):
+            consumer = items[index]
+            for item in map(items.__getitem__, consumer.operands):
                 op = (
                     None if item.slot < len(stage_ir.inputs) else stage_ir.op(item.slot)
                 )
                 if op is None or (op.formula is not None and op.reducer is None):
-                    near = item.owner in (reader.owner, index)
-                    turning = reader.depends.union(reader.loops * (item.owner == index))
-                    item.depends |= turning if near else turning & self._box
+                    near = item.owner in (consumer.owner, index)
+                    varying = consumer.depends.union(
+                        consumer.loops * (item.owner == index)
+                    )
+                    item.depends |= varying if near else varying & self._box
 
     def _output(self, number: int) -> tuple[Term, Term]:
         """Return an accumulator's final labels, and those of its first result."""
-        result = next(x for x in self._work.results if number in x.accumulators)
+        result = next(x for x in self._stage_ir.results if number in x.accumulators)
         return result.terms[result.accumulators.index(number)], result.output
 
     def _visit(self, slot: int, given: Term) -> Recursion[int]:
-        """The item for a slot whose axes have these labels."""
+        """Return the step for a slot whose axes have these labels."""
         cut, knob = self._cut, self._knob
         key = slot, tuple([x if knob[x] in cut else given.index(x) for x in given])
         if key in self._known:
             return self._known[key]
-        if slot < len(self._work.inputs):
+        if slot < len(self._stage_ir.inputs):
             index = self._read(slot, given)
-            if self._work.inputs[slot].layout.home == "sparse":
+            if self._stage_ir.inputs[slot].layout.home == "sparse":
                 return index
         else:
             index = yield self._computed(slot, given, None)
         self._known[key] = index
         item = self._items[index]
-        if self._work.mirror and item.depends <= self._box:
+        if self._stage_ir.mirror and item.depends <= self._box:
             first = self._first.setdefault((slot, item.places), index)
             item.twin = None if first == index else first
         return index
 
     def _read(self, slot: int, given: Term) -> int:
-        each, labels = self._work.inputs[slot], tuple(dict.fromkeys(given))
+        each, labels = self._stage_ir.inputs[slot], tuple(dict.fromkeys(given))
         places = tuple(map(labels.index, given))
         place = dict(zip(each.axes, places, strict=True))
         order = dict.fromkeys(place[x] for x in each.layout.order if x in place)
@@ -220,8 +240,12 @@ class _Unroller:
         )
 
     def _computed(self, slot: int, given: Term, reduced: Term | None) -> Recursion[int]:
-        """``reduced`` are labels of the box. Without them the op has its own."""
-        op = self._work.op(slot)
+        """Add the step for an op, after those of its operands.
+
+        ``reduced`` are the stage's labels that an accumulator reduces. If it is None,
+        the step gets loops of its own for what it reduces.
+        """
+        op = self._stage_ir.op(slot)
         # No diagonal can be taken along a whole label, or of a function's result.
         distinct = range(op.rank) if op.function is not None else op.whole
         if any(given.count(given[axis]) > 1 for axis in distinct):
@@ -233,7 +257,7 @@ class _Unroller:
         labels = kept + reduced
         theirs = [tuple([names[axis] for axis in term]) for term in op.terms]
         operands = [0] * len(op.slots)
-        # The deepest first, so that few values wait meanwhile.
+        # The deepest operand comes first, so that few values are held meanwhile.
         for n in sorted(
             range(len(operands)), key=lambda n: -self._heights[op.slots[n]]
         ):
@@ -256,7 +280,7 @@ class _Unroller:
         return index
 
     def _order(self, item: LoopOp, op: Op) -> Axes:
-        """A map lies as its largest operand does."""
+        """Return the memory order of a value. A map's follows its largest operand."""
         if op.formula is None or op.reducer is not None:
             return tuple(range(item.rank))
         term, operand = max(
@@ -276,7 +300,7 @@ class _Unroller:
         return label
 
     def _add(self, item: LoopOp) -> int:
-        reducing = len(self._knob) > len(self._work.size)
+        reducing = len(self._knob) > len(self._stage_ir.size)
         if reducing and len(self._items) > self._most:
             raise TangledError
         self._items.append(item)
