@@ -15,29 +15,11 @@ MOST_SLICES = 300
 def _not_yet_options(options):
     """Patch the private names that are still read in place of their options."""
     from contractile.driver import prepared
-    from contractile.partition import planner
-    from contractile.partition.fusion import materialisation, merging
-    from contractile.partition.lowering import stage_builder, streaming
+    from contractile.partition.lowering import stage_builder
 
-    def choices(self, root):
-        cone = self._cone(root, None, 2, options.materialise)
-        return [frozenset(node for node, cut in cone if cut)]
-
-    def gains(group, goal, seconds):
-        return options.merge() and seconds((*group, goal)) < float("inf")
-
-    yield planner, "_KEPT_SHARE", "materialised_share", options.materialised_share
     yield prepared, "SMALL_SECONDS", "eager", 2e-3 * options.eager
     yield stage_builder, "_LARGE_RESULT", "large_result", options.large_result
     yield stage_builder, "_LONG_SUM", "long_sum", options.long_sum
-    yield (
-        streaming,
-        "_LEAST_RUN_BYTES",
-        "streamed_run_bytes",
-        options.streamed_run_bytes,
-    )
-    yield materialisation.Fusion, "choices", "materialise", choices
-    yield merging, "_gains", "merge", gains
     from contractile.partition.lowering import compiled_ops as ops
 
     yield ops, "_WORTH_COMPILING_SECONDS", "compile_seconds", options.compile_seconds

@@ -22,7 +22,6 @@ from contractile.dask_interop.handles import (
     direct_handle,
     held_handle,
     reader_handle,
-    reader_of,
 )
 from contractile.dask_interop.inlining import GraphSource
 from contractile.dask_interop.operands import Blocks
@@ -30,7 +29,7 @@ from contractile.dask_interop.partial_sums import Adder, Seats, bands_of
 from contractile.dask_interop.program import source_of
 from contractile.ir import Contract, Load, Node, in_order
 from contractile.partition import Layout, Pipeline, Stage
-from contractile.partition.lowering.virtual_inputs import layout_of
+from contractile.partition.lowering.virtual_inputs import layout_of, read_of
 from contractile.partition.request import in_memory
 from contractile.recipe import Box, Read, Recipe
 from contractile.resume.remaining_work import Earlier
@@ -311,7 +310,7 @@ class Builder:
                 self._handles[node] = self._load(node)
             else:
                 known, compiled = self._layouts, self._compiled
-                reader, operands = reader_of(node, known.__contains__, compiled)
+                reader, operands = read_of(node, known.get, compiled)
                 layout = layout_of(node, known.get, compiled)
                 handles = list(map(self._handle, operands))
                 self._handles[node] = reader_handle(node, layout, reader, handles)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Literal
+from math import prod
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -33,6 +34,19 @@ class Machine:
     seated: bool = False
     """Whether each task is given its worker, and no other stage need run beside it."""
     options: Options = field(default_factory=current_options)
+
+
+class Scaling(Protocol):
+    """The costs of a virtual source that are not in proportion to the box that is read.
+
+    It must be hashable. ``sides`` are those of the box.
+    """
+
+    def values_held(self, sides: Sequence[int]) -> int:
+        """Return how many values a panel of this box holds."""
+
+    def read_factor(self, sides: Sequence[int]) -> float:
+        """Return how many values are read for each value of this box."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +91,13 @@ class Layout:
     """Whether it is made by generated loops as it is read."""
     streams: int = 0
     """If compiled code can read it straight from a file, the elements of each run."""
+    scaling: Scaling | None = None
+
+    def values_held(self, sides: Sequence[int]) -> int:
+        return self.scaling.values_held(sides) if self.scaling else prod(sides)
+
+    def read_factor(self, sides: Sequence[int]) -> float:
+        return self.scaling.read_factor(sides) if self.scaling else 1.0
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,8 @@ from strategies import assert_same
 
 import contractile as ct
 from contractile.kernels import slice_loop
-from contractile.partition import planner
+from contractile.partition import using_options
 from contractile.partition.fusion import materialisation
-from contractile.partition.lowering import streaming
 from contractile.storage.raw import RawSource
 from contractile.worker import panels
 
@@ -111,7 +110,7 @@ def test_an_intermediate_streams_from_scratch_storage(tmp_path):
 
     with (
         counted(),
-        mock.patch.object(planner, "_KEPT_SHARE", 0),
+        using_options(materialised_share=0),
         mock.patch.object(
             materialisation.Fusion,
             "choices",
@@ -136,7 +135,7 @@ def test_a_file_that_was_written_anew_in_another_order(width, tmp_path):
 
 @pytest.mark.parametrize("first", [0, 20])
 def test_random_programs_under_random_plans(first, tmp_path):
-    with mock.patch.object(streaming, "_LEAST_RUN_BYTES", 1), counted() as reads:
+    with using_options(streamed_run_bytes=1), counted() as reads:
         for seed in range(first, first + 20):
             program, rng = random_program(seed, lengths=[3, 9, 20]), random.Random(seed)
             paths = [tmp_path / f"{seed}-{n}.npy" for n in range(len(program.inputs))]
@@ -153,7 +152,7 @@ def test_slices_of_several_runs_in_later_panels(seed, tmp_path):
     np.save(tmp_path / "a.npy", a), np.save(tmp_path / "b.npy", b)
     x, y = ct.open(tmp_path / "a.npy"), ct.open(tmp_path / "b.npy")
     with (
-        mock.patch.object(streaming, "_LEAST_RUN_BYTES", 1),
+        using_options(streamed_run_bytes=1),
         all_compiled(),
         forced_plans(seed),
     ):

@@ -21,6 +21,7 @@ from test_lost_workers import killing_workers, panels, values
 
 import contractile as ct
 from contractile.driver import running, watching
+from contractile.partition import using_options
 from contractile.storage import Journal
 from contractile.worker import accumulators
 
@@ -99,7 +100,7 @@ def test_each_worker_gets_its_part_of_a_stage_that_follows_another(workers, stag
     with (
         cutting({60: 20}),
         in_teams(bands=False),
-        mock.patch("contractile.partition.planner._KEPT_SHARE", 0),
+        using_options(materialised_share=0),
         mock.patch(
             "contractile.partition.fusion.materialisation.Fusion.cuts",
             lambda x: x.cuttable,

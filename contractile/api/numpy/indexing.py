@@ -20,7 +20,6 @@ from contractile.api.numpy.handlers import (
     dasks_method,
     function,
     is_plain,
-    method,
     node_of,
 )
 from contractile.api.numpy.table import (
@@ -232,7 +231,6 @@ def _argwhere(a: Lazy) -> Array:
 
 
 @function(np.nonzero)
-@method("nonzero")
 def _nonzero(a: Lazy) -> tuple[Array, ...]:
     mask = _as_mask(a)
 

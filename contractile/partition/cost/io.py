@@ -90,7 +90,7 @@ def add_traffic(
             loads = repeats(outer, counts, labels) * _unborrowed(
                 item, model, tile, panel
             )
-            traffic.held += prod(sides) * each.layout.dtype.itemsize
+            traffic.held += each.layout.values_held(sides) * each.layout.dtype.itemsize
         streamed = index in sliced.streamed
         seconds, nbytes = _reading(each, sides, spans, machine, streamed)
         traffic.streamed += streamed * sliced.times[index] * nbytes
@@ -101,7 +101,9 @@ def add_traffic(
         traffic.read += loads * nbytes * mean * each.layout.spread
         traffic.overhead = max(traffic.overhead, each.layout.overhead)
         traffic.held += int(
-            each.layout.fetched * prod(spans) * each.layout.dtype.itemsize
+            each.layout.fetched
+            * each.layout.values_held(spans)
+            * each.layout.dtype.itemsize
         )
 
 
@@ -133,6 +135,8 @@ def _reading(
             nbytes, requests = nbytes * touched, requests * max(1, touched / chunk)
     else:
         nbytes, requests = _runs_of(each, sides)
+    factor = layout.read_factor(sides)
+    nbytes, requests = nbytes * factor, requests * factor
     seconds = nbytes / layout.read_rate + requests * layout.request_seconds
     if machine.distributed and machine.workers > 1:
         # A worker's threads share its op to the storage.

@@ -1,29 +1,32 @@
-"""Which intermediates get a stage of their own. All others are fused into readers."""
+"""Chooses the intermediates that are materialised by a stage of their own.
+
+Every other node is fused into each stage that reads it. The nodes at which a stage
+ends, and which it reads from earlier stages, are called its *cuts*.
+"""
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from math import inf, prod
+from math import inf
 from typing import NamedTuple
 
 from contractile.ir import (
-    Contract,
-    Map,
     Node,
     Recursion,
-    Reduce,
-    View,
     in_order,
     unwind,
 )
 from contractile.ir.formula import formula_of, in_place
-from contractile.ir.labels import labels_of, reduces
 from contractile.partition.lowering.op_builder import Ends
 
-_WORTH_FUSING = 2**20
+_log = logging.getLogger(__name__)
+# Materialising an array of fewer bytes costs less than weighing the choice, as long as
+# all such arrays of a stage have few bytes together.
+_WORTH_FUSING, _FEW_BYTES = 2**20, 2**23
 _SMALL_POINTS = 10**6
-_FEW_BYTES = 2**23
+# The candidates fuse so many levels of reductions.
 _DEPTHS = (5, 2, 1, 0)
 # In a long chain fewer choices are weighed.
 _LONG_CHAIN = 12
@@ -36,32 +39,45 @@ Cuts = frozenset[Node]
 
 
 class Weights(NamedTuple):
+    """The estimates by which cuts are compared."""
+
     stage: Callable[[Node, Cuts], float]
-    """The seconds of the stage that makes a node, and reads those others."""
-    keeping: Callable[[Node], float]
-    """The seconds that it costs to keep a node."""
-    reluctance: Callable[[Node], float]
-    """The factor by which keeping it must be faster than the other choices."""
+    """The seconds of the stage that makes a node from those cuts."""
+    storing: Callable[[Node], float]
+    """The seconds that it costs to materialise a node."""
+    penalty: Callable[[Node], float]
+    """The factor by which materialising a node must beat the other choices."""
     least: Callable[[Node, Cuts], float]
-    """About the least that it can take to make a node from those others."""
+    """A lower bound on the seconds that it takes to make a node from those cuts."""
     suffice: Callable[[Node, float], bool]
     """Whether no other choice could gain much on so many seconds for a node."""
 
 
 class Fusion:
-    """``kept`` are nodes that have a stage in any case."""
+    """Finds the cheapest cuts for each node, by dynamic programming from the roots.
+
+    The ``required`` nodes are materialised in any case. If ``forced`` is given, it says
+    which others are, in place of the estimates.
+    """
 
     def __init__(
-        self, roots: Sequence[Node], kept: Collection[Node], weights: Weights
+        self,
+        roots: Sequence[Node],
+        required: Collection[Node],
+        weights: Weights,
+        forced: Callable[[Node], bool] | None = None,
     ) -> None:
-        self._roots, self._kept, self._weights = roots, kept, weights
-        self._ends = Ends(kept.__contains__)
+        self._roots, self._required, self._weights = roots, required, weights
+        self._forced = forced
+        self._ends = Ends(required.__contains__)
         self._best: dict[Node, tuple[float, Cuts]] = {}
         self._nodes = in_order(roots)
         self.points: dict[Node, float] = {}
         """The work beneath each node, with what is used twice counted twice."""
         self._peak: dict[Node, int] = {}
+        """The bytes of the largest array at or beneath each node."""
         self._height: dict[Node, int] = {}
+        """The most reductions on a path from each node to what its stage must read."""
         self._readers: dict[Node, list[Node]] = defaultdict(list)
         for node in self._nodes:
             self._survey(node)
@@ -69,29 +85,28 @@ class Fusion:
 
     def _survey(self, node: Node) -> None:
         below = [x for x in node.operands if x not in self._ends]
-        points = prod(labels_of(node).size.values()) if reduces(node) else node.size
-        own = 0 if isinstance(node, View) else min(points, 1e30)
+        own = 0 if node.is_view else min(node.points, 1e30)
         self.points[node] = min(own + sum(self.points[x] for x in below), 1e30)
         sizes = (self._peak[x] if x in below else x.nbytes for x in node.operands)
         self._peak[node] = max([node.nbytes, *sizes])
         height = max((self._height[x] for x in below), default=0)
-        self._height[node] = height + reduces(node)
-        for operand in node.operands if not isinstance(node, View) else ():
-            moved = isinstance(operand, View) and not operand.selects
+        self._height[node] = height + node.reduces
+        for operand in node.operands if not node.is_view else ():
+            moved = operand.only_moves_axes
             self._readers[operand.operands[0] if moved else operand].append(node)
 
     def _is_cuttable(self, node: Node) -> bool:
-        """A reduction, or the last of the maps that follow one at its own size."""
+        """Tell whether it is a reduction, or the last map of one's epilogue."""
         if node in self._ends or not self._height[node]:
             return False
-        if not isinstance(node, Map):
+        if not node.is_elementwise:
             return node.reduces and node.has_known_shape
-        return any(reduces(x) or x.size > node.size for x in self._readers[node])
+        return any(x.reduces or x.size > node.size for x in self._readers[node])
 
     def cuts(self) -> set[Node]:
-        """All nodes that have a stage, other than the roots."""
-        found = set(self._kept)
-        waiting = [*self._roots, *self._kept]
+        """Return all the nodes that are materialised."""
+        found = set(self._required)
+        waiting = [*self._roots, *self._required]
         while waiting:
             new = self.chosen(waiting.pop()) - found
             found |= new
@@ -100,10 +115,13 @@ class Fusion:
 
     def chosen(self, node: Node) -> Cuts:
         choices = self.choices(node)
-        return choices[0] if len(choices) == 1 else unwind(self._cheapest(node))[1]
+        cuts = choices[0] if len(choices) == 1 else unwind(self._cheapest(node))[1]
+        why = "the only candidate" if len(choices) == 1 else "the cheapest candidate"
+        _log.debug("fuse into %s all but %s: %s", node, list(cuts), why)
+        return cuts
 
     def seconds(self, node: Node) -> float:
-        """Of the best stages for a node, from those that are kept in any case."""
+        """Estimate the cheapest stages that make a node from the required ones."""
         return unwind(self._cheapest(node))[0]
 
     @property
@@ -115,26 +133,31 @@ class Fusion:
             choices = self.choices(node)
             best = inf, choices[-1]
             for cuts in choices:
-                seconds = sum(map(self._weights.keeping, cuts))
+                seconds = sum(map(self._weights.storing, cuts))
                 if best[0] < _SHORT_SECONDS and seconds > _HOPELESS_SHARE * best[0]:
                     continue
                 if best[0] < inf and self._is_beaten(node, cuts, best[0] - seconds):
+                    _note(node, cuts, "refused, as its lower bound is near", best[0])
                     continue
                 if seconds < best[0]:
                     seconds += self._weights.stage(node, cuts)
                 for cut in sorted(cuts, key=self.points.__getitem__):
                     if seconds < best[0]:
                         made = yield self._cheapest(cut)
-                        seconds += made[0] * self._weights.reluctance(cut)
-                if seconds < best[0]:
-                    best = seconds, cuts
-                    if cuts is not choices[-1] and self._weights.suffice(node, seconds):
-                        break
+                        seconds += made[0] * self._weights.penalty(cut)
+                if seconds >= best[0]:
+                    _note(node, cuts, "refused, as it takes at least", seconds)
+                    continue
+                best = seconds, cuts
+                _note(node, cuts, "the best so far, at", seconds)
+                if cuts is not choices[-1] and self._weights.suffice(node, seconds):
+                    _note(node, cuts, "accepted, as no other can gain much on", seconds)
+                    break
             self._best[node] = best
         return self._best[node]
 
     def _is_beaten(self, node: Node, cuts: Cuts, seconds: float) -> bool:
-        """Whether stages with these cuts cannot take notably less than so long."""
+        """Tell whether stages with these cuts cannot take notably less than so long."""
         least = self._weights.least(node, cuts)
         for cut in cuts:
             known = self._best.get(cut)
@@ -142,15 +165,17 @@ class Fusion:
         return least > _NOTABLY_LESS * seconds
 
     def choices(self, root: Node) -> list[Cuts]:
-        """From the most fused to the least."""
-        if self._height[root] <= reduces(root) or self._is_small(root):
+        """List the candidate cuts for a node's stage, the most fused first."""
+        if self._forced is not None:
+            forced = self._cone(root, None, 2, self._forced)
+            return [frozenset(node for node, cut in forced if cut)]
+        if self._height[root] <= root.reduces or self._is_small(root):
             return [frozenset()]
         depths = (
             _DEPTHS if self._height[root] <= _LONG_CHAIN else _DEPTHS_IN_A_LONG_CHAIN
         )
         own = self._own_reduction(root)
         met = [x for x, _ in self._cone(root, own, depths[0], lambda _: False)]
-        # Keeping arrays this small costs less than weighing the choice.
         light = {x for x in met if self._peak[x] < _WORTH_FUSING}
         light = light if sum(x.nbytes for x in light) < _FEW_BYTES else set()
         sizes = sorted({x.nbytes for x in met if x not in light})[:-1]
@@ -169,19 +194,22 @@ class Fusion:
         return self.points[node] < _SMALL_POINTS and self._peak[node] < _WORTH_FUSING
 
     def _own_reduction(self, root: Node) -> Node | None:
-        """The one reduction that a root is a map of, at its own size."""
+        """Find the one reduction of which a root is the epilogue, if there is one."""
 
         def inlined(node: Node) -> bool:
             return node is root or not (node in self._ends or node in self.cuttable)
 
         leaves = formula_of(in_place(root), inlined)[1]
         found = [x for x, _ in leaves if x in self.cuttable and x.size == root.size]
-        return found[0] if len(found) == 1 and reduces(found[0]) else None
+        return found[0] if len(found) == 1 and found[0].reduces else None
 
     def _cone(
         self, root: Node, own: Node | None, deepest: int, cut: Callable[[Node], bool]
     ) -> Iterator[tuple[Node, bool]]:
-        """The cuttable nodes that a stage reaches, and whether it ends at each."""
+        """Yield the cuttable nodes that a stage reaches, and whether it ends at each.
+
+        It ends beneath ``deepest`` levels and where ``cut`` says, but not at ``own``.
+        """
         waiting, seen = deque([(root, 0)]), {root}
         while waiting:
             node, depth = waiting.popleft()
@@ -199,5 +227,10 @@ class Fusion:
                 ends = depth >= deepest or cut(operand)
                 yield operand, ends
                 if not ends:
-                    deeper = reduces(operand) or len(self._readers[operand]) > 1
+                    deeper = operand.reduces or len(self._readers[operand]) > 1
                     waiting.append((operand, depth + deeper))
+
+
+def _note(node: Node, cuts: Cuts, verdict: str, seconds: float) -> None:
+    if _log.isEnabledFor(logging.DEBUG):
+        _log.debug("weigh %s cut at %s: %s %.3g s", node, list(cuts), verdict, seconds)

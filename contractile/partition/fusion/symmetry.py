@@ -1,4 +1,4 @@
-"""Results that equal their own transpose, of which only half need be computed."""
+"""Finds results that equal their own transpose, so that only half is computed."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ import numpy as np
 
 from contractile.ir import Contract, Map, Node, Recursion, in_order, unwind
 from contractile.ir.formula import in_place, through_moves
-from contractile.ir.labels import labels_of
 
 _COMMUTING = (np.add, np.multiply)
 _MOST_VISITS = 2000
 
 
 def mirrored_axes(root: Node, ends: Container[Node]) -> list[tuple[int, int]]:
-    """Pairs of axes that can be exchanged together, for the sake of a product."""
+    """Find pairs of axes whose exchange, all together, leaves the root as it is.
+
+    Only a symmetry that comes from a product of an array with itself is looked for.
+    """
     long = [length for length in root.shape if length > 1]
     if len(set(long)) == len(long) or not any(
         _is_square(x) for x in in_order([root], ends) if x not in ends
@@ -27,8 +29,8 @@ def mirrored_axes(root: Node, ends: Container[Node]) -> list[tuple[int, int]]:
         plain = unwind(forms.of(root, places))
         for pairs in forms.exchanges:
             swap: dict[int | None, int] = dict([*pairs, *((y, x) for x, y in pairs)])
-            turned = tuple(swap.get(x, x) for x in places)
-            if len(swap) == 2 * len(pairs) and unwind(forms.of(root, turned)) == plain:
+            swapped = tuple(swap.get(x, x) for x in places)
+            if len(swap) == 2 * len(pairs) and unwind(forms.of(root, swapped)) == plain:
                 return pairs
     except OverflowError:
         pass
@@ -63,7 +65,7 @@ class _Forms:
         return self._known[node, places]
 
     def _form(self, node: Node, places: tuple) -> Recursion[Hashable]:
-        labels = labels_of(node)
+        labels = node.labels()
         place = {x: (node, x) if n > 1 else None for x, n in labels.size.items()}
         place |= dict(zip(labels.output, places, strict=True))
         given: list[tuple] = [tuple(place[x] for x in term) for term in labels.inputs]

@@ -1,7 +1,7 @@
-"""Which inputs a task reads slice by slice, straight from their files.
+"""Chooses the inputs that a task reads slice by slice, straight from their files.
 
-A panel goes through main memory twice more, and needs Python. A slice that a command buffer reads
-is still in the cache when it is used.
+A panel goes through main memory twice more, and needs Python. A slice that a command
+buffer reads is still in the cache when it is used.
 """
 
 from __future__ import annotations
@@ -12,19 +12,20 @@ from math import prod
 
 from contractile.contraction import Label
 from contractile.partition.lowering.loop_nest import LoopNest, LoopNestBuilder, LoopOp
+from contractile.partition.options import current_options
 
-# Shorter runs cost more in calls to the system than they save.
-_LEAST_RUN_BYTES = 2**16
 _MOST_SLICE_BYTES = 2**22
-# Each keeps its file open in every task that runs.
+# Each stream keeps its file open in every task that runs.
 _MOST_STREAMS = 4
 
 
 class Streaming:
     def __init__(self, unrolling: LoopNestBuilder, possible: bool) -> None:
         self._unrolling, self._inputs = unrolling, unrolling.stage_ir.inputs
+        # Shorter runs cost more in calls to the system than they save.
+        self._least_run = current_options().streamed_run_bytes
         runs = [x.layout.streams * x.layout.dtype.itemsize for x in self._inputs]
-        able = [n for n, run in enumerate(runs) if possible and run >= _LEAST_RUN_BYTES]
+        able = [n for n, run in enumerate(runs) if possible and run >= self._least_run]
         able.sort(key=lambda n: -self._inputs[n].nbytes)
         self.slots = frozenset(able[:_MOST_STREAMS])
         """The inputs that stream if their slices suit."""
@@ -32,6 +33,7 @@ class Streaming:
     def reads(
         self, unrolled: LoopNest, lengths: Mapping[Label, int], cut: frozenset[Label]
     ) -> list[int]:
+        """List the steps of a loop nest whose reads are streamed."""
         if not self.slots:
             return []
         loops = [x for x in self._unrolling.outer if x in cut]
@@ -50,7 +52,7 @@ class Streaming:
         lengths: Mapping[Label, int],
         loops: list[Label],
     ) -> bool:
-        """Whether the loops go through it once, in its order and in long runs."""
+        """Tell whether the loops read an input once, in its order, in long runs."""
         labels = [item.labels[axis] for axis in item.order]
         along = [x for x in labels if x in item.depends]
         if not along or along != loops or len(item.places) > item.rank:
@@ -59,4 +61,4 @@ class Streaming:
         layout = self._inputs[item.slot].layout
         width = layout.dtype.itemsize
         run = min(layout.streams, prod(sides[labels.index(along[-1]) :])) * width
-        return run >= _LEAST_RUN_BYTES and prod(sides) * width <= _MOST_SLICE_BYTES
+        return run >= self._least_run and prod(sides) * width <= _MOST_SLICE_BYTES

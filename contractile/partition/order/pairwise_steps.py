@@ -11,9 +11,9 @@ import numpy as np
 
 from contractile import limits
 from contractile.contraction import Path, Term
-from contractile.ir import Contract, Map, Node, Reducer, build
+from contractile.ir import Contract, Map, Node, build
 from contractile.ir.formula import in_place, through_moves
-from contractile.ir.labels import is_sparse
+from contractile.ir.reducers import Sum
 from contractile.partition.order.paths import Pairing, around_sparse, bare, pairings
 
 Order = Callable[[Node], Sequence[int]]
@@ -31,7 +31,7 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
         return node
     if _has_like_operands(node):
         return in_one_pass(node)
-    sparse = [n for n, operand in enumerate(node.operands) if is_sparse(operand)]
+    sparse = [n for n, operand in enumerate(node.operands) if operand.is_sparse]
     steps = around_sparse(stated, *sparse) if sparse else pairings(stated, path)
     most = max(len(step.labels) for step in steps)
     limits.require(
@@ -90,7 +90,7 @@ def _has_like_operands(node: Contract) -> bool:
 def is_plain(node: Contract) -> bool:
     stated = node.contraction
     asked = (stated.batch_limit, stated.unroll, stated.component)
-    return asked == (None, None, None) and not any(map(is_sparse, node.operands))
+    return asked == (None, None, None) and not any(x.is_sparse for x in node.operands)
 
 
 def _order(node: Node, order: Order) -> list[int]:
@@ -116,7 +116,7 @@ def _step(
     stated, size = whole.contraction, whole.contraction.size
     labels = dict.fromkeys(label for term in (*terms, result) for label in term)
     summed = tuple(x for x in labels if x not in result and size[x] > 1)
-    sparse = is_sparse(operands[0])
+    sparse = operands[0].is_sparse
     limited = last and stated.batch_limit is not None
     if sparse or (len(operands) == 2 and (summed or limited)):
         pair = replace(
@@ -158,7 +158,7 @@ def _summed_maps(
         is_sum = last and whole.dtype.kind in "fc" and len(size) > len(result)
         return build.elementwise(np.add, product, 0) if is_sum else product
     axes = range(len(result), len(every))
-    return build.reduce(product, axes, Reducer("sum"), whole.dtype)
+    return build.reduce(product, axes, Sum(), whole.dtype)
 
 
 def _laid_out(

@@ -1,0 +1,102 @@
+"""Where materialised intermediates lie, and what it costs to put them there."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from contractile.ir import Node
+from contractile.partition.cost import rates
+from contractile.partition.request import (
+    Driver,
+    Layout,
+    Machine,
+    Sink,
+    in_blocks,
+    in_memory,
+)
+from contractile.partition.stage import Keeping, Stage
+
+# Scratch storage may be slow, small or shared, so it must save far more than it costs.
+_SCRATCH_BYTE = 8 * rates.WRITE_BYTE
+_SCRATCH_PENALTY = 3
+
+
+class Placement:
+    """Divides a worker's budget between the stages and their intermediates.
+
+    ``reserved`` bytes of the budget are for neither. Without a ``driver`` there is no
+    scratch storage, and every intermediate is left as Dask's blocks.
+    """
+
+    def __init__(self, machine: Machine, driver: Driver | None, reserved: int) -> None:
+        self._machine, self._driver, self._reserved = machine, driver, reserved
+        self.frugal = driver is not None and driver.frugal
+        share = 0 if self.frugal else machine.options.materialised_share
+        self.allowance = int(share * max(0, machine.memory - reserved))
+        """The bytes of intermediates that a worker may hold in memory."""
+        self.stored: set[Node] = set()
+        """Intermediates that an earlier run has begun to put in scratch storage."""
+        self.pairwise: set[Node] = set()
+        """The steps within contractions of many operands. Users expect these to be
+        materialised, so scratch storage carries no penalty for them."""
+
+    def machine_beside(self, held: int) -> Machine:
+        """Return the machine as a stage sees it, beside so many bytes that are held."""
+        room = max(1, self._machine.memory - self._reserved - held)
+        return replace(self._machine, memory=room)
+
+    def place(self, node: Node, held: int) -> tuple[Keeping, Sink]:
+        """Choose where an intermediate goes, beside so many bytes of others."""
+        if self._driver is None:
+            return "blocks", Sink("blocks")
+        if node in self.stored or not self._fits(node, held):
+            return "scratch", self._driver.scratch(node.shape, node.dtype)
+        if self._machine.distributed:
+            return "blocks", Sink("blocks")
+        return "memory", Sink("memory")
+
+    def per_worker(self, node: Node) -> int:
+        """Return the most bytes of an intermediate in memory that one worker holds."""
+        present = max(1, self._machine.workers - self._machine.on_demand)
+        return min(node.nbytes, 2 * node.nbytes // present)
+
+    def seconds(self, node: Node) -> float:
+        """Estimate what materialising a node adds to one thread's time."""
+        if not self._fits(node, 0):
+            byte = 2 * rates.WRITE_BYTE if node in self.pairwise else _SCRATCH_BYTE
+        elif self._machine.workers > 1:
+            byte = rates.FRESH_BYTE + rates.NETWORK_BYTE / 2
+        else:
+            byte = rates.FRESH_BYTE
+        return node.nbytes * byte + rates.LOCAL_TASK
+
+    def penalty(self, node: Node) -> float:
+        """Return the factor by which materialising a node must beat other choices."""
+        return 1 if node in self.pairwise or self._fits(node, 0) else _SCRATCH_PENALTY
+
+    def layout_of_result(self, node: Node, stage: Stage, result: int) -> Layout:
+        """Return where a stage's result lies, for the stages that read it."""
+        if stage.keepings[result] != "blocks":
+            return read_back(node, stage.stage_ir.results[result].sink)
+        layout = in_blocks("tasks", stage.chunks(result), node.dtype)
+        if self._driver is None:
+            return layout
+        return replace(layout, copies=node.nbytes - self.per_worker(node))
+
+    def _fits(self, node: Node, held: int) -> bool:
+        return held + self.per_worker(node) <= self.allowance
+
+
+def read_back(node: Node, sink: Sink) -> Layout:
+    """Return the layout of a node that has been written to a sink."""
+    layout = in_memory(node.ndim, node.dtype)
+    if sink.kind != "stored":
+        return layout
+    return replace(
+        layout,
+        home="stored",
+        chunks=sink.cells,
+        overhead=sink.overhead,
+        gap=sink.gap,
+        streams=node.size if sink.contiguous else 0,
+    )

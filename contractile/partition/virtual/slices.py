@@ -1,0 +1,156 @@
+"""Reading a view that selects: slices, and positions that are known beforehand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Region
+from contractile.ir import Node, View
+from contractile.ir.build import Index, as_array, compose
+from contractile.kernels import Workspace
+from contractile.partition.request import Layout
+from contractile.partition.virtual.base import (
+    IN_MEMORY_RATE,
+    Virtual,
+    VirtualRead,
+    piece_bytes,
+    values_of,
+    virtual_read,
+)
+from contractile.recipe import PIECE_POINTS, skips_between
+from contractile.storage.base import Source, Stream
+
+
+@virtual_read.register
+def _(node: View) -> VirtualRead:
+    return SliceRead(tuple(pick.index for pick in node.picks))
+
+
+@dataclass(frozen=True)
+class SliceRead(VirtualRead):
+    """Takes each axis of its operand at an index of its own."""
+
+    indices: tuple[Index, ...]
+
+    def layout(
+        self, node: Node, operands: Sequence[Node], layouts: Sequence[Layout]
+    ) -> Layout:
+        (operand,), (layout,) = operands, layouts
+        chunks, waste = [], 1.0  # So many values are read for each that is kept.
+        for axis, index in enumerate(self.indices):
+            chunk, length = layout.chunks[axis], operand.shape[axis]
+            step = abs(index.step) if isinstance(index, range) else length / len(index)
+            chunks.append(max(1, min(len(index), int(chunk / max(1, step)))))
+            if chunk > 1:
+                waste *= chunk / chunks[-1]
+            elif not skips_between(operand.shape, layout.order, axis, node.dtype):
+                waste *= max(1, step)
+        run = int(_is_box(self.indices))
+        for axis in reversed(layout.order):
+            run *= len(self.indices[axis])
+            if len(self.indices[axis]) < operand.shape[axis]:
+                break
+        overhead, seconds = layout.overhead, waste / layout.read_rate
+        if not all(isinstance(x, range) and abs(x.step) == 1 for x in self.indices):
+            overhead += 3 * piece_bytes(operand, layout)
+            seconds += 1 / IN_MEMORY_RATE
+        return replace(
+            layout,
+            streams=min(run, layout.streams),
+            chunks=tuple(chunks),
+            pieces=(),
+            overhead=overhead,
+            read_rate=1 / seconds,
+            spread=layout.spread * waste,
+            fetched=layout.fetched * waste,
+        )
+
+    def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
+        yield 0, tuple(map(_span, self._within(region)))
+
+    def read(
+        self, of: Virtual, region: Region, out: np.ndarray, room: Workspace
+    ) -> None:
+        source, indices = of.sources[0], self._within(region)
+        for axis, index in enumerate(indices):
+            if isinstance(index, range) and index.step < 0:
+                indices[axis], out = index[::-1], np.flip(out, axis)
+        if _is_box(indices):
+            return source.read(tuple(map(_span, indices)), out)
+        runs = map(_runs, indices, _widths(source, indices))
+        for each in product(*runs):
+            spans, theirs, ours = zip(*each, strict=True)
+            values = values_of(source, spans, room, 0)
+            for axis, chosen in enumerate(theirs):
+                values = values[(slice(None),) * axis + (chosen,)]
+            if sum(isinstance(x, np.ndarray) for x in ours) > 1:
+                pairs = zip(out.shape, ours, strict=True)
+                ours = np.ix_(*(np.arange(n)[x] for n, x in pairs))
+            out[ours] = values
+
+    def stream(self, of: Virtual) -> Stream | None:
+        if not _is_box(self.indices) or (whole := of.sources[0].stream()) is None:
+            return None
+        corner = zip(self.indices, whole.strides, strict=True)
+        return whole._replace(
+            offset=whole.offset + sum(_span(x)[0] * n for x, n in corner)
+        )
+
+    def _within(self, region: Region) -> list[Index]:
+        pairs = zip(self.indices, region, strict=True)
+        return [compose(index, range(*span)) for index, span in pairs]
+
+
+def _is_box(indices: Sequence[Index]) -> bool:
+    return all(isinstance(x, range) and x.step == 1 for x in indices)
+
+
+def _span(index: Index) -> tuple[int, int]:
+    """Return the start and stop of the shortest span that holds all the positions."""
+    if isinstance(index, range):
+        return min(index[0], index[-1]), max(index[0], index[-1]) + 1
+    return int(index.indices.min()), int(index.indices.max()) + 1
+
+
+def _widths(source: Source, indices: Sequence[Index]) -> list[int]:
+    """Choose the sides of the pieces in which the source is read."""
+    widths, room = list(source.chunks), max(1, PIECE_POINTS // prod(source.chunks))
+    for axis in reversed(source.order):
+        (start, stop), chunk = _span(indices[axis]), source.chunks[axis]
+        apart = stop - start >= 2 * len(indices[axis]) and chunk == 1
+        if apart and skips_between(source.shape, source.order, axis, source.dtype):
+            continue
+        touched = (stop - 1) // chunk - start // chunk + 1
+        count = min(room, max(touched, len(indices[axis]) // chunk))
+        widths[axis], room = count * chunk, room // count
+    return widths
+
+
+def _runs(index: Index, width: int) -> list[tuple[tuple[int, int], Any, Any]]:
+    """List the pieces along one axis. Each has its span in the source, the index that
+    selects from that span, and the index of its place in the result."""
+    found: list[tuple[tuple[int, int], Any, Any]] = []
+    if isinstance(index, range):
+        at = 0
+        while at < len(index):
+            count = len(range(index[at], index[at] + width, index.step))
+            part = index[at : at + count]
+            found.append(
+                (_span(part), slice(None, None, index.step), slice(at, at + count))
+            )
+            at += count
+        return found
+    positions = as_array(index)
+    order = np.argsort(positions, kind="stable")
+    for same in np.split(order, np.flatnonzero(np.diff(positions[order] // width)) + 1):
+        for at in range(0, len(same), width):
+            places = same[at : at + width]
+            first, last = positions[places[[0, -1]]].tolist()
+            found.append(((first, last + 1), positions[places] - first, places))
+    return found
