@@ -27,13 +27,13 @@ t[{0|-1|1:|::-2|None|...|True|False|np.True_|[1, 0]|[]|K[:2] % 3|[[0, 1], [2, 0]
 t[{0|:|[1, 0]|...|None|True}, {1|1:|[1, 0]|None|...}, {2|::2|[1, 0]|[0]|K.reshape(2, 3)}]
 t[0, ..., {[1, 0]|1}, {None|...|0}]; t[:, {0|[1, 0]}, ..., {1|[1, 0]}]
 x[{m|M|m[:, 0]|M[:, 0]|k|k - 5|k + 3|k.reshape(2, 3)|k[0]|m[0]|np.nonzero(m)|1.5|x}]
-x[{:|0|None|...|k|K}, {k|m[0]|M[0]|k[0]|k[0]:|::-1}]; x[np.ix_(K[:2], K)]; t[m[:3, :4]]
+x[{:|0|None|...|k|K|m[:, 0]}, {1|k|m[0]|M[0]|k[0]|k[0]:|::-1}]; x[np.ix_(K[:2], K)]; t[m[:3, :4]]
 t[0, :, {k|m[:, 0]}]; z[{()|...|None|True|0|z > 0}]; e[{0|:|[]|e > 0}]
 s[{0|-1|:|1:|None|...|s > 1|[0, 1]|::-1|k}]; list(v); len({x|z})
 """
 ASSIGNING = """
 x[{0|-1|1:|::2|::-3|...|None|[3, 0, 3]|K|k|m|M|m[:, 0]|M[:, 0]|True|9|k + 3}] = VALUE
-x[{:|1|1:4|::-2|[1, 0]|...}, {2|1::3|::-1|[1, 0]|k|m[0]|M[0]|4:2}] = VALUE
+x[{:|1|1:4|::-2|[1, 0]|...|m[:, 0]}, {2|1::3|::-1|[1, 0]|k|m[0]|M[0]|4:2}] = VALUE
 t[{0|:}, :, {[1, 0]|1}] = {7|t[0, :, :2]|t[0, :, :2].T}; x[m] = y[m]; x[m] += 1
 x[K] += 1; x[1:] -= x[:-1]; s[{0|:|s > 1}] = 1; z[{()|...}] = 1; e[...] = 1
 x {+=|-=|*=|/=|//=|%=|**=|&=|^=|<<=} {2|2.5|1j|y|V|t|x[:1]|y[None]|np.float64(2)|z}
@@ -104,9 +104,9 @@ np.angle(x, deg=True); np.{{fix|i0|sinc|iscomplex|isreal|isneginf|isposinf}}({AN
 np.nan_to_num({{h|s}}{{|, copy=False}}{{|, nan=2}}{{|, posinf=3, neginf=4}})
 np.{{isclose|allclose}}({{h|x|s|X}}, {{h|y|1|z}}{{|, rtol=0.5}}{{|, atol=1}}{{|, equal_nan=True}})
 np.astype({{x|s}}, {{"f4"|"i8"}}{{|, copy=False}})
-np.{{zeros_like|ones_like}}({ANY}{{|, dtype="i1"|, dtype="U2"}}{{|, shape=(2, 3)}})
-np.full_like({ANY}, {{2.5|300|V|z|"7"}}{{|, dtype="f4"}}{{|, shape=(2, 6)}})
-np.empty_like({{x|s}}{{|, dtype="f4"}}{{|, shape=3}}).{{dtype|ndim}}
+np.{{zeros_like|ones_like}}({ANY}{{|, dtype="i1"|, dtype="U2"}}{{|, order="F"}}{{|, shape=(2, 3)}})
+np.full_like({ANY}, {{2.5|300|V|z|"7"}}{{|, dtype="f4"}}{{|, order="C"}}{{|, shape=(2, 6)}})
+np.empty_like({{x|s}}{{|, dtype="f4"}}{{|, order="C"}}{{|, shape=3}}).{{dtype|ndim}}
 np.{{dot|inner|outer|vdot}}({{x|v|z|X|s|2}}, {{y.T|y|u|V|z|s}}); np.dot(x, v, {{|out=}}y[:, 0].copy())
 np.tensordot(x, {{y|X|y.T}}{{|, axes=1|, axes=0|, axes=([0], [0])}})
 np.einsum({{"ij->i"|"ij->ji"|"ij"|"i...->..."|"ii"}}, x{{|, dtype="c16"}}{{|, optimize=True}})
@@ -139,7 +139,7 @@ np.average({ANY}{AXIS}{{|, weights=y|, weights=V|, weights=0 * y}}{{|, returned=
 np.cov({{x|v|h}}{{|, y=y|, y=V}}{{|, rowvar=False}}{{|, bias=True|, ddof=2}}{{|, dtype="f4"}})
 np.cov(x{{|, fweights=K + 1|, fweights=K - 1}}{{|, aweights=K + 0.5}})
 np.corrcoef({{x|v|h}}{{|, y=y|, y=V}}{{|, rowvar=False}}{{|, dtype="f4"}})
-np.histogram({{x|h|s}}{{|, bins=3|, bins=[0, 2, 9]|, bins="auto"}}{{|, range=(1, 4)}}{{|, density=True}}{{|, weights=y}})
+np.histogram({{x|h|s}}{{|, bins=3|, bins=[0, 2, 9]|, bins="auto"}}{{|, range=(1, 4)|, range=(x.min(), x.max())}}{{|, density=True}}{{|, weights=y}})
 np.histogram2d(v, u{{|, bins=3|, bins=[K[:1].tolist() + [9], [0, 2, 9]]}}{{|, range=[(1, 4), (0, 9)]}}{{|, density=True}}{{|, weights=u}})
 np.histogramdd(w[0, :, :2]{{|, bins=3|, bins=(2, 3)}}{{|, range=[(1, 4), (0, 9)]}}{{|, density=True}}{{|, weights=w[1, :, 0]}})
 np.bincount({{k|v|k - 1|K}}{{|, weights=u}}{{|, minlength=2|, minlength=9}})
@@ -160,7 +160,8 @@ np.insert({{x|v}}, {{1|-1|[3, 0]|[1, 1]|slice(1, 3)|9}}, {{7|2.5|u|[1, 2]}}{AXIS
 np.meshgrid({{v|x|V}}, k{{|, u}}{{|, sparse=True}}{{|, indexing="ij"}}{{|, copy=False}})
 np.pad({{x|v}}, {{1|(0, 2)|((1, 2), (3, 0))|9}}{{|, constant_values=2.5|, constant_values=(1, 2)}})
 np.pad({{x|v}}, {{1|(0, 2)|9}}, mode={{"edge"|"reflect"|"symmetric"|"wrap"|"mean"|"maximum"|"linear_ramp"|"median"}})
-np.pad(x, 2, "reflect", reflect_type="odd"); np.pad(x, 2, "mean", stat_length=2)
+np.pad(x, 2, "reflect", reflect_type="odd"); np.pad(x, 2, "mean", stat_length={{2|9}})
+np.pad(x, 2, "linear_ramp", end_values=(1, 3)); np.average(x * 25, weights=y * 25)
 np.repeat({ANY}, {{2|0|1|K|[2]|-1}}{AXIS}); np.roll({ANY}, {{1|-8|0|(1, 2)}}{{|, axis=0|, axis=(0, -1)}})
 np.tile({ANY}, {{2|0|1|(2, 1)|(1, 2, 1, 2)}})
 """

@@ -17,8 +17,9 @@ from contractile.storage.regions import batches, whole
 from contractile.worker.arrays import read_block
 
 _PIECE_VALUES = 2**16
-# A sample takes one value in so many, within these bounds on its size.
-_SAMPLE_RATIO, _LEAST_SAMPLE, _MOST_SAMPLE = 512, 2**10, 2**14
+# The sample of an array in memory is all of it up to so many bytes, which take under a
+# millisecond, and otherwise so many values.
+_WHOLE_BYTES, _SAMPLE_VALUES = 2**23, 2**14
 # A sample of a file is this many runs of values, since each costs a request.
 _SAMPLE_RUNS, _RUN_VALUES = 128, 512
 # Square roots of primes, whose multiples fall evenly, and independently of each other.
@@ -90,8 +91,9 @@ def digest_of_array(array: np.ndarray) -> bytes:
 
 
 def digest_of_array_sample(array: np.ndarray) -> bytes:
-    count = min(max(array.size // _SAMPLE_RATIO, _LEAST_SAMPLE), _MOST_SAMPLE)
-    return digest_of_array(array[_spread(array.shape, count)])
+    if array.nbytes <= _WHOLE_BYTES:
+        return digest_of_array(array)
+    return digest_of_array(array[_spread(array.shape, _SAMPLE_VALUES)])
 
 
 def digest_of_source(source: Source) -> bytes:

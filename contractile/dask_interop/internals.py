@@ -86,6 +86,9 @@ class Alias(Protocol):
     def refresh(self, array: Any) -> None:
         """Bring the array up to date with what has been written to the others."""
 
+    def leave(self) -> None:
+        """Make the others raise when used, since Dask has changed this array alone."""
+
 
 def _state(attribute: str, recorded: str, follows_writes: bool = False) -> Any:
     """Make an attribute that Dask sets when it changes an array in place."""
@@ -101,8 +104,10 @@ def _state(attribute: str, recorded: str, follows_writes: bool = False) -> Any:
         if self._plain is None:
             self._plain = plain(self)
         setattr(self._plain, attribute, value)
-        # As in Dask, the change reaches this array alone.
-        self._record = self._cached_keys = self._alias = None
+        if follows_writes and self._alias is not None:
+            self._alias.leave()
+            self._alias = None
+        self._record = self._cached_keys = None
         self._reset_cache()
 
     return property(read, write)

@@ -211,3 +211,11 @@ def test_dasks_functions_keep_dasks_conventions():
     assert type(x.map_blocks(np.exp)) is da.Array
     square = ct.asarray([[4.0, 2.0], [2.0, 3.0]])
     assert da.linalg.cholesky(square).compute()[0, 1] == 1
+
+
+def test_selections_combine_only_where_their_blocks_match():
+    x = ct.asarray(np.arange(6.0)).rechunk(3)
+    assert (x[x > 1] + (2 * x)[x > 1]).compute().tolist() == [6, 9, 12, 15]
+    for combined in (x[x > 1] + x[x < 4], np.where(x[x > 1] > 2, x[x < 4], 0)):
+        with pytest.raises(ValueError, match="compute_chunk_sizes"):
+            combined.compute()

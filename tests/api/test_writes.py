@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 import xarray as xr
-from nodes import opaque
+from nodes import node_of, opaque
 
 import contractile as ct
 from contractile.dask_interop import snapshots
+from contractile.ir import Concat, in_order
 
 VIEWS = [
     *("{a}[1:]", "{a}[::-1]", "{a}[..., ::2]", "{a}[0]", "{a}[:, -1]", "{a}[None]"),
@@ -152,8 +153,10 @@ def test_a_loop_over_many_rows_stays_shallow():
     values = np.arange(1200.0).reshape(400, 3)
     x = ct.asarray(values)
     double_rows(x)
-    for n in range(len(x)):
+    for n in np.random.default_rng(0).permutation(len(x)):
         x[n] += n
+    joins = [node for node in in_order([node_of(x)]) if isinstance(node, Concat)]
+    assert max(len(node.operands) for node in joins) < 100
     np.testing.assert_array_equal(x.sum(1), (2 * values).sum(1) + 3 * np.arange(400))
 
 
@@ -199,12 +202,26 @@ def test_xarray_writes_as_it_does_on_numpy():
     xr.testing.assert_equal(ours.compute(), theirs)
 
 
-def test_dasks_own_out_changes_that_array_alone():
+def test_views_raise_once_dask_has_changed_their_base():
     x = ct.asarray(A)
     view = x[1:]
     da.add(x, 1, out=x)
     np.testing.assert_array_equal(x, A + 1)
-    np.testing.assert_array_equal(view, A[1:])
+    with pytest.raises(ValueError, match="may share memory"):
+        view += 5
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_numpys_shuffle_duplicates_no_row_in_silence():
+    rng, vector = np.random.default_rng(0), ct.asarray(np.arange(6))
+    rng.shuffle(vector)
+    assert sorted(vector.compute()) == [0, 1, 2, 3, 4, 5]
+    with pytest.raises(ValueError, match="rng.permutation"):
+        rng.shuffle(ct.asarray(np.arange(12).reshape(6, 2)))
+    x = ct.asarray(A)
+    x[0] = x[1]
+    x[2] = x[0]
+    np.testing.assert_array_equal(x, A[[1, 1, 1]])
 
 
 @pytest.mark.parametrize("length", [3, 1000])
@@ -290,6 +307,14 @@ def test_our_functions_check_a_sample_that_meets_each_row_and_column(part):
     y = ct.matmul(w, np.ones(1000))
     w[part] = 2
     with pytest.raises(ValueError, match=f"matmul: .*{CHANGED}"):
+        y.compute()
+
+
+def test_our_functions_check_all_of_an_operand_of_a_few_megabytes():
+    w = np.ones((20_000, 10))
+    y = ct.matmul(w, np.ones(10))
+    w[7, 3] = 2
+    with pytest.raises(ValueError, match=CHANGED):
         y.compute()
 
 

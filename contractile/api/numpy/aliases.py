@@ -40,6 +40,8 @@ class _Buffer:
     family: _Family
     writes: int
     """The family's count when these values were last known to be right."""
+    overwritten: Node | None = None
+    """The window of the last write, if that copied another view of this buffer."""
 
     def require_current(self) -> None:
         if self.writes != self.family.writes:
@@ -73,6 +75,9 @@ class _Alias:
             values = as_array(derived("view", node, own.chunking, base.memory))
         take_values(array, values)
         self.seen = self.buffer.writes
+
+    def leave(self) -> None:
+        self.buffer.family.writes += 1
 
 
 def is_scalar(array: Array) -> bool:
@@ -112,9 +117,8 @@ def link(
         own = _Buffer(view.copy(), buffer.family, buffer.writes)
         view._alias = _Alias(own, None, writable, buffer.writes)
     else:
-        # A view of values that were written is taken from the written pieces.
-        seen = -1 if buffer.writes else 0
-        view._alias = _Alias(buffer, window, writable and alias.writable, seen)
+        view._alias = _Alias(buffer, window, writable and alias.writable, 0)
+        view._alias.refresh(view)  # After writes, it is taken from the written pieces.
 
 
 def write(array: Array, values: Any) -> None:
@@ -130,8 +134,35 @@ def write(array: Array, values: Any) -> None:
         new = as_lazy(values, "what is written to a view")
         buffer.values = as_array(_written(buffer.values, alias.window, new))
     buffer.family.writes += 1
-    buffer.writes = buffer.family.writes
+    buffer.writes, buffer.overwritten = buffer.family.writes, None
     alias.refresh(array)
+
+
+def refuse_swap(source: Any) -> None:
+    """Raise for the second half of ``x[i], x[j] = x[j], x[i]``, where both are views.
+
+    On views that line copies one row over the other. NumPy's ``shuffle`` uses it for
+    any array but its own.
+    """
+    alias = source._alias if isinstance(source, Array) else None
+    if (
+        isinstance(alias, _Alias)
+        and alias.window is not None
+        and alias.window is alias.buffer.overwritten
+        and alias.seen != alias.buffer.writes
+    ):
+        raise ValueError(
+            "swapping two views has copied one over the other. Swap rows with "
+            "x[[i, j]] = x[[j, i]], and shuffle them with x[rng.permutation(len(x))]"
+        )
+
+
+def note_copy(view: Array, source: Any) -> None:
+    """Remember, for `refuse_swap`, that a view has just been assigned from another."""
+    ours, theirs = view._alias, source._alias if isinstance(source, Array) else None
+    if isinstance(ours, _Alias) and isinstance(theirs, _Alias):
+        moved = ours.buffer is theirs.buffer and ours.window is not theirs.window
+        ours.buffer.overwritten = ours.window if moved else None
 
 
 def may_share_memory(a: Array, b: Array) -> bool:

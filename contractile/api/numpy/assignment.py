@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from contractile.dask_interop.operands import load_range
 from contractile.ir import Concat, Node, Pick, View, build
+
+_MOST_PARTS, _NESTED_PARTS = 48, 8
 
 
 def assigned(base: Node, picks: Sequence[Pick], values: Node) -> Node:
@@ -59,7 +62,7 @@ def _replaced(base: Node, ranges: Sequence[range], values: Node, axis: int) -> N
         new = _interleaved(span, new, axis, index.step)
     before = _parts(base, axis, 0, start)
     after = _parts(base, axis, stop, base.shape[axis])
-    return build.concat([*before, new, *after], axis)
+    return _joined([*before, new, *after], axis)
 
 
 def _interleaved(span: Node, values: Node, axis: int, step: int) -> Node:
@@ -78,17 +81,32 @@ def _interleaved(span: Node, values: Node, axis: int, step: int) -> Node:
 
 def _parts(node: Node, axis: int, start: int, stop: int) -> list[Node]:
     """Cut out a stretch of an axis. A join along that axis gives its own pieces."""
-    joined = isinstance(node, Concat) and node.axis == axis
+    if not (isinstance(node, Concat) and node.axis == axis):
+        return [_along(node, axis, range(start, stop))] if start < stop else []
     parts, offset = [], 0
-    for piece in node.operands if joined else (node,):
+    for piece in node.operands:
         length = piece.shape[axis]
-        inside = range(max(0, start - offset), min(length, stop - offset))
-        if inside:
-            parts.append(
-                piece if len(inside) == length else _along(piece, axis, inside)
-            )
+        first, last = max(0, start - offset), min(length, stop - offset)
+        if last - first == length:
+            parts.append(piece)
+        elif first < last:
+            parts += _parts(piece, axis, first, last)
         offset += length
     return parts
+
+
+def _joined(parts: list[Node], axis: int) -> Node:
+    """Join parts, the shortest run of them nested if there are many.
+
+    Joins then form a shallow tree, so a write costs little however many came before.
+    """
+    while len(parts) > _MOST_PARTS:
+        ends = list(accumulate((x.shape[axis] for x in parts), initial=0))
+        lengths = [b - a for a, b in zip(ends, ends[_NESTED_PARTS:], strict=False)]
+        first = lengths.index(min(lengths))
+        run = slice(first, first + _NESTED_PARTS)
+        parts[run] = [build.concat(parts[run], axis)]
+    return build.concat(parts, axis)
 
 
 def _along(node: Node, axis: int, index: range) -> Node:

@@ -19,7 +19,7 @@ from contractile.api.numpy.table import (
     replaced,
     require,
 )
-from contractile.dask_interop.internals import plain
+from contractile.dask_interop.internals import meta_of, plain
 from contractile.dask_interop.snapshots import LARGEST_COPY
 
 REFUSALS = (ValueError, TypeError, NotImplementedError, IndexError, AssertionError)
@@ -64,17 +64,46 @@ def is_concrete(*values: Any) -> bool:
     return not any(isinstance(x, da.Array) for x in leaves(values))
 
 
+def aligned(operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Make elementwise operands of unknown length raise unless their blocks match.
+
+    Dask pairs their blocks as they come, and would broadcast one of length 1.
+    """
+    unknown = [x for x in operands if isinstance(x, da.Array) and np.isnan(x.size)]
+    require(len({(x.numblocks, tuple(np.isnan(x.shape))) for x in unknown}) <= 1)
+
+    def checked(x: Any) -> Any:
+        if not any(x is other for other in unknown[1:]):
+            return x
+        axes = tuple(range(x.ndim))
+        check = partial(_of_equal_length, np.flatnonzero(np.isnan(x.shape)).tolist())
+        pairs = x, axes, unknown[0], axes
+        return da.blockwise(check, axes, *pairs, meta=meta_of(x), align_arrays=False)
+
+    return tuple(map(checked, operands))
+
+
+def _of_equal_length(axes: list[int], block: Any, other: Any) -> Any:
+    if any(block.shape[axis] != other.shape[axis] for axis in axes):
+        raise ValueError(
+            "these selections differ in length, or in where their values lie: call "
+            "compute_chunk_sizes() on each before you combine them"
+        )
+    return block
+
+
 def operate(method: Function, *operands: Any) -> Any:
     return call(partial(_operator, method), operands, {})
 
 
 def _operator(method: Function, *operands: Any) -> Any:
     require("matmul" not in method.__name__)
-    return method(*operands)
+    return method(*aligned(operands))
 
 
 def ufunc(function: np.ufunc, *inputs: Any) -> Any:
     require(function.signature is None)
+    inputs = aligned(inputs)
     lazies = [x for x in inputs if isinstance(x, da.Array)]
     require(lazies)
     result = da.Array.__array_ufunc__(lazies[0], function, "__call__", *inputs)
@@ -97,22 +126,19 @@ def index_to_assign(array: da.Array, items: Sequence[Any], value: Any) -> Any:
     index = replaced(_checked_index(array, items), _for_dask)
     lazy_mask = any(isinstance(x, da.Array) and x.dtype == bool for x in index)
     require(not lazy_mask or not np.ndim(value))
+    require(not (lazy_mask and np.isnan(array.size)))  # Blocks could broadcast.
     return index[0] if len(index) == 1 else index
 
 
 def _checked_index(array: da.Array, items: Sequence[Any]) -> tuple[Any, ...]:
     """Dask does not check a lazy index, and orders axes otherwise than NumPy where an
-    array meets another array or an integer."""
+    array meets another array, or an integer that is not next to it."""
     items = [
         np.array(x) if isinstance(x, list) and is_concrete(x) else x for x in items
     ]
     places = [n for n, x in enumerate(items) if isinstance(x, da.Array | np.ndarray)]
     others = [x for n, x in enumerate(items) if n not in places]
-    allowed = (
-        (slice, type(...))
-        if places
-        else (slice, type(...), type(None), int, np.integer)
-    )
+    allowed = (slice, type(...), int, np.integer, *(() if places else [type(None)]))
     require(all(isinstance(x, allowed) and type(x) is not bool for x in others))
     require(
         is_concrete([(x.start, x.stop, x.step) for x in others if isinstance(x, slice)])
@@ -121,6 +147,10 @@ def _checked_index(array: da.Array, items: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(items)
     (place, *more), index = places, items[places[0]]
     require(not more and index.dtype.kind in "biu" and len(items) <= array.ndim + 1)
+    advanced = [
+        n for n, x in enumerate(items) if n == place or isinstance(x, int | np.integer)
+    ]
+    require(advanced[-1] - advanced[0] < len(advanced))
     if index.ndim != 1:
         require(
             len(items) == 1 and index.dtype == bool and index.ndim == array.ndim > 0

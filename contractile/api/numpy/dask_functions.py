@@ -14,8 +14,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from contractile import driver
 from contractile.api.array import lazy_if_possible
-from contractile.api.numpy.by_dask import is_concrete
+from contractile.api.numpy.by_dask import aligned, is_concrete
 from contractile.api.numpy.handlers import SCALARS, call_in_dask
 from contractile.api.numpy.table import F, Function, entry, leaves, require
 
@@ -107,7 +108,7 @@ def _count_nonzero(a: Any, axis: Any = None) -> Any:
 @_adapts(np.where)
 def _where(condition: Any, x: Any, y: Any, /) -> Any:
     require(isinstance(condition, da.Array) and _is_unplanned(condition, x, y))
-    return da.core.elemwise(np.where, condition, x, y)
+    return da.core.elemwise(np.where, *aligned((condition, x, y)))
 
 
 @_adapts(np.clip)
@@ -280,8 +281,13 @@ def _average(
     keepdims: bool = False,
 ) -> Any:
     if weights is None:
-        require(_is_lazy(a))
+        require(_is_lazy(a) and a.dtype != np.float16)
         return da.average(a, axis, None, returned, keepdims)
+    # NumPy multiplies in the result's dtype, where Dask would overflow integers.
+    a, weights = aligned((da.asarray(a), da.asarray(weights)))
+    dtype = np.result_type(a, weights, *([np.float64] if a.dtype.kind in "biu" else []))
+    require(dtype != np.float16)
+    a, weights = a.astype(dtype), weights.astype(dtype)
     mean, total = da.average(a, axis, weights, True, keepdims)
     mean = da.map_blocks(
         _unless_weightless, mean, total.rechunk(mean.chunks), dtype=mean.dtype
@@ -320,24 +326,23 @@ def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
 def _histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
-    require(isinstance(a, da.Array) and a.dtype.kind in "iuf" and _are_doubles(weights))
-    require(is_concrete(bins, range) and not isinstance(bins, str))
+    require(isinstance(a, da.Array) and a.dtype.kind in "iuf")
+    require(weights is None or (_is_lazy(weights) and weights.dtype.char in "fd"))
+    require(is_concrete(bins) and not isinstance(bins, str))
     require(range is not None or np.ndim(bins))
+    if not is_concrete(range):  # NumPy checks the bounds, and makes the edges.
+        range = [x[()] for x in driver.compute(*range)]
     edges = np.histogram_bin_edges(np.empty(0, a.dtype), bins, range)
-    return da.histogram(a, edges, weights=weights, density=density)
+    counts, edges = da.histogram(a, edges, weights=weights, density=density)
+    return counts if density or weights is None else counts.astype(weights.dtype), edges
 
 
 @_adapts(np.histogram2d)
 def _histogram2d(
-    x: Any,
-    y: Any,
-    bins: Any = 10,
-    range: Any = None,
-    density: Any = None,
-    weights: Any = None,
+    x: Any, y: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
 ) -> Any:
     require(_is_lazy(x, y) and is_concrete(bins, range) and _are_doubles(weights))
-    return da.histogram2d(x, y, bins, range, weights=weights, density=density)
+    return da.histogram2d(x, y, bins, range, weights=weights)
 
 
 @_adapts(np.histogramdd)
@@ -364,7 +369,13 @@ def _unique(
     return_counts: bool = False,
 ) -> Any:
     if return_index or return_inverse or return_counts:
-        require(_is_lazy(ar) and ar.dtype.kind not in "fc")  # Dask miscounts NaN.
+        require(_is_lazy(ar) and ar.dtype.kind != "c")
+    if ar.dtype.kind == "f":  # Dask finds no NaN equal to the one that it keeps.
+        require(not (return_index or return_inverse))
+        if return_counts:
+            values, counts = da.unique(ar, return_counts=True)
+            nans = da.isnan(ar).sum()
+            return values, da.core.elemwise(np.where, da.isnan(values), nans, counts)
     return da.unique(ar, return_index, return_inverse, return_counts)
 
 
@@ -437,13 +448,12 @@ def _meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> Any:
 
 
 @_adapts(np.pad)
-def _pad(
-    array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None
-) -> Any:
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+    require(options.keys() <= {"constant_values", "stat_length", "end_values"})
+    require(is_concrete(options) and not (mode == "mean" and array.dtype == np.float16))
     if mode in ("reflect", "symmetric", "wrap"):  # Dask goes round only once.
         require(np.max(pad_width) < min(array.shape))
-    more = {} if constant_values is None else {"constant_values": constant_values}
-    return da.pad(array, pad_width, mode, **more)
+    return da.pad(array, pad_width, mode, **options)
 
 
 @_adapts(np.repeat)

@@ -199,23 +199,32 @@ def _astype(
 
 @function(np.full_like)
 def _full_like(
-    a: Lazy, fill_value: Any, dtype: Any = None, *, shape: Any = None
+    a: Lazy, fill_value: Any, dtype: Any = None, order: Any = "K", *, shape: Any = None
 ) -> Node:
-    require(isinstance(fill_value, SCALARS) and isinstance(a, Lazy))
-    require(np.dtype(dtype).kind in "biufc")
-    value = np.full_like(np.empty((), a.node.dtype), fill_value, dtype)
+    require(isinstance(a, Lazy) and np.dtype(dtype).kind in "biufc")
+    # NumPy checks the other arguments. A lazy array has no layout for the order to set.
+    scalar = fill_value if isinstance(fill_value, SCALARS) else 0
+    value = np.full_like(np.empty((), a.node.dtype), scalar, dtype, order)
     lengths = a.shape if shape is None else np.broadcast_to(value, shape).shape
-    return build.full(lengths, value, value.dtype)
+    if isinstance(fill_value, SCALARS):
+        return build.full(lengths, value, value.dtype)
+    fill = build.cast(node_of(fill_value), value.dtype)
+    require(np.broadcast_shapes(fill.shape, lengths) == lengths)
+    return build.broadcast_to(fill, lengths)
 
 
 @function(np.zeros_like, np.empty_like)
-def _zeros_like(a: Lazy, dtype: Any = None, *, shape: Any = None) -> Node:
-    return _full_like(a, 0, dtype, shape=shape)
+def _zeros_like(
+    a: Lazy, dtype: Any = None, order: Any = "K", *, shape: Any = None
+) -> Node:
+    return _full_like(a, 0, dtype, order, shape=shape)
 
 
 @function(np.ones_like)
-def _ones_like(a: Lazy, dtype: Any = None, *, shape: Any = None) -> Node:
-    return _full_like(a, 1, dtype, shape=shape)
+def _ones_like(
+    a: Lazy, dtype: Any = None, order: Any = "K", *, shape: Any = None
+) -> Node:
+    return _full_like(a, 1, dtype, order, shape=shape)
 
 
 def positions(length: int) -> Array:

@@ -7,6 +7,7 @@ them, and returns a node, or a `Shared` where NumPy's result is a view. If it ra
 
 from __future__ import annotations
 
+import array
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -152,8 +153,10 @@ def node_of(value: Any) -> Node:
         require(
             all(isinstance(x, (range, *SCALARS)) or is_plain(x) for x in leaves(value))
         )
-        require((array := np.array(value)).dtype.kind in "biufc")
-        return build.load(array)
+        require((values := np.array(value)).dtype.kind in "biufc")
+        return build.load(values)
+    if isinstance(value, memoryview | array.array):
+        value = np.asarray(value)
     if isinstance(value, np.ndarray):
         require(is_plain(value) and value.dtype.kind in "biufc")
         return as_lazy(np.asarray(value), "an operand", check="all").node

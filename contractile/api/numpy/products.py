@@ -80,8 +80,13 @@ def _vdot(a: Any, b: Any) -> Node:
 
 @function(np.einsum)
 def _einsum(
-    *arguments: Any, dtype: Any = None, casting: Any = "safe", optimize: Any = False
+    *arguments: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    casting: Any = "safe",
+    optimize: Any = False,
 ) -> Node | Shared:
+    require(order in ("C", "F", "A", "K"))  # A lazy array has no layout for it to set.
     given = list(arguments)
     named = isinstance(given[0], str | bytes)
     places = range(1, len(given)) if named else range(0, len(given) - 1, 2)

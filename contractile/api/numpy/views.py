@@ -166,8 +166,15 @@ def _rechunk(
 
 
 def _parts(arrays: Any, dtype: Any) -> list[Node]:
-    require(isinstance(arrays, list | tuple))
-    nodes = list(map(node_of, arrays))
+    if isinstance(arrays, Lazy):  # Its rows.
+        whole = node_of(arrays)
+        require(whole.ndim and whole.size)
+        rest = [Pick(axis, range(n)) for axis, n in enumerate(whole.shape[1:])]
+        rows = ([Pick(None, range(n, n + 1)), *rest] for n in range(whole.shape[0]))
+        nodes = [build.view(whole, picks, whole.shape[1:]) for picks in rows]
+    else:
+        require(isinstance(arrays, list | tuple))
+        nodes = list(map(node_of, arrays))
     if dtype is None:
         return nodes
     require(np.dtype(dtype).kind in "biufc")

@@ -32,10 +32,12 @@ def setitem(array: Array, index: Any, value: Any) -> None:
 def _set_basic(array: Array, items: tuple[Any, ...], value: Any) -> None:
     require(indexing.is_basic(items) and lazy_if_possible(array) is not None)
     aliases.require_array(array)
+    aliases.refuse_swap(value)
     whole = any(item is ... for item in items)
     view, values = array[items if whole else (*items, ...)], _values(value, array.dtype)
     require(whole or view.ndim or not values.ndim)  # An element takes no sequence.
     aliases.write(view, _broadcast(values, view.shape))
+    aliases.note_copy(view, value)
 
 
 def _set_masked(array: Array, items: tuple[Any, ...], value: Any) -> None:
