@@ -450,7 +450,8 @@ def _meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> Any:
 @_adapts(np.pad)
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     require(options.keys() <= {"constant_values", "stat_length", "end_values"})
-    require(is_concrete(options) and not (mode == "mean" and array.dtype == np.float16))
+    require(is_concrete(options) and (mode != "mean" or array.dtype.char in "fdFD"))
+    require(np.max(options.get("stat_length") or 0) <= min(array.shape))
     if mode in ("reflect", "symmetric", "wrap"):  # Dask goes round only once.
         require(np.max(pad_width) < min(array.shape))
     return da.pad(array, pad_width, mode, **options)
