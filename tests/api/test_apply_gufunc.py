@@ -2,12 +2,14 @@
 
 import tracemalloc
 from dataclasses import dataclass
+from functools import partial
 
 import dask.array as da
 import numpy as np
 import pytest
 from forcing import forced_plans, planning_with, stages_of
 from nodes import interpreted
+from programs import gufunc
 from slow_job import lengths_of
 from strategies import assert_same
 
@@ -65,7 +67,8 @@ def test_values_on_any_plan(function, signature, shapes, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_parts_and_diagonals_of_a_result(seed):
     x = values(5, 5, 5)
-    result = ct.apply_gufunc(np.sort, "(n)->(n)", x, output_dtypes=float)
+    ordered = partial(gufunc, np.sort, "(n)->(n)")
+    result = ordered(ct.asarray(x))
     for part in (
         lambda y: y[1:4, ::2, 3],
         lambda y: np.diagonal(y, 0, 0, 1) + 1,
@@ -75,6 +78,19 @@ def test_parts_and_diagonals_of_a_result(seed):
     ):
         with forced_plans(seed):
             assert_same(ct.compute(part(result)), part(np.sort(x)))
+
+
+def test_a_core_axis_stays_whole_when_a_sum_runs_along_it_too():
+    def program(x):
+        y = gufunc(np.sort, "(n)->(n)", x)
+        return (gufunc(np.vecdot, "(n),(n)->()", y, y) + y.sum(-1)).max()
+
+    def halves(sizes):
+        return (sizes, sizes, [-(-n // 2) for n in sizes])
+
+    x = values(4, 6)
+    with planning_with(halves, materialise=lambda node: False):
+        assert ct.compute(program(ct.asarray(x))) == program(x)
 
 
 @pytest.mark.parametrize("rows", [6, 4000])

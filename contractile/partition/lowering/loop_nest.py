@@ -294,8 +294,9 @@ class _Nesting:
         wish = op.labels[axis]
         choices = (wish, f"{wish}'", f"{wish}''", f"{wish}'{len(self._knob)}")
         label = next(x for x in choices if x not in self._knob)
-        # A whole label has a knob apart, or no label of its length could be cut.
-        self._knob[label] = f"{_INNER}{op.sizes[axis]}" + " whole" * (axis in op.whole)
+        # Uses under labels of one length are one step in the reference nest, from which
+        # the whole knobs are read. So those labels must share their knob.
+        self._knob[label] = f"{_INNER}{op.sizes[axis]}"
         self._size[self._knob[label]] = op.sizes[axis]
         return label
 
