@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
@@ -33,5 +32,4 @@ def can_compile() -> bool:
 
 @cache
 def _has_compiler() -> bool:
-    wanted = os.environ.get("NUMBA_DISABLE_JIT", "0") in ("", "0")
-    return wanted and all(map(find_spec, ("llvmlite", "platformdirs")))
+    return all(map(find_spec, ("llvmlite", "platformdirs")))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from threadpoolctl import get_cached_controller
@@ -19,18 +19,9 @@ from contractile.ir import Reducer
 from contractile.ir.formula import Formula, Places
 from contractile.ir.slice_functions import Parts, SliceFunction
 
-Kernel = Literal[
-    "matmul",
-    "tiles",
-    "tiny",
-    "loop",
-    "generated",
-    "cross",
-    "sparse",
-    "formula",
-    "select",
-    "function",
-]
+if TYPE_CHECKING:
+    from contractile.kernels import Backend, Kernel
+
 Box = dict[Label, tuple[int, int]]
 """A part of a stage's work: ``(start, stop)`` for each label."""
 Axes = tuple[int, ...]
@@ -38,10 +29,6 @@ Axes = tuple[int, ...]
 
 PIECE_POINTS = 2**18
 """The most that an input which is made as it is read handles at once."""
-COMPILED_PIECE_POINTS = 2**19
-"""The same if a generated loop makes it, which has no temporaries to keep in cache."""
-DIRECT_POINTS = 10**6
-"""OpenBLAS's direct kernel takes real products of up to so many multiply-adds."""
 LONGEST_RUNNING_SUM = 2048
 WIDER = {np.dtype("f4"): np.dtype("f8"), np.dtype("c8"): np.dtype("c16")}
 _FEW_SUMS = 512
@@ -54,7 +41,6 @@ class Matrices(NamedTuple):
     """How a pairwise step is read as a stack of matrix products."""
 
     loops: Axes
-    """Any that the result lacks are summed over once the products are made."""
     rows: Axes
     columns: Axes
     inner: Axes
@@ -94,7 +80,7 @@ class Read(NamedTuple):
     panel: int | None = None
     """The panel that it is a part of, if any."""
     streamed: bool = False
-    """Whether compiled code reads it from the input's file into its buffer."""
+    """Whether native code reads it from the input's file into its buffer."""
 
 
 class Panel(NamedTuple):
@@ -130,7 +116,6 @@ class Instruction(NamedTuple):
     component: int | None = None
     conjugate: bool = False
     """Of a sparse operand."""
-    compiled: bool = False
     parts: Parts = ()
     """The arrays of its own state, if that is not simply its value."""
     function: SliceFunction | None = None
@@ -154,10 +139,10 @@ class Recipe:
     cuts: tuple[Cut, ...]
     """One for each label of the stage's box, outermost loop first."""
     size: dict[Label, int]
+    backend: Backend
+    """The back end that a task must load to run it."""
     panels: tuple[Panel, ...] = ()
     symmetric: bool = False
-    strips: bool = False
-    """Whether BLAS has the direct kernel."""
 
     @property
     def writes_rows(self) -> bool:
@@ -177,22 +162,6 @@ def has_direct_kernel() -> bool:
     """
     libraries = get_cached_controller().select(internal_api="openblas").info()
     return any(library["architecture"] in _AVX512 for library in libraries)
-
-
-def strip_height(inner: int, columns: int, dtype: np.dtype) -> int:
-    """The rows of a tall matrix to multiply at once by a small one; 0 for all.
-
-    Strips bring a product within reach of the direct kernel, which saves 10 to 40%.
-    Without that kernel they would cost up to a fifth more.
-    """
-    height = min(256, DIRECT_POINTS // (inner * columns) // 16 * 16)
-    suits = dtype.char in "fd" and 1 < columns <= 128 and height >= 32
-    return height if suits else 0
-
-
-def worth_copying(small: int, tall: int) -> bool:
-    """Whether strips repay a dense copy of the small matrices, by their elements."""
-    return 8 * small <= tall
 
 
 def padded_row(length: int, dtype: np.dtype) -> int:

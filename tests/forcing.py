@@ -20,9 +20,6 @@ def _not_yet_options(options):
     yield prepared, "SMALL_SECONDS", "eager", 2e-3 * options.eager
     yield stage_builder, "_LARGE_RESULT", "large_result", options.large_result
     yield stage_builder, "_LONG_SUM", "long_sum", options.long_sum
-    from contractile.partition.lowering import compiled_ops as ops
-
-    yield ops, "_WORTH_COMPILING_SECONDS", "compile_seconds", options.compile_seconds
 
 
 @contextmanager

@@ -6,13 +6,13 @@ LLVM splits vectors that are too wide for the host, so any host runs every proce
 """
 
 import faulthandler
-import os
 import sys
 import tempfile
 import warnings
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+import dask
 import formula_cases
 import numpy as np
 from forcing import all_compiled, coarsened, planning_with
@@ -22,9 +22,17 @@ from programs import random_program
 
 import contractile as ct
 from contractile.kernels import Workspace, formulas, iterations, slice_loop, workspace
-from contractile.kernels.llvm import folds, gemm_calls, jit, launches, ranks, transposes
-from contractile.kernels.llvm.frames import Processor
+from contractile.kernels.llvm import (
+    code_cache,
+    folds,
+    gemm_calls,
+    jit,
+    launches,
+    ranks,
+    transposes,
+)
 from contractile.kernels.numpy import blocked_loops
+from contractile.kernels.processor import Processor
 from contractile.worker import accumulators
 
 PROCESSORS = [
@@ -87,7 +95,7 @@ def product(rng, guards):
 
 
 def program(rng, guards):
-    """Run a whole program with its calls captured on tapes, and again without."""
+    """Run a whole program with its calls captured and replayed, and again without."""
     drawn = random_program(int(rng.integers(2**32)), [3, 40, 64], 10**5)
     results = drawn([ct.asarray(guards.copy(x)) for x in drawn.inputs])
     panel, side = pick(rng, [20, 64]), pick(rng, [1, 3, 7])
@@ -101,7 +109,7 @@ def program(rng, guards):
 
     with all_compiled(), planning_with(lengths):
         captured = ct.compute(*results)
-        with mock.patch.object(slice_loop, "Turns", uncaptured):
+        with mock.patch.object(slice_loop, "Iterations", uncaptured):
             direct = ct.compute(*results)
     drawn.check(captured)
     for ours, theirs in zip(captured, direct, strict=True):
@@ -160,6 +168,8 @@ if __name__ == "__main__":
     faulthandler.enable()
     first, count = map(int, sys.argv[1:])
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["NUMBA_CACHE_DIR"] = folder  # The user's own cache stays small.
+        # The fuzzer's loops would push the user's own out of the cache.
+        code_cache.keep_in(folder)
+        dask.config.set({"contractile.cache": folder})
         for seed in range(first, first + count):
             run(seed)

@@ -98,7 +98,7 @@ def _peer(way: Callable[..., Any], job: Job, folder: Path, options: Options) -> 
 
 def _ours(job: Job, folder: Path, options: Options) -> tuple[list[Round], Row]:
     if options.cold:
-        os.environ["NUMBA_CACHE_DIR"] = str(folder / "compiled")
+        os.environ["DASK_CONTRACTILE__CACHE"] = str(folder / "compiled")
 
     def run() -> np.ndarray:
         return ct.compute(job.lazy(folder), memory=job.memory, progress=False)

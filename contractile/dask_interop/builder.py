@@ -89,7 +89,8 @@ class Builder:
         self._checkpoints, self._inherited = checkpoints, inherited or {}
         self._handles, self._layouts = dict(moved), dict(layouts)
         self._token = uuid.uuid4().hex
-        self._compiled = any(x.stage_ir.compiles_inputs for x in pipeline.stages)
+        loaded = filter(None, (x.stage_ir.input_backend for x in pipeline.stages))
+        self._input_backend = next(loaded, pipeline.machine.backend.fallback)
         self._upstream: list[Blocks] = []
         self._made: dict[Place, Handle] = {}
         self.tasks: dict[Any, Any] = {}
@@ -309,9 +310,9 @@ class Builder:
             if isinstance(node, Load):
                 self._handles[node] = self._load(node)
             else:
-                known, compiled = self._layouts, self._compiled
-                reader, operands = read_of(node, known.get, compiled)
-                layout = layout_of(node, known.get, compiled)
+                known, backend = self._layouts, self._input_backend
+                reader, operands = read_of(node, known.get, backend)
+                layout = layout_of(node, known.get, backend)
                 handles = list(map(self._handle, operands))
                 self._handles[node] = reader_handle(node, layout, reader, handles)
         return self._handles[node]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -16,6 +17,7 @@ from contractile.dask_interop.operands import Blocks
 from contractile.extras import can_compile
 from contractile.ir import Load, Node
 from contractile.ir.walking import program_nodes
+from contractile.kernels import backend_for
 from contractile.partition import Layout, Machine, Sink, in_blocks
 from contractile.scheduler_config import Resources
 from contractile.storage import Scratch
@@ -25,14 +27,19 @@ from contractile.worker.arrays import ArraySource, BlockSource, SparseSource
 
 def machine_of(resources: Resources) -> Machine:
     wanted = bool(dask.config.get("contractile.compiled", True))
-    compiled = wanted and resources.workers_compile and can_compile()
+    generated = wanted and resources.workers_compile and can_compile()
+    cache = dask.config.get("contractile.cache", None)
+    backend = backend_for(
+        generated=generated,
+        avx512=resources.direct_kernel,
+        cache=os.path.abspath(os.path.expanduser(str(cache))) if cache else None,
+    )
     return Machine(
         resources.workers,
         resources.threads,
         resources.memory,
         resources.distributed,
-        compiled,
-        resources.direct_kernel,
+        backend,
         resources.on_demand,
     )
 

@@ -17,27 +17,11 @@ from contractile.kernels.llvm.loading import compiler
 from contractile.kernels.numpy import dots, exponentials, folding, reducer_states
 from contractile.kernels.numpy.blocked_loops import Runner, plan_blocked_loop
 from contractile.kernels.numpy.exponentials import MAX, SUM
-from contractile.kernels.numpy.formula_costs import (
-    element_seconds,
-    run_seconds,
-    workspace_bytes,
-)
 from contractile.kernels.numpy.pieces import boxes, layouts
 from contractile.kernels.numpy.ranking import fold_ranked
 from contractile.kernels.numpy.reducer_states import INDEXED, RANKED, State
 from contractile.kernels.numpy.routines import cast
 from contractile.kernels.workspace import Workspace
-
-__all__ = [
-    "compiles",
-    "copy",
-    "element_seconds",
-    "evaluate",
-    "finish",
-    "fold",
-    "run_seconds",
-    "workspace_bytes",
-]
 
 
 def evaluate(
@@ -122,7 +106,7 @@ def _reset(
         workspace.recorder.invalidate()
         reducer_states.reset(reducer, state)
         return
-    # These are only ever given the same values, so a command buffer need not write them.
+    # These always hold the same values, so a command buffer need not write them.
     blanks = [
         workspace.take(("blank", reducer, n, x.dtype), (1,) * x.ndim, x.dtype)
         for n, x in enumerate(state)

@@ -10,25 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.ir import Reducer
-from contractile.kernels import formulas
-from contractile.kernels.calls import Kernels, State
+from contractile.ir.reducers import Sum
+from contractile.kernels import formulas, interrupts
+from contractile.kernels.base import InFile
+from contractile.kernels.calls import Call, Derived
 from contractile.kernels.command_buffers import Moving
 from contractile.kernels.iterations import Anchors, Iterations
-from contractile.kernels.llvm.loading import compiler
-from contractile.kernels.llvm.reads import InFile, read_slice
-from contractile.kernels.llvm.replay import replayer
 from contractile.kernels.numpy.reducer_states import INDEXED, RANKED
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Box, Instruction, Read, Recipe
 
-_SUM = Reducer("sum")
+_SUM = Sum()
 # A step's registers are for the arrays of its state, and last for its flat index.
 _REGISTERS = 4
 
+State = tuple[np.ndarray, ...]
 Fetch = Callable[[Read, Box], Any]
 """Gives a slice of an input: a bare array, sparse ``Entries``, a place ``InFile``, or
-None for a view that would lie in several blocks. Filling a buffer invalidates the takes."""
+None for a view that would lie in several blocks."""
 
 
 class TileState(NamedTuple):
@@ -44,15 +43,21 @@ class SliceLoop:
 
     def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
         self._recipe, self._workspace = recipe, workspace
-        self._kernels = Kernels(recipe, workspace)
         self._keys: list[Region | None] = []
         self._values: list[Any] = []
         self._here: Box = {label: (0, n) for label, n in recipe.size.items()}
         self._everything = dict(self._here)
         self._recorder = workspace.recorder
-        compiled = any(isinstance(x, Instruction) and x.compiled for x in recipe.steps)
-        if compiled and compiler() is not None:
-            self._recorder.replayer = replayer()
+        self._recorder.replayer = recipe.backend.replayer()
+        self._derived: Derived = {}
+        self._calls = {
+            slot: (
+                step.kernel.runnable(),
+                Call(recipe, slot, self._here, workspace, self._derived),
+            )
+            for slot, step in enumerate(recipe.steps)
+            if isinstance(step, Instruction)
+        }
         # A twin is borrowed in some turns and not in others.
         alike = all(x.value.twin is None for x in recipe.steps)
         taped = alike and self._recorder.replayer is not None
@@ -89,6 +94,8 @@ class SliceLoop:
         firsts = [box[x][0] == 0 for each in self._lacking.values() for x in each]
         self._turns.whole(recipe.cuts, box, work, (add, *firsts), anchors)
         self._recorder.flush()
+        for kernel, call in self._calls.values():
+            kernel.check(call)
 
     def _accumulator(
         self, slot: int, box: Box, out: Sequence[TileState], add: bool
@@ -98,10 +105,10 @@ class SliceLoop:
         if any(here[label][0] for label in self._lacking[slot]):
             return  # The first slice along that label has brought all that there is.
         state = out[step.accumulator].state
-        if step.kernel != "select":
+        if not step.kernel.gathers:
             state = _part(out[step.accumulator], step, here)
             self._values[slot] = state[0]
-            self._kernels.forget(slot)
+            self._derived.pop(slot, None)
         add = add or any(here[x][0] != box[x][0] for x in step.reduced)
         self._step(slot, state, add)
 
@@ -111,7 +118,7 @@ class SliceLoop:
         key = tuple([here[label] for label in value.depends])
         if key == self._keys[slot]:
             return
-        self._kernels.forget(slot)
+        self._derived.pop(slot, None)
         if value.twin is not None and self._is_like(slot, value.twin):
             self._keys[slot] = None  # borrowed: the twin may refill its buffer
             self._values[slot] = self._values[value.twin]
@@ -131,7 +138,7 @@ class SliceLoop:
         self._into(slot, fetch, state)
         final = room[..., None] if reducer.extra == (1,) else room
         self._recorder.expect({}, None)
-        formulas.finish(reducer, state, final, self._workspace, step.compiled)
+        formulas.finish(reducer, state, final, self._workspace, step.kernel.replayable)
         self._values[slot] = room
 
     def _read(self, slot: int, step: Read, fetch: Fetch) -> None:
@@ -139,7 +146,7 @@ class SliceLoop:
         if isinstance(found := fetch(step, self._here), InFile):
             self._values[slot] = room = self._room(slot)
             self._recorder.expect({}, self._in_file(slot, found)[1])
-            read_slice(found, room, self._recorder)
+            self._recipe.backend.read_slice(found, room, self._recorder)
         else:
             self._values[slot] = found
 
@@ -163,7 +170,7 @@ class SliceLoop:
         step = self._recipe.steps[slot]
         assert isinstance(step, Instruction)
         self._values[slot] = state[0]
-        self._kernels.forget(slot)
+        self._derived.pop(slot, None)
         if not step.loops:
             return self._step(slot, state, False)
         for each in step.body:
@@ -178,13 +185,20 @@ class SliceLoop:
 
     def _step(self, slot: int, state: Any, add: bool) -> None:
         self._expect(slot, state)
-        self._kernels.run(slot, self._values, self._here, state, add)
+        interrupts.check()
+        kernel, call = self._calls[slot]
+        if not kernel.replayable:
+            self._recorder.invalidate()
+        call.arrays = [self._values[n] for n in call.step.slots]
+        call.state, call.add = state, add
+        kernel.run(call)
+        call.arrays = call.state = ()  # They must not outlive their values.
 
     def _expect(self, slot: int, state: Any) -> None:
         """Tell the recorder which of a step's arrays move with the slice."""
         steps, step = self._recipe.steps, self._recipe.steps[slot]
         assert isinstance(step, Instruction)
-        if not (step.compiled and self._recorder.recording):
+        if not (step.kernel.replayable and self._recorder.recording):
             return self._recorder.expect({}, None)
         arrays = [(n, 0, self._values[n]) for n in step.slots]
         arrays += [(slot, n, part) for n, part in enumerate(state)]

@@ -9,7 +9,7 @@ from functools import cache, partial
 from math import ceil
 from typing import Any
 
-from contractile.partition.cost import rates
+from contractile.kernels import processor
 from contractile.partition.lowering.virtual_inputs import repays_compiling
 from contractile.partition.pipeline import Pipeline
 from contractile.partition.planner import OverBudgetError, Planner, Stages
@@ -17,9 +17,6 @@ from contractile.partition.request import Driver, Machine, Request
 
 # Python objects, library pages touched for the first time, and the driver's threads.
 _FIXED_BYTES = 4 * 10**6
-# Loading the compiler, and compiling some dozens of loops.
-_COMPILER_BYTES = 90 * 10**6
-_LEAST_FOR_COMPILER = 150 * 10**6
 
 Placed = Callable[[int, bool], tuple[Request, Driver | None]]
 """A job with its operands placed to suit a budget, frugally or not."""
@@ -92,7 +89,7 @@ def _is_cramped(plan: Pipeline) -> bool:
     blocks or is fused to do without them."""
     slots = plan.machine.workers * plan.machine.threads
     for stage in plan.stages:
-        rate = rates.multiply_add(stage.stage_ir.ops[-1].dtype)
+        rate = processor.multiply_add(stage.stage_ir.ops[-1].dtype)
         arithmetic = stage.stage_ir.flops / 2 * rate / slots
         in_blocks = any(each.layout.home == "tasks" for each in stage.stage_ir.inputs)
         if (in_blocks or len(stage.stage_ir.ops) > 1) and stage.seconds > 10 * (
@@ -128,23 +125,24 @@ def _with_compiler(
     planning: _Planning, machine: Machine, reserved: int, surely: bool
 ) -> Pipeline:
     """``surely`` says that the job would use it."""
-    plain = replace(machine, compiled=False)
-    if not machine.compiled or machine.memory - reserved < _LEAST_FOR_COMPILER:
+    backend = machine.backend
+    plain = replace(machine, backend=backend.fallback)
+    if plain == machine or machine.memory - reserved < backend.least_memory:
         return planning(plain, reserved)
 
     @cache
     def beside_it() -> Pipeline | None:
         with suppress(OverBudgetError):
-            return planning(machine, reserved + _COMPILER_BYTES)
+            return planning(machine, reserved + backend.load_bytes)
         return None
 
     if surely and (tight := beside_it()) is not None and _reads_once(tight):
         return tight
     plan = planning(machine, reserved)
-    if not any(stage.compiles for stage in plan.stages):
+    if not any(stage.backend.load_bytes for stage in plan.stages):
         return plan
-    if plan.peak_memory + _COMPILER_BYTES <= machine.memory:
-        return replace(plan, peak_memory=plan.peak_memory + _COMPILER_BYTES)
+    if plan.peak_memory + backend.load_bytes <= machine.memory:
+        return replace(plan, peak_memory=plan.peak_memory + backend.load_bytes)
     if (tight := beside_it()) is None:
         return planning(plain, reserved)
     if tight.seconds <= 1.1 * plan.seconds:

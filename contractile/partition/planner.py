@@ -14,11 +14,11 @@ from functools import partial
 from math import ceil
 
 from contractile.ir import Node, in_order, transform
+from contractile.kernels.matrix_layouts import stackings
 from contractile.partition.cost import rates
 from contractile.partition.fusion.materialisation import Fusion
 from contractile.partition.fusion.merging import Goal, Group, ends_of, merged, needs
 from contractile.partition.fusion.weighing import Weigher
-from contractile.partition.lowering.gemm import forget_options
 from contractile.partition.lowering.loop_nest import TangledError
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.lowering.virtual_inputs import needing_stages
@@ -52,7 +52,7 @@ def forget_plans() -> None:
     """Empty the caches, so that the next plan is made from nothing."""
     forget_stages()
     REPEATED.clear()
-    forget_options()
+    stackings.cache_clear()
     forget_paths()
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir import Node
+from contractile.kernels import Backend, backend_for
 from contractile.partition.options import Options, current_options
 
 
@@ -23,10 +24,8 @@ class Machine:
     threads: int
     memory: int
     distributed: bool = False
-    compiled: bool = False
-    """Whether generated loops may be used."""
-    strips: bool = False
-    """Whether the workers' BLAS multiplies small matrices without rearranging them."""
+    backend: Backend = field(default_factory=backend_for)
+    """The best back end that every worker can run."""
     on_demand: int = 0
     """How many of the workers exist only if the cluster grows."""
     team: int = 1
@@ -87,10 +86,10 @@ class Layout:
     """The bytes of Dask's blocks that a task holds for each byte that it reads."""
     pieces: Shape = ()
     """If it is joined from others, how many lie along each axis."""
-    compiled: bool = False
-    """Whether it is made by generated loops as it is read."""
+    backend: Backend | None = None
+    """The back end that must be loaded to make it as it is read, if any."""
     streams: int = 0
-    """If compiled code can read it straight from a file, the elements of each run."""
+    """If native code can read it straight from a file, the elements of each run."""
     scaling: Scaling | None = None
 
     def values_held(self, sides: Sequence[int]) -> int:

@@ -7,6 +7,7 @@ from math import prod
 from typing import Literal
 
 from contractile.contraction import Chunks, Label, equation
+from contractile.kernels import Backend
 from contractile.partition.cost.tile_model import TileModel
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.tiling.tile_shapes import Tiling
@@ -88,8 +89,10 @@ class Stage:
         ]
 
     @property
-    def compiles(self) -> bool:
-        return self.stage_ir.compiles_inputs or any(x.compiled for x in self.steps)
+    def backend(self) -> Backend:
+        """The back end that its tasks load, for its kernels or for its inputs."""
+        used = [x.backend for x in (self.recipe, *self.epilogues) if x is not None]
+        return self.stage_ir.input_backend or max(used, key=lambda x: x.load_bytes)
 
 
 def stage_of(model: TileModel, tiling: Tiling) -> Stage:

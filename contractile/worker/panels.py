@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Label, Region
-from contractile.kernels import Workspace
-from contractile.kernels.llvm.loading import compiler
-from contractile.kernels.llvm.reads import InFile
+from contractile.kernels import InFile, Workspace
 from contractile.recipe import Box, Read, Recipe
 from contractile.storage import Source, Stream, extent
 from contractile.storage.regions import within
@@ -49,7 +47,7 @@ class Panels:
         """Meanwhile, streamed reads are given as places in files, which are open."""
         reads = [x for x in self._recipe.steps if isinstance(x, Read) and x.streamed]
         with ExitStack() as opened:
-            for read in reads if reads and compiler() is not None else ():
+            for read in reads if reads and self._recipe.backend.run_reader() else ():
                 if stream := self._sources[read.source].stream():
                     opened.enter_context(stream.file)
                     self._streams[read.source] = stream, array("q", [0])

@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 
 from contractile.kernels import SliceLoop, TileState, Workspace, interrupts
-from contractile.kernels.llvm.loading import compiler
-from contractile.kernels.llvm.reads import read_runs
 from contractile.partition import Stage
 from contractile.recipe import Box
 from contractile.scheduler_config import single_threaded_blas
@@ -52,7 +50,7 @@ class Team:
 
 @contextmanager
 def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
-    if stage.compiles and compiler() is not None:
+    if (read_runs := stage.backend.run_reader()) is not None:
         read_runs_with(read_runs)
     if stage.threads == 1:
         team = Team(stage, sources, lambda calls: calls[0]())

@@ -166,7 +166,7 @@ def test_a_long_product_is_the_sum_of_its_parts(dtype, small_result, compiled):
             if compiled:
                 gemm_calls.multiply(a, right, out, add, Workspace(), right is not b)
             else:
-                matmul.multiply(a, right, out, False)
+                matmul.multiply(a, right, out)
             np.testing.assert_array_equal(out, a @ right + add)
 
 

@@ -19,7 +19,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="gives files to another u
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """A cache that holds one loop, made under a mask that restricts nothing."""
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "above" / "cache"))
+    monkeypatch.setattr(code_cache, "_chosen", str(tmp_path / "above" / "cache"))
     mask = os.umask(0)
     try:
         code_cache.write("loop", b"code")
@@ -66,10 +66,34 @@ def test_a_file_that_another_user_could_change_is_replaced(cache):
 
 def test_a_link_is_judged_by_where_it_leads(cache, tmp_path, monkeypatch):
     (tmp_path / "link").symlink_to(cache.parent)
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "link"))
+    monkeypatch.setattr(code_cache, "_chosen", str(tmp_path / "link"))
     assert code_cache.read("loop") == b"code"
     cache.parents[2].chmod(0o777)
     assert code_cache.read("loop") is None
+
+
+def test_the_least_recently_used_code_makes_room_for_new(cache, monkeypatch):
+    monkeypatch.setattr(code_cache, "MOST_BYTES", 50_000)
+    names = [f"loop_{n:032x}" for n in range(7)]
+    (cache / "notes.txt").write_bytes(bytes(100_000))
+    (cache / f"{names[0]}.draft").write_bytes(bytes(100))
+    os.utime(cache / f"{names[0]}.draft", (0, 0))
+    for age, name in enumerate(names[:4], 1):
+        code_cache.write(name, bytes(10_000))
+        os.utime(cache / name, (age, age))
+    assert code_cache.read(names[0]) is not None
+    for name in names[4:]:
+        code_cache.write(name, bytes(10_000))
+    assert set(os.listdir(cache)) == {"loop", "notes.txt", names[0], *names[4:]}
+
+
+def test_the_setting_chooses_the_folder(tmp_path):
+    pytest.importorskip("llvmlite")
+    job = "import numpy, contractile as ct; x = ct.asarray(numpy.ones(20_000)); "
+    job += "ct.compute(numpy.exp(x[:, None] * x).sum())"
+    env = os.environ | {"DASK_CONTRACTILE__CACHE": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", job], env=env, check=True)
+    assert list((tmp_path / "contractile").glob("loop_*"))
 
 
 JOB = """

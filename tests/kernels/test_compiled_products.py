@@ -9,7 +9,7 @@ from strategies import assert_same
 
 from contractile.kernels import Workspace
 from contractile.kernels.llvm import blas, gemm_calls, jit
-from contractile.kernels.llvm.frames import Processor
+from contractile.kernels.processor import Processor
 
 SIDES = [1, 2, 3, 7, 8, 13, 16, 33, 70, 150]
 
@@ -130,7 +130,9 @@ def test_a_left_factor_whose_columns_lie_pages_apart(dtype, rows):
     out = np.ones((rows, 70), dtype)
     with (
         mock.patch.object(jit, "PROCESSOR", Processor(32, 16, True)),
-        mock.patch.object(gemm_calls, "Tiling", wraps=gemm_calls.Tiling) as tiling,
+        mock.patch.object(
+            gemm_calls, "RegisterTile", wraps=gemm_calls.RegisterTile
+        ) as tiling,
     ):
         gemm_calls.multiply(a, b, out, True, Workspace())
     assert_same(out, a @ b + 1)

@@ -20,8 +20,10 @@ from formula_cases import (
 
 from contractile.ir import Reducer, Slot, build, interpreter
 from contractile.kernels import Workspace, formulas
-from contractile.kernels.formulas import evaluate, fold, workspace_bytes
+from contractile.kernels.formulas import evaluate, fold
+from contractile.kernels.llvm import formula_kernel as generated
 from contractile.kernels.numpy import blocked_loops, ranking, reducer_states
+from contractile.kernels.numpy import formula_kernel as ufuncs
 
 NAMES = ["sum", "prod", "min", "max", "argmin", "argmax", "var", "topk", "argtopk"]
 
@@ -155,7 +157,8 @@ def test_no_call_holds_more_than_its_stated_workspace(compiled):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         held = sum(x.nbytes for x in workspace._buffers.values())
-        bound = workspace_bytes(formula, reducer, values.size, compiled)
+        kernel = generated if compiled else ufuncs
+        bound = kernel.workspace_bytes(formula, reducer, values.size)
         assert held + peak <= bound <= 6e6, (formula, values.shape, axis, reducer)
 
 

@@ -24,6 +24,7 @@ from contractile.ir import Reducer, Slot, astype, build, interpreter
 from contractile.kernels import Workspace, formulas
 from contractile.kernels.formulas import compiles, evaluate, fold
 from contractile.kernels.llvm import (
+    code_cache,
     folds,
     formula_parts,
     jit,
@@ -214,8 +215,9 @@ def run_anew(monkeypatch):
 
 
 def test_workers_share_a_cache_and_survive_its_damage(tmp_path, monkeypatch, run_anew):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    workers = [subprocess.Popen([sys.executable, "-c", JOB]) for _ in range(2)]
+    monkeypatch.setattr(code_cache, "_chosen", str(tmp_path))
+    job = f"from {code_cache.__name__} import keep_in; keep_in({str(tmp_path)!r}){JOB}"
+    workers = [subprocess.Popen([sys.executable, "-c", job]) for _ in range(2)]
     assert [worker.wait() for worker in workers] == [0, 0]
     assert not run_anew()
     (code,) = (tmp_path / "contractile").iterdir()
@@ -226,13 +228,13 @@ def test_workers_share_a_cache_and_survive_its_damage(tmp_path, monkeypatch, run
 
 def test_a_loop_is_compiled_in_memory_without_a_folder(tmp_path, monkeypatch, run_anew):
     (tmp_path / "file").touch()
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr(code_cache, "_chosen", str(tmp_path / "file" / "cache"))
     assert run_anew()
     assert run_anew()
 
 
 def test_numpy_stands_in_for_a_missing_compiler(tmp_path, monkeypatch, run_anew):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(code_cache, "_chosen", str(tmp_path))
     monkeypatch.delitem(sys.modules, jit.__name__)
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
     monkeypatch.setattr(formulas, "compiler", loading.compiler.__wrapped__)

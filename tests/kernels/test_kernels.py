@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import dask
@@ -13,12 +12,10 @@ from forcing import all_compiled, planning_with
 from strategies import assert_same
 
 import contractile as ct
-from contractile import recipe
-from contractile.kernels import Workspace, calls, copy
+from contractile.kernels import Workspace, copy
 from contractile.kernels.command_buffers import Native
 from contractile.kernels.numpy import dots, exact_integers, matmul
 from contractile.kernels.numpy.matmul import multiply
-from contractile.partition import forget_plans
 from contractile.xarray import weighted_mean
 
 
@@ -131,76 +128,11 @@ def test_a_small_job_imports_neither_the_compiler_nor_distributed():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
-@pytest.fixture
-def direct_kernel():
-    """Strips on any processor."""
-    forget_plans()
-    with mock.patch.object(recipe, "has_direct_kernel", return_value=True):
-        yield
-    forget_plans()
-
-
-@pytest.mark.parametrize("flipped", range(8))
-@pytest.mark.parametrize(
-    "shape", [(1000, 40, 7), (7, 40, 1000), (1056, 128, 128), (50, 160, 128)]
-)
-def test_a_narrow_product_in_strips(shape, flipped, direct_kernel):
-    m, k, n = shape
-    a, b, out = pair([(2, m, k), (2, k, n), (2, m, n)], "c", "f8")
-    a, b, out = (
-        x.mT.copy().mT if flipped >> bit & 1 else x for bit, x in enumerate((a, b, out))
-    )
-    multiply(a, b, out, True)
-    assert_same(out, np.einsum("bik,bkj->bij", a, b))
-
-
 @pytest.mark.parametrize("side", [65, 97])
-def test_a_small_gram_matrix_is_exactly_symmetric(side, direct_kernel):
+def test_a_small_gram_matrix_is_exactly_symmetric(side):
     x = np.random.default_rng(0).random((200, side))
     gram = ct.compute(ct.einsum("ki,kj->ij", x, x))
     np.testing.assert_array_equal(gram, gram.T)
-
-
-@pytest.mark.parametrize("direct", [False, True])
-def test_strips_follow_the_processor_of_the_workers(direct, in_tasks):
-    a, b = pair([(1000, 40), (40, 7)], "c", "f8")
-    with (
-        mock.patch.object(recipe, "has_direct_kernel", return_value=direct),
-        mock.patch.object(
-            matmul, "_multiply_in_strips", wraps=matmul._multiply_in_strips
-        ) as strips,
-    ):
-        assert_same(ct.compute(ct.matmul(a, b)), a @ b)
-    assert strips.called == direct
-
-
-STRIPS = """
-import dask, numpy as np, contractile as ct
-from pathlib import Path
-from unittest import mock
-from forcing import planning_with
-from measured import reset_peak, status
-
-a, b = np.ones((200, 512, 256), "f4"), np.ones((200, 60, 256), "f4")
-ct.compute(ct.matmul(a[0], b[0].T))
-with (
-    mock.patch("contractile.recipe.has_direct_kernel", return_value=True),
-    planning_with(lambda sizes: (sizes,) * 3),
-    dask.config.set(num_workers=1),
-):
-    product = ct.einsum("bik,bjk->bij", a, b)
-    planned, before = ct.explain(product).peak_memory, reset_peak()
-    result = ct.compute(product)
-print(b.nbytes, status("VmHWM") - before - result.nbytes, planned)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_plan_counts_what_strips_copy():
-    here = Path(__file__).parents[1]
-    said = subprocess.check_output([sys.executable, "-c", STRIPS], cwd=here)
-    copied, peak, planned = map(int, said.split())
-    assert 0.9 * copied <= peak <= planned
 
 
 @pytest.mark.parametrize("output", ["c.npy", "c.zarr"])
@@ -225,7 +157,7 @@ def test_rows_of_whole_pages_are_written_apart(
 
     with (
         planning_with(lambda sizes: map(tuple, lengths(sizes))),
-        mock.patch.object(calls, "multiply", side_effect=multiply) as spy,
+        mock.patch.object(matmul, "multiply", side_effect=multiply) as spy,
     ):
         ct.store(ct.einsum(subscripts, *operands), tmp_path / output)
     assert_same(ct.open(tmp_path / output).compute(), np.einsum(subscripts, *operands))
@@ -292,7 +224,7 @@ def test_maps_beneath_a_matrix_times_a_vector_are_done_in_its_loop():
 @pytest.mark.parametrize(
     "subscripts", ["pqrs,qs->pr", "sq,pqrs->rp", "qpsr,qs->pr", "bqrs,bqs->br"]
 )
-def test_sums_that_lie_apart_are_not_copied_together(subscripts, cut, dtype):
+def test_sums_that_lie_apart(subscripts, cut, dtype):
     size = {"b": 3, "p": 3, "q": 7, "r": 90, "s": 100}
     terms = subscripts.split("->")[0].split(",")
     rng = np.random.default_rng(0)
@@ -302,22 +234,6 @@ def test_sums_that_lie_apart_are_not_copied_together(subscripts, cut, dtype):
     def lengths(sizes):
         return sizes, sizes, [-(-n // cut) if n < 10 else n for n in sizes]
 
-    spy = mock.patch.object(calls, "multiply_and_sum", wraps=calls.multiply_and_sum)
-    with planning_with(lengths), spy as summing:
+    with planning_with(lengths):
         found = ct.compute(ct.einsum(subscripts, *arrays))
-    assert summing.called
     assert_same(found, np.einsum(subscripts, *arrays))
-
-
-@pytest.mark.parametrize("dtype", "fD")
-@pytest.mark.parametrize("swapped", [False, True])
-@pytest.mark.parametrize("length", [16, 101])
-def test_short_rows_are_multiplied_across_the_stack(length, swapped, dtype):
-    rng = np.random.default_rng(length)
-    a = rng.integers(-4, 5, (2, length, 5, 7, 12)).astype(dtype)[..., :11]
-    b = rng.integers(-4, 5, (2, 1, 5, 11, 1)).astype(dtype)
-    out = np.empty((2, length, 1, 7, 1), dtype)
-    given = (b.mT, a.mT, out.mT) if swapped else (a, b, out)
-    with mock.patch.object(matmul, "multiply", side_effect=AssertionError):
-        matmul.multiply_and_sum(*given, 1, Workspace())
-    np.testing.assert_array_equal(out, (a @ b).sum(2, keepdims=True))

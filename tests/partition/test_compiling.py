@@ -3,6 +3,7 @@
 import dask
 import numpy as np
 import pytest
+from forcing import stages_of
 
 import contractile as ct
 
@@ -14,7 +15,7 @@ def threads(request):
 
 
 def compiles(array):
-    return any(stage.compiles for stage in ct.explain(array, memory="16GB")._stages)
+    return any(x.backend.load_bytes for x in stages_of(array, memory="16GB"))
 
 
 # NumPy takes 25 to 48 ms for each, on two AVX-512 cores.
@@ -60,7 +61,7 @@ def test_maps_of_single_bytes_beneath_a_join_count_for_less():
         return np.concatenate([halves[0] + 1, halves[1] - 1]).reshape(-1)[::2]
 
     def readers_compile(array):
-        return any(x.stage_ir.compiles_inputs for x in ct.explain(array)._stages)
+        return any(x.stage_ir.input_backend for x in stages_of(array))
 
     assert readers_compile(job("f4"))
     assert not readers_compile(job("i1"))

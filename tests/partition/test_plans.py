@@ -19,7 +19,8 @@ from dask.optimization import cull
 from strategies import assert_same
 
 import contractile as ct
-from contractile.kernels import SliceLoop, calls
+from contractile.kernels import SliceLoop
+from contractile.kernels.numpy import matmul
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +62,7 @@ def test_the_batch_axis_is_mapped_over_independent_tasks(build):
 
 def products_made(result, expected):
     """The shapes of the stacks of matrices in each call to BLAS."""
-    with mock.patch.object(calls, "multiply", side_effect=calls.multiply) as multiply:
+    with mock.patch.object(matmul, "multiply", side_effect=matmul.multiply) as multiply:
         assert_same(ct.compute(result), expected)
     return [tuple(x.shape for x in call.args[:3]) for call in multiply.call_args_list]
 
@@ -88,13 +89,13 @@ def test_unroll_dim_is_the_axis_that_the_kernel_calls_cut(
     unroll_dim, lengths, in_tasks
 ):
     result, expected = trilinear(16, unroll_dim=unroll_dim)
-    seen, run = [], calls.Kernels.run
+    seen, run = [], SliceLoop._step
 
-    def noted(self, slot, values, here, state, add):
-        seen.append((slot, sorted(b - a for a, b in here.values() if b > 1)))
-        run(self, slot, values, here, state, add)
+    def noted(self, slot, state, add):
+        seen.append((slot, sorted(b - a for a, b in self._here.values() if b > 1)))
+        run(self, slot, state, add)
 
-    with mock.patch.object(calls.Kernels, "run", noted):
+    with mock.patch.object(SliceLoop, "_step", noted):
         assert len(products_made(result, expected)) >= len(lengths)
     steps = [[sides for slot, sides in seen if slot == n] for n, _ in seen]
     assert max(steps, key=len) == lengths

@@ -7,15 +7,26 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 from contractile.system.permissions import is_own, is_private
 
+MOST_BYTES = 32 * 2**20
+"""The size of the cache, which is room for several thousand loops."""
+_BLOCK_BYTES = 4096
 _CHECK_BYTES = 32
+# The name of a loop's file, or of a draft of it that a killed process left.
+_OURS = re.compile(r"loop_[0-9a-f]{32}(\.\w+)?")
+_chosen: str | None = None
+
+
+def keep_in(folder: str | None) -> None:
+    """Keep this process's cache in ``folder/contractile``, or in the user's cache."""
+    global _chosen
+    _chosen = folder
 
 
 def read(name: str) -> bytes | None:
@@ -28,6 +39,8 @@ def read(name: str) -> bytes | None:
         saved = (folder / name).read_bytes()
     except OSError:
         return None
+    with suppress(OSError):
+        os.utime(folder / name)  # The time of a file tells when it was last used.
     check, code = saved[:_CHECK_BYTES], saved[_CHECK_BYTES:]
     return code if check == hashlib.sha256(code).digest() else None
 
@@ -48,10 +61,32 @@ def write(name: str, code: bytes) -> None:
             os.replace(draft, folder / name)
         finally:
             Path(draft).unlink(missing_ok=True)
+        _trim(folder)
+
+
+def _trim(folder: Path) -> None:
+    """Delete the least recently used code, until the rest is within ``MOST_BYTES``.
+
+    Other files are left alone, since the user may have chosen a folder that has some.
+    """
+    files = []
+    for entry in os.scandir(folder):
+        with suppress(OSError):  # Another process may be trimming too.
+            if _OURS.fullmatch(entry.name):
+                facts = entry.stat(follow_symlinks=False)
+                size = max(facts.st_size, _BLOCK_BYTES)
+                files.append((facts.st_mtime, size, entry.path))
+    total = 0
+    for _, size, path in sorted(files, reverse=True):
+        total += size
+        if total > MOST_BYTES:
+            Path(path).unlink(missing_ok=True)
 
 
 def _folder() -> Path:
-    """Find the cache, with ops resolved so that what is checked is what is used."""
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return Path(os.path.realpath(Path(chosen, "contractile")))
+    """Find the cache, with links resolved so that what is checked is what is used."""
+    import platformdirs  # It is installed only with the compiler.
+
+    if _chosen:
+        return Path(os.path.realpath(Path(_chosen, "contractile")))
     return Path(os.path.realpath(platformdirs.user_cache_path("contractile")))

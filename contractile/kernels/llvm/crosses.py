@@ -2,18 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from math import prod
+from typing import TYPE_CHECKING
+
 import numpy as np
 
+from contractile.kernels import formulas
+from contractile.kernels.base import Estimate, Kernel, SliceOp
+from contractile.kernels.calls import Call
 from contractile.kernels.command_buffers import Recorder
+from contractile.kernels.llvm import rates
 from contractile.kernels.llvm.access import Access
 from contractile.kernels.llvm.frames import Frame, Processor, stacked
-from contractile.kernels.llvm.loading import compiled
+from contractile.kernels.llvm.loading import compiled, compiler
 from contractile.kernels.llvm.vectors import Vector
+from contractile.kernels.numpy.crosses import Cross, components_last, longest_run
 from contractile.kernels.numpy.pieces import layouts, plan_walk
+from contractile.kernels.processor import reach
+from contractile.recipe import Instruction
+
+if TYPE_CHECKING:
+    from contractile.partition.lowering.stage_ir import Op
+
+
+class CrossLoop(Kernel):
+    replayable = True
+
+    def accepts(self, op: Op) -> bool:
+        return op.kind == "cross" and op.dtype.char in "fdFD"
+
+    def estimates(self, work: SliceOp, processor: Processor) -> Iterator[Estimate]:
+        points = prod(work.sides)
+        nbytes = points * work.op.dtype.itemsize
+        seconds = points * (rates.CROSS_RUN / longest_run(work) + rates.CROSS_ELEMENT)
+        # The bytes are those of NumPy's kernel, which may have to stand in.
+        yield Estimate(seconds + nbytes * reach(nbytes) / 50, self, nbytes)
+
+    def run(self, call: Call) -> None:
+        def fill(result: np.ndarray) -> None:
+            a, b, out = components_last(call, result)
+            cross(a, b, out, call.workspace.recorder)
+
+        def copy(out: np.ndarray, values: np.ndarray, add: bool) -> None:
+            formulas.copy(out, values, call.workspace, True, add)
+
+        call.write(fill, copy)
+
+    def describe(self, step: Instruction) -> str:
+        return "cross (compiled)"
+
+    def runnable(self) -> Kernel:
+        return self if compiler() else Cross()
 
 
 def cross(a: np.ndarray, b: np.ndarray, out: np.ndarray, recorder: Recorder) -> None:
-    """Along the last axis of arrays of one dtype, which broadcast."""
+    """Take cross products along the last axis of arrays of one dtype that broadcast."""
     arrays = a, b, out
     walk = plan_walk(layouts(*(x[..., 0] for x in arrays)), ())
     origins = [x.ctypes.data for x in arrays]

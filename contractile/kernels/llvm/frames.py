@@ -6,16 +6,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
-from typing import NamedTuple
 
 from contractile.kernels.llvm.vectors import Code, Integer
-
-
-class Processor(NamedTuple):
-    register_bytes: int
-    registers: int
-    multiplies: bool
-    """Whether generated matrix products are known to be fast on it."""
+from contractile.kernels.processor import Processor
 
 
 class Frame(Code):

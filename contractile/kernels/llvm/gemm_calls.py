@@ -12,7 +12,7 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.kernels.command_buffers import Native
-from contractile.kernels.llvm import blas, register_tiles
+from contractile.kernels.llvm import blas, rates, register_tiles
 from contractile.kernels.llvm.frames import stacked
 from contractile.kernels.llvm.loading import compiled, processor
 from contractile.kernels.llvm.register_tiles import BLOCK_TERMS, RegisterTile
@@ -29,9 +29,6 @@ _MOST_ROWS = 8  # Each takes a register for its address.
 _LONGEST_SIDE = 512
 _STREAMS = 32  # So many runs of memory can the processor follow at once.
 _FEW_ROWS = 64
-# Seconds for each byte; and for each element, and each product.
-_MULTIPLYING, _PACKING, _STRIDING = 1 / 2e11, 2.5e-11, 7e-11
-_SCATTERING, _STARTING = 1.5e-9, 1.5e-8
 _LARGEST_INTEGER = 2**31 - 1
 
 
@@ -75,7 +72,8 @@ def multiply(
     if not long_products.is_long(a, out):
         _multiply_at_once(a, b, out, add, workspace, symmetric)
         return
-    workspace.recorder.invalidate()  # A command buffer could not tell how the parts' addresses move.
+    # A command buffer could not tell how the parts' addresses move.
+    workspace.recorder.invalidate()
     # A symmetric result stays so if each part adds some terms to the whole of it.
     cut = (TERMS,) if symmetric else (ROWS, COLUMNS, TERMS)
     for part in long_products.parts(a, b, out, cut, symmetric):
@@ -159,12 +157,14 @@ def tile_seconds(
     whole, rest = divmod(n * item, register)
     row = whole * register + (max(32, register_tiles.padded(rest)) if rest else 0)
     height = m if m <= 4 else m + 2
-    seconds = height * k * (row + 4) * (1 + (dtype.kind == "c")) * _MULTIPLYING
+    seconds = height * k * (row + 4) * (1 + (dtype.kind == "c")) * rates.TILE_MULTIPLY
     if not dense[0]:
-        seconds = 1.1 * seconds + m * k * item * _STRIDING * (far and k > _STREAMS)
-    seconds += k * row * (_PACKING if dense[1] else 3 * _PACKING) / uses
-    storing = row * _PACKING if dense[2] else n * _SCATTERING
-    return seconds + _STARTING + m * storing * -(-k // BLOCK_TERMS)
+        seconds = 1.1 * seconds + m * k * item * rates.TILE_STRIDE * (
+            far and k > _STREAMS
+        )
+    seconds += k * row * (rates.TILE_PACK if dense[1] else 3 * rates.TILE_PACK) / uses
+    storing = row * rates.TILE_PACK if dense[2] else n * rates.TILE_SCATTER
+    return seconds + rates.TILE_CALL + m * storing * -(-k // BLOCK_TERMS)
 
 
 def _by_tiles(

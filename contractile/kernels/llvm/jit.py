@@ -35,10 +35,9 @@ llvm.check_jit_execution()  # Raises OSError where a call of new code would cras
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 _CPU, _FEATURES = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
-PROCESSOR = Processor(
-    64 if _FEATURES.get("avx512f") else 32,
-    32 if _FEATURES.get("avx512f") else 16,
-    bool(_FEATURES.get("avx2") and _FEATURES.get("fma")),
+PROCESSOR = Processor.of(
+    avx512=bool(_FEATURES.get("avx512f")),
+    avx2=bool(_FEATURES.get("avx2") and _FEATURES.get("fma")),
 )
 
 

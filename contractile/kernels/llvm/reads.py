@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from contractile.kernels.base import InFile
 from contractile.kernels.command_buffers import Recorder
 from contractile.kernels.llvm.frames import Frame, Processor, stacked
 from contractile.kernels.llvm.loading import compiled
@@ -16,16 +16,6 @@ from contractile.system.positioned import pread_address
 
 # A signal may interrupt a read, or cut it short.
 _MOST_FRUITLESS_READS = 16
-
-
-class InFile(NamedTuple):
-    """Where a slice lies in an open file, in bytes."""
-
-    descriptor: int
-    offset: int
-    strides: Sequence[int]
-    failed: array[int]
-    """Its one word is set if some bytes could not be read, and ends all reading."""
 
 
 def read_runs(descriptor: int, address: int, size: int, offsets: Sequence[int]) -> int:
@@ -37,7 +27,7 @@ def read_runs(descriptor: int, address: int, size: int, offsets: Sequence[int]) 
 
 
 def read_slice(place: InFile, out: np.ndarray, recorder: Recorder) -> None:
-    """Fill a dense array, as a call that a command buffer can repeat at other offsets."""
+    """Fill a dense array, by a call that can be replayed at other offsets."""
     axes = [n for n in memory_order(out) if out.shape[n] > 1]
     size = out.itemsize
     while axes and place.strides[axes[-1]] == size:

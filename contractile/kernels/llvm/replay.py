@@ -1,10 +1,11 @@
-"""The function that plays a command buffer.
+"""The function that replays a command buffer.
 
-A command buffer is the registers' address, the first turn and the stop, the number of words of
-moves, the number of calls and the address of the task's interrupt; then each register
-that moves, with its step for a turn; then the calls. A call is a function, the numbers
-of words of changes and of arguments, and then both. A change sets an argument to a
-register plus a constant. An inner loop is a call of this same function.
+A command buffer is an array of 64-bit words. Its header is the registers' address, the
+first iteration and the stop, the number of words of moves, the number of calls, and the
+address of the task's interrupt. Next comes each register that moves, with its step for
+one iteration, and then the calls. A call is a function, the numbers of words of changes
+and of arguments, and then both. A change sets an argument to a register plus a
+constant. An inner loop is a call of this same function.
 
 Once the task is interrupted, no further call is made.
 """

@@ -77,7 +77,7 @@ def _product(
         right = workspace.like("float b", b, dtype)
         np.copyto(right, b, casting="unsafe")
     product = workspace.take("float product", out.shape, dtype)
-    multiply(left, right, product, False)
+    multiply(left, right, product)
     return product
 
 

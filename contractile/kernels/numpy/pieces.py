@@ -154,3 +154,9 @@ def spans(length: int, side: int) -> list[slice]:
 
 def boxes(shape: Shape, sides: Shape) -> Iterable[Box]:
     return product(*map(spans, shape, sides))
+
+
+def aligned(array: np.ndarray, term: Shape, labels: Shape) -> np.ndarray:
+    """View ``array`` with its axes in the order of ``labels``, ready to broadcast."""
+    moved = array.transpose([term.index(label) for label in labels if label in term])
+    return moved[(*(slice(None) if label in term else None for label in labels), ...)]

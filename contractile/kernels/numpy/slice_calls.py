@@ -1,41 +1,62 @@
-"""Calls of a node's slice function, on arrays that have their nodes' own axes again."""
+"""The kernel that calls a node's own slice function."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from contractile.contraction import Shape
 from contractile.ir.formula import Places
-from contractile.recipe import Axes, Box, Instruction, slice_shapes
+from contractile.kernels.base import Estimate, Kernel, SliceOp
+from contractile.kernels.calls import Call
+from contractile.kernels.processor import Processor
+from contractile.recipe import Axes, Instruction, slice_shapes
+
+if TYPE_CHECKING:
+    from contractile.partition.lowering.stage_ir import Op
+
+_CALL_SECONDS = 4e-5
 
 
-def run(
-    step: Instruction,
-    arrays: Sequence[np.ndarray],
-    here: Box,
-    state: Sequence[np.ndarray],
-    add: bool,
-) -> None:
-    """Run the step's function on the slice that covers ``here``."""
-    assert step.function is not None
-    sides = [here[x][1] - here[x][0] for x in step.value.labels + step.reduced]
-    shapes = slice_shapes(step.node_axes, sides)
+class FunctionCall(Kernel):
+    adds_in_place = True
+
+    def accepts(self, op: Op) -> bool:
+        return op.function is not None
+
+    def estimates(self, work: SliceOp, processor: Processor) -> Iterator[Estimate]:
+        function, shapes = work.op.function, slice_shapes(work.node_axes, work.sides)
+        assert function is not None
+        seconds = _CALL_SECONDS + function.seconds(shapes)
+        yield Estimate(seconds, self, function.workspace_bytes(shapes))
+
+    def run(self, call: Call) -> None:
+        assert call.step.function is not None
+        call.step.function.run(*with_node_axes(call), call.add)
+
+    def describe(self, step: Instruction) -> str:
+        assert step.function is not None
+        return f"{step.function.name} (NumPy)"
+
+
+def with_node_axes(call: Call) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return views of the operands and of the state that have their nodes' own axes."""
+    step = call.step
+    shapes = slice_shapes(step.node_axes, call.sides)
     # Broadcasting restores the axes along which values repeat, and forbids writing.
     operands = [
         np.broadcast_to(_with_axes(array, term, axes), shape)
         for array, term, axes, shape in zip(
-            arrays, step.terms, step.node_axes, shapes, strict=False
+            call.arrays, step.terms, step.node_axes, shapes, strict=False
         )
     ]
     result = tuple(range(len(step.value.labels)))
-    parts = [_with_axes(part, result, step.node_axes[-1]) for part in state]
-    step.function.run(operands, parts, add)
+    return operands, [_with_axes(x, result, step.node_axes[-1]) for x in call.state]
 
 
 def _with_axes(array: np.ndarray, term: Axes, axes: Places) -> np.ndarray:
     """View an array that lies along ``term`` as one that lies along ``axes``."""
-    order: Shape = tuple(term.index(x) for x in axes if x in term)
+    order = tuple(term.index(x) for x in axes if x in term)
     index = (*(slice(None) if x in term else None for x in axes), ...)
     return array.transpose(order)[index]

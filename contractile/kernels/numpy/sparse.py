@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from contractile.kernels.base import Estimate, Kernel, SliceOp
+from contractile.kernels.calls import Call
 from contractile.kernels.copying import copy
-from contractile.kernels.numpy.plain_loops import aligned
-from contractile.recipe import WIDER, Axes, drifts
+from contractile.kernels.numpy import rates
+from contractile.kernels.numpy.pieces import aligned
+from contractile.kernels.processor import TRANSPOSE_ELEMENT, Processor, reach
+from contractile.kernels.slice_layouts import volume
+from contractile.recipe import WIDER, Axes, Instruction, drifts
+
+if TYPE_CHECKING:
+    from contractile.partition.lowering.stage_ir import Op
 
 _ENTRY = -1
 """The axis along which the stored entries lie."""
@@ -27,18 +35,56 @@ class Entries:
     """The entries in the form that the step multiplies, kept while the slice is."""
 
     def along(self, term: Axes, dtype: np.dtype, conjugate: bool) -> Entries:
-        """As a factor of a step, in which ``term`` gives the axes."""
+        """Return the entries as a factor of a step, whose axes ``term`` gives."""
         values = self.values.astype(dtype, copy=False)
         coords = {term[axis]: places for axis, places in self.coords.items()}
         return Entries(coords, values.conj() if conjugate else values)
 
     def position(self, labels: Axes, size: Sequence[int]) -> np.ndarray:
-        """Each entry's place in the flattened grid of ``labels``."""
+        """Return each entry's place in the flattened grid of ``labels``."""
         flat = np.zeros(len(self.values), np.intp)
         for label in labels:
             flat *= size[label]
             flat += self.coords[label]
         return flat
+
+
+class SparseProduct(Kernel):
+    def accepts(self, op: Op) -> bool:
+        return op.kind == "sparse"
+
+    def estimates(self, work: SliceOp, processor: Processor) -> Iterator[Estimate]:
+        op, sides, sparse = work.op, work.sides, work.sparse
+        assert sparse is not None
+        term, *dense = work.terms
+        points, cells, width = prod(sides), volume(term, sides), op.dtype.itemsize
+        density = sparse.layout.entries / prod(op.sizes[x] for x in set(op.terms[0]))
+        result = prod(sides[: work.rank])
+        copied = result + sum(volume(x, sides) for x in dense)
+        if len(dense) != 1 or not set(dense[0]) <= {*term, *range(work.rank)}:
+            # Each stored entry gets a row of its own: see ``_factors``.
+            spans = [sides[work.places[axis]] for axis in op.terms[0]]
+            copied += sparse.most_entries(spans) * points // cells * (len(dense) + 1)
+        products = cells * rates.SPARSE_ENTRY + points * rates.SPARSE_PRODUCT
+        seconds = rates.SPARSE_CALL + density * products
+        seconds += copied * (TRANSPOSE_ELEMENT + width * reach(copied * width))
+        # It is doubled for SciPy's row pointers, and blocks that the allocator keeps.
+        yield Estimate(seconds, self, 2 * (copied + result) * width)
+
+    def run(self, call: Call) -> None:
+        step, (stored, *dense) = call.step, call.arrays
+
+        def fill(out: np.ndarray) -> None:
+            entries = call.derived(
+                0, lambda: stored.along(step.terms[0], out.dtype, step.conjugate)
+            )
+            result = tuple(range(out.ndim))
+            contract([entries, *dense], step.terms, out, result, call.sides)
+
+        call.write(fill, copy)
+
+    def describe(self, step: Instruction) -> str:
+        return "sparse (SciPy)"
 
 
 def contract(
@@ -88,7 +134,7 @@ def _factors(
     free: Axes,
     dtype: np.dtype,
 ) -> np.ndarray:
-    """For each stored entry, the contraction of what it meets in the dense operands."""
+    """Contract, for each stored entry, what it meets in the dense operands."""
     labels = [_ENTRY, *dict.fromkeys(label for _, term in dense for label in term)]
     arguments: list[object] = [np.ones(len(entries.values), dtype), [0]]
     for array, term in dense:

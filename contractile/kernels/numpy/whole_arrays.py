@@ -17,7 +17,7 @@ import numpy as np
 from contractile.contraction import Label, Term
 from contractile.ir import Concat, Contract, Map, Node, Reduce, Reshape, View
 from contractile.ir.nodes import Positions
-from contractile.kernels.numpy.matmul import Stacking
+from contractile.kernels.matrix_views import Stacking
 
 Function = Callable[..., Any]
 _FOLDS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from contractile.contraction import Shape
 from contractile.ir import Contract, Node, in_order
-from contractile.kernels.numpy.formula_costs import element_seconds
-from contractile.partition.cost import rates
+from contractile.kernels import processor
+from contractile.kernels.backends import least_element_seconds
 from contractile.partition.cost.slice_model import repeats
 from contractile.partition.lowering.loop_nest import LoopNestBuilder
 from contractile.partition.lowering.op_builder import Ends
@@ -29,14 +29,14 @@ def least_seconds(stage_ir: StageIR) -> float:
     dense = (x for x in stage_ir.inputs if x.layout.home != "sparse")
     sizes = [x.nbytes for x in dense]
     sizes += [prod(stage_ir.shape(x)) * x.dtype.itemsize for x in stage_ir.results]
-    seconds = sum(x * rates.reach(x) for x in sizes)
+    seconds = sum(x * processor.reach(x) for x in sizes)
     for op in stage_ir.ops:
         if op.formula is not None:
-            each = element_seconds(op.formula, None, True)
+            each = least_element_seconds(op.formula)
             seconds += op.points * each
         elif op.kind == "product":
             half = 0.5 if stage_ir.mirror else 1
-            seconds += op.points * rates.multiply_add(op.dtype) * half
+            seconds += op.points * processor.multiply_add(op.dtype) * half
     return seconds
 
 
@@ -50,7 +50,7 @@ def repeated_seconds(unrolling: LoopNestBuilder, slices: Shape) -> float:
         if op.kind == "product" and item.owner is None:
             own = prod([counts[x] for x in item.depends])
             times = repeats(unrolling.outer, counts, item.depends) / own
-            seconds = max(seconds, times * op.points * rates.multiply_add(op.dtype))
+            seconds = max(seconds, times * op.points * processor.multiply_add(op.dtype))
     return seconds / 2 if unrolling.stage_ir.mirror else seconds
 
 
@@ -59,15 +59,15 @@ def least_for_products(
 ) -> float:
     """For the products that make a node, and to go through it and its inputs once."""
     read = Ends(ends.__contains__)
-    seconds = top.nbytes * rates.reach(top.nbytes)
+    seconds = top.nbytes * processor.reach(top.nbytes)
     for node in in_order([top], read):
         if node is not top and node in read:
-            seconds += node.nbytes * rates.reach(node.nbytes)
+            seconds += node.nbytes * processor.reach(node.nbytes)
             if node in layouts and layouts[node].home == "stored":
                 seconds += node.nbytes / layouts[node].read_rate
         elif isinstance(node, Contract):
             points = prod(node.contraction.size.values())
-            seconds += points * rates.multiply_add(node.dtype)
+            seconds += points * processor.multiply_add(node.dtype)
     return seconds
 
 

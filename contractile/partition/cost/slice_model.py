@@ -8,10 +8,11 @@ from math import ceil, prod
 from typing import NamedTuple
 
 from contractile.contraction import Label, Term
+from contractile.kernels import Estimate, processor
+from contractile.kernels.slice_layouts import Lying, lying, scatter, volume
 from contractile.partition.cost import rates
-from contractile.partition.cost.step_model import StepModel, most_entries, scatter
+from contractile.partition.cost.step_model import StepModel
 from contractile.partition.lowering.buffer_assignment import Buffering
-from contractile.partition.lowering.gemm import Lowered, Lying, lying, volume
 from contractile.partition.lowering.loop_nest import LoopNest, LoopNestBuilder, LoopOp
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.lowering.streaming import Streaming
@@ -23,8 +24,6 @@ _BYTES_PER_ENTRY = 72
 _RECORDING = 2
 # What comes from memory with an element that has gaps around it, as a multiple.
 _GAPS = 3
-_ADDING = ("formula", "generated", "select")
-"""The kernels that add to a total where it lies, beside compiled products."""
 
 Named = Mapping[Label, int]
 """A length for each knob."""
@@ -35,7 +34,7 @@ class Sliced(NamedTuple):
     memory: int
     unrolled: LoopNest
     buffering: Buffering
-    steps: dict[int, Lowered]
+    steps: dict[int, Estimate]
     edges: dict[Label, tuple[int, ...]]
     lengths: Named
     times: list[float]
@@ -45,7 +44,7 @@ class Sliced(NamedTuple):
     halved: bool
     """Whether BLAS sees a matrix times its transpose, on tiles of the diagonal."""
     streamed: list[int]
-    """The reads that compiled code makes from a file."""
+    """The reads that native code makes from a file."""
     least_panels: int
     """The bytes of the stored inputs' slices that tiles and panels cannot shorten."""
 
@@ -65,7 +64,9 @@ class SliceModel:
                     (knob, each.layout.chunks[axis], each.layout.edges[axis])
                     for knob, axis in zip(knobs, each.axes, strict=True)
                 )
-        self.streaming = Streaming(self.unrolling, self.steps.taped and self.team == 1)
+        self.streaming = Streaming(
+            self.unrolling, self.steps.replayable and self.team == 1
+        )
         self._edges: dict[tuple[int, ...], dict[Label, tuple[int, ...]]] = {}
         self._pieces: dict[object, tuple[int, int]] = {}
         self._bufferings: dict[object, Buffering] = {}
@@ -92,10 +93,10 @@ class SliceModel:
         held = size if direct else {**size, **{x: tile[x] for x in stage_ir.kept}}
         seconds, own, shared = 0.0, 0, [0, 0, 0, 0]
         arrays: list[Lying] = []
-        steps: dict[int, Lowered] = {}
+        steps: dict[int, Estimate] = {}
         copied: list[int] = []
         streamed = self.streaming.reads(unrolled, lengths, cut)
-        arrays_handled, taped = 0.0, self.steps.taped
+        arrays_handled, taped = 0.0, self.steps.replayable
         least_panels, box = 0, self.unrolling.box
         for index, item in enumerate(unrolled.items):
             knobs = [unrolled.knob[label] for label in item.labels]
@@ -107,7 +108,7 @@ class SliceModel:
                     array, cost, copies = self._read(item, knobs, sides, panel, viewed)
                 if (each := stage_ir.inputs[item.slot]).layout.home == "sparse":
                     spans = [sides[n] for n in item.places]
-                    own += most_entries(each, spans) * _BYTES_PER_ENTRY
+                    own += each.most_entries(spans) * _BYTES_PER_ENTRY
                 elif each.layout.home == "stored" and not box.issuperset(knobs):
                     least_panels += prod(sides) * each.layout.dtype.itemsize
                 arrays.append(array)
@@ -120,51 +121,54 @@ class SliceModel:
             )
             arrays.append(lying(item.order, sides, room))
             given = [arrays[n] for n in item.operands]
-            steps[index] = step = self.steps.lowered(item, given, arrays[-1], sides)
+            steps[index] = step = self.steps.estimate(item, given, arrays[-1], sides)
             turns = prod([counts[unrolled.knob[x]] for x in item.loops])
             nbytes = prod(sides[: item.rank]) * stage_ir.dtype(item.slot).itemsize
-            cost, result = step.seconds, step.buffers[-2]
+            cost, result = step.seconds, step.result_bytes
             if item.accumulator is None:
-                cost += 2 * nbytes * rates.reach(nbytes)
+                cost += 2 * nbytes * processor.reach(nbytes)
                 adds = bool(item.loops)
             else:
                 width = nbytes // prod(sides[: item.rank])
-                far = rates.reach(prod(room[: item.rank]) * width)
+                far = processor.reach(prod(room[: item.rank]) * width)
                 cost += nbytes * far * scatter(arrays[-1], sides, width)
                 adds = self._adds(item, knobs, tile, lengths, counts)
-            in_place = step.kernel in _ADDING or (
-                step.compiled
-                and step.matrices
+            in_place = step.kernel.adds_in_place or (
+                step.kernel.adds_like_blas
                 and len(set(item.operands)) == 2
                 and not self._widens(item, turns)
             )
             arrays_handled += 3 * times[index] * turns
-            taped &= step.compiled and item.twin is None
+            taped &= step.kernel.replayable and item.twin is None
             if adds and not result and not in_place:
-                cost += nbytes * (rates.COPY_BYTE + 2 * rates.reach(nbytes))
+                cost += nbytes * (processor.COPY_BYTE + 2 * processor.reach(nbytes))
                 result = with_padding(nbytes)
             seconds += times[index] * turns * cost
-            for n in item.operands if step.kernel == "generated" else ():
+            for n in item.operands if step.kernel.rereads_operands else ():
                 # One that has not changed may have left the cache all the same.
                 theirs = unrolled.items[n]
                 along = (
                     lengths[unrolled.knob[x]] for x in theirs.labels[: theirs.rank]
                 )
                 read = prod(along) * stage_ir.dtype(theirs.slot).itemsize
-                seconds += (times[index] * turns - times[n]) * read * rates.reach(read)
-            shared[2:] = max(shared[2], result), max(shared[3], step.buffers[-1])
+                seconds += (
+                    (times[index] * turns - times[n]) * read * processor.reach(read)
+                )
+            shared[2:] = max(shared[2], result), max(shared[3], step.scratch)
             own += self.steps.state_bytes(item, sides, turns)
             for n, copying in enumerate(step.copies):
                 if keeps_copy(unrolled, item, n):
                     seconds += times[item.operands[n]] * copying
-                    own += step.buffers[n]
+                    own += step.copy_bytes[n]
                 else:
                     seconds += times[index] * turns * copying
-                    shared[n] = max(shared[n], step.buffers[n])
-        untaped: float = _RECORDING if any(x.compiled for x in steps.values()) else 1
+                    shared[n] = max(shared[n], step.copy_bytes[n])
+        untaped: float = (
+            _RECORDING if any(x.kernel.replayable for x in steps.values()) else 1
+        )
         if taped and copied == streamed:
             untaped *= self._untaped(counts, part, viewed)
-        seconds += arrays_handled * (untaped * rates.PYTHON + rates.TAPED)
+        seconds += arrays_handled * (untaped * rates.PYTHON + rates.REPLAYED)
         key = cut, tuple(copied)
         if key not in self._bufferings:
             self._bufferings[key] = Buffering(stage_ir, unrolled, set(copied))
@@ -319,7 +323,7 @@ class SliceModel:
             gaps = dict(zip(item.places, each.axes, strict=True))
             held = tuple([x + (gaps[n] in layout.cropped) for n, x in enumerate(held)])
         array, diagonal = lying(item.order, sides, held), len(item.places) > item.rank
-        far = rates.reach(prod(whole) * width)
+        far = processor.reach(prod(whole) * width)
         seconds = count * width * far * scatter(array, sides, width)
         if layout.strided or diagonal:
             array = Lying(tuple((x,) for run in array.runs for x in run), False)
@@ -329,10 +333,10 @@ class SliceModel:
             blocks = prod(-(-n // x) for n, x in zip(sides, held, strict=True))
             fastest = item.order[-1]
             seconds += blocks * rates.PYTHON / 2
-            seconds += count * rates.SHORT_RUN / min(sides[fastest], held[fastest])
+            seconds += count * rates.GATHERED_RUN / min(sides[fastest], held[fastest])
         if gathered or not layout.dtype.isnative:
             nbytes = volume(item.places, sides) * width
-            seconds += nbytes * (rates.COPY_BYTE + rates.reach(nbytes))
+            seconds += nbytes * (processor.COPY_BYTE + processor.reach(nbytes))
             array = array if diagonal else lying(item.order, sides, sides)
             return array, seconds, True
         return array, seconds, alone

@@ -71,15 +71,15 @@ class TileModel:
 
     def recipes(self, tiling: Tiling) -> tuple[Recipe, tuple[Recipe | None, ...]]:
         """For the stage's own loops, and for each result's epilogue."""
-        tile, panel, strips = *map(self.named, tiling[:2]), self.machine.strips
+        tile, panel = map(self.named, tiling[:2])
         after: list[Recipe | None] = []
         for model in self._epilogues:
             if model is None:
                 after.append(None)
                 continue
             sides, sliced = self._sides(model, tile | self.estimate(tiling).band)
-            after.append(recipe_of(model, sliced, sides, strips))
-        return recipe_of(self.slices, self.sliced(tiling), panel, strips), tuple(after)
+            after.append(recipe_of(model, sliced, sides))
+        return recipe_of(self.slices, self.sliced(tiling), panel), tuple(after)
 
     def _estimate(self, tiling: Tiling) -> Estimate:
         stage_ir, machine, size = self.stage_ir, self.machine, self.stage_ir.size

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import ceil, log2, prod
 
+from contractile.kernels import processor
 from contractile.partition.cost import rates
 from contractile.partition.request import Machine, Sink
 
@@ -95,4 +96,4 @@ def _straggling(slots: int) -> float:
 
 
 def _adding_byte(nbytes: int) -> float:
-    return rates.FRESH_BYTE + 3 * rates.reach(nbytes) + rates.COPY_BYTE
+    return rates.FRESH_BYTE + 3 * processor.reach(nbytes) + processor.COPY_BYTE

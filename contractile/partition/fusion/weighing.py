@@ -43,7 +43,9 @@ class Weigher:
         """The products of which an earlier run has left partial sums."""
         self.sinks: dict[Node, Sink] = {}
         """Where the program's results go."""
-        self._compiled = machine.compiled and repays_compiling(request.roots)
+        self._input_backend = machine.backend
+        if not (machine.backend.load_bytes and repays_compiling(request.roots)):
+            self._input_backend = machine.backend.fallback
         """Whether virtual sources run generated loops."""
         self._lowered: dict[object, tuple[StageIR, Bindings]] = {}
 
@@ -103,7 +105,7 @@ class Weigher:
             found = self._request.layouts.get(node)
             return found or (None if node in own else made(node))
 
-        layout = partial(layout_of, known=known, compiled=self._compiled)
+        layout = partial(layout_of, known=known, backend=self._input_backend)
         ends = ends_of(group, materialised)
         stage_ir, bindings = state(roots, ends, layout, self.begun)
         stage_ir = replace(stage_ir, ragged=True) if self._request.ragged else stage_ir

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-from functools import cache
 from math import prod
 
-import numpy as np
-
 from contractile.contraction import Label
-from contractile.ir import Call, Slot
-from contractile.ir.formula import Formula, Operation
-from contractile.ir.reducers import Sum
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel, keeps_copy
 from contractile.partition.lowering.loop_nest import LoopOp
 from contractile.recipe import Cut, Instruction, Panel, Read, Recipe, Value
 
 
-def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> Recipe:
+def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
     stage_ir, unrolled = model.stage_ir, sliced.unrolled
     size = {label: model.unrolling.size[x] for label, x in unrolled.knob.items()}
     panels: dict[Panel, int] = {}
@@ -36,26 +30,22 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
         return Read(value, item.slot, term, panels.setdefault(held, len(panels)))
 
     def step(index: int, item: LoopOp, value: Value) -> Instruction:
-        op, lowered = stage_ir.op(item.slot), sliced.steps[index]
-        formula, reducer = op.formula, op.reducer
-        if lowered.kernel == "generated":
-            formula, reducer = _product(op.dtype), Sum()
+        op, estimate = stage_ir.op(item.slot), sliced.steps[index]
         return Instruction(
             value,
-            lowered.kernel,
+            estimate.kernel,
             item.operands,
             item.labels[item.rank :],
             item.terms,
             item.accumulator,
             tuple(map(cut, item.loops)),
             tuple(item.body),
-            lowered.matrices,
+            estimate.matrices,
             tuple(keeps_copy(unrolled, item, n) for n in range(len(item.operands))),
-            formula,
-            reducer,
+            op.formula,
+            op.reducer,
             item.places[op.whole[0]] if op.kind == "cross" else None,
             op.conjugate,
-            lowered.compiled,
             model.steps.parts(
                 item, prod(sliced.counts[unrolled.knob[x]] for x in item.loops)
             ),
@@ -81,13 +71,11 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named, strips: bool) -> 
         steps.append((read if given else step)(index, item, value))
     cuts = tuple(map(cut, model.unrolling.outer))
     body, symmetric = tuple(unrolled.body), bool(stage_ir.mirror)
-    return Recipe(tuple(steps), body, cuts, size, tuple(panels), symmetric, strips)
-
-
-@cache
-def _product(dtype: np.dtype) -> Formula:
-    product = Operation(Call(np.multiply, (Slot(0), Slot(1))), dtype)
-    return Formula((dtype, dtype), (product,))
+    backend = model.steps.backend
+    kernels = {x.kernel for x in sliced.steps.values()}
+    if not sliced.streamed and kernels.isdisjoint(backend.kernels):
+        backend = backend.fallback
+    return Recipe(tuple(steps), body, cuts, size, backend, tuple(panels), symmetric)
 
 
 def panel_of(model: SliceModel, item: LoopOp, panel: Named) -> Panel:

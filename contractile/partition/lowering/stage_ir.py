@@ -6,6 +6,7 @@ Slots number the inputs first, and then the ops.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import lcm, prod
@@ -17,7 +18,7 @@ from contractile.contraction import Label, Shape, Term
 from contractile.ir import Reducer
 from contractile.ir.formula import Formula, Places
 from contractile.ir.slice_functions import Parts, SliceFunction
-from contractile.kernels.numpy import exponentials
+from contractile.kernels import Backend
 from contractile.partition.request import Layout, Sink
 from contractile.recipe import Axes, slice_shapes
 
@@ -34,6 +35,13 @@ class Input(NamedTuple):
     def axes(self) -> Axes:
         """Those that are longer than 1, which are all that ops see."""
         return _long_axes(self.shape)
+
+    def most_entries(self, spans: Sequence[int]) -> int:
+        """Bound a sparse input's entries in a slice of these lengths on ``axes``."""
+        crowding = [self.layout.crowding[axis] for axis in self.axes]
+        pairs = zip(spans, crowding, strict=True)
+        bounds = [n for length, known in pairs for span, n in known if span >= length]
+        return min([self.layout.entries, *bounds])
 
 
 @lru_cache(1024)
@@ -92,15 +100,6 @@ class Op(NamedTuple):
         if self.function is not None:
             return False  # It chooses its own state.
         return self.reducer is None or self.reducer.adds
-
-
-def passes_of(op: Op) -> list[tuple[Formula, Reducer | None]]:
-    """What the kernels evaluate or fold for a formula's op."""
-    assert op.formula is not None
-    if op.reducer is None or op.reducer.name != "sumexp":
-        return [(op.formula, op.reducer)]
-    shifted = exponentials.shifted(op.formula)
-    return [(op.formula, exponentials.MAX), (shifted, exponentials.SUM)]
 
 
 class Accumulator(NamedTuple):
@@ -216,8 +215,9 @@ class StageIR:
         return self.in_one_array and self.results[0].sink.kind == "memory"
 
     @cached_property
-    def compiles_inputs(self) -> bool:
-        return any(x.compiled for x in self._layouts())
+    def input_backend(self) -> Backend | None:
+        """The back end that must be loaded to make its inputs, if any."""
+        return next((x.backend for x in self._layouts() if x.backend), None)
 
     @property
     def fetches(self) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from contractile.ir import Node, in_order
 from contractile.ir.formula import formula_of, in_place
+from contractile.kernels import Backend
 from contractile.partition.request import Layout
 from contractile.partition.virtual.base import IN_MEMORY_RATE, VirtualRead, virtual_read
 from contractile.partition.virtual.maps import MapRead
@@ -77,7 +78,7 @@ def _operations(node: Node) -> float:
 
 
 def read_of(
-    node: Node, known: Known, compiled: bool
+    node: Node, known: Known, backend: Backend
 ) -> tuple[VirtualRead, Sequence[Node]]:
     """Return how a node is made as it is read, and the nodes that it is made from."""
     if node.is_virtual_source:
@@ -85,15 +86,15 @@ def read_of(
     assert node.operands
     formula, leaves = formula_of(in_place(node), lambda x: known(x) is None)
     places = tuple(places for _, places in leaves)
-    return MapRead(formula, places, compiled), [leaf for leaf, _ in leaves]
+    return MapRead(formula, places, backend), [leaf for leaf, _ in leaves]
 
 
-def layout_of(node: Node, known: Known, compiled: bool) -> Layout:
+def layout_of(node: Node, known: Known, backend: Backend) -> Layout:
     """Return the layout of a stage's input, whether it is known or virtual."""
     if (found := known(node)) is not None:
         return found
-    how, operands = read_of(node, known, compiled)
-    layouts = [_as_stored(layout_of(x, known, compiled), x) for x in operands]
+    how, operands = read_of(node, known, backend)
+    layouts = [_as_stored(layout_of(x, known, backend), x) for x in operands]
     return how.layout(node, operands, layouts)
 
 

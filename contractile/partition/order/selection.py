@@ -39,7 +39,7 @@ class OrderSelection:
         node = node.with_operands(operands)
         if not isinstance(node, Contract):
             return node
-        one_pass = self._machine.compiled and is_new and reads_maps_once(node)
+        one_pass = self._machine.backend.fuses_maps and is_new and reads_maps_once(node)
         candidates = self._candidates(node, one_pass)
         if len(node.paths) == 1 and not one_pass:
             name, top = next(candidates)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from contractile.escaping import printable
 from contractile.partition.request import Machine
 from contractile.partition.stage import Stage
-from contractile.recipe import Instruction
 
 _MOST_STAGES = 24
 _MOST_FILES = 12
@@ -107,28 +106,7 @@ def describe(
 def kernels(stage: Stage) -> list[str]:
     """The kernel of each step, in words."""
     half = ", symmetric" if stage.stage_ir.mirror else ""
-    return [_kernel(step) + half * (step.kernel != "formula") for step in stage.steps]
-
-
-def _kernel(step: Instruction) -> str:
-    if step.function is not None:
-        return f"{step.function.name} (NumPy)"
-    library = "compiled" if step.compiled else "NumPy"
-    if step.kernel == "formula" and step.formula is not None:
-        name = "elementwise" if step.formula.operations else "copy"
-        if step.reducer is not None:
-            name = "nan" * step.reducer.skip_nan + step.reducer.name
-        return f"{name} ({library})"
-    return {
-        "matmul": "BLAS, exact" if step.value.dtype.kind in "biu" else "BLAS",
-        "tiny": "tiny matrices (NumPy)",
-        "tiles": "matrix products (compiled)",
-        "generated": "small products (compiled)",
-        "loop": "NumPy loop",
-        "cross": f"cross ({library})",
-        "sparse": "sparse (SciPy)",
-        "select": "selection",
-    }[step.kernel]
+    return [x.kernel.describe(x) + half * (x.formula is None) for x in stage.steps]
 
 
 def _rows(stage: Stage) -> dict[str, str]:

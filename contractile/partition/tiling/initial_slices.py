@@ -67,7 +67,9 @@ def first_slices(model: TileModel) -> Shape:
 
 def _ways(model: TileModel) -> Iterator[list[Shape]]:
     slices = model.slices
-    return candidate_slices(model.unrolling, slices.steps.taped, slices.streaming.slots)
+    return candidate_slices(
+        model.unrolling, slices.steps.replayable, slices.streaming.slots
+    )
 
 
 def _worth_trying(

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from itertools import islice, permutations
 from math import ceil, lcm, log, prod
 
+from contractile.kernels import processor
 from contractile.partition.cost import rates
 from contractile.partition.cost.bounds import is_near, least_seconds
 from contractile.partition.cost.tile_model import TileModel
@@ -296,7 +297,7 @@ class Search:
         seconds = 0.0
         for op in stage_ir.ops:
             points += prod(op.sizes[: op.rank]) * 2
-            rate = rates.multiply_add(op.dtype) / 2
+            rate = processor.multiply_add(op.dtype) / 2
             seconds += stage_ir.op_flops(op) * (rate if op.formula is None else 5e-10)
         return seconds + points * 2e-9 < _SMALL_SECONDS and all(
             prod(map(len, each.layout.edges)) <= 256

@@ -47,7 +47,7 @@ class JoinRead(VirtualRead):
             spread=sum(share * x.spread for share, x in pairs),
             fetched=max(x.fetched for x in layouts),
             copies=sum(x.copies for x in layouts),
-            compiled=any(x.compiled for x in layouts),
+            backend=next((x.backend for x in layouts if x.backend), None),
         )
 
     def needs(self, region: Region) -> Iterator[tuple[int, Region]]:

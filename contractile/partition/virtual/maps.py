@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from contractile.contraction import Region
 from contractile.ir import Node
 from contractile.ir.formula import Formula, Places
-from contractile.kernels import Workspace, formulas
+from contractile.kernels import Backend, Workspace
 from contractile.partition.request import Layout
 from contractile.partition.virtual.base import (
     Virtual,
@@ -21,7 +21,6 @@ from contractile.partition.virtual.base import (
     pieces,
     values_of,
 )
-from contractile.recipe import COMPILED_PIECE_POINTS, PIECE_POINTS
 from contractile.storage.regions import within
 
 
@@ -32,18 +31,18 @@ class MapRead(VirtualRead):
     formula: Formula
     places: tuple[Places, ...]
     """For each operand, the axes of the result that its own lie along."""
-    compiled: bool
-
-    @property
-    def _points(self) -> int:
-        return COMPILED_PIECE_POINTS if self.compiled else PIECE_POINTS
+    backend: Backend
 
     def layout(
         self, node: Node, operands: Sequence[Node], layouts: Sequence[Layout]
     ) -> Layout:
         """The result takes its chunks and its order from the largest operand."""
         formula, width = self.formula, node.dtype.itemsize
-        compiled = self.compiled and formulas.compiles(formula, None)
+        backend = self.backend.for_formula(formula)
+        loaded = [
+            backend if backend.load_bytes else None,
+            *(x.backend for x in layouts),
+        ]
         number = max(
             range(len(operands)), key=lambda n: (operands[n].size, layouts[n].spread)
         )
@@ -59,9 +58,11 @@ class MapRead(VirtualRead):
             min(1.0, x.size / node.size) * x.dtype.itemsize / width for x in operands
         ]
         pairs = list(zip(shares, layouts, strict=True))
-        seconds = formulas.element_seconds(formula, None, compiled) / width
-        overhead = formulas.workspace_bytes(formula, None, node.size, compiled)
-        overhead += sum(piece_bytes(x, largest, self._points) for x in operands)
+        seconds = backend.element_seconds(formula) / width
+        overhead = backend.formula_bytes(formula, node.size)
+        overhead += sum(
+            piece_bytes(x, largest, self.backend.piece_points) for x in operands
+        )
         return replace(
             largest,
             dtype=node.dtype,
@@ -74,7 +75,7 @@ class MapRead(VirtualRead):
             spread=sum(share * x.spread for share, x in pairs),
             fetched=sum(share * x.fetched for share, x in pairs),
             copies=sum(x.copies for x in layouts),
-            compiled=compiled or any(x.compiled for x in layouts),
+            backend=next(filter(None, loaded), None),
         )
 
     def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
@@ -87,7 +88,11 @@ class MapRead(VirtualRead):
         long = [[x for x in places if x is not None] for places in self.places]
         # A diagonal is read as the square, or cube, around it.
         diagonal = any(len(set(x)) < len(x) for x in long)
-        points = isqrt(isqrt(self._points)) if diagonal else self._points
+        points = (
+            isqrt(isqrt(self.backend.piece_points))
+            if diagonal
+            else self.backend.piece_points
+        )
         for piece in pieces(of, region, points):
             arrays = [
                 _aligned(values_of(of.sources[n], part, room, n), places, len(region))
@@ -96,7 +101,7 @@ class MapRead(VirtualRead):
                 )
             ]
             target = out[within(piece, region)]
-            formulas.evaluate(self.formula, arrays, target, room, self.compiled)
+            self.backend.evaluate(self.formula, arrays, target, room)
 
 
 def _aligned(array: np.ndarray, places: Places, rank: int) -> np.ndarray:

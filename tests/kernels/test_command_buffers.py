@@ -10,7 +10,7 @@ from forcing import all_compiled, planning_with
 from scipy.special import logsumexp, softmax
 
 import contractile as ct
-from contractile.kernels import calls
+from contractile.kernels import SliceLoop
 from contractile.kernels.llvm.reads import read_runs
 from contractile.storage import open_source, strided
 
@@ -64,7 +64,7 @@ def run(result, panel=250, side=18):
         return tuple(sizes), *map(tuple, cut)
 
     spy = mock.patch.object(
-        calls.Kernels, "run", autospec=True, side_effect=calls.Kernels.run
+        SliceLoop, "_step", autospec=True, side_effect=SliceLoop._step
     )
     with all_compiled(), planning_with(lengths), spy as kernels:
         return ct.compute(result), kernels.call_count

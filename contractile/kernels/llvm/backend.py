@@ -1,0 +1,96 @@
+"""The back end of generated code. Most of its calls are replayed without Python."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from contractile.ir.formula import Formula
+from contractile.kernels import formulas
+from contractile.kernels.base import Backend, InFile, RunReader
+from contractile.kernels.command_buffers import Native, Recorder
+from contractile.kernels.llvm import code_cache, formula_kernel, reads, replay
+from contractile.kernels.llvm.crosses import CrossLoop
+from contractile.kernels.llvm.formula_kernel import FusedLoop
+from contractile.kernels.llvm.formula_parts import compiles
+from contractile.kernels.llvm.loading import compiler
+from contractile.kernels.llvm.product_kernels import (
+    CalledBlas,
+    RegisterTiles,
+    SmallProducts,
+)
+from contractile.kernels.numpy.backend import NumPyBackend
+from contractile.kernels.workspace import Workspace
+from contractile.recipe import PIECE_POINTS
+
+if TYPE_CHECKING:
+    from contractile.partition.lowering.stage_ir import StageIR
+
+_LOG = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GeneratedBackend(Backend):
+    cache: str | None = None
+    """The folder that the user chose for compiled code, if any."""
+
+    name = "generated code"
+    kernels = (RegisterTiles(), CalledBlas(), SmallProducts(), CrossLoop(), FusedLoop())
+    load_bytes = 90 * 10**6  # Loading the compiler, and compiling some dozens of loops.
+    least_memory = 150 * 10**6
+    fuses_maps = True
+    piece_points = 2 * PIECE_POINTS  # A loop has no temporaries to keep in cache.
+
+    @property
+    def fallback(self) -> NumPyBackend:
+        return NumPyBackend(self.processor)
+
+    def for_stage(
+        self, stage_ir: StageIR, threads: int, load_seconds: float
+    ) -> Backend:
+        if stage_ir.input_backend == self:
+            load_seconds /= 5  # The compiler is loaded anyway, so less work repays it.
+        seconds = self.fallback.stage_seconds(stage_ir, threads)
+        chosen = self if seconds > load_seconds else self.fallback
+        _LOG.debug(
+            "back end %s: NumPy would take %.3g s, and compiling pays from %.3g s",
+            *(chosen.name, seconds, load_seconds),
+        )
+        return chosen
+
+    def for_formula(self, formula: Formula) -> Backend:
+        return self if compiles(formula, None) else self.fallback
+
+    def element_seconds(self, formula: Formula) -> float:
+        return formula_kernel.element_seconds(formula, None)
+
+    def formula_bytes(self, formula: Formula, elements: int) -> int:
+        return formula_kernel.workspace_bytes(formula, None, elements)
+
+    def evaluate(
+        self,
+        formula: Formula,
+        arrays: Sequence[np.ndarray],
+        out: np.ndarray,
+        workspace: Workspace,
+    ) -> None:
+        code_cache.keep_in(self.cache)
+        formulas.evaluate(formula, arrays, out, workspace, True)
+
+    def replayer(self) -> Native | None:
+        return replay.replayer() if self._load() else None
+
+    def run_reader(self) -> RunReader | None:
+        return reads.read_runs if self._load() else None
+
+    def read_slice(self, place: InFile, out: np.ndarray, recorder: Recorder) -> None:
+        reads.read_slice(place, out, recorder)
+
+    def _load(self) -> bool:
+        """Load the compiler, and tell whether this process has one that it may use."""
+        code_cache.keep_in(self.cache)
+        return compiler() is not None

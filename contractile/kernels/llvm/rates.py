@@ -1,0 +1,30 @@
+"""The table of rates of generated code, in seconds on one core."""
+
+# For each call.
+COPY_CALL = 1.5e-6
+"""Starting a copy, most of whose calls are replayed without Python."""
+TILE_CALL = 1.5e-8
+
+# For each run of an inner loop.
+SHORT_RUN = 1e-9
+FORMULA_RUN = 0.5e-9
+
+# For each element.
+PRODUCT = 2.5e-10
+"""One multiplication and addition in a loop, of a scalar or a vector."""
+CROSS_ELEMENT = 2e-10
+CROSS_RUN = 8e-9
+TILE_SCATTER = 1.5e-9
+"""Storing an element of a product whose rows are not contiguous."""
+TWO_PASS_COMBINING = {"var": 0.22e-9, "argmin": 0.08e-9, "argmax": 0.08e-9}
+
+# For each byte, in cache.
+PASS = 0.02e-9
+"""Going over a formula's values once, however many operations it has."""
+ARITHMETIC = 0.005e-9
+DIVISION = 0.025e-9
+EXPONENTIAL = 0.06e-9
+TILE_MULTIPLY = 1 / 2e11
+TILE_PACK = 2.5e-11
+TILE_STRIDE = 7e-11
+"""Reading a left factor whose rows are not contiguous, from beyond the cache."""

@@ -1,0 +1,114 @@
+"""The back end that needs only NumPy and SciPy. Python makes each of its calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from contractile.ir.formula import Formula
+from contractile.kernels import formulas
+from contractile.kernels.base import Backend, Estimate, SliceOp
+from contractile.kernels.numpy import formula_kernel, rates
+from contractile.kernels.numpy.crosses import Cross
+from contractile.kernels.numpy.formula_kernel import Ufuncs
+from contractile.kernels.numpy.product_kernels import (
+    Blas,
+    ExactBlas,
+    PlainLoop,
+    TinyIntegers,
+)
+from contractile.kernels.numpy.select_kernel import Select
+from contractile.kernels.numpy.slice_calls import FunctionCall
+from contractile.kernels.numpy.sparse import SparseProduct
+from contractile.kernels.processor import multiply_add
+from contractile.kernels.slice_layouts import lying, volume
+from contractile.kernels.workspace import Workspace
+from contractile.recipe import PIECE_POINTS
+
+if TYPE_CHECKING:
+    from contractile.partition.lowering.stage_ir import Op, StageIR
+
+
+class NumPyBackend(Backend):
+    name = "NumPy"
+    kernels = (
+        PlainLoop(),
+        Blas(),
+        ExactBlas(),
+        TinyIntegers(),
+        Cross(),
+        SparseProduct(),
+        Ufuncs(),
+        Select(),
+        FunctionCall(),
+    )
+    piece_points = PIECE_POINTS
+
+    def stage_seconds(self, stage_ir: StageIR, threads: int) -> float:
+        """Estimate a stage's time before it is tiled, with each op as one slice.
+
+        It is the least time that whole arrays would take, so that a job is not
+        compiled in vain. Only the arithmetic of products gains from every thread.
+        """
+        seconds = 0.0
+        for op in stage_ir.ops:
+            work = _as_one_slice(stage_ir, op)
+            estimate = self.estimate(work)
+            rest = estimate.seconds + sum(estimate.copies)
+            if op.kind == "product":
+                arithmetic = min(rest, op.points * multiply_add(op.dtype))
+                rest -= arithmetic
+                halves = 2 if stage_ir.mirror else 1
+                seconds += arithmetic * rates.BEST_BLAS / threads / halves
+            seconds += rest * rates.BEST_LOOPS + _memory_seconds(
+                stage_ir, work, estimate
+            )
+        return seconds
+
+    def element_seconds(self, formula: Formula) -> float:
+        return formula_kernel.element_seconds(formula, None)
+
+    def formula_bytes(self, formula: Formula, elements: int) -> int:
+        return formula_kernel.workspace_bytes(formula, None, elements)
+
+    def evaluate(
+        self,
+        formula: Formula,
+        arrays: Sequence[np.ndarray],
+        out: np.ndarray,
+        workspace: Workspace,
+    ) -> None:
+        formulas.evaluate(formula, arrays, out, workspace)
+
+
+def _as_one_slice(stage_ir: StageIR, op: Op) -> SliceOp:
+    """Describe the whole of an op, on arrays that are dense and in C order."""
+    order, output = list(range(op.rank)), stage_ir.results[0].output
+    if op is stage_ir.ops[-1] and set(op.labels[: op.rank]) <= set(output):
+        order.sort(key=lambda axis: output.index(op.labels[axis]))
+    terms = (*op.terms, order)
+    arrays = [lying(tuple(dict.fromkeys(x)), op.sizes, op.sizes) for x in terms]
+    sparse = stage_ir.inputs[op.slots[0]] if op.kind == "sparse" else None
+    places = tuple(range(len(op.sizes)))
+    return SliceOp(
+        op, op.sizes, op.rank, arrays, op.terms, places, op.node_axes, sparse
+    )
+
+
+def _memory_seconds(stage_ir: StageIR, work: SliceOp, estimate: Estimate) -> float:
+    """Return the time to read an op's operands, and to write its result and copies."""
+    op, item = work.op, work.op.dtype.itemsize
+    operands = {} if work.sparse else dict(zip(op.slots, op.terms, strict=True))
+    read = [
+        volume(x, op.sizes) * stage_ir.dtype(n).itemsize for n, x in operands.items()
+    ]
+    result = prod(op.sizes[: op.rank]) * item
+    made = result + sum(estimate.copy_bytes) + estimate.result_bytes
+    seconds = sum(read) * rates.READ_ARRAY + made * rates.NEW_ARRAY
+    loops = estimate.matrices.loops if estimate.matrices else ()
+    if any(x not in term for x in loops for term in op.terms):
+        seconds += max(result, *read) * rates.SCATTERED_ARRAY
+    return seconds
