@@ -14,10 +14,8 @@ MOST_SLICES = 300
 
 def _not_yet_options(options):
     """Patch the private names that are still read in place of their options."""
-    from contractile.driver import prepared
     from contractile.partition.lowering import stage_builder
 
-    yield prepared, "SMALL_SECONDS", "eager", 2e-3 * options.eager
     yield stage_builder, "_LARGE_RESULT", "large_result", options.large_result
     yield stage_builder, "_LONG_SUM", "long_sum", options.long_sum
 
@@ -38,7 +36,7 @@ def forced(**options):
 
 def stages_of(*arrays, memory=None):
     """The stages that ``ct.compute`` would run."""
-    return ct.explain(*arrays, memory=memory)._stages
+    return ct.driver.executable_for(arrays, memory).tiled_plan().pipeline.stages
 
 
 @contextmanager

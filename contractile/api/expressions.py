@@ -9,16 +9,19 @@ import numpy as np
 
 from contractile.api.contractions import dtypes
 from contractile.api.contractions.arguments import Memory
-from contractile.dask_interop import as_lazy
 from contractile.dask_interop.inputs import from_node
-from contractile.driver.computing import checked_shape, run_tasks
+from contractile.driver.eager import paired
+from contractile.driver.executable import Executable
+from contractile.driver.in_memory import InMemory
 from contractile.driver.job import Job
 from contractile.driver.out_arrays import check_out
-from contractile.driver.prepared import paired, prepare
-from contractile.ir import Load, Node, View, build, in_order
-from contractile.ir.signatures import blank, exchanged
+from contractile.driver.shape_plans import checked_shape
+from contractile.ir import Node, build, in_order
+from contractile.ir.ops.parameter import parameter
+from contractile.ir.passes.pipeline import rewrite
+from contractile.ir.signatures import exchanged
 from contractile.notation import from_subscripts
-from contractile.partition import current_options, find_paths
+from contractile.partition import find_paths
 from contractile.partition.plan_cache import Recent
 from contractile.scheduler_config.resources import local_resources
 
@@ -88,29 +91,30 @@ class Expression:
         self, subscripts: str, operands: Sequence[Any], dtype: np.dtype, memory: Memory
     ) -> None:
         self._given = subscripts, operands, dtype, memory
-        self._dtype, self._memory, self._plans = dtype, memory, Recent(_MOST_LAYOUTS)
+        self._dtype, self._memory = dtype, memory
         try:
             self._resources = local_resources(memory)
         except ValueError as error:
             raise ValueError(f"expression: {error}") from None
+        variable = [n for n, x in enumerate(operands) if isinstance(x, tuple)]
+        self._parameters = {
+            position: parameter(number, operands[position], dtype)
+            for number, position in enumerate(variable)
+        }
+        """The node of each operand that is not constant, by its position."""
+        self._wanted = [(np.ndarray, operands[n], dtype) for n in variable]
         nodes = [
-            blank(n, x, dtype) if isinstance(x, tuple) else build.load(x)
-            for n, x in enumerate(operands)
+            self._parameters.get(n) or build.load(x) for n, x in enumerate(operands)
         ]
-        self._blanks = {n: nodes[n] for n, x in enumerate(operands) if type(x) is tuple}
-        self._wanted = [(np.ndarray, x.shape, dtype) for x in self._blanks.values()]
         shapes = [x.shape for x in nodes]
         contraction = from_subscripts(subscripts, shapes, dtype, "expression")
-        self._root = build.contract(contraction, nodes, find_paths(contraction, "auto"))
-        arguments = list(self._blanks.values())
-        (steps,) = paired([self._root])
+        root = build.contract(contraction, nodes, find_paths(contraction, "auto"))
+        (steps,) = paired(rewrite([root]))
         if found := self._constant_steps(steps):
-            values = map(build.load, self._run(found, [None] * len(found), None))
-            (steps,) = exchanged([steps], dict(zip(found, values, strict=True)))
-            self._root = steps
-        prepared = prepare([steps], arguments) if current_options().eager else None
-        fits = prepared is not None and prepared.memory <= self._resources.memory
-        self._prepared = prepared if fits else None
+            values = map(build.load, Executable(self._job(found)).run())
+            (root,) = exchanged([steps], dict(zip(found, values, strict=True)))
+        self._shape, plans = root.shape, Recent(_MOST_LAYOUTS)
+        self._executable = Executable(self._job([root]), plans, threaded_blas=True)
 
     def __call__(self, *operands: Any, out: np.ndarray | None = None) -> np.ndarray:
         try:
@@ -118,17 +122,12 @@ class Expression:
         except AttributeError:
             usual = False
         arrays = operands if usual else self._checked(operands)
-        if out is not None:
-            check_out(out, self._root.shape, self._dtype, "expression: out")
-        if self._prepared is not None:
-            (result,) = self._prepared(arrays, self._resources.threads)
-        else:
-            loads = (as_lazy(x, "expression: an operand").node for x in arrays)
-            given = dict(zip(self._blanks.values(), loads, strict=True))
-            (result,) = self._run(exchanged([self._root], given), [out], self._plans)
-        if out is None or out is result:
-            return result
-        np.copyto(out, result)
+        if out is None:
+            return self._executable.run(arrays)[0]
+        check_out(out, self._shape, self._dtype, "expression: out")
+        (result,) = self._executable.run(arrays, InMemory([out]))
+        if result is not out:
+            np.copyto(out, result)
         return out
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -136,19 +135,16 @@ class Expression:
         return Expression, self._given
 
     def __repr__(self) -> str:
-        shapes = ", ".join(str(x.shape) for x in self._blanks.values())
+        shapes = ", ".join(str(x.shape) for x in self._parameters.values())
         return f"<expression {self._given[0]!r} of {self._dtype} operands {shapes}>"
 
-    def _run(
-        self, roots: Sequence[Node], outs: list[Any], plans: Recent | None
-    ) -> list[np.ndarray]:
+    def _job(self, roots: Sequence[Node]) -> Job:
         lazies = list(map(from_node, roots))
-        job = Job("expression", lazies, self._memory, self._resources)
-        return run_tasks(job, outs, plans, progress=False)
+        return Job("expression", lazies, self._memory, self._resources)
 
     def _constant_steps(self, root: Node) -> list[Node]:
-        """The uppermost steps among constants whose results there is room for."""
-        variable = set(self._blanks.values())
+        """Return the uppermost steps among constants whose results fit the budget."""
+        variable = set[Node](self._parameters.values())
         for node in (nodes := in_order([root])):
             if not variable.isdisjoint(node.operands):
                 variable.add(node)
@@ -157,7 +153,8 @@ class Expression:
         for node in reversed(nodes):
             if node not in needed:
                 continue
-            if node in variable or isinstance(node, Load | View) or node.nbytes > room:
+            is_free = node.is_view or not node.operands
+            if node in variable or is_free or node.nbytes > room:
                 needed.update(node.operands)
             else:
                 found.append(node)
@@ -165,14 +162,14 @@ class Expression:
         return found
 
     def _checked(self, operands: Sequence[Any]) -> list[np.ndarray]:
-        if len(operands) != len(self._blanks):
-            positions = ", ".join(map(str, self._blanks)) or "none"
+        if len(operands) != len(self._parameters):
+            positions = ", ".join(map(str, self._parameters)) or "none"
             raise TypeError(
                 f"expression {self._given[0]!r}: needs an array for each operand that "
                 f"is not constant ({positions}), but got {len(operands)}"
             )
         arrays = []
-        for (n, node), value in zip(self._blanks.items(), operands, strict=True):
+        for (n, node), value in zip(self._parameters.items(), operands, strict=True):
             what = f"expression {self._given[0]!r}: operand {n}"
             arrays.append(array := _in_memory(value, what))
             if array.shape != node.shape:
@@ -200,7 +197,7 @@ def _in_memory(value: Any, what: str) -> np.ndarray:
 
 
 def _constant(value: Any, position: int, dtype: np.dtype) -> np.ndarray:
-    """A copy, since a later change would reach some of its uses and not others."""
+    """Copy a constant, since a later change would reach only some of its uses."""
     name = f"operand {position}"
     if isinstance(value, tuple):
         raise TypeError(

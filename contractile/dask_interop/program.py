@@ -15,7 +15,7 @@ from contractile import limits
 from contractile.contraction import Shape
 from contractile.dask_interop.operands import Blocks
 from contractile.extras import can_compile
-from contractile.ir import Load, Node
+from contractile.ir import Load, Node, Parameter
 from contractile.ir.walking import program_nodes
 from contractile.kernels import backend_for
 from contractile.partition import Layout, Machine, Sink, in_blocks
@@ -66,10 +66,12 @@ def source_of(load: Load) -> Any:
 
 
 def layout_of(load: Load) -> Layout:
-    """Where it lies now."""
+    """Return where a load lies now. A parameter is taken to be in C order."""
     origin, rank = load.origin, tuple(range(load.ndim))
     if isinstance(origin, np.ndarray):
         return _in_memory(origin)
+    if isinstance(load, Parameter):
+        return Layout("memory", load.dtype, rank)
     if isinstance(origin, Blocks):
         return in_blocks("tasks", origin.chunks, load.dtype)
     if isinstance(origin, SparseSource):

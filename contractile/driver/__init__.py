@@ -1,12 +1,16 @@
 """The driver: plan for the resources at hand, run, keep scratch, resume, report."""
 
 from contractile.driver.cluster_runs import ClusterLostError
-from contractile.driver.computing import compute, explain, plan
-from contractile.driver.storing import explain_store, store
+from contractile.driver.compute import compute, executable_for, explain
+from contractile.driver.in_memory import TooLargeError
+from contractile.driver.shape_plans import plan
+from contractile.driver.store import explain_store, store
 
 __all__ = [
     "ClusterLostError",
+    "TooLargeError",
     "compute",
+    "executable_for",
     "explain",
     "explain_store",
     "plan",

@@ -6,9 +6,8 @@ import os
 import pickle
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import dask
@@ -20,41 +19,31 @@ from contractile.dask_interop.checksums import checksums_of, verify
 from contractile.dask_interop.dask_memory import held_bytes
 from contractile.dask_interop.handles import Handle, direct_handle
 from contractile.dask_interop.inlining import GraphSource, inlined
+from contractile.dask_interop.inputs import from_node
 from contractile.dask_interop.lazy import least
 from contractile.dask_interop.operands import Blocks
 from contractile.dask_interop.program import (
-    layout_of,
     loads_of,
-    machine_of,
-    scratch_sink,
 )
 from contractile.dask_interop.recognition import sources_beneath
 from contractile.dask_interop.snapshots import copied_bytes
 from contractile.driver.cluster_runs import require_visible
 from contractile.driver.selection_results import searches
-from contractile.driver.shipping import Shipping
 from contractile.ir import (
     Contract,
     Load,
     Node,
+    Parameter,
     Select,
-    View,
     build,
     in_order,
     transform,
 )
 from contractile.ir.passes.pipeline import rewrite
+from contractile.ir.signatures import exchanged, signature_of
 from contractile.partition import (
-    Driver,
-    Layout,
-    Pipeline,
-    Plan,
-    Request,
-    Sink,
     amount,
-    plan_for_budget,
 )
-from contractile.partition.plan_cache import Recent, remembered
 from contractile.scheduler_config import Resources, active_client, find_resources
 from contractile.scheduler_config.resources import chosen_budget
 from contractile.storage import Source
@@ -69,10 +58,10 @@ _COPIES_SHARE = 1 / 16
 
 
 class Job:
-    shipping: Shipping
-    layouts: dict[Node, Layout]
-    shares_scratch: bool
-    """These three are set by ``plan``."""
+    """The program of one call, rewritten for the planner, and the resources for it.
+
+    ``caller`` is the function that errors name.
+    """
 
     def __init__(
         self,
@@ -87,7 +76,7 @@ class Job:
             for n, x in enumerate(values)
         ]
         self.results = [lazy.node for lazy in self.lazies]
-        """As the user wrote them."""
+        """The results as the user wrote them, before any rewrite."""
         if memory is None:
             memory = least(lazy.memory for lazy in self.lazies)
         try:
@@ -100,13 +89,28 @@ class Job:
         self.given = loads_of(self.results)
         self._copies = self._set_aside_copies()
         self.stand_ins: dict[Node, Node] = {}
-        """For a load that is read through another, that other."""
+        """The loads that replace some of the given ones."""
         self._choose_stand_ins()
         self.goals, self.numbers = searches(self.results)
-        """What is made, and which of those each result is or is taken from."""
-        self.roots = self.rewritten(self.goals)
-        self.loads = loads_of(self.roots)
+        """The nodes to compute, and for each result the number of its goal."""
+        self.set_roots(self.rewritten(self.goals))
         self.pinned: dict[Node, Handle] = {}
+        """For each file, how tasks read it as ``check_sources`` found it."""
+
+    def set_roots(self, roots: list[Node]) -> None:
+        """Make these rewritten nodes, one for each goal, the program to plan."""
+        self.roots, self.loads = roots, loads_of(roots)
+        self.signature = signature_of(roots)
+
+    def bound(self, parameters: Sequence[np.ndarray]) -> Job:
+        """Return the job with ``parameters[n]`` in the place of its parameter ``n``."""
+        loads: dict[Node, Node] = {
+            x: as_lazy(parameters[x.number], f"{self.caller}: an operand").node
+            for x in in_order(self.results)
+            if isinstance(x, Parameter)
+        }
+        lazies = list(map(from_node, exchanged(self.results, loads)))
+        return Job(self.caller, lazies, self._budget, self.resources)
 
     def rewritten(self, nodes: Sequence[Node]) -> list[Node]:
         def rule(node: Node, operands: tuple[Node, ...]) -> Node:
@@ -127,7 +131,7 @@ class Job:
         return nbytes
 
     def _choose_stand_ins(self) -> None:
-        """A file that was opened twice is read once. Tasks compute for themselves the
+        """Read a file once if it was opened twice, and let tasks compute their own
         blocks of a Dask array that is too large to hold."""
         budget, files = self.resources.memory, dict[bytes, Node]()
         for load in self.given:
@@ -153,7 +157,7 @@ class Job:
 
     @property
     def sources(self) -> list[Source]:
-        """Those that the tasks read themselves."""
+        """The sources that our tasks read themselves."""
         return [x.origin for x in self.given if isinstance(x.origin, Source)]
 
     @property
@@ -187,77 +191,36 @@ class Job:
     def _read_whole(self) -> set[Node]:
         found = set(self.roots)
         for node in in_order(self.roots):
-            if not isinstance(node, View) or node.size >= node.operands[0].size:
+            if not node.is_view or node.size >= node.operands[0].size:
                 found.update(node.operands)
         return found
 
-    def plan(
-        self,
-        sinks: Sequence[Sink],
-        *,
-        beside: bool = False,
-        stored: frozenset[Node] = frozenset(),
-        begun: frozenset[Node] = frozenset(),
-        ragged: bool = False,
-        plans: Recent | None = None,
-    ) -> Pipeline:
-        """There is a sink for each goal. ``beside`` says that scratch storage can lie
-        beside an output. The next three are as in ``Request``. A local job looks for
-        its plan among ``plans``, and leaves it there."""
-        self.shares_scratch = shared = (
-            beside or not self.several_hosts or bool(_chosen_scratch())
-        )
-        scratch = partial(scratch_sink, self.several_hosts)
-        here = {load: layout_of(load) for load in self.loads}
+    def files(self) -> list[str]:
+        """Return the names of the files that the job reads."""
+        read = [x.origin for x in self.loads if isinstance(x.origin, Source)]
+        names = (str(x) for x in read + self.read_by_dask if x.locations())
+        return list(dict.fromkeys(names))
 
-        def placed(budget: int, frugal: bool) -> tuple[Request, Driver]:
-            resources = replace(self.resources, memory=budget)
-            self.shipping = Shipping(here, resources, frugal, shared)
-            self.layouts = dict([*here.items(), *self.shipping.layouts.items()])
-            request = Request(
-                tuple(self.roots), tuple(sinks), self.layouts, stored, begun, ragged
-            )
-            return request, Driver(scratch, self.shipping.resident, shared, frugal)
-
-        machine = machine_of(self.resources)
-        planning = partial(plan_for_budget, placed, machine)
-        try:
-            if plans is not None and self.client is None:
-                request, _ = placed(machine.memory, False)
-                return remembered(plans, request, machine, planning)
-            plan = planning()
-        except ValueError as error:
-            raise ValueError(f"{self.caller}: {error}") from None
-        if self.client is not None:  # The last placing tried need not be the best.
-            placed(self.resources.memory, plan.frugal)
-        return plan
-
-    def explained(self, plan: Pipeline) -> Plan:
-        """The plan with its files and notes, and without a hold on any data."""
+    def notes(self, uncounted: Collection[Node]) -> list[str]:
+        """Return what a plan's figures leave out. ``uncounted`` is as in Shipping."""
         notes = [
             f"{self.describe(load)} is outside the memory promise: {why}"
             for load in self.loads
-            if (why := self._unbounded(load))
+            if (why := _why_unbounded(load, uncounted))
         ]
         notes += dict.fromkeys(x.note for x in self.sources if x.note)
         if self._copies:
             notes.append(
                 f"another {amount(self._copies, 'B')} holds copies of operands"
             )
-        if plan.machine.threads < self.resources.threads:
-            notes.append(
-                f"the budget is too small for all {self.resources.threads} threads"
-            )
-        read = [x.origin for x in self.loads if isinstance(x.origin, Source)]
-        files = dict.fromkeys(str(x) for x in read + self.read_by_dask if x.locations())
-        return plan.explain(tuple(files), notes)
+        return notes
 
-    def warn(self, plan: Pipeline) -> None:
-        """Of what the plan cannot see into, where that may break a budget."""
+    def warn(self, peak_memory: int) -> None:
+        """Warn of operands that Dask computes, where those may break the budget."""
         for load in self.loads if self._budget is not None else ():
             if isinstance(blocks := load.origin, Blocks) and not blocks.held:
                 nbytes = held_bytes(blocks)
-                if nbytes + plan.peak_memory > self.resources.memory and nbytes > 2**20:
+                if nbytes + peak_memory > self.resources.memory and nbytes > 2**20:
                     warnings.warn(
                         f"{self.caller}: Dask computes {blocks.name}, and may hold up "
                         f"to {amount(nbytes, 'B')} for it beside the budget of "
@@ -268,7 +231,7 @@ class Job:
                     )
 
     def describe(self, load: Node) -> str:
-        """Words for a load, by the product that reads it if there is one."""
+        """Name a load for the user, by the product that reads it if there is one."""
         for node in in_order(self.results):
             for n, operand in enumerate(
                 node.operands if isinstance(node, Contract) else ()
@@ -280,34 +243,35 @@ class Job:
                     return f"operand {n} of {node.operation}, shape {operand.shape},"  # type: ignore[attr-defined]
         return f"an input of shape {load.shape}"
 
-    def _unbounded(self, load: Load) -> str | None:
-        origin = load.origin
-        if isinstance(origin, Blocks) and not origin.held:
-            return (
-                f"Dask computes the blocks of {origin.name}, whose work, reading and "
-                "memory the figures leave out"
-            )
-        if isinstance(origin, GraphSource):
-            return (
-                f"tasks run Dask's graph for each block of {origin}, whose work and "
-                "reading the figures leave out. They allow it three blocks' memory"
-            )
-        if load in self.shipping.uncounted:
-            return (
-                "workers keep the blocks that they fetch, unless contractile.scratch "
-                "names a folder that they share"
-            )
-        if isinstance(origin, np.ndarray) and memmap_beneath(origin) is not None:
-            return "its memory map may differ from the file, so its pages are read"
-        return None
+
+def _why_unbounded(load: Load, uncounted: Collection[Node]) -> str | None:
+    origin = load.origin
+    if isinstance(origin, Blocks) and not origin.held:
+        return (
+            f"Dask computes the blocks of {origin.name}, whose work, reading and "
+            "memory the figures leave out"
+        )
+    if isinstance(origin, GraphSource):
+        return (
+            f"tasks run Dask's graph for each block of {origin}, whose work and "
+            "reading the figures leave out. They allow it three blocks' memory"
+        )
+    if load in uncounted:
+        return (
+            "workers keep the blocks that they fetch, unless contractile.scratch "
+            "names a folder that they share"
+        )
+    if isinstance(origin, np.ndarray) and memmap_beneath(origin) is not None:
+        return "its memory map may differ from the file, so its pages are read"
+    return None
 
 
-def _chosen_scratch() -> Any:
+def chosen_scratch() -> Any:
     return dask.config.get("contractile.scratch", None)
 
 
 def scratch_folder(default: str | None = None) -> str:
-    chosen = _chosen_scratch() or default
+    chosen = chosen_scratch() or default
     chosen = (
         chosen or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
     )

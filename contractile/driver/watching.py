@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import threading
 import time
+import uuid
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
+from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -64,6 +66,10 @@ _LATEST: deque[_State] = deque(maxlen=256)
 _LOOKUP = threading.Lock()
 
 
+def new_job_name() -> str:
+    return uuid.uuid4().hex
+
+
 def _state_of(job: str) -> _State:
     with _LOOKUP:
         if (state := _STATES.get(job)) is None:
@@ -77,7 +83,7 @@ class JobWatch(Watch):
     """Counts a job's work, limits its threads, and passes on a request to stop."""
 
     job: str
-    interval: float
+    interval: float = inf
     measuring: bool = False
     threads: int = 1
     """Those that the plan counts on in each worker, which may have more."""

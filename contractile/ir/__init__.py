@@ -9,6 +9,7 @@ from contractile.ir.ops.concat import Concat
 from contractile.ir.ops.contract import Contract
 from contractile.ir.ops.load import Load
 from contractile.ir.ops.map import Map
+from contractile.ir.ops.parameter import Parameter
 from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.reshape import Reshape
 from contractile.ir.ops.scatter import Scatter
@@ -25,6 +26,7 @@ __all__ = [
     "Load",
     "Map",
     "Node",
+    "Parameter",
     "Pick",
     "Positions",
     "Recursion",

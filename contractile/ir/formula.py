@@ -46,11 +46,14 @@ class Formula:
         return self._hash
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _shared, (self.inputs, self.operations)  # The hash is not portable.
+        """Leave out the cached hash, which is not portable."""
+        return shared_formula, (self.inputs, self.operations)
 
 
 @lru_cache(4096)
-def _shared(inputs: tuple[np.dtype, ...], operations: tuple[Operation, ...]) -> Formula:
+def shared_formula(
+    inputs: tuple[np.dtype, ...], operations: tuple[Operation, ...]
+) -> Formula:
     """Return one object for equal formulas, so that caches compare them quickly."""
     return Formula(inputs, operations)
 
@@ -111,4 +114,4 @@ def formula_of(
         arguments = (slots[x] if type(x) is Slot else x for x in node.call.arguments)
         call = replace(node.call, arguments=tuple(arguments))
         operations.append(Operation(call, node.dtype))
-    return _shared(tuple(x.dtype for x, _ in leaves), tuple(operations)), leaves
+    return shared_formula(tuple(x.dtype for x, _ in leaves), tuple(operations)), leaves

@@ -1,23 +1,53 @@
-"""Programs without their data, so that work on one serves all that are like it."""
+"""Programs without their data, so that one plan serves all programs that are alike."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from contractile.contraction import Shape
+from contractile.ir.calls import Call
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.load import Load
+from contractile.ir.ops.map import Map
+from contractile.ir.ops.parameter import ParameterCall, parameter, varying_scalars
 from contractile.ir.walking import program_nodes, transform
 
 
 class Signature(NamedTuple):
+    """A program, divided into what decides its plan and the values of one run."""
+
     key: Hashable
-    """Equal for programs that differ only in the origins of their loads."""
+    """Equal for programs that differ only in their loads' origins and their scalars."""
     loads: list[Load]
+    scalars: list[Any]
+    calls: dict[Node, ParameterCall]
+    """For each map that has some of those scalars, its call with them as parameters."""
+
+    def with_scalar_parameters(self, roots: Sequence[Node]) -> list[Node]:
+        """Return the program with its scalars marked as parameters."""
+
+        def rule(node: Node, operands: tuple[Node, ...]) -> Node:
+            if node in self.calls:
+                return Map(node.shape, node.dtype, operands, self.calls[node])
+            return _on(node, operands)
+
+        return transform(roots, rule) if self.calls else list(roots)
+
+    def load_parameters(self) -> dict[Node, Node]:
+        """Return the parameter that stands for each load."""
+        return {x: parameter(n, x.shape, x.dtype) for n, x in enumerate(self.loads)}
+
+    def bound(self, roots: Sequence[Node]) -> list[Node]:
+        """Give this program's loads and scalars to the parameters of some nodes."""
+        loads = {x: load for load, x in self.load_parameters().items()}
+
+        def rule(node: Node, operands: tuple[Node, ...]) -> Node:
+            if isinstance(call := node.function_call, ParameterCall):
+                return Map(node.shape, node.dtype, operands, call.bound(self.scalars))
+            return loads.get(node) or _on(node, operands)
+
+        return transform(roots, rule)
 
 
 def signature_of(roots: Sequence[Node]) -> Signature | None:
@@ -27,35 +57,55 @@ def signature_of(roots: Sequence[Node]) -> Signature | None:
     """
     number: dict[Node, int] = {}
     key: list[Hashable] = []
-    loads = []
+    loads, scalars, calls = [], _Scalars(), dict[Node, ParameterCall]()
     for node in program_nodes(roots):
         number[node] = len(number)
         if isinstance(node, Load):
             loads.append(node)
             key.append((node.shape, node.dtype))
-        elif node.may_hold_data:
+            continue
+        if node.may_hold_data:
             return None
-        else:
-            operands = [number[x] for x in node.operands]
-            key.append((type(node), node.shape, node.dtype, node.facts(), *operands))
-    return Signature((*key, *[number[x] for x in roots]), loads)
+        facts = node.facts()
+        if isinstance(node, Map) and (varying := varying_scalars(node, node.call)):
+            calls[node] = call = scalars.marked(node.call, [n for n, _ in varying])
+            without_values = call.bound({n: None for _, n in call.parameters})
+            facts = without_values, call.parameters, *varying
+        operands = [number[x] for x in node.operands]
+        key.append((type(node), node.shape, node.dtype, facts, *operands))
+    return Signature((*key, *[number[x] for x in roots]), loads, scalars.values, calls)
 
 
-def blank(number: int, shape: Shape, dtype: np.dtype) -> Load:
-    """Make a placeholder load, whose values are given later."""
-    return Load(shape, dtype, (), None, ("blank", number))
+class _Scalars:
+    """Numbers a program's scalars.
 
+    Equal scalars in the same argument of the same function share a number, so that
+    equal stages stay equal and are planned once.
+    """
 
-def blanks_for(loads: Sequence[Node]) -> dict[Node, Node]:
-    return {x: blank(n, x.shape, x.dtype) for n, x in enumerate(loads)}
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self._numbers: dict[Hashable, int] = {}
+
+    def marked(self, call: Call, positions: Sequence[int]) -> ParameterCall:
+        parameters = []
+        for position in positions:
+            value = call.arguments[position]
+            use = position, Call(call.function, (value,))  # Calls compare by bits.
+            if use not in self._numbers:
+                self._numbers[use] = len(self.values)
+                self.values.append(value)
+            parameters.append((position, self._numbers[use]))
+        return ParameterCall(
+            call.function, call.arguments, call.keywords, tuple(parameters)
+        )
 
 
 def exchanged(roots: Sequence[Node], new: Mapping[Node, Node]) -> list[Node]:
-    """Replace some nodes by others, without simplifying what reads them."""
+    """Return the program with other nodes in the place of some, and no other change."""
+    return transform(roots, lambda node, operands: new.get(node) or _on(node, operands))
 
-    def rule(node: Node, operands: tuple[Node, ...]) -> Node:
-        if node in new or operands == node.operands:
-            return new.get(node, node)
-        return replace(node, operands=operands)
 
-    return transform(roots, rule)
+def _on(node: Node, operands: tuple[Node, ...]) -> Node:
+    """Return the node on other operands, without simplifying it."""
+    return node if operands == node.operands else replace(node, operands=operands)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from contractile.ir import Node
-from contractile.ir.signatures import blanks_for, exchanged, signature_of
+from contractile.ir.formula import Formula, shared_formula
+from contractile.ir.ops.parameter import ParameterCall
+from contractile.ir.signatures import Signature, exchanged
 from contractile.partition.pipeline import Pipeline
-from contractile.partition.request import Machine, Request
 
 T = TypeVar("T")
 
 
 class Recent:
-    """The values that were last asked for, by any thread."""
+    """A cache of the values that were last asked for, which threads can share."""
 
     def __init__(self, most: int) -> None:
         self._most, self._lock = most, threading.Lock()
@@ -41,43 +43,84 @@ class Recent:
 
 
 REPEATED = Recent(128)
-"""What plain calls have planned or prepared."""
+"""The eager programs and templates of ``compute``, ``store`` and ``explain``."""
+
+_Rebuild = Callable[[Mapping[Any, Any]], Any]
+"""Returns a copy of some record, given what replaces each of its nodes and formulas."""
 
 
-def remembered(
-    kept: Recent, request: Request, machine: Machine, make: Callable[[], Pipeline]
-) -> Pipeline:
-    """The plan that ``make`` gives, or gave for a request like this one."""
-    if (signature := signature_of(request.roots)) is None:
-        return make()
-    layouts = tuple(request.layouts.get(load) for load in signature.loads)
-    key = signature.key, layouts, request.sinks, machine
-    blanks = blanks_for(signature.loads)
-    made: list[Pipeline] = []
+class Template:
+    """A pipeline that holds no data, and serves every program of one signature.
 
-    def blanked() -> Pipeline:
-        made.append(make())
-        return _rewired(made[0], blanks)
+    The pipeline must have been planned for the program ``with_scalar_parameters``.
+    """
 
-    plan = kept.get(key, blanked)
-    return made[0] if made else _rewired(plan, {x: load for load, x in blanks.items()})
+    def __init__(self, pipeline: Pipeline, signature: Signature) -> None:
+        nodes, _, rebuild = _variable_parts(pipeline)
+        without_data = exchanged(nodes, signature.load_parameters())
+        new: dict[Any, Any] = dict(zip(nodes, without_data, strict=True))
+        self._nodes, self._formulas, self._rebuild = _variable_parts(rebuild(new))
+
+    def bound(self, signature: Signature) -> Pipeline:
+        """Return the pipeline for a program's own loads and scalars."""
+        nodes = zip(self._nodes, signature.bound(self._nodes), strict=True)
+        new: dict[Any, Any] = dict(nodes)
+        for formula in self._formulas:
+            new[formula] = _bound_formula(formula, signature.scalars)
+        return self._rebuild(new)  # type: ignore[no-any-return]
 
 
-def _rewired(plan: Pipeline, loads: Mapping[Node, Node]) -> Pipeline:
-    nodes = [x for each in plan.bindings for x in (*each.accumulators, *each.results)]
-    nodes += [x for each in plan.bindings for x in each.reads]
-    new = dict(zip(nodes, exchanged(nodes, loads), strict=True))
-
-    def among(old: tuple[Node, ...]) -> tuple[Node, ...]:
-        return tuple(new[x] for x in old)
-
-    all_bindings = (
-        x._replace(
-            inputs=among(x.inputs),
-            accumulators=among(x.accumulators),
-            results=among(x.results),
-            after=tuple(map(among, x.after)),
-        )
-        for x in plan.bindings
+def _bound_formula(formula: Formula, scalars: Sequence[Any]) -> Formula:
+    operations = tuple(
+        each._replace(call=each.call.bound(scalars))
+        if isinstance(each.call, ParameterCall)
+        else each
+        for each in formula.operations
     )
-    return replace(plan, bindings=tuple(all_bindings))
+    return shared_formula(formula.inputs, operations)
+
+
+def _variable_parts(pipeline: Pipeline) -> tuple[list[Node], list[Formula], _Rebuild]:
+    """Find a pipeline's nodes, and its formulas that have parameters.
+
+    A pipeline is a tree of dataclasses, tuples and dicts, which is searched as such, so
+    that a new kind of op or instruction needs no code here.
+    """
+    nodes: dict[Node, None] = {}
+    formulas: dict[Formula, None] = {}
+
+    def visit(value: Any) -> _Rebuild | None:
+        """Return None for a value that is the same in every run."""
+        if isinstance(value, Node):
+            nodes[value] = None
+        elif not isinstance(value, Formula):
+            parts = {n: found for n, x in _parts(value) if (found := visit(x))}
+            return partial(_rebuilt, value, parts) if parts else None
+        elif any(isinstance(x.call, ParameterCall) for x in value.operations):
+            formulas[value] = None
+        else:
+            return None
+        return lambda new: new.get(value, value)
+
+    rebuild = visit(pipeline) or (lambda new: pipeline)
+    return list(nodes), list(formulas), rebuild
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, tuple | list):
+        return enumerate(value)
+    if isinstance(value, dict):
+        return value.items()
+    if hasattr(type(value), "__dataclass_fields__"):
+        return [(x.name, getattr(value, x.name)) for x in fields(value) if x.init]
+    return ()
+
+
+def _rebuilt(value: Any, parts: Mapping[Any, _Rebuild], new: Mapping[Any, Any]) -> Any:
+    changes = {name: rebuild(new) for name, rebuild in parts.items()}
+    if isinstance(value, dict):
+        return value | changes
+    if isinstance(value, tuple | list):
+        items = (changes.get(n, x) for n, x in enumerate(value))
+        return getattr(value, "_make", type(value))(items)
+    return replace(value, **changes)

@@ -9,19 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
 
-import dask
 import dask.array as da
 import numpy as np
 import pytest
-from forcing import smallest_tiles
+from forcing import forced, smallest_tiles
 from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import contractile as ct
-from contractile.driver import computing, job, prepared
+from contractile.driver import eager, in_memory, tiled_plans
 from contractile.partition import forget_plans
 from contractile.partition.plan_cache import Recent
-from contractile.scheduler_config.blas import blas_of_one_caller, blas_threads
+from contractile.scheduler_config.blas import blas_of_one_caller
 
 rng = np.random.default_rng(0)
 DTYPES = ["f8", "f4", "c16", "f2", "i8", "u1", "?"]
@@ -33,15 +32,11 @@ def counted(module, name):
         yield spy
 
 
-@pytest.fixture(params=["prepared", "tasks"])
-def route(request, monkeypatch):
+@pytest.fixture(params=["eager", "tasks"])
+def route(request):
     """Runs a test each way, and checks that it went that way."""
-    forget_plans()
-    if request.param == "tasks":
-        monkeypatch.setattr(prepared, "SMALL_SECONDS", 0)
-    with counted(computing, "run") as run:
+    with forced(eager=request.param == "eager"), counted(in_memory, "run_tiles") as run:
         yield request.param
-    forget_plans()
     assert run.called == (request.param == "tasks")
 
 
@@ -68,7 +63,7 @@ def random_case(pick):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_expressions_agree_with_numpy(dtype, monkeypatch):
-    monkeypatch.setattr(prepared, "_ROOMY", 100)
+    monkeypatch.setattr(eager, "_POOLED_BYTES", 100)
     pick = random.Random(dtype)
     for _ in range(60):
         equation, shapes = random_case(pick)
@@ -108,7 +103,7 @@ def test_steps_among_constants_are_done_once():
     planned = ct.expression("ij,jk,kl->il", a, b, x.shape, constants=[0, 1])
     expected = a @ b @ x
     a[:] = 0
-    assert len(planned._prepared.calls) == 1
+    assert "as 1 NumPy call " in str(planned._executable.explain())
     for each in (planned, pickle.loads(pickle.dumps(planned))):
         assert_allclose(each(x), expected)
 
@@ -122,13 +117,16 @@ def test_a_constant_result_is_a_new_array_each_time():
 def test_a_large_expression_plans_once_and_keeps_its_budget():
     shapes = (1500, 20), (20, 1500), (1500, 1500)
     planned = ct.expression("ik,kj,ij->i", *shapes, memory="12MB")
-    with counted(job, "plan_for_budget") as planning, counted(computing, "run") as run:
+    with (
+        counted(tiled_plans, "plan_for_budget") as planning,
+        counted(in_memory, "run_tiles") as run,
+    ):
         for _ in range(2):
             a, b, c = map(rng.random, shapes)
             assert_allclose(planned(a, b, c), (a @ b * c).sum(1))
             forget_plans()
     assert (planning.call_count, run.call_count) == (1, 2)
-    assert run.call_args.args[1].peak_memory <= 12e6
+    assert run.call_args.args[1].pipeline.peak_memory <= 12e6
     with pytest.raises(ValueError, match="expression: the memory budget.*too small"):
         ct.expression("ik,kj->ij", *shapes[:2], memory="1kB")(a, b)
 
@@ -142,28 +140,22 @@ def test_many_threads_share_an_expression(route):
 
 
 @pytest.mark.parametrize(
-    ("subscripts", "shapes", "dtype", "view", "direct"),
+    ("subscripts", "shapes", "dtype", "direct"),
     [
-        ("ij,jk->ik", [(500, 500)] * 2, "f8", ..., True),
-        ("ij,j->i", [(2000, 2000), (2000,)], "f8", ..., True),
-        ("ij,j->i", [(2000, 4000), (4000,)], "f8", np.s_[..., ::2], False),
-        ("ijk,j->ik", [(200, 100, 200), (100,)], "f8", ..., False),
-        ("ij,i->j", [(50_000, 160), (50_000,)], "f4", ..., False),  # It would drift.
+        ("ij,jk->ik", [(500, 500)] * 2, "f8", True),
+        ("ij,j->i", [(2000, 2000), (2000,)], "f8", True),
+        ("ijk,j->ik", [(200, 100, 200), (100,)], "f8", False),
+        ("ij,i->j", [(50_000, 160), (50_000,)], "f4", False),  # It would drift.
     ],
 )
-def test_a_brief_product_is_left_to_the_threads_of_blas(
-    subscripts, shapes, dtype, view, direct
+def test_an_expression_leaves_a_brief_product_to_the_threads_of_blas(
+    subscripts, shapes, dtype, direct
 ):
-    arrays = [rng.integers(-3, 4, shape).astype(dtype)[view] for shape in shapes]
-    expected = np.einsum(subscripts, *arrays)
-    for threads in (2, 1):
-        with (
-            threadpool_limits(threads, "blas"),
-            dask.config.set(num_workers=2),
-            counted(computing, "run") as run,
-        ):
-            assert_array_equal(ct.compute(ct.einsum(subscripts, *arrays)), expected)
-            assert run.called != (direct and blas_threads() == 2)
+    arrays = [rng.integers(-3, 4, shape).astype(dtype) for shape in shapes]
+    planned = ct.expression(subscripts, *shapes, dtype=dtype)
+    with counted(in_memory, "run_tiles") as run:
+        assert_array_equal(planned(*arrays), np.einsum(subscripts, *arrays))
+    assert run.called != direct
 
 
 def test_only_one_caller_has_threaded_blas():
@@ -276,7 +268,7 @@ def test_out_may_overlap_an_input(kind, tmp_path):
 def test_tasks_write_into_out_with_no_second_array():
     a = rng.random((12, 12))
     for out in layouts(np.zeros((12, 12))):
-        with smallest_tiles(), counted(computing, "run") as run:
+        with smallest_tiles(), counted(in_memory, "run_tiles") as run:
             ct.compute(ct.matmul(a, a), out=out)
         assert run.call_args.args[2][0].target.array is out
         assert_allclose(out, a @ a)
@@ -315,7 +307,9 @@ def program(a, b):
 
 
 def test_a_repeated_program_is_planned_once_and_holds_no_data(route):
-    making = (job, "plan_for_budget") if route == "tasks" else (prepared, "prepare")
+    making = (
+        (tiled_plans, "plan_for_budget") if route == "tasks" else (eager, "_prepared")
+    )
     real, calls = getattr(*making), []
     with mock.patch.object(*making, lambda *x: calls.append(1) or real(*x)):
         for _ in range(3):
@@ -326,9 +320,9 @@ def test_a_repeated_program_is_planned_once_and_holds_no_data(route):
         ct.compute(program(ct.asarray(a), b))
         assert len(calls) == 2
     if route == "tasks":
-        computing.run.call_args_list.clear()
-        computing.run.mock_calls.clear()
-        computing.run.call_args = None
+        in_memory.run_tiles.call_args_list.clear()
+        in_memory.run_tiles.mock_calls.clear()
+        in_memory.run_tiles.call_args = None
     held = weakref.ref(a), weakref.ref(b)
     del a, b
     gc.collect()
@@ -343,7 +337,7 @@ def test_products_that_are_still_in_use_keep_their_room(monkeypatch):
         third = second @ a
         return third @ a @ a @ view, second[1:], third.real
 
-    monkeypatch.setattr(prepared, "_ROOMY", 0)
+    monkeypatch.setattr(eager, "_POOLED_BYTES", 0)
     forget_plans()
     a = rng.random((5, 5))
     for pair in zip(ct.compute(*chain(ct.asarray(a))), chain(a), strict=True):
@@ -360,9 +354,9 @@ def test_calls_that_only_look_alike_share_no_plan(route):
 def test_forced_plans_run_as_tasks():
     x = ct.matmul(np.eye(4), np.eye(4))
     ct.compute(x)
-    with smallest_tiles(), counted(computing, "run") as run:
+    with smallest_tiles(), counted(in_memory, "run_tiles") as run:
         ct.compute(x)
-    assert run.call_args.args[1].tasks > 1
+    assert run.call_args.args[1].pipeline.tasks > 1
 
 
 def test_the_cache_drops_what_was_used_least_recently():

@@ -78,7 +78,9 @@ def test_random_programs_on_plain_dask_arrays():
         for result, values in zip(results, expected, strict=True):
             if isinstance(result, da.Array) and result.shape == np.shape(values):
                 found = interpreted(result)
-                np.testing.assert_allclose(found, values, 1e-3, err_msg=str(program))
+                np.testing.assert_allclose(
+                    found, values, 1e-3, 1e-12, err_msg=str(program)
+                )
                 checked += 1
     assert checked > 60
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import zarr
-from forcing import forced_plans, smallest_tiles
+from forcing import forced_plans, smallest_tiles, stages_of
 from strategies import assert_same
 
 import contractile as ct
@@ -33,7 +33,7 @@ def test_a_large_array_reaches_workers_outside_the_graph(
 ):
     a, b = values(1500, 2000), values(2000, 30)
     result = ct.matmul(a, b, memory=memory)
-    assert ct.explain(result)._stages[0].stage_ir.inputs[0].layout.home == home
+    assert stages_of(result)[0].stage_ir.inputs[0].layout.home == home
     with dask.config.set({"contractile.scratch": tmp_path}):
         assert_same(ct.compute(result), a @ b)
     assert not os.listdir(tmp_path)

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from distributed import WorkerPlugin
-from forcing import planning_with
+from forcing import planning_with, stages_of
 from slow_job import noting
 from strategies import assert_same
 
@@ -89,7 +89,7 @@ def test_arrays_that_lay_on_lost_workers_are_sent_again(client, target, tmp_path
     cuts = {1500: 50, 2000: 2000, 30: 30}
     with cutting(cuts), killing_workers(client, 2, log, after=20):
         result = ct.matmul(a, b, memory="80MB")
-        assert ct.explain(result)._stages[0].stage_ir.inputs[0].layout.home == "tasks"
+        assert stages_of(result)[0].stage_ir.inputs[0].layout.home == "tasks"
         if target is None:
             found = ct.compute(result)
         else:

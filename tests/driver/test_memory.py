@@ -18,6 +18,7 @@ import pytest
 import scipy.sparse
 import zarr
 from distributed import wait
+from forcing import stages_of
 from measured import JOBS, reset_peak, run_tiny_job, status
 from strategies import assert_same
 
@@ -306,7 +307,7 @@ def test_crowded_sparse_entries_are_cut_to_fit(form):
     weights = scipy.sparse.csr_array(np.ones((1000, 1000)))
     weights.resize((100_000, 20_000))
     result = ct.matmul(weights.asformat(form), np.ones((20_000, 2)), memory="30MB")
-    (stage,) = ct.explain(result)._stages
+    (stage,) = stages_of(result)
     lengths = {cut.label: min(cut.length, 1000) for cut in stage.recipe.cuts}
     assert lengths["i"] * lengths["k"] * 60 < 30e6
     assert ct.compute(result).sum() == 2e6

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zarr
 from distributed import WorkerPlugin
-from forcing import forced_plans, planning_with
+from forcing import forced_plans, planning_with, stages_of
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.local import LocalFileSystem
 from programs import random_program
@@ -84,7 +84,7 @@ def test_the_driver_fetches_results_that_share_a_stage(workers):
     x = RANDOM.random((40, 6))
     lazy, sharing = ct.asarray(x), mock.patch.object(merging, "_gains", lambda *_: True)
     with planning_with(lengths_of(10, 10), sharing):
-        assert len(ct.explain(lazy + 1, lazy * 2)._stages) == 1
+        assert len(stages_of(lazy + 1, lazy * 2)) == 1
         found = ct.compute(lazy + 1, lazy * 2)
     np.testing.assert_array_equal(found, [x + 1, x * 2])
 

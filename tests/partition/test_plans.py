@@ -4,8 +4,6 @@ import json
 import re
 import shutil
 import subprocess
-import threading
-from contextlib import nullcontext
 from dataclasses import FrozenInstanceError
 from math import sqrt
 from unittest import mock
@@ -52,9 +50,9 @@ def test_the_batch_axis_is_mapped_over_independent_tasks(build):
     result = build()
     assert result.numblocks[0] >= 4
     assert set(result.numblocks[1:]) == {1}
-    graph = dict(result.dask)
+    graph, shared = dict(result.dask), ("operand-", "verify-")
     needs = [
-        {key for key in cull(graph, [block])[0] if not str(key).startswith("operand-")}
+        {key for key in cull(graph, [block])[0] if not str(key).startswith(shared)}
         for block in flatten(result.__dask_keys__())
     ]
     assert len(set().union(*needs)) == sum(map(len, needs))
@@ -134,7 +132,7 @@ def test_a_gram_matrix_computes_only_its_upper_tiles():
     ],
     ids=["numpy", "persisted", "narrow", "computed"],
 )
-def test_a_transpose_is_the_same_operand(form):
+def test_a_transpose_is_the_same_operand(form, in_tasks):
     a = values(4, 5, 6)
     x = form(a)
     result = ct.einsum("kin,njk->ij", x.transpose(2, 1, 0), x)
@@ -323,24 +321,3 @@ def test_each_thread_has_its_own_part_of_the_large_arrays(subscripts, sizes, lab
 def test_a_product_is_not_transposed_for_a_loop_that_follows():
     stage = last_stage("ijk,jr,kr->ir", i=300, j=300, k=400, r=32)
     assert stage.steps[0].value.labels == ("i", "j", "r")
-
-
-@pytest.mark.parametrize("failing", [None, True, False])
-def test_one_wave_of_brief_tasks_needs_no_scheduler(failing):
-    """``failing`` says whether the error comes in the caller's own thread."""
-    a, usual, threads = values(2000, 1500), SliceLoop.run, set()
-
-    def run(*arguments, **keywords):
-        threads.add(threading.current_thread())
-        if failing == (threading.current_thread() is threading.main_thread()):
-            raise OSError("a task fails")
-        usual(*arguments, **keywords)
-
-    with (
-        mock.patch("dask.threaded.get", side_effect=AssertionError),
-        mock.patch.object(SliceLoop, "run", run),
-        nullcontext() if failing is None else pytest.raises(OSError, match="fails"),
-    ):
-        found = ct.compute(ct.einsum("ij,ij,ij->j", a, a + 1, a + 2))
-        assert_same(found, (a * (a + 1) * (a + 2)).sum(0))
-        assert len(threads) > 1

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 import psutil
 import pytest
-from forcing import all_compiled, forced_plans
+from forcing import all_compiled, forced_plans, stages_of
 from programs import random_program
 from strategies import assert_same
 
@@ -119,7 +119,7 @@ def test_an_intermediate_streams_from_scratch_storage(tmp_path):
     ):
         result = abs(x @ np.eye(96)[::-1]).sum(1)
         assert_same(ct.compute(result), abs(VALUES).sum(1))
-        first, second, *_ = ct.explain(result)._stages
+        first, second, *_ = stages_of(result)
     assert first.keepings == ("scratch",) and second.recipe.steps[0].streamed
 
 
@@ -129,7 +129,7 @@ def test_a_file_that_was_written_anew_in_another_order(width, tmp_path):
     x = ct.open(tmp_path / "x.npy").reshape(-1, width) * 2
     np.save(tmp_path / "x.npy", np.asfortranarray(VALUES[:12_000]))
     with all_compiled():
-        assert ct.explain(x)._stages[0].recipe.steps[0].streamed
+        assert stages_of(x)[0].recipe.steps[0].streamed
         assert_same(ct.compute(x), VALUES[:12_000].reshape(-1, width) * 2)
 
 
@@ -165,7 +165,7 @@ def test_a_worker_without_the_compiler_reads_the_slices_itself(tmp_path):
     np.save(tmp_path / "x.npy", VALUES)
     with counted() as reads, mock.patch.object(panels, "compiler", lambda: None):
         found = ct.compute(x := abs(ct.open(tmp_path / "x.npy")).sum(1))
-        assert ct.explain(x)._stages[0].recipe.steps[0].streamed
+        assert stages_of(x)[0].recipe.steps[0].streamed
     assert_same(found, abs(VALUES).sum(1))
     assert not reads.called
 

@@ -20,7 +20,7 @@ from strategies import assert_same
 from test_lost_workers import killing_workers, panels, values
 
 import contractile as ct
-from contractile.driver import running, watching
+from contractile.driver import tiled, watching
 from contractile.partition import using_options
 from contractile.storage import Journal
 from contractile.worker import accumulators
@@ -44,8 +44,8 @@ def workers():
 @pytest.fixture
 def stages():
     """Those of the last job that was run."""
-    with mock.patch.object(running, "_Run", wraps=running._Run) as run:
-        yield lambda: run.call_args.args[1].stages
+    with mock.patch.object(tiled, "_Run", wraps=tiled._Run) as run:
+        yield lambda: run.call_args.args[1].pipeline.stages
 
 
 def cutting(cuts):

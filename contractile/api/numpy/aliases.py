@@ -23,7 +23,7 @@ from contractile.dask_interop import Lazy, as_lazy
 from contractile.dask_interop.internals import record_of, take_values
 from contractile.dask_interop.lazy import derived, least
 from contractile.ir import Load, Node, View
-from contractile.ir.signatures import blank
+from contractile.ir.ops.parameter import parameter
 
 Sharing = Literal["view", "read-only view", "view or copy"]
 """How NumPy's result of an operation shares memory with its argument."""
@@ -109,7 +109,7 @@ def link(
     alias, writable = _alias_of(source), sharing != "read-only view"
     buffer, window = alias.buffer, None
     if window_of is not None and sharing != "view or copy":
-        whole = blank(0, source.shape, source.dtype)
+        whole = parameter(0, source.shape, source.dtype)
         window = window_of(alias.window or whole)
     if window is None or not all(
         isinstance(x, View | Load) for x in (window, *window.operands)

@@ -19,7 +19,7 @@ from contractile.dask_interop.checksums import digest_of_array
 from contractile.dask_interop.inputs import from_node
 from contractile.dask_interop.internals import plain
 from contractile.dask_interop.lazy import least
-from contractile.driver.computing import TooLargeError
+from contractile.driver import TooLargeError
 from contractile.ir import build
 from contractile.partition import amount
 from contractile.scheduler_config import find_resources

@@ -1,8 +1,7 @@
-"""Running a plan on local threads or on a cluster, and ending it in good order."""
+"""Running a tiled plan on local threads or on a cluster, and stopping it cleanly."""
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -24,7 +23,8 @@ from contractile.driver.cluster_runs import (
 )
 from contractile.driver.job import Job
 from contractile.driver.progress import Poll, Progress
-from contractile.driver.watching import JobWatch
+from contractile.driver.tiled_plans import TiledPlan
+from contractile.driver.watching import JobWatch, new_job_name
 from contractile.ir import Node
 from contractile.partition import Pipeline
 from contractile.resume.identity import Identity
@@ -38,6 +38,7 @@ from contractile.worker.tiles import Checkpoints, write_image
 if TYPE_CHECKING:
     from distributed import Client
 
+# A job in memory that is planned to take less time shows no progress unless asked to.
 _BRIEF_SECONDS = 0.5
 # A stage with less work than this, for each second between checkpoints, has none.
 _WORTH_A_JOURNAL = 1e-3
@@ -45,38 +46,45 @@ _WORTH_A_JOURNAL = 1e-3
 
 @dataclass
 class _Run:
+    """The state of one run of a tiled plan."""
+
     job: Job
-    pipeline: Pipeline
+    plan: TiledPlan
     scratch: Scratch
     progress: bool | None
     written: dict[Place, Outlet] = field(default_factory=dict)
     fetched: dict[Place, Outlet] = field(default_factory=dict)
-    """The outputs that the driver writes."""
+    """The outputs that the driver writes. Tasks write those in ``written``."""
     checkpoints: dict[int, Checkpoints] = field(default_factory=dict)
     inherited: dict[int, list[Partial]] = field(default_factory=dict)
     found: dict[Place, Found] = field(default_factory=dict)
 
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.plan.pipeline
+
     def builder(self, moved: dict[Any, Any], watch: JobWatch) -> Builder:
         given = self.written, self.checkpoints, moved, watch, self.inherited
-        return Builder(self.pipeline, self.job.layouts, *given)
+        return Builder(self.pipeline, self.plan.layouts, *given)
 
     def selects(self, place: Place) -> bool:
         return self.pipeline.stages[place[0]].stage_ir.selects
 
 
-def run(
+def run_tiles(
     job: Job,
-    pipeline: Pipeline,
+    plan: TiledPlan,
     outlets: Sequence[Outlet],
     scratch: Scratch,
     progress: bool | None,
     identity: Identity | None = None,
 ) -> dict[int, Found]:
-    """Fill each goal's outlet, and give what the selections among them have found.
+    """Fill each goal's outlet, and return what the selections among them have found.
 
     With an ``identity``, a later run can continue this one.
     """
-    state = _Run(job, pipeline, scratch, progress)
+    pipeline = plan.pipeline
+    state = _Run(job, plan, scratch, progress)
     for goal, place in pipeline.places.items():
         sink = pipeline.stages[place[0]].stage_ir.results[place[1]].sink
         by_tasks = sink.kind != "driver" or state.selects(place)
@@ -107,7 +115,7 @@ def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
     if identity is None or stage.stage_ir.selects:
         return
     key = identity.of_totals(stage, bindings)
-    if journal is None and state.job.shares_scratch and "output" not in stage.keepings:
+    if journal is None and state.plan.shares_scratch and "output" not in stage.keepings:
         needed = stage.seconds >= _WORTH_A_JOURNAL * _interval()
         journal = state.scratch.journal(key, make=needed)
     if journal is not None:
@@ -164,8 +172,9 @@ def _on_threads(state: _Run) -> None:
 
 
 def _on_workers(client: Client, state: _Run) -> None:
-    """Dask makes up for a lost worker, but for operands that only we can send again."""
-    pipeline, shipping, arrived = state.pipeline, state.job.shipping, set()
+    """Run the tasks on a cluster. Dask recomputes what a lost worker held, except for
+    operands that the driver sent: those are sent again, and the job goes on."""
+    pipeline, shipping, arrived = state.pipeline, state.plan.shipping, set()
 
     def receive(place: Place, region: Region, values: Any) -> None:
         if state.selects(place):
@@ -221,7 +230,7 @@ def _new_watch(progress: bool | None, pipeline: Pipeline) -> JobWatch:
     measuring = progress is None or bool(progress)
     threads, distributed = pipeline.machine.threads, pipeline.machine.distributed
     spare = max(0, pipeline.machine.memory - pipeline.peak_memory) // threads
-    job = uuid.uuid4().hex
+    job = new_job_name()
     every = threads * pipeline.machine.workers
     return JobWatch(job, _interval(), measuring, threads, distributed, spare, every)
 
@@ -230,6 +239,5 @@ def _shown(
     poll: Poll, pipeline: Pipeline, builder: Builder, progress: bool | None
 ) -> AbstractContextManager[None]:
     if progress is None or progress:
-        flops = sum(stage.stage_ir.flops for stage in pipeline.stages)
-        return Progress(poll, flops, builder.done_flops, forced=bool(progress))
+        return Progress(poll, pipeline.flops, builder.done_flops, forced=bool(progress))
     return nullcontext()

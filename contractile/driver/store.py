@@ -6,7 +6,8 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,20 +15,24 @@ from contractile.dask_interop.builder import Outlet
 from contractile.dask_interop.inputs import from_node
 from contractile.dask_interop.program import source_of
 from contractile.driver import selection_results
-from contractile.driver.computing import sinks_in_memory
 from contractile.driver.continuing import continuing
+from contractile.driver.executable import Executable
+from contractile.driver.in_memory import InMemory
 from contractile.driver.job import Job, scratch_folder
-from contractile.driver.running import run
+from contractile.driver.tiled import run_tiles
+from contractile.driver.tiled_plans import TiledPlan
 from contractile.ir import Select, build
-from contractile.partition import Pipeline, Plan, Sink
+from contractile.partition import Plan, Sink
 from contractile.resume.identity import Identity
 from contractile.scheduler_config.signals import stopping_on_signals
 from contractile.storage import Output, Scratch
 from contractile.storage.input_changes import Inputs
+from contractile.storage.older import Fingerprint
 from contractile.storage.outputs.output_labels import LabelledPath
 from contractile.storage.outputs.publishing import check_targets, publishing
 from contractile.storage.places import Local, place
 from contractile.worker.arrays import ArrayTarget
+from contractile.worker.selections import Found
 
 
 def store(
@@ -76,13 +81,57 @@ def store(
     identity = Identity(
         job.results, inputs, source_of, job.describe, job.stand_ins, job_id, resume
     )
-    fingerprints = identity.fingerprints()
+    resumption = _Resumption(identity, identity.fingerprints(), inputs)
     with (
         stopping_on_signals(),
         _selected(job, targets, overwrite, resume, progress) as job,
     ):
-        files, plan = _prepare(job, targets, overwrite, resume)
-        job.warn(plan)
+        destination = _InFiles(_files(job, targets, overwrite, resume), resumption)
+        Executable(job).run((), destination, progress)
+
+
+def explain_store(
+    x: Any, target: Any, *, memory: int | str | None, overwrite: bool, resume: bool
+) -> Plan:
+    """Return the plan that ``store`` would run from the start, after its checks."""
+    job, targets = _job(x, target, memory)
+    return Executable(job).explain(_InFiles(_files(job, targets, overwrite, resume)))
+
+
+class _Resumption(NamedTuple):
+    """What ties the runs of one job together, as it was before anything was read."""
+
+    identity: Identity
+    fingerprints: list[Fingerprint]
+    inputs: Inputs
+
+
+@dataclass(frozen=True)
+class _InFiles:
+    """The destination of results that are staged in files and then published."""
+
+    files: list[Output]
+    resumption: _Resumption | None = None
+    """None for a job that is only explained."""
+    takes_arrays = False
+
+    @property
+    def offers_scratch(self) -> bool:
+        return bool(self.files and self.files[0].default_scratch)
+
+    def sinks(self, job: Job) -> list[Sink]:
+        return [
+            Sink("stored", file.cells, file.overhead, file.contiguous)
+            if file.portable or job.client is None
+            else Sink("driver", file.cells)
+            for file in self.files
+        ]
+
+    def fill(
+        self, job: Job, plan: TiledPlan, progress: bool | None
+    ) -> list[np.ndarray]:
+        assert self.resumption is not None
+        files, (identity, fingerprints, inputs) = self.files, self.resumption
         with publishing(
             files, fingerprints, inputs, scratch_folder, identity
         ) as scratch:
@@ -90,15 +139,31 @@ def store(
                 identity.keep_keys(file.input_digests)
             plan = continuing(job, plan, files, scratch, identity)
             outlets = [Outlet(x.target, x.journal, complete=x.complete) for x in files]
-            run(job, plan, outlets, scratch, progress, identity)
+            run_tiles(job, plan, outlets, scratch, progress, identity)
+        return []
 
 
-def explain_store(
-    x: Any, target: Any, *, memory: int | str | None, overwrite: bool, resume: bool
-) -> Plan:
-    """The plan that ``store`` would run now, after the same checks."""
-    job, targets = _job(x, target, memory)
-    return job.explained(_prepare(job, targets, overwrite, resume)[1])
+@dataclass(frozen=True)
+class _Searched:
+    """The destination of selections, which spill to scratch storage if they must."""
+
+    scratch: Scratch
+    offers_scratch: bool
+    found: dict[int, Found] = field(default_factory=dict)
+    """What has been found for each goal."""
+    takes_arrays = False
+
+    def sinks(self, job: Job) -> list[Sink]:
+        return InMemory().sinks(job)
+
+    def fill(
+        self, job: Job, plan: TiledPlan, progress: bool | None
+    ) -> list[np.ndarray]:
+        job.check_sources()
+        overflow = Outlet(selection_results.overflow(self.scratch, (), None))
+        outlets = [overflow] * len(job.goals)
+        self.found.update(run_tiles(job, plan, outlets, self.scratch, progress))
+        return []
 
 
 def _job(x: Any, target: Any, memory: int | str | None) -> tuple[Job, Sequence[Any]]:
@@ -129,19 +194,6 @@ def _files(
     return files
 
 
-def _prepare(
-    job: Job, targets: Sequence[Any], overwrite: bool, resume: bool
-) -> tuple[list[Output], Pipeline]:
-    files = _files(job, targets, overwrite, resume)
-    sinks = [
-        Sink("stored", file.cells, file.overhead, file.contiguous)
-        if file.portable or job.client is None
-        else Sink("driver", file.cells)
-        for file in files
-    ]
-    return files, job.plan(sinks, beside=bool(files and files[0].default_scratch))
-
-
 @contextmanager
 def _selected(
     job: Job,
@@ -150,8 +202,9 @@ def _selected(
     resume: bool,
     progress: bool | None,
 ) -> Iterator[Job]:
-    """The job with each selection as an array, since an output needs a length."""
-    chosen = [n for n, x in enumerate(job.results) if isinstance(x, Select)]
+    """Run the job's selections first, since an output needs a length, and yield the
+    job with their values as arrays."""
+    chosen = [n for n, x in enumerate(job.results) if not x.has_known_shape]
     if not chosen:
         yield job
         return
@@ -165,15 +218,10 @@ def _selected(
         job.resources.memory,
     )
     search = Job("store", [job.lazies[n] for n in chosen], budget)
-    plan = search.plan(sinks_in_memory(search), beside=beside is not None)
-    search.warn(plan)
-    search.check_sources()
-    lazies = list(job.lazies)
+    lazies, searched = list(job.lazies), _Searched(scratch, beside is not None)
     try:
-        outlets = [Outlet(selection_results.overflow(scratch, (), None))] * len(
-            search.goals
-        )
-        found = run(search, plan, outlets, scratch, progress)
+        Executable(search).run((), searched, progress)
+        found = searched.found
         for n, node, goal in zip(chosen, search.results, search.numbers, strict=True):
             assert isinstance(node, Select)
             shape, values = (
@@ -189,7 +237,7 @@ def _selected(
                 room = ArrayTarget(origin := np.empty(shape, node.dtype))
             selection_results.write_selection(node, values, room)
             lazies[n] = from_node(build.load(origin))
-        del found, values
+        del searched, found, values
         rest = Job("store", lazies, budget)
         rest.check_sources()
         yield rest

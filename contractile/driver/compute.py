@@ -1,0 +1,116 @@
+"""Computing results into memory, and explaining how that would be done."""
+
+from __future__ import annotations
+
+from math import nan
+from typing import TYPE_CHECKING, Any
+
+import dask.array as da
+import numpy as np
+
+from contractile.dask_interop import as_lazy
+from contractile.dask_interop.internals import meta_of, record_of
+from contractile.driver.executable import Executable
+from contractile.driver.in_memory import InMemory
+from contractile.driver.job import Job
+from contractile.driver.out_arrays import check_out, outs_for
+from contractile.ir import Select
+from contractile.kernels.copying import copy
+from contractile.partition import (
+    Plan,
+)
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+
+def compute(
+    *xs: Any,
+    out: Any = None,
+    memory: int | str | None = None,
+    progress: bool | None = None,
+) -> Any:
+    """Compute lazy arrays into C-ordered NumPy arrays, inside a memory budget.
+
+    Parameters
+    ----------
+    *xs
+        Results, or any other Dask arrays. Several share their work and the budget.
+    out
+        A NumPy array of the result's shape and dtype to write into, or for several
+        results a tuple, which may hold None. It may have any strides, and may overlap
+        an input.
+    memory
+        The budget of one worker process, such as ``"2GB"``, beside the results
+        themselves. By default the smallest that an operation was given, or else the
+        setting ``contractile.memory``, or else what the machine or cluster allows.
+    progress
+        Whether to show progress and a summary on standard error. By default only
+        a long job does.
+
+    Returns
+    -------
+    One array, or a tuple if several were given.
+
+    Examples
+    --------
+    >>> import contractile as ct
+    >>> ct.compute(ct.matmul([[1.0, 2.0]], [3.0, 4.0]) / 2)
+    array([5.5])
+    """
+    outs = outs_for(out, len(xs))
+    ours = {
+        n: as_lazy(x, f"compute: array {n}", selections=True)
+        for n, x in enumerate(xs)
+        if not _is_foreign(x)
+    }
+    _check_outs(outs, [ours[n].node if n in ours else x for n, x in enumerate(xs)])
+    # These come first, since tasks may write into what they read.
+    found = {n: da.Array.compute(x) for n, x in enumerate(xs) if n not in ours}
+    if ours:
+        executable = executable_for(list(ours.values()), memory)
+        arrays = executable.run((), InMemory([outs[n] for n in ours]), progress)
+        found.update(zip(ours, arrays, strict=True))
+    results = [found[n] for n in range(len(xs))]
+    _check_outs(outs, results)
+    for n, array in enumerate(outs):
+        if array is not None and array is not results[n]:
+            copy(np.asarray(array), results[n])
+            results[n] = array
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _check_outs(outs: Sequence[Any], results: Sequence[Any]) -> None:
+    for n, (out, x) in enumerate(zip(outs, results, strict=True)):
+        if out is not None:
+            shape = (nan, *x.shape[1:]) if isinstance(x, Select) else x.shape
+            what = f"compute: out {n}" if len(outs) > 1 else "compute: out"
+            check_out(out, shape, x.dtype, what)
+
+
+def explain(x: Any, *xs: Any, memory: int | str | None = None) -> Plan:
+    """Return the plan that ``compute`` would run now, on the resources at hand.
+
+    It covers the whole program behind the arrays, which are as for ``compute``. A
+    small job in memory runs eagerly, and its plan has no stages and no tasks.
+    """
+    return executable_for([x, *xs], memory, "explain").explain()
+
+
+def executable_for(
+    arrays: Sequence[Any], memory: int | str | None = None, caller: str = "compute"
+) -> Executable:
+    """Return the executable that computes these arrays on the resources at hand."""
+    return Executable(Job(caller, arrays, memory))
+
+
+def _is_foreign(x: Any) -> bool:
+    """Whether a Dask array has blocks or lengths that only Dask can put together."""
+    if not isinstance(x, da.Array) or record_of(x) is not None:
+        return False
+    return (
+        x.dtype.kind not in "biufc"
+        or not isinstance(meta_of(x), np.ndarray | np.generic)
+        or isinstance(meta_of(x), np.ma.MaskedArray)
+        or bool(np.isnan(x.size * 1.0))
+    )

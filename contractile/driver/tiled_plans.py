@@ -1,0 +1,107 @@
+"""Planning a job's tiles for the resources at hand, or reusing an earlier plan."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from contractile.dask_interop.program import layout_of, machine_of, scratch_sink
+from contractile.driver.job import Job, chosen_scratch
+from contractile.driver.shipping import Shipping
+from contractile.ir import Node
+from contractile.ir.signatures import Signature
+from contractile.partition import (
+    Driver,
+    Layout,
+    Pipeline,
+    Request,
+    Sink,
+    plan_for_budget,
+)
+from contractile.partition.plan_cache import Recent, Template
+
+
+class TiledPlan(NamedTuple):
+    """A pipeline, with the placement of the operands that it was planned for."""
+
+    pipeline: Pipeline
+    layouts: dict[Node, Layout]
+    shipping: Shipping
+    shares_scratch: bool
+    """Whether all workers can be expected to see the scratch storage."""
+
+
+def plan_tiles(
+    job: Job,
+    sinks: Sequence[Sink],
+    offers_scratch: bool,
+    cache: Recent | None = None,
+    **earlier: Any,
+) -> TiledPlan:
+    """Plan a job that has a sink for each goal.
+
+    ``earlier`` gives the fields of a ``Request`` that say what earlier runs have left.
+    Such a plan suits no other job, so it takes no ``cache``.
+    """
+    planning = _Planning(job, tuple(sinks), offers_scratch, earlier)
+    signature = job.signature
+    if cache is None or signature is None:
+        pipeline = planning.pipeline(job.roots)
+    else:
+
+        def template() -> Template:
+            roots = signature.with_scalar_parameters(job.roots)
+            return Template(planning.pipeline(roots), signature)
+
+        pipeline = cache.get(planning.key(signature), template).bound(signature)
+    shipping, layouts = planning.placement(job.resources.memory, pipeline.frugal)
+    return TiledPlan(pipeline, layouts, shipping, planning.shares_scratch)
+
+
+class _Planning:
+    def __init__(
+        self,
+        job: Job,
+        sinks: tuple[Sink, ...],
+        offers_scratch: bool,
+        earlier: dict[str, Any],
+    ) -> None:
+        self._job, self._sinks, self._earlier = job, sinks, earlier
+        self._machine = machine_of(job.resources)
+        self._here = {load: layout_of(load) for load in job.loads}
+        self.shares_scratch = (
+            offers_scratch or not job.several_hosts or bool(chosen_scratch())
+        )
+
+    def placement(
+        self, budget: int, frugal: bool
+    ) -> tuple[Shipping, dict[Node, Layout]]:
+        """Decide how operands reach the workers, and return where each then lies."""
+        resources = replace(self._job.resources, memory=budget)
+        shipping = Shipping(self._here, resources, frugal, self.shares_scratch)
+        return shipping, dict([*self._here.items(), *shipping.layouts.items()])
+
+    def pipeline(self, roots: Sequence[Node]) -> Pipeline:
+        scratch = partial(scratch_sink, self._job.several_hosts)
+
+        def placed(budget: int, frugal: bool) -> tuple[Request, Driver]:
+            shipping, layouts = self.placement(budget, frugal)
+            request = Request(tuple(roots), self._sinks, layouts, **self._earlier)
+            driver = Driver(scratch, shipping.resident, self.shares_scratch, frugal)
+            return request, driver
+
+        try:
+            return plan_for_budget(placed, self._machine)
+        except ValueError as error:
+            raise ValueError(f"{self._job.caller}: {error}") from None
+
+    def key(self, signature: Signature) -> Hashable:
+        """Return all that the planner is told, but for the data."""
+        placements = []
+        for frugal in (False, True) if self._machine.distributed else (False,):
+            shipping, layouts = self.placement(self._machine.memory, frugal)
+            placements.append((shipping.resident, *map(layouts.get, signature.loads)))
+        scratch = self.shares_scratch, self._job.several_hosts
+        return signature.key, *placements, self._sinks, self._machine, scratch
