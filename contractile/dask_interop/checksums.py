@@ -93,6 +93,9 @@ def digest_of_array(array: np.ndarray) -> bytes:
 def digest_of_array_sample(array: np.ndarray) -> bytes:
     if array.nbytes <= _WHOLE_BYTES:
         return digest_of_array(array)
+    # Rising flat indices are quicker, but ``take`` would copy any other layout whole.
+    if array.flags.c_contiguous and array.flags.aligned:
+        return digest_of_array(array.take(_flat_spread(array.shape)))
     return digest_of_array(array[_spread(array.shape, _SAMPLE_VALUES)])
 
 
@@ -128,6 +131,11 @@ def _digest_of_pieces(pieces: Iterable[np.ndarray]) -> bytes:
     for piece in pieces:
         digest.update(piece.reshape(-1).view(np.uint8).data)
     return digest.digest()
+
+
+@lru_cache(maxsize=16)
+def _flat_spread(shape: Shape) -> np.ndarray:
+    return np.sort(np.ravel_multi_index(_spread(shape, _SAMPLE_VALUES), shape))
 
 
 @lru_cache(maxsize=16)

@@ -12,7 +12,7 @@ from dask.highlevelgraph import HighLevelGraph, Layer
 
 from contractile.dask_interop.layers import LazyLayer
 from contractile.dask_interop.operands import Blocks
-from contractile.ir import Load, Node, View, in_order
+from contractile.ir import Load, Node, in_order
 from contractile.ir.labels import reduces
 from contractile.storage import Source
 
@@ -57,7 +57,7 @@ def _bytes_read(roots: Sequence[Node]) -> int:
     read = {x: x.nbytes for x in roots if _is_source(x)}
     for node in in_order(roots):
         for load in filter(_is_source, node.operands):
-            part = node.nbytes if isinstance(node, View) else load.nbytes
+            part = node.nbytes if node.is_view else load.nbytes
             read[load] = min(load.nbytes, read.get(load, 0) + part)
     return sum(read.values())
 

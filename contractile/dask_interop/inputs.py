@@ -30,7 +30,7 @@ from contractile.dask_interop.snapshots import (
     snapshot_of_sparse,
 )
 from contractile.extras import require
-from contractile.ir import Node, Select, build
+from contractile.ir import Node, build
 from contractile.storage import Source, open_sources, wrap_source
 from contractile.worker.arrays import SparseSource
 
@@ -51,7 +51,7 @@ def as_lazy(
     if isinstance(value, da.Array):
         value = internals.record_of(value) or _from_dask(value, what)
     if isinstance(value, Lazy):
-        if isinstance(value.node, Select) and not selections:
+        if not (value.node.has_known_shape or selections):
             raise _unknown_length(what, value.shape)
         return value
     if is_paths(value):

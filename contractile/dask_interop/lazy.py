@@ -24,7 +24,7 @@ from contractile.dask_interop.own_graph import (
     planned_chunks,
     resources_for_later,
 )
-from contractile.ir import Load, Node, Select, in_order
+from contractile.ir import Load, Node, in_order
 from contractile.ir.labels import is_sparse
 from contractile.ir.walking import Flat, flatten, unflatten
 from contractile.storage import Source
@@ -142,7 +142,7 @@ class Lazy:
     def shape(self) -> tuple[Any, ...]:
         """As Dask writes it: the length of a selection is NaN."""
         shape = self.node.shape
-        return (nan, *shape[1:]) if isinstance(self.node, Select) else shape
+        return shape if self.node.has_known_shape else (nan, *shape[1:])
 
     @property
     def meta(self) -> np.ndarray:
@@ -170,7 +170,7 @@ class Lazy:
                 self.chunks,
                 side.planned,
             )
-        if isinstance(node, Select) or (
+        if not node.has_known_shape or (
             isinstance(node, Load) and isinstance(node.origin, Blocks)
         ):
             return _unpickled_theirs, (*common, side.array)

@@ -14,7 +14,7 @@ from contractile.driver.executable import Executable
 from contractile.driver.in_memory import InMemory
 from contractile.driver.job import Job
 from contractile.driver.out_arrays import check_out, outs_for
-from contractile.ir import Select
+from contractile.ir import Node
 from contractile.kernels.copying import copy
 from contractile.partition import (
     Plan,
@@ -83,7 +83,9 @@ def compute(
 def _check_outs(outs: Sequence[Any], results: Sequence[Any]) -> None:
     for n, (out, x) in enumerate(zip(outs, results, strict=True)):
         if out is not None:
-            shape = (nan, *x.shape[1:]) if isinstance(x, Select) else x.shape
+            shape = x.shape
+            if isinstance(x, Node) and not x.has_known_shape:
+                shape = (nan, *shape[1:])
             what = f"compute: out {n}" if len(outs) > 1 else "compute: out"
             check_out(out, shape, x.dtype, what)
 

@@ -28,7 +28,7 @@ def searches(results: Sequence[Node]) -> tuple[list[Node], list[int]]:
     for node in results:
         if isinstance(node, Select) and node.form != "values":
             node = by_mask[node.operands[0]]
-        if not isinstance(node, Select) or node not in known:
+        if node.has_known_shape or node not in known:
             known[node] = len(goals)
             goals.append(node)
         numbers.append(known[node])
