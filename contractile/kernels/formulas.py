@@ -9,6 +9,7 @@ import numpy as np
 
 from contractile.ir import Call, Reducer, Slot
 from contractile.ir.formula import Formula, Operation
+from contractile.ir.reducers import State, SumExp, TopK
 from contractile.kernels import copying
 from contractile.kernels.llvm import folds, formula_parts, launches, ranks, transposes
 from contractile.kernels.llvm.bodies import is_native
@@ -17,9 +18,8 @@ from contractile.kernels.llvm.loading import compiler
 from contractile.kernels.numpy import dots, exponentials, folding, reducer_states
 from contractile.kernels.numpy.blocked_loops import Runner, plan_blocked_loop
 from contractile.kernels.numpy.exponentials import MAX, SUM
+from contractile.kernels.numpy.fold_kernels import Pieces, fold_kernel
 from contractile.kernels.numpy.pieces import boxes, layouts
-from contractile.kernels.numpy.ranking import fold_ranked
-from contractile.kernels.numpy.reducer_states import INDEXED, RANKED, State
 from contractile.kernels.numpy.routines import cast
 from contractile.kernels.workspace import Workspace
 
@@ -92,11 +92,13 @@ def finish(
     compiled: bool = False,
 ) -> None:
     """Write a state's final values."""
-    scaled = reducer_states.is_scaled(reducer, state[0].dtype)
-    if not (scaled or reducer.name in ("var", "sumexp")):
+    if not reducer.needs_finish(state[0].dtype):
         return copy(out, state[-1], workspace, compiled)
     formula = reducer_states.finishing(reducer, tuple([x.dtype for x in state]))
-    return evaluate(cast(formula, out.dtype), state, out, workspace, compiled)
+    if formula is not None:
+        return evaluate(cast(formula, out.dtype), state, out, workspace, compiled)
+    workspace.recorder.invalidate()
+    return reducer_states.finish(reducer, state, out)
 
 
 def _reset(
@@ -104,14 +106,14 @@ def _reset(
 ) -> None:
     if not compiled:
         workspace.recorder.invalidate()
-        reducer_states.reset(reducer, state)
+        reducer.reset(state)
         return
     # These always hold the same values, so a command buffer need not write them.
     blanks = [
         workspace.take(("blank", reducer, n, x.dtype), (1,) * x.ndim, x.dtype)
         for n, x in enumerate(state)
     ]
-    reducer_states.reset(reducer, blanks)
+    reducer.reset(blanks)
     for part, blank in zip(state, blanks, strict=True):
         copy(part, blank, workspace, True)
 
@@ -135,13 +137,13 @@ def fold(
     product is taken in the dtype of its state.
     """
     axes, rank = tuple(axes), arrays[0].ndim
-    plain = reducer_states.is_plain(reducer, state[0].dtype)
+    plain = reducer.ufunc(state[0].dtype) is not None
     empty = not all(x.size for x in (*arrays, state[0]))
     if fresh and (empty or not plain):
         _reset(reducer, state, workspace, compiled)
     if empty:
         return None
-    if reducer.name == "sumexp":
+    if reducer == SumExp():
         return _fold_exponentials(formula, arrays, axes, state, workspace, compiled)
     new_sum = fresh and not compiled and reducer == SUM
     if not compiled:
@@ -156,7 +158,7 @@ def fold(
         return evaluate(formula, arrays, state[0], workspace, compiled)
     compiled, dtype = compiled and _generates(formula, reducer), formula.dtype
     if compiled and formula_parts.folds(reducer, dtype) and is_native(state[0].dtype):
-        if reducer.name not in RANKED:
+        if not isinstance(reducer, TopK):
             place = state, starts, sizes, workspace
             return folds.fold(formula, arrays, axes, reducer, *place, fresh and plain)
         accumulator, tail, reads = formula_parts.stages(formula)
@@ -167,9 +169,9 @@ def fold(
             given[0] = np.broadcast_to(given[0], shape)
             return ranks.rank(tail, given, axes[0], *ranking, workspace.recorder)
     workspace.recorder.invalidate()
-    scaled = reducer_states.is_scaled(reducer, state[0].dtype)
-    if (plain or scaled) and state[0].itemsize > dtype.itemsize:
-        dtype = state[0].dtype
+    held = state[0].dtype
+    if reducer.casts_values and (held.kind != dtype.kind or held > dtype):
+        dtype = held
     laid = tuple([(x.shape[:rank], x.strides[:rank]) for x in (*arrays, *state)])
     blocked_loop = plan_blocked_loop(
         routine_of(formula, compiled), laid, axes, reducer, dtype
@@ -177,17 +179,12 @@ def fold(
     views = blocked_loop.views((*arrays, *state))
     values_at = Runner(blocked_loop, views[: len(arrays)], workspace)
     state = views[len(arrays) :]
+    kernel = fold_kernel(reducer, dtype)
+    count = None
+    if kernel.counts:
+        count = folding.Counter(blocked_loop.walk, axes, starts, sizes)
     with blocked_loop.unbuffered():
-        if reducer.name in INDEXED + RANKED:
-            count = folding.Counter(blocked_loop.walk, axes, starts, sizes)
-            finder = fold_ranked if reducer.name in RANKED else folding.fold_indexed
-            finder(blocked_loop, values_at, reducer, state, count)
-        elif reducer.name == "var":
-            folding.fold_moments(blocked_loop, values_at, reducer, state)
-        elif scaled:
-            folding.fold_scaled(blocked_loop, values_at, state)
-        else:
-            folding.fold_plain(blocked_loop, values_at, reducer, state[0], fresh)
+        kernel.run(Pieces(blocked_loop, values_at, count), state, fresh)
     return None
 
 

@@ -16,7 +16,6 @@ from contractile.kernels.base import InFile
 from contractile.kernels.calls import Call, Derived
 from contractile.kernels.command_buffers import Moving
 from contractile.kernels.iterations import Anchors, Iterations
-from contractile.kernels.numpy.reducer_states import INDEXED, RANKED
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Box, Instruction, Read, Recipe
 
@@ -218,7 +217,9 @@ class SliceLoop:
         return array.ctypes.data, Moving(slot * _REGISTERS + number + 1, dict(strides))
 
     def _index(self, slot: int, step: Instruction) -> Moving | None:
-        if step.reducer is None or step.reducer.name not in INDEXED + RANKED:
+        if step.reducer is None or not (
+            step.reducer.needs_indices or step.reducer.extra
+        ):
             return None
         sizes = [self._recipe.size[label] for label in step.reduced]
         weights = {x: prod(sizes[n + 1 :]) for n, x in enumerate(step.reduced)}

@@ -1,6 +1,6 @@
 """Jobs of many kinds that the first release stopped, or finished, still resume.
 
-That release's code made the archive, with ``python tests/resume/test_stored_programs.py``.
+That release's code made the archive, by running this file as a script.
 Never make it again. Inputs are in memory, since a file's state holds its path.
 """
 

@@ -12,12 +12,16 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
 
+from contractile.api.array import Array, as_array
 from contractile.api.numpy.handlers import SCALARS, Handler, function, method, node_of
 from contractile.api.numpy.table import require
 from contractile.api.numpy.views import diagonal
 from contractile.contraction import Shape
-from contractile.dask_interop import Lazy
+from contractile.dask_interop import Lazy, as_lazy
+from contractile.dask_interop.chunking import auto_chunks
+from contractile.dask_interop.lazy import Chunking, derived
 from contractile.ir import Node, Reducer, build
 from contractile.ir.reducers import (
     ArgExtreme,
@@ -227,6 +231,18 @@ def _squares(node: Node) -> Node:
         return build.elementwise(np.multiply, node, node)
     parts = (_squares(build.elementwise(part, node)) for part in (np.real, np.imag))
     return build.elementwise(np.add, *parts)
+
+
+def reduce_with(
+    reducer: Reducer, x: Any, axis: int | Axes | None, dtype: DTypeLike
+) -> Array:
+    """Reduce axes of an array with any reducer, to a lazy result of this dtype."""
+    lazy = as_lazy(x, "the operand")
+    node = lazy.dense()
+    axes = normalize_axis_tuple(range(node.ndim) if axis is None else axis, node.ndim)
+    made = _reduce(reducer, node, axes, np.dtype(dtype))
+    chunking = Chunking(partial(auto_chunks, made.shape, made.dtype))
+    return as_array(derived(reducer.full_name, made, chunking, lazy.memory))
 
 
 def _top(

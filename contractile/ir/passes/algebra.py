@@ -18,11 +18,7 @@ from contractile.ir.ops.base import Node
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.view import View
-from contractile.ir.reducers import (
-    Max,
-    Sum,
-    SumExp,
-)
+from contractile.ir.reducers import Max, Sum, SumExp
 from contractile.ir.walking import in_order, transform
 
 _EXP = Call(np.exp, (Slot(0),))

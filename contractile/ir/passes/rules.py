@@ -19,9 +19,7 @@ from contractile.ir.ops.contract import Contract
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.view import View
-from contractile.ir.reducers import (
-    Sum,
-)
+from contractile.ir.reducers import Sum
 
 
 def of_nothing(node: Node) -> Node | None:

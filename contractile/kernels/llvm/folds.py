@@ -10,10 +10,7 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.ir import Reducer
 from contractile.ir.formula import Formula
-from contractile.ir.reducers import (
-    State,
-    Variance,
-)
+from contractile.ir.reducers import State, Variance
 from contractile.kernels.llvm.formula_parts import stages
 from contractile.kernels.llvm.launches import plan_launch
 from contractile.kernels.llvm.nests import Reduction

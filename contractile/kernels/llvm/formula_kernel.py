@@ -25,6 +25,7 @@ from contractile.kernels.llvm.formula_parts import (
 )
 from contractile.kernels.numpy import formula_kernel as ufuncs
 from contractile.kernels.numpy import rates as numpy_rates
+from contractile.kernels.numpy.fold_kernels import fold_kernel
 from contractile.kernels.numpy.formula_kernel import passes_of
 from contractile.kernels.numpy.routines import cast, dtypes_of, simplified
 from contractile.kernels.processor import Processor
@@ -95,7 +96,7 @@ def element_seconds(formula: Formula, reducer: Reducer | None) -> float:
     if reducer is None:
         return in_numpy + in_loop or numpy_rates.ARITHMETIC * size
     if not folds(reducer, formula.dtype):
-        return in_numpy + in_loop + ufuncs.combining_seconds(reducer, formula.dtype)
+        return in_numpy + in_loop + fold_kernel(reducer, formula.dtype).seconds()
     in_loop = (in_loop or rates.PASS * size) + rates.ARITHMETIC * size
     if reducer.name in rates.TWO_PASS_COMBINING:
         return in_numpy + 2 * in_loop + rates.TWO_PASS_COMBINING[reducer.name]

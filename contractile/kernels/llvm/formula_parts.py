@@ -4,12 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from contractile.ir import Call, Reducer, Slot
 from contractile.ir.formula import Formula, Operation
+from contractile.ir.reducers import (
+    ArgMax,
+    ArgMin,
+    ArgTopK,
+    Max,
+    Min,
+    Sum,
+    SumExp,
+    TopK,
+    Variance,
+)
 from contractile.kernels.command_buffers import Recorder
 from contractile.kernels.llvm import launches
 from contractile.kernels.llvm.bodies import is_native, supported
@@ -24,6 +36,9 @@ from contractile.kernels.numpy.routines import (
     simplified,
     slots,
 )
+
+_GENERATED = (Sum, Min, Max, Variance, ArgMin, ArgMax, TopK, ArgTopK, SumExp)
+"""The reducers for which there are generated loops."""
 
 # Loops among NumPy's steps go on no command buffer.
 _UNRECORDED = Recorder(lambda address: False)
@@ -64,9 +79,9 @@ def routine_of(formula: Formula, compiled: bool) -> Routine:
 
 def folds(reducer: Reducer, dtype: np.dtype) -> bool:
     """Whether a loop can combine values of this dtype."""
-    if reducer.name == "prod" or abs(reducer.k) > MOST or not is_native(dtype):
+    if type(reducer) not in _GENERATED or prod(reducer.extra) > MOST:
         return False
-    return dtype.kind != "c" or reducer.name == "sum"
+    return is_native(dtype) and (dtype.kind != "c" or reducer.adds)
 
 
 @lru_cache(maxsize=1024)

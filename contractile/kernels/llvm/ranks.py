@@ -11,8 +11,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from contractile.ir import Reducer
 from contractile.ir.formula import Formula
+from contractile.ir.reducers import TopK
 from contractile.kernels import interrupts
 from contractile.kernels.command_buffers import Native, Recorder
 from contractile.kernels.llvm.bodies import body_of
@@ -31,12 +31,12 @@ def rank(
     formula: Formula,
     arrays: Sequence[np.ndarray],
     axis: int,
-    reducer: Reducer,
+    reducer: TopK,
     state: Sequence[np.ndarray],
     first: int,
     recorder: Recorder,
 ) -> None:
-    """The state has the arrays' axes, and then the ranks. ``axis`` is reduced."""
+    """Rank along ``axis``, into a state with the arrays' axes and then the ranks."""
     laid = layouts(*arrays, *(x[..., 0] for x in state))
     dtypes = tuple([x.dtype for x in state])
     function, fixed = _plan(formula, laid, axis, dtypes, reducer.k > 0)

@@ -8,15 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contractile.ir import Reducer
-from contractile.ir.reducers import (
-    ArgExtreme,
-    ArgMax,
-    ArgMin,
-    Max,
-    Min,
-    Sum,
-    Variance,
-)
+from contractile.ir.reducers import ArgExtreme, ArgMax, ArgMin, Max, Min, Sum, Variance
 from contractile.ir.reducers.base import NO_INDEX
 from contractile.kernels.llvm.bodies import part_dtype
 from contractile.kernels.llvm.nests import Nest

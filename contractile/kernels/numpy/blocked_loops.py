@@ -15,6 +15,7 @@ from contractile.contraction import Shape
 from contractile.ir import Reducer
 from contractile.ir.formula import Formula
 from contractile.kernels import interrupts
+from contractile.kernels.numpy.fold_kernels import AnyFold, fold_kernel
 from contractile.kernels.numpy.pieces import (
     Box,
     Laid,
@@ -23,12 +24,6 @@ from contractile.kernels.numpy.pieces import (
     extents,
     plan_walk,
     spans,
-)
-from contractile.kernels.numpy.reducer_states import (
-    INDEXED,
-    RANKED,
-    is_scaled,
-    moments_dtype,
 )
 from contractile.kernels.numpy.routines import Routine, cast, routine
 from contractile.kernels.workspace import Workspace
@@ -84,35 +79,21 @@ def temporary_width(steps: Routine, dtype: np.dtype, reducer: Reducer | None) ->
     """Bytes per element that the steps or the reducer allocate, at most."""
     if reducer is None:
         own = dtype.itemsize  # NumPy copies an input that is the output, retyped
-    elif reducer.name in RANKED:
-        own = 2 + dtype.itemsize // 4
-    elif reducer.name in INDEXED:
-        own = dtype.itemsize
-    elif reducer.name == "var":
-        own = moments_dtype(dtype).itemsize + 2
-    elif is_scaled(reducer, dtype):
-        own = 4 * moments_dtype(dtype).itemsize
     else:
-        own = dtype.itemsize
+        own = fold_kernel(reducer, dtype).value_bytes()
     return steps.temporary + own
 
 
 def kept_width(dtype: np.dtype, reducer: Reducer | None) -> int:
     """The same for each element of the state that a piece goes into."""
-    if reducer is None:
-        return 1
-    if reducer.name == "var" or is_scaled(reducer, dtype):
-        return 12 * moments_dtype(dtype).itemsize
-    if reducer.name in INDEXED + RANKED:
-        return 64 + 4 * dtype.itemsize
-    return 64 if dtype.itemsize > 8 else 32
+    return 1 if reducer is None else fold_kernel(reducer, dtype).state_bytes()
 
 
 def piece_limit(steps: Routine, dtype: np.dtype, reducer: Reducer | None) -> int:
     """The most elements in a piece."""
     held = buffer_width(steps)
-    if reducer is not None and reducer.name == "var":
-        held += moments_dtype(dtype).itemsize
+    if reducer is not None:
+        held += fold_kernel(reducer, dtype).cached_bytes()
     temporaries = TEMPORARY_BYTES // 2 // temporary_width(steps, dtype, reducer)
     return max(1, min(BUFFER_BYTES // max(held, 1), temporaries))
 
@@ -131,9 +112,10 @@ def plan_blocked_loop(
     short runs as they lie, and their ``steps`` end with one that holds no value
     if there is a reducer."""
     inputs = len(steps.inputs)
-    counted = reducer is not None and reducer.name in INDEXED + RANKED
+    kernel = None if reducer is None else fold_kernel(reducer, dtype)
+    counted = kernel is not None and kernel.counts
     walk = plan_walk(laid, axes, counted=counted)
-    turned = not (counted or generated) and _runs_are_short(walk, inputs, reducer)
+    turned = not (counted or generated) and _runs_are_short(walk, inputs, kernel)
     if not steps.steps and _needs_copy(walk, reducer, turned):
         steps = routine(cast(Formula(steps.inputs), steps.inputs[0]))
     if reducer is None or generated:
@@ -157,13 +139,13 @@ def _needs_copy(walk: Walk, reducer: Reducer | None, turned: bool) -> bool:
     return reducer is None or turned or crossed or not all(walk.strides[0])
 
 
-def _runs_are_short(walk: Walk, inputs: int, reducer: Reducer | None) -> bool:
+def _runs_are_short(walk: Walk, inputs: int, kernel: AnyFold | None) -> bool:
     """Whether a piece is better gone through with its longest side innermost."""
     if len(walk.shape) < 2:
         return False
     if walk.reduced[-1]:
         return walk.shape[-1] < _SHORT_REDUCED_RUN
-    if reducer is not None and reducer.name != "var" and walk.reduced[-2]:
+    if kernel is not None and kernel.combines_rows and walk.reduced[-2]:
         # Whole blocks of rows are combined at a time, which needs no short run.
         rows = walk.strides[:inputs]
         if all(steps[-2] == steps[-1] * walk.shape[-1] for steps in rows):

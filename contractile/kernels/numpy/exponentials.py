@@ -9,10 +9,7 @@ import numpy as np
 
 from contractile.ir import Call, Slot, astype
 from contractile.ir.formula import Formula, Operation
-from contractile.ir.reducers import (
-    Max,
-    Sum,
-)
+from contractile.ir.reducers import Max, Sum
 
 MAX, SUM = Max(), Sum()
 _DOUBLE = np.dtype(np.float64)

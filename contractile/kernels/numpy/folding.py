@@ -8,19 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir import Reducer
-from contractile.ir.reducers import (
-    ArgExtreme,
-    Product,
-    State,
-)
-from contractile.kernels.numpy.blocked_loops import BlockedLoop, Runner
+from contractile.ir.reducers import ArgExtreme, State
 from contractile.kernels.numpy.pieces import Box, Walk
+
+if TYPE_CHECKING:
+    from contractile.kernels.numpy.blocked_loops import BlockedLoop, Runner
 
 # Along any axis but the fastest, NumPy's sum is a running one, not pairwise. With at
 # most this many terms, its error in single precision stays within a few millionths.
@@ -76,10 +74,6 @@ def fold_plain(
             np.add(total, 0, out=target)  # A sum starts from 0, so it is never -0.
         else:
             np.copyto(target, total, casting="same_kind")
-
-
-def fold_scaled(blocked_loop: BlockedLoop, values_at: Runner, state: State) -> None:
-    fold_any(blocked_loop, values_at, Product(), state, None)
 
 
 def _reduce(

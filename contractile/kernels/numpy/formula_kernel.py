@@ -11,12 +11,12 @@ import numpy as np
 
 from contractile.ir import Reducer, astype
 from contractile.ir.formula import Formula
+from contractile.ir.reducers import SumExp
 from contractile.kernels import formulas
 from contractile.kernels.base import Estimate, Kernel, SliceOp
 from contractile.kernels.calls import Call
 from contractile.kernels.numpy import blocked_loops, dots, exponentials, rates
-from contractile.kernels.numpy.ranking import block_limit
-from contractile.kernels.numpy.reducer_states import RANKED
+from contractile.kernels.numpy.fold_kernels import fold_kernel
 from contractile.kernels.numpy.routines import (
     Routine,
     cast,
@@ -91,7 +91,7 @@ def formula_name(step: Instruction) -> str:
     """Name what a step with a formula does."""
     assert step.formula is not None
     if step.reducer is not None:
-        return "nan" * step.reducer.skip_nan + step.reducer.name
+        return step.reducer.full_name
     return "elementwise" if step.formula.operations else "copy"
 
 
@@ -131,7 +131,7 @@ def fold_step(call: Call, formula: Formula, reducer: Reducer, compiled: bool) ->
 def passes_of(op: Op) -> list[tuple[Formula, Reducer | None]]:
     """Return the formula and the reducer of each pass that an op makes over a slice."""
     assert op.formula is not None
-    if op.reducer is None or op.reducer.name != "sumexp":
+    if op.reducer != SumExp():
         return [(op.formula, op.reducer)]
     shifted = exponentials.shifted(op.formula)
     return [(op.formula, exponentials.MAX), (shifted, exponentials.SUM)]
@@ -152,7 +152,7 @@ def routine_bytes(
     The workspace keeps one formula's buffers while the next makes its temporaries.
     So both are counted as the larger, and the largest figure serves for a whole task.
     """
-    summed = reducer is not None and reducer.name in ("sum", "prod")
+    summed = reducer is not None and reducer.casts_values
     dtype = _WIDEST if summed else formula.dtype
     cast_width = _WIDEST.itemsize if summed else 0  # to the dtype of the state
     width = blocked_loops.buffer_width(steps) + cast_width
@@ -161,9 +161,8 @@ def routine_bytes(
     width += blocked_loops.kept_width(dtype, reducer)
     temporaries = min(elements * width, blocked_loops.TEMPORARY_BYTES)
     temporaries += min(elements, _CAST_BUFFER_ELEMENTS) * _CAST_BUFFER_BYTES // 2
-    if reducer is not None and reducer.name in RANKED:
-        sorted_ = min(elements * abs(reducer.k), block_limit(reducer))
-        temporaries += sorted_ * (64 + 6 * formula.dtype.itemsize)
+    if reducer is not None:
+        temporaries += fold_kernel(reducer, dtype).slice_bytes(elements)
     larger = max(buffers + 256 * len(steps.widths), temporaries)
     return (
         _FIXED_BYTES + larger + min(larger, blocked_loops.BUFFER_BYTES + _FIXED_BYTES)
@@ -206,7 +205,7 @@ def element_seconds(formula: Formula, reducer: Reducer | None) -> float:
     seconds = sum(operation_seconds(*x) for x in typed_operations(formula))
     if reducer is None:
         return seconds or rates.ARITHMETIC * formula.dtype.itemsize
-    return seconds + combining_seconds(reducer, formula.dtype)
+    return seconds + fold_kernel(reducer, formula.dtype).seconds()
 
 
 def typed_operations(formula: Formula) -> list[tuple[object, list[np.dtype]]]:
@@ -230,14 +229,6 @@ def operation_seconds(function: object, dtypes: list[np.dtype]) -> float:
         rate = rates.TRANSCENDENTAL if name in _VECTORISED else rates.OTHER_FUNCTION
     emulated = rates.EMULATED if any(x.char in "egG" for x in dtypes) else 0
     return emulated + rate * max(x.itemsize for x in dtypes)
-
-
-def combining_seconds(reducer: Reducer, dtype: np.dtype) -> float:
-    if reducer.name == "var":
-        return rates.VARIANCE_SKIPPING_NAN if reducer.skip_nan else rates.VARIANCE
-    emulated = rates.EMULATED if dtype.char in "egG" else 0
-    rate = rates.COMBINING.get(reducer.name, rates.SEARCHING)
-    return emulated + rate * dtype.itemsize
 
 
 @lru_cache(maxsize=4096)

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from math import prod
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from contractile.ir import Reducer
-from contractile.ir.reducers import (
-    State,
-    TopK,
-)
-from contractile.kernels.numpy.blocked_loops import BlockedLoop, Runner
+from contractile.ir.reducers import State, TopK
 from contractile.kernels.numpy.folding import Counter
 from contractile.kernels.numpy.pieces import Box, boxes, extents
 from contractile.kernels.numpy.reducer_states import BLOCK
 from contractile.kernels.workspace import memory_order
+
+if TYPE_CHECKING:
+    from contractile.kernels.numpy.blocked_loops import BlockedLoop, Runner
 
 _GROUPS = 128
 

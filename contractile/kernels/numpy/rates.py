@@ -40,6 +40,8 @@ SELECTION = 0.12e-9
 TRANSCENDENTAL = 0.18e-9
 OTHER_FUNCTION = 1.5e-9
 COMBINING = {"sum": 0.05e-9, "prod": 0.5e-9, "min": 0.04e-9, "max": 0.04e-9}
+OTHER_COMBINING = 0.5e-9
+"""Combining by a reducer's own ``update``."""
 SEARCHING = 0.12e-9
 """Combining for a reducer that finds places or ranks."""
 

@@ -11,9 +11,7 @@ import numpy as np
 
 from contractile.ir import Call, Reducer, Slot, astype
 from contractile.ir.formula import Formula, Operation
-from contractile.ir.reducers import Parts, SumExp, Variance
-from contractile.ir.reducers import State as State
-from contractile.ir.reducers.base import double_of
+from contractile.ir.reducers import State, SumExp, Variance
 from contractile.kernels.numpy.pieces import boxes, extents
 
 BLOCK = 2**13
@@ -45,8 +43,8 @@ def _blocks(reducer: Reducer, state: State) -> Iterator[tuple[Any, ...]]:
 
 
 @lru_cache(256)
-def finishing(reducer: Reducer, dtypes: tuple[np.dtype, ...]) -> Formula:
-    """Return ``reducer.finish`` as a formula of the state's arrays."""
+def finishing(reducer: Reducer, dtypes: tuple[np.dtype, ...]) -> Formula | None:
+    """Return ``reducer.finish`` as a formula that can be compiled, if one is known."""
     operations: list[Operation] = []
 
     def add(function: Any, *given: Any, dtype: np.dtype = dtypes[-1]) -> Slot:
@@ -54,39 +52,22 @@ def finishing(reducer: Reducer, dtypes: tuple[np.dtype, ...]) -> Formula:
         return Slot(len(dtypes) + len(operations) - 1)
 
     first, last = Slot(0), Slot(len(dtypes) - 1)
-    if isinstance(reducer, Variance):
+    if type(reducer) is Variance:
         freedom = add(np.subtract, add(astype, first, dtypes[-1]), float(reducer.ddof))
         freedom = add(np.maximum, freedom, 0.0)
         if reducer.gives_nan_without_freedom(dtypes[0]):
             some = add(np.greater, freedom, 0.0, dtype=_BOOL)
             freedom = add(np.where, some, freedom, np.nan)
         add(np.divide, last, freedom)
-    elif isinstance(reducer, SumExp):
+    elif type(reducer) is SumExp:
         add(np.where, add(np.isinf, first, dtype=_BOOL), np.nan, last)
     else:
-        add(_Finish(reducer), *map(Slot, range(len(dtypes))), dtype=dtypes[0])
+        return None
     return Formula(dtypes, tuple(operations))
 
 
 # What follows serves callers that do not yet ask the reducer itself.
-INDEXED = ("argmin", "argmax")
-RANKED = ("topk", "argtopk")
-moments_dtype = double_of
-
-
-def _Finish(reducer: Reducer) -> Any:
-    return lambda *state: reducer.finish(state)
-
-
-def is_scaled(reducer: Reducer, dtype: np.dtype) -> bool:
-    return reducer.name == "prod" and dtype.kind in "fc"
-
-
-def is_plain(reducer: Reducer, dtype: np.dtype) -> bool:
-    return reducer.ufunc(dtype) is not None
-
-
-def parts(reducer: Reducer, values: np.dtype, result: np.dtype) -> Parts:
+def parts(reducer: Reducer, values: np.dtype, result: np.dtype) -> Any:
     return reducer.parts(np.dtype(values), np.dtype(result))
 
 
