@@ -55,7 +55,7 @@ class Outlet:
 
 
 def writing_graph(blocks: Blocks, target: Target) -> tuple[dict[Any, Any], list[Any]]:
-    """Tasks that write persisted blocks where they lie, and their keys."""
+    """Return tasks that write persisted blocks to a target, and their keys."""
     chunks = blocks.chunks
     if max(target.cells, default=1) > 1:  # Blocks of uneven lengths are regrouped.
         chunks = normalize_chunks(target.cells, blocks.shape)
@@ -105,8 +105,8 @@ class Builder:
         earlier = list(map(self._earlier, range(len(pipeline.stages))))
         needed = self._needed(earlier)
         previous: list[TaskRef] = []
-        # Then the plan knows what is alive.
-        in_turn = not pipeline.machine.distributed or any(
+        # Stages that run one after another hold only what the plan has counted.
+        in_sequence = not pipeline.machine.distributed or any(
             x.band for x in pipeline.stages
         )
         for number, stage in enumerate(pipeline.stages):
@@ -114,11 +114,11 @@ class Builder:
             self.done_flops += stage.stage_ir.flops * share
             if number in needed:
                 done = self._stage(number, earlier[number], previous)
-                if done is not None and in_turn:
+                if done is not None and in_sequence:
                     previous = [done]
 
     def graph(self) -> dict[Any, Any]:
-        """Our tasks, with those of the Dask operands that they use."""
+        """Return our tasks, with those of the Dask operands that they use."""
         if not self._upstream:
             return self.tasks
         merged = HighLevelGraph.merge(*(x.graph for x in self._upstream))
@@ -150,7 +150,7 @@ class Builder:
         return Earlier(stage, finished, self._checkpoints.get(number), inherited)
 
     def _needed(self, earlier: Sequence[Earlier]) -> set[int]:
-        """The stages that an unfinished output depends on."""
+        """Return the stages that an unfinished output depends on."""
         all_bindings = self._pipeline.bindings
         needed = {number for number, _ in self._pipeline.places.values()}
         makers = {
@@ -203,8 +203,8 @@ class Builder:
                 tiles[key] = box
                 tile = Tile(stage, box, self._watch, journals, saves, left)
                 first, before = seats.take(key)
-                turn = first, [*previous, *before]
-                self._tile(number, key, tile, earlier, List(*targets), *turn)
+                place = first, [*previous, *before]
+                self._tile(number, key, tile, earlier, List(*targets), *place)
         done = None
         if any(x is not None for x in targets) and not stage_ir.selects:
             name = self._name(number, "done")
@@ -278,14 +278,14 @@ class Builder:
             bands, parts = bands_of(tile, earlier), []
             overflow = targets if stage.stage_ir.selects else ()
             for n, box in enumerate(boxes):
-                name = (self._name(number, "share"), *key[1:], n)
+                name = (self._name(number, "partial"), *key[1:], n)
                 given = tile, bands[-1], box, overflow, sources[n], *previous
-                parts.append(self._add(name, tasks.share, *given))
+                parts.append(self._add(name, tasks.partial_totals, *given))
             sums = (self._name(number, "sum"), *key[1:])
             saved = tuple(boxes) if tile.checkpoints else ()
             adder = Adder(self._add, tile, key, sums, targets, after, saved)
             if stage.band:
-                for name, n in adder.in_bands(parts, bands):
+                for name, n in adder.in_a_ring(parts, bands):
                     self.seats[name] = seat + n
             else:
                 adder.in_a_tree(parts)
@@ -295,7 +295,8 @@ class Builder:
     def _sources(
         self, recipe: Recipe | None, nodes: Sequence[Node], box: Box, first: int = 0
     ) -> List:
-        """``nodes`` are the recipe's inputs from the ``first`` on."""
+        """Return a task's sources for ``nodes``, the recipe's inputs from ``first``
+        on."""
         regions: list[set[Region]] = [set() for _ in nodes]
         for step in recipe.steps if recipe and nodes else ():
             if isinstance(step, Read) and step.source >= first:
@@ -335,7 +336,7 @@ class Builder:
 def _boxes(
     stage: Stage, labels: Sequence[str]
 ) -> Iterator[tuple[tuple[int, ...], Box]]:
-    """How the tiles divide these labels."""
+    """Yield the index and the extent of each tile along these labels."""
     size, tile = stage.stage_ir.size, stage.tile
     for index in product(*(range(stage.parts(label)) for label in labels)):
         pairs = zip(labels, index, strict=True)
@@ -346,7 +347,7 @@ def _boxes(
 
 
 def _comes_first(stage: Stage, box: Box) -> bool:
-    """Of a tile and its mirror image, whether it is the one that is computed."""
+    """Return whether a tile is computed, and not copied from its mirror image."""
     region = spans_of(stage.stage_ir, stage.stage_ir.results[0].output, box)
     return region <= mirrored(stage, region)
 

@@ -17,7 +17,7 @@ from contractile.storage import Source
 
 
 def asked_chunks(chunks: Any, shape: Shape, dtype: np.dtype) -> Chunks:
-    """What a user's ``chunks=`` means."""
+    """Return the chunks that a user's ``chunks=`` asks for."""
     try:
         found = normalize_chunks(chunks, shape, dtype=dtype)
     except (ValueError, TypeError, ArithmeticError) as error:
@@ -30,7 +30,7 @@ def asked_chunks(chunks: Any, shape: Shape, dtype: np.dtype) -> Chunks:
 
 
 def cells_of(chunks: Chunks) -> Shape | None:
-    """The one shape of all chunks but the last along each axis, if there is one."""
+    """Return the shape that all chunks but those at the ends have, if there is one."""
     regular = all(set(x[:-1]) <= {x[0]} and x[-1] <= x[0] for x in chunks)
     return tuple(axis[0] for axis in chunks) if regular else None
 
@@ -58,7 +58,7 @@ def auto_chunks(shape: Shape, dtype: np.dtype, previous: Shape | None = None) ->
 
 
 def stored_chunks(source: Source) -> Chunks:
-    """Unions of a source's own chunks."""
+    """Return chunks that are unions of a source's own chunks."""
     previous = list(source.chunks)
     if all(source.shape) and max(previous, default=1) == 1:
         # Uncut storage is read in runs along its fastest axes.
@@ -70,7 +70,7 @@ def stored_chunks(source: Source) -> Chunks:
 
 
 def joined_chunks(sources: Sequence[Source], axis: int, stack: bool) -> Chunks:
-    """The first source's, and along ``axis`` those of each in turn."""
+    """Return the first source's chunks, and along ``axis`` those of every source."""
     first = stored_chunks(sources[0])
     if stack:
         return (*first[:axis], (1,) * len(sources), *first[axis:])
@@ -83,7 +83,7 @@ def joined_chunks(sources: Sequence[Source], axis: int, stack: bool) -> Chunks:
 
 
 def common_chunks(shape: Shape, *inputs: Chunks) -> Chunks:
-    """Dask's rule for elementwise operations: a cut wherever any input has one."""
+    """Return chunks with a cut wherever any input has one, as Dask's maps have."""
     found = []
     for axis in range(-len(shape), 0):
         own = {x[axis] for x in inputs if len(x) >= -axis}
@@ -96,7 +96,7 @@ def common_chunks(shape: Shape, *inputs: Chunks) -> Chunks:
 
 
 def stand_in(chunks: Chunks, dtype: np.dtype) -> da.Array:
-    """An array with no tasks, on which Dask can show what chunks it would give."""
+    """Return an array with no tasks, on which Dask shows what chunks it would give."""
     name = new_name("stand-in")
     graph = HighLevelGraph({name: {}}, {name: set()})
     return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))

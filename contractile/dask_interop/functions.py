@@ -111,7 +111,7 @@ class FunctionSource(Source):
 
 
 def read_item(value: Any, region: tuple[slice, ...]) -> Any:
-    """The function for an object with ``__getitem__``."""
+    """Read a region of an object that has ``__getitem__``."""
     netcdf = type(value).__module__.partition(".")[0] == "netCDF4"
     with _NETCDF_LOCK if netcdf else nullcontext():
         return value[region]

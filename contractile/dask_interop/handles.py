@@ -33,12 +33,12 @@ def blocks_handle(grid: Grid, dtype: np.dtype, key: Callable[[Any], Any]) -> Han
 
 
 def held_handle(key: Any) -> Handle:
-    """For a source that is the value of a key."""
+    """Return the handle of a source that is the value of a Dask key."""
     return lambda _: TaskRef(key)
 
 
 def direct_handle(source: Source) -> Handle:
-    """For a source that is only a path, and goes in each task."""
+    """Return the handle of a source that is only a path, and goes in each task."""
     return lambda _: source
 
 

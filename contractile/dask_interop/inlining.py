@@ -48,7 +48,7 @@ class GraphSource(Source):
         return self._name
 
     def part(self, regions: Sequence[Region]) -> GraphSource:
-        """With only the tasks that these regions need."""
+        """Return this source with only the tasks that these regions need."""
         indices = (x for region in regions for x in self._grid.touching(region))
         tasks = {index: self._tasks[index] for index in indices}
         return GraphSource(self._grid, self.dtype, self._name, tasks)
@@ -64,7 +64,8 @@ class GraphSource(Source):
 
 
 def inlined(blocks: Blocks, room: int) -> GraphSource | None:
-    """None unless each block needs only a few others, and those fit in ``room``."""
+    """Return a source that computes Dask's blocks as it is read, or None unless each
+    block needs only a few others, which fit in ``room`` bytes."""
     overhead = _BLOCKS_ALIVE * largest_block_bytes(blocks)
     ours = [x.node for x in blocks.graph.layers.values() if isinstance(x, LazyLayer)]
     if (

@@ -42,7 +42,9 @@ _IN_MEMORY = ("__array_interface__", "__array_struct__", "__dlpack__")
 def as_lazy(
     value: Any, what: str, *, selections: bool = False, check: Check | None = None
 ) -> Lazy:
-    """Any operand or result; ``what`` names it in errors.
+    """Convert any operand or result to a ``Lazy``.
+
+    ``what`` names it in errors.
 
     A selection, whose length is unknown, is refused unless ``selections`` is set.
     With a ``check``, an array in memory keeps the values that it has now. Without
@@ -68,7 +70,7 @@ def as_lazy(
 
 
 def is_paths(value: object) -> bool:
-    """Whether it is a path, a pattern, or a list of those."""
+    """Return whether a value is a path, a pattern, or a list of those."""
     given = value if isinstance(value, list | tuple) and value else [value]
     return all(isinstance(x, str | os.PathLike) for x in given)
 
@@ -127,7 +129,8 @@ def _unknown_length(what: str, shape: tuple[Any, ...]) -> ValueError:
 
 
 def _by_region(value: Any, what: str) -> Source | None:
-    """A source for an object that has a shape and a dtype, and is read by indexing."""
+    """Return a source for an object that has a shape and a dtype and is read by
+    indexing."""
     if (
         isinstance(value, np.ndarray | np.generic | list | tuple)
         or not all(hasattr(value, x) for x in ("shape", "dtype", "__getitem__"))
@@ -185,12 +188,12 @@ def _in_memory(value: Any, what: str, check: Check | None) -> Node:
 
 
 def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
-    """A bfloat16 is the upper half of a float32."""
+    """Convert bfloat16 values to float32, of which they are the upper half."""
     return np.asarray(np.left_shift(bits, 16, dtype=np.uint32)).view(np.float32)
 
 
 def _to_scipy(value: Any, what: str) -> Any:
-    """An array of the package ``sparse``."""
+    """Convert an array of the package ``sparse`` to one of SciPy's."""
     if value.fill_value != 0:
         raise ValueError(
             f"{what} is sparse with the fill value {value.fill_value}, but absent "

@@ -25,12 +25,13 @@ GETITEMS = (chunk.getitem, operator.getitem)
 
 
 def meta_of(array: da.Array) -> Any:
-    """An empty array of the blocks' type."""
+    """Return an empty array of the blocks' type."""
     return array._meta
 
 
 def takes_blocks_in_order(layer: Blockwise) -> bool:
-    """Whether its task is one call, with an argument for each of its indices."""
+    """Return whether a layer's task is one call, with an argument for each of its
+    indices."""
     places = [f"__dask_blockwise__{n}" for n in range(len(layer.indices))]
     return (
         isinstance(task := layer.task, Task)
@@ -42,7 +43,8 @@ def takes_blocks_in_order(layer: Blockwise) -> bool:
 
 
 def slices_plainly(layer: Blockwise) -> bool:
-    """Whether it is that of ``da.from_array``, with no lock or getter of its own."""
+    """Return whether a layer is that of ``da.from_array``, with no lock or getter of
+    its own."""
     return (
         isinstance(task := layer.task, Task)
         and task.func in (core.getter, core.getter_nofancy, chunk.getitem)
@@ -53,7 +55,7 @@ def slices_plainly(layer: Blockwise) -> bool:
 
 
 def elementwise_call(task: Task) -> tuple[Any, dict[str, Any], np.dtype | None]:
-    """A task's function and keywords, and any dtype that Dask then casts to."""
+    """Return a task's function and keywords, and any dtype that Dask casts to."""
     keywords = dict(task.kwargs)
     if task.func is not core._enforce_dtype:
         return task.func, keywords, None
@@ -75,7 +77,7 @@ class _CountsAsDask(type):
 
 @cache
 def _apart(kind: type) -> type:
-    """A like-named subclass that is not equal to Dask's class."""
+    """Return a subclass of the same name that is not equal to Dask's class."""
     names = {"__module__": kind.__module__, "__slots__": (), "_apart": True}
     return type(kind)(kind.__name__, (kind,), names)
 
@@ -210,5 +212,5 @@ def remember(array: da.Array, record: Lazy) -> None:
 
 
 def plain(array: da.Array) -> da.Array:
-    """A new array of Dask's own class, with the same tasks."""
+    """Return a new array of Dask's own class, with the same tasks."""
     return da.Array(array.dask, array.name, array.chunks, meta=array._meta)

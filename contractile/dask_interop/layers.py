@@ -98,7 +98,11 @@ class LazyGraph(HighLevelGraph):
 
 
 def _blocks_beneath(root: Node) -> tuple[Blocks, ...]:
-    """Remembered, or a chain that Dask looks at after each step would be quadratic."""
+    """Return the Dask operands beneath a node.
+
+    The answer is cached, since a chain that Dask looks at after each step would
+    otherwise take quadratic time.
+    """
     found: dict[Blocks, None] = {}
     for node in in_order([root], _BENEATH):
         found.update(dict.fromkeys(_BENEATH.get(node, ())))

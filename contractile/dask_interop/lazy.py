@@ -152,7 +152,7 @@ class Lazy:
         return da.Array(self.graph, self.name, self.chunks, meta=self.meta)
 
     def dense(self) -> Node:
-        """The node, for any use but as a factor of a product."""
+        """Return the node, for any use but as a factor of a product."""
         if not is_sparse(node := self.node):
             return node
         blocks = Blocks(node.shape, node.dtype, self.name, self.chunks, self.graph)
@@ -186,7 +186,10 @@ def derived(
     memory: int | None = None,
     cells: Shape | None = None,
 ) -> Lazy:
-    """Without a ``chunking``, the planner chooses the chunks."""
+    """Make the ``Lazy`` of a node.
+
+    Without a ``chunking``, the planner chooses its chunks.
+    """
     if da.array_expr_enabled():
         raise RuntimeError(
             "contractile needs Dask's setting array.query-planning to be off"
@@ -198,7 +201,10 @@ def derived(
 
 
 def adopted(node: Node, memory: int | None, make: Callable[[], da.Array]) -> Lazy:
-    """``make`` gives a plain Dask array of the node's values that nobody changes."""
+    """Make the ``Lazy`` of a node whose tasks come from Dask.
+
+    ``make`` returns a plain Dask array of the node's values, which nobody changes.
+    """
     return Lazy(node, memory, None, _Theirs(make))
 
 

@@ -65,7 +65,7 @@ class Same:
 def load_source(
     source: Source, key: Hashable = None, decode: bool | None = None
 ) -> Node:
-    """The values of a source. Every source enters a program here."""
+    """Return the node for a source's values. Every source enters a program here."""
     node = build.load(source, key)
     return _decoded(node, chosen_decoding(source.decoding, decode, source))
 
@@ -73,7 +73,10 @@ def load_source(
 def load_joined(
     sources: Sequence[Source], axis: int, stack: bool, decode: bool | None
 ) -> Node:
-    """Each is a load of its own, with its own decoding unless many can share one."""
+    """Return the node for sources side by side.
+
+    Each is a load with its own decoding, unless many can share one.
+    """
     decodings = [chosen_decoding(x.decoding, decode, x) for x in sources]
     shared = None
     if all(decodings) and len(sources) > MOST_PIECES:
@@ -88,7 +91,10 @@ def load_joined(
 def _shared_decoding(
     sources: Sequence[Source], axis: int, stack: bool
 ) -> Decoding | None:
-    """Where only scales and offsets differ, they become arrays along the axis."""
+    """Find one decoding for all sources.
+
+    Where only scales and offsets differ, those become arrays along the axis.
+    """
     first, *others = decodings = [x.decoding for x in sources]
     if first is None or any(x.dtype != sources[0].dtype for x in sources):
         return None
@@ -113,7 +119,8 @@ def _decoded(stored: Node, decoding: Decoding | None) -> Node:
 
 
 def load_wrapped(source: Source, wrapped: object, decode: bool = True) -> Node:
-    """The source over another library's array: one load, while it is unchanged."""
+    """Return the node for a source over another library's array, which is the same
+    load for as long as that array is unchanged."""
     state = pickle.dumps(source) if source.portable else None
     return load_source(source, (Same(wrapped), state), None if decode else False)
 

@@ -29,7 +29,7 @@ from contractile.worker.tiles import Watch
 
 
 def planned_chunks(node: Node, memory: int | None) -> Chunks:
-    """The tiles of the plan for the threads or cluster at hand."""
+    """Return as chunks the tiles of the plan for the resources at hand."""
     for driver in (None, Driver(partial(scratch_sink, False))) if node.size else ():
         with suppress(ValueError):  # Scratch storage may yet make it fit.
             _, plan = _plan(node, find_resources(memory), Sink("blocks"), driver)
@@ -61,8 +61,11 @@ def own_tasks(
     resources: Callable[[], Resources],
     planned: bool,
 ) -> dict[Any, Any]:
-    """Unless its chunks were ``planned``, no tile is much larger than they are, so
-    that Dask can compute a few blocks without the rest."""
+    """Return the tasks of a node's blocks.
+
+    Unless its chunks were ``planned``, no tile is much larger than a chunk, so that
+    Dask can compute a few blocks without the rest.
+    """
     if not node.size:
         grid = Grid(chunks)
         shapes = {(name, *index): extent(grid.region(index)) for index in grid}
@@ -81,7 +84,10 @@ def own_tasks(
 
 
 def _largest_tile(chunks: Chunks, dtype: np.dtype) -> tuple[int, ...]:
-    """Small chunks are joined, since each task has a cost of its own."""
+    """Return the longest sides of a tile.
+
+    Small chunks are joined, since each task has a cost of its own.
+    """
     sides = [max(axis) for axis in chunks]
     lengths = [sum(axis) for axis in chunks]
     while np.prod(sides, dtype=float) * dtype.itemsize < 2**24 and sides != lengths:

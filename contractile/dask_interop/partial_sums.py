@@ -16,16 +16,19 @@ from contractile.worker.tiles import Tile
 
 
 class Seats:
-    """Deals a stage's tiles out to the workers. Dask would give one worker as many
-    tasks as it has threads, though a team's task needs them all."""
+    """Assigns a stage's tasks to workers, each of which is a numbered seat.
+
+    Dask would give one worker as many tasks as it has threads, though a team's task
+    needs them all.
+    """
 
     def __init__(self, stage: Stage, workers: int) -> None:
         self._stage, self._at_once = stage, workers // stage.shares
         self._keys: list[Any] = []
 
     def take(self, key: Any) -> tuple[int, list[TaskRef]]:
-        """The seat of the next tile's first task, and any tile that must end first,
-        since a worker holds a share until the last band is written."""
+        """Return the seat of the next tile's first task, and any tile that must end
+        first, since a worker holds its partial until the last band is written."""
         stage, number = self._stage, len(self._keys)
         self._keys.append(key)
         if not stage.band or number < self._at_once:
@@ -35,7 +38,11 @@ class Seats:
 
 
 def bands_of(tile: Tile, earlier: Earlier) -> list[Tile]:
-    """Those that are left to write. A tile that is added at once is its own band."""
+    """Return the bands of a tile that are left to write.
+
+    A band is the part of a tile that a ring reduction passes on at once. Without a
+    ring, the tile is its only band.
+    """
     bands = []
     for label, length in tile.stage.band.items():
         start, stop = tile.box[label]
@@ -48,7 +55,10 @@ def bands_of(tile: Tile, earlier: Earlier) -> list[Tile]:
 
 @dataclass(frozen=True)
 class Adder:
-    """Makes the tasks from a tile's shares to its ``key``, with keys under ``name``."""
+    """Makes the tasks that add a tile's partials.
+
+    The last has the tile's ``key``, and the keys of the others begin with ``name``.
+    """
 
     add: Callable[..., TaskRef]
     tile: Tile
@@ -58,7 +68,7 @@ class Adder:
     after: Callable[[Box], List]
     """The sources of the epilogues."""
     saved: Sequence[Box]
-    """The shares whose checkpoints are dropped at the end."""
+    """The partials whose checkpoints are dropped at the end."""
 
     def in_a_tree(self, parts: Sequence[TaskRef]) -> None:
         tile, level = self.tile, 0
@@ -70,24 +80,28 @@ class Adder:
             parts, level = [*sums, *parts[2 * len(sums) :]], level + 1
         self._end(self.key, tile, self.saved, *parts)
 
-    def in_bands(
-        self, shares: Sequence[TaskRef], bands: Sequence[Tile]
+    def in_a_ring(
+        self, partials: Sequence[TaskRef], bands: Sequence[Tile]
     ) -> Iterator[tuple[Any, int]]:
-        """Each band passes from share to share, and the bands are written in order.
-        As many are under way as there are shares.
+        """Add the partials by a ring reduction, in which each band passes from partial
+        to partial.
 
-        Gives each task's key, with the number of the share beside which it must run.
+        The bands are written in order, and as many are under way as there are partials.
+
+        Yields each task's key, with the number of the partial beside which it must run.
         """
-        count, ends = len(shares), list[TaskRef]()
+        count, ends = len(partials), list[TaskRef]()
         for n, band in enumerate(bands):
             names = [(*self.name, n, k) for k in range(count)]
             names[-1] = self.key if band is bands[-1] else names[-1]
             yield from zip(names, range(count), strict=True)
             part = tasks.band_of, self.tile, band.box
-            total = self.add(names[0], *part, shares[0], *ends[-count : 1 - count])
-            for name, share in zip(names[1:-1], shares[1:-1], strict=True):
-                total = self.add(name, tasks.add, band, total, Task(None, *part, share))
-            own = Task(None, *part, shares[-1], *ends[-1:])
+            total = self.add(names[0], *part, partials[0], *ends[-count : 1 - count])
+            for name, partial in zip(names[1:-1], partials[1:-1], strict=True):
+                total = self.add(
+                    name, tasks.add, band, total, Task(None, *part, partial)
+                )
+            own = Task(None, *part, partials[-1], *ends[-1:])
             saved = self.saved if band is bands[-1] else ()
             ends.append(self._end(names[-1], band, saved, total, own))
 

@@ -125,7 +125,7 @@ def _transposition(layer: Blockwise) -> tuple[int, ...] | None:
 
 
 def _elementwise(task: Any) -> Callable[..., Node] | None:
-    """What the task does, as a function of nodes and scalars."""
+    """Return what an elementwise task does, as a function of nodes and scalars."""
     function, keywords, enforced = internals.elementwise_call(task)
     count = len(task.args)
     if function is internals.ASTYPE and count == 1:
@@ -157,14 +157,14 @@ def _elementwise(task: Any) -> Callable[..., Node] | None:
 
 
 def _call(task: Any) -> tuple[Any, ...]:
-    """A task of either of Dask's forms as its function and arguments, keys as such."""
+    """Return the function and the arguments of a task in either of Dask's forms."""
     if isinstance(task, Task) and not task.kwargs:
         return (task.func, *(getattr(x, "key", x) for x in task.args))
     return task if type(task) is tuple and task and callable(task[0]) else (None,)
 
 
 def _join(blocks: Blocks, layer: MaterializedLayer, stacks: bool) -> Pattern | None:
-    """Each block must be one of an input's, in order along one axis."""
+    """Recognise a join: each block is one of an input's, in order along one axis."""
     keys = {index: layer.get(blocks.key(index)) for index in blocks.grid}
     axes = range(len(blocks.shape))
     if stacks:
@@ -232,7 +232,7 @@ def _broadcasts(blocks: Blocks, layer: MaterializedLayer, below: Blocks) -> bool
 
 
 def _reshapes(blocks: Blocks, layer: MaterializedLayer, below: Blocks) -> bool:
-    """Whether each block is reshaped, and holds the same elements of the whole.
+    """Return whether each block is reshaped, and keeps the same elements.
 
     ``da.reshape_blockwise`` makes the same tasks for another order of the elements.
     """
@@ -251,7 +251,8 @@ def _reshapes(blocks: Blocks, layer: MaterializedLayer, below: Blocks) -> bool:
 
 
 def _elements(blocks: Blocks, index: tuple[int, ...]) -> tuple[int, list[list[int]]]:
-    """A block's places in the flattened array: the first, and counts and strides."""
+    """Return a block's places in the flattened array: the first, and then counts and
+    strides."""
     first, stride = 0, 1
     runs: list[list[int]] = []
     spans = zip(blocks.grid.region(index), blocks.shape, strict=True)
@@ -268,7 +269,7 @@ def _elements(blocks: Blocks, index: tuple[int, ...]) -> tuple[int, list[list[in
 def _slicing(
     blocks: Blocks, layer: MaterializedLayer, below: Blocks
 ) -> list[Pick] | None:
-    """The basic index that a ``getitem`` layer applies, if its tasks agree on one."""
+    """Return the basic index of a ``getitem`` layer, if its tasks agree on one."""
     rank = len(below.shape)
     axes: list[int | None] = [None] * rank
     ranges: list[set[tuple[int, range]]] = [set() for _ in range(rank)]

@@ -50,7 +50,7 @@ def scratch_sink(several_hosts: bool, shape: Shape, dtype: np.dtype) -> Sink:
 
 
 def loads_of(roots: Sequence[Node]) -> list[Load]:
-    """Raises ValueError if the program is too large to plan."""
+    """Return a program's loads, or raise ValueError if it is too large to plan."""
     nodes = program_nodes(roots)
     loads = [x for x in nodes if isinstance(x, Load) and x.size]
     for blocks in (x.origin for x in loads if isinstance(x.origin, Blocks)):
@@ -60,7 +60,7 @@ def loads_of(roots: Sequence[Node]) -> list[Load]:
 
 
 def source_of(load: Load) -> Any:
-    """What a task reads: a source, a sparse source, or else ``Blocks``."""
+    """Return what a task reads: a source, a sparse source, or else ``Blocks``."""
     origin = load.origin
     return ArraySource(origin) if isinstance(origin, np.ndarray) else origin
 

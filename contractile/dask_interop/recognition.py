@@ -35,7 +35,7 @@ from contractile.worker.arrays import delivered
 
 
 def recognise(array: da.Array) -> Node:
-    """The node of a Dask array of numbers, whose shape is known."""
+    """Return the node for a Dask array of numbers whose shape is known."""
     top = Blocks(array.shape, array.dtype, array.name, array.chunks, array.dask)
     if (node := _leaf(top)) is not None:
         return node
@@ -50,12 +50,12 @@ def recognise(array: da.Array) -> Node:
 
 
 def budget_beneath(graph: HighLevelGraph) -> int | None:
-    """The smallest budget that an operation in the graph was given."""
+    """Return the smallest budget that an operation in the graph was given."""
     return least(x.memory for x in graph.layers.values() if isinstance(x, LazyLayer))
 
 
 def sources_beneath(graph: HighLevelGraph) -> Iterator[Source]:
-    """The sources that any layer of a graph is known to read."""
+    """Find the sources that any layer of a graph is known to read."""
     roots = []
     for name, layer in graph.layers.items():
         if isinstance(layer, LazyLayer):
@@ -113,7 +113,8 @@ class _Reading:
 
 
 def _built(pattern: Pattern, operands: list[Node], blocks: Blocks) -> Node | None:
-    """None unless the node is just what Dask says of its array."""
+    """Build a pattern's node, or return None unless that is exactly what Dask says
+    of its array."""
     try:
         node = pattern.build(*operands)
     except (ValueError, TypeError, ArithmeticError):  # Dask will raise it too.
@@ -123,14 +124,14 @@ def _built(pattern: Pattern, operands: list[Node], blocks: Blocks) -> Node | Non
 
 
 def _alone(blocks: Blocks) -> Blocks:
-    """Without the layers above it."""
+    """Return the blocks with a graph that lacks the layers above them."""
     if blocks.name not in blocks.graph.layers:
         return blocks
     return replace(blocks, graph=blocks.graph.cull_layers([blocks.name]))
 
 
 def _original(graph: HighLevelGraph, name: str) -> Any:
-    """What ``da.from_array`` was given, in a layer of its own or inline."""
+    """Return what ``da.from_array`` was given, in a layer of its own or inline."""
     layer, key = graph.layers[name], f"original-{name}"
     if isinstance(own := graph.layers.get(key), MaterializedLayer):
         return own.get(key)
@@ -147,7 +148,7 @@ def _wrapped(value: object) -> Source | None:
 
 
 def _leaf(blocks: Blocks) -> Node | None:
-    """A result of ours, a file, or blocks that exist already."""
+    """Recognise a result of ours, a file, or blocks that exist already."""
     layer, node = blocks.graph.layers.get(blocks.name), None
     if isinstance(layer, LazyLayer):
         node = layer.node

@@ -66,8 +66,11 @@ class _Copies:
         return copy
 
     def has_room(self, nbytes: int, changes: bool = False) -> bool:
-        """An operand that ``changes`` between uses would surely fail its checksum, so
-        it may take a share of the default budget."""
+        """Return whether there is room to copy an operand.
+
+        One that ``changes`` between uses would surely fail its checksum, so it may take
+        a share of the default budget.
+        """
         if nbytes <= _NEGLIGIBLE_BYTES:
             return True
         if (budget := chosen_budget(None)) is not None:
@@ -164,7 +167,10 @@ def _array_digest(check: Check) -> Callable[[np.ndarray], bytes]:
 
 
 def _digest_of_file(source: Source, path: str) -> bytes:
-    """A read-only map changes only with its file, whose time spares a pass over it."""
+    """Return the digest of a read-only map.
+
+    It changes only with its file, whose time spares a pass over the values.
+    """
     modified = os.stat(path).st_mtime_ns
     return str(modified).encode() + checksums.digest_of_source_sample(source)
 

@@ -72,7 +72,7 @@ def ask_workers(client: Client, job: str, stop: bool = False) -> dict[str, Repor
 
 
 def _placed(client: Client, seats: Mapping[Any, int]) -> dict[str, Any]:
-    """Annotations that give tasks their workers, for as long as those live."""
+    """Return annotations that give tasks their workers, for as long as those live."""
     workers = sorted(client.nthreads()) if seats else []
     if not workers or "workers" in dask.get_annotations():
         return {}
@@ -127,7 +127,10 @@ def _wind_down(client: Client, futures: list[Any], job: str) -> None:
 def _within(
     seconds: float, client: Client, function: Callable[..., Any], *arguments: Any
 ) -> dict[str, Any]:
-    """``client.run``, which would wait long for a worker that has been cut off."""
+    """Call a function on every worker, with a time limit.
+
+    ``client.run`` alone would wait long for a worker that has been cut off.
+    """
     answers: dict[str, Any] = {}
 
     def ask() -> None:

@@ -107,7 +107,7 @@ def executable_for(
 
 
 def _is_foreign(x: Any) -> bool:
-    """Whether a Dask array has blocks or lengths that only Dask can put together."""
+    """Return whether a Dask array has blocks or lengths that only Dask can join."""
     if not isinstance(x, da.Array) or record_of(x) is not None:
         return False
     return (

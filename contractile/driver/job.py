@@ -151,7 +151,7 @@ class Job:
                 self.stand_ins |= {load: build.load(source)} if source else {}
 
     def selections(self, goal: int) -> list[Select]:
-        """The results that are taken from one search."""
+        """Return the results that are taken from one search."""
         pairs = zip(self.results, self.numbers, strict=True)
         return [x for x, n in pairs if n == goal and isinstance(x, Select)]
 

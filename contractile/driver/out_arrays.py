@@ -16,7 +16,7 @@ from contractile.worker.arrays import BlockSource
 
 
 def outs_for(out: Any, count: int) -> list[Any]:
-    """An entry for each result, which is None where it has no array."""
+    """Return the user's array for each result, or None where there is none."""
     if out is None:
         return [None] * count
     outs = list(out) if isinstance(out, tuple) else [out]
@@ -33,7 +33,7 @@ def outs_for(out: Any, count: int) -> list[Any]:
 
 
 def check_out(out: Any, shape: tuple[Any, ...], dtype: np.dtype, what: str) -> None:
-    """A length that is NaN is not known yet."""
+    """Raise unless ``out`` can take a result. A length of NaN is not known yet."""
     if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
         raise TypeError(f"{what} must be a plain NumPy array, not {type(out).__name__}")
     if out.shape != shape and (
@@ -52,13 +52,15 @@ def check_out(out: Any, shape: tuple[Any, ...], dtype: np.dtype, what: str) -> N
 
 
 def is_dense(out: np.ndarray) -> bool:
-    """Whether kernels can work in it as in an array of our own."""
+    """Return whether kernels can work in an array as in one of our own."""
     return out.flags.c_contiguous and out.flags.aligned and out.dtype.isnative
 
 
 def is_apart(out: np.ndarray, origins: Iterable[Any]) -> bool:
-    """Whether writing it is sure to change no input. Functions and Dask's tasks could
-    read anything."""
+    """Return whether writing ``out`` is sure to change no input.
+
+    Functions and Dask's tasks could read anything.
+    """
     for origin in origins:
         if isinstance(origin, np.ndarray | BlockSource):
             arrays = [origin] if isinstance(origin, np.ndarray) else origin.arrays

@@ -15,8 +15,10 @@ from contractile.worker.selections import Found, Overflow
 
 
 def searches(results: Sequence[Node]) -> tuple[list[Node], list[int]]:
-    """What to make, and the number among those for each result. The selections of one
-    mask share a search, since every search finds the places."""
+    """Return the nodes to compute, and for each result the number of its node.
+
+    The selections of one mask share a search, since every search finds the places.
+    """
     by_mask: dict[Node, Node] = {}
     for node in results:
         if isinstance(node, Select):
@@ -36,7 +38,7 @@ def searches(results: Sequence[Node]) -> tuple[list[Node], list[int]]:
 
 
 def overflow(scratch: Scratch, nodes: Sequence[Select], budget: int | None) -> Overflow:
-    """``nodes`` are the results of one search, which must fit any ``budget``."""
+    """Return where a search spills. Its results, ``nodes``, must fit any ``budget``."""
     if budget is None:
         return Overflow(scratch.folder.path)
     most = budget // sum(node.nbytes // max(1, node.shape[0]) or 1 for node in nodes)

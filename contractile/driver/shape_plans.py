@@ -42,7 +42,7 @@ def plan(
     threads: int | None = None,
     memory: int | str | None = None,
 ) -> Plan:
-    """A plan from shapes alone, for a job that reads files and writes a file.
+    """Plan, from shapes alone, a job that reads files and writes a file.
 
     Parameters
     ----------

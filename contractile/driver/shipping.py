@@ -85,7 +85,7 @@ class Shipping:
         return list(self._staged.values())
 
     def is_lost(self) -> bool:
-        """Whether something that was sent lay only on workers that have gone."""
+        """Return whether something that was sent lay only on workers that have gone."""
         return any(future.status != "finished" for future in self._futures)
 
     def send(self, client: Client, scratch: Scratch) -> dict[Node, Handle]:
@@ -146,7 +146,7 @@ class Shipping:
     def _stage(
         self, operand: Load, key: str, client: Client, scratch: Scratch
     ) -> Source:
-        """Whoever holds the values writes them to scratch storage."""
+        """Write an operand to scratch storage, from wherever its values are held."""
         origin = source_of(operand)
         cells = tuple(map(max, origin.chunks)) if isinstance(origin, Blocks) else None
         target, source, _ = scratch.array(

@@ -79,7 +79,7 @@ def _whole_tile(
     return _finish(tile, targets, after, states, [box], direct)
 
 
-def share(
+def partial_totals(
     tile: Tile,
     last: Tile,
     box: Box,
@@ -87,8 +87,10 @@ def share(
     sources: Sequence[Any],
     *_: object,
 ) -> States | None:
-    """One task's part of a tile's totals, or None if the tile has been written up to
-    its ``last`` band."""
+    """Compute one task's part of a tile's totals.
+
+    Return None if the tile has been written already, up to its ``last`` band.
+    """
     if last.is_written():
         return None
     with _running(tile, last=False):
@@ -98,6 +100,7 @@ def share(
 
 
 def band_of(tile: Tile, band: Box, states: States | None, *_: object) -> States | None:
+    """Return views of the part of the totals that a ring reduction passes on next."""
     return states and accumulators.part_of(tile.stage.stage_ir, states, tile.box, band)
 
 
@@ -119,6 +122,7 @@ def last_sum(
     boxes: Sequence[Box],
     *parts: States | None,
 ) -> Any:
+    """Add the last two partials of a tile, and finish it as ``whole_tile`` does."""
     with _running(tile, last=True):
         states = _added(tile, *parts)
         found = states and _finish(tile, targets, after, states, boxes, False)
@@ -127,7 +131,7 @@ def last_sum(
 
 
 def one_of(values: Sequence[Any], number: int, watch: Watch | None) -> Any:
-    """One result of a tile that has several. With a ``watch``, it is for the driver."""
+    """Pick one result of a tile. With a ``watch``, the driver will fetch it."""
     if watch is not None:
         watch.hold()
     return values[number]

@@ -23,12 +23,17 @@ Calls = Sequence[Callable[[], None]]
 
 
 class Team:
+    """The threads of one task, with a slice loop each and the panels that they share.
+
+    ``together`` runs one call on each of the threads, and waits for them all.
+    """
+
     def __init__(
         self, stage: Stage, sources: Sequence[Any], together: Callable[[Calls], None]
     ) -> None:
         self._stage, self._together = stage, together
-        rooms = [Workspace() for _ in range(stage.threads)]
-        self._members = [(SliceLoop(stage.recipe, room), room) for room in rooms]
+        workspaces = [Workspace() for _ in range(stage.threads)]
+        self._members = [(SliceLoop(stage.recipe, x), x) for x in workspaces]
         self.panels = Panels(stage.recipe, sources, stage.threads, together)
 
     def run(self, panel: Box, out: Sequence[TileState], add: bool) -> None:
@@ -72,8 +77,11 @@ def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
 def _as_in_a_task(
     held: list[Callable[[], None]], interrupt: interrupts.Interrupt
 ) -> None:
-    """It takes the call out of the list. A pool's thread still has its arguments when
-    it answers, and would keep the task's buffers past the start of the next task."""
+    """Take a call out of a list, and run it as a task would.
+
+    A pool's thread still has its arguments when it answers, and would keep the task's
+    buffers past the start of the next task.
+    """
     with interrupt.heeded(), single_threaded_blas(), np.errstate(all="ignore"):
         held.pop()()
 

@@ -94,7 +94,7 @@ def test_tasks_have_names_for_the_dashboard():
     with smallest_tiles():
         keys = dict(ct.matmul(values(2, 4), values(4, 2)).dask)
     names = {dask.utils.key_split(key) for key in keys}
-    assert names == {"operand", "matmul", "matmul-share", "matmul-sum", "matmul-tile"}
+    assert names == {"operand", "matmul", "matmul-partial", "matmul-sum", "matmul-tile"}
 
 
 @pytest.fixture
