@@ -9,8 +9,8 @@ import scipy.special
 
 from contractile.ir import Call, Reducer, Slot, astype, build, interpreter
 from contractile.ir.formula import Formula, Operation
-from contractile.kernels import Workspace, formulas
-from contractile.kernels.formulas import evaluate, fold
+from contractile.kernels import Workspace, backend_for
+from contractile.kernels.llvm.executors import MixedInterpreter
 from contractile.kernels.numpy import reducer_states
 
 DTYPES = [np.dtype(x) for x in "?bBhHiIlLefdgFD"]
@@ -143,6 +143,32 @@ def assert_same(got, want, scale=0.0):
     np.testing.assert_allclose(got, want, rtol, rtol * float(scale))
 
 
+def executor(compiled=False, workspace=None):
+    if compiled:  # Not through the back end, which would reset the cache's folder.
+        return MixedInterpreter(workspace or Workspace())
+    return backend_for().executor(workspace or Workspace())
+
+
+def evaluate(formula, arrays, out, workspace, compiled=False):
+    executor(compiled, workspace).evaluate(formula, arrays, out)
+
+
+def fold(
+    formula,
+    arrays,
+    axes,
+    reducer,
+    state,
+    starts,
+    sizes,
+    workspace,
+    compiled=False,
+    fresh=False,
+):
+    given = formula, arrays, axes, reducer, state, starts, sizes, fresh
+    executor(compiled, workspace).fold(*given)
+
+
 def check_evaluate(rng, formula, shape, compiled=False):
     arrays = random_arrays(rng, formula, shape)
     want = np.broadcast_to(values_of(formula, arrays), shape)
@@ -217,7 +243,7 @@ def folded(rng, formula, arrays, axes, reducer, dtype, compiled=False, most=3):
         fold(formula, cut, axes, reducer, *place, compiled, fresh=not count)
     reducer_states.merge(reducer, *states)
     out = oddly_laid(rng, np.zeros(kept + reducer.extra, dtype))
-    formulas.finish(reducer, states[0], out, Workspace())
+    executor().finish(reducer, states[0], out)
     return out
 
 

@@ -21,7 +21,7 @@ from guard_pages import Guards
 from programs import random_program
 
 import contractile as ct
-from contractile.kernels import Workspace, formulas, iterations, slice_loop, workspace
+from contractile.kernels import Workspace, iterations, slice_loop, workspace
 from contractile.kernels.llvm import (
     code_cache,
     folds,
@@ -67,7 +67,7 @@ def transpose(rng, guards):
     order = rng.permutation(len(shape))
     room = guards.zeros([shape[n] + pick(rng, [0, 0, 3]) for n in order], values.dtype)
     out = guards.copy(room.transpose(np.argsort(order))[*map(slice, shape)])
-    formulas.copy(out, source, Workspace(), compiled=True)
+    formula_cases.executor(compiled=True).copy(out, source)
     np.testing.assert_array_equal(out, values)
 
 

@@ -17,7 +17,8 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir.formula import Formula, Places
-from contractile.kernels.command_buffers import Native, Recorder
+from contractile.kernels.command_buffers import Commands, Native, Queue
+from contractile.kernels.executor import Executor
 from contractile.kernels.processor import Processor
 from contractile.kernels.slice_layouts import Lying
 from contractile.kernels.workspace import Workspace
@@ -128,8 +129,8 @@ class Kernel(ABC):
     def check(self, call: Call) -> None:  # noqa: B027
         """Raise for any bad value that its native calls met in the last panel."""
 
-    def runnable(self) -> Kernel:
-        """Return this kernel, or a stand-in if this process cannot run it."""
+    def stand_in(self) -> Kernel:
+        """Return the kernel that runs its steps on a worker with no native code."""
         return self
 
 
@@ -200,6 +201,18 @@ class Backend(ABC):
         """Return the workspace of ``evaluate`` for up to so many elements."""
 
     @abstractmethod
+    def executor(self, workspace: Workspace) -> Executor:
+        """Return an executor that does its operations at once."""
+
+    def encode(
+        self, work: Callable[[Executor], None], workspace: Workspace
+    ) -> Commands | None:
+        """Return some work as native calls, or None if it needs Python.
+
+        No value is changed in either case.
+        """
+        return None
+
     def evaluate(
         self,
         formula: Formula,
@@ -208,6 +221,7 @@ class Backend(ABC):
         workspace: Workspace,
     ) -> None:
         """Compute a formula outside any recipe, for an input that is made as read."""
+        self.executor(workspace).evaluate(formula, arrays, out)
 
     def replayer(self) -> Native | None:
         """Return the function that replays command buffers, if this process has one."""
@@ -217,6 +231,6 @@ class Backend(ABC):
         """Return a function that reads files without the GIL, if there is one."""
         return None
 
-    def read_slice(self, place: InFile, out: np.ndarray, recorder: Recorder) -> None:
+    def read_slice(self, place: InFile, out: np.ndarray, queue: Queue) -> None:
         """Read a slice from a file by a native call. It needs a ``run_reader``."""
         raise NotImplementedError(f"the back end {self.name} cannot read files")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from contractile.kernels.executor import Executor
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Axes, Box, Instruction, Recipe
 
@@ -17,6 +18,9 @@ Derived = dict[int, dict[Hashable, Any]]
 
 class Call:
     """One step's arguments. A task keeps one for each step, and updates it."""
+
+    executor: Executor
+    """A replayable kernel must touch values only through this, or its ``queue``."""
 
     def __init__(
         self,
@@ -79,16 +83,14 @@ class Call:
         for operand, slot in enumerate(self.step.slots):
             self._derived.get(slot, {}).pop((self.slot, operand), None)
 
-    def write(
-        self, fill: Callable[[np.ndarray], None], copy: Callable[..., None]
-    ) -> None:
+    def write(self, fill: Callable[[np.ndarray], None]) -> None:
         """Have ``fill`` overwrite the result, for a kernel that cannot add or cast.
 
-        Where that is needed, it fills a stand-in, which ``copy`` brings to the state.
+        Where that is needed, it fills a stand-in, which is then copied to the state.
         """
         (out,), dtype = self.state, self.step.value.dtype
         if not self.add and out.dtype == dtype:
             fill(out)
         else:
             fill(room := self.workspace.like("result", out, dtype))
-            copy(out, room, add=self.add)
+            self.executor.copy(out, room, self.add)

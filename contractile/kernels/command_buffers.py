@@ -1,7 +1,7 @@
-"""Calls of compiled code, recorded so that a loop can repeat them without Python.
+"""Native calls, captured so that a loop can replay them without Python.
 
-A recorded address is a constant plus a register, which says how far the array's slice
-has moved since. ``generated.playing`` gives the form of a command buffer, and plays it.
+A captured address is a constant plus a register, which says how far the array's slice
+has moved since. ``llvm.replay`` gives the form of a command buffer, and replays it.
 """
 
 from __future__ import annotations
@@ -28,16 +28,61 @@ class Native(NamedTuple):
         interrupts.check()  # If it was interrupted, its output is unfinished.
 
 
+class Queue:
+    """Takes native calls. This one makes each at once."""
+
+    defers = False
+
+    def call(
+        self,
+        function: Native,
+        given: list[int],
+        origins: Sequence[int],
+        counts: bool = False,
+    ) -> None:
+        """Call a function with the words ``given``.
+
+        They are a flag, the addresses that are ``origins``, a flat index if the
+        function ``counts``, and then whatever else it takes.
+        """
+        function(array("q", given))
+
+
+AT_ONCE = Queue()
+
+
+class Commands(Queue):
+    """Collects one step's calls. Nothing happens unless a recorder is given them."""
+
+    defers = True
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Native, array[int], Sequence[int], bool]] = []
+
+    def call(
+        self,
+        function: Native,
+        given: list[int],
+        origins: Sequence[int],
+        counts: bool = False,
+    ) -> None:
+        self.calls.append((function, array("q", given), origins, counts))
+
+
+class NeedsPythonError(Exception):
+    """A step cannot be encoded as native calls alone, and must be interpreted."""
+
+
 class Moving(NamedTuple):
     """An address, or a flat index, that changes from slice to slice."""
 
     register: int
-    """From 1."""
+    """Its number, from 1."""
     strides: Mapping[Label, int]
 
 
 class Capture:
-    """The calls of some stretch of work."""
+    """The native calls of some stretch of work."""
 
     def __init__(self) -> None:
         self.calls, self.words = 0, array("q")
@@ -51,53 +96,67 @@ class Capture:
         self.words.extend(given)
 
     def loop(self, moves: Mapping[int, int], first: int, stop: int) -> array[int]:
-        """A command buffer for some turns of a loop, whose turn 0 this was."""
+        """Return a command buffer for some iterations of a loop, given this as 0."""
         pairs = [x for pair in moves.items() if pair[1] for x in pair]
         header = [0, first, stop, len(pairs), self.calls, interrupts.current().address]
         return array("q", header + pairs) + self.words
 
 
 class Recorder:
-    """Makes a task's calls, and records them while there is a take.
+    """Makes a task's encoded calls, and adds them to any open capture.
 
-    Given a replayer, it puts calls off until something else must be done. Python then
-    runs while it is in the cache, and gives up the GIL once for many calls.
+    It puts calls off until something else must be done. Python then runs while it is
+    in the cache, and gives up the GIL once for many calls. Only the slice loop has a
+    recorder: no kernel sees one.
     """
 
-    def __init__(self, is_fixed: Callable[[int], bool]) -> None:
-        self._is_fixed = is_fixed
+    def __init__(
+        self, replayer: Native | None, is_fixed: Callable[[int], bool]
+    ) -> None:
+        """``is_fixed`` says whether an address is the same in every iteration."""
+        self.replayer, self._is_fixed = replayer, is_fixed
         self._captures: list[Capture] = []
-        self._moving: Mapping[int, Moving | None] = {}
-        self._index: Moving | None = None
-        self._waiting, self._defers, self._registers = Capture(), False, 1
-        self.replayer: Native | None = None
+        self._waiting, self._registers = Capture(), 1
         self.saved: dict[Hashable, tuple[Capture, Any]] = {}
-        """Whole takes, each with where its arrays lay."""
+        """Whole captures, each with where its arrays lay."""
 
     @property
     def recording(self) -> bool:
-        """Whatever invalidates a take invalidates those around it."""
+        """Whether a capture is open, and can still be replayed."""
         return bool(self._captures) and self._captures[-1].whole
 
-    def expect(self, moving: Mapping[int, Moving | None], index: Moving | None) -> None:
-        """A step begins. Its arrays that move are given by address, with None for an
-        address that several have."""
-        self._moving, self._index = moving, index
-        self._defers = self.replayer is not None
+    def submit(
+        self,
+        commands: Commands,
+        moving: Mapping[int, Moving | None],
+        index: Moving | None,
+    ) -> None:
+        """Take a step's calls.
+
+        ``moving`` gives the step's arrays that move, by address, with None for an
+        address that several have. ``index`` is how its flat index moves.
+        """
+        for function, given, origins, counts in commands.calls:
+            if self.recording:
+                self._record(
+                    function, given, origins, moving, index if counts else None
+                )
+            self._waiting.enter(function, [], given)
+        if self._waiting.calls >= _MOST_WAITING:
+            self.flush()
 
     def invalidate(self) -> None:
-        """To be called before a step does anything with values but ``call``."""
+        """Make the waiting calls, and give up every open capture: Python will work."""
         self.flush()
         self._abandon()
 
     def forget(self) -> None:
-        """An array that was fixed is about to go."""
+        """Give up the saved captures too, since a buffer is about to be freed."""
         self.invalidate()
         self.saved.clear()
 
     def flush(self) -> None:
-        """Make the calls that were put off, and put off no more of this step's."""
-        self._defers = False
+        """Make the calls that were put off."""
         if self._waiting.calls:
             assert self.replayer is not None
             command_buffer, self._waiting = self._waiting.loop({}, 0, 1), Capture()
@@ -105,56 +164,44 @@ class Recorder:
             command_buffer[0] = registers[0] = registers.buffer_info()[0]
             self.replayer(command_buffer)
 
-    def call(
+    def _record(
         self,
         function: Native,
-        given: list[int],
+        given: array[int],
         origins: Sequence[int],
-        counts: bool = False,
+        known: Mapping[int, Moving | None],
+        index: Moving | None,
     ) -> None:
-        """``given`` is a flag, the addresses that are ``origins``, a flat index if the
-        function ``counts``, and so on."""
-        words = array("q", given)
-        if self.recording:
-            self._record(function, words, origins, counts)
-        if not self._defers:
-            return function(words)
-        self._waiting.enter(function, [], words)
-        return self.flush() if self._waiting.calls >= _MOST_WAITING else None
-
-    def _record(
-        self, function: Native, given: array[int], origins: Sequence[int], counts: bool
-    ) -> None:
-        known, changes = self._moving, list[int]()
         if not all(known[x] if x in known else self._is_fixed(x) for x in origins):
-            return self._abandon()
-        each = [*map(known.get, origins), self._index if counts else None]
-        for place, moving in enumerate(each, 1):
+            self._abandon()
+            return
+        changes: list[int] = []
+        for place, moving in enumerate([*map(known.get, origins), index], 1):
             if moving is not None:
                 register, strides = moving
                 changes += [place, register, given[place]]
                 self._registers = max(self._registers, register + 1)
-                for take in self._captures:  # An array's blocks may differ in strides.
-                    take.whole &= take.strides.setdefault(register, strides) == strides
-        return self._captures[-1].enter(function, changes, given)
+                for each in self._captures:  # An array's blocks may differ in strides.
+                    each.whole &= each.strides.setdefault(register, strides) == strides
+        self._captures[-1].enter(function, changes, given)
 
     def _abandon(self) -> None:
-        for take in self._captures:
-            take.whole = False
+        for capture in self._captures:
+            capture.whole = False
 
     @contextmanager
-    def take(self) -> Iterator[Capture]:
-        """If it is whole, only ``repeat`` puts its calls into the take around it."""
-        self._captures.append(take := Capture())
+    def capture(self) -> Iterator[Capture]:
+        """Open a capture. Only ``replay`` puts its calls into the one around it."""
+        self._captures.append(capture := Capture())
         try:
-            yield take
+            yield capture
         finally:
             self._captures.pop()
 
-    def repeat(self, take: Capture, moves: Mapping[int, int], turns: int) -> None:
-        """Finish a loop whose first turn was the take."""
+    def replay(self, capture: Capture, moves: Mapping[int, int], count: int) -> None:
+        """Finish a loop of ``count`` iterations, the first of which was captured."""
         assert self.replayer is not None
         own = [0, 0, 0]  # Register 0 holds the registers' address.
-        self._waiting.enter(self.replayer, own, take.loop(moves, 1, turns))
+        self._waiting.enter(self.replayer, own, capture.loop(moves, 1, count))
         if self.recording:
-            self._captures[-1].enter(self.replayer, own, take.loop(moves, 0, turns))
+            self._captures[-1].enter(self.replayer, own, capture.loop(moves, 0, count))

@@ -1,8 +1,8 @@
-"""A task's loops over slices, most of whose turns are played from a command buffer.
+"""A task's loops over slices, most of whose iterations a command buffer replays.
 
-Along a label, the turns between the first and a short last one differ only in where
-their arrays lie. So one of them is recorded, and compiled code does the others. A
-whole box is recorded too, and serves for later boxes of its shape.
+Along a label, the iterations between the first and a short last one differ only in
+where their arrays lie. So one of them is captured, and native code does the others. A
+whole panel is captured too, and serves for later panels of its shape.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from itertools import pairwise
 from contractile.kernels.command_buffers import Recorder
 from contractile.recipe import Box, Cut, even_length
 
-# A take may be spoilt by chance, as where two slices of one array coincide.
+# A capture may be invalidated by chance, as where two slices of one array coincide.
 _ATTEMPTS = 3
 
 Anchors = Mapping[int, tuple[int, Hashable]]
@@ -22,7 +22,7 @@ Anchors = Mapping[int, tuple[int, Hashable]]
 
 
 class Iterations:
-    """Moves ``here``. Without a recorder, Python takes every turn."""
+    """Moves ``here`` from slice to slice. Without a recorder, nothing is replayed."""
 
     def __init__(self, here: Box, recorder: Recorder | None) -> None:
         self._here, self._recorder = here, recorder
@@ -45,20 +45,20 @@ class Iterations:
         ((label, runs), *inner), here, recorder = loops, self._here, self._recorder
         for run in runs:
             length, full = run.step, (run.stop - run.start) // run.step
-            turn, first = 0, run is runs[0]
-            while turn < len(run):
-                here[label] = run[turn], min(run[turn] + length, run.stop)
-                if recorder is None or not first <= turn <= min(_ATTEMPTS, full - 2):
+            done, first = 0, run is runs[0]
+            while done < len(run):
+                here[label] = run[done], min(run[done] + length, run.stop)
+                if recorder is None or not first <= done <= min(_ATTEMPTS, full - 2):
                     self._nest(inner, work)
                 else:
-                    with recorder.take() as take:
+                    with recorder.capture() as capture:
                         self._nest(inner, work)
-                    if take.whole:
-                        strides = take.strides.items()
+                    if capture.whole:
+                        strides = capture.strides.items()
                         moves = {n: x.get(label, 0) * length for n, x in strides}
-                        recorder.repeat(take, moves, full - turn)
-                        turn = full - 1
-                turn += 1
+                        recorder.replay(capture, moves, full - done)
+                        done = full - 1
+                done += 1
         return None
 
     def whole(
@@ -69,24 +69,24 @@ class Iterations:
         manner: Hashable,
         anchors: Callable[[], Anchors | None],
     ) -> None:
-        """As ``each``, for work that begins afresh and is alike if its manner is."""
+        """Do as ``each``, or replay an earlier box of this shape and ``manner``."""
         if (recorder := self._recorder) is None:
             return self.each(cuts, box, work)
         key = manner, *(_shape(cut, *box[cut.label]) for cut in cuts)
         if key in recorder.saved and (now := anchors()) is not None:
-            take, then = recorder.saved[key]
-            if all(now[n][1] == then[n][1] for n in take.strides):
-                moves = {n: now[n][0] - then[n][0] for n in take.strides}
-                return recorder.repeat(take, moves, 2)
-        with recorder.take() as take:
+            capture, then = recorder.saved[key]
+            if all(now[n][1] == then[n][1] for n in capture.strides):
+                moves = {n: now[n][0] - then[n][0] for n in capture.strides}
+                return recorder.replay(capture, moves, 2)
+        with recorder.capture() as capture:
             self.each(cuts, box, work)
-        if take.whole and (now := anchors()) is not None:
-            recorder.saved[key] = take, now
+        if capture.whole and (now := anchors()) is not None:
+            recorder.saved[key] = capture, now
         return None
 
 
 def _runs(cut: Cut, start: int, stop: int) -> Iterator[range]:
-    """The starts of even slices between one edge and the next."""
+    """Yield the starts of even slices between one edge and the next."""
     inside = cut.edges[bisect_right(cut.edges, start) : bisect_left(cut.edges, stop)]
     for low, high in pairwise((start, *inside, stop)):
         yield range(low, high, even_length(high - low, cut.length))

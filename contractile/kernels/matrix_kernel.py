@@ -65,10 +65,6 @@ class MatrixKernel(Kernel):
     ) -> None:
         """Write ``a @ b``. Only a kernel that ``adds_like_blas`` is asked to add."""
 
-    @abstractmethod
-    def copy(self, out: np.ndarray, values: np.ndarray, add: bool, call: Call) -> None:
-        """Write or add values, casting them as needed."""
-
     def estimates(self, work: SliceOp, processor: Processor) -> Iterator[Estimate]:
         sizes = [volume(x.term, work.sides) for x in work.arrays]
         for stacks in stackings(*work.arrays):
@@ -127,7 +123,7 @@ class MatrixKernel(Kernel):
         )
         self.multiply(a, b, stack, add and room is out, call)
         if room is not out:
-            self.copy(out, room, add, call)
+            call.executor.copy(out, room, add)
 
     def _stack(self, call: Call, n: int) -> np.ndarray:
         """Return an operand as a stack of matrices, copied only if it must be."""
@@ -137,5 +133,5 @@ class MatrixKernel(Kernel):
             room, stack = stacking.buffer(
                 array, array.dtype, call.workspace, name, False
             )
-            self.copy(room, array, False, call)
+            call.executor.copy(room, array)
         return stack

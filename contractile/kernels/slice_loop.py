@@ -1,4 +1,9 @@
-"""The unrolled loop: a recipe's steps, run on one cache-sized slice after another."""
+"""Runs a recipe's steps on one cache-sized slice after another.
+
+Each step is either encoded whole as native calls, which can be captured and replayed,
+or is interpreted. Before it interprets anything, this loop makes the calls that wait
+and gives up its captures. No kernel has to remember to do so.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +16,16 @@ import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.ir.reducers import Sum
-from contractile.kernels import formulas, interrupts
-from contractile.kernels.base import InFile
+from contractile.kernels import interrupts
+from contractile.kernels.base import InFile, Kernel
 from contractile.kernels.calls import Call, Derived
-from contractile.kernels.command_buffers import Moving
+from contractile.kernels.command_buffers import (
+    Commands,
+    Moving,
+    NeedsPythonError,
+    Recorder,
+)
+from contractile.kernels.executor import Executor
 from contractile.kernels.iterations import Anchors, Iterations
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import Box, Instruction, Read, Recipe
@@ -46,21 +57,23 @@ class SliceLoop:
         self._values: list[Any] = []
         self._here: Box = {label: (0, n) for label, n in recipe.size.items()}
         self._everything = dict(self._here)
-        self._recorder = workspace.recorder
-        self._recorder.replayer = recipe.backend.replayer()
+        self._recorder = Recorder(recipe.backend.replayer(), workspace.holds)
+        workspace.before_freeing.append(self._recorder.forget)
+        self._streamed: set[int] = set()
+        """The reads that have been seen to give places in files."""
         self._derived: Derived = {}
         self._calls = {
             slot: (
-                step.kernel.runnable(),
+                step.kernel if self._recorder.replayer else step.kernel.stand_in(),
                 Call(recipe, slot, self._here, workspace, self._derived),
             )
             for slot, step in enumerate(recipe.steps)
             if isinstance(step, Instruction)
         }
-        # A twin is borrowed in some turns and not in others.
+        # A twin is borrowed in some iterations and not in others.
         alike = all(x.value.twin is None for x in recipe.steps)
-        taped = alike and self._recorder.replayer is not None
-        self._turns = Iterations(self._here, self._recorder if taped else None)
+        replays = alike and self._recorder.replayer is not None
+        self._iterations = Iterations(self._here, self._recorder if replays else None)
         outer = [cut.label for cut in recipe.cuts]
         self._lacking = {
             slot: [x for x in outer if x not in step.value.labels + step.reduced]
@@ -71,7 +84,7 @@ class SliceLoop:
     def run(
         self, fetch: Fetch, box: Box, out: Sequence[TileState], *, add: bool
     ) -> None:
-        """Write or add a panel's work into the totals."""
+        """Write or add a panel's work into the states."""
         self._run(fetch, box, out, add)
 
     def run_epilogue(self, fetch: Fetch, box: Box, out: TileState) -> None:
@@ -91,7 +104,7 @@ class SliceLoop:
 
         anchors = partial(self._anchors, fetch, self._everything | box, out)
         firsts = [box[x][0] == 0 for each in self._lacking.values() for x in each]
-        self._turns.whole(recipe.cuts, box, work, (add, *firsts), anchors)
+        self._iterations.whole(recipe.cuts, box, work, (add, *firsts), anchors)
         self._recorder.flush()
         for kernel, call in self._calls.values():
             kernel.check(call)
@@ -136,18 +149,25 @@ class SliceLoop:
         )
         self._into(slot, fetch, state)
         final = room[..., None] if reducer.extra == (1,) else room
-        self._recorder.expect({}, None)
-        formulas.finish(reducer, state, final, self._workspace, step.kernel.replayable)
+        kernel, _ = self._calls[slot]
+        if commands := self._perform(kernel, lambda x: x.finish(reducer, state, final)):
+            self._recorder.submit(commands, {}, None)
         self._values[slot] = room
 
     def _read(self, slot: int, step: Read, fetch: Fetch) -> None:
-        self._values[slot] = None  # dropped before its successor is made
-        if isinstance(found := fetch(step, self._here), InFile):
-            self._values[slot] = room = self._room(slot)
-            self._recorder.expect({}, self._in_file(slot, found)[1])
-            self._recipe.backend.read_slice(found, room, self._recorder)
-        else:
+        self._values[slot] = None  # It is dropped before its successor is made.
+        buffered = step.value.buffer is not None
+        if buffered and slot not in self._streamed:
+            self._recorder.flush()  # Python may fill a buffer that waiting calls read.
+        if not isinstance(found := fetch(step, self._here), InFile):
             self._values[slot] = found
+            if buffered:
+                self._recorder.invalidate()
+            return
+        self._streamed.add(slot)
+        self._values[slot] = room = self._room(slot)
+        self._recipe.backend.read_slice(found, room, commands := Commands())
+        self._recorder.submit(commands, {}, self._in_file(slot, found)[1])
 
     def _in_file(self, slot: int, place: InFile) -> tuple[int, Moving]:
         strides = zip(self._recipe.steps[slot].value.labels, place.strides, strict=True)
@@ -165,7 +185,7 @@ class SliceLoop:
         return self._workspace.take(name, shape, value.dtype, value.order)
 
     def _into(self, slot: int, fetch: Fetch, state: State) -> None:
-        """All of a step, with its own loops, in place of what the state holds."""
+        """Run all of a step, with its own loops, overwriting the state."""
         step = self._recipe.steps[slot]
         assert isinstance(step, Instruction)
         self._values[slot] = state[0]
@@ -180,25 +200,46 @@ class SliceLoop:
                 self._refresh(each, fetch)
             self._step(slot, state, any(self._here[x.label][0] for x in step.loops))
 
-        return self._turns.each(step.loops, self._everything, work)
+        return self._iterations.each(step.loops, self._everything, work)
 
     def _step(self, slot: int, state: Any, add: bool) -> None:
-        self._expect(slot, state)
         interrupts.check()
         kernel, call = self._calls[slot]
-        if not kernel.replayable:
-            self._recorder.invalidate()
         call.arrays = [self._values[n] for n in call.step.slots]
         call.state, call.add = state, add
-        kernel.run(call)
+
+        def work(executor: Executor) -> None:
+            call.executor = executor
+            try:
+                kernel.run(call)
+            except NeedsPythonError:
+                call.forget_derived()  # The calls that would make them are dropped.
+                raise
+
+        if commands := self._perform(kernel, work):
+            self._recorder.submit(commands, *self._movements(slot, state))
         call.arrays = call.state = ()  # They must not outlive their values.
 
-    def _expect(self, slot: int, state: Any) -> None:
-        """Tell the recorder which of a step's arrays move with the slice."""
-        steps, step = self._recipe.steps, self._recipe.steps[slot]
-        assert isinstance(step, Instruction)
-        if not (step.kernel.replayable and self._recorder.recording):
-            return self._recorder.expect({}, None)
+    def _perform(
+        self, kernel: Kernel, work: Callable[[Executor], None]
+    ) -> Commands | None:
+        """Return some work as native calls, or else do it now and return None."""
+        backend = self._recipe.backend
+        if not kernel.replayable:
+            backend = backend.fallback
+        elif (commands := backend.encode(work, self._workspace)) is not None:
+            return commands
+        self._recorder.invalidate()
+        work(backend.executor(self._workspace))
+        return None
+
+    def _movements(
+        self, slot: int, state: Any
+    ) -> tuple[dict[int, Moving | None], Moving | None]:
+        """Return how a step's arrays, and its flat index, move with the slice."""
+        if not self._recorder.recording:
+            return {}, None
+        steps, step = self._recipe.steps, self._calls[slot][1].step
         arrays = [(n, 0, self._values[n]) for n in step.slots]
         arrays += [(slot, n, part) for n, part in enumerate(state)]
         found: dict[int, Moving | None] = {}
@@ -208,7 +249,7 @@ class SliceLoop:
                 found[address] = (
                     moving if found.get(address, moving) == moving else None
                 )
-        return self._recorder.expect(found, self._index(slot, step))
+        return found, self._index(slot, step)
 
     def _moving(self, slot: int, number: int, array: np.ndarray) -> tuple[int, Moving]:
         strides = zip(
@@ -235,7 +276,7 @@ class SliceLoop:
                     if (view := fetch(step, box)) is None:
                         return None
                     found.append(self._moving(slot, 0, view))
-                elif step.streamed:  # No take is whole unless it is a place in a file.
+                elif step.streamed:  # No capture is whole unless this gives a place.
                     found.append(self._in_file(slot, fetch(step, box)))
                 continue
             if step.accumulator is not None:

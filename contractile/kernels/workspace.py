@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -12,13 +12,12 @@ from numpy.typing import DTypeLike
 
 from contractile.buffers import allocate
 from contractile.contraction import Shape
-from contractile.kernels.command_buffers import Recorder
 
 _LINE = 64
 
 
 def memory_order(array: np.ndarray) -> list[int]:
-    """The axes from slowest to fastest."""
+    """Return the axes from slowest to fastest."""
     return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
 
 
@@ -31,7 +30,11 @@ class Workspace:
         self._forms: dict[Hashable, object] = {}
         """What each buffer was last taken as."""
         self._spans: dict[Hashable, range] = {}
-        self.recorder = Recorder(partial(_holds, self._spans))
+        # It does not refer to the workspace, so that no cycle keeps the buffers alive.
+        self.holds = partial(_holds, self._spans)
+        """Tells whether an address lies in one of the buffers."""
+        self.before_freeing: list[Callable[[], None]] = []
+        """What to call before a buffer is replaced by a larger one."""
 
     def take(
         self,
@@ -40,7 +43,7 @@ class Workspace:
         dtype: DTypeLike,
         order: Sequence[int] | None = None,
     ) -> np.ndarray:
-        """An uninitialised array, its axes laid out slowest to fastest by ``order``."""
+        """Return an uninitialised array, with axes slowest to fastest by ``order``."""
         if self._forms.get(name) != (shape, dtype, order):
             self._forms[name] = self._arrays[name] = None
             self._arrays[name] = self._carve(name, shape, dtype, order)
@@ -57,7 +60,8 @@ class Workspace:
         nbytes = prod(shape) * np.dtype(dtype).itemsize
         if name not in self._buffers or self._buffers[name].size < nbytes:
             if name in self._buffers:
-                self.recorder.forget()
+                for warn in self.before_freeing:
+                    warn()
                 del self._buffers[name]
             room = allocate((nbytes + _LINE,), np.uint8)
             start = room.ctypes.data + -room.ctypes.data % _LINE
@@ -70,7 +74,7 @@ class Workspace:
         return laid.transpose([order.index(axis) for axis in range(len(shape))])
 
     def like(self, name: Hashable, array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-        """An uninitialised array with the shape and memory order of ``array``."""
+        """Return an uninitialised array with the shape and order of ``array``."""
         return self.take(name, array.shape, dtype, memory_order(array))
 
 

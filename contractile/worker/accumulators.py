@@ -10,7 +10,7 @@ import numpy as np
 
 from contractile.buffers import allocate
 from contractile.contraction import Region, Term
-from contractile.kernels import Workspace, copy, formulas
+from contractile.kernels import Workspace, backend_for, copy
 from contractile.kernels.numpy import reducer_states
 from contractile.partition.lowering.stage_ir import Accumulator, StageIR
 from contractile.recipe import Box, padded_row
@@ -115,7 +115,7 @@ def final(stage_ir: StageIR, accumulator: Accumulator, state: State) -> np.ndarr
     if accumulator.reducer is None:
         copy(values, state[0])
     else:
-        formulas.finish(accumulator.reducer, state, values, Workspace())
+        backend_for().executor(Workspace()).finish(accumulator.reducer, state, values)
     return values[..., 0] if extra == (1,) else values
 
 

@@ -91,7 +91,6 @@ class Panels:
             held, values = self._held[read.panel]
             values = values[within(region, held)]
         elif read.value.buffer is not None:
-            room.recorder.invalidate()
             labels = [read.value.labels[axis] for axis in read.value.order]
             places = [-1 if x is None else labels.index(x) for x in read.term]
             order = sorted(range(len(places)), key=places.__getitem__)

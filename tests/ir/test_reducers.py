@@ -17,7 +17,7 @@ from contractile.api.numpy.reductions import reduce_with
 from contractile.ir import reducers
 from contractile.ir.formula import Formula
 from contractile.ir.reducers import Reducer, UfuncReducer
-from contractile.kernels import Workspace, formulas
+from contractile.kernels import Workspace, backend_for
 from contractile.kernels.numpy.formula_kernel import workspace_bytes
 
 
@@ -176,9 +176,11 @@ def test_a_new_reducer_stays_within_its_workspace(shape):
     state = [np.empty(shape[1], dtype) for dtype, _ in reducer.parts(None, None)]
     tracemalloc.start()
     try:
-        place = state, (0,), shape[:1], Workspace()
-        formulas.fold(formula, [values], (0,), reducer, *place, fresh=True)
-        formulas.finish(reducer, state, out, Workspace())
+        executor = backend_for().executor(Workspace())
+        executor.fold(
+            formula, [values], (0,), reducer, state, (0,), shape[:1], fresh=True
+        )
+        executor.finish(reducer, state, out)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

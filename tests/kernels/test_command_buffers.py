@@ -7,11 +7,14 @@ import dask.array as da
 import numpy as np
 import pytest
 from forcing import all_compiled, planning_with
+from formula_cases import formula_of
 from scipy.special import logsumexp, softmax
 
 import contractile as ct
-from contractile.kernels import SliceLoop
+from contractile.ir import Slot
+from contractile.kernels import SliceLoop, Workspace, backend_for
 from contractile.kernels.llvm.reads import read_runs
+from contractile.kernels.numpy import long_products
 from contractile.storage import open_source, strided
 
 ROWS, COLUMNS = 420, 500
@@ -72,7 +75,7 @@ def run(result, panel=250, side=18):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_python_takes_few_of_the_turns(name, form, tmp_path):
+def test_python_takes_few_of_the_iterations(name, form, tmp_path):
     a, b = tables()
     x, y = (
         ct.asarray(FORMS[form](values, tmp_path / f"{n}.npy"))
@@ -113,7 +116,7 @@ def test_blocks_that_lie_differently():
     np.testing.assert_array_equal(found, (a @ b.T).sum(1) + (a @ b.T).max(1))
 
 
-def test_what_numpy_does_is_done_in_every_turn():
+def test_what_numpy_does_is_done_in_every_iteration():
     a, b = tables()
     found, _ = run(np.tanh(ct.matmul(a, b.T)) @ b)
     np.testing.assert_allclose(found, np.tanh(a @ b.T) @ b, atol=1e-11)
@@ -148,3 +151,26 @@ def test_runs_of_a_file_are_read_in_one_call(tmp_path, monkeypatch):
         offsets = [end - 800, end - 799, 0]
         assert read_runs(file.fileno(), out.ctypes.data, 800, offsets) == 1
     np.testing.assert_array_equal(out[0], values[-1, -100:])
+
+
+def test_a_step_that_needs_python_half_way_is_done_once():
+    """Its first commands, which copy an operand, are dropped with the attempt."""
+    a, b = tables()
+    spaced = np.repeat(a, 2, 1)[:, ::2], np.repeat(b, 2, 1)[:, ::2]
+    with mock.patch.dict(long_products._MOST_POINTS, {"d": 500}):
+        found, _ = run((ct.matmul(spaced[0], spaced[1].T) ** 2) @ spaced[1])
+    np.testing.assert_array_equal(found, (a @ b.T) ** 2 @ b)
+
+
+@pytest.mark.parametrize("function", [np.square, np.tanh])
+def test_encoding_changes_no_value(function):
+    x, out = np.arange(100.0), np.zeros(100)
+    formula = formula_of([x.dtype], (function, Slot(0)))
+
+    def work(executor):
+        executor.copy(out, x)
+        executor.evaluate(formula, [x], out)
+
+    commands = backend_for(generated=True).encode(work, Workspace())
+    assert not out.any()
+    assert len(commands.calls) == 2 if function is np.square else commands is None

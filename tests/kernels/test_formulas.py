@@ -11,6 +11,9 @@ from formula_cases import (
     DTYPES,
     check_evaluate,
     check_fold,
+    evaluate,
+    executor,
+    fold,
     folded,
     formula_of,
     pick,
@@ -19,8 +22,7 @@ from formula_cases import (
 )
 
 from contractile.ir import Reducer, Slot, build, interpreter
-from contractile.kernels import Workspace, formulas
-from contractile.kernels.formulas import evaluate, fold
+from contractile.kernels import Workspace
 from contractile.kernels.llvm import formula_kernel as generated
 from contractile.kernels.numpy import blocked_loops, ranking, reducer_states
 from contractile.kernels.numpy import formula_kernel as ufuncs
@@ -68,7 +70,7 @@ def reduced(values, axes, reducer, compiled=False):
     place = state, [0] * len(axes), [shape[n] for n in axes], Workspace()
     fold(formula, [values], axes, reducer, *place, compiled, fresh=True)
     out = np.empty(kept + reducer.extra, values.dtype)
-    formulas.finish(reducer, state, out, Workspace())
+    executor().finish(reducer, state, out)
     return out
 
 
@@ -183,3 +185,13 @@ def test_tests_of_floats_into_an_output_with_gaps(test):
     out = np.zeros((300, 2), bool)
     evaluate(formula_of([x.dtype], (test, Slot(0))), [x], out[:, 0], Workspace())
     np.testing.assert_array_equal(out, np.stack([test(x), np.zeros(300, bool)], 1))
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i8", "f4", "i4"])
+@pytest.mark.parametrize("step", [4, 8])
+@pytest.mark.parametrize("shape", [(300,), (300, 1), (3, 100)])
+def test_negation_of_spaced_values_into_spaced_ones(dtype, step, shape):
+    x = np.arange(300 * step, dtype=dtype)[::step].reshape(shape)
+    out = np.zeros(600, dtype)[::2].reshape(shape)
+    evaluate(formula_of([dtype], (np.negative, Slot(0))), [x], out, Workspace())
+    np.testing.assert_array_equal(out, 0 - x)

@@ -11,6 +11,8 @@ from formula_cases import (
     assert_same,
     check_evaluate,
     check_fold,
+    evaluate,
+    fold,
     folded,
     formula_of,
     pick,
@@ -21,9 +23,10 @@ from formula_cases import (
 )
 
 from contractile.ir import Reducer, Slot, astype, build, interpreter
-from contractile.kernels import Workspace, formulas
-from contractile.kernels.formulas import compiles, evaluate, fold
+from contractile.kernels import Workspace
+from contractile.kernels.command_buffers import AT_ONCE
 from contractile.kernels.llvm import (
+    backend,
     code_cache,
     folds,
     formula_parts,
@@ -32,6 +35,7 @@ from contractile.kernels.llvm import (
     loading,
     transposes,
 )
+from contractile.kernels.llvm.formula_parts import compiles
 from contractile.kernels.numpy import blocked_loops
 
 X, Y, Z = map(Slot, range(3))
@@ -186,11 +190,13 @@ JOB = """
 import numpy as np
 from contractile.ir import Reducer
 from contractile.ir.formula import Formula
-from contractile.kernels import Workspace, formulas
+from contractile.kernels import Workspace, backend_for
+from contractile.kernels.llvm import code_cache
 
 x, best = np.arange(6000.0).reshape(60, 100), np.empty(60)
 given = Formula((x.dtype,)), [x], (1,), Reducer("max"), (best,), [0], [100]
-formulas.fold(*given, Workspace(), compiled=True, fresh=True)
+backend = backend_for(generated=True, cache=code_cache._chosen)
+backend.executor(Workspace()).fold(*given, fresh=True)
 assert (best == x.max(1)).all()
 """
 
@@ -237,8 +243,8 @@ def test_numpy_stands_in_for_a_missing_compiler(tmp_path, monkeypatch, run_anew)
     monkeypatch.setattr(code_cache, "_chosen", str(tmp_path))
     monkeypatch.delitem(sys.modules, jit.__name__)
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
-    monkeypatch.setattr(formulas, "compiler", loading.compiler.__wrapped__)
-    assert formulas.compiler() is None
+    monkeypatch.setattr(backend, "compiler", loading.compiler.__wrapped__)
+    assert backend.compiler() is None
     assert not run_anew()
 
 
@@ -270,7 +276,7 @@ def test_transposing_copies_fill_the_target_and_nothing_beside_it(dtype):
         for values in (source, source[..., ::-1], source[..., :1]):
             around = np.zeros([n + 2 for n in shape], dtype)
             out = around[(slice(1, -1),) * len(shape)]
-            assert transposes.copy(out, values, Workspace().recorder)
+            assert transposes.copy(out, values, AT_ONCE)
             np.testing.assert_array_equal(
                 around, np.pad(np.broadcast_to(values, shape), 1)
             )

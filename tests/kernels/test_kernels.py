@@ -237,3 +237,15 @@ def test_sums_that_lie_apart(subscripts, cut, dtype):
     with planning_with(lengths):
         found = ct.compute(ct.einsum(subscripts, *arrays))
     assert_same(found, np.einsum(subscripts, *arrays))
+
+
+def test_numpy_runs_a_compiled_plan_on_a_worker_without_the_compiler():
+    a, b, c = pair([(60, 50), (50, 3), (60, 3)], "c", "f8")
+    result = (ct.cross(ct.matmul(a, b), c) ** 2).sum(1)
+    with (
+        all_compiled(),
+        mock.patch("contractile.kernels.llvm.backend.compiler", return_value=None),
+        mock.patch.object(Native, "__call__", side_effect=AssertionError),
+    ):
+        assert "cross (compiled)" in str(ct.explain(result))
+        assert_same(ct.compute(result), (np.cross(a @ b, c) ** 2).sum(1))

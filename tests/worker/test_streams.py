@@ -16,11 +16,11 @@ from programs import random_program
 from strategies import assert_same
 
 import contractile as ct
-from contractile.kernels import slice_loop
+from contractile.kernels.llvm import backend
+from contractile.kernels.llvm import reads as file_reads
 from contractile.partition import using_options
 from contractile.partition.fusion import materialisation
 from contractile.storage.raw import RawSource
-from contractile.worker import panels
 
 VALUES = np.random.default_rng(0).integers(-9, 9, (30_011, 96)) * 1.0
 
@@ -30,7 +30,7 @@ def counted():
     with (
         all_compiled(),
         mock.patch.object(
-            slice_loop, "read_slice", wraps=slice_loop.read_slice
+            file_reads, "read_slice", wraps=file_reads.read_slice
         ) as reads,
     ):
         yield reads
@@ -163,7 +163,7 @@ def test_slices_of_several_runs_in_later_panels(seed, tmp_path):
 
 def test_a_worker_without_the_compiler_reads_the_slices_itself(tmp_path):
     np.save(tmp_path / "x.npy", VALUES)
-    with counted() as reads, mock.patch.object(panels, "compiler", lambda: None):
+    with counted() as reads, mock.patch.object(backend, "compiler", lambda: None):
         found = ct.compute(x := abs(ct.open(tmp_path / "x.npy")).sum(1))
         assert stages_of(x)[0].recipe.steps[0].streamed
     assert_same(found, abs(VALUES).sum(1))

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from contractile.ir.formula import Formula
-from contractile.kernels import formulas
 from contractile.kernels.base import Backend, InFile, RunReader
-from contractile.kernels.command_buffers import Native, Recorder
+from contractile.kernels.command_buffers import (
+    Commands,
+    Native,
+    NeedsPythonError,
+    Queue,
+)
+from contractile.kernels.executor import Executor
 from contractile.kernels.llvm import code_cache, formula_kernel, reads, replay
 from contractile.kernels.llvm.crosses import CrossLoop
+from contractile.kernels.llvm.executors import Encoder, MixedInterpreter
 from contractile.kernels.llvm.formula_kernel import FusedLoop
 from contractile.kernels.llvm.formula_parts import compiles
 from contractile.kernels.llvm.loading import compiler
@@ -71,15 +77,21 @@ class GeneratedBackend(Backend):
     def formula_bytes(self, formula: Formula, elements: int) -> int:
         return formula_kernel.workspace_bytes(formula, None, elements)
 
-    def evaluate(
-        self,
-        formula: Formula,
-        arrays: Sequence[np.ndarray],
-        out: np.ndarray,
-        workspace: Workspace,
-    ) -> None:
-        code_cache.keep_in(self.cache)
-        formulas.evaluate(formula, arrays, out, workspace, True)
+    def executor(self, workspace: Workspace) -> Executor:
+        if not self._load():
+            return self.fallback.executor(workspace)
+        return MixedInterpreter(workspace)
+
+    def encode(
+        self, work: Callable[[Executor], None], workspace: Workspace
+    ) -> Commands | None:
+        if not self._load():
+            return None
+        try:
+            work(Encoder(workspace, commands := Commands()))
+        except NeedsPythonError:
+            return None
+        return commands
 
     def replayer(self) -> Native | None:
         return replay.replayer() if self._load() else None
@@ -87,8 +99,8 @@ class GeneratedBackend(Backend):
     def run_reader(self) -> RunReader | None:
         return reads.read_runs if self._load() else None
 
-    def read_slice(self, place: InFile, out: np.ndarray, recorder: Recorder) -> None:
-        reads.read_slice(place, out, recorder)
+    def read_slice(self, place: InFile, out: np.ndarray, queue: Queue) -> None:
+        reads.read_slice(place, out, queue)
 
     def _load(self) -> bool:
         """Load the compiler, and tell whether this process has one that it may use."""

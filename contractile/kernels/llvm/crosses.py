@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from contractile.kernels import formulas
 from contractile.kernels.base import Estimate, Kernel, SliceOp
 from contractile.kernels.calls import Call
-from contractile.kernels.command_buffers import Recorder
+from contractile.kernels.command_buffers import Queue
 from contractile.kernels.llvm import rates
 from contractile.kernels.llvm.access import Access
 from contractile.kernels.llvm.frames import Frame, Processor, stacked
-from contractile.kernels.llvm.loading import compiled, compiler
+from contractile.kernels.llvm.loading import compiled
 from contractile.kernels.llvm.vectors import Vector
 from contractile.kernels.numpy.crosses import Cross, components_last, longest_run
 from contractile.kernels.numpy.pieces import layouts, plan_walk
@@ -42,28 +41,25 @@ class CrossLoop(Kernel):
     def run(self, call: Call) -> None:
         def fill(result: np.ndarray) -> None:
             a, b, out = components_last(call, result)
-            cross(a, b, out, call.workspace.recorder)
+            cross(a, b, out, call.executor.queue)
 
-        def copy(out: np.ndarray, values: np.ndarray, add: bool) -> None:
-            formulas.copy(out, values, call.workspace, True, add)
-
-        call.write(fill, copy)
+        call.write(fill)
 
     def describe(self, step: Instruction) -> str:
         return "cross (compiled)"
 
-    def runnable(self) -> Kernel:
-        return self if compiler() else Cross()
+    def stand_in(self) -> Kernel:
+        return Cross()
 
 
-def cross(a: np.ndarray, b: np.ndarray, out: np.ndarray, recorder: Recorder) -> None:
+def cross(a: np.ndarray, b: np.ndarray, out: np.ndarray, queue: Queue) -> None:
     """Take cross products along the last axis of arrays of one dtype that broadcast."""
     arrays = a, b, out
     walk = plan_walk(layouts(*(x[..., 0] for x in arrays)), ())
     origins = [x.ctypes.data for x in arrays]
     given = [0, *origins, *(x.strides[-1] for x in arrays)]
     function = compiled(_assembly, (out.dtype, len(walk.shape)))
-    recorder.call(function, given + stacked(walk.shape, *walk.strides), origins)
+    queue.call(function, given + stacked(walk.shape, *walk.strides), origins)
 
 
 def _assembly(subject: tuple[np.dtype, int], processor: Processor) -> str:

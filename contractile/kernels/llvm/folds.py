@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -10,7 +9,11 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.ir import Reducer
 from contractile.ir.formula import Formula
-from contractile.ir.reducers import State, Variance
+from contractile.ir.reducers import (
+    Variance,
+)
+from contractile.kernels.command_buffers import AT_ONCE, Queue
+from contractile.kernels.executor import Fold
 from contractile.kernels.llvm.formula_parts import stages
 from contractile.kernels.llvm.launches import plan_launch
 from contractile.kernels.llvm.nests import Reduction
@@ -24,83 +27,82 @@ from contractile.kernels.workspace import Workspace
 _VISITS = 16
 
 
-def fold(
-    formula: Formula,
-    arrays: Sequence[np.ndarray],
-    axes: Shape,
-    reducer: Reducer,
-    state: State,
-    starts: Sequence[int],
-    sizes: Sequence[int],
-    workspace: Workspace,
-    fresh: bool,
-) -> None:
-    """Fold a slice into a state of the arrays' rank.
-
-    The state may be ``fresh``, and so overwritten, only if it is a single array.
-    """
-    if not isinstance(reducer, Variance) and formula.dtype != state[0].dtype:
-        formula = cast(formula, state[0].dtype)
+def fold_in_one_loop(fold: Fold, queue: Queue) -> bool:
+    """Queue one call that folds the whole slice, or return False if none can."""
+    _, arrays, axes, reducer, state = fold[:5]
+    head, tail, reads = stages(_in_dtype_of_state(fold))
+    if head is not None:
+        return False
     shape = tuple(map(max, zip(*[x.shape for x in (*arrays, state[0])], strict=True)))
-    weights, first = [0] * len(shape), 0
-    if reducer.needs_indices:
-        for n, axis in enumerate(axes):
-            weights[axis] = int(prod(sizes[n + 1 :]))
-            first += int(starts[n]) * weights[axis]
-    reduction = Reduction(reducer.name, reducer.skip_nan)  # type: ignore[arg-type]
-    narrow = reducer.adds and state[0].dtype.char in "fF"
-    accumulator, tail, reads = stages(formula)
+    weights, first = _flat_index(fold)
+    given = [*[arrays[n] for n in reads], *state]
+    laid = (*layouts(*given), (shape, weights))
     targets = tuple([x.dtype for x in state])
-    if accumulator is None:
-        given = [*[arrays[n] for n in reads], *state]
-        laid = (*layouts(*given), (shape, tuple(weights)))
-        launch = plan_launch(tail, reduction, targets, laid, axes)
-        if narrow and launch.visits > _VISITS:
-            _widely(formula, arrays, axes, reducer, state[0], workspace, fresh)
-            return
-        launch(given, workspace.recorder, first, fresh)
+    launch = plan_launch(tail, _reduction(reducer), targets, laid, axes)
+    if _would_drift(fold, launch.visits):
+        return False
+    launch(given, queue, first, fold.overwrite)
+    return True
+
+
+def fold_in_pieces(fold: Fold, workspace: Workspace) -> None:
+    """Fold a slice that needs NumPy for some operation, or a wider sum."""
+    _, arrays, axes, reducer, state = fold[:5]
+    formula = _in_dtype_of_state(fold)
+    head, tail, reads = stages(formula)
+    if head is None:
+        _widely(fold._replace(formula=formula), workspace)
         return
-    workspace.recorder.invalidate()
     laid = layouts(*arrays, *state)
-    blocked_loop = plan_blocked_loop(
-        accumulator, laid, axes, reducer, formula.dtype, generated=True
-    )
-    walk = blocked_loop.walk
-    if (
-        narrow
-        and prod(-(-walk.shape[n] // blocked_loop.sides[n]) for n in walk.axes)
-        > _VISITS
-    ):
-        _widely(formula, arrays, axes, reducer, state[0], workspace, fresh)
+    loop = plan_blocked_loop(head, laid, axes, reducer, formula.dtype, generated=True)
+    walk = loop.walk
+    if _would_drift(fold, prod(-(-walk.shape[n] // loop.sides[n]) for n in walk.axes)):
+        _widely(fold._replace(formula=formula), workspace)
         return
-    views = blocked_loop.views((*arrays, *state))
-    runner = Runner(blocked_loop, views[: len(arrays)], workspace)
+    views = loop.views((*arrays, *state))
+    runner = Runner(loop, views[: len(arrays)], workspace)
+    weights, first = _flat_index(fold)
     steps = tuple(weights[group[-1]] if group else 0 for group in walk.groups)
-    for block, pieces in blocked_loop.blocks():
+    reduction, targets = _reduction(reducer), tuple([x.dtype for x in state])
+    for block, pieces in loop.blocks():
         target = [x[block] for x in views[len(arrays) :]]
         for number, box in enumerate(pieces):
             values = runner.values(box)
             given = [*[values[n] for n in reads], *target]
-            laid = (
-                *layouts(*given),
-                (values[-1].shape, steps),
-            )
+            laid = (*layouts(*given), (values[-1].shape, steps))
             offset = sum(x.start * step for x, step in zip(box, steps, strict=True))
             launch = plan_launch(tail, reduction, targets, laid, walk.axes)
-            launch(given, workspace.recorder, first + offset, fresh and not number)
+            launch(given, AT_ONCE, first + offset, fold.overwrite and not number)
 
 
-def _widely(
-    formula: Formula,
-    arrays: Sequence[np.ndarray],
-    axes: Shape,
-    reducer: Reducer,
-    state: np.ndarray,
-    workspace: Workspace,
-    fresh: bool,
-) -> None:
+def _in_dtype_of_state(fold: Fold) -> Formula:
+    formula, dtype = fold.formula, fold.state[0].dtype
+    if isinstance(fold.reducer, Variance) or formula.dtype == dtype:
+        return formula
+    return cast(formula, dtype)
+
+
+def _reduction(reducer: Reducer) -> Reduction:
+    return Reduction(reducer.name, reducer.skip_nan)  # type: ignore[arg-type]
+
+
+def _flat_index(fold: Fold) -> tuple[Shape, int]:
+    """Return the flat index's step along each axis, and its first value."""
+    weights, first = [0] * fold.arrays[0].ndim, 0
+    if fold.reducer.needs_indices:
+        for n, axis in enumerate(fold.axes):
+            weights[axis] = int(prod(fold.sizes[n + 1 :]))
+            first += int(fold.starts[n]) * weights[axis]
+    return tuple(weights), first
+
+
+def _would_drift(fold: Fold, visits: int) -> bool:
+    return fold.reducer.adds and fold.state[0].dtype.char in "fF" and visits > _VISITS
+
+
+def _widely(fold: Fold, workspace: Workspace) -> None:
     """Sum through a state in double precision, a block of the state at a time."""
-    workspace.recorder.invalidate()
+    (state,) = fold.state
     wide = np.promote_types(state.dtype, np.float64)
     for box in boxes(state.shape, extents(state.shape, BLOCK)):
         target = state[box]
@@ -111,8 +113,10 @@ def _widely(
                     for span, n, m in zip(box, x.shape, state.shape, strict=True)
                 )
             ]
-            for x in arrays
+            for x in fold.arrays
         ]
         total = np.empty_like(target, wide)
-        fold(formula, parts, axes, reducer, [total], (), (), workspace, True)
-        np.add(total, 0 if fresh else target, out=target)
+        block = fold._replace(arrays=parts, state=[total], overwrite=True)
+        if not fold_in_one_loop(block, AT_ONCE):
+            fold_in_pieces(block, workspace)
+        np.add(total, 0 if fold.overwrite else target, out=target)

@@ -62,7 +62,7 @@ class FusedLoop(Kernel):
         yield Estimate(seconds, self)
 
     def run(self, call: Call) -> None:
-        ufuncs.run_step(call, True)
+        ufuncs.run_step(call)
 
     def describe(self, step: Instruction) -> str:
         return f"{ufuncs.formula_name(step)} (compiled)"
@@ -72,7 +72,7 @@ class FusedLoop(Kernel):
 def workspace_bytes(formula: Formula, reducer: Reducer | None, elements: int) -> int:
     """Return the most that a slice holds, however it is divided with NumPy."""
     whole = cast(formula, formula.dtype)
-    routines = routine_of(formula, True), routine_of(whole, True), stages(formula)[0]
+    routines = routine_of(formula), routine_of(whole), stages(formula).head
     return max(
         ufuncs.workspace_bytes(formula, reducer, elements),
         *(ufuncs.routine_bytes(x, formula, reducer, elements) for x in routines if x),

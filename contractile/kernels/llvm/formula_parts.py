@@ -22,7 +22,7 @@ from contractile.ir.reducers import (
     TopK,
     Variance,
 )
-from contractile.kernels.command_buffers import Recorder
+from contractile.kernels.command_buffers import AT_ONCE
 from contractile.kernels.llvm import launches
 from contractile.kernels.llvm.bodies import is_native, supported
 from contractile.kernels.llvm.ranks import MOST
@@ -40,22 +40,19 @@ from contractile.kernels.numpy.routines import (
 _GENERATED = (Sum, Min, Max, Variance, ArgMin, ArgMax, TopK, ArgTopK, SumExp)
 """The reducers for which there are generated loops."""
 
-# Loops among NumPy's steps go on no command buffer.
-_UNRECORDED = Recorder(lambda address: False)
-
 
 class Stages(NamedTuple):
-    accumulator: Routine | None
+    head: Routine | None
     """What has to be computed into buffers first, if anything."""
     tail: Formula
     """The rest, which one loop can do."""
     reads: tuple[int, ...]
-    """The tail's inputs, among the formula's inputs and the accumulator's steps."""
+    """The tail's inputs, among the formula's inputs and the head's steps."""
 
 
 @lru_cache(maxsize=4096)
 def compiles(formula: Formula, reducer: Reducer | None) -> bool:
-    """Whether ``compiled=True`` runs a generated loop, and so loads the compiler."""
+    """Whether a generated loop can do some of the work."""
     if reducer is not None and folds(reducer, formula.dtype):
         return True
     return any(supported(simplified(formula)))
@@ -68,9 +65,9 @@ def is_one_loop(formula: Formula, reducer: Reducer | None) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def routine_of(formula: Formula, compiled: bool) -> Routine:
-    """The whole formula as steps."""
-    if not (compiled and compiles(formula, None)):
+def routine_of(formula: Formula) -> Routine:
+    """Return the whole formula as steps, each a generated loop or a NumPy call."""
+    if not compiles(formula, None):
         return routine(formula)
     cut = _Cut(simplified(formula))
     cut.store(cut.last)
@@ -86,7 +83,7 @@ def folds(reducer: Reducer, dtype: np.dtype) -> bool:
 
 @lru_cache(maxsize=1024)
 def stages(formula: Formula) -> Stages:
-    """For a loop that takes the formula's values further."""
+    """Cut a formula before its last loop, which may also reduce the values."""
     cut = _Cut(simplified(formula))
     tail, reads = cut.part(cut.last)
     if not cut.steps:
@@ -126,12 +123,12 @@ class _Cut:
         part, reads = self.part(n)
 
         def run(values: Sequence[np.ndarray], out: np.ndarray) -> None:
-            launches.evaluate(part, [values[x] for x in reads], out, _UNRECORDED)
+            launches.evaluate(part, [values[x] for x in reads], out, AT_ONCE)
 
         self._add(n, Step(run, reads, self._dtypes[n]))
 
     def part(self, last: int) -> tuple[Formula, tuple[int, ...]]:
-        """A value as a formula of stored ones, and the numbers of those."""
+        """Return a value as a formula of stored ones, and the numbers of those."""
         used = {last}
         for n in range(last, self._first - 1, -1):
             if n in used and n not in self._stored:

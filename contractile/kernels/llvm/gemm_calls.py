@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from contractile.contraction import Shape
-from contractile.kernels.command_buffers import Native
+from contractile.kernels.command_buffers import AT_ONCE, Native, NeedsPythonError, Queue
 from contractile.kernels.llvm import blas, rates, register_tiles
 from contractile.kernels.llvm.frames import stacked
 from contractile.kernels.llvm.loading import compiled, processor
@@ -62,6 +62,7 @@ def multiply(
     add: bool,
     workspace: Workspace,
     alike: bool = False,
+    queue: Queue = AT_ONCE,
 ) -> None:
     """Write or add ``a @ b`` into ``out``. All have one dtype and rank.
 
@@ -70,15 +71,15 @@ def multiply(
     alike = alike and not add and a.ctypes.data == b.ctypes.data
     symmetric = alike and layouts(a) == layouts(b.mT)
     if not long_products.is_long(a, out):
-        _multiply_at_once(a, b, out, add, workspace, symmetric)
+        _multiply_at_once(a, b, out, add, workspace, symmetric, queue)
         return
-    # A command buffer could not tell how the parts' addresses move.
-    workspace.recorder.invalidate()
+    if queue.defers:  # A command buffer could not tell how the parts' addresses move.
+        raise NeedsPythonError
     # A symmetric result stays so if each part adds some terms to the whole of it.
     cut = (TERMS,) if symmetric else (ROWS, COLUMNS, TERMS)
     for part in long_products.parts(a, b, out, cut, symmetric):
         adds = add or part.terms.start > 0
-        _multiply_at_once(part.a, part.b, part.out, adds, workspace, symmetric)
+        _multiply_at_once(part.a, part.b, part.out, adds, workspace, symmetric, queue)
 
 
 def _multiply_at_once(
@@ -88,13 +89,14 @@ def _multiply_at_once(
     add: bool,
     workspace: Workspace,
     symmetric: bool,
+    queue: Queue,
 ) -> None:
     call = _plan(layouts(a, b, out), out.dtype, symmetric)
     arrays = [b, a, out] if call.swapped else [a, b, out]
     origins = [x.ctypes.data for x in arrays]
     if call.packs:
         origins.append(workspace.take("packed", (ROOM_BYTES,), np.uint8).ctypes.data)
-    workspace.recorder.call(call.function, [add, *origins, *call.given], origins)
+    queue.call(call.function, [add, *origins, *call.given], origins)
 
 
 @lru_cache(maxsize=1024)

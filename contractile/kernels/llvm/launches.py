@@ -12,7 +12,7 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.ir.formula import Formula
 from contractile.kernels import interrupts
-from contractile.kernels.command_buffers import Native, Recorder
+from contractile.kernels.command_buffers import Native, Queue
 from contractile.kernels.llvm.bodies import body_of
 from contractile.kernels.llvm.emitting import assembly
 from contractile.kernels.llvm.loading import compiled
@@ -60,25 +60,25 @@ class Launch:
     def __call__(
         self,
         arrays: Sequence[np.ndarray],
-        recorder: Recorder,
+        queue: Queue,
         first: int = 0,
         fresh: bool = False,
     ) -> None:
         self._function = function = self._function or compiled(assembly, self._nest)
         origins = [x.ctypes.data for x in arrays]
         given = [fresh, *origins, first, interrupts.current().address, *self._given]
-        recorder.call(function, given, origins, counts=True)
+        queue.call(function, given, origins, counts=True)
 
 
 plan_launch = lru_cache(maxsize=1024)(Launch)
 
 
 def evaluate(
-    formula: Formula, arrays: Sequence[np.ndarray], out: np.ndarray, recorder: Recorder
+    formula: Formula, arrays: Sequence[np.ndarray], out: np.ndarray, queue: Queue
 ) -> None:
     """Of a formula that one loop can do."""
     laid = (*layouts(*arrays, out), (out.shape, (0,) * out.ndim))
-    plan_launch(formula, None, (out.dtype,), laid, ())((*arrays, out), recorder)
+    plan_launch(formula, None, (out.dtype,), laid, ())((*arrays, out), queue)
 
 
 def _sides(walk: Walk, nest: Nest, run: int | None, fixed: list[int | None]) -> Shape:

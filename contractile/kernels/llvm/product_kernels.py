@@ -12,12 +12,10 @@ import numpy as np
 from contractile.ir import Call as FunctionCall
 from contractile.ir import Slot
 from contractile.ir.formula import Formula, Operation
-from contractile.kernels import formulas
 from contractile.kernels.base import Estimate, Kernel, SliceOp
 from contractile.kernels.calls import Call
 from contractile.kernels.llvm import gemm_calls, rates
 from contractile.kernels.llvm.gemm_calls import ROOM_BYTES, suits_tiles, tile_seconds
-from contractile.kernels.llvm.loading import compiler
 from contractile.kernels.matrix_kernel import MatrixKernel, Product
 from contractile.kernels.matrix_layouts import stackings
 from contractile.kernels.numpy.exponentials import SUM
@@ -62,13 +60,10 @@ class _GeneratedMatrices(MatrixKernel):
         self, a: np.ndarray, b: np.ndarray, out: np.ndarray, add: bool, call: Call
     ) -> None:
         alike = call.step.slots[0] == call.step.slots[1]
-        gemm_calls.multiply(a, b, out, add, call.workspace, alike)
+        gemm_calls.multiply(a, b, out, add, call.workspace, alike, call.executor.queue)
 
-    def copy(self, out: np.ndarray, values: np.ndarray, add: bool, call: Call) -> None:
-        formulas.copy(out, values, call.workspace, True, add)
-
-    def runnable(self) -> Kernel:
-        return self if compiler() else Blas()
+    def stand_in(self) -> Kernel:
+        return Blas()
 
 
 class RegisterTiles(_GeneratedMatrices):
@@ -168,7 +163,7 @@ class SmallProducts(Kernel):
         yield Estimate(seconds, self, _LOOP_BYTES)
 
     def run(self, call: Call) -> None:
-        fold_step(call, _product(call.step.value.dtype), SUM, True)
+        fold_step(call, _product(call.step.value.dtype), SUM)
 
     def describe(self, step: Instruction) -> str:
         return "small products (compiled)"

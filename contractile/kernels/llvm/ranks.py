@@ -14,7 +14,7 @@ import numpy as np
 from contractile.ir.formula import Formula
 from contractile.ir.reducers import TopK
 from contractile.kernels import interrupts
-from contractile.kernels.command_buffers import Native, Recorder
+from contractile.kernels.command_buffers import Native, Queue
 from contractile.kernels.llvm.bodies import body_of
 from contractile.kernels.llvm.emitting import At, Emitter, Spot
 from contractile.kernels.llvm.frames import Frame, Processor
@@ -34,7 +34,7 @@ def rank(
     reducer: TopK,
     state: Sequence[np.ndarray],
     first: int,
-    recorder: Recorder,
+    queue: Queue,
 ) -> None:
     """Rank along ``axis``, into a state with the arrays' axes and then the ranks."""
     laid = layouts(*arrays, *(x[..., 0] for x in state))
@@ -43,7 +43,7 @@ def rank(
     origins = [x.ctypes.data for x in (*arrays, *state)]
     ranks = [abs(reducer.k), *(x.strides[-1] for x in state)]
     given = [0, *origins, first, interrupts.current().address, *fixed, *ranks]
-    recorder.call(function, given, origins, counts=True)
+    queue.call(function, given, origins, counts=True)
 
 
 @lru_cache(256)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from contractile.kernels.base import InFile
-from contractile.kernels.command_buffers import Recorder
+from contractile.kernels.command_buffers import Queue
 from contractile.kernels.llvm.frames import Frame, Processor, stacked
 from contractile.kernels.llvm.loading import compiled
 from contractile.kernels.workspace import memory_order
@@ -26,7 +26,7 @@ def read_runs(descriptor: int, address: int, size: int, offsets: Sequence[int]) 
     return given[0]
 
 
-def read_slice(place: InFile, out: np.ndarray, recorder: Recorder) -> None:
+def read_slice(place: InFile, out: np.ndarray, queue: Queue) -> None:
     """Fill a dense array, by a call that can be replayed at other offsets."""
     axes = [n for n in memory_order(out) if out.shape[n] > 1]
     size = out.itemsize
@@ -38,7 +38,7 @@ def read_slice(place: InFile, out: np.ndarray, recorder: Recorder) -> None:
     address, failed = out.ctypes.data, place.failed.buffer_info()[0]
     pread = pread_address()
     given = [0, address, place.offset, pread, place.descriptor, size, failed, *loops]
-    recorder.call(compiled(_slice_assembly, len(axes)), given, [address], counts=True)
+    queue.call(compiled(_slice_assembly, len(axes)), given, [address], counts=True)
 
 
 def _assembly(subject: None, processor: Processor) -> str:

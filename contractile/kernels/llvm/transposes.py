@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from contractile.kernels.command_buffers import Native, Recorder
+from contractile.kernels.command_buffers import Native, Queue
 from contractile.kernels.llvm.frames import Frame, Processor, stacked
 from contractile.kernels.llvm.loading import compiled, processor
 from contractile.kernels.llvm.vectors import Integer, Vector
@@ -31,11 +31,11 @@ class _Square(NamedTuple):
     """The loops around the two that are exchanged."""
 
 
-def copy(out: np.ndarray, values: np.ndarray, recorder: Recorder) -> bool:
+def copy(out: np.ndarray, values: np.ndarray, queue: Queue) -> bool:
     """Whether it could. The arrays have one dtype and rank."""
     if (call := _plan(layouts(values, out), out.itemsize)) is not None:
         origins = [values.ctypes.data, out.ctypes.data]
-        recorder.call(call[0], [0, *origins, *call[1]], origins)
+        queue.call(call[0], [0, *origins, *call[1]], origins)
     return call is not None
 
 

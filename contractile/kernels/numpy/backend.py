@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from contractile.ir.formula import Formula
-from contractile.kernels import formulas
 from contractile.kernels.base import Backend, Estimate, SliceOp
 from contractile.kernels.numpy import formula_kernel, rates
 from contractile.kernels.numpy.crosses import Cross
 from contractile.kernels.numpy.formula_kernel import Ufuncs
+from contractile.kernels.numpy.interpreter import Interpreter
 from contractile.kernels.numpy.product_kernels import (
     Blas,
     ExactBlas,
@@ -74,14 +71,8 @@ class NumPyBackend(Backend):
     def formula_bytes(self, formula: Formula, elements: int) -> int:
         return formula_kernel.workspace_bytes(formula, None, elements)
 
-    def evaluate(
-        self,
-        formula: Formula,
-        arrays: Sequence[np.ndarray],
-        out: np.ndarray,
-        workspace: Workspace,
-    ) -> None:
-        formulas.evaluate(formula, arrays, out, workspace)
+    def executor(self, workspace: Workspace) -> Interpreter:
+        return Interpreter(workspace)
 
 
 def _as_one_slice(stage_ir: StageIR, op: Op) -> SliceOp:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from contractile.kernels import copying
 from contractile.kernels.base import Estimate, Kernel, SliceOp
 from contractile.kernels.calls import Call
 from contractile.kernels.numpy import rates
@@ -43,7 +42,7 @@ class Cross(Kernel):
                 np.multiply(a[..., k], b[..., j], out=minus)
                 np.subtract(plus, minus, out=out[..., i])
 
-        call.write(fill, copying.copy)
+        call.write(fill)
 
     def describe(self, step: Instruction) -> str:
         return "cross (NumPy)"

@@ -12,7 +12,6 @@ import numpy as np
 from contractile.ir import Reducer, astype
 from contractile.ir.formula import Formula
 from contractile.ir.reducers import SumExp
-from contractile.kernels import formulas
 from contractile.kernels.base import Estimate, Kernel, SliceOp
 from contractile.kernels.calls import Call
 from contractile.kernels.numpy import blocked_loops, dots, exponentials, rates
@@ -81,7 +80,7 @@ class Ufuncs(Kernel):
         yield Estimate(seconds + calls * rates.PYTHON / 3, self)
 
     def run(self, call: Call) -> None:
-        run_step(call, False)
+        run_step(call)
 
     def describe(self, step: Instruction) -> str:
         return f"{formula_name(step)} (NumPy)"
@@ -95,18 +94,17 @@ def formula_name(step: Instruction) -> str:
     return "elementwise" if step.formula.operations else "copy"
 
 
-def run_step(call: Call, compiled: bool) -> None:
+def run_step(call: Call) -> None:
     """Evaluate the step's formula on the slice, and reduce it if it has a reducer."""
     formula, reducer = call.step.formula, call.step.reducer
     assert formula is not None
     if reducer is None:
-        out = call.state[0]
-        formulas.evaluate(formula, call.lined_up(), out, call.workspace, compiled)
+        call.executor.evaluate(formula, call.lined_up(), call.state[0])
     else:
-        fold_step(call, formula, reducer, compiled)
+        fold_step(call, formula, reducer)
 
 
-def fold_step(call: Call, formula: Formula, reducer: Reducer, compiled: bool) -> None:
+def fold_step(call: Call, formula: Formula, reducer: Reducer) -> None:
     """Reduce a formula of the step's operands into its state."""
     step, here, lined = call.step, call.here, call.lined_up()
     rank = lined[0].ndim
@@ -114,7 +112,7 @@ def fold_step(call: Call, formula: Formula, reducer: Reducer, compiled: bool) ->
     if len({x for term in step.terms for x in term}) < rank:
         spans = (here[x] for x in (*step.value.labels[:kept], *step.reduced))
         lined[0] = np.broadcast_to(lined[0], [stop - at for at, stop in spans])
-    formulas.fold(
+    call.executor.fold(
         formula,
         lined,
         tuple(range(kept, rank)),
@@ -122,8 +120,6 @@ def fold_step(call: Call, formula: Formula, reducer: Reducer, compiled: bool) ->
         call.state,
         tuple([here[label][0] for label in step.reduced]),
         tuple([call.size[label] for label in step.reduced]),
-        call.workspace,
-        compiled,
         fresh=not call.add,
     )
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from contractile.kernels import copying
 from contractile.kernels.base import Estimate, Kernel, SliceOp
 from contractile.kernels.calls import Call
 from contractile.kernels.matrix_kernel import MatrixKernel, Product
@@ -62,7 +61,7 @@ class PlainLoop(Kernel):
             else:
                 dots.einsum(call.arrays, terms, out, result)
 
-        call.write(fill, copying.copy)
+        call.write(fill)
 
     def describe(self, step: Instruction) -> str:
         return "NumPy loop"
@@ -70,9 +69,6 @@ class PlainLoop(Kernel):
 
 class _NumPyMatrices(MatrixKernel):
     copy_call, copy_run = rates.PYTHON, rates.SHORT_RUN
-
-    def copy(self, out: np.ndarray, values: np.ndarray, add: bool, call: Call) -> None:
-        copying.copy(out, values, add=add)
 
 
 class Blas(_NumPyMatrices):

@@ -199,6 +199,8 @@ def numpy_step(call: Call, dtype: np.dtype, read: Sequence[np.dtype]) -> Step:
     if not takes_out or function in _WRONG_WITH_GAPS:
         held = _TEMPORARIES * max(8, *(x.itemsize for x in (dtype, *read)))
         return Step(lambda values, out: _copy(call(values), out), reads, dtype, held)
+    if function is np.negative:
+        return _negation(call, dtype)
     keywords: dict[str, Any] = dict(call.keywords) | {"order": "C"}
     places = [(n, int(x)) for n, x in enumerate(arguments) if type(x) is Slot]
 
@@ -209,6 +211,23 @@ def numpy_step(call: Call, dtype: np.dtype, read: Sequence[np.dtype]) -> Step:
         function(*given, out=out, **keywords)
 
     return Step(run, reads, dtype)
+
+
+def _negation(call: Call, dtype: np.dtype) -> Step:
+    """Negate through a temporary, unless the output's rows are contiguous.
+
+    NumPy 2.4 otherwise misreads an input whose stride is 8 items, or 4 narrow ones.
+    """
+    (x,), keywords = slots(call), dict(call.keywords)
+
+    def run(values: Sequence[np.ndarray], out: np.ndarray) -> None:
+        rows = out.squeeze()
+        if rows.ndim and rows.strides[-1] != rows.itemsize:
+            _copy(call(values), out)
+        else:
+            np.negative(values[x], out=out, order="C", **keywords)
+
+    return Step(run, (x,), dtype, dtype.itemsize)
 
 
 def _copy(values: np.ndarray, out: np.ndarray) -> None:

@@ -81,7 +81,7 @@ class SparseProduct(Kernel):
             result = tuple(range(out.ndim))
             contract([entries, *dense], step.terms, out, result, call.sides)
 
-        call.write(fill, copy)
+        call.write(fill)
 
     def describe(self, step: Instruction) -> str:
         return "sparse (SciPy)"
