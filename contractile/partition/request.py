@@ -34,6 +34,11 @@ class Machine:
     """Whether each task is given its worker, and no other stage need run beside it."""
     options: Options = field(default_factory=current_options)
 
+    @property
+    def slots(self) -> int:
+        """How many tasks run at once, on all workers together."""
+        return self.workers * self.threads
+
 
 class Scaling(Protocol):
     """The costs of a virtual source that are not in proportion to the box that is read.

@@ -15,9 +15,11 @@ from contractile.partition.lowering.loop_nest import LoopNestBuilder
 from contractile.partition.lowering.op_builder import Ends
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.request import Layout
+from contractile.recipe import slice_shapes
 
 T = TypeVar("T")
-_NEAR, _MOST_SPARE_SECONDS, _WORTH_ANY_SEARCH = 0.25, 0.3, 20.0
+# A plan is near its bound within this share of it, or these seconds if they are less.
+_NEAR, _MOST_SLACK_SECONDS = 0.25, 0.3
 # About what a few more estimates take, while all threads wait.
 _TRIFLE_SECONDS = 0.008
 # The same for a few more stages, each with its own model.
@@ -25,7 +27,7 @@ _ROUGH_TRIFLE_SECONDS = 0.02
 
 
 def least_seconds(stage_ir: StageIR) -> float:
-    """One thread's time for the arithmetic, and to go through each array once."""
+    """Return one thread's time for the arithmetic and one pass over each array."""
     dense = (x for x in stage_ir.inputs if x.layout.home != "sparse")
     sizes = [x.nbytes for x in dense]
     sizes += [prod(stage_ir.shape(x)) * x.dtype.itemsize for x in stage_ir.results]
@@ -34,14 +36,22 @@ def least_seconds(stage_ir: StageIR) -> float:
         if op.formula is not None:
             each = least_element_seconds(op.formula)
             seconds += op.points * each
+        elif op.function is not None:
+            seconds += op.function.seconds(slice_shapes(op.node_axes, op.sizes))
         elif op.kind == "product":
             half = 0.5 if stage_ir.mirror else 1
             seconds += op.points * processor.multiply_add(op.dtype) * half
     return seconds
 
 
+def reading_seconds(stage_ir: StageIR) -> float:
+    """Return one thread's time to read each stored input once."""
+    stored = (x for x in stage_ir.inputs if x.layout.home == "stored")
+    return sum(x.nbytes / x.layout.read_rate for x in stored)
+
+
 def repeated_seconds(unrolling: LoopNestBuilder, slices: Shape) -> float:
-    """The least time of the product that such slices would repeat the most."""
+    """Return the least time of the product that such slices would repeat the most."""
     size, seconds = unrolling.size, 0.0
     counts = {
         x: -(-size[x] // n) for x, n in zip(unrolling.outer, slices, strict=False)
@@ -57,7 +67,7 @@ def repeated_seconds(unrolling: LoopNestBuilder, slices: Shape) -> float:
 def least_for_products(
     top: Node, ends: Collection[Node], layouts: Mapping[Node, Layout]
 ) -> float:
-    """For the products that make a node, and to go through it and its inputs once."""
+    """Return one thread's time for a node's products and one pass over its arrays."""
     read = Ends(ends.__contains__)
     seconds = top.nbytes * processor.reach(top.nbytes)
     for node in in_order([top], read):
@@ -71,14 +81,25 @@ def least_for_products(
     return seconds
 
 
-def is_near(seconds: float, least: float, slots: int, rough: bool = False) -> bool:
-    """Whether looking further would likely cost so many threads more than it could
-    save of one thread's seconds. ``rough`` seconds serve to compare stages."""
+def possible_gain(
+    seconds: float, least: float, slots: int, rough: bool = False
+) -> float:
+    """Return the time that a better plan might save a job on ``slots`` threads.
+
+    ``seconds`` and its lower bound ``least`` are one thread's. No plan reaches the
+    bound, and the model cannot tell plans near it apart, so some slack does not count.
+    ``rough`` seconds serve only to compare stages, and have more slack.
+    """
     waiting = max(2, slots)
-    trifle = rough * min(least, waiting * _ROUGH_TRIFLE_SECONDS)
-    spare = min(_NEAR * least, _MOST_SPARE_SECONDS)
-    spare = max(spare, trifle, waiting * _TRIFLE_SECONDS)
-    return seconds < least + spare and least < _WORTH_ANY_SEARCH
+    slack = max(min(_NEAR * least, _MOST_SLACK_SECONDS), waiting * _TRIFLE_SECONDS)
+    if rough:
+        slack = max(slack, min(least, waiting * _ROUGH_TRIFLE_SECONDS))
+    return (seconds - least - slack) / slots
+
+
+def is_near(seconds: float, least: float, slots: int, rough: bool = False) -> bool:
+    """Whether no better plan is worth looking for; see ``possible_gain``."""
+    return possible_gain(seconds, least, slots, rough) < 0
 
 
 def good_enough(
@@ -88,7 +109,7 @@ def good_enough(
     slots: int,
     rough: bool,
 ) -> T:
-    """The fastest, or the first that is near the least time."""
+    """Return the fastest choice, or the first that is near the least time."""
     tried: dict[T, float] = {}
     for choice in choices:
         tried[choice] = seconds(choice)

@@ -69,6 +69,25 @@ class TileModel:
             self.estimates[tiling] = self._estimate(tiling)
         return self.estimates[tiling]
 
+    def fits(self, tiling: Tiling) -> bool:
+        return self.estimate(tiling).memory <= self.machine.memory
+
+    def tile_count(self, tiling: Tiling) -> int:
+        """Return the number of tiles, along summed loops too."""
+        size = self.unrolling.size
+        return prod(-(-size[x] // n) for x, n in self.named(tiling.tile).items())
+
+    def describe(self, tiling: Tiling) -> str:
+        """Put a tiling and its estimate into one line, for the debug log."""
+        parts, above = [], self.unrolling.size
+        for name, lengths in zip(tiling._fields, map(self.named, tiling), strict=True):
+            cut = (f"{x}={n}" for x, n in lengths.items() if n < above[x])
+            parts.append(f"{name} {' '.join(cut) or 'whole'}".replace("\0", "sum of "))
+            above = lengths
+        estimate = self.estimate(tiling)
+        figures = f"{estimate.seconds:.3g} s, {estimate.memory / 1e6:.3g} MB"
+        return f"{', '.join(parts)} ({figures})"
+
     def recipes(self, tiling: Tiling) -> tuple[Recipe, tuple[Recipe | None, ...]]:
         """For the stage's own loops, and for each result's epilogue."""
         tile, panel = map(self.named, tiling[:2])

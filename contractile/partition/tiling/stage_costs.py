@@ -10,11 +10,11 @@ from contractile.partition.cost.tile_model import Estimate, TileModel
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.request import Machine
 from contractile.partition.stage import Stage, stage_of
-from contractile.partition.tiling import initial_slices, search
+from contractile.partition.tiling import search
+from contractile.partition.tiling.objectives import TRAFFIC_WEIGHT
 from contractile.partition.tiling.tile_shapes import Tiling
 
 _MOST_PASSES = 3
-_ROUGH_EFFORT = 0.1
 
 
 def best_stage(
@@ -22,14 +22,14 @@ def best_stage(
 ) -> Stage:
     """It may not fit. With ``teams``, a worker's threads may share each task.
     ``alone`` says that it and all earlier stages leave their results in storage."""
-    stage = _stage(stage_ir, machine, effort, search.rank.get())
+    stage = _stage(stage_ir, machine, effort)
     forced = machine.options.teams
     possible = teams and not stage_ir.mirror
     if possible and (forced() if forced else _may_gain_from_teams(stage, machine)):
         seated = alone and machine.distributed and not machine.on_demand
         seated &= not (stage_ir.selects or stage_ir.fetches)
         together = replace(machine, threads=1, team=machine.threads, seated=seated)
-        other = _stage(stage_ir, together, effort, search.rank.get())
+        other = _stage(stage_ir, together, effort)
         if other.task_memory <= machine.memory:
             return other if forced else min(stage, other, key=_seconds_with_traffic)
     return stage
@@ -38,7 +38,7 @@ def best_stage(
 def quick_estimate(stage_ir: StageIR, machine: Machine) -> Estimate:
     """Of the tiling that a short search finds."""
     return _model(stage_ir, machine).estimate(
-        _tiling(stage_ir, machine, _ROUGH_EFFORT, 0)
+        _tiling(stage_ir, machine, search.ROUGH_EFFORT)
     )
 
 
@@ -56,7 +56,7 @@ def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
 
 
 def _seconds_with_traffic(stage: Stage) -> float:
-    return stage.seconds * max(1, stage.bytes_moved) ** search.TRAFFIC_WEIGHT
+    return stage.seconds * max(1, stage.bytes_moved) ** TRAFFIC_WEIGHT
 
 
 @lru_cache(32)
@@ -71,15 +71,15 @@ def _model(stage_ir: StageIR, machine: Machine) -> TileModel:
 
 
 @lru_cache(512)
-def _tiling(stage_ir: StageIR, machine: Machine, effort: float, rank: int) -> Tiling:
+def _tiling(stage_ir: StageIR, machine: Machine, effort: float) -> Tiling:
     return search.choose(_model(stage_ir, machine), effort)
 
 
 @lru_cache(512)
-def _stage(stage_ir: StageIR, machine: Machine, effort: float, rank: int) -> Stage:
-    return stage_of(_model(stage_ir, machine), _tiling(stage_ir, machine, effort, rank))
+def _stage(stage_ir: StageIR, machine: Machine, effort: float) -> Stage:
+    return stage_of(_model(stage_ir, machine), _tiling(stage_ir, machine, effort))
 
 
 @lru_cache(512)
 def rough_seconds(stage_ir: StageIR, machine: Machine) -> float:
-    return initial_slices.rough_seconds(_model(stage_ir, machine))
+    return search.rough_seconds(_model(stage_ir, machine))
