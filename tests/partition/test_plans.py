@@ -31,18 +31,25 @@ def values(*shape):
     return np.random.default_rng(shape).integers(-3, 4, shape) * 1.0
 
 
+def live(*shape):
+    """An operand that has no checksum for all tasks to wait for."""
+    return ct.asarray(values(*shape))
+
+
 def trilinear(n, **keywords):
     operands = values(n, 32), values(24, 32, 30), values(n, 30)
-    result = ct.trilinear(*operands, [1, 3], [0], [1, 2], [2, 3], **keywords)
+    result = ct.trilinear(
+        *map(ct.asarray, operands), [1, 3], [0], [1, 2], [2, 3], **keywords
+    )
     return result, np.einsum("bi,oij,bj->bo", *operands, optimize=True)
 
 
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: ct.batch_matmul(values(400, 64, 60), values(400, 60, 64)),
+        lambda: ct.batch_matmul(live(400, 64, 60), live(400, 60, 64)),
         lambda: trilinear(20_000, unroll_dim=0)[0],
-        lambda: ct.cross(values(10**6, 3), values(10**6, 3)),
+        lambda: ct.cross(live(10**6, 3), live(10**6, 3)),
     ],
     ids=["batch_matmul", "trilinear", "cross"],
 )

@@ -12,6 +12,8 @@ from contractile.partition.tiling.tile_shapes import Tiling
 _TRIALS_PER_SECOND = 200
 # Any gain beyond the model's slack repays this many.
 _FEWEST_TRIALS = 3
+# However few trials a search has, it gets this many to get inside the budget.
+_TRIALS_TO_FIT = 20
 # A move must lower the cost, which is a logarithm, by this much.
 _LEAST_GAIN = 0.003
 
@@ -33,8 +35,8 @@ class Descent:
 
     There is one stopping rule, checked after each trial: the search stops once its
     trials have cost a set share of the time that it could still save. So a short job
-    is planned with one or two estimates, a long one with up to ``most_trials``, and
-    no search gives up while its best tiling is over the budget and can be improved.
+    is planned with one or two estimates, and a long one with up to ``most_trials``.
+    A search that cannot get inside the budget gives up after an eighth of those.
     ``effort`` scales the share.
     """
 
@@ -42,8 +44,7 @@ class Descent:
         self._objective, self._most_trials = objective, most_trials
         self._trials_per_second = _TRIALS_PER_SECOND * effort
         self._costs: dict[Tiling, float] = {}
-        self.trials = 0
-        """How many tilings it has tried since it first had one that fits."""
+        self._trials = 0
         self.stopped = False
         """Whether the stopping rule ended it, and not a local minimum."""
 
@@ -82,8 +83,8 @@ class Descent:
 
     def _should_stop(self, best: Tiling) -> bool:
         gain = self._objective.possible_gain(best)
+        self._trials += 1
         if gain == inf:
-            return False
-        self.trials += 1
+            return self._trials >= _TRIALS_TO_FIT + self._most_trials / 8
         allowed = _FEWEST_TRIALS + gain * self._trials_per_second
-        return gain <= 0 or self.trials >= min(allowed, self._most_trials)
+        return gain <= 0 or self._trials >= min(allowed, self._most_trials)

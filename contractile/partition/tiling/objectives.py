@@ -18,7 +18,7 @@ SYMMETRIC_SHARE = 0.55
 """The share of a product's time that a matrix times its own transpose takes."""
 # A plan that gives some of a cluster's threads no task must be this much faster.
 _IDLE_WORKERS = 0.03
-# Tiles and panels usually add this much to the ideal time, which is no reason to search.
+# Tiles and panels usually add this much to the ideal time, so it is no gain to seek.
 _FIXED_SLACK_SECONDS, _SLACK_SHARE, _MOST_SLACK_SECONDS = 0.008, 0.12, 0.5
 
 
@@ -51,7 +51,7 @@ class SliceObjective:
 
 @dataclass(frozen=True)
 class TileObjective:
-    """The stage's time on the whole machine, with a penalty for exceeding the budget."""
+    """The stage's time on the whole machine, with a penalty if it is over budget."""
 
     model: TileModel
     least: float
@@ -83,6 +83,6 @@ class TileObjective:
         idle = estimate.idle_seconds if self.smooth else 0.0
         cost = log(estimate.seconds - idle)
         cost += max(0.0, log(estimate.panel_seconds / MOST_PANEL_SECONDS)) / 10
-        if machine.distributed and not machine.seated:
+        if machine.distributed:
             cost += _IDLE_WORKERS * (self.model.tile_count(tiling) < machine.slots)
         return cost

@@ -13,7 +13,6 @@ from functools import partial
 from math import inf, prod
 
 from contractile.kernels import processor
-from contractile.partition.cost import rates
 from contractile.partition.cost.bounds import (
     least_seconds,
     reading_seconds,
@@ -41,7 +40,7 @@ ROUGH_EFFORT = 0.1
 _MOST_TRIALS = 1200
 # A stage of more ops or loops than this is slower to estimate, and gets fewer trials.
 _USUAL_OPS, _USUAL_LOOPS = 24, 10
-# A stage this short is not worth a second task, unless it gathers many of Dask's blocks.
+# A stage this short is not worth a second task, unless it gathers many Dask blocks.
 _ONE_TASK_SECONDS, _MOST_BLOCKS = 2.5e-3, 256
 # Slices that have to be cut further than any candidate take so many times as long.
 _UNFIT = 2
@@ -165,7 +164,7 @@ class _Search:
             tiling: Tiling, *levels: int, goal: TileObjective = objective
         ) -> Tiling:
             steps = partial(self._neighbours.steps, levels)
-            return self._descent(goal).run([tiling], lambda _: [steps])
+            return Descent(goal, inf, inf).run([tiling], lambda _: [steps])
 
         best = stepped(start, TILE, PANEL)
         if self._rereads(best):  # Tiles were cut first, perhaps across the rows.
@@ -187,9 +186,7 @@ class _Search:
         long = one_panel.seconds > MOST_PANEL_SECONDS
         levels = [TILE, PANEL] if stored or long or not model.fits(tiling) else [TILE]
         yield partial(self._neighbours.steps, levels)
-        if not model.fits(tiling):
-            return
-        if model.machine.seated:
+        if model.machine.seated and model.fits(tiling):
             yield partial(tile_candidates.in_full_waves, model, rules)
         yield from self._neighbours.slice_moves(tiling)
         yield from self._neighbours.trades(tiling)

@@ -29,7 +29,11 @@ def candidate_slices(model: SliceModel) -> Iterator[list[Shape]]:
     first. Slices are smaller where they are replayed without Python, and for the inputs
     that may be streamed from their files.
     """
-    nest, replayed, streams = model.unrolling, model.steps.replayable, model.streaming.slots
+    nest, replayed, streams = (
+        model.unrolling,
+        model.steps.replayable,
+        model.streaming.slots,
+    )
     stage_ir, knobs = nest.stage_ir, nest.knobs
     arrays = [array_of(nest, x) for x, _ in nest.computed if x.accumulator is None]
     inner = bool(arrays)  # Whether there are intermediates, which should stay in cache.
