@@ -1,14 +1,27 @@
 """Random formulas and arrays, and what the interpreter makes of them."""
 
 import warnings
+from dataclasses import fields
 from itertools import pairwise, product
 from math import prod
 
 import numpy as np
 import scipy.special
 
-from contractile.ir import Call, Reducer, Slot, astype, build, interpreter
+from contractile.ir import Call, Slot, astype, build, interpreter
 from contractile.ir.formula import Formula, Operation
+from contractile.ir.reducers import (
+    ArgMax,
+    ArgMin,
+    ArgTopK,
+    Max,
+    Min,
+    Product,
+    Sum,
+    SumExp,
+    TopK,
+    Variance,
+)
 from contractile.kernels import Workspace, backend_for
 from contractile.kernels.llvm.executors import MixedInterpreter
 from contractile.kernels.numpy import reducer_states
@@ -182,17 +195,25 @@ def check_evaluate(rng, formula, shape, compiled=False):
     assert_same(out, want)
 
 
+def reducer_named(name, skip_nan=False, ddof=0, k=0):
+    """Make a reducer with those of the parameters that it takes."""
+    kinds = Sum, Product, Min, Max, ArgMin, ArgMax, Variance, SumExp, TopK, ArgTopK
+    kind = next(x for x in kinds if x.name == name)
+    given = {"skip_nan": skip_nan, "ddof": ddof, "k": k}
+    return kind(**{field.name: given[field.name] for field in fields(kind)})
+
+
 def random_reducer(rng, names, shape):
     name = pick(rng, names)
     if name.endswith("topk") and shape:
         axis = int(rng.integers(len(shape)))
         k = min(shape[axis], pick(rng, [1, 2, 3, 40])) * pick(rng, [1, -1])
-        return Reducer(name, k=k), (axis,)
+        return reducer_named(name, k=k), (axis,)
     name = name.replace("topk", "max")
     skip_nan = name in ("min", "max", "var") and rng.random() < 0.5
     ddof = pick(rng, [0, 1, 2.5]) if name == "var" else 0
     axes = tuple(n for n in range(len(shape)) if rng.random() < 0.55)
-    return Reducer(name, skip_nan, ddof), axes
+    return reducer_named(name, skip_nan, ddof), axes
 
 
 def result_dtype(rng, reducer, dtype):
@@ -208,12 +229,12 @@ def folded(rng, formula, arrays, axes, reducer, dtype, compiled=False, most=3):
     """In slices that come in any order, into two states that are then merged."""
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
     kept = tuple(n for axis, n in enumerate(shape) if axis not in axes)
-    parts = reducer_states.parts(reducer, formula.dtype, dtype)
+    parts = reducer.parts(formula.dtype, np.dtype(dtype))
     states = [
         tuple(oddly_laid(rng, np.ones(kept + extra, part)) for part, extra in parts)
         for _ in range(2)
     ]
-    reducer_states.reset(reducer, states[1])
+    reducer.reset(states[1])
     cuts = [
         pairwise(
             sorted({0, shape[n], *rng.integers(shape[n], size=rng.integers(most))})

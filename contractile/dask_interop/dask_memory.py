@@ -13,7 +13,6 @@ from dask.highlevelgraph import HighLevelGraph, Layer
 from contractile.dask_interop.layers import LazyLayer
 from contractile.dask_interop.operands import Blocks
 from contractile.ir import Load, Node, in_order
-from contractile.ir.labels import reduces
 from contractile.storage import Source
 
 
@@ -36,7 +35,7 @@ def held_bytes(blocks: Blocks) -> int:
     graph = blocks.graph
     ours = [x.node for x in graph.layers.values() if isinstance(x, LazyLayer)]
     # Under Dask, our programs keep products and reductions in memory, not in scratch.
-    kept = [*ours, *filter(reduces, in_order(ours))]
+    kept = [*ours, *(x for x in in_order(ours) if x.reduces)]
     return max(
         prod(blocks.shape) * blocks.dtype.itemsize,
         *(node.nbytes for node in kept),

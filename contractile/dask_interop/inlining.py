@@ -19,7 +19,6 @@ from contractile.dask_interop.dask_memory import largest_block_bytes
 from contractile.dask_interop.layers import LazyLayer
 from contractile.dask_interop.operands import Blocks
 from contractile.ir import in_order
-from contractile.ir.labels import reduces
 from contractile.storage import Source, intersect
 from contractile.storage.regions import within
 from contractile.worker.arrays import Grid, Index, delivered
@@ -71,7 +70,7 @@ def inlined(blocks: Blocks, room: int) -> GraphSource | None:
     if (
         overhead > room
         or prod(map(len, blocks.chunks)) > _MOST_BLOCKS
-        or any(map(reduces, in_order(ours)))
+        or any(x.reduces for x in in_order(ours))
         or any(layer.annotations for layer in blocks.graph.layers.values())
     ):
         return None

@@ -25,7 +25,6 @@ from contractile.dask_interop.own_graph import (
     resources_for_later,
 )
 from contractile.ir import Load, Node, in_order
-from contractile.ir.labels import is_sparse
 from contractile.ir.walking import Flat, flatten, unflatten
 from contractile.storage import Source
 from contractile.worker.arrays import Grid, read_block
@@ -153,7 +152,7 @@ class Lazy:
 
     def dense(self) -> Node:
         """Return the node, for any use but as a factor of a product."""
-        if not is_sparse(node := self.node):
+        if not (node := self.node).is_sparse:
             return node
         blocks = Blocks(node.shape, node.dtype, self.name, self.chunks, self.graph)
         return load_blocks(blocks)

@@ -6,7 +6,7 @@ views, which in turn need loads.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,6 @@ __all__ = [
     "take",
     "transpose",
     "view",
-    "with_operands",
 ]
 
 
@@ -59,7 +58,3 @@ def load(origin: Any, key: Hashable = None) -> Node:
 
 def full(shape: Shape, value: Any, dtype: DTypeLike) -> Node:
     return broadcast_to(load(np.array(value, dtype)), shape)
-
-
-def with_operands(node: Node, operands: Sequence[Node]) -> Node:
-    return node.with_operands(operands)

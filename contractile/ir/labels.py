@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from contractile.contraction import Label, Term
 
@@ -41,19 +41,3 @@ def axis_labels(rank: int) -> Term:
     """Return the default labels for the axes of an array."""
     letters = "ijklmnpqrs"
     return tuple(letters[n] if n < len(letters) else f"x{n}" for n in range(rank))
-
-
-def labels_of(node: Any) -> Labels:
-    return node.labels()  # type: ignore[no-any-return]
-
-
-def is_moving(node: Any) -> bool:
-    return bool(node.only_moves_axes)
-
-
-def is_sparse(node: Any) -> bool:
-    return bool(node.is_sparse)
-
-
-def reduces(node: Any) -> bool:
-    return bool(node.reduces)

@@ -19,9 +19,11 @@ from formula_cases import (
     pick,
     random_formula,
     random_shape,
+    reducer_named,
 )
 
-from contractile.ir import Reducer, Slot, build, interpreter
+from contractile.ir import Slot, build, interpreter
+from contractile.ir.reducers import ArgTopK, Max, Sum, Variance
 from contractile.kernels import Workspace
 from contractile.kernels.llvm import formula_kernel as generated
 from contractile.kernels.numpy import blocked_loops, ranking, reducer_states
@@ -65,7 +67,7 @@ def test_random_reductions_give_the_interpreters_values(name, pieces):
 def reduced(values, axes, reducer, compiled=False):
     formula, shape = formula_of([values.dtype]), values.shape
     kept = tuple(n for axis, n in enumerate(shape) if axis not in axes)
-    parts = reducer_states.parts(reducer, values.dtype, values.dtype)
+    parts = reducer.parts(values.dtype, values.dtype)
     state = tuple(np.empty(kept + extra, dtype) for dtype, extra in parts)
     place = state, [0] * len(axes), [shape[n] for n in axes], Workspace()
     fold(formula, [values], axes, reducer, *place, compiled, fresh=True)
@@ -90,15 +92,15 @@ def test_long_sums_and_variances_do_not_drift(shape, axes, compiled):
     # The block is repeated, so that 10**8 values take no memory.
     values = np.broadcast_to(block, (334, *shape))
     longer = (0, *(n + 1 for n in axes))
-    total = reduced(values, longer, Reducer("sum"), compiled)
+    total = reduced(values, longer, Sum(), compiled)
     np.testing.assert_allclose(total, 334 * exact.sum(axes), 4e-6)
-    spread = reduced(values[:8], longer, Reducer("var"), compiled)
+    spread = reduced(values[:8], longer, Variance(), compiled)
     np.testing.assert_allclose(spread, exact.var(axes), 1e-6)
 
 
 def test_a_variance_in_double_precision_survives_a_large_mean():
     small = np.random.default_rng(0).integers(0, 4, 5000).astype(float)
-    spread = reduced(small + 2.0**50, (0,), Reducer("var"))
+    spread = reduced(small + 2.0**50, (0,), Variance())
     np.testing.assert_allclose(spread, small.var(), 1e-12)
 
 
@@ -115,7 +117,7 @@ def test_the_top_of_long_rows_that_are_random_sorted_or_tied(name, k, axis):
     values[7] = values[7].round(1)
     for rows in (values, values[6:]):
         rows = np.ascontiguousarray(rows if axis else rows.T)
-        reducer = Reducer(name, k=k)
+        reducer = reducer_named(name, k=k)
         dtype = np.dtype(np.intp) if name == "argtopk" else rows.dtype
         got = folded(rng, formula_of([float]), [rows], (axis,), reducer, dtype, most=6)
         node = build.reduce(build.load(rows), (axis,), reducer, dtype)
@@ -130,7 +132,7 @@ def memory_cases():
         values = np.arange(prod(shape)).reshape(shape).astype(dtype)
         k = min(shape[axis], 100)
         for name in [None, "sum", "argmax", "var", "topk", "argtopk"]:
-            reducer = name and Reducer(name, name == "var", k=k * ("top" in name))
+            reducer = name and reducer_named(name, name == "var", k=k * ("top" in name))
             if dtype != "c16" or name in (None, "sum", "var") or values.size < 10**4:
                 calls = chain if name in (None, "sum") else []
                 yield formula_of([dtype], *calls), values, axis, reducer
@@ -149,7 +151,7 @@ def test_no_call_holds_more_than_its_stated_workspace(compiled):
             )
         else:
             kept = (values.shape[1 - axis],)
-            parts = reducer_states.parts(reducer, formula.dtype, formula.dtype)
+            parts = reducer.parts(formula.dtype, formula.dtype)
             state = tuple(np.empty(kept + extra, dtype) for dtype, extra in parts)
             place = state, [0], [values.shape[axis]]
             run = partial(fold, formula, [values], (axis,), reducer, *place, fresh=True)
@@ -167,7 +169,7 @@ def test_no_call_holds_more_than_its_stated_workspace(compiled):
 @pytest.mark.parametrize("k", [12, -12])
 def test_the_top_of_many_rows_of_middling_length(k):
     values = np.random.default_rng(1).integers(0, 2000, (900, 600), np.int16)
-    reducer = Reducer("argtopk", k=k)
+    reducer = ArgTopK(k=k)
     node = build.reduce(build.load(values), (1,), reducer, np.int16)
     got = reduced(values, (1,), reducer)
     np.testing.assert_array_equal(got, interpreter.evaluate(node))
@@ -175,7 +177,7 @@ def test_the_top_of_many_rows_of_middling_length(k):
 
 def test_numpys_buffer_size_is_left_as_it_was():
     before = np.getbufsize()
-    reduced(np.ones((50, 300)), (0,), Reducer("max"))
+    reduced(np.ones((50, 300)), (0,), Max())
     assert np.getbufsize() == before
 
 

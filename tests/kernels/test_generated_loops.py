@@ -19,10 +19,12 @@ from formula_cases import (
     random_formula,
     random_shape,
     random_values,
+    reducer_named,
     values_of,
 )
 
-from contractile.ir import Reducer, Slot, astype, build, interpreter
+from contractile.ir import Slot, astype, build, interpreter
+from contractile.ir.reducers import Sum, TopK, Variance
 from contractile.kernels import Workspace
 from contractile.kernels.command_buffers import AT_ONCE
 from contractile.kernels.llvm import (
@@ -140,7 +142,7 @@ def test_small_contractions(shapes, axes, dtype):
     )
     want = (a * b).sum(axes, dtype)
     state = np.full(want.shape, 77, dtype)
-    given = formula_of([dtype] * 2, PRODUCT), [a, b], axes, Reducer("sum"), (state,)
+    given = formula_of([dtype] * 2, PRODUCT), [a, b], axes, Sum(), (state,)
     for times in (1, 2):
         fold(*given, [0] * len(axes), [0] * len(axes), Workspace(), True, times == 1)
         np.testing.assert_array_equal(state, times * want)
@@ -157,7 +159,7 @@ def test_numpy_works_between_generated_parts(name, axes):
     ]
     if name != "sum":
         arrays[0][pick(rng, range(300)), 5] = np.nan
-    reducer = Reducer(name, skip_nan=name in ("max", "var"))
+    reducer = reducer_named(name, skip_nan=name in ("max", "var"))
     result = np.dtype(np.intp) if name == "argmin" else dtype
     got = folded(rng, formula, arrays, axes, reducer, result, compiled=True, most=1)
     node = build.reduce(build.load(values_of(formula, arrays)), axes, reducer, result)
@@ -181,20 +183,20 @@ def test_lengths_and_scalars_make_no_new_loop():
 
 def test_what_numpy_does_alone_is_not_compiled():
     assert not compiles(formula_of(["f4"], (np.log, X)), None)
-    assert not compiles(formula_of(["f2"], (np.add, X, X)), Reducer("sum"))
-    assert not compiles(formula_of(["f4"]), Reducer("topk", k=300))
-    assert compiles(formula_of(["f4"]), Reducer("var"))
+    assert not compiles(formula_of(["f2"], (np.add, X, X)), Sum())
+    assert not compiles(formula_of(["f4"]), TopK(k=300))
+    assert compiles(formula_of(["f4"]), Variance())
 
 
 JOB = """
 import numpy as np
-from contractile.ir import Reducer
+from contractile.ir.reducers import Max
 from contractile.ir.formula import Formula
 from contractile.kernels import Workspace, backend_for
 from contractile.kernels.llvm import code_cache
 
 x, best = np.arange(6000.0).reshape(60, 100), np.empty(60)
-given = Formula((x.dtype,)), [x], (1,), Reducer("max"), (best,), [0], [100]
+given = Formula((x.dtype,)), [x], (1,), Max(), (best,), [0], [100]
 backend = backend_for(generated=True, cache=code_cache._chosen)
 backend.executor(Workspace()).fold(*given, fresh=True)
 assert (best == x.max(1)).all()
@@ -298,7 +300,7 @@ def test_short_rows_of_odd_length_with_gaps_between_them(dtype, tile):
 def test_ranks_of_values_that_repeat_along_the_axis():
     formula = formula_of(["f8", "f8"], (np.negative, X))
     arrays = [np.arange(5.0)[:, None], np.zeros((5, 40))]
-    rng, reducer = np.random.default_rng(0), Reducer("topk", k=3)
+    rng, reducer = np.random.default_rng(0), TopK(k=3)
     found = folded(rng, formula, arrays, (1,), reducer, formula.dtype, True, 1)
     assert_same(found, -np.arange(5.0)[:, None].repeat(3, 1))
 
@@ -316,7 +318,7 @@ def test_an_input_that_repeats_is_taken_a_piece_at_a_time(shapes, axes):
     a, b = (rng.integers(-4, 5, x) * 1.0 for x in shapes)
     formula, expected = formula_of([a.dtype] * 2, PRODUCT), (a * b).sum(axes)
     state, sizes = np.empty_like(expected), [(a * b).shape[x] for x in axes]
-    given = axes, Reducer("sum"), (state,), (0,) * len(axes), tuple(sizes)
+    given = axes, Sum(), (state,), (0,) * len(axes), tuple(sizes)
     with mock.patch.object(launches, "compiled", wraps=launches.compiled) as compiled:
         fold(formula, [a, b], *given, Workspace(), True, fresh=True)
     assert compiled.call_args.args[1].pieced

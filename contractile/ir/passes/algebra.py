@@ -17,7 +17,6 @@ from contractile.ir.calls import Call, Slot
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.reduce import Reduce
-from contractile.ir.ops.view import View
 from contractile.ir.reducers import Max, Sum, SumExp
 from contractile.ir.walking import in_order, transform
 
@@ -65,7 +64,7 @@ def _shifted(node: Node) -> tuple[Node, tuple[int, ...]] | None:
 
 def _axes_of_maximum(node: Node, of: Node) -> tuple[int, ...] | None:
     """Return the axes if ``node`` is ``of.max(axes, keepdims=True)``, or else None."""
-    reduced = node.operands[0] if isinstance(node, View) else node
+    reduced = node.operands[0] if node.is_view else node
     if not isinstance(reduced, Reduce) or reduced.operands != (of,):
         return None
     shape = tuple(1 if axis in reduced.axes else n for axis, n in enumerate(of.shape))

@@ -9,8 +9,6 @@ from itertools import pairwise
 from contractile.ir import build
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.concat import MOST_PIECES, Concat
-from contractile.ir.ops.map import Map
-from contractile.ir.ops.view import View
 from contractile.ir.passes.slice_pushdown import push_slices
 from contractile.ir.walking import in_order, transform
 
@@ -48,7 +46,7 @@ def _is_mapped(join: Concat, least: int) -> bool:
     return (
         len(pieces) <= MOST_PIECES
         and join.size >= least * len(pieces)
-        and all(isinstance(x, Map) for x in pieces)
+        and all(x.is_elementwise for x in pieces)
     )
 
 
@@ -61,7 +59,11 @@ def _top(join: Concat, readers: Mapping[Node, Sequence[Node | None]]) -> Node | 
     while waiting:
         node = waiting.pop()
         for reader in readers[node]:
-            if not (isinstance(reader, Map) and reader.shape == join.shape):
+            if (
+                reader is None
+                or not reader.is_elementwise
+                or reader.shape != join.shape
+            ):
                 tops.add(node)
             elif reader not in above:
                 above.add(reader)
@@ -78,7 +80,7 @@ def _is_costly(node: Node, size: int) -> bool:
     Beneath a piece of a join, that reduction would have to be materialised.
     """
     nodes = in_order([node])
-    selected = {x for x in nodes if isinstance(x, View) and x.selects}
+    selected = {x for x in nodes if x.is_view and not x.only_moves_axes}
     return any(x.reduces and x.size * _SMALL > size for x in in_order([node], selected))
 
 

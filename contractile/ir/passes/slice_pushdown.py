@@ -11,7 +11,6 @@ from contractile.ir import build
 from contractile.ir.indices import Part, as_slice
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.load import Load
-from contractile.ir.ops.view import View
 from contractile.ir.walking import in_order
 
 
@@ -22,7 +21,7 @@ def push_slices(roots: Sequence[Node]) -> list[Node]:
     them. Afterwards a view either selects or moves axes, but never does both.
     """
     nodes = in_order(roots)
-    if not any(isinstance(x, View) and x.selects for x in nodes):
+    if not any(x.is_view and not x.only_moves_axes for x in nodes):
         return list(roots)
     wanted: dict[Node, dict[Part, None]] = {node: {} for node in nodes}
     for root in roots:

@@ -26,20 +26,8 @@ def double_of(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.float64)
 
 
-class _ByName(type):
-    def __call__(cls, *given: Any, **more: Any) -> Any:
-        if cls.__name__ != "Reducer":
-            return super().__call__(*given, **more)
-        from contractile.ir import reducers
-
-        more |= dict(zip(("name", "skip_nan", "ddof", "k"), given, strict=False))
-        kinds: Any = (getattr(reducers, x) for x in reducers.__all__)
-        kind = next(x for x in kinds if getattr(x, "name", "") == more["name"])
-        return kind(**{x.name: more[x.name] for x in fields(kind) if x.name in more})
-
-
 @dataclass(frozen=True)
-class Reducer(metaclass=_ByName):
+class Reducer:
     """A way to reduce values that allows any split into parts, merged in any order.
 
     A reducer is a frozen dataclass whose fields are its parameters. It must define
@@ -58,7 +46,6 @@ class Reducer(metaclass=_ByName):
     needs_indices: ClassVar[bool] = False
     """Whether ``update`` needs the position of each value."""
 
-    k = 0
     skip_nan = False
     """Whether NaN is left out. A reducer that offers the choice makes this a field."""
 

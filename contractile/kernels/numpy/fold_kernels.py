@@ -32,7 +32,7 @@ class Pieces(NamedTuple):
 
     loop: BlockedLoop
     values_at: Runner
-    count: folding.Counter | None
+    counter: folding.Counter | None
     """Gives the values' indices, if the kernel ``counts``."""
 
 

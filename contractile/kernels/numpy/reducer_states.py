@@ -64,12 +64,3 @@ def finishing(reducer: Reducer, dtypes: tuple[np.dtype, ...]) -> Formula | None:
     else:
         return None
     return Formula(dtypes, tuple(operations))
-
-
-# What follows serves callers that do not yet ask the reducer itself.
-def parts(reducer: Reducer, values: np.dtype, result: np.dtype) -> Any:
-    return reducer.parts(np.dtype(values), np.dtype(result))
-
-
-def reset(reducer: Reducer, state: State) -> None:
-    reducer.reset(state)

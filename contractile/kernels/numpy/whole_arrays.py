@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contractile.contraction import Label, Term
-from contractile.ir import Concat, Contract, Map, Node, Reduce, Reshape, View
-from contractile.ir.nodes import Positions
+from contractile.ir import Concat, Contract, Map, Node, Positions, Reduce, Reshape, View
 from contractile.kernels.matrix_views import Stacking
 
 Function = Callable[..., Any]
