@@ -8,6 +8,7 @@ from typing import Literal
 
 from contractile.contraction import Chunks, Label, equation
 from contractile.kernels import Backend
+from contractile.partition.cost.memory import selection_bytes
 from contractile.partition.cost.tile_model import TileModel
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.tiling.tile_shapes import Tiling
@@ -138,7 +139,7 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         estimate.bytes_read,
         estimate.bytes_moved,
         done / max(1, sum(map(stage_ir.op_flops, stage_ir.ops))),
-        model.room,
+        selection_bytes(stage_ir, model.machine),
         frozenset(
             label
             for label, length in zip(unrolling.outer, tiling[2], strict=False)

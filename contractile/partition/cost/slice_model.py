@@ -1,4 +1,4 @@
-"""The time and buffers of running a stage's steps over a panel, slice by slice."""
+"""Works out how a panel is cut into slices, and which kernels run on them."""
 
 from __future__ import annotations
 
@@ -7,29 +7,26 @@ from itertools import pairwise
 from math import ceil, prod
 from typing import NamedTuple
 
-from contractile.contraction import Label, Term
-from contractile.kernels import Estimate, processor
-from contractile.kernels.slice_layouts import Lying, lying, scatter, volume
-from contractile.partition.cost import rates
+from contractile.contraction import Label, Shape, Term
+from contractile.kernels import Estimate
+from contractile.kernels.slice_layouts import Lying, lying
+from contractile.partition.cost import memory, slice_time
+from contractile.partition.cost.slice_steps import SliceCall, SliceRead
 from contractile.partition.cost.step_model import StepModel
 from contractile.partition.lowering.buffer_assignment import Buffering
 from contractile.partition.lowering.loop_nest import LoopNest, LoopNestBuilder, LoopOp
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.lowering.streaming import Streaming
 from contractile.partition.request import Machine
-from contractile.recipe import even_length, with_padding
-
-_BYTES_PER_ENTRY = 72
-# How many times as long Python takes over a call that it may record.
-_RECORDING = 2
-# What comes from memory with an element that has gaps around it, as a multiple.
-_GAPS = 3
+from contractile.recipe import even_length
 
 Named = Mapping[Label, int]
-"""A length for each knob."""
+"""A length for each knob: each loop whose length the search sets."""
 
 
 class Sliced(NamedTuple):
+    """How one thread goes through a panel."""
+
     seconds: float
     memory: int
     unrolled: LoopNest
@@ -45,11 +42,11 @@ class Sliced(NamedTuple):
     """Whether BLAS sees a matrix times its transpose, on tiles of the diagonal."""
     streamed: list[int]
     """The reads that native code makes from a file."""
-    least_panels: int
-    """The bytes of the stored inputs' slices that tiles and panels cannot shorten."""
 
 
 class SliceModel:
+    """Estimates one stage under any lengths of slices, whatever the budget."""
+
     def __init__(self, stage_ir: StageIR, machine: Machine) -> None:
         self.stage_ir, self.unrolling = stage_ir, LoopNestBuilder(stage_ir)
         self.team = machine.team
@@ -74,138 +71,97 @@ class SliceModel:
         """The estimates that its users have kept."""
 
     def estimate(self, tile: Named, panel: Named, wanted: Named) -> Sliced:
+        """Cut one thread's part of a panel into slices of at most ``wanted`` lengths,
+        and return what happens to them, with its time and memory."""
         stage_ir, size = self.stage_ir, self.unrolling.size
         part = panel
         if self.team > 1:
             share = {x: -(-panel[x] // n) for x, n in self.team_parts(panel).items()}
             part = {**panel, **share}
             wanted = {x: min(n, share.get(x, n)) for x, n in wanted.items()}
+        # The inputs in blocks whose slices each lie in one block, and so are views.
         viewed = tuple(
             slot
             for slot, axes in self._blocked.items()
             if all(wanted[knob] <= chunk for knob, chunk, _ in axes)
         )
         cut = frozenset(x for x, length in wanted.items() if length < size[x])
-        unrolled = self.unrolling.of(cut)
+        nest = self.unrolling.of(cut)
         lengths, counts = self._divide(part, wanted, viewed)
-        times = self._times(unrolled, counts)
-        direct = stage_ir.is_direct and all(tile[x] == size[x] for x in stage_ir.summed)
-        held = size if direct else {**size, **{x: tile[x] for x in stage_ir.kept}}
-        seconds, own, shared = 0.0, 0, [0, 0, 0, 0]
+        times = self._times(nest, counts)
+        streamed = self.streaming.reads(nest, lengths, cut)
+
+        steps: list[SliceRead | SliceCall] = []
         arrays: list[Lying] = []
-        steps: dict[int, Estimate] = {}
-        copied: list[int] = []
-        streamed = self.streaming.reads(unrolled, lengths, cut)
-        arrays_handled, taped = 0.0, self.steps.replayable
-        least_panels, box = 0, self.unrolling.box
-        for index, item in enumerate(unrolled.items):
-            knobs = [unrolled.knob[label] for label in item.labels]
+        reads: dict[int, SliceRead] = {}
+        calls: dict[int, SliceCall] = {}
+        for n, item in enumerate(nest.items):
+            knobs = [nest.knob[label] for label in item.labels]
             sides = tuple([lengths[x] for x in knobs])
             if item.slot < len(stage_ir.inputs):
-                if index in streamed:
-                    array, cost, copies = lying(item.order, sides, sides), 0.0, True
-                else:
-                    array, cost, copies = self._read(item, knobs, sides, panel, viewed)
-                if (each := stage_ir.inputs[item.slot]).layout.home == "sparse":
-                    spans = [sides[n] for n in item.places]
-                    own += each.most_entries(spans) * _BYTES_PER_ENTRY
-                elif each.layout.home == "stored" and not box.issuperset(knobs):
-                    least_panels += prod(sides) * each.layout.dtype.itemsize
-                arrays.append(array)
-                copied += [index] * copies
-                seconds += times[index] * cost
-                arrays_handled += times[index]
-                continue
-            room = (
-                sides if item.accumulator is None else tuple([held[x] for x in knobs])
-            )
-            arrays.append(lying(item.order, sides, room))
-            given = [arrays[n] for n in item.operands]
-            steps[index] = step = self.steps.estimate(item, given, arrays[-1], sides)
-            turns = prod([counts[unrolled.knob[x]] for x in item.loops])
-            nbytes = prod(sides[: item.rank]) * stage_ir.dtype(item.slot).itemsize
-            cost, result = step.seconds, step.result_bytes
-            if item.accumulator is None:
-                cost += 2 * nbytes * processor.reach(nbytes)
-                adds = bool(item.loops)
+                read = self._read(item, knobs, sides, times[n], panel, viewed)
+                if n in streamed:
+                    read.streamed = read.buffered = True
+                reads[n] = read
+                steps.append(read)
+                arrays.append(_as_operand(read))
             else:
-                width = nbytes // prod(sides[: item.rank])
-                far = processor.reach(prod(room[: item.rank]) * width)
-                cost += nbytes * far * scatter(arrays[-1], sides, width)
-                adds = self._adds(item, knobs, tile, lengths, counts)
-            in_place = step.kernel.adds_in_place or (
-                step.kernel.adds_like_blas
-                and len(set(item.operands)) == 2
-                and not self._widens(item, turns)
+                given = [arrays[x] for x in item.operands]
+                calls[n] = self._call(item, nest, sides, times[n], given, tile, counts)
+                steps.append(calls[n])
+                arrays.append(calls[n].result)
+
+        buffered = [n for n, read in reads.items() if read.buffered]
+        if (key := (cut, tuple(buffered))) not in self._bufferings:
+            self._bufferings[key] = Buffering(stage_ir, nest, set(buffered))
+        buffering, python_share = self._bufferings[key], 1.0
+        if (
+            self.steps.replayable
+            and buffered == streamed
+            and all(
+                x.estimate.kernel.replayable and x.item.twin is None
+                for x in calls.values()
             )
-            arrays_handled += 3 * times[index] * turns
-            taped &= step.kernel.replayable and item.twin is None
-            if adds and not result and not in_place:
-                cost += nbytes * (processor.COPY_BYTE + 2 * processor.reach(nbytes))
-                result = with_padding(nbytes)
-            seconds += times[index] * turns * cost
-            for n in item.operands if step.kernel.rereads_operands else ():
-                # One that has not changed may have left the cache all the same.
-                theirs = unrolled.items[n]
-                along = (
-                    lengths[unrolled.knob[x]] for x in theirs.labels[: theirs.rank]
-                )
-                read = prod(along) * stage_ir.dtype(theirs.slot).itemsize
-                seconds += (
-                    (times[index] * turns - times[n]) * read * processor.reach(read)
-                )
-            shared[2:] = max(shared[2], result), max(shared[3], step.scratch)
-            own += self.steps.state_bytes(item, sides, turns)
-            for n, copying in enumerate(step.copies):
-                if keeps_copy(unrolled, item, n):
-                    seconds += times[item.operands[n]] * copying
-                    own += step.copy_bytes[n]
-                else:
-                    seconds += times[index] * turns * copying
-                    shared[n] = max(shared[n], step.copy_bytes[n])
-        untaped: float = (
-            _RECORDING if any(x.kernel.replayable for x in steps.values()) else 1
-        )
-        if taped and copied == streamed:
-            untaped *= self._untaped(counts, part, viewed)
-        seconds += arrays_handled * (untaped * rates.PYTHON + rates.REPLAYED)
-        key = cut, tuple(copied)
-        if key not in self._bufferings:
-            self._bufferings[key] = Buffering(stage_ir, unrolled, set(copied))
-        buffering = self._bufferings[key]
-        own += sum(
-            prod([lengths[x] for x in knobs]) * n for knobs, n in buffering.rooms
-        )
-        halved = bool(stage_ir.mirror) and all(counts[x] == 1 for x in stage_ir.swap)
-        edges = self._edges_of(viewed)
-        memory = own + sum(shared) + self.steps.workspace_bytes
+        ):
+            python_share = self._python_share(counts, part, viewed)
+        both = list(reads.values()), list(calls.values())
         return Sliced(
-            seconds,
-            memory,
-            unrolled,
+            slice_time.panel_seconds(steps, *both, python_share),
+            memory.slice_bytes(*both, buffering, lengths, self.steps.workspace_bytes),
+            nest,
             buffering,
-            steps,
-            edges,
+            {n: call.estimate for n, call in calls.items()},
+            self._edges_of(viewed),
             lengths,
             times,
             counts,
-            halved,
+            bool(stage_ir.mirror) and all(counts[x] == 1 for x in stage_ir.swap),
             streamed,
-            least_panels,
         )
 
+    def least_panel_bytes(self, sliced: Sliced) -> int:
+        """Return the bytes of the stored inputs' slices that tiles cannot shorten."""
+        nest, inputs, nbytes = sliced.unrolled, self.stage_ir.inputs, 0
+        for item in nest.items:
+            if item.slot < len(inputs) and inputs[item.slot].layout.home == "stored":
+                knobs = [nest.knob[label] for label in item.labels]
+                if not self.unrolling.box.issuperset(knobs):
+                    itemsize = inputs[item.slot].layout.dtype.itemsize
+                    nbytes += prod(sliced.lengths[x] for x in knobs) * itemsize
+        return nbytes
+
     def team_parts(self, panel: Named) -> dict[Label, int]:
-        """Into how many parts a task's threads divide each side of a panel."""
+        """Return into how many parts a task's threads divide each side of a panel."""
         parts = {x: 1 for x in self.stage_ir.kept if x not in self.unrolling.whole}
         for factor in _prime_factors(self.team) if parts else ():
             parts[max(parts, key=lambda x: panel[x] / parts[x])] *= factor
         return parts
 
-    def _untaped(
+    def _python_share(
         self, counts: Mapping[Label, float], panel: Named, viewed: tuple[int, ...]
     ) -> float:
-        """The share of the turns that Python takes: the first, and up to two between
-        two edges."""
+        """Return the share of the iterations that Python runs: the first, and up to two
+        between two edges of blocks. The others are replayed."""
         share, size = 1.0, self.unrolling.size
         for x, count in counts.items():
             if count > 3:
@@ -214,30 +170,65 @@ class SliceModel:
                 share *= min(1, (1 + 2 * runs) / count)
         return share
 
-    def _widens(self, item: LoopOp, turns: float) -> bool:
+    def _widens(self, item: LoopOp, iterations: float) -> bool:
         """Whether a step's total has another dtype than its values."""
         if item.accumulator is None:
-            return bool(self.steps.parts(item, turns))
+            return bool(self.steps.parts(item, iterations))
         return self.stage_ir.accumulators[item.accumulator].parts[:1] != (
             (self.stage_ir.dtype(item.slot), ()),
         )
 
-    def _adds(
+    def _call(
         self,
         item: LoopOp,
-        knobs: Sequence[Label],
+        nest: LoopNest,
+        sides: Shape,
+        runs: float,
+        operands: Sequence[Lying],
         tile: Named,
-        lengths: Named,
         counts: Mapping[Label, float],
-    ) -> bool:
-        """Whether an accumulator's step must add to its total, not just write it."""
-        return (
-            self._widens(item, 1)
-            or len(self.stage_ir.accumulators) > 1
-            or any(lengths[x] < tile[x] or counts[x] > 1 for x in knobs[item.rank :])
+    ) -> SliceCall:
+        """Choose the kernel for an op on a slice, and find where its result goes."""
+        stage_ir, size = self.stage_ir, self.unrolling.size
+        iterations = prod([counts[nest.knob[x]] for x in item.loops])
+        room, adds = sides, bool(item.loops)
+        if item.accumulator is not None:
+            # It writes into the task's state, or else straight into the whole result.
+            knobs = [nest.knob[label] for label in item.labels]
+            whole = all(tile[x] == size[x] for x in stage_ir.summed)
+            tiled = () if stage_ir.is_direct and whole else stage_ir.kept
+            room = tuple([tile[x] if x in tiled else size[x] for x in knobs])
+            reduced = zip(knobs[item.rank :], sides[item.rank :], strict=True)
+            adds = (
+                self._widens(item, 1)
+                or len(stage_ir.accumulators) > 1
+                or any(side < tile[x] or counts[x] > 1 for x, side in reduced)
+            )
+        result = lying(item.order, sides, room)
+        estimate = self.steps.estimate(item, operands, result, sides)
+        in_place = estimate.kernel.adds_in_place or (
+            estimate.kernel.adds_like_blas
+            and len(set(item.operands)) == 2
+            and not self._widens(item, iterations)
+        )
+        itemsize = stage_ir.dtype(item.slot).itemsize
+        return SliceCall(
+            item,
+            estimate,
+            sides,
+            itemsize,
+            prod(sides[: item.rank]) * itemsize,
+            result,
+            room,
+            runs,
+            runs * iterations,
+            self.steps.state_bytes(item, sides, iterations),
+            adds and not (in_place or estimate.result_bytes),
+            [keeps_copy(nest, item, n) for n in range(len(estimate.copies))],
         )
 
     def _times(self, unrolled: LoopNest, counts: Mapping[Label, float]) -> list[float]:
+        """Return how often each op's value is computed in one panel."""
         items, outer = unrolled.items, self.unrolling.outer
         times = [0.0] * len(items)
         known: dict[frozenset[Label], float] = {}
@@ -245,8 +236,10 @@ class SliceModel:
             item = items[index]
             if item.owner is not None:
                 loops = items[item.owner].loops
-                turns = {x: counts[unrolled.knob[x]] for x in loops}
-                times[index] = times[item.owner] * repeats(loops, turns, item.depends)
+                iterations = {x: counts[unrolled.knob[x]] for x in loops}
+                times[index] = times[item.owner] * repeats(
+                    loops, iterations, item.depends
+                )
                 continue
             if item.depends not in known:
                 known[item.depends] = repeats(outer, counts, item.depends)
@@ -254,6 +247,7 @@ class SliceModel:
         return times
 
     def _edges_of(self, viewed: tuple[int, ...]) -> dict[Label, tuple[int, ...]]:
+        """Return the edges of these inputs' blocks, which no slice may cross."""
         if viewed not in self._edges:
             found: dict[Label, set[int]] = {x: set() for x in self.unrolling.size}
             for slot in viewed:
@@ -265,7 +259,7 @@ class SliceModel:
     def _divide(
         self, panel: Named, wanted: Named, viewed: tuple[int, ...]
     ) -> tuple[dict[Label, int], dict[Label, float]]:
-        """The longest slice along each knob, and how many a panel or a loop has."""
+        """Return the longest slice along each knob, and how many there are of them."""
         lengths = dict(self.unrolling.size)
         counts: dict[Label, float] = {}
         for label, length in wanted.items():
@@ -290,60 +284,53 @@ class SliceModel:
             lengths[label], counts[label] = longest, count
         return lengths, counts
 
-    def is_in_panel(self, knobs: Sequence[Label], panel: Named) -> bool:
-        """Whether a stored input's slices lie in panels, or are each read alone."""
-        box, size = self.unrolling.box, self.unrolling.size
-        return all(x in box or panel.get(x, size[x]) == size[x] for x in knobs)
-
     def _read(
         self,
         item: LoopOp,
         knobs: Sequence[Label],
-        sides: tuple[int, ...],
+        sides: Shape,
+        runs: float,
         panel: Named,
         viewed: tuple[int, ...],
-    ) -> tuple[Lying, float, bool]:
-        """How a slice of an input lies, the time to get it, and if it is copied."""
+    ) -> SliceRead:
+        """Find where a slice of an input comes from, and whether it is copied."""
         each, size = self.stage_ir.inputs[item.slot], self.unrolling.size
-        layout, count = each.layout, prod(sides)
+        layout, alone = each.layout, False
         whole = held = tuple([size[x] for x in knobs])
         if layout.home == "sparse":
-            mean = layout.entries * count / prod(whole)
-            return Lying((), True), 1e-3 + mean * 4e-8 + layout.entries * 2e-9, False
-        width, alone = layout.dtype.itemsize, False
+            return SliceRead(item, each, sides, runs, Lying((), True), whole)
+        axes = dict(zip(item.places, each.axes, strict=True))
         if layout.home == "stored":
-            alone = not self.is_in_panel(knobs, panel)
-            whole = held = (
-                sides if alone else tuple([panel.get(x, size[x]) for x in knobs])
-            )
+            # If an op's own loop cuts it, each slice is read alone, with no panel.
+            inner = (x for x in knobs if x not in self.unrolling.box)
+            alone = any(panel.get(x, size[x]) < size[x] for x in inner)
+            in_panel = tuple([panel.get(x, size[x]) for x in knobs])
+            whole = held = sides if alone else in_panel
         elif item.slot in self._blocked:
-            chunks = dict(zip(item.places, each.axes, strict=True))
-            held = tuple([layout.chunks[chunks[n]] for n in range(item.rank)])
+            held = tuple([layout.chunks[axes[n]] for n in range(item.rank)])
         elif layout.cropped:
-            gaps = dict(zip(item.places, each.axes, strict=True))
-            held = tuple([x + (gaps[n] in layout.cropped) for n, x in enumerate(held)])
-        array, diagonal = lying(item.order, sides, held), len(item.places) > item.rank
-        far = processor.reach(prod(whole) * width)
-        seconds = count * width * far * scatter(array, sides, width)
-        if layout.strided or diagonal:
-            array = Lying(tuple((x,) for run in array.runs for x in run), False)
-            seconds *= _GAPS
+            held = tuple([x + (axes[n] in layout.cropped) for n, x in enumerate(held)])
         gathered = item.slot in self._blocked and item.slot not in viewed
-        if gathered:
-            blocks = prod(-(-n // x) for n, x in zip(sides, held, strict=True))
-            fastest = item.order[-1]
-            seconds += blocks * rates.PYTHON / 2
-            seconds += count * rates.GATHERED_RUN / min(sides[fastest], held[fastest])
-        if gathered or not layout.dtype.isnative:
-            nbytes = volume(item.places, sides) * width
-            seconds += nbytes * (processor.COPY_BYTE + processor.reach(nbytes))
-            array = array if diagonal else lying(item.order, sides, sides)
-            return array, seconds, True
-        return array, seconds, alone
+        converted = gathered or not layout.dtype.isnative
+        origin, block = lying(item.order, sides, held), held if gathered else ()
+        return SliceRead(
+            item, each, sides, runs, origin, whole, block, converted, converted or alone
+        )
+
+
+def _as_operand(read: SliceRead) -> Lying:
+    """Return how a slice of an input lies in memory when a kernel gets it."""
+    item, layout = read.item, read.source.layout
+    diagonal = len(item.places) > item.rank
+    if read.streamed or (read.converted and not diagonal):
+        return lying(item.order, read.sides, read.sides)
+    if layout.home != "sparse" and (layout.strided or diagonal):
+        return Lying(tuple((x,) for run in read.origin.runs for x in run), False)
+    return read.origin
 
 
 def _prime_factors(number: int) -> list[int]:
-    """The largest first."""
+    """Return the prime factors, the largest first."""
     if number == 1:
         return []
     least = next(n for n in range(2, number + 1) if number % n == 0)
@@ -359,7 +346,7 @@ def keeps_copy(unrolled: LoopNest, item: LoopOp, operand: int) -> bool:
 def repeats(
     loops: Term, counts: Mapping[Label, float], labels: frozenset[Label] | set[Label]
 ) -> float:
-    """How often nested loops change a value that depends on ``labels`` alone."""
+    """Return how often nested loops change a value that depends on only ``labels``."""
     total = changes = 1.0
     for label in loops:
         if counts[label] > 1:

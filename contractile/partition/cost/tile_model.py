@@ -8,24 +8,24 @@ what one round of kernel calls sees.
 from __future__ import annotations
 
 from dataclasses import replace
-from math import ceil, prod
+from math import ceil, inf, prod
 from typing import NamedTuple
 
 from contractile.contraction import Label, Shape
 from contractile.partition.cost import memory, rates, time
-from contractile.partition.cost.io import Traffic, add_traffic
+from contractile.partition.cost.io import traffic_of
+from contractile.partition.cost.memory import LoopUse
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel
+from contractile.partition.cost.task_inputs import inputs_of
 from contractile.partition.lowering.recipe_builder import recipe_of
 from contractile.partition.lowering.stage_ir import Result
 from contractile.partition.request import Machine
 from contractile.partition.tiling.tile_shapes import Tiling
-from contractile.recipe import Recipe, with_padding
+from contractile.recipe import Recipe
 
 _LONG_TASK = 2.0
 _EPILOGUE_SLICE = 2**17
-_BANDS = 8, 16, 32, 64, 128
-_SELECTION_PARTS = 12
-_MOST_SELECTED_BYTES = 2**26
+_RING_PARTS = 8, 16, 32, 64, 128
 
 
 class Estimate(NamedTuple):
@@ -41,10 +41,27 @@ class Estimate(NamedTuple):
     """The part of ``seconds`` that is due to a short last tile or last wave."""
     sliced: Sliced
     band: dict[Label, int]
-    """If a tile's shares are added a band at a time, its length along one label."""
+    """If partial sums are added in a ring, the length of each part along one label."""
+
+
+class _Grid(NamedTuple):
+    """How tiles divide a stage."""
+
+    parts: dict[Label, int]
+    tiles: int
+    """Those of the result."""
+    partials: int
+    """The tasks that each compute a partial sum of one of those."""
+    tasks: int
+    diagonal: int
+    """The tiles on the diagonal of a symmetric result, or else 1."""
+    filled: float
+    """The mean tile's share of a full one, since the last along each loop is short."""
 
 
 class TileModel:
+    """Estimates one stage on one machine under any tiling, and remembers each."""
+
     def __init__(self, slices: SliceModel, machine: Machine) -> None:
         self.slices, self.machine = slices, machine
         self.stage_ir = stage_ir = slices.stage_ir
@@ -89,7 +106,7 @@ class TileModel:
         return f"{', '.join(parts)} ({figures})"
 
     def recipes(self, tiling: Tiling) -> tuple[Recipe, tuple[Recipe | None, ...]]:
-        """For the stage's own loops, and for each result's epilogue."""
+        """Return the instructions for the stage's own loops and for each epilogue."""
         tile, panel = map(self.named, tiling[:2])
         after: list[Recipe | None] = []
         for model in self._epilogues:
@@ -103,148 +120,140 @@ class TileModel:
     def _estimate(self, tiling: Tiling) -> Estimate:
         stage_ir, machine, size = self.stage_ir, self.machine, self.stage_ir.size
         tile, panel, sliced = *map(self.named, tiling[:2]), self.sliced(tiling)
-        parts = {x: -(-size[x] // tile[x]) for x in self.unrolling.outer}
-        shares, tiles = (
-            prod(parts[x] for x in y) for y in (stage_ir.summed, stage_ir.kept)
-        )
-        computing = sliced.seconds
-        if stage_ir.mirror:
-            side = prod(parts[label] for label, _ in stage_ir.mirror)
-            tiles = tiles // side * (side + 1) // 2
-            if sliced.halved and all(panel[x] == tile[x] for x in stage_ir.swap):
-                computing *= time.symmetric_share(side)
-        tasks = tiles * shares
-        traffic, after = Traffic(), Traffic()
-        add_traffic(traffic, self.slices, machine, (tile, panel, sliced), tasks)
+        grid = self._grid(tile)
         spans = {**size, **{x: tile[x] for x in stage_ir.kept}}
-        totals = self._totals(spans)
-        direct = stage_ir.is_direct and shares == 1
-        finishing, writing, written, unfetched = self._finishing(spans, after, tiles)
-        task = memory.Footprint(
-            sliced.memory * machine.team,
-            traffic.held + after.held,
-            0 if direct else with_padding(totals),
-            finishing + totals * (stage_ir.is_packed + stage_ir.selects),
-            unfetched * (tiles > 1),
-            max(
-                traffic.overhead * machine.team,
-                after.overhead,
-                *(x.sink.overhead for x in stage_ir.results),
-            ),
+        loops = LoopUse(sliced.memory, inputs_of(self.slices, tile, panel, sliced))
+        epilogues, epilogue_seconds = [], 0.0
+        for model in filter(None, self._epilogues):
+            sides, last = self._sides(model, spans)
+            epilogues.append(LoopUse(last.memory, inputs_of(model, sides, sides, last)))
+            epilogue_seconds += last.seconds
+        task = memory.footprint(
+            stage_ir, machine, spans, loops, epilogues, grid.tiles, grid.partials
         )
-        computing += time.meeting_seconds(computing, machine.team)
-        seconds = time.task_seconds(computing, [tile[x] / panel[x] for x in parts])
-        touched = sum(task[: 2 if stage_ir.selects else 4]) / machine.team
-        seconds += traffic.seconds + touched * rates.FRESH_BYTE
 
-        slots = machine.workers * machine.threads
-        # Or a tight budget would be met by one task that does everything.
-        busy = machine.threads if seconds > _LONG_TASK else min(machine.threads, tasks)
-        received = traffic.received + after.received
-        nbytes = memory.worker_bytes(task, received, machine, busy, tasks, shares)
-        # Blocks beneath a reader may all come to one worker.
-        copies = sum(
-            x.layout.copies for x in stage_ir.inputs if x.layout.home == "stored"
+        traffic = traffic_of(loops.inputs, machine, machine.team, grid.tasks)
+        after = [traffic_of(x.inputs, machine, 1, grid.tiles) for x in epilogues]
+        panel_seconds = self._panel_seconds(sliced, tile, panel, grid)
+        seconds = time.task_seconds(
+            panel_seconds, [tile[x] / panel[x] for x in grid.parts]
         )
-        writing += after.seconds
-        times = seconds, writing, tiles, shares, 0 if stage_ir.selects else totals
-        sums, band = tiles * (shares - 1), dict[Label, int]()
-        if machine.options.ring_reduction and machine.seated and shares > 1:
-            nbytes += 2**50
-        if nbytes > machine.memory and machine.seated and 1 < shares <= slots:
-            band, nbytes = self._band(tile, task, shares, nbytes)
+        touched = task.slices + task.panels if stage_ir.selects else task.working
+        seconds += traffic.seconds + touched / machine.team * rates.FRESH_BYTE
+        writing, written = self._writing(spans)
+        writing += epilogue_seconds + sum(x.seconds for x in after)
+
+        # A long task counts as if all threads ran one. Otherwise the search would meet
+        # a tight budget with one task that does everything.
+        busy = (
+            machine.threads
+            if seconds > _LONG_TASK
+            else min(machine.threads, grid.tasks)
+        )
+        received = [x for use in (loops, *epilogues) for x in use.inputs.received]
+        nbytes = memory.worker_bytes(
+            task, received, machine, busy, grid.tasks, grid.partials
+        )
+        band, nbytes = self._ring(tile, task, grid.partials, nbytes)
+
+        states = memory.state_bytes(stage_ir, machine, spans)
+        times = (
+            seconds,
+            writing,
+            grid.tiles,
+            grid.partials,
+            0 if stage_ir.selects else states,
+        )
+        slots, sums = machine.slots, grid.tasks - grid.tiles
         if band:
-            (bands,) = (-(-tile[x] // length) for x, length in band.items())
-            total = time.banded_seconds(slots, *times, bands)
-            slots, adding = slots - slots % shares, bands * tasks
+            (parts,) = (-(-tile[x] // length) for x, length in band.items())
+            total = time.ring_seconds(slots, *times, parts)
+            slots, adding_tasks = slots - slots % grid.partials, parts * grid.tasks
         else:
-            total, adding = time.stage_seconds(machine, *times), sums
-        full = prod(size[x] / (parts[x] * tile[x]) for x in parts)
-        idle = (ceil(tasks / slots) - max(1, full * tasks / slots)) * seconds
-        read = traffic.read * tasks + after.read * tiles
-        working = time.with_storage(total - idle, read)
-        total = time.with_storage(total, read)
-        idle = total - working
-        moved = read + (traffic.sent * tasks + (after.sent + written) * tiles) * full
-        moved += sums * totals * (machine.workers > 1)
-        longest = computing + traffic.streamed * rates.SLOW_STORAGE_BYTE
-        counts = nbytes + copies, tasks + adding, int(read), int(moved)
-        return Estimate(total, *counts, longest, idle, sliced, band)
+            total, adding_tasks = time.stage_seconds(machine, *times), sums
+        waves = ceil(grid.tasks / slots)
+        idle = (waves - max(1, grid.filled * grid.tasks / slots)) * seconds
+        read = traffic.read * grid.tasks + sum(x.read for x in after) * grid.tiles
+        sent = (
+            traffic.sent * grid.tasks
+            + (sum(x.sent for x in after) + written) * grid.tiles
+        )
+        moved = (
+            read + sent * grid.filled + (sums * states if machine.workers > 1 else 0)
+        )
+        stage_seconds = time.with_storage(total, read)
+        return Estimate(
+            seconds=stage_seconds,
+            memory=nbytes + memory.virtual_source_bytes(stage_ir),
+            tasks=grid.tasks + adding_tasks,
+            bytes_read=int(read),
+            bytes_moved=int(moved),
+            panel_seconds=panel_seconds + traffic.streamed * rates.SLOW_STORAGE_BYTE,
+            idle_seconds=stage_seconds - time.with_storage(total - idle, read),
+            sliced=sliced,
+            band=band,
+        )
 
-    def _band(
-        self, tile: Named, task: memory.Footprint, shares: int, whole: int
+    def _grid(self, tile: Named) -> _Grid:
+        stage_ir, size = self.stage_ir, self.stage_ir.size
+        parts = {x: -(-size[x] // tile[x]) for x in self.unrolling.outer}
+        partials = prod([parts[x] for x in stage_ir.summed])
+        # Of a symmetric result, only the tiles on and above the diagonal are computed.
+        side = prod([parts[label] for label, _ in stage_ir.mirror])
+        tiles = prod([parts[x] for x in stage_ir.kept]) // side * (side + 1) // 2
+        filled = prod([size[x] / (parts[x] * tile[x]) for x in parts])
+        return _Grid(parts, tiles, partials, tiles * partials, side, filled)
+
+    def _panel_seconds(
+        self, sliced: Sliced, tile: Named, panel: Named, grid: _Grid
+    ) -> float:
+        """Return the time that a task's kernels take over one panel."""
+        seconds = sliced.seconds
+        if sliced.halved and all(panel[x] == tile[x] for x in self.stage_ir.swap):
+            seconds *= time.symmetric_share(grid.diagonal)
+        return seconds + time.meeting_seconds(seconds, self.machine.team)
+
+    def _ring(
+        self, tile: Named, task: memory.Footprint, partials: int, nbytes: int
     ) -> tuple[dict[Label, int], int]:
-        """The widest that fits or else the narrowest, and a worker's bytes with it.
-        There is none if it would need more than the ``whole`` tile does."""
-        stage_ir, found = self.stage_ir, (dict[Label, int](), whole)
+        """Choose a ring reduction if adding whole partial sums, which takes ``nbytes``,
+        does not fit. Return the length of its parts, if any, and a worker's bytes.
+
+        The parts are the longest that fit, or else the shortest.
+        """
+        stage_ir, machine = self.stage_ir, self.machine
+        found = dict[Label, int](), nbytes
+        if not (machine.seated and 1 < partials <= machine.slots):
+            return found
         free = (x for x in stage_ir.kept if x not in self.unrolling.whole)
         cells = {x: stage_ir.cell(x) for x in free}
-        label = max(cells, key=lambda x: tile[x] // cells[x], default=None)
-        if label is None:
+        if not cells:
             return found
-        for count in _BANDS:
+        label = max(cells, key=lambda x: tile[x] // cells[x])
+        to_beat = inf if machine.options.ring_reduction else nbytes
+        for count in _RING_PARTS:
             length = -(-tile[label] // (count * cells[label])) * cells[label]
-            nbytes = memory.banded_bytes(
-                task, self.machine, shares, length / tile[label]
-            )
-            if found[1] > max(nbytes, self.machine.memory) and length < tile[label]:
-                found = {label: length}, nbytes
+            nbytes = memory.ring_bytes(task, machine, partials, length / tile[label])
+            if to_beat > max(nbytes, machine.memory) and length < tile[label]:
+                found, to_beat = ({label: length}, nbytes), nbytes
         return found
 
-    def _totals(self, spans: Named) -> int:
-        """The bytes of one task's states."""
-        nbytes = 0
-        for accumulator in self.stage_ir.accumulators:
-            rows = prod(spans[label] for label in accumulator.labels)
-            nbytes += rows * sum(
-                x.itemsize * prod(extra) for x, extra in accumulator.parts
-            )
-        return nbytes + self.room * self.stage_ir.selects
-
-    @property
-    def room(self) -> int:
-        """The bytes of a selection that a task may hold."""
-        points = self.stage_ir.op(self.stage_ir.accumulators[0].slot).points
-        share = self.machine.memory // (_SELECTION_PARTS * self.machine.threads)
-        return min(32 * points + 2**12, share, _MOST_SELECTED_BYTES)
-
-    def _finishing(
-        self, spans: Named, traffic: Traffic, tiles: int
-    ) -> tuple[int, float, int, int]:
-        """For one tile: the bytes made from its totals, the seconds that this and
-        writing take, the bytes written, and those that wait for the driver."""
-        stage_ir = self.stage_ir
-        made, seconds, written, unfetched = 0, 0.0, 0, 0
-        for result, model in zip(stage_ir.results, self._epilogues, strict=True):
-            points = prod(spans[label] for label in result.output)
-            nbytes = points * result.dtype.itemsize
-            for accumulator in map(
-                stage_ir.accumulators.__getitem__, result.accumulators
-            ):
-                made += (
-                    0
-                    if stage_ir.is_plain(accumulator)
-                    else points * stage_ir.dtype(accumulator.slot).itemsize
-                )
-            if model is not None:
-                sides, sliced = self._sides(model, spans)
-                add_traffic(traffic, model, self.machine, (sides, sides, sliced), tiles)
-                seconds += sliced.seconds
-                made += sliced.memory + nbytes * (not stage_ir.in_one_array)
-            if result.sink.kind == "driver":
-                unfetched += nbytes
-            elif stage_ir.mirror and any(
-                spans[x] < stage_ir.size[x] for x in stage_ir.swap
-            ):
+    def _writing(self, spans: Named) -> tuple[float, int]:
+        """Return the seconds to write one tile's results, and the bytes that leave."""
+        stage_ir, seconds, written = self.stage_ir, 0.0, 0
+        mirrored = any(spans[x] < stage_ir.size[x] for x in stage_ir.swap)
+        for result in stage_ir.results:
+            nbytes = prod([spans[x] for x in result.output]) * result.dtype.itemsize
+            if mirrored and result.sink.kind != "driver":
                 nbytes *= 2
-            seconds += time.writing_seconds(
-                result.sink, nbytes, self._runs(result, spans)
-            )
-            written += nbytes * (result.sink.kind in ("stored", "driver"))
-        return made, seconds, written, unfetched
+            runs = self._runs(result, spans)
+            seconds += time.writing_seconds(result.sink, nbytes, runs)
+            if result.sink.kind in ("stored", "driver"):
+                written += nbytes
+        return seconds, written
 
     def _sides(self, model: SliceModel, tile: Named) -> tuple[Named, Sliced]:
-        """An epilogue's panel, which is the tile, and its slices."""
+        """Return an epilogue's panel, which is the tile, and its slices."""
         size, kept = self.stage_ir.size, self.stage_ir.kept
         knobs = model.unrolling.knobs
         sides = {x: tile[x] if x in kept else size[x] for x in knobs}
@@ -258,7 +267,7 @@ class TileModel:
         return sides, self._sliced[key]
 
     def _runs(self, result: Result, spans: Named) -> int:
-        """The contiguous runs in a tile of a dense array."""
+        """Return the number of contiguous runs in a tile of a dense array."""
         output, size = result.output, self.stage_ir.size
         cut = [n for n, label in enumerate(output) if spans[label] < size[label]]
         return prod(spans[x] for x in output[: cut[-1]]) if cut else 1

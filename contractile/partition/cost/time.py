@@ -21,24 +21,24 @@ _SYMMETRY_SAVING = 0.45
 
 
 def task_seconds(panel_seconds: float, panels: Sequence[float]) -> float:
-    """Its kernels' time, given how many panels it has along each label."""
+    """Return a task's kernel time, given how many panels it has along each label."""
     share = _FIXED_SHARE_OF_PANEL
     count = prod((1 - share) * n + share * ceil(n) for n in panels)
     return panel_seconds * count + _PANEL_SECONDS * prod(map(ceil, panels))
 
 
 def meeting_seconds(panel_seconds: float, team: int) -> float:
-    """What a team loses at each panel, since its threads wait for the slowest."""
+    """Return what a team loses at each panel, as its threads wait for the slowest."""
     return (team > 1) * (_TEAM_PANEL_SECONDS * team + _STRAGGLING * panel_seconds)
 
 
 def with_storage(seconds: float, read: float) -> float:
-    """About the longer of a stage's own time and that of the storage that it reads."""
+    """Return a smooth maximum of a stage's time and the storage's for its bytes."""
     return (seconds**12 + (read * rates.STORAGE_BYTE) ** 12) ** (1 / 12)
 
 
 def symmetric_share(side: int) -> float:
-    """What is left of a mean tile's time, with ``side`` tiles on the diagonal."""
+    """Return the share of a mean tile's time left with ``side`` on the diagonal."""
     return 1 - _SYMMETRY_SAVING * 2 / (side + 1) * (1 if side == 1 else 0.5)
 
 
@@ -54,40 +54,40 @@ def stage_seconds(
     task: float,
     writing: float,
     tiles: int,
-    shares: int,
+    partials: int,
     total_bytes: int,
 ) -> float:
-    """``shares`` tasks work on each tile, and their totals are added in a tree."""
-    slots, tasks = machine.workers * machine.threads, tiles * shares
+    """Return a stage's time if each tile's ``partials`` are added in a tree."""
+    slots, tasks = machine.workers * machine.threads, tiles * partials
     starting = rates.CLUSTER_TASK if machine.distributed else rates.LOCAL_TASK
     waves = ceil(tasks / slots) + _straggling(slots)
     seconds = waves * (task + starting) + ceil(tiles / slots) * writing
-    sums = tiles * (shares - 1)
+    sums = tiles * (partials - 1)
     if sums:
         byte = _adding_byte(total_bytes)
         if machine.workers > 1:
             byte += 2 * rates.NETWORK_BYTE * machine.threads  # in and out
-        in_turn = ceil(log2(shares)) + sums / slots
+        in_turn = ceil(log2(partials)) + sums / slots
         seconds += in_turn * (total_bytes * byte + starting)
     scheduling = rates.SCHEDULER_TASK if machine.distributed else rates.LOCAL_TASK / 2
     return seconds + (tasks + sums) * scheduling
 
 
-def banded_seconds(
+def ring_seconds(
     workers: int,
     task: float,
     writing: float,
     tiles: int,
-    shares: int,
+    partials: int,
     total_bytes: int,
-    bands: int,
+    parts: int,
 ) -> float:
-    """As ``stage_seconds``, where a tile keeps its workers until its last band ends."""
-    byte = _adding_byte(total_bytes // bands) + rates.NETWORK_BYTE
-    passing = total_bytes * byte + bands * rates.FETCH
-    ending = passing * (1 + (shares - 2) / bands) + writing
-    waves = ceil(tiles / (workers // shares))
-    scheduling = tiles * shares * (bands + 1) * rates.SCHEDULER_TASK
+    """Return a stage's time if a tile's workers add its sums in a ring, in parts."""
+    byte = _adding_byte(total_bytes // parts) + rates.NETWORK_BYTE
+    passing = total_bytes * byte + parts * rates.FETCH
+    ending = passing * (1 + (partials - 2) / parts) + writing
+    waves = ceil(tiles / (workers // partials))
+    scheduling = tiles * partials * (parts + 1) * rates.SCHEDULER_TASK
     return (waves + _straggling(workers)) * task + waves * ending + scheduling
 
 

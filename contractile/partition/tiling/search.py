@@ -82,7 +82,10 @@ class _Search:
         objective = SliceObjective(model, self._least, rough=True)
         best = self._descent(objective).run(self._slice_candidates(objective))
         seconds = reading_seconds(self._stage_ir) + objective.seconds(best)
-        fits = model.sliced(best).least_panels * machine.threads <= machine.memory
+        fits = (
+            model.slices.least_panel_bytes(model.sliced(best)) * machine.threads
+            <= machine.memory
+        )
         return seconds if fits else _UNFIT * seconds
 
     def best(self) -> Tiling:

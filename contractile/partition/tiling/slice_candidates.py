@@ -29,11 +29,8 @@ def candidate_slices(model: SliceModel) -> Iterator[list[Shape]]:
     first. Slices are smaller where they are replayed without Python, and for the inputs
     that may be streamed from their files.
     """
-    nest, replayed, streams = (
-        model.unrolling,
-        model.steps.replayable,
-        model.streaming.slots,
-    )
+    nest, streams = model.unrolling, model.streaming.slots
+    replayed = model.steps.replayable
     stage_ir, knobs = nest.stage_ir, nest.knobs
     arrays = [array_of(nest, x) for x, _ in nest.computed if x.accumulator is None]
     inner = bool(arrays)  # Whether there are intermediates, which should stay in cache.
