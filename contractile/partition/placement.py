@@ -45,6 +45,11 @@ class Placement:
         room = max(1, self._machine.memory - self._reserved - held)
         return replace(self._machine, memory=room)
 
+    def operand_room(self) -> int:
+        """Return the most bytes of an operand that one op may ask to hold whole. Each
+        thread may have it three times: as it is read, rearranged and computed."""
+        return self.allowance // (3 * self._machine.threads)
+
     def place(self, node: Node, held: int) -> tuple[Keeping, Sink]:
         """Choose where an intermediate goes, beside so many bytes of others."""
         if self._driver is None:

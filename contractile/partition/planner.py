@@ -21,7 +21,10 @@ from contractile.partition.fusion.merging import Goal, Group, ends_of, merged, n
 from contractile.partition.fusion.weighing import Weigher
 from contractile.partition.lowering.loop_nest import TangledError
 from contractile.partition.lowering.stage_ir import StageIR
-from contractile.partition.lowering.virtual_inputs import needing_stages
+from contractile.partition.lowering.virtual_inputs import (
+    needing_stages,
+    with_fused_forms,
+)
 from contractile.partition.order.paths import forget_paths
 from contractile.partition.order.selection import OrderSelection
 from contractile.partition.pipeline import Pipeline
@@ -76,9 +79,11 @@ class Planner:
         self._placement = placement = Placement(machine, driver, reserved)
         self._weigher = weigher = Weigher(request, machine, placement)
         marked = [*request.stored, *request.begun]
-        selection = OrderSelection(request, machine, weigher, placement.pairwise)
-        nodes = transform([*request.roots, *marked], selection)
         count, stored = len(request.roots), len(request.stored)
+        nodes = with_fused_forms([*request.roots, *marked], placement.operand_room())
+        begun, steps = set(nodes[count + stored :]), placement.pairwise
+        selection = OrderSelection(request.layouts, begun, machine, weigher, steps)
+        nodes = transform(nodes, selection)
         self._marked = tuple(zip(marked, nodes[count:], strict=True))
         self._outputs = [
             Goal(x, n) for n, x in enumerate(nodes[:count]) if _has_work(x)

@@ -1,4 +1,4 @@
-"""How the kernels' slices come out of a task's sources."""
+"""Reads a task's inputs a panel at a time, and gives the kernels slices of them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from contractile.recipe import Box, Read, Recipe
 from contractile.storage import Source, Stream, extent
 from contractile.storage.regions import within
 from contractile.worker.arrays import SparseSource, bare_view
+from contractile.worker.virtual_sources import VirtualSource
 
 
 def region_of(term: Sequence[Label | None], box: Box) -> Region:
@@ -44,7 +45,7 @@ class Panels:
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
-        """Meanwhile, streamed reads are given as places in files, which are open."""
+        """Hold the streamed inputs' files open, so slices can be places in them."""
         reads = [x for x in self._recipe.steps if isinstance(x, Read) and x.streamed]
         with ExitStack() as opened:
             for read in reads if reads and self._recipe.backend.run_reader() else ():
@@ -54,7 +55,7 @@ class Panels:
             yield
 
     def check(self) -> None:
-        """Raise unless all that came from the streams was right."""
+        """Raise if any read from a stream has failed, or cannot be trusted."""
         for stream, failed in self._streams.values():
             stream.check()
             if failed[0]:
@@ -64,6 +65,7 @@ class Panels:
                 )
 
     def move_to(self, box: Box) -> None:
+        """Read the panels for a part of the iteration space, unless they are held."""
         self._held = []
         first: dict[Hashable, int] = {}
         for number, (slot, term, order) in enumerate(self._recipe.panels):
@@ -76,14 +78,11 @@ class Panels:
                 continue
             if number not in self._own or self._own[number][0] != region:
                 self._own.pop(number, None)
-                name = ("panel", number)
-                values = self._workspace.take(name, extent(region), source.dtype, order)
-                self._fill(source, region, values)
-                self._own[number] = region, values
+                self._own[number] = region, self._panel(number, source, region, order)
             self._held.append(self._own[number])
 
     def fetch(self, room: Workspace, read: Read, here: Box) -> Any:
-        """``room`` is that of the thread that asks."""
+        """Return an input's slice. ``room`` is the calling thread's workspace."""
         source, region = self._sources[read.source], region_of(read.term, here)
         if read.streamed and (stream := self._streams.get(read.source)):
             return _place(*stream, read, region)
@@ -103,11 +102,20 @@ class Panels:
             return None
         return bare_view(values, read.term)
 
-    def _fill(self, source: Source, region: Region, values: np.ndarray) -> None:
+    def _panel(
+        self, number: int, source: Source, region: Region, order: Sequence[int]
+    ) -> np.ndarray:
+        """Read a region into the panel's buffer."""
+        if isinstance(source, VirtualSource) and (compact := source.compact(region)):
+            source, region, expand = compact
+            return expand(self._panel(number, source, region, source.order))
+        name = ("panel", number)
+        values = self._workspace.take(name, extent(region), source.dtype, order)
         parts = _between_chunks(source, region, self._threads)
         self._together(
             [partial(source.read, x, values[within(x, region)]) for x in parts]
         )
+        return values
 
 
 def _place(stream: Stream, failed: array[int], read: Read, region: Region) -> InFile:
@@ -120,7 +128,8 @@ def _place(stream: Stream, failed: array[int], read: Read, region: Region) -> In
 
 
 def _between_chunks(source: Source, region: Region, count: int) -> list[Region]:
-    """At most so many parts, along the slowest axis that has enough chunks."""
+    """Cut a region into at most ``count`` parts, along the slowest axis that has
+    enough chunks."""
     if count == 1 or not region:
         return [region]
     cells = [

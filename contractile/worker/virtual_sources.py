@@ -8,7 +8,7 @@ import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.kernels import Workspace
-from contractile.partition.virtual.base import VirtualRead
+from contractile.partition.virtual.base import Compact, VirtualRead
 from contractile.storage import Source, Stream
 
 
@@ -34,6 +34,9 @@ class VirtualSource(Source):
     def read_using(self, region: Region, out: np.ndarray, room: Workspace) -> None:
         """Read a region, with buffers from a workspace that the caller reuses."""
         self._how.read(self, region, out, room)
+
+    def compact(self, region: Region) -> Compact | None:
+        return self._how.compact(self, region)
 
     def stream(self) -> Stream | None:
         return self._how.stream(self)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -17,6 +17,7 @@ from contractile.api.numpy.elementwise import where
 from contractile.api.numpy.handlers import (
     Operation,
     Shared,
+    as_ours,
     dasks_method,
     function,
     is_plain,
@@ -34,6 +35,7 @@ from contractile.dask_interop import Lazy
 from contractile.dask_interop.inputs import from_node
 from contractile.dask_interop.lazy import adopted, least
 from contractile.ir import Node, Pick, Select, build
+from contractile.ir.ops.gather import gather, gather_along
 
 _INDEX = np.dtype(np.intp)
 _DASKS_GETITEM = dasks_method("__getitem__")
@@ -79,19 +81,28 @@ def _getitem(a: Lazy, index: Any, *, outer: bool = False) -> Node | Shared | Arr
     if len(given) == 1 and _is_mask(given[0]):
         return _masked(a, given[0])
     node, items = node_of(a), list(map(_item, given))
-    arrays = [n for n, item in enumerate(items) if isinstance(item, np.ndarray)]
+    arrays = [n for n, item in enumerate(items) if getattr(item, "ndim", 0)]
     require(len(arrays) <= 1)
-    picked, axis = _picked(node, _spelled_out(items, node.ndim))
-    if not arrays:
-        scalar = not picked.ndim and not any(item is ... for item in items)
-        return Shared(picked) if is_basic(given) and not scalar else picked
+    picked, array = _picked(node, _spelled_out(items, node.ndim))
+    if array is None:
+        if not picked.ndim and not any(item is ... for item in items):
+            return picked
+        if is_basic([x for x in given if not isinstance(x, Lazy)]):
+            # A lazy integer stands for a NumPy scalar, which gives a view, or for an
+            # array of rank 0, which gives a copy.
+            return Shared(picked, "view" if is_basic(given) else "view or copy")
+        return picked
     # Beside an array, integers count as arrays. If anything stands between them,
     # NumPy puts their axis first.
-    advanced = [n for n, item in enumerate(items) if isinstance(item, int | np.ndarray)]
+    kinds = int | np.ndarray | Node
+    advanced = [n for n, item in enumerate(items) if isinstance(item, kinds)]
+    indices, axis, own_axis = array
     if not outer and advanced[-1] - advanced[0] >= len(advanced):
         others = [n for n in range(picked.ndim) if n != axis]
         picked, axis = build.transpose(picked, [axis, *others]), 0
-    if (indices := items[arrays[0]]).ndim == 1:
+    if isinstance(indices, Node):
+        return gather(picked, indices, axis, own_axis)
+    if indices.ndim == 1:
         return picked
     return build.reshape(
         picked, (*picked.shape[:axis], *indices.shape, *picked.shape[axis + 1 :])
@@ -102,38 +113,76 @@ def _outer_getitem(a: Lazy, index: Any) -> Node | Shared | Array:
     return _getitem(a, index, outer=True)
 
 
-def _picked(node: Node, items: Sequence[Any]) -> tuple[Node, int]:
-    """Index each axis by itself. Also give the result's axis for an index array."""
+class _Indexed(NamedTuple):
+    """An index, with its axis in the result so far and in the user's array."""
+
+    indices: Any
+    axis: int
+    own_axis: int
+
+
+def _picked(node: Node, items: Sequence[Any]) -> tuple[Node, _Indexed | None]:
+    """Index each axis by itself, and return the result with any array among the items.
+
+    A NumPy array is applied as a vector. A lazy one is not applied: its axis is whole.
+    """
     picks: list[Pick] = []
     shape: list[int] = []
-    array_axis = 0
+    array, lazy_scalars = None, []
     for item in items:
         if item is None:
             shape.append(1)
             continue
-        if isinstance(item, np.ndarray):
-            item, array_axis = item.reshape(-1), len(shape)
+        if getattr(item, "ndim", 0):
+            array = _Indexed(item, len(shape) - len(lazy_scalars), len(picks))
+        elif isinstance(item, Node):
+            lazy_scalars.append(_Indexed(item, len(shape), len(picks)))
         places = _places(item, len(picks), node.shape[len(picks)])
         picks.append(Pick(None if isinstance(item, int) else len(shape), places))
         shape += [] if isinstance(item, int) else [len(places)]
-    return build.view(node, picks, tuple(shape)), array_axis
+    node = build.view(node, picks, tuple(shape))
+    for scalar in reversed(lazy_scalars):
+        node = gather(node, *scalar)
+    return node, array
 
 
 @composed(np.take)
 def _take(a: Any, indices: Any, axis: Any = None) -> Any:
-    require(isinstance(a, Array))
     if not isinstance(indices, da.Array):
         indices = np.asarray(_item(indices))
     require(indices.dtype.kind in "iu")
+    a = as_ours(a).copy()  # The result is never a view, even for a lazy scalar.
     if axis is None:
         a, axis = a.flatten(), 0
     return a[(*[slice(None)] * normalize_axis_index(axis, a.ndim), indices)]
 
 
+@function(np.take_along_axis)
+def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Node:
+    require(
+        isinstance(arr, Lazy | np.ndarray) and isinstance(indices, Lazy | np.ndarray)
+    )
+    table, places = node_of(arr), node_of(indices)
+    if axis is None:
+        table, axis = build.reshape(table, (table.size,)), 0
+    axis = normalize_axis_index(axis, table.ndim)
+    require(places.dtype.kind in "iu" and places.ndim == table.ndim)
+    pairs = enumerate(zip(table.shape, places.shape, strict=True))
+    require(all(n == axis or a == b or 1 in (a, b) for n, (a, b) in pairs))
+    if isinstance(indices, np.ndarray) and indices.size:
+        ends = [int(indices.min()), int(indices.max())]
+        _require_inside(ends, axis, table.shape[axis])
+    return gather_along(table, places, axis)
+
+
 def _item(item: Any) -> Any:
-    """Give None, an ellipsis, a slice, an int, integers, or a vector of booleans."""
+    """Normalise one item of an index to None, an ellipsis, a slice, an int, a vector
+    of booleans, or integers in an array or a node."""
     if item is None or item is ...:
         return item
+    if isinstance(item, Lazy):
+        require(item.node.dtype.kind in "iu")
+        return item.dense()
     if isinstance(item, slice):
         bounds = item.start, item.stop, item.step
         require(all(x is None or isinstance(x, int | np.integer) for x in bounds))
@@ -151,7 +200,7 @@ def _item(item: Any) -> Any:
 
 
 def _spelled_out(items: list[Any], rank: int) -> list[Any]:
-    """With an item for every axis."""
+    """Replace the ellipsis, or add one, so that there is an item for every axis."""
     dots = [n for n, item in enumerate(items) if item is ...]
     if len(dots) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
@@ -168,6 +217,8 @@ def _spelled_out(items: list[Any], rank: int) -> list[Any]:
 def _places(item: Any, axis: int, length: int) -> build.Index:
     if isinstance(item, slice):
         return range(length)[item]
+    if isinstance(item, Node):
+        return range(length)
     if isinstance(item, int):
         _require_inside([item], axis, length)
         return range(item % length, item % length + 1)
@@ -176,7 +227,7 @@ def _places(item: Any, axis: int, length: int) -> build.Index:
         return build.as_index(np.flatnonzero(item))
     if len(item):
         _require_inside([int(item.min()), int(item.max())], axis, length)
-    return build.as_index(item.astype(np.int64) % max(1, length))
+    return build.as_index(item.reshape(-1).astype(np.int64) % max(1, length))
 
 
 def _require_inside(places: list[int], axis: int, length: int) -> None:
@@ -196,7 +247,8 @@ def _require_mask_fits(found: int, axis: int, length: int) -> None:
 
 
 def _is_mask(item: Any) -> bool:
-    """A NumPy vector is not one: it gives a view, whose length is known."""
+    """Tell whether an index gives a selection of unknown length. A NumPy vector of
+    booleans does not: it gives a view."""
     if isinstance(item, Lazy):
         return item.node.dtype == bool
     return is_plain(item) and item.dtype == bool and item.ndim > 1

@@ -14,7 +14,12 @@ from contractile.ir import Node, in_order
 from contractile.ir.formula import formula_of, in_place
 from contractile.kernels import Backend
 from contractile.partition.request import Layout
-from contractile.partition.virtual.base import IN_MEMORY_RATE, VirtualRead, virtual_read
+from contractile.partition.virtual.base import (
+    IN_MEMORY_RATE,
+    VirtualRead,
+    lowered,
+    virtual_read,
+)
 from contractile.partition.virtual.maps import MapRead
 
 _log = logging.getLogger(__name__)
@@ -24,6 +29,31 @@ _WORTH_COMPILING = 2 * 10**8
 
 Known = Callable[[Node], Layout | None]
 """Gives the layout of a load or of an earlier stage's result, and otherwise None."""
+
+
+def with_fused_forms(roots: Sequence[Node], room: int) -> list[Node]:
+    """Turn virtual nodes into ops of their stages, where their kinds allow it.
+
+    ``room`` is the bytes that each may hold whole. A node beneath a virtual source
+    stays virtual, since as an op it would have to be materialised.
+    """
+    nodes, beneath = in_order(roots), set[Node]()
+    forms: dict[Node, Node] = {}
+    for node in reversed(nodes):
+        form = node
+        if node.is_virtual_source:
+            form = lowered(node, 0 if node in beneath else room)
+        if form is not node:
+            forms[node] = form
+        if form.is_virtual_source or (node in beneath and not node.reduces):
+            beneath.update(node.operands)
+    if not forms:
+        return list(roots)
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        form = forms.get(node, node)
+        new[node] = form.with_operands([new[x] for x in form.operands])
+    return [new[root] for root in roots]
 
 
 def needing_stages(roots: Sequence[Node]) -> set[Node]:

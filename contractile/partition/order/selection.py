@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from contractile.ir import Contract, Node, in_order
 from contractile.partition.cost.bounds import is_near, least_for_products
@@ -14,7 +14,7 @@ from contractile.partition.order.pairwise_steps import (
     pairwise,
     reads_maps_once,
 )
-from contractile.partition.request import Machine, Request
+from contractile.partition.request import Layout, Machine
 
 _log = logging.getLogger(__name__)
 # Products usually take so many times their least time. Once an order is within that,
@@ -25,17 +25,23 @@ _USUAL_EXCESS = 1.4
 class OrderSelection:
     """Replaces each contraction with pairwise ones, as a rule for ``transform``.
 
-    The intermediates of the orders that it tries are added to ``steps``.
+    Earlier runs have ``begun`` some products, whose partial sums fit only pairwise
+    steps. The intermediates of the orders that it tries are added to ``steps``.
     """
 
     def __init__(
-        self, request: Request, machine: Machine, weigher: Weigher, steps: set[Node]
+        self,
+        layouts: Mapping[Node, Layout],
+        begun: Container[Node],
+        machine: Machine,
+        weigher: Weigher,
+        steps: set[Node],
     ) -> None:
-        self._request, self._machine = request, machine
+        self._layouts, self._begun, self._machine = layouts, begun, machine
         self._weigher, self._steps = weigher, steps
 
     def __call__(self, node: Node, operands: tuple[Node, ...]) -> Node:
-        is_new = node not in self._request.begun
+        is_new = node not in self._begun
         node = node.with_operands(operands)
         if not isinstance(node, Contract):
             return node
@@ -63,7 +69,7 @@ class OrderSelection:
         tried: list[tuple[float, str, Node]] = []
         for name, top in candidates:
             if not tried:
-                least = least_for_products(top, node.operands, self._request.layouts)
+                least = least_for_products(top, node.operands, self._layouts)
             fusion = self._weigher.fusion([top], made | needing_stages([top]), True)
             seconds = fusion.seconds(top)
             tried.append((seconds, name, top))
@@ -77,8 +83,8 @@ class OrderSelection:
 
     def _storage_order(self, node: Node) -> Sequence[int]:
         """Return the axes of an array that is read, from slowest to fastest."""
-        if node in self._request.layouts:
-            return self._request.layouts[node].order
+        if node in self._layouts:
+            return self._layouts[node].order
         if node.is_virtual_source and node.operands[0].ndim == node.ndim:
             return self._storage_order(node.operands[0])
         return range(node.ndim)

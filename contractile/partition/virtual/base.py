@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import singledispatch
 from math import prod
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -30,6 +30,15 @@ class Virtual(Protocol):
     order: tuple[int, ...]
     sources: Mapping[int, Source]
     """Those of its operands that the task needs, by their numbers."""
+
+
+class Compact(NamedTuple):
+    """A box of another source, of which a region's values are a strided view."""
+
+    source: Source
+    region: Region
+    expand: Callable[[np.ndarray], np.ndarray]
+    """Makes that view from the values of the box."""
 
 
 class VirtualRead(ABC):
@@ -58,6 +67,13 @@ class VirtualRead(ABC):
     ) -> None:
         """Fill ``out`` with a region, taking any buffers from ``room``."""
 
+    def compact(self, of: Virtual, region: Region) -> Compact | None:
+        """Return what a panel holds for a region, if not that region's own values.
+
+        The layout's ``scaling`` must then say how many values that is.
+        """
+        return None
+
     def stream(self, of: Virtual) -> Stream | None:
         """Open the file in which the values lie as they would in memory, if any."""
         return None
@@ -69,7 +85,19 @@ def virtual_read(node: Node) -> VirtualRead:
     raise TypeError(f"{type(node).__name__} does not say how it is read")
 
 
-def pieces(of: Virtual, region: Region, points: int = PIECE_POINTS) -> Iterator[Region]:
+@singledispatch
+def lowered(node: Node, room: int) -> Node:
+    """Return a virtual node in the form to plan: by default, as it is.
+
+    A kind that can also be an op of a stage registers itself here. It may become one
+    if the operands that it would need whole fit in ``room`` bytes.
+    """
+    return node
+
+
+def pieces(
+    of: Virtual | Source, region: Region, points: int = PIECE_POINTS
+) -> Iterator[Region]:
     """Cut a region between chunks into pieces of about ``points`` values, which come
     in the order of storage. A piece may be as large as one chunk."""
     order, back = of.order, np.argsort(of.order)
