@@ -24,7 +24,10 @@ from contractile.worker.tiles import Tile
 _TINY_BYTES = 2**16
 _COPIED_BYTES_PER_SECOND = 2e7
 # Where they are too large to copy, a panel is added in parts of this planned time.
-_PART_SECONDS = 0.75
+# Each part of a sum costs one more pass over the totals, so shorter ones are slower.
+_PART_SECONDS = 1.0
+# A matrix product with sides of this length runs at full speed.
+_LONG_SIDE = 512
 
 
 def checkpoint_name(box: Box) -> str:
@@ -74,8 +77,11 @@ class Checkpointer:
         lengths = {x: b - a for x, (a, b) in panel.items() if x not in fixed}
         if seconds <= _PART_SECONDS or not lengths or self._can_copy(panel, seconds):
             return [panel]
-        label = max(lengths, key=lengths.__getitem__)
-        length = ceil(lengths[label] / ceil(seconds / _PART_SECONDS))
+        count, kept = ceil(seconds / _PART_SECONDS), stage.stage_ir.kept
+        # Parts along a long kept label have totals of their own, and add no pass.
+        long = [x for x in kept if lengths.get(x, 0) >= count * _LONG_SIDE]
+        label = max(long or lengths, key=lengths.__getitem__)
+        length = ceil(lengths[label] / count)
         for cut in stage.recipe.cuts:
             if cut.label == label and cut.length < length:
                 length -= length % cut.length
