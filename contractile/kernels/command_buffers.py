@@ -113,7 +113,7 @@ class Recorder:
     def __init__(
         self, replayer: Native | None, is_fixed: Callable[[int], bool]
     ) -> None:
-        """``is_fixed`` says whether an address is the same in every iteration."""
+        """Make a recorder. ``is_fixed`` tells the addresses that never move."""
         self.replayer, self._is_fixed = replayer, is_fixed
         self._captures: list[Capture] = []
         self._waiting, self._registers = Capture(), 1

@@ -23,7 +23,7 @@ def copy(out: np.ndarray, values: np.ndarray, *, add: bool = False) -> None:
 
 
 def _axis_to_halve(out: np.ndarray, values: np.ndarray) -> int | None:
-    """The axis whose halving least shortens contiguous runs; None if layouts agree."""
+    """Return the axis whose halving least shortens runs, or None if layouts agree."""
     axes = [axis for axis, length in enumerate(out.shape) if length > 1]
     written = min(axes, key=lambda axis: abs(out.strides[axis]))
     read = min(axes, key=lambda axis: abs(values.strides[axis]))

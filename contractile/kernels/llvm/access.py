@@ -116,7 +116,7 @@ class Access:
         return x._replace(name=name)
 
     def _gather(self, address: str, offsets: Sequence[Integer]) -> Vector:
-        """One by one, which most processors do faster than their own gathers."""
+        """Load the lanes one by one, which is mostly faster than a gather."""
         kind, size = element_type(self._stored), self._stored.itemsize
         places = [
             self._code.at(self._code.at(address, offset), part * size)

@@ -31,7 +31,7 @@ class Routine(NamedTuple):
 
 @cache
 def find(name: str, dtype: np.dtype) -> tuple[int, str] | None:
-    """A routine's address, and its type of integer."""
+    """Return a BLAS routine's address and its type of integer, if it is loaded."""
     # Symbols are also looked up in the libraries that this one is linked to.
     library = ctypes.CDLL(import_module("numpy._core._multiarray_umath").__file__)
     for pattern, integer in _NAMES:
@@ -43,8 +43,11 @@ def find(name: str, dtype: np.dtype) -> tuple[int, str] | None:
 
 
 def assembly(routine: Routine, processor: Processor) -> str:
-    """The arguments are whether to add, the three arrays, the routine's address, its
-    enumerations and integers in order, and the stack."""
+    """Write a function that calls a BLAS routine on each matrix of a stack.
+
+    Its arguments are whether to add, the three arrays, the routine's address, its
+    enumerations and integers in order, and the stack.
+    """
     code, real = Frame(), element_type(part_dtype(routine.dtype))
     adds = code.integer("icmp ne", code.argument(), 0)
     origins, function = code.arguments(3, "ptr"), code.argument("ptr")

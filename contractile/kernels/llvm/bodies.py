@@ -63,7 +63,7 @@ def part_dtype(dtype: np.dtype) -> np.dtype:
 
 @lru_cache(maxsize=1024)
 def body_of(formula: Formula) -> tuple[Body, tuple[int, ...]]:
-    """Of a simplified formula, with the bits of its constants."""
+    """Return a simplified formula's typed arithmetic, and its constants' bits."""
     writer = _Writer()
     values = [writer.input(n, dtype) for n, dtype in enumerate(formula.inputs)]
     for call, dtype in formula.operations:
@@ -72,7 +72,7 @@ def body_of(formula: Formula) -> tuple[Body, tuple[int, ...]]:
 
 
 def supported(formula: Formula) -> list[bool]:
-    """For each operation, whether a loop can do it."""
+    """Tell, for each operation, whether a generated loop can do it."""
     dtypes, answers = dtypes_of(formula), []
     for call, dtype in formula.operations:
         writer = _Writer()
@@ -116,7 +116,7 @@ class _Writer:
         return self.add("constant", len(self.constants) - 1, dtype=dtype)
 
     def cast(self, x: Any, dtype: np.dtype) -> Value:
-        """Of a value or a scalar."""
+        """Cast a value, or make a constant of a scalar."""
         real = part_dtype(dtype)
         if not is_native(dtype):
             raise Unsupported

@@ -114,7 +114,7 @@ class Emitter:
                 self.constants.append(code.cast(x, dtype))
 
     def _points(self) -> list[tuple[int, ...]]:
-        """Where each lane is along the inner loops."""
+        """Return where each lane lies along the inner loops."""
         return list(product(*(range(x.length or self.lanes) for x in self.nest.inner)))
 
     def _access(self, n: int) -> Access:
@@ -140,7 +140,7 @@ class Emitter:
 
     @contextmanager
     def _pieces(self) -> Iterator[At]:
-        """Inside it, the loops have a piece's lengths."""
+        """Emit loops over pieces. Inside them, the loops have a piece's lengths."""
         code, at = self.code, self.origin
         with ExitStack() as stack:
             for loops in (self.outer, self.inner) if self.nest.pieced else ():
@@ -177,7 +177,7 @@ class Emitter:
             yield at
 
     def _run(self, at: At, length: Integer) -> Iterator[Spot]:
-        """Yields inside the loop over whole vectors, and again for the tail."""
+        """Emit a run. It yields in the loop over whole vectors, then for the tail."""
         code, lanes, run = self.code, self.lanes, self.inner[0]
         if self.nest.is_tile:
             yield Spot(at)

@@ -19,7 +19,7 @@ class Frame(Code):
         self._numbers = count()
 
     def argument(self, kind: str = "i64") -> str:
-        """The next one."""
+        """Load the function's next argument."""
         return self.load(kind, self.at("%given", 8 * next(self._numbers)))
 
     def arguments(self, number: int, kind: str = "i64") -> list[str]:
@@ -27,7 +27,7 @@ class Frame(Code):
 
     @contextmanager
     def stack(self, addresses: Sequence[str], depth: int) -> Iterator[list[str]]:
-        """Nested loops. Each takes its length and the arrays' strides as arguments."""
+        """Emit nested loops, each of which reads its length and the arrays' strides."""
         loops = [self.arguments(1 + len(addresses)) for _ in range(depth)]
         at = list(addresses)
         with ExitStack() as opened:
@@ -55,5 +55,5 @@ class Frame(Code):
 
 
 def stacked(shape: Sequence[int], *strides: Sequence[int]) -> list[int]:
-    """The arguments of ``Frame.stack``."""
+    """Return the arguments that the loops of ``Frame.stack`` read."""
     return [x for loop in zip(shape, *strides, strict=True) for x in loop]

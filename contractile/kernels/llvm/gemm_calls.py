@@ -137,9 +137,12 @@ def _matrices_of(laid: tuple[Laid, ...], item: int) -> _Matrices:
 def suits_tiles(
     m: int, n: int, k: int, symmetric: bool, dtype: np.dtype, register: int
 ) -> bool:
-    """BLAS is faster with a vector, and as fast on large matrices, but for double
-    complex ones on AVX-512. For a symmetric result it rearranges as much for half the
-    work, so they must be twice as large."""
+    """Whether the generated product is faster than BLAS for matrices of these sides.
+
+    BLAS is faster with a vector, and as fast on large matrices, but for double complex
+    ones on AVX-512. For a symmetric result it rearranges as much for half the work, so
+    they must be twice as large.
+    """
     gains = dtype.char == "D" and register == 64
     return min(m, n) > 1 and (gains or min(m, n, k) <= _LONGEST_SIDE * (1 + symmetric))
 
@@ -152,9 +155,12 @@ def tile_seconds(
     register: int,
     far: bool = True,
 ) -> float:
-    """One product. ``dense`` says which matrices have contiguous rows, ``uses`` how
-    many products in turn have the same right factor, and ``far`` whether the left one
-    may be outside the cache. Only what is lost by that is counted."""
+    """Return the time of one generated product.
+
+    ``dense`` says which matrices have contiguous rows, ``uses`` how many products in
+    turn have the same right factor, and ``far`` whether the left one may be outside the
+    cache. Only what is lost by that is counted.
+    """
     (m, n, k), item = sides, dtype.itemsize
     whole, rest = divmod(n * item, register)
     row = whole * register + (max(32, register_tiles.padded(rest)) if rest else 0)
@@ -172,7 +178,7 @@ def tile_seconds(
 def _by_tiles(
     each: _Matrices, dtype: np.dtype, depth: int, uses: int, symmetric: bool
 ) -> _Call:
-    """``uses`` is how many matrices in turn have the same right factor."""
+    """Plan a generated product, whose right factor serves ``uses`` in a row."""
     m, n, k, a, b, c, swapped = each
     item, parts, (size, registers, _) = (
         dtype.itemsize,

@@ -74,7 +74,7 @@ _machine = cache(_new_machine)
 
 @cache
 def _engine() -> Any:
-    """It owns its machine, and holds all code for the life of the process."""
+    """Return the engine, which holds all code for the life of the process."""
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())
 
 

@@ -76,13 +76,13 @@ plan_launch = lru_cache(maxsize=1024)(Launch)
 def evaluate(
     formula: Formula, arrays: Sequence[np.ndarray], out: np.ndarray, queue: Queue
 ) -> None:
-    """Of a formula that one loop can do."""
+    """Queue the call that evaluates a formula, which one loop must be able to do."""
     laid = (*layouts(*arrays, out), (out.shape, (0,) * out.ndim))
     plan_launch(formula, None, (out.dtype,), laid, ())((*arrays, out), queue)
 
 
 def _sides(walk: Walk, nest: Nest, run: int | None, fixed: list[int | None]) -> Shape:
-    """A loop takes the whole slice, unless it would come back to a cache line late."""
+    """Return a piece's sides: the whole slice, unless that would thrash the cache."""
     free = [n for n in reversed(range(len(walk.shape))) if n not in fixed]
     wishes: list[tuple[Sequence[int], int]] = []
     if not nest.is_tile and run is not None and (crossing := walk.crossing(run)):
@@ -110,7 +110,7 @@ def _sides(walk: Walk, nest: Nest, run: int | None, fixed: list[int | None]) -> 
 
 
 def _repeats(walk: Walk, nest: Nest, run: int) -> set[int]:
-    """The loops whose every turn goes through more of some input than a piece holds."""
+    """Return the loops that reread more of some input than a piece holds."""
     order = [*(n for n in (*walk.kept, *walk.axes) if n != run), run]
     found = set()
     for steps, dtype in zip(walk.strides, nest.dtypes[: nest.inputs], strict=False):

@@ -30,7 +30,7 @@ def processor() -> Processor:
 
 
 def compiled(write: Callable[[Any, Processor], str], subject: Hashable) -> Native:
-    """The function that ``write`` gives for the subject."""
+    """Compile, once, the assembly that ``write`` gives for the subject."""
     return _loaded().function_of(write, subject)
 
 

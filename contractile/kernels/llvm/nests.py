@@ -58,7 +58,9 @@ class Nest:
 def arrange(
     walk: Walk, sizes: Shape, two_passes: bool
 ) -> tuple[list[int | None], list[Loop], int]:
-    """Each loop's number in the walk, the loops, and how many of them are inner.
+    """Order a walk's loops for generated code.
+
+    Returns each loop's number in the walk, the loops, and how many of them are inner.
 
     ``sizes`` are the arrays' itemsizes. A loop without a number has length 1.
     """
@@ -92,7 +94,7 @@ def arrange(
 
 
 def _short_loops(walk: Walk, sizes: Shape) -> list[int]:
-    """The last loops, as long as they are short and close-set. Never the first."""
+    """Return the last loops that are short and close-set, but never the first."""
     short: list[int] = []
     for n in range(len(walk.shape) - 1, 0, -1):
         steps = zip(walk.strides, sizes, strict=False)
@@ -105,7 +107,7 @@ def _short_loops(walk: Walk, sizes: Shape) -> list[int]:
 
 
 def _tile(walk: Walk, short: list[int], itemsize: int) -> list[int]:
-    """Kept loops make the better lanes, since those need not be added across."""
+    """Choose the loops to make lanes of. Kept ones need no adding across lanes."""
     loops = [n for n in short if not walk.reduced[n]] or short
     while len(loops) > 1 and (
         prod(walk.shape[n] for n in loops) * max(itemsize, 8) > _TILE_BYTES

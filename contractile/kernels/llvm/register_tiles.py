@@ -53,8 +53,11 @@ class RegisterTile(NamedTuple):
 
 
 def assembly(tiling: RegisterTile, processor: Processor) -> str:
-    """The arguments are whether to add; the factors, the result and room for a block;
-    m, n and k; a block's n and k; each matrix's two strides; and the stack."""
+    """Write a function that multiplies each pair of matrices of two stacks.
+
+    Its arguments are whether to add; the factors, the result and room for a block; m, n
+    and k; a block's n and k; each matrix's two strides; and the stack.
+    """
     code = Frame()
     _Writer(code, tiling, processor.register_bytes // tiling.dtype.itemsize).write()
     return code.text(processor)
@@ -140,14 +143,14 @@ class _Writer:
         return [code.at(room, n * self.item) for n in range(height)]
 
     def _if_needed(self, top: str, column: str) -> AbstractContextManager[object]:
-        """Of a half, only the tiles that reach the diagonal or lie above it."""
+        """Skip the tiles of a symmetric result that lie wholly below the diagonal."""
         if not (self.tiling.half and self.tiling.width):
             return nullcontext()
         end = self.code.integer("add", column, self.tiling.width)
         return self.code.when(self.code.integer("icmp slt", top, end))
 
     def _panels(self, columns: str) -> Iterator[tuple[Integer, list[_Piece]]]:
-        """Yields inside the loop over whole panels, and again for the rest."""
+        """Emit the loop over whole panels, yielding in it and again for the rest."""
         code, width, rest = self.code, self.tiling.width, self.tiling.rest
 
         def pieces(count: int) -> list[_Piece]:
@@ -167,13 +170,13 @@ class _Writer:
     def _panel(
         self, start: Integer, pieces: list[_Piece], terms: str
     ) -> tuple[str, int]:
-        """Where it is packed, and the bytes of its rows."""
+        """Return where a panel is packed, and the bytes of its rows."""
         row = (pieces[-1].start + padded(pieces[-1].columns)) * self.item
         before = self.code.integer("mul", start, terms)
         return self.code.along(self.room, self.item, before), row
 
     def _pack_block(self, b: str, columns: str, terms: str, packed: str) -> None:
-        """Unless it is the one that was packed last."""
+        """Pack a block of the right factor, unless it was the last to be packed."""
         code = self.code
         size = code.integer("add", code.integer("shl", columns, 32), terms)
         known = code.local("i64")
@@ -192,7 +195,7 @@ class _Writer:
                     self._pack(source, panel, row, pieces, count)
 
     def _few_at_once(self, terms: str) -> Iterator[tuple[Integer, str]]:
-        """The processor fetches ahead along a few rows, but not along many."""
+        """Loop over a few rows at once, since the processor prefetches only a few."""
         code = self.code
         if self.tiling.packing != "rows":
             yield 0, terms
@@ -230,15 +233,15 @@ class _Writer:
                     turn_over(start, lanes)
             if rest:
                 turn_over(full * lanes, rest)
-        with code.loop(code.integer("sub", terms, done)) as turn:
-            term = code.integer("add", done, turn)
+        with code.loop(code.integer("sub", terms, done)) as iteration:
+            term = code.integer("add", done, iteration)
             for piece in pieces:
                 at = code.along(source, self.b[0], term)
                 at = code.along(at, self.b[1], piece.start)
                 put(self._load(at, piece.columns, self.b[1]), term, *piece)
 
     def _load(self, address: str, count: int, step: Integer | None = None) -> Vector:
-        """So many elements, as real numbers."""
+        """Load ``count`` elements as a vector of real numbers."""
         x = Vector("", self.real, count * self.parts)
         if step in (None, self.item):
             return x._replace(name=self.code.load(x.type, address))
@@ -258,7 +261,7 @@ class _Writer:
         terms: str,
         places: list[str],
     ) -> list[list[Vector]]:
-        """For each row of the tile, and each piece."""
+        """Emit a tile's loop, and return its sum for each row and each piece."""
         code, packs = self.code, self.tiling.packing != "none"
         counts = [padded(x.columns) if packs else x.columns for x in pieces]
         right: tuple[str, Integer] = code.along(b, self.item, start), self.b[0]
@@ -299,7 +302,7 @@ class _Writer:
         ]
 
     def _ahead(self, corner: str, term: str) -> str:
-        """Term by term, this goes over the left factor's part for a later tile."""
+        """Return the address in the left factor to prefetch for a later tile."""
         code, height = self.code, self.tiling.height
         if not self.tiling.dense[0]:
             return code.at(code.along(corner, self.a[1], term), LINE)

@@ -36,10 +36,13 @@ def _assembly(subject: None, processor: Processor) -> str:
 
     moves = word("%given", 6)
 
-    def move(turns: Integer) -> None:
+    def move(iterations: Integer) -> None:
         with code.loop(moving, 2) as n:
             register, step = words(word(moves, n), 2)
-            place, step = word(registers, register), code.integer("mul", step, turns)
+            place, step = (
+                word(registers, register),
+                code.integer("mul", step, iterations),
+            )
             code.store("i64", code.integer("add", code.load("i64", place), step), place)
 
     move(first)

@@ -32,7 +32,7 @@ class _Square(NamedTuple):
 
 
 def copy(out: np.ndarray, values: np.ndarray, queue: Queue) -> bool:
-    """Whether it could. The arrays have one dtype and rank."""
+    """Queue a copy of one dtype and rank, or return False if it is no transpose."""
     if (call := _plan(layouts(values, out), out.itemsize)) is not None:
         origins = [values.ctypes.data, out.ctypes.data]
         queue.call(call[0], [0, *origins, *call[1]], origins)
@@ -70,8 +70,12 @@ def _plan(laid: tuple[Laid, ...], item: int) -> tuple[Native, list[int]] | None:
 
 
 def assembly(square: _Square, processor: Processor) -> str:
-    """After the source and the target come, for each in turn: the offset of its last
-    piece, the stride between its runs, their length, and their length in a piece."""
+    """Write a function that copies an array with two of its axes exchanged.
+
+    Its arguments after the source and the target are, for each in turn: the offset of
+    its last piece, the stride between its runs, their length, and their length in a
+    piece.
+    """
     code, (item, lanes, depth) = Frame(), square
     code.argument()
     origins = code.arguments(2, "ptr")
@@ -83,7 +87,7 @@ def assembly(square: _Square, processor: Processor) -> str:
     def over(
         at: list[str], spans: list[str], steps: Sequence[Integer]
     ) -> Iterator[list[str]]:
-        """Moves the addresses, which are of sources and targets in turn."""
+        """Emit loops that move addresses of sources and targets, which alternate."""
         with code.loop(spans[0], steps[0]) as i, code.loop(spans[1], steps[1]) as j:
             starts = [
                 code.least(n, code.integer("sub", span, step))
@@ -120,7 +124,7 @@ def assembly(square: _Square, processor: Processor) -> str:
 
 
 def transposed(code: Frame, rows: list[Vector]) -> list[Vector]:
-    """Of a square whose side is a power of two. An element may take several lanes.
+    """Transpose a square whose side is a power of two. Elements may span lanes.
 
     Each round exchanges the corners of blocks half as large as the last's.
     """
@@ -151,8 +155,8 @@ def mirror(
     with code.loop(side, _MIRRORED_SIDE) as top:
         bottom = code.least(code.integer("add", top, _MIRRORED_SIDE), side)
         height = code.integer("sub", bottom, top)
-        with code.loop(bottom) as column, code.loop(height) as turn:
-            row = code.integer("add", top, turn)
+        with code.loop(bottom) as column, code.loop(height) as iteration:
+            row = code.integer("add", top, iteration)
             with code.when(code.integer("icmp slt", column, row)):
                 value = code.load(kind, place(column, row))
                 code.store(kind, value, place(row, column))

@@ -105,7 +105,7 @@ class Code:
         return self.value(f"load {kind}, ptr {address}, align 1")
 
     def prefetch(self, address: str) -> None:
-        """To be read soon. Any address will do, even one that is not mapped."""
+        """Prefetch memory. Any address will do, even one that is not mapped."""
         given = f"ptr {address}", "i32 0", "i32 3", "i32 1"
         self.intrinsic("prefetch.p0", "void", *given)
 
@@ -113,8 +113,12 @@ class Code:
         self.lines.append(f"store {kind} {value}, ptr {address}, align 1")
 
     def store_lanes(self, x: Vector, lanes: range, address: str) -> None:
-        """Volatile, since LLVM 22 joins neighbouring stores of parts of a vector, and
-        takes the wrong lanes if the joint part starts at no multiple of its length."""
+        """Store some lanes of a vector.
+
+        The store is volatile, since LLVM 22 joins neighbouring stores of parts of a
+        vector, and takes the wrong lanes if the joint part starts at no multiple of its
+        length.
+        """
         part = self.shuffle(x, lanes)
         self.store("volatile " * (len(lanes) > 1) + part.type, part.name, address)
 
@@ -131,9 +135,12 @@ class Code:
         while_: str | None = None,
         interrupt: str | None = None,
     ) -> Iterator[str]:
-        """It may be unrolled only if ``stop`` is an int. ``while_`` is the address of a
+        """Emit a loop, and yield its counter.
+
+        It may be unrolled only if ``stop`` is an int. ``while_`` is the address of a
         flag, by which it may be left early. ``interrupt`` is the address of a byte that
-        another thread sets to end it."""
+        another thread sets to end it.
+        """
         counter, label = self.local("i64"), self._name()
         self.lines += [f"store i64 0, ptr {counter}", f"br label %{label}", f"{label}:"]
         index = self.value(f"load i64, ptr {counter}")
@@ -170,7 +177,7 @@ class Code:
         self.lines += [f"br label %{after}", f"{after}:"]
 
     def intrinsic(self, name: str, result: str, *arguments: object) -> str:
-        """An argument is a vector, or a scalar's type and name."""
+        """Call an intrinsic. An argument is a vector, or a scalar's type and name."""
         kinds = [
             x.type if isinstance(x, Vector) else str(x).split()[0] for x in arguments
         ]
@@ -193,7 +200,7 @@ class Code:
     def shuffle(
         self, x: Vector, lanes: Sequence[int], y: Vector | None = None
     ) -> Vector:
-        """The lanes of ``y`` are numbered after those of ``x``."""
+        """Pick lanes. Those of ``y`` are numbered after those of ``x``."""
         if list(lanes) == list(range(x.lanes)):
             return x
         mask, other = literal(lanes, np.dtype(np.int32)), y or x._replace(name="poison")
@@ -226,7 +233,7 @@ class Code:
         return self.like(result, f"{operation} {x} to {result.type}")
 
     def apply(self, name: str, x: Vector, *rest: Vector) -> Vector:
-        """The ufunc of this name, on vectors of one type."""
+        """Apply the ufunc of this name to vectors of one type."""
         if name == "where":
             return self.where(x, *rest)
         if not rest:

@@ -54,15 +54,18 @@ class BlockedLoop:
 
     @contextmanager
     def unbuffered(self) -> Iterator[None]:
-        """NumPy copies broadcast runs that are shorter than its buffer, to join them.
-        For all but short runs, that takes longer than the arithmetic."""
+        """Shrink NumPy's buffer inside the block, unless the runs are short.
+
+        NumPy copies broadcast runs that are shorter than its buffer, to join them. For
+        all but short runs, that takes longer than the arithmetic.
+        """
         with np.errstate():  # which also restores this thread's buffer size
             if len(self.sides) > 1 and self.sides[-1] >= _UNBUFFERED_RUN:
                 np.setbufsize(min(self.sides[-1] // 16 * 16, np.getbufsize()))
             yield
 
     def blocks(self) -> Iterator[tuple[Box, Iterator[Box]]]:
-        """Each part of the target, with the pieces that go into it."""
+        """Yield each part of the target, with the pieces that go into it."""
         walk = self.walk
         cuts = list(map(spans, walk.shape, self.sides))
         outer = [[_ALL] if r else c for c, r in zip(cuts, walk.reduced, strict=True)]
@@ -76,7 +79,7 @@ def buffer_width(steps: Routine) -> int:
 
 
 def temporary_width(steps: Routine, dtype: np.dtype, reducer: Reducer | None) -> int:
-    """Bytes per element that the steps or the reducer allocate, at most."""
+    """Return the most bytes per element that the steps or the reducer allocate."""
     if reducer is None:
         own = dtype.itemsize  # NumPy copies an input that is the output, retyped
     else:
@@ -85,12 +88,12 @@ def temporary_width(steps: Routine, dtype: np.dtype, reducer: Reducer | None) ->
 
 
 def kept_width(dtype: np.dtype, reducer: Reducer | None) -> int:
-    """The same for each element of the state that a piece goes into."""
+    """Return the bytes allocated for each element of the state under a piece."""
     return 1 if reducer is None else fold_kernel(reducer, dtype).state_bytes()
 
 
 def piece_limit(steps: Routine, dtype: np.dtype, reducer: Reducer | None) -> int:
-    """The most elements in a piece."""
+    """Return the most elements that a piece may have."""
     held = buffer_width(steps)
     if reducer is not None:
         held += fold_kernel(reducer, dtype).cached_bytes()
@@ -108,9 +111,12 @@ def plan_blocked_loop(
     *,
     generated: bool = False,
 ) -> BlockedLoop:
-    """``dtype`` is the wider of the values' and a sum's. ``generated`` loops take
-    short runs as they lie, and their ``steps`` end with one that holds no value
-    if there is a reducer."""
+    """Choose the order of the loops and the pieces for arrays of given layouts.
+
+    ``dtype`` is the wider of the values' and a sum's. ``generated`` loops take short
+    runs as they lie, and their ``steps`` end with one that holds no value if there is a
+    reducer.
+    """
     inputs = len(steps.inputs)
     kernel = None if reducer is None else fold_kernel(reducer, dtype)
     counted = kernel is not None and kernel.counts
@@ -134,7 +140,7 @@ def plan_blocked_loop(
 
 
 def _needs_copy(walk: Walk, reducer: Reducer | None, turned: bool) -> bool:
-    """Of a bare input. A reducer takes a whole piece, its last axis the fastest."""
+    """Whether a bare input must be copied: a reducer needs its last axis fastest."""
     crossed = walk.fastest(0) != len(walk.shape) - 1
     return reducer is None or turned or crossed or not all(walk.strides[0])
 
@@ -193,7 +199,7 @@ class Runner:
         return self.values(box, out)[-1]
 
     def values(self, box: Box, out: np.ndarray | None = None) -> list[np.ndarray]:
-        """The inputs and every step's buffer, after the last step."""
+        """Run the steps on a piece, and return the inputs and every step's buffer."""
         interrupts.check()
         shape = tuple([span.stop - span.start for span in box])
         values = [

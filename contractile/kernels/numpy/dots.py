@@ -63,7 +63,7 @@ def can_sum(formula: Formula, terms: int, dtype: np.dtype) -> bool:
 def write_sum(
     formula: Formula, arrays: Sequence[np.ndarray], axes: Sequence[int], out: np.ndarray
 ) -> bool:
-    """Whether it could. ``out`` lacks the ``axes``."""
+    """Sum a formula over ``axes`` by einsum, or return False if that does not suit."""
     chosen = [arrays[n] for n in _factors(formula)]
     if not (chosen and axes) or arrays[0].ndim > _MOST_AXES:
         return False
@@ -87,7 +87,7 @@ def einsum(
     out: np.ndarray,
     result: Sequence[int],
 ) -> None:
-    """As ``np.einsum``, with many short rows taken from several places in turn."""
+    """Do ``np.einsum``, with many short rows taken from several places in turn."""
     first = factors[0]
     if (
         _is_in_turns(first, out)
@@ -153,7 +153,7 @@ def suits_rows(factors: int, length: int, dtype: np.dtype) -> bool:
 
 
 def sum_rows(factors: Sequence[np.ndarray], out: np.ndarray) -> None:
-    """Of the product of dense matrices of one shape."""
+    """Sum each row of the elementwise product of dense matrices of one shape."""
     first, terms = factors[0], ",".join(["...i"] * len(factors)) + "->..."
     if first.shape[1] > _MOST_TERMS.get(first.dtype, _SHORTEST_RUN):
         return _sum_in_lanes(factors, out)
@@ -169,7 +169,7 @@ def _is_in_turns(factor: np.ndarray, out: np.ndarray) -> bool:
 
 
 def _sum_in_lanes(factors: Sequence[np.ndarray], out: np.ndarray) -> None:
-    """The stretches of a row are added to each other, so no running sum is long."""
+    """Add the stretches of each row to each other, so no running sum is long."""
     length = factors[0].shape[1]
     count = min(-(-length // _LANES), _MOST_TERMS[out.dtype])
     width = length // count

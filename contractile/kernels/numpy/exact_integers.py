@@ -11,7 +11,7 @@ from contractile.kernels.workspace import Workspace
 def multiply_exactly(
     a: np.ndarray, b: np.ndarray, out: np.ndarray, workspace: Workspace
 ) -> None:
-    """``np.matmul(a, b, out=out)``: integers wrap, and booleans are or/and."""
+    """Do ``np.matmul(a, b, out=out)``: integers wrap, and booleans are or/and."""
     if out.dtype == np.bool_:
         # Rounding never takes a sum of non-negative terms back to zero.
         np.greater(_product(a, b, out, np.float32, workspace), 0, out=out)
@@ -39,7 +39,7 @@ def _multiply_digits(
     largest: tuple[int, int],
     workspace: Workspace,
 ) -> None:
-    """Long multiplication, in a base small enough for each product to be exact."""
+    """Do long multiplication, in a base small enough for each product to be exact."""
     bits = (53 - a.shape[-1].bit_length()) // 2
     shifts_a, shifts_b = (range(0, max(x.bit_length(), 1), bits) for x in largest)
     out[...] = 0
@@ -88,7 +88,7 @@ def _as_int64(product: np.ndarray, workspace: Workspace) -> np.ndarray:
 
 
 def _signed(array: np.ndarray) -> np.ndarray:
-    """Equal modulo 2**64, and within the range of int64."""
+    """Return values that are equal modulo 2**64, and within the range of int64."""
     return array.view(np.int64) if array.dtype == np.uint64 else array
 
 

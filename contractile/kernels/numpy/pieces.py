@@ -37,7 +37,7 @@ class Walk:
         return min(steps)[1] if steps else None
 
     def crossing(self, run: int) -> set[int]:
-        """The fastest loops of the arrays that take longer steps along ``run``."""
+        """Return the fastest loops of arrays that take longer steps along ``run``."""
         found = {self.fastest(n) for n, steps in enumerate(self.strides) if steps[run]}
         return {n for n in found if n is not None and n != run}
 
@@ -82,7 +82,7 @@ class Viewer:
 
 @lru_cache(maxsize=1024)
 def plan_walk(arrays: tuple[Laid, ...], axes: Shape, *, counted: bool = False) -> Walk:
-    """Reduced axes stay apart if they are ``counted``, as for an index."""
+    """Order and join axes into loops. Reduced ones stay apart if ``counted``."""
     shape = [max(lengths) for lengths in zip(*(x for x, _ in arrays), strict=True)]
     strides = [
         [step if n > 1 else 0 for n, step in zip(*laid, strict=True)] for laid in arrays
@@ -110,7 +110,7 @@ def plan_walk(arrays: tuple[Laid, ...], axes: Shape, *, counted: bool = False) -
 
 
 def _slowest_first(shape: list[int], strides: list[list[int]]) -> list[int]:
-    """The long axes. Arrays vote by size, and C order holds where none has a say."""
+    """Order the long axes. Arrays vote by size, and C order breaks ties."""
     sizes = [prod(n for n, s in zip(shape, x, strict=True) if s) for x in strides]
     order: list[int] = []
     for axis in (axis for axis, length in enumerate(shape) if length > 1):
@@ -132,10 +132,10 @@ def _slowest_first(shape: list[int], strides: list[list[int]]) -> list[int]:
 def extents(
     shape: Shape, limit: int, wishes: Iterable[tuple[Sequence[int], int]] = ()
 ) -> Shape:
-    """The sides of a piece of at most ``limit`` elements.
+    """Return the sides of a piece of at most ``limit`` elements.
 
-    Each wish is some axes, fastest first, and how many elements they should span.
-    What is left goes to the last axes.
+    Each wish is some axes, fastest first, and how many elements they should span. What
+    is left goes to the last axes.
     """
     sides = [1] * len(shape)
     for axes, span in (*wishes, (range(len(shape))[::-1], limit)):

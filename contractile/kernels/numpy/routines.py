@@ -43,7 +43,7 @@ class Routine:
     """Each buffer's bytes per element."""
 
     def unstored(self) -> Routine:
-        """With no room for the values that go straight into the output."""
+        """Drop the buffers of the values that go straight into the output."""
         used = set(self.buffers[: -2 if self.ends_in_place else -1])
         widths = (width * (n in used) for n, width in enumerate(self.widths))
         return replace(self, widths=tuple(widths))
@@ -74,7 +74,7 @@ def dtypes_of(formula: Formula) -> list[np.dtype]:
 
 @lru_cache(maxsize=1024)
 def cast(formula: Formula, dtype: np.dtype) -> Formula:
-    """With a cast at its end, which is a copy if the dtype stays."""
+    """Return the formula with a cast at its end, which is a copy if the dtype stays."""
     last = Slot(len(formula.inputs) + len(formula.operations) - 1)
     operation = Operation(Call(astype, (last, dtype)), dtype)
     return Formula(formula.inputs, (*formula.operations, operation))
@@ -82,8 +82,10 @@ def cast(formula: Formula, dtype: np.dtype) -> Formula:
 
 @lru_cache(maxsize=1024)
 def simplified(formula: Formula) -> Formula:
-    """Without unused operations and ``nan_to_num`` of reals. Each ``where`` has a
-    boolean condition, and choices of its own dtype."""
+    """Drop unused operations, and expand ``nan_to_num`` of reals.
+
+    Afterwards, each ``where`` has a boolean condition, and choices of its own dtype.
+    """
     dtypes, operations = list(formula.inputs), list[Operation]()
 
     def add(dtype: np.dtype, function: Any, *given: Any, keywords: Any = ()) -> Slot:
@@ -161,7 +163,7 @@ def routine(formula: Formula) -> Routine:
 
 
 def arranged(steps: Sequence[Step], dtypes: tuple[np.dtype, ...]) -> Routine:
-    """A buffer is free again once its value has been read for the last time."""
+    """Give each step a buffer, reusing those whose values are no longer read."""
     inputs = len(dtypes)
     sources = [frozenset([n]) for n in range(inputs)]
     last_read = {x: n for n, step in enumerate(steps) for x in step.reads}
@@ -237,7 +239,7 @@ def _copy(values: np.ndarray, out: np.ndarray) -> None:
 
 
 def _select(arguments: tuple[Any, ...], dtype: np.dtype, number: int) -> list[Step]:
-    """``b ^ ((a ^ b) * condition)`` on the bits, which has no branch to mispredict."""
+    """Do ``where`` as ``b ^ ((a ^ b) * condition)`` on bits, which has no branch."""
     condition, a, b = arguments
     bits = np.dtype(f"u{dtype.itemsize}")
     steps: list[Step] = []

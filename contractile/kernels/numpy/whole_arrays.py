@@ -183,7 +183,7 @@ def _product(node: Contract, *probes: np.ndarray) -> Whole:
     stack, dtype = (*(size[x] for x in loops), *sides), node.dtype
 
     def multiply(a: np.ndarray, b: np.ndarray, room: Any = None) -> np.ndarray:
-        """``room`` is bytes for the result."""
+        """Multiply two arrays into ``room``, which is bytes for the result."""
         if swapped:
             a, b = b, a
         out = None if room is None else np.ndarray(stack, dtype, room)
