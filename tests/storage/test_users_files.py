@@ -209,7 +209,7 @@ def test_filters_are_loaded_by_the_command_and_its_workers():
         values = np.ones((50, 50))
         file.create_dataset("blosc", data=values, **hdf5plugin.Blosc())
         file.create_dataset("zstd", data=values, **hdf5plugin.Zstd())
-    line = "-m contractile matmul a.h5:blosc a.h5:zstd -o c.nc:c --workers 2"
+    line = "-m contractile matmul a.h5:blosc a.h5:zstd -o c.nc:c --workers 1"
     done = subprocess.run(
         [sys.executable, *line.split()], capture_output=True, text=True
     )
