@@ -1,6 +1,6 @@
 """The planner's instructions to the kernels.
 
-Arrays here are bare: they have no axis of length 1, and no label twice.
+Arrays here are *bare*: they have no axis of length 1, and no label twice.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from contractile.kernels import Backend, Kernel
 
 Box = dict[Label, tuple[int, int]]
-"""A part of a stage's work: ``(start, stop)`` for each label."""
+"""A part of a stage's iteration space: ``(start, stop)`` for each label."""
 Axes = tuple[int, ...]
 """Positions among the labels of one step."""
 
 PIECE_POINTS = 2**18
-"""The most that an input which is made as it is read handles at once."""
+"""The most elements that a virtual source computes at once."""
 LONGEST_RUNNING_SUM = 2048
 WIDER = {np.dtype("f4"): np.dtype("f8"), np.dtype("c8"): np.dtype("c16")}
 _FEW_SUMS = 512
@@ -65,7 +65,7 @@ class Value(NamedTuple):
     depends: Term
     """The labels whose next slice changes it."""
     buffer: int | None
-    """Values that are never alive together share one. None for a view."""
+    """The number of its buffer, which other values may share. None for a view."""
     twin: int | None = None
     """An earlier step, whose value is this one's where their slices are equal."""
 
@@ -103,19 +103,20 @@ class Instruction(NamedTuple):
     terms: tuple[Axes, ...]
     """The axes of each operand, among the value's labels and then the reduced ones."""
     accumulator: int | None = None
-    """Which of the task's totals it goes into, if any."""
+    """The number of the accumulator whose state it updates, if any."""
     loops: tuple[Cut, ...] = ()
     """Reduced labels that this step alone loops over."""
     body: tuple[int, ...] = ()
-    """The steps that run before it in each turn of that loop."""
+    """The steps that run before it in each iteration of that loop."""
     matrices: Matrices | None = None
     kept_copies: tuple[bool, ...] = ()
     """For each operand, whether a rearranged copy of it outlasts the call."""
     formula: Formula | None = None
     reducer: Reducer | None = None
     component: int | None = None
+    """For a cross product, the axis of the three components."""
     conjugate: bool = False
-    """Of a sparse operand."""
+    """Whether a sparse operand is conjugated."""
     parts: Parts = ()
     """The arrays of its own state, if that is not simply its value."""
     function: SliceFunction | None = None
@@ -137,7 +138,7 @@ class Recipe:
     body: tuple[int, ...]
     """The steps that lie in no inner loop."""
     cuts: tuple[Cut, ...]
-    """One for each label of the stage's box, outermost loop first."""
+    """One for each label of the stage's iteration space, outermost loop first."""
     size: dict[Label, int]
     backend: Backend
     """The back end that a task must load to run it."""
@@ -165,7 +166,7 @@ def has_direct_kernel() -> bool:
 
 
 def padded_row(length: int, dtype: np.dtype) -> int:
-    """The elements to set aside for each row of a matrix that BLAS writes.
+    """Return the elements to set aside for each row of a matrix that BLAS writes.
 
     Rows a whole number of pages apart share their lines of the cache, which costs a
     product 2 to 5%.
@@ -175,12 +176,12 @@ def padded_row(length: int, dtype: np.dtype) -> int:
 
 
 def with_padding(nbytes: int) -> int:
-    """The most that such a matrix takes."""
+    """Return the most bytes that a matrix takes once its rows are padded."""
     return nbytes + nbytes * _CACHE_LINE // _PAGE
 
 
 def skips_between(shape: Shape, order: Axes, axis: int, dtype: np.dtype) -> bool:
-    """Whether a gather reads each position by itself, or with those between."""
+    """Whether a gather should read each position alone, and skip what lies between."""
     faster = order[order.index(axis) + 1 :]
     return prod(shape[n] for n in faster) * dtype.itemsize >= _WORTH_SKIPPING_BYTES
 
@@ -191,13 +192,18 @@ def drifts(terms: int, dtype: np.dtype) -> bool:
 
 
 def needs_blocks(rows: int, columns: int, terms: int, dtype: np.dtype) -> bool:
-    """For a product of few results, BLAS keeps running sums."""
+    """Whether a product must be summed in blocks to be accurate.
+
+    BLAS keeps plain running sums when a product has few results.
+    """
     return drifts(terms, dtype) and rows * columns <= _FEW_SUMS
 
 
 def even_length(span: int, most: int) -> int:
-    """Of the fewest slices that cover a span. Only the last is shorter, and long ones
-    are whole vectors where they can be."""
+    """Return the length of the fewest even slices, of at most ``most``, over a span.
+
+    Only the last slice is shorter. Long slices are whole vectors where they can be.
+    """
     even = -(-span // -(-span // most))
     grain = 64 if even >= 256 else 16
     rounded = -(-even // grain) * grain

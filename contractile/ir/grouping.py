@@ -59,6 +59,18 @@ def scatter_rows(
         ufunc.at(flat, places.ravel(), terms.ravel().view(dtype))
 
 
+def renumbered(labels: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct labels, and the position of each label among them.
+
+    Unlike ``np.unique`` this does not sort, which would take most of an update's time.
+    """
+    position, rows = np.empty(size, np.intp), np.arange(len(labels))
+    position[labels] = rows  # One row of each group is left standing.
+    distinct = labels[position[labels] == rows]
+    position[distinct] = rows[: len(distinct)]
+    return distinct, position[labels]
+
+
 def moments(
     tables: Sequence[np.ndarray],
     labels: np.ndarray,

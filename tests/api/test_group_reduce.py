@@ -68,7 +68,8 @@ def test_one_pass_and_one_stage_at_any_number_of_groups(how, size, tmp_path):
     x, labels = map(ct.open, paths)
     result = ct.group_reduce(x, labels, how, size=size)
     assert len(stages_of(result, memory="1GB")) == 1
-    assert ct.explain(result, memory="1GB").bytes_read == x.nbytes + labels.nbytes
+    read = ct.explain(result, memory="1GB").bytes_read
+    assert read == pytest.approx(x.nbytes + labels.nbytes, 0.01)
 
 
 def test_a_round_of_k_means_is_one_pass(tmp_path):

@@ -20,7 +20,7 @@ from contractile.ir.slice_functions import Parts, SliceFunction
 _GROUP = "group"
 _ELEMENT_SECONDS, _LABEL_SECONDS, _MOMENTS_SECONDS = 2e-9, 1e-9, 3e-9
 _LABEL_BYTES = 64
-"""For converting a label, and for sorting it to find the groups that a slice meets."""
+"""For converting a label, and for finding the groups that a slice meets."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,6 +130,7 @@ class GroupUpdate(SliceFunction):
         # A variance holds deviations, means and masks for the rows. For their groups,
         # it holds two states of three arrays, and what merging those takes.
         per_group = 6 * wide + self.how.merge_bytes(self.values_dtype)
+        nbytes += size * np.dtype(np.intp).itemsize  # To renumber the groups.
         return nbytes + width * (rows * (2 * wide + 2) + min(rows, size) * per_group)
 
     def seconds(self, shapes: Sequence[Shape], each: float = _ELEMENT_SECONDS) -> float:
@@ -173,7 +174,7 @@ class GroupUpdate(SliceFunction):
         elif self.ufunc:
             scatter_rows(self.ufunc, tables[0], labels, values)
         elif len(labels):
-            met, labels = np.unique(labels, return_inverse=True)
+            met, labels = grouping.renumbered(labels, len(tables[0]))
             rows = [table[met] for table in tables]
             self._merge_into(rows, labels, values, scatter_rows)
             for table, updated in zip(tables, rows, strict=True):

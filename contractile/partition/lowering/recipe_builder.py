@@ -1,4 +1,4 @@
-"""From the slices that the search chose to the kernels' instructions."""
+"""Writes the kernels' instructions for the slices that the search chose."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from contractile.recipe import Cut, Instruction, Panel, Read, Recipe, Value
 
 
 def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
+    """Return the recipe for a loop nest with these slices and this panel."""
     stage_ir, unrolled = model.stage_ir, sliced.unrolled
     size = {label: model.unrolling.size[x] for label, x in unrolled.knob.items()}
     panels: dict[Panel, int] = {}
@@ -79,7 +80,7 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
 
 
 def panel_of(model: SliceModel, item: LoopOp, panel: Named) -> Panel:
-    """Reads of one input share a panel if they differ only along whole axes."""
+    """Return the panel of a read. Reads that differ only along uncut axes share one."""
     each, unrolling = model.stage_ir.inputs[item.slot], model.unrolling
     cut = {
         axis: label

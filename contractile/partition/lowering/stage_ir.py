@@ -1,4 +1,4 @@
-"""A stage before it is cut up: its operations, and where its arrays lie.
+"""The IR of a stage before it is tiled: its ops, and where its arrays lie.
 
 It holds no node and no data, so equal stages share their search, and tasks carry it.
 Slots number the inputs first, and then the ops.
@@ -33,7 +33,7 @@ class Input(NamedTuple):
 
     @property
     def axes(self) -> Axes:
-        """Those that are longer than 1, which are all that ops see."""
+        """The axes that are longer than 1. Ops see no others."""
         return _long_axes(self.shape)
 
     def most_entries(self, spans: Sequence[int]) -> int:
@@ -50,7 +50,11 @@ def _long_axes(shape: Shape) -> Axes:
 
 
 class Op(NamedTuple):
-    """An operation. Its labels are its result's, and then those that it reduces."""
+    """An operation on the values in ``slots``.
+
+    Its first ``rank`` labels are its result's, and it reduces the others. ``terms``
+    gives the axes of each operand, as positions among the labels.
+    """
 
     kind: Literal["product", "cross", "sparse", "formula", "select", "function"]
     slots: tuple[int, ...]
@@ -64,7 +68,7 @@ class Op(NamedTuple):
     whole: Axes = ()
     """The labels that no slice may cut."""
     halved: Axes = ()
-    """Those that the caller wants cut up and looped over."""
+    """The labels that the caller wants cut up and looped over."""
     batch: tuple[Axes, int] | None = None
     """Labels, and the most points of them together that a slice may have."""
     conjugate: bool = False
@@ -107,13 +111,13 @@ class Accumulator(NamedTuple):
 
     slot: int
     labels: Term
-    """Without the extra axis of a reducer that the stage's loops feed."""
+    """The labels of its state, without any axis that the reducer adds."""
     reduced: Term
     """The stage's labels that it reduces. Empty if each slice gives final values."""
     parts: Parts
     """The dtype and the extra axes of each array of its state."""
     reducer: Reducer | None = None
-    """How two states are put together. Without one, by adding."""
+    """What merges two states. If there is none, they are added."""
 
 
 class Result(NamedTuple):
@@ -157,7 +161,7 @@ class StageIR:
 
     @cached_property
     def summed(self) -> Term:
-        """The other labels of the stage's box, along which tasks share a tile."""
+        """The other labels of the iteration space. Tasks share a tile along them."""
         labels = (
             x
             for accumulator in self.accumulators
@@ -166,7 +170,7 @@ class StageIR:
         return tuple(x for x in dict.fromkeys(labels) if x not in self.kept)
 
     def cell(self, label: Label) -> int:
-        """What is written along a kept label must begin at a multiple of this."""
+        """Return the number at whose multiples writes along a kept label begin."""
         sinks = (x for x in self.results if x.sink.cells)
         return lcm(*(x.sink.cells[x.output.index(label)] for x in sinks))
 
@@ -182,7 +186,7 @@ class StageIR:
         return tuple(self.size[label] for label in result.output)
 
     def is_plain(self, accumulator: Accumulator) -> bool:
-        """Whether its state is its final values."""
+        """Whether an accumulator's state is already its final values."""
         reducer, dtype = accumulator.reducer, self.op(accumulator.slot).dtype
         simple = reducer is None or not reducer.needs_finish(dtype)
         return simple and accumulator.parts == ((dtype, ()),)
@@ -211,7 +215,7 @@ class StageIR:
 
     @cached_property
     def is_direct(self) -> bool:
-        """Whether a task with a tile to itself works in the array that it is for."""
+        """Whether a task that has a tile to itself accumulates in the output array."""
         return self.in_one_array and self.results[0].sink.kind == "memory"
 
     @cached_property
@@ -244,7 +248,7 @@ class StageIR:
 
     @cached_property
     def flops(self) -> int:
-        """With each value counted once, and a symmetric result in full."""
+        """The arithmetic, with each value counted once and symmetry left unused."""
         after = (x.epilogue.flops for x in self.results if x.epilogue is not None)
         return sum(map(self.op_flops, self.ops)) + sum(after)
 
