@@ -35,6 +35,8 @@ class Program:
     """Each is a name, a function, and the numbers of the values that it takes."""
     values: list = field(default_factory=list)
     results: list = field(default_factory=list)
+    parameter: int = 3
+    """A scalar that some steps read. ``check`` holds only for this first value."""
 
     def __call__(self, arrays):
         """A list of at least two results, from one array for each input."""
@@ -293,6 +295,25 @@ def binary(draw):
     )
 
 
+def with_parameter(draw):
+    program = draw.program
+    if draw.chance(0.6):
+        draw.take()
+        function = draw.one([operator.add, operator.sub, operator.mul])
+        return f"{function.__name__} parameter", lambda x: function(
+            x, program.parameter
+        )
+    draw.take(real, exact=True)
+    name, function = draw.one(
+        [
+            ("where", lambda x, p: np.where(x < p - 2, x, p)),
+            ("clip", lambda x, p: np.clip(x, 0, p)),
+            ("half", lambda x, p: x + p / 2),
+        ]
+    )
+    return f"{name} parameter", lambda x: function(x, program.parameter)
+
+
 def permuted_use(draw):
     x = draw.take(lambda x: len(set(x.shape)) < x.ndim)
     pairs = [
@@ -538,7 +559,7 @@ def selection(draw):
 
 
 KINDS = [
-    *(index, view, unary, binary, binary, permuted_use, join),
+    *(index, view, unary, binary, binary, permuted_use, join, with_parameter),
     *(contraction, contraction, product, product),
     *(reduction, reduction, broadcast_back, best),
     *(core_function, grouped),

@@ -15,6 +15,7 @@ from programs import random_program
 from strategies import assert_same
 
 import contractile as ct
+from contractile.driver import tiled_plans
 from contractile.ir.passes import reshapes
 
 
@@ -56,6 +57,23 @@ def test_random_programs_under_random_plans(first, tmp_path):
             program.check(ct.compute(*results))
             if seed % 5 == 0:
                 program.check(dask.compute(*results, scheduler="sync"))
+
+
+def test_a_plan_serves_again_with_another_parameter():
+    reused = 0
+    for seed in range(120):
+        program = random_program(seed)
+        if "parameter" not in str(program):
+            continue
+        arrays = list(map(ct.asarray, program.inputs))
+        with forced_plans(seed) if seed % 4 else nullcontext():
+            with mock.patch.object(program, "parameter", 5):
+                ct.compute(*program(arrays))
+            plan = tiled_plans.plan_for_budget
+            with mock.patch.object(tiled_plans, "plan_for_budget", wraps=plan) as spy:
+                program.check(ct.compute(*program(arrays)))
+        reused += not spy.called
+    assert reused > 10
 
 
 @pytest.mark.parametrize("seed", range(12))
