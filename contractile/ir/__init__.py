@@ -7,6 +7,7 @@ from contractile.ir.ops.apply import Apply
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.concat import Concat
 from contractile.ir.ops.contract import Contract
+from contractile.ir.ops.gather import Gather
 from contractile.ir.ops.load import Load
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.parameter import Parameter
@@ -15,6 +16,7 @@ from contractile.ir.ops.reshape import Reshape
 from contractile.ir.ops.scatter import Scatter
 from contractile.ir.ops.select import Select
 from contractile.ir.ops.view import View
+from contractile.ir.ops.window import Window
 from contractile.ir.reducers import Reducer
 from contractile.ir.walking import Recursion, in_order, transform, unwind
 
@@ -23,6 +25,7 @@ __all__ = [
     "Call",
     "Concat",
     "Contract",
+    "Gather",
     "Load",
     "Map",
     "Node",
@@ -37,6 +40,7 @@ __all__ = [
     "Select",
     "Slot",
     "View",
+    "Window",
     "astype",
     "build",
     "in_order",
