@@ -7,12 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from threadpoolctl import get_cached_controller
 
 from contractile.contraction import Label, Shape, Term
 from contractile.ir import Reducer
@@ -34,7 +32,6 @@ WIDER = {np.dtype("f4"): np.dtype("f8"), np.dtype("c8"): np.dtype("c16")}
 _FEW_SUMS = 512
 _WORTH_SKIPPING_BYTES = 2**16
 _PAGE, _CACHE_LINE = 4096, 64
-_AVX512 = ("SkylakeX", "Cooperlake", "SapphireRapids")
 
 
 class Matrices(NamedTuple):
@@ -153,16 +150,6 @@ class Recipe:
         if groups is None or not (groups.rows and groups.columns):
             return False
         return step.value.order[-1:] in (groups.rows, groups.columns)
-
-
-@cache
-def has_direct_kernel() -> bool:
-    """Whether BLAS multiplies small matrices without first rearranging them.
-
-    On AVX-512, OpenBLAS does so for real products of up to a million points.
-    """
-    libraries = get_cached_controller().select(internal_api="openblas").info()
-    return any(library["architecture"] in _AVX512 for library in libraries)
 
 
 def padded_row(length: int, dtype: np.dtype) -> int:

@@ -31,7 +31,7 @@ def machine_of(resources: Resources) -> Machine:
     cache = dask.config.get("contractile.cache", None)
     backend = backend_for(
         generated=generated,
-        avx512=resources.direct_kernel,
+        avx512=resources.avx512,
         cache=os.path.abspath(os.path.expanduser(str(cache))) if cache else None,
     )
     return Machine(

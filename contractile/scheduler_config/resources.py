@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 
 import dask
 
-from contractile import recipe
 from contractile.scheduler_config import machine
 from contractile.scheduler_config.clients import active_client
 from contractile.scheduler_config.sizes import parse_count, parse_memory
 from contractile.scheduler_config.workers import assumed, traits_of
+from contractile.system import processor
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -38,8 +38,7 @@ class Resources:
     Where workers differ they are the most threads and the least memory, so that the
     tasks of any worker fit.
 
-    ``direct_kernel`` is whether the BLAS of every process that runs tasks is known to
-    have OpenBLAS's kernel for small matrices.
+    ``avx512`` is whether every process that runs tasks is known to have AVX-512.
 
     ``on_demand`` of the ``workers`` start only if a cluster grows for the job. Cut
     the work for them, but do not count on their memory to hold anything.
@@ -52,7 +51,7 @@ class Resources:
     memory: int
     hosts: int
     distributed: bool
-    direct_kernel: bool = False
+    avx512: bool = False
     on_demand: int = 0
     workers_compile: bool = True
 
@@ -72,7 +71,7 @@ def local_resources(memory: int | str | None = None) -> Resources:
         memory=chosen_budget(memory) or machine.memory_limit() // 2,
         hosts=1,
         distributed=False,
-        direct_kernel=recipe.has_direct_kernel(),
+        avx512=processor.has_avx512(),
     )
 
 
@@ -130,7 +129,7 @@ def _cluster_resources(client: Client, budget: int | None) -> Resources:
         memory=budget or min(budgets),
         hosts=max(len(on_host) + to_come, 2 if to_come else 1),
         distributed=True,
-        direct_kernel=all(own.direct_kernel for own in traits),
+        avx512=all(own.avx512 for own in traits),
         on_demand=count - max(certain, 1),
         workers_compile=all(own.compiles for own in traits),
     )

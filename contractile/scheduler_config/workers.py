@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from contractile import recipe
 from contractile.extras import can_compile
 from contractile.scheduler_config import machine
 from contractile.scheduler_config.thresholds import Thresholds
+from contractile.system import processor
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -23,11 +23,11 @@ _AT_ONCE = 32  # Each question holds a connection to the scheduler.
 
 @dataclass(frozen=True)
 class Traits:
-    """A worker's settings, its machine's memory and BLAS, and whether it compiles."""
+    """A worker's settings, its memory and processor, and whether it compiles."""
 
     thresholds: Thresholds
     host_memory: int
-    direct_kernel: bool
+    avx512: bool
     compiles: bool = True
 
 
@@ -55,7 +55,7 @@ def traits_of(client: Client, workers: dict[str, Any]) -> list[Traits]:
 
 def assumed() -> Traits:
     """The best guess at a worker that has not answered: it is set up as we are."""
-    return Traits(Thresholds.configured(), machine.memory_limit(), direct_kernel=False)
+    return Traits(Thresholds.configured(), machine.memory_limit(), avx512=False)
 
 
 def _ask(
@@ -90,5 +90,5 @@ def _own_traits(dask_worker: Any) -> Traits:
         bool(dask_worker.nanny) and Thresholds.configured().terminate,
     )
     return Traits(
-        thresholds, machine.memory_limit(), recipe.has_direct_kernel(), can_compile()
+        thresholds, machine.memory_limit(), processor.has_avx512(), can_compile()
     )

@@ -53,7 +53,7 @@ def snapshot(suite):
     lines, direct = [], "avx2" not in suite
     with (
         dask.config.set(num_workers=2),
-        mock.patch("contractile.recipe.has_direct_kernel", return_value=direct),
+        mock.patch("contractile.system.processor.has_avx512", return_value=direct),
     ):
         for name, plan in SUITES[suite]():
             read, scratch = plan.bytes_read, plan.scratch_bytes
@@ -78,7 +78,7 @@ def test_a_large_product_of_small_blocks_is_left_to_blas(chunks, direct):
     a, b = dask.persist(a.map_blocks(np.copy), b.map_blocks(np.copy))
     with (
         dask.config.set(num_workers=2),
-        mock.patch("contractile.recipe.has_direct_kernel", return_value=direct),
+        mock.patch("contractile.system.processor.has_avx512", return_value=direct),
     ):
         plan = ct.explain(ct.matmul(a, b), memory="8GB")
     assert [rows["kernels"] for _, rows, _ in plan._description.sections] == ["BLAS"]

@@ -13,7 +13,6 @@ import pytest
 from distributed import Client, LocalCluster
 
 import contractile as ct
-from contractile import recipe
 from contractile.scheduler_config import (
     cluster,
     find_resources,
@@ -21,6 +20,7 @@ from contractile.scheduler_config import (
     workers,
 )
 from contractile.scheduler_config.thresholds import IDLE_WORKER, Thresholds
+from contractile.system import processor
 
 MB, GB = 10**6, 10**9
 NAMES = ("target", "spill", "pause", "terminate")
@@ -108,9 +108,9 @@ def test_silent_worker_is_assumed_until_it_answers(monkeypatch):
             assert find_resources() == silent  # It is not waited for again.
         finally:
             os.kill(pid, signal.SIGCONT)
-        assert (silent.memory, silent.direct_kernel) == (450 * MB, False)
+        assert (silent.memory, silent.avx512) == (450 * MB, False)
         wait_until(lambda: find_resources().memory == 300 * MB)
-        assert find_resources().direct_kernel == recipe.has_direct_kernel()
+        assert find_resources().avx512 == processor.has_avx512()
 
 
 def test_workers_without_a_limit_share_their_own_host(monkeypatch):
@@ -121,24 +121,24 @@ def test_workers_without_a_limit_share_their_own_host(monkeypatch):
         assert find_resources().memory == 1050 * MB
 
 
-# BLAS
+# The processor
 
 
 @pytest.mark.parametrize("has", [False, True])
-def test_local_threads_have_our_own_kernel(monkeypatch, has):
-    monkeypatch.setattr(recipe, "has_direct_kernel", lambda: has)
-    assert find_resources().direct_kernel is has
+def test_local_threads_have_our_own_processor(monkeypatch, has):
+    monkeypatch.setattr(processor, "has_avx512", lambda: has)
+    assert find_resources().avx512 is has
 
 
 @pytest.mark.parametrize("last", [[False], []], ids=["lacks it", "fails"])
-def test_every_worker_is_asked_once_for_the_kernel(monkeypatch, last):
+def test_every_worker_is_asked_once_for_its_processor(monkeypatch, last):
     answers = [*last, True, True]
-    monkeypatch.setattr(recipe, "has_direct_kernel", answers.pop)
+    monkeypatch.setattr(processor, "has_avx512", answers.pop)
     with threaded(0) as client:
         for count, expected in [(0, False), (1, True), (2, True), (3, False)]:
             if count:
                 grow(client, count)
-            assert [find_resources().direct_kernel for _ in "abc"] == [expected] * 3
+            assert [find_resources().avx512 for _ in "abc"] == [expected] * 3
     assert answers == []
 
 

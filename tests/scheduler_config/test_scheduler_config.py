@@ -19,7 +19,6 @@ import pytest
 from distributed import Client, LocalCluster, Security, get_client
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from contractile.recipe import has_direct_kernel
 from contractile.scheduler_config import (
     Resources,
     active_client,
@@ -36,9 +35,10 @@ from contractile.scheduler_config import (
 from contractile.scheduler_config.pools import borrowed_pool
 from contractile.scheduler_config.workers import assumed
 from contractile.system import cgroups
+from contractile.system.processor import has_avx512
 
 MB, MiB = 10**6, 2**20
-DIRECT = has_direct_kernel()
+AVX512 = has_avx512()
 LOOPBACK = {
     "host": "127.0.0.1",
     "dashboard_address": "127.0.0.1:0",
@@ -199,7 +199,7 @@ print(find_resources().threads)
 def test_job_keeps_to_its_allocation(slurm, variables, threads, mebibytes):
     slurm(**variables)
     assert find_resources() == Resources(
-        1, threads, mebibytes * MiB // 2, 1, False, DIRECT
+        1, threads, mebibytes * MiB // 2, 1, False, AVX512
     )
 
 
@@ -356,7 +356,7 @@ def _workers_ignore_memory():
 def test_resources_of_a_client(own_cluster):
     with Client(own_cluster.scheduler_address) as client:
         assert active_client() is client
-        assert find_resources() == Resources(7, 2, 210 * MB, 1, True, DIRECT)
+        assert find_resources() == Resources(7, 2, 210 * MB, 1, True, AVX512)
         assert find_resources("50MB").memory == 50 * MB
 
         def inside_task():
@@ -511,7 +511,7 @@ def test_cluster_on_this_machine(capfd):
         cluster(workers=2, threads=3, memory="300MB") as client,
     ):
         started = set(me.children(recursive=True)) - others
-        assert find_resources() == Resources(2, 3, 300 * MB, 1, True, DIRECT)
+        assert find_resources() == Resources(2, 3, 300 * MB, 1, True, AVX512)
         workers = client.scheduler_info()["workers"].values()
         assert [worker["memory_limit"] for worker in workers] == [750 * MB] * 2
         assert client.submit(worker_view).result() == "some folder"

@@ -7,7 +7,7 @@ import sys
 import pytest
 from hosts import wait_until
 
-from contractile.recipe import has_direct_kernel
+from contractile.system.processor import has_avx512
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -81,7 +81,7 @@ def test_cluster_spans_the_allocation_behind_tls(slurm, tmp_path):
         "memory": 300_000_000,
         "hosts": 2,
         "distributed": True,
-        "direct_kernel": has_direct_kernel(),
+        "avx512": has_avx512(),
         "on_demand": 0,
         "workers_compile": True,
     }

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from contractile.kernels.llvm.bodies import part_dtype
-from contractile.kernels.llvm.frames import Frame, Processor
+from contractile.kernels.llvm.frames import Frame
 from contractile.kernels.llvm.transposes import mirror
 from contractile.kernels.llvm.vectors import element_type
+from contractile.kernels.processor import Processor
 
 ROW_MAJOR, PLAIN, TRANSPOSED, UPPER = 101, 111, 112, 121
 # How builds name the C interface, with the width of their integers.

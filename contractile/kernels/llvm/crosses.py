@@ -13,12 +13,12 @@ from contractile.kernels.calls import Call
 from contractile.kernels.command_buffers import Queue
 from contractile.kernels.llvm import rates
 from contractile.kernels.llvm.access import Access
-from contractile.kernels.llvm.frames import Frame, Processor, stacked
+from contractile.kernels.llvm.frames import Frame, stacked
 from contractile.kernels.llvm.loading import compiled
 from contractile.kernels.llvm.vectors import Vector
 from contractile.kernels.numpy.crosses import Cross, components_last, longest_run
 from contractile.kernels.numpy.pieces import layouts, plan_walk
-from contractile.kernels.processor import reach
+from contractile.kernels.processor import Processor, reach
 from contractile.recipe import Instruction
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ import numpy as np
 from contractile.kernels.llvm.access import Access, Tail
 from contractile.kernels.llvm.bodies import BOOL
 from contractile.kernels.llvm.exponential import exp
-from contractile.kernels.llvm.frames import Frame, Processor
+from contractile.kernels.llvm.frames import Frame
 from contractile.kernels.llvm.nests import Nest
 from contractile.kernels.llvm.reducer_loops import (
     PlainTotal,
@@ -37,6 +37,7 @@ from contractile.kernels.llvm.vectors import (
     filled,
     literal,
 )
+from contractile.kernels.processor import Processor
 
 _STRIP = 2048
 _GATHERED_LANES = 8

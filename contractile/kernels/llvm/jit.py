@@ -17,7 +17,8 @@ import llvmlite.binding as llvm
 
 from contractile.kernels.command_buffers import Native
 from contractile.kernels.llvm import code_cache
-from contractile.kernels.llvm.frames import Processor
+from contractile.kernels.processor import Processor
+from contractile.system.processor import has_avx2, has_avx512
 
 Writer = Callable[[Any, Processor], str]
 """Gives the assembly of a function named ``LOOP``."""
@@ -35,10 +36,7 @@ llvm.check_jit_execution()  # Raises OSError where a call of new code would cras
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 _CPU, _FEATURES = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
-PROCESSOR = Processor.of(
-    avx512=bool(_FEATURES.get("avx512f")),
-    avx2=bool(_FEATURES.get("avx2") and _FEATURES.get("fma")),
-)
+PROCESSOR = Processor.of(avx512=has_avx512(), avx2=has_avx2())
 
 
 def function_of(write: Writer, subject: Hashable) -> Native:

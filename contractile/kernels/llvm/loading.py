@@ -10,7 +10,7 @@ from typing import Any
 
 from contractile.extras import can_compile
 from contractile.kernels.command_buffers import Native
-from contractile.kernels.llvm.frames import Processor
+from contractile.kernels.processor import Processor
 
 
 @cache

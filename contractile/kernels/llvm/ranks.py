@@ -17,11 +17,12 @@ from contractile.kernels import interrupts
 from contractile.kernels.command_buffers import Native, Queue
 from contractile.kernels.llvm.bodies import body_of
 from contractile.kernels.llvm.emitting import At, Emitter, Spot
-from contractile.kernels.llvm.frames import Frame, Processor
+from contractile.kernels.llvm.frames import Frame
 from contractile.kernels.llvm.loading import compiled
 from contractile.kernels.llvm.nests import Loop, Nest
 from contractile.kernels.llvm.vectors import INDEX, Integer, Vector
 from contractile.kernels.numpy.pieces import Laid, layouts, plan_walk
+from contractile.kernels.processor import Processor
 
 MOST = 64
 """Entering a value takes time in proportion to the number kept."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from contractile.kernels.base import InFile
 from contractile.kernels.command_buffers import Queue
-from contractile.kernels.llvm.frames import Frame, Processor, stacked
+from contractile.kernels.llvm.frames import Frame, stacked
 from contractile.kernels.llvm.loading import compiled
+from contractile.kernels.processor import Processor
 from contractile.kernels.workspace import memory_order
 from contractile.system.positioned import pread_address
 

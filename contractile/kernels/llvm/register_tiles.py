@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from contractile.kernels.llvm.bodies import part_dtype
-from contractile.kernels.llvm.frames import Frame, Processor
+from contractile.kernels.llvm.frames import Frame
 from contractile.kernels.llvm.transposes import mirror, transposed
 from contractile.kernels.llvm.vectors import (
     LINE,
@@ -25,6 +25,7 @@ from contractile.kernels.llvm.vectors import (
     filled,
     literal,
 )
+from contractile.kernels.processor import Processor
 
 BLOCK_TERMS = 256
 _ROWS_AT_ONCE = 8

@@ -13,9 +13,10 @@ Once the task is interrupted, no further call is made.
 from __future__ import annotations
 
 from contractile.kernels.command_buffers import Native
-from contractile.kernels.llvm.frames import Frame, Processor
+from contractile.kernels.llvm.frames import Frame
 from contractile.kernels.llvm.loading import compiled
 from contractile.kernels.llvm.vectors import Integer
+from contractile.kernels.processor import Processor
 
 
 def replayer() -> Native:

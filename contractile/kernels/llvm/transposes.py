@@ -14,10 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from contractile.kernels.command_buffers import Native, Queue
-from contractile.kernels.llvm.frames import Frame, Processor, stacked
+from contractile.kernels.llvm.frames import Frame, stacked
 from contractile.kernels.llvm.loading import compiled, processor
 from contractile.kernels.llvm.vectors import Integer, Vector
 from contractile.kernels.numpy.pieces import Laid, layouts, plan_walk
+from contractile.kernels.processor import Processor
 
 _FEWEST_LANES, _MOST_LANES = 4, 16
 _SIDE_BYTES = 256
