@@ -6,18 +6,10 @@ from math import prod
 from unittest import mock
 
 import contractile as ct
-from contractile.partition import current_options, forget_plans, using_options
+from contractile.partition import Pipeline, forget_plans, using_options
 
 MOST_TILES = 24
 MOST_SLICES = 300
-
-
-def _not_yet_options(options):
-    """Patch the private names that are still read in place of their options."""
-    from contractile.partition.lowering import stage_builder
-
-    yield stage_builder, "_LARGE_RESULT", "large_result", options.large_result
-    yield stage_builder, "_LONG_SUM", "long_sum", options.long_sum
 
 
 @contextmanager
@@ -25,10 +17,7 @@ def forced(**options):
     """Plan afresh, with these fields of ``contractile.partition.options.Options``."""
     forget_plans()
     try:
-        with using_options(**options), ExitStack() as stack:
-            for owner, name, option, value in _not_yet_options(current_options()):
-                if option in options and hasattr(owner, name):
-                    stack.enter_context(mock.patch.object(owner, name, value))
+        with using_options(**options):
             yield
     finally:
         forget_plans()
@@ -37,6 +26,16 @@ def forced(**options):
 def stages_of(*arrays, memory=None):
     """The stages that ``ct.compute`` would run."""
     return ct.driver.executable_for(arrays, memory).tiled_plan().pipeline.stages
+
+
+def pipeline_behind(explain, *arguments, **keywords):
+    """The pipeline that a call of ``ct.plan`` or ``ct.explain`` describes."""
+    usual = Pipeline.explain
+    with mock.patch.object(
+        Pipeline, "explain", autospec=True, side_effect=usual
+    ) as spy:
+        explain(*arguments, **keywords)
+    return spy.call_args.args[0]
 
 
 @contextmanager

@@ -100,7 +100,7 @@ def _first_compiled(
 
 
 def _compiles(array: ct.Array) -> bool:
-    return any(stage.backend.load_bytes for stage in ct.explain(array)._stages)
+    return "(compiled)" in repr(ct.explain(array))
 
 
 def _row(name: str, length: int, sides: list[Side], options: Options) -> Row:

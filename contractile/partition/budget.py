@@ -1,31 +1,109 @@
-"""What a job gives up to fit its budget: the compiler, threads, or kept blocks."""
+"""Fits a job into its memory budget, by a list of things that it can give up."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from math import ceil
-from typing import Any
+from typing import NamedTuple
 
 from contractile.kernels import processor
+from contractile.partition.cost.memory import process_bytes
 from contractile.partition.lowering.virtual_inputs import repays_compiling
 from contractile.partition.pipeline import Pipeline
 from contractile.partition.planner import OverBudgetError, Planner, Stages
 from contractile.partition.request import Driver, Machine, Request
 
-# Python objects, library pages touched for the first time, and the driver's threads.
-_FIXED_BYTES = 4 * 10**6
+_log = logging.getLogger(__name__)
 
 Placed = Callable[[int, bool], tuple[Request, Driver | None]]
-"""A job with its operands placed to suit a budget, frugally or not."""
-_Planning = Callable[[Machine, int], Pipeline]
-"""Plans a job on a machine, of whose budget so many bytes are set aside."""
+"""Returns a job with its operands placed to suit a budget, frugally or not."""
+
+
+class _Attempt(NamedTuple):
+    """The terms on which a job is planned."""
+
+    machine: Machine
+    frugal: bool = False
+
+
+class _Outcome(NamedTuple):
+    pipeline: Pipeline
+    squeezed: bool = False
+    """Whether making room for the back end has made it notably slower."""
+
+
+class _Fallback(NamedTuple):
+    """Something that a job can give up to need less memory."""
+
+    name: str
+    steps: Callable[[_Attempt, Driver | None], list[_Attempt]]
+    """The attempts that give it up, the mildest first. There may be none."""
+    may_gain: Callable[[_Outcome, _Attempt, Driver | None], bool] = lambda *_: False
+    """Whether to try its first step even though a plan fits without it."""
+    gains: Callable[[Pipeline, Pipeline], bool] = lambda new, old: False
+    """Whether the plan from that step is then the better one."""
+
+
+def _simpler_backend(attempt: _Attempt, driver: Driver | None) -> list[_Attempt]:
+    machine = attempt.machine
+    simpler = replace(machine, backend=machine.backend.fallback)
+    offered = machine.memory - process_bytes(driver) >= machine.backend.least_memory
+    return [attempt._replace(machine=simpler)] if offered and simpler != machine else []
+
+
+def _fewer_threads(attempt: _Attempt, driver: Driver | None) -> list[_Attempt]:
+    machine = attempt.machine
+    counts = (machine.threads >> n for n in range(1, machine.threads.bit_length()))
+    return [attempt._replace(machine=replace(machine, threads=n)) for n in counts]
+
+
+def _through_storage(attempt: _Attempt, driver: Driver | None) -> list[_Attempt]:
+    possible = attempt.machine.distributed and driver is not None
+    return [attempt._replace(frugal=True)] if possible else []
+
+
+def _is_cramped(outcome: _Outcome, attempt: _Attempt, driver: Driver | None) -> bool:
+    """Whether blocks on the workers have cost a plan threads, or have made a stage
+    many times slower than its arithmetic, by being read or by being fused away."""
+    machine = outcome.pipeline.machine
+    if driver is None or not driver.shared:
+        return False
+    for stage in outcome.pipeline.stages:
+        ops, inputs = stage.stage_ir.ops, stage.stage_ir.inputs
+        rate = processor.multiply_add(ops[-1].dtype)
+        arithmetic = stage.stage_ir.flops / 2 * rate / machine.slots
+        suspect = len(ops) > 1 or any(x.layout.home == "tasks" for x in inputs)
+        if suspect and stage.seconds > 10 * (1 + arithmetic):
+            return True
+    return machine.threads < attempt.machine.threads
+
+
+# In the order in which they are given up. Each step of one tries all those before it.
+_FALLBACKS = (
+    _Fallback(
+        "a back end that takes no memory to load",
+        _simpler_backend,
+        may_gain=lambda outcome, *_: outcome.squeezed,
+        gains=lambda new, old: (
+            (new.scratch_bytes, new.seconds) < (old.scratch_bytes, old.seconds)
+        ),
+    ),
+    _Fallback("fewer threads", _fewer_threads),
+    _Fallback(
+        "scratch storage in place of blocks on the workers",
+        _through_storage,
+        may_gain=_is_cramped,
+        gains=lambda new, old: 2 * new.seconds < old.seconds,
+    ),
+)
 
 
 def plan_job(request: Request, machine: Machine, driver: Driver | None) -> Pipeline:
-    """Raises ValueError, with the smallest budget that would do, if none fits."""
+    """Plan a job whose operands lie where they are; see ``plan_for_budget``."""
 
     def job(budget: int, frugal: bool) -> tuple[Request, Driver | None]:
         return request, driver and replace(driver, frugal=frugal)
@@ -34,143 +112,121 @@ def plan_job(request: Request, machine: Machine, driver: Driver | None) -> Pipel
 
 
 def plan_for_budget(job: Placed, machine: Machine) -> Pipeline:
-    """As ``plan_job``, for a job whose operands are placed to suit the budget."""
-    budget, growth, stage = machine.memory, 0.01, ""
+    """Plan a job within the machine's budget.
+
+    Raises ValueError if no plan fits, and names the smallest budget that would do.
+    That is found by planning for ever larger ones, on one thread, which needs least.
+    """
+    try:
+        return _Fitting(job, probing=False).plan(_Attempt(machine)).pipeline
+    except OverBudgetError as error:
+        over = error
+    budget, growth = machine.memory, 0.01
     while True:
-        probing = budget != machine.memory
-        if probing:
-            machine = replace(machine, threads=1)  # which needs the least
+        budget = ceil(max(over.needed, budget * (1 + growth)) / 1e6) * 10**6
+        _log.debug("nothing fits: look for the smallest budget, at %d bytes", budget)
         try:
-            plan = _frugal_if_need_be(job, replace(machine, memory=budget), probing)
-        except OverBudgetError as over:
-            budget = ceil(max(over.needed, budget * (1 + growth)) / 1e6) * 10**6
-            growth, stage = 2 * growth, over.stage
+            larger = replace(machine, memory=budget, threads=1)
+            _Fitting(job, probing=True).plan(_Attempt(larger))
+        except OverBudgetError as error:
+            over, growth = error, 2 * growth
             continue
-        if not probing:
-            return plan
         raise ValueError(
             f"the memory budget of {machine.memory / 1e6:g} MB is too small for this "
-            f"job ({stage}): the smallest that would do is "
+            f"job ({over.stage}): the smallest that would do is "
             f"memory='{budget // 10**6}MB'"
         )
 
 
-def _frugal_if_need_be(job: Placed, machine: Machine, probing: bool) -> Pipeline:
-    """On a cluster, blocks go through storage if they and their copies do not fit,
-    or fit only with tiles that make the job far slower."""
+class _Fitting:
+    """Plans one job for one budget. If ``probing``, it matters only whether it fits."""
 
-    def planned(request: Request, driver: Driver | None) -> Pipeline:
-        planning = partial(_plan_stages, request, driver, probing, {})
-        reserved = _FIXED_BYTES + (driver.resident if driver else 0)
-        surely = repays_compiling(request.roots)
-        return _on_any_threads(planning, machine, reserved, surely)
+    def __init__(self, job: Placed, probing: bool) -> None:
+        self._job, self._probing = cache(job), probing
+        self._stages: Stages = {}
 
-    request, driver = job(machine.memory, False)
-    if not machine.distributed or driver is None:
-        return planned(request, driver)
-    try:
-        plan = planned(request, driver)
-    except OverBudgetError as first:
+    def plan(
+        self, attempt: _Attempt, fallbacks: Sequence[_Fallback] = _FALLBACKS
+    ) -> _Outcome:
+        """Plan with as few of the fallbacks as will do, or raise OverBudgetError."""
+        if not fallbacks:
+            return self._with_backend(attempt)
+        *earlier, fallback = fallbacks
+        _, driver = self._job(attempt.machine.memory, attempt.frugal)
+        steps = fallback.steps(attempt, driver)
         try:
-            return planned(*job(machine.memory, True))
-        except OverBudgetError as second:
-            raise min(first, second, key=lambda x: x.needed) from None
-    fewer = plan.machine.threads < machine.threads
-    if driver.shared and not probing and (fewer or _is_cramped(plan)):
-        with suppress(OverBudgetError):
-            other = planned(*job(machine.memory, True))
-            if 2 * other.seconds < plan.seconds:
-                return other
-    return plan
-
-
-def _is_cramped(plan: Pipeline) -> bool:
-    """Whether a stage takes many times as long as its arithmetic, because it reads
-    blocks or is fused to do without them."""
-    slots = plan.machine.workers * plan.machine.threads
-    for stage in plan.stages:
-        rate = processor.multiply_add(stage.stage_ir.ops[-1].dtype)
-        arithmetic = stage.stage_ir.flops / 2 * rate / slots
-        in_blocks = any(each.layout.home == "tasks" for each in stage.stage_ir.inputs)
-        if (in_blocks or len(stage.stage_ir.ops) > 1) and stage.seconds > 10 * (
-            1 + arithmetic
-        ):
-            return True
-    return False
-
-
-def _on_any_threads(
-    planning: _Planning, machine: Machine, reserved: int, surely: bool
-) -> Pipeline:
-    """A job that does not fit on all of a worker's threads runs on fewer."""
-
-    def on(threads: int) -> Pipeline:
-        return _with_compiler(
-            planning, replace(machine, threads=threads), reserved, surely
+            outcome = self.plan(attempt, earlier)
+        except OverBudgetError as over:
+            if not steps:
+                raise
+            _log.debug(
+                "try %s: %s needs %d bytes", fallback.name, over.stage, over.needed
+            )
+            return self._mildest(steps, earlier, over)
+        if self._probing or not (steps and fallback.may_gain(outcome, attempt, driver)):
+            return outcome
+        try:
+            other = self.plan(steps[0], earlier)
+        except OverBudgetError:
+            _log.debug("refused %s: it does not fit", fallback.name)
+            return outcome
+        gains = fallback.gains(other.pipeline, outcome.pipeline)
+        _log.debug(
+            "%s %s: %.3g s, against %.3g s without",
+            *("chose" if gains else "refused", fallback.name),
+            *(other.pipeline.seconds, outcome.pipeline.seconds),
         )
+        return other if gains else outcome
 
-    try:
-        return on(machine.threads)
-    except OverBudgetError:
-        if machine.threads == 1:
-            raise
-    alone = on(1)  # If that fails too, no number between need be tried.
-    for halvings in range(1, machine.threads.bit_length() - 1):
-        with suppress(OverBudgetError):
-            return on(machine.threads >> halvings)
-    return alone
+    def _mildest(
+        self, steps: list[_Attempt], earlier: list[_Fallback], over: OverBudgetError
+    ) -> _Outcome:
+        """Return the plan from the first of a fallback's steps that fits."""
+        try:
+            last = self.plan(steps[-1], earlier)  # If it fails, so will the others.
+        except OverBudgetError as error:
+            raise min(error, over, key=lambda x: x.needed) from None
+        for step in steps[:-1]:
+            try:
+                return self.plan(step, earlier)
+            except OverBudgetError as error:
+                _log.debug("refused a milder step: it needs %d bytes", error.needed)
+        return last
 
+    def _with_backend(self, attempt: _Attempt) -> _Outcome:
+        """Plan once, counting the memory to load the back end if a stage uses it."""
+        machine, backend = attempt.machine, attempt.machine.backend
+        request, driver = self._job(machine.memory, attempt.frugal)
+        reserved = process_bytes(driver)
+        if backend.load_bytes and machine.memory - reserved < backend.least_memory:
+            _log.debug("refused the back end %s: the budget is too small", backend.name)
+            simpler = replace(machine, backend=backend.fallback)
+            return self._with_backend(attempt._replace(machine=simpler))
 
-def _with_compiler(
-    planning: _Planning, machine: Machine, reserved: int, surely: bool
-) -> Pipeline:
-    """``surely`` says that the job would use it."""
-    backend = machine.backend
-    plain = replace(machine, backend=backend.fallback)
-    if plain == machine or machine.memory - reserved < backend.least_memory:
-        return planning(plain, reserved)
+        @cache
+        def planned(load_bytes: int) -> Pipeline:
+            held = reserved + load_bytes
+            planner = Planner(
+                request, machine, driver, held, self._probing, self._stages
+            )
+            return planner.plan()
 
-    @cache
-    def beside_it() -> Pipeline | None:
-        with suppress(OverBudgetError):
-            return planning(machine, reserved + backend.load_bytes)
-        return None
-
-    if surely and (tight := beside_it()) is not None and _reads_once(tight):
-        return tight
-    plan = planning(machine, reserved)
-    if not any(stage.backend.load_bytes for stage in plan.stages):
-        return plan
-    if plan.peak_memory + backend.load_bytes <= machine.memory:
-        return replace(plan, peak_memory=plan.peak_memory + backend.load_bytes)
-    if (tight := beside_it()) is None:
-        return planning(plain, reserved)
-    if tight.seconds <= 1.1 * plan.seconds:
-        return tight
-    # The memory that it takes may cost more than its loops save.
-    plans = tight, planning(plain, reserved)
-    return min(plans, key=lambda x: (x.scratch_bytes, x.seconds))
-
-
-def _reads_once(plan: Pipeline) -> bool:
-    """Whether more memory would save it little."""
-    inputs = (x for stage in plan.stages for x in stage.stage_ir.inputs)
-    stored = (x for x in inputs if x.layout.home == "stored")
-    once = sum(x.nbytes * x.layout.spread for x in stored)
-    return not plan.scratch_bytes and 0 < plan.bytes_read <= 1.1 * once
+        # A job that surely loads it is planned beside it first, which often suffices.
+        if backend.load_bytes and repays_compiling(request.roots):
+            with suppress(OverBudgetError):
+                if _reads_once(beside := planned(backend.load_bytes)):
+                    return _Outcome(beside)
+        roomy = planned(0)
+        if not any(stage.backend.load_bytes for stage in roomy.stages):
+            return _Outcome(roomy)
+        if (peak := roomy.peak_memory + backend.load_bytes) <= machine.memory:
+            return _Outcome(replace(roomy, peak_memory=peak))
+        beside = planned(backend.load_bytes)
+        return _Outcome(beside, squeezed=beside.seconds > 1.1 * roomy.seconds)
 
 
-def _plan_stages(
-    request: Request,
-    driver: Driver | None,
-    probing: bool,
-    stages: Stages,
-    machine: Machine,
-    reserved: int,
-) -> Pipeline:
-    found: Any = Planner(request, machine, driver, reserved, probing, stages).plan()
-    if isinstance(x := found, Pipeline):
-        return x
-    return Pipeline(
-        x._stages, x._bindings, x._machine, x.peak_memory, x._frugal, x._marked
-    )
+def _reads_once(pipeline: Pipeline) -> bool:
+    """Whether a plan reads its files about once, so that more memory saves little."""
+    inputs = (x for stage in pipeline.stages for x in stage.stage_ir.inputs)
+    once = sum(x.nbytes * x.layout.spread for x in inputs if x.layout.home == "stored")
+    return not pipeline.scratch_bytes and 0 < pipeline.bytes_read <= 1.1 * once

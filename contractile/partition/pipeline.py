@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from contractile.ir import Node
 from contractile.partition.lowering.stage_builder import Bindings
 from contractile.partition.plan import Plan
+from contractile.partition.report.description import details_of
 from contractile.partition.request import Machine
 from contractile.partition.stage import Stage
 
@@ -77,9 +78,5 @@ class Pipeline:
             self.peak_memory,
             self.bytes_read,
             self.scratch_bytes,
-            self.stages,
-            (),
-            self.machine,
-            _files=tuple(files),
-            _notes=tuple(notes),
+            details_of(self.stages, self.machine, files, notes),
         )

@@ -1,16 +1,13 @@
-"""The planner's answer."""
+"""The plan that users see. What runs is a ``Pipeline``."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, fields
 from typing import Any
 
-from contractile.ir import Node
-from contractile.partition.lowering.stage_builder import Bindings
 from contractile.partition.report import html_page, text
-from contractile.partition.report.description import Description, describe, kernels
-from contractile.partition.request import Machine
-from contractile.partition.stage import Stage
+from contractile.partition.report.description import Description, Details, describe
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,14 +38,8 @@ class Plan:
     peak_memory: int
     bytes_read: int
     scratch_bytes: int
-    _stages: tuple[Stage, ...]
-    _bindings: tuple[Bindings, ...]
-    _machine: Machine
-    _frugal: bool = False
-    _files: tuple[str, ...] = ()
-    _notes: tuple[str, ...] = ()
-    _marked: tuple[tuple[Node, Node], ...] = ()
-    """The request's stored and begun nodes, each with the node that it has become."""
+    _details: Details
+    """The rest of its text. It holds only words and numbers."""
 
     def __repr__(self) -> str:
         return text.lines(self._description)
@@ -57,49 +48,26 @@ class Plan:
         return html_page.fragment(self._description)
 
     def _html_page(self) -> str:
+        """Return the plan as a whole page, for the command's ``--html``."""
         return html_page.document(self._description)
 
-    @property
-    def _seconds(self) -> float:
-        return sum(stage.seconds for stage in self._stages)
-
-    @property
-    def _places(self) -> dict[int, tuple[int, int]]:
-        """For each result that is not empty, its stage and its number."""
+    def _as_dict(self) -> dict[str, Any]:
+        """Return the plan as plain data, for the command's ``--json``."""
+        details = self._details
         return {
-            output: (stage, n)
-            for stage, bindings in enumerate(self._bindings)
-            for n, output in enumerate(bindings.outputs)
-            if output is not None
+            **self._figures(),
+            "memory": details.memory,
+            "workers": details.workers,
+            "threads": details.threads,
+            "stages": deepcopy(details.stages),
+            "files": list(details.files),
+            "notes": list(details.notes),
         }
 
     @property
     def _description(self) -> Description:
-        return describe(
-            self._figures(), self._stages, self._machine, self._files, self._notes
-        )
+        return describe(self._figures(), self._details)
 
     def _figures(self) -> dict[str, int]:
-        names = "flops tasks bytes_moved peak_memory bytes_read scratch_bytes"
-        return {name: getattr(self, name) for name in names.split()}
-
-    def _as_dict(self) -> dict[str, Any]:
-        return {
-            **self._figures(),
-            "memory": self._machine.memory,
-            "workers": self._machine.workers,
-            "threads": self._machine.threads,
-            "stages": [
-                {
-                    "equation": stage.equation,
-                    "schedule": stage.schedule,
-                    "kernels": kernels(stage),
-                    "tile": stage.tile,
-                    "tasks": stage.tasks,
-                    "result": stage.keepings[0],
-                }
-                for stage in self._stages
-            ],
-            "files": list(self._files),
-            "notes": list(self._notes),
-        }
+        names = (x.name for x in fields(self) if not x.name.startswith("_"))
+        return {name: getattr(self, name) for name in names}

@@ -1,4 +1,4 @@
-"""Steps that run together in each task, and how their work is cut."""
+"""A stage: ops that run together in each task, with their tiling and instructions."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Literal
 from contractile.contraction import Chunks, Label, equation
 from contractile.kernels import Backend
 from contractile.partition.cost.memory import selection_bytes
+from contractile.partition.cost.slice_model import Sliced
 from contractile.partition.cost.tile_model import TileModel
 from contractile.partition.lowering.stage_ir import StageIR
+from contractile.partition.report.stage_text import stage_text
 from contractile.partition.tiling.tile_shapes import Tiling
 from contractile.recipe import Instruction, Recipe
 
@@ -20,6 +22,8 @@ _MOST_TERMS = 8
 
 @dataclass(frozen=True, eq=False)
 class Stage:
+    """A tiled stage with its estimates. Print one to see what it runs."""
+
     stage_ir: StageIR
     recipe: Recipe
     epilogues: tuple[Recipe | None, ...]
@@ -40,16 +44,21 @@ class Stage:
     unbroken: frozenset[Label]
     """The labels of which its recipe can take only the whole."""
     threads: int
-    """Of each task. Several share its panels, and their worker runs no other task."""
+    """The threads of each task. A team shares panels, and has a worker to itself."""
     team_parts: dict[Label, int]
     """Into how many parts those threads divide each side of a panel."""
     band: dict[Label, int]
-    """If a tile's shares are added a band at a time, its length along one label."""
+    """If partial sums go round a ring, the length of its parts along one label."""
     seated: bool
     """Whether each task is given its worker."""
     keepings: tuple[Keeping, ...] = ()
+    """Where each result goes."""
+
+    def __str__(self) -> str:
+        return stage_text(self)
 
     def parts(self, label: Label) -> int:
+        """Return the number of tiles along a label."""
         return -(
             -self.stage_ir.size[label]
             // self.tile.get(label, self.stage_ir.size[label])
@@ -57,7 +66,7 @@ class Stage:
 
     @property
     def shares(self) -> int:
-        """How many tasks share the totals of each tile."""
+        """How many tasks each compute a partial sum of one tile."""
         return prod(map(self.parts, self.stage_ir.summed))
 
     @property
@@ -74,7 +83,7 @@ class Stage:
         return sum(self.nbytes(n) for n, keeping in kept if keeping == "scratch")
 
     def chunks(self, result: int) -> Chunks:
-        """A result's tiles, as Dask writes chunks."""
+        """Return a result's tiles, as Dask writes chunks."""
         size, found = self.stage_ir.size, []
         for label in self.stage_ir.results[result].output:
             side = self.tile[label] if label in self.stage_ir.kept else size[label]
@@ -97,11 +106,9 @@ class Stage:
 
 
 def stage_of(model: TileModel, tiling: Tiling) -> Stage:
-    stage_ir, unrolling, estimate = (
-        model.stage_ir,
-        model.unrolling,
-        model.estimate(tiling),
-    )
+    """Make the stage that runs with this tiling."""
+    stage_ir, unrolling = model.stage_ir, model.unrolling
+    estimate = model.estimate(tiling)
     tile, panel = (
         dict(zip(unrolling.outer, lengths, strict=False)) for lengths in tiling[:2]
     )
@@ -113,20 +120,6 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         tuple(x for x in each.output if stage_ir.size[x] > 1)
         for each in stage_ir.results
     ]
-    sliced, done = estimate.sliced, 0.0
-    for item, times in zip(sliced.unrolled.items, sliced.times, strict=True):
-        if item.slot >= len(stage_ir.inputs):
-            op, knobs = (
-                stage_ir.op(item.slot),
-                map(sliced.unrolled.knob.get, item.labels),
-            )
-            sides = (
-                unrolling.size[knob] if x in item.loops else sliced.lengths[knob]
-                for x, knob in zip(item.labels, knobs, strict=True)
-                if knob is not None
-            )
-            done += times * stage_ir.op_flops(op) * prod(sides) / prod(op.sizes)
-    done *= model.machine.team * prod(stage_ir.size[x] / panel[x] for x in panel)
     return Stage(
         stage_ir,
         *model.recipes(tiling),
@@ -138,7 +131,7 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         estimate.memory,
         estimate.bytes_read,
         estimate.bytes_moved,
-        done / max(1, sum(map(stage_ir.op_flops, stage_ir.ops))),
+        _repetition(model, estimate.sliced, panel),
         selection_bytes(stage_ir, model.machine),
         frozenset(
             label
@@ -151,3 +144,19 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         estimate.band,
         model.machine.seated,
     )
+
+
+def _repetition(model: TileModel, sliced: Sliced, panel: dict[Label, int]) -> float:
+    """Return the arithmetic of all tasks, over that with each value computed once."""
+    stage_ir, nest, done = model.stage_ir, sliced.unrolled, 0.0
+    for item, times in zip(nest.items, sliced.times, strict=True):
+        if item.slot >= len(stage_ir.inputs):
+            op, points = stage_ir.op(item.slot), 1
+            for label in item.labels:
+                lengths = (
+                    model.unrolling.size if label in item.loops else sliced.lengths
+                )
+                points *= lengths[nest.knob[label]]
+            done += times * stage_ir.op_flops(op) * points / prod(op.sizes)
+    done *= model.machine.team * prod(stage_ir.size[x] / panel[x] for x in panel)
+    return done / max(1, sum(map(stage_ir.op_flops, stage_ir.ops)))

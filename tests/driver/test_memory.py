@@ -18,7 +18,7 @@ import pytest
 import scipy.sparse
 import zarr
 from distributed import wait
-from forcing import stages_of
+from forcing import pipeline_behind, stages_of
 from measured import JOBS, reset_peak, run_tiny_job, status
 from strategies import assert_same
 
@@ -183,10 +183,10 @@ def test_copies_of_persisted_blocks_count(client, hosts, memory, home, tmp_path)
     x, y = (spread(client, each, (500, 400)) for each in (a, b))
     result = ct.matmul(x, y)
     with on_hosts(hosts):
-        plan = explain_store(
-            result, output, memory=memory, overwrite=False, resume=False
+        plan = pipeline_behind(
+            explain_store, result, output, memory=memory, overwrite=False, resume=False
         )
-        assert plan._stages[0].stage_ir.inputs[0].layout.home == home
+        assert plan.stages[0].stage_ir.inputs[0].layout.home == home
         peak = watch_workers(client, output)
         ct.store(result, output, memory=memory)
     assert peak() <= plan.peak_memory <= memory, plan

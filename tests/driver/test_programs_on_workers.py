@@ -128,8 +128,8 @@ def test_a_worker_runs_only_the_tasks_that_its_budget_holds():
             with suppress(ValueError):
                 plan = ct.explain(result, memory=f"{megabytes}MB")
                 break
-        assert plan._machine.threads < min(4, plan.tasks)
+        assert plan._as_dict()["threads"] < min(4, plan.tasks)
         found = ct.compute(result, memory=f"{megabytes}MB")
         (seen,) = client.run(lambda dask_worker: dask_worker.at_once).values()
-    assert max(seen) <= plan._machine.threads
+    assert max(seen) <= plan._as_dict()["threads"]
     np.testing.assert_allclose(found, x.sum(axis=1))

@@ -1,6 +1,6 @@
 """The benchmarks' plans, so that a change of plan shows in a diff.
 
-After a change that is meant, ``python tests/partition/test_plan_snapshots.py`` writes them again.
+After a change that is meant, run this file with ``python`` to write them again.
 """
 
 import os

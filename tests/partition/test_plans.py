@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from dask.core import flatten
 from dask.optimization import cull
+from forcing import pipeline_behind, stages_of
 from strategies import assert_same
 
 import contractile as ct
@@ -109,7 +110,7 @@ def test_unroll_dim_is_the_axis_that_the_kernel_calls_cut(
 def test_a_large_intermediate_is_fused_away():
     x, w = np.broadcast_to(1.0, (10**5, 128)), np.ones((128, 128, 128))
     plan = ct.explain(ct.bilinear(x, x + 1, w))
-    assert len(plan._stages) == 1
+    assert len(plan._as_dict()["stages"]) == 1
     assert plan.peak_memory < 10**5 * 128 * 128 * 8 / 50
 
 
@@ -151,8 +152,9 @@ def test_a_transpose_is_the_same_operand(form, in_tasks):
 
 def test_a_product_of_a_million_squared_on_a_thousand_workers():
     n, memory = 10**6, 64 * 10**9
-    plan = ct.plan("ik,kj->ij", (n, n), (n, n), workers=1000, threads=16, memory=memory)
-    (stage,) = plan._stages
+    job = "ik,kj->ij", (n, n), (n, n)
+    plan = pipeline_behind(ct.plan, *job, workers=1000, threads=16, memory=memory)
+    (stage,) = plan.stages
     tiles = np.prod([stage.parts(label) for label in "ijk"])
     assert tiles <= plan.tasks
     assert tiles * stage.threads >= 16_000
@@ -273,9 +275,10 @@ def test_a_corner_of_a_result_computes_only_itself(tmp_path):
 def test_more_memory_never_makes_a_plan_far_worse(side, workers, threads, memories):
     job = ["pqrs,pi,qj,rk,sl->ijkl", (side,) * 4, *[(side, side)] * 4]
     plans = [
-        ct.plan(*job, workers=workers, threads=threads, memory=x) for x in memories
+        pipeline_behind(ct.plan, *job, workers=workers, threads=threads, memory=x)
+        for x in memories
     ]
-    first, *others = (sum(stage.seconds for stage in x._stages) for x in plans)
+    first, *others = (x.seconds for x in plans)
     assert max(others) < 2 * first
 
 
@@ -286,7 +289,7 @@ def test_more_memory_never_makes_a_plan_far_worse(side, workers, threads, memori
 def test_a_tight_budget_is_not_met_by_one_long_task(workers, threads, memory):
     shapes = [(10**6, 10**6), (10**6,)]
     plan = ct.plan("ij,j->i", *shapes, workers=workers, threads=threads, memory=memory)
-    assert plan.tasks >= (workers or 1) * plan._machine.threads > 4
+    assert plan.tasks >= (workers or 1) * plan._as_dict()["threads"] > 4
 
 
 def test_a_box_out_of_an_array_is_multiplied_where_it_lies():
@@ -295,7 +298,7 @@ def test_a_box_out_of_an_array_is_multiplied_where_it_lies():
     for x, copies in ((a, False), (table[5:, 100:, ::2][..., :300], True)):
         y = b[: x.shape[-1]]
         with dask.config.set({"contractile.compiled": False}):
-            (stage,) = ct.explain(ct.matmul(x, y))._stages
+            (stage,) = stages_of(ct.matmul(x, y))
         assert stage.stage_ir.inputs[0].layout.strided == copies
     assert_same(ct.compute(ct.matmul(a[:3], b)), a[:3] @ b)
 
@@ -303,7 +306,7 @@ def test_a_box_out_of_an_array_is_multiplied_where_it_lies():
 def last_stage(subscripts, **sizes):
     terms = subscripts.split("->")[0].split(",")
     arrays = [np.empty([sizes[x] for x in term]) for term in terms]
-    return ct.explain(ct.einsum(subscripts, *arrays))._stages[-1]
+    return stages_of(ct.einsum(subscripts, *arrays))[-1]
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class Estimate(NamedTuple):
     """The part of ``seconds`` that is due to a short last tile or last wave."""
     sliced: Sliced
     band: dict[Label, int]
-    """If partial sums are added in a ring, the length of each part along one label."""
+    """If partial sums are added in a ring, the length of its parts along one label."""
 
 
 class _Grid(NamedTuple):

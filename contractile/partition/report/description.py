@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from contractile.escaping import printable
 from contractile.partition.request import Machine
@@ -31,13 +31,32 @@ class Division(NamedTuple):
 
 
 class Section(NamedTuple):
+    """One stage in words."""
+
     equation: str
     rows: dict[str, str]
     divisions: list[Division]
     """Along the two labels that are cut most."""
 
 
+class Details(NamedTuple):
+    """What a plan says beside its figures."""
+
+    workers: int
+    threads: int
+    memory: int
+    distributed: bool
+    sections: list[Section]
+    rest: str
+    stages: list[dict[str, Any]]
+    """Every stage, as the command's JSON has it."""
+    files: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
 class Description(NamedTuple):
+    """A plan in the words that its text and its page lay out."""
+
     headline: str
     totals: dict[str, str]
     budget_share: float
@@ -48,7 +67,7 @@ class Description(NamedTuple):
 
 
 def amount(value: float, unit: str) -> str:
-    """Three digits and a decimal prefix.
+    """Write a value with three digits and a decimal prefix.
 
     >>> amount(1_234_567, "B"), amount(12, "FLOP"), amount(999_999, "B")
     ('1.23 MB', '12 FLOP', '1 MB')
@@ -64,25 +83,56 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def describe(
-    figures: Mapping[str, int],
+def details_of(
     stages: Sequence[Stage],
     machine: Machine,
     files: Sequence[str],
     notes: Sequence[str],
-) -> Description:
-    """Put a plan into words. Names in them, which users chose, are made printable."""
-    headline, each = counted(machine.threads, "thread"), ""
-    if machine.distributed:
-        headline, each = (
-            f"{counted(machine.workers, 'worker')} of {headline}",
-            " per worker",
-        )
+) -> Details:
+    """Put a job's stages into words. Labels, which users chose, are made printable."""
+    sections = [
+        Section(printable(stage.equation), _rows(stage), _divisions(stage))
+        for stage in stages[:_MOST_STAGES]
+    ]
+    rest, hidden = "", stages[_MOST_STAGES:]
+    if hidden:
+        flops = amount(sum(stage.stage_ir.flops for stage in hidden), "FLOP")
+        rest = f"and {counted(len(hidden), 'more stage')}, with {flops} of the work"
+    as_data = [
+        {
+            "equation": stage.equation,
+            "schedule": stage.schedule,
+            "kernels": kernels(stage),
+            "tile": dict(stage.tile),
+            "tasks": stage.tasks,
+            "result": stage.keepings[0],
+        }
+        for stage in stages
+    ]
+    return Details(
+        machine.workers,
+        machine.threads,
+        machine.memory,
+        machine.distributed,
+        sections,
+        rest,
+        as_data,
+        tuple(files),
+        tuple(notes),
+    )
+
+
+def describe(figures: Mapping[str, int], details: Details) -> Description:
+    """Put a plan's figures into words. Files and notes are made printable."""
+    headline, each, files = counted(details.threads, "thread"), "", details.files
+    if details.distributed:
+        headline = f"{counted(details.workers, 'worker')} of {headline}"
+        each = " per worker"
     named = printable(", ".join(files[:_MOST_FILES]))
     if len(files) > _MOST_FILES:
         named += f" and {len(files) - _MOST_FILES:,} more"
     peak, scratch = figures["peak_memory"], figures["scratch_bytes"]
-    tasks, budget = counted(figures["tasks"], "task"), amount(machine.memory, "B")
+    tasks, budget = counted(figures["tasks"], "task"), amount(details.memory, "B")
     totals = {
         "work": f"{amount(figures['flops'], 'FLOP')} in {tasks}",
         "read": amount(figures["bytes_read"], "B") + f", from {named}" * bool(files),
@@ -90,21 +140,18 @@ def describe(
         "moved": amount(figures["bytes_moved"], "B"),
         "memory": f"at most {amount(peak, 'B')}{each}, of {budget}",
     }
-    rest, hidden = "", stages[_MOST_STAGES:]
-    if hidden:
-        flops = amount(sum(stage.stage_ir.flops for stage in hidden), "FLOP")
-        rest = f"and {counted(len(hidden), 'more stage')}, with {flops} of the work"
-    sections = [
-        Section(printable(stage.equation), _rows(stage), _divisions(stage))
-        for stage in stages[:_MOST_STAGES]
-    ]
-    notes = list(map(printable, notes))
-    share = peak / machine.memory
-    return Description(f"Plan for {headline}", totals, share, sections, rest, notes)
+    return Description(
+        f"Plan for {headline}",
+        totals,
+        peak / details.memory,
+        details.sections,
+        details.rest,
+        list(map(printable, details.notes)),
+    )
 
 
 def kernels(stage: Stage) -> list[str]:
-    """The kernel of each step, in words."""
+    """Name the kernel of each instruction."""
     half = ", symmetric" if stage.stage_ir.mirror else ""
     return [x.kernel.describe(x) + half * (x.formula is None) for x in stage.steps]
 

@@ -61,7 +61,7 @@ def _table(rows: dict[str, str]) -> str:
 
 
 def _grid(shown: list[Division]) -> str:
-    """The tiles along two labels, the first tile filled."""
+    """Draw the tiles along two labels, with the first tile filled."""
     if not shown:
         return ""
     lines, names, first, box = [], [], [_SIDE, 30.0], (_SIDE, 30)

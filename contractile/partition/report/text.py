@@ -22,7 +22,7 @@ def _table(rows: dict[str, str]) -> list[str]:
 
 
 def _wrapped(start: str, words: str) -> list[str]:
-    """A path is never broken, so that it can be searched for and copied."""
+    """Wrap words, but never inside a path, so that it can be found and copied."""
     return textwrap.wrap(
         words,
         80,

@@ -101,6 +101,7 @@ class _Search:
             best = min(model.estimates, key=lambda x: model.estimate(x).memory)
         if _log.isEnabledFor(logging.DEBUG):
             self._log_outcome(best, objective, descent)
+            self._log_kernels(best)
         return best
 
     def _best_slices(self) -> Tiling:
@@ -226,6 +227,21 @@ class _Search:
             for each in stage_ir.inputs
             if each.layout.home == "tasks"
         )
+
+    def _log_kernels(self, best: Tiling) -> None:
+        """Log the kernel of each op on the chosen slices, and those that it beat."""
+        sliced, backend = self._model.sliced(best), self._model.slices.steps.backend
+        for index, estimate in sliced.steps.items():
+            slot = sliced.unrolled.items[index].slot
+            offered = backend.kernels_for(self._stage_ir.op(slot))
+            others = [type(x).__name__ for x in offered if x != estimate.kernel]
+            _log.debug(
+                "chose %s of the back end %s for %%%d, at %.3g s a slice; %s",
+                *(type(estimate.kernel).__name__, backend.name, slot, estimate.seconds),
+                f"slower or unfit: {', '.join(others)}"
+                if others
+                else "no other takes it",
+            )
 
     def _log_outcome(
         self, best: Tiling, objective: TileObjective, descent: Descent

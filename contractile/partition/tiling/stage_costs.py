@@ -1,7 +1,8 @@
-"""One stage's work on one machine: its best tiling and its cost, each found once."""
+"""The planner's questions about one stage on one machine, with cached answers."""
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,29 +15,42 @@ from contractile.partition.tiling import search
 from contractile.partition.tiling.objectives import TRAFFIC_WEIGHT
 from contractile.partition.tiling.tile_shapes import Tiling
 
+_log = logging.getLogger(__name__)
+
+# Teams are tried for a stage that reads its inputs more often than this.
 _MOST_PASSES = 3
 
 
 def best_stage(
     stage_ir: StageIR, machine: Machine, effort: float, teams: bool, alone: bool
 ) -> Stage:
-    """It may not fit. With ``teams``, a worker's threads may share each task.
-    ``alone`` says that it and all earlier stages leave their results in storage."""
-    stage = _stage(stage_ir, machine, effort)
-    forced = machine.options.teams
+    """Tile a stage as well as possible. The result may still be over the budget.
+
+    With ``teams``, a worker's threads may share each task. ``alone`` says that this
+    stage and all earlier ones leave their results in storage.
+    """
+    stage, forced = _stage(stage_ir, machine, effort), machine.options.teams
     possible = teams and not stage_ir.mirror
     if possible and (forced() if forced else _may_gain_from_teams(stage, machine)):
         seated = alone and machine.distributed and not machine.on_demand
         seated &= not (stage_ir.selects or stage_ir.fetches)
         together = replace(machine, threads=1, team=machine.threads, seated=seated)
         other = _stage(stage_ir, together, effort)
-        if other.task_memory <= machine.memory:
-            return other if forced else min(stage, other, key=_seconds_with_traffic)
+        better = _seconds_with_traffic(other) < _seconds_with_traffic(stage)
+        chosen = other.task_memory <= machine.memory and (better or bool(forced))
+        _log.debug(
+            "%s teams: %.3g s, %d bytes moved and %d held, against %.3g s, %d and %d",
+            "chose" if chosen else "refused",
+            *(other.seconds, other.bytes_moved, other.task_memory),
+            *(stage.seconds, stage.bytes_moved, stage.task_memory),
+        )
+        stage = other if chosen else stage
+    _log.debug("tiled %s", stage)
     return stage
 
 
 def quick_estimate(stage_ir: StageIR, machine: Machine) -> Estimate:
-    """Of the tiling that a short search finds."""
+    """Estimate a stage's time and memory, using a quick tiling search."""
     return _model(stage_ir, machine).estimate(
         _tiling(stage_ir, machine, search.ROUGH_EFFORT)
     )
@@ -48,7 +62,7 @@ def forget_stages() -> None:
 
 
 def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
-    """Whether it reads its inputs again and again, for want of larger tiles."""
+    """Whether a stage reads its inputs again and again, for want of larger tiles."""
     stage_ir = stage.stage_ir
     stored = sum(x.nbytes * x.layout.spread for x in stage_ir.inputs)
     rereads = stage.bytes_read > _MOST_PASSES * stored and stage.seconds > 1
@@ -66,7 +80,7 @@ def _slices(stage_ir: StageIR, machine: Machine) -> SliceModel:
 
 @lru_cache(32)
 def _model(stage_ir: StageIR, machine: Machine) -> TileModel:
-    """What slices cost is the same under any budget."""
+    """Return a stage's model. Those for different budgets share their slices' costs."""
     return TileModel(_slices(stage_ir, replace(machine, memory=0)), machine)
 
 
@@ -82,4 +96,5 @@ def _stage(stage_ir: StageIR, machine: Machine, effort: float) -> Stage:
 
 @lru_cache(512)
 def rough_seconds(stage_ir: StageIR, machine: Machine) -> float:
+    """Estimate one thread's time for a stage without tiling it, to compare stages."""
     return search.rough_seconds(_model(stage_ir, machine))

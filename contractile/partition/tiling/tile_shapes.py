@@ -8,11 +8,12 @@ from contractile.contraction import Shape
 from contractile.partition.lowering.loop_nest import LoopNestBuilder
 
 TILE, PANEL, SLICE = range(3)
+# A stage has many loops above the first figure, and a loop is short up to the second.
 _MANY, _SHORT = 10, 4
 
 
 class Tiling(NamedTuple):
-    """Lengths at each level, in the order of ``Unrolling.knobs``.
+    """Lengths at each level, in the order of ``LoopNestBuilder.knobs``.
 
     A label that a step reduces by itself has no tiles, and its panels are the whole
     or else its slices.
@@ -24,6 +25,8 @@ class Tiling(NamedTuple):
 
 
 class Rules:
+    """Says which lengths of a stage's tiling can change, and to what."""
+
     def __init__(self, unrolling: LoopNestBuilder) -> None:
         stage_ir, knobs = unrolling.stage_ir, unrolling.knobs
         number = {knob: n for n, knob in enumerate(knobs)}
@@ -61,8 +64,11 @@ class Rules:
                     known.append(chunk)
 
     def open(self, tiling: Tiling, level: int) -> list[int]:
-        """The knobs worth moving. Of many short labels, as in a tensor network, those
-        are the next to cut, kept and summed, and the last that was."""
+        """Return the loops whose lengths are worth changing at a level.
+
+        Of many short loops, as in a tensor network, only the next to be cut and the
+        last that was cut are offered, among the result's loops and the summed ones.
+        """
         if len(self.free) <= _MANY:
             return self.free
         lengths = tiling[level]
@@ -75,7 +81,7 @@ class Rules:
         return list(dict.fromkeys(chosen))
 
     def valid(self, tiling: Tiling) -> Tiling:
-        """The nearest tiling that keeps the rules."""
+        """Return the nearest tiling that keeps the rules."""
         tile = [
             min(most, -(-tiling.tile[min(n, partner)] // cell) * cell)
             for n, (most, cell, partner) in enumerate(
@@ -99,6 +105,7 @@ class Rules:
         return Tiling(tuple(tile), tuple(panel), tuple(lengths))
 
     def set(self, tiling: Tiling, level: int, n: int, length: int) -> Tiling:
+        """Return the nearest valid tiling with one length changed."""
         levels = [list(lengths) for lengths in tiling]
         levels[level][n] = levels[level][self._partners[n]] = length
         if n in self._inner and tiling.panel[n] < self.sizes[n]:
