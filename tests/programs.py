@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 import contractile as ct
 
@@ -558,9 +559,37 @@ def selection(draw):
     )
 
 
+def gathered(draw):
+    """A table at indices that the program computes, of which some are negative."""
+    x = draw.take(lambda x: x.ndim and x.size)
+    axis, along = draw.axis(x), draw.chance(0.35)
+    n = x.shape[axis]
+
+    def suits(y):
+        others = np.delete(x.shape, axis), np.delete(y.shape or 0, axis % (y.ndim or 1))
+        fits = y.ndim == x.ndim and all(np.equal(*others) | (np.minimum(*others) == 1))
+        return real(y) and (fits or not along)
+
+    draw.take(suits, exact=True)
+
+    def places(y):
+        return np.nan_to_num(y).astype("i4") % (2 * n) - n
+
+    if along:
+        return f"take along {axis}", lambda x, y: np.take_along_axis(x, places(y), axis)
+    return f"take {axis}", lambda x, y: np.take(x, places(y), axis)
+
+
+def windowed(draw):
+    x = draw.take(lambda x: x.ndim and x.size)
+    axes = tuple(draw.axis(x) for _ in range(draw.one([1, 1, 2])))
+    lengths = tuple(draw.integer(1, min(4, x.shape[axis])) for axis in axes)
+    return f"windows {lengths} {axes}", lambda x: sliding_window_view(x, lengths, axes)
+
+
 KINDS = [
     *(index, view, unary, binary, binary, permuted_use, join, with_parameter),
     *(contraction, contraction, product, product),
     *(reduction, reduction, broadcast_back, best),
-    *(core_function, grouped),
+    *(core_function, grouped, gathered, windowed),
 ]

@@ -10,10 +10,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
-from numpy.lib.stride_tricks import sliding_window_view
 
 from contractile.api.array import Array
-from contractile.api.numpy import aliases, by_dask
+from contractile.api.numpy import aliases
 from contractile.api.numpy.by_dask import is_concrete
 from contractile.api.numpy.handlers import SCALARS, as_ours
 from contractile.api.numpy.table import composed, entry, replaced, require
@@ -255,13 +254,3 @@ def _along_one_axis(array: Any, places: Any, axis: Any) -> tuple[Array, int]:
     if axis is None:
         return array.flatten(), 0
     return array, normalize_axis_index(axis, array.ndim)
-
-
-@composed(sliding_window_view)
-def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
-    """Take Dask's windows, and tie them to their base, of which NumPy's are views."""
-    windows = by_dask.call(
-        da.lib.stride_tricks.sliding_window_view, (x, window_shape, axis), {}
-    )
-    aliases.link(windows, x, "read-only view")
-    return windows

@@ -22,6 +22,7 @@ from contractile.api.numpy import (  # noqa: F401  Some only fill the tables.
     reductions,
     routing,
     views,
+    windows,
     writes,
 )
 from contractile.api.numpy.handlers import PLANNED_METHODS, called_by_dask, dasks_method
