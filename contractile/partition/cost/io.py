@@ -38,8 +38,8 @@ def traffic_of(inputs: TaskInputs, machine: Machine, team: int, tasks: int) -> T
         # The last tile along each axis may be shorter.
         spans = zip(each.spans, source.shape, strict=True)
         mean = prod(size / (-(-size // n) * n) for n, size in spans)
-        seconds += each.count * once / team
-        read += each.count * nbytes * mean * source.layout.spread
+        seconds += each.times * once / team
+        read += each.times * nbytes * mean * source.layout.spread
         streamed += each.streamed * nbytes
     for received in inputs.received:
         waiting, nbytes = _receiving(received, machine.workers, tasks)

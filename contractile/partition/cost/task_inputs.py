@@ -23,7 +23,7 @@ class StoredRead(NamedTuple):
     """The box of one read."""
     spans: list[int]
     """The box of all of them, which is the tile's."""
-    count: float
+    times: float
     is_panel: bool
     """Whether a read fills a panel. If not, it goes to the buffer of one slice."""
     streamed: float
