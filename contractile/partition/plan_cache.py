@@ -14,6 +14,8 @@ from contractile.ir.formula import Formula, shared_formula
 from contractile.ir.ops.parameter import ParameterCall
 from contractile.ir.signatures import Signature, exchanged
 from contractile.partition.pipeline import Pipeline
+from contractile.partition.request import Machine, Sink
+from contractile.recipe import Cut, Read, Value
 
 T = TypeVar("T")
 
@@ -44,6 +46,9 @@ class Recent:
 
 REPEATED = Recent(128)
 """The eager programs and templates of ``compute``, ``store`` and ``explain``."""
+
+# Most of a pipeline is of these types, which hold no node or formula.
+_NEVER_VARIABLE = {int, float, bool, str, type(None), Cut, Machine, Read, Sink, Value}
 
 _Rebuild = Callable[[Mapping[Any, Any]], Any]
 """Returns a copy of some record, given what replaces each of its nodes and formulas."""
@@ -94,7 +99,11 @@ def _variable_parts(pipeline: Pipeline) -> tuple[list[Node], list[Formula], _Reb
         if isinstance(value, Node):
             nodes[value] = None
         elif not isinstance(value, Formula):
-            parts = {n: found for n, x in _parts(value) if (found := visit(x))}
+            parts = {
+                n: found
+                for n, x in _parts(value)
+                if type(x) not in _NEVER_VARIABLE and (found := visit(x))
+            }
             return partial(_rebuilt, value, parts) if parts else None
         elif any(isinstance(x.call, ParameterCall) for x in value.operations):
             formulas[value] = None
