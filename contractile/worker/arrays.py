@@ -29,12 +29,12 @@ _SCANNED = 2**17
 
 
 def index_of(region: Region) -> tuple[Any, ...]:
-    """The index that views a region, even at rank 0."""
+    """Return the index that views a region, even at rank 0."""
     return (*slices(region), ...)
 
 
 def bare_view(array: np.ndarray, term: Sequence[Hashable | None]) -> np.ndarray:
-    """The diagonal of each repeated label, without the axes that have none."""
+    """View the diagonal of each repeated label, without the axes that have none."""
     if None in term:
         array = array[(*[0 if x is None else slice(None) for x in term], ...)]
         term = [x for x in term if x is not None]
@@ -69,7 +69,7 @@ class Grid:
         return tuple((m[n], m[n + 1]) for m, n in zip(self.marks, index, strict=True))
 
     def touching(self, region: Region) -> Iterator[Index]:
-        """The blocks that hold some of ``region``."""
+        """Yield the blocks that hold some of ``region``."""
         return product(
             *(
                 [
@@ -93,7 +93,7 @@ class Viewable(Source):
 
     @abstractmethod
     def view(self, region: Region) -> np.ndarray | None:
-        """None if the region lies in several blocks."""
+        """View a region, or return None if it is not all in one array."""
 
     def fingerprint(self) -> str | None:
         if prod(self.shape) * self.dtype.itemsize > _MOST_HASHED_BYTES:
@@ -158,7 +158,7 @@ class BlockSource(Viewable):
 def delivered(
     grid: Grid, dtype: np.dtype, indices: Sequence[Index], *blocks: Any
 ) -> BlockSource:
-    """A source over blocks from Dask, which need not be what their array claims."""
+    """Make a source of blocks from Dask, checking that they are as their array says."""
     checked = {}
     for index, block in zip(indices, blocks, strict=True):
         plain = isinstance(block, np.ndarray | np.generic | int | float | complex)
@@ -207,7 +207,7 @@ class SparseSource:
     def entries(
         self, region: Region, term: Sequence[Hashable | None], cast: np.dtype
     ) -> Entries:
-        """The entries in a region, on the diagonal where ``term`` repeats a label."""
+        """Return a region's entries, on the diagonal where ``term`` repeats a label."""
         matrix, starts = self.matrix, [0] * len(term)
         if matrix.format == "coo":
             starts = [start for start, _ in region]
@@ -228,7 +228,7 @@ class SparseSource:
         return Entries(coords, values)
 
     def crowding(self, axis: int) -> tuple[tuple[int, int], ...]:
-        """Ever longer spans of an axis, and a bound on the entries in any such span."""
+        """List ever longer spans of an axis, each with the most entries it may hold."""
         matrix, length = self.matrix, self.matrix.shape[axis]
         width = max(1, -(-length // _BINS))
         if matrix.format == ("csr", "csc")[axis % 2] and matrix.ndim == 2:
@@ -259,7 +259,7 @@ class SparseSource:
 def _inside(
     coords: Sequence[np.ndarray], region: Region, term: Sequence[Hashable | None]
 ) -> np.ndarray:
-    """The positions of a region's entries, found without a mask over all of them."""
+    """Find the positions of a region's entries, without a mask over all entries."""
     found = [np.zeros(0, np.intp)]
     for at in range(0, len(coords[0]), _SCANNED):
         axes = [axis[at : at + _SCANNED] for axis in coords]

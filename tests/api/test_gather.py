@@ -2,6 +2,7 @@
 
 from itertools import count
 
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
@@ -154,6 +155,14 @@ def test_a_few_rows_of_a_large_table_are_read_alone(large):
         found = ct.open(folder / "x.npy")[ct.asarray(indices)].compute()
     assert_array_equal(found, table[indices])
     assert sum(sizes) == 3 * 20
+
+
+def test_a_large_table_that_dask_computes_is_not_refused(large):
+    table, indices = large[1], np.array([599_999, 3, -5])
+    sums = ct.asarray(da.from_array(table, (50_000, 20), name=False).cumsum(0))
+    with pytest.warns(RuntimeWarning, match="Dask computes"):
+        found = ct.compute(sums[ct.asarray(indices)], memory="60MB")
+    assert_array_equal(found, table.cumsum(0)[indices])
 
 
 def test_the_budget_decides_whether_a_stage_holds_the_table(large):

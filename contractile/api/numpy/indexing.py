@@ -34,10 +34,12 @@ from contractile.callers import calling_module
 from contractile.dask_interop import Lazy
 from contractile.dask_interop.inputs import from_node
 from contractile.dask_interop.lazy import adopted, least
-from contractile.ir import Node, Pick, Select, build
+from contractile.dask_interop.operands import Blocks
+from contractile.ir import Load, Node, Pick, Select, build, in_order
 from contractile.ir.ops.gather import gather, gather_along
 
 _INDEX = np.dtype(np.intp)
+_LARGE_TABLE_BYTES = 2**22
 _DASKS_GETITEM = dasks_method("__getitem__")
 
 
@@ -82,7 +84,7 @@ def _getitem(a: Lazy, index: Any, *, outer: bool = False) -> Node | Shared | Arr
         return _masked(a, given[0])
     node, items = node_of(a), list(map(_item, given))
     arrays = [n for n, item in enumerate(items) if getattr(item, "ndim", 0)]
-    require(len(arrays) <= 1)
+    require(len(arrays) <= 1 and not _is_dasks_to_gather(node, items))
     picked, array = _picked(node, _spelled_out(items, node.ndim))
     if array is None:
         if not picked.ndim and not any(item is ... for item in items):
@@ -109,6 +111,19 @@ def _getitem(a: Lazy, index: Any, *, outer: bool = False) -> Node | Shared | Arr
     )
 
 
+def _is_dasks_to_gather(table: Node, items: Sequence[Any]) -> bool:
+    """Tell whether a lazy vector indexes a large array that Dask's tasks compute.
+
+    Each of our tasks would hold all of those blocks, where Dask takes one at a time.
+    """
+    indices = [x for x in items if not (x is ... or isinstance(x, slice))]
+    if len(indices) != 1 or not isinstance(indices[0], Node) or indices[0].ndim != 1:
+        return False
+    return table.nbytes > _LARGE_TABLE_BYTES and any(
+        isinstance(x, Load) and isinstance(x.origin, Blocks) for x in in_order([table])
+    )
+
+
 def _outer_getitem(a: Lazy, index: Any) -> Node | Shared | Array:
     return _getitem(a, index, outer=True)
 
@@ -128,7 +143,7 @@ def _picked(node: Node, items: Sequence[Any]) -> tuple[Node, _Indexed | None]:
     """
     picks: list[Pick] = []
     shape: list[int] = []
-    array, lazy_scalars = None, []
+    array, lazy_scalars = None, list[_Indexed]()
     for item in items:
         if item is None:
             shape.append(1)

@@ -25,14 +25,13 @@ _log = logging.getLogger(__name__)
 # Materialising an array of fewer bytes costs less than weighing the choice, as long as
 # all such arrays of a stage have few bytes together.
 _WORTH_FUSING, _FEW_BYTES = 2**20, 2**23
+# Less work than this is fused whole, since planning a stage would take longer.
 _SMALL_POINTS = 10**6
 # The candidates fuse so many levels of reductions.
 _DEPTHS = (5, 2, 1, 0)
 # In a long chain fewer choices are weighed.
 _LONG_CHAIN = 12
 _DEPTHS_IN_A_LONG_CHAIN = (1, 0)
-# A short stage is not weighed against cuts whose arrays alone cost so much of it.
-_SHORT_SECONDS, _HOPELESS_SHARE = 0.5, 0.2
 _NOTABLY_LESS = 0.95
 
 Cuts = frozenset[Node]
@@ -50,7 +49,8 @@ class Weights(NamedTuple):
     least: Callable[[Node, Cuts], float]
     """A lower bound on the seconds that it takes to make a node from those cuts."""
     suffice: Callable[[Node, float], bool]
-    """Whether no other choice could gain much on so many seconds for a node."""
+    """The stopping rule: whether no other choice could gain on so many seconds for a
+    node as much as it would cost to weigh."""
 
 
 class Fusion:
@@ -78,7 +78,7 @@ class Fusion:
         """The bytes of the largest array at or beneath each node."""
         self._height: dict[Node, int] = {}
         """The most reductions on a path from each node to what its stage must read."""
-        self._readers: dict[Node, list[Node]] = defaultdict(list)
+        self._users: dict[Node, list[Node]] = defaultdict(list)
         for node in self._nodes:
             self._survey(node)
         self.cuttable = {x for x in self._nodes if self._is_cuttable(x)}
@@ -93,7 +93,7 @@ class Fusion:
         self._height[node] = height + node.reduces
         for operand in node.operands if not node.is_view else ():
             moved = operand.only_moves_axes
-            self._readers[operand.operands[0] if moved else operand].append(node)
+            self._users[operand.operands[0] if moved else operand].append(node)
 
     def _is_cuttable(self, node: Node) -> bool:
         """Tell whether it is a reduction, or the last map of one's epilogue."""
@@ -101,7 +101,7 @@ class Fusion:
             return False
         if not node.is_elementwise:
             return node.reduces and node.has_known_shape
-        return any(x.reduces or x.size > node.size for x in self._readers[node])
+        return any(x.reduces or x.size > node.size for x in self._users[node])
 
     def cuts(self) -> set[Node]:
         """Return all the nodes that are materialised."""
@@ -134,8 +134,6 @@ class Fusion:
             best = inf, choices[-1]
             for cuts in choices:
                 seconds = sum(map(self._weights.storing, cuts))
-                if best[0] < _SHORT_SECONDS and seconds > _HOPELESS_SHARE * best[0]:
-                    continue
                 if best[0] < inf and self._is_beaten(node, cuts, best[0] - seconds):
                     _note(node, cuts, "refused, as its lower bound is near", best[0])
                     continue
@@ -227,7 +225,7 @@ class Fusion:
                 ends = depth >= deepest or cut(operand)
                 yield operand, ends
                 if not ends:
-                    deeper = operand.reduces or len(self._readers[operand]) > 1
+                    deeper = operand.reduces or len(self._users[operand]) > 1
                     waiting.append((operand, depth + deeper))
 
 

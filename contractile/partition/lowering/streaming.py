@@ -20,8 +20,8 @@ _MOST_STREAMS = 4
 
 
 class Streaming:
-    def __init__(self, unrolling: LoopNestBuilder, possible: bool) -> None:
-        self._unrolling, self._inputs = unrolling, unrolling.stage_ir.inputs
+    def __init__(self, builder: LoopNestBuilder, possible: bool) -> None:
+        self._builder, self._inputs = builder, builder.stage_ir.inputs
         # Shorter runs cost more in calls to the system than they save.
         self._least_run = current_options().streamed_run_bytes
         runs = [x.layout.streams * x.layout.dtype.itemsize for x in self._inputs]
@@ -31,24 +31,24 @@ class Streaming:
         """The inputs that stream if their slices suit."""
 
     def reads(
-        self, unrolled: LoopNest, lengths: Mapping[Label, int], cut: frozenset[Label]
+        self, nest: LoopNest, lengths: Mapping[Label, int], cut: frozenset[Label]
     ) -> list[int]:
         """List the steps of a loop nest whose reads are streamed."""
         if not self.slots:
             return []
-        loops = [x for x in self._unrolling.outer if x in cut]
-        found = [(n, x) for n, x in enumerate(unrolled.items) if x.slot in self.slots]
+        loops = [x for x in self._builder.outer if x in cut]
+        found = [(n, x) for n, x in enumerate(nest.items) if x.slot in self.slots]
         counts = Counter(item.slot for _, item in found)
         return [
             n
             for n, item in found
-            if counts[item.slot] == 1 and self._suits(item, unrolled, lengths, loops)
+            if counts[item.slot] == 1 and self._suits(item, nest, lengths, loops)
         ]
 
     def _suits(
         self,
         item: LoopOp,
-        unrolled: LoopNest,
+        nest: LoopNest,
         lengths: Mapping[Label, int],
         loops: list[Label],
     ) -> bool:
@@ -57,7 +57,7 @@ class Streaming:
         along = [x for x in labels if x in item.depends]
         if not along or along != loops or len(item.places) > item.rank:
             return False
-        sides = [lengths[unrolled.knob[x]] for x in labels]
+        sides = [lengths[nest.knob[x]] for x in labels]
         layout = self._inputs[item.slot].layout
         width = layout.dtype.itemsize
         run = min(layout.streams, prod(sides[labels.index(along[-1]) :])) * width

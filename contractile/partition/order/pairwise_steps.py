@@ -1,4 +1,4 @@
-"""A contraction of many operands as pairwise ones, laid out for BLAS."""
+"""Rewrites a contraction of many operands as pairwise ones, laid out for BLAS."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from contractile import limits
 from contractile.contraction import Path, Term
-from contractile.ir import Contract, Map, Node, build
+from contractile.ir import Contract, Node, build
 from contractile.ir.formula import in_place, through_moves
 from contractile.ir.reducers import Sum
 from contractile.partition.order.paths import Pairing, around_sparse, bare, pairings
@@ -24,8 +24,11 @@ _WORTH_A_LOOP = 2**25
 
 
 def pairwise(node: Contract, path: Path, order: Order) -> Node:
-    """What is left is a product of two dense operands that sums some label, a cross
-    product, or a product whose first operand is sparse."""
+    """Rewrite a contraction as the steps of a path.
+
+    Each contraction that is left is a product of two dense operands that sums some
+    label, a cross product, or a product whose first operand is sparse.
+    """
     stated, size = node.contraction, node.contraction.size
     if stated.component is not None:
         return node
@@ -63,25 +66,25 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
 
 
 def in_one_pass(node: Contract) -> Node:
-    """As a sum of elementwise products."""
+    """Rewrite a contraction as a sum of elementwise products."""
     stated = node.contraction
     return _summed_maps(node, node.operands, stated.inputs, stated.output, True)
 
 
 def reads_maps_once(node: Contract) -> bool:
-    """Whether it is a long product that uses each value of some maps only once, so
-    that one loop might do both faster than BLAS does the product alone."""
+    """Tell whether a long product uses each value of some map only once. One loop
+    might then do both faster than BLAS does the product alone."""
     points = prod(node.contraction.size.values())
     if len(node.operands) != 2 or points < _WORTH_A_LOOP or not is_plain(node):
         return False
     beneath = (through_moves(*in_place(x))[0] for x in node.operands)
     return node.size < points and any(
-        isinstance(x, Map) and x.size == points for x in beneath
+        x.is_elementwise and x.size == points for x in beneath
     )
 
 
 def _has_like_operands(node: Contract) -> bool:
-    """Where several operands have the same labels, pairs would save no arithmetic."""
+    """Tell whether all operands have the same labels, so pairs would save nothing."""
     terms = node.contraction.inputs
     alike = 2 < len(terms) <= _MOST_FACTORS and len(set(map(frozenset, terms))) == 1
     return alike and is_plain(node)
@@ -94,11 +97,11 @@ def is_plain(node: Contract) -> bool:
 
 
 def _order(node: Node, order: Order) -> list[int]:
-    """A map lies as its largest operand does."""
+    """Return a node's axes, slowest first. A map lies as its largest operand does."""
     places = in_place(node)[1]
     beneath, theirs = through_moves(node, places)
     for _ in range(32):
-        if not isinstance(beneath, Map):
+        if not beneath.is_elementwise:
             break
         largest = max(beneath.operands, key=lambda x: x.size)
         pairs = zip(theirs[beneath.ndim - largest.ndim :], largest.shape, strict=True)
@@ -168,7 +171,8 @@ def _laid_out(
     orders: Sequence[Term],
     size: dict[str, int],
 ) -> Term:
-    """The larger input's order, with new labels where the summed ones stood.
+    """Order a step's result like its larger input, with the new labels where the summed
+    ones stood.
 
     BLAS then writes the result in place. Batch labels, this step's and the
     next one's, go first, so that each matrix of either is contiguous. But a next

@@ -1,4 +1,4 @@
-"""The order of pairwise steps."""
+"""Finds the orders of pairwise steps that a contraction may take."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ class Pairing:
 
 
 def bare(term: Term, size: Mapping[Label, int]) -> Term:
-    """The labels longer than 1, each once."""
+    """Return the labels longer than 1, each once."""
     return tuple(dict.fromkeys(label for label in term if size[label] > 1))
 
 
 def find_paths(contraction: Contraction, optimize: Any) -> tuple[Path, ...]:
-    """The orders that ``optimize`` allows. Raises ValueError if it is not valid."""
+    """List the orders that ``optimize`` allows, or raise ValueError if it is bad."""
     count, parts = len(contraction.inputs), "contract them in parts"
     limits.require(count, limits.OPERANDS, "operands", parts)
     limits.require(len(contraction.sizes), limits.LABELS, "labels", parts)
@@ -83,7 +83,7 @@ class _Steps:
 
 
 def pairings(contraction: Contraction, path: Path) -> list[Pairing]:
-    """The path's steps, with labels that one operand alone has summed beforehand."""
+    """List a path's steps, first summing the labels that only one operand has."""
     made = _Steps(contraction)
     waiting = [made.summed_alone(slot) for slot in range(len(contraction.inputs))]
     for positions in path:
@@ -98,7 +98,7 @@ def pairings(contraction: Contraction, path: Path) -> list[Pairing]:
 
 
 def around_sparse(contraction: Contraction, sparse: int) -> list[Pairing]:
-    """Steps among the dense operands, and a last one that takes the sparse one.
+    """List steps among the dense operands, and a last that takes the sparse one.
 
     Any earlier, and its absent entries would be zeros that meet NaN. Dense operands
     whose product would be larger than any array of the job are left to that step.
@@ -146,8 +146,10 @@ def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
     size, terms = contraction.size, (*contraction.inputs, contraction.output)
     *sizes, made = (prod(size[x] for x in term) for term in terms)
     held = sizes.index(max(sizes))
-    turns = [terms[-1]] * (made > sizes[held]) + [terms[held][::-1], terms[held]]
-    others = [_absorbing(terms[:-1], held, turn) for turn in turns]
+    label_orders = [terms[held][::-1], terms[held]]
+    if made > sizes[held]:
+        label_orders.insert(0, terms[-1])
+    others = [_absorbing(terms[:-1], held, label_order) for label_order in label_orders]
     if min(map(cost, others)) <= least * _TIE:
         best = min(others, key=cost)
     if count == 3:
@@ -156,13 +158,14 @@ def _named(contraction: Contraction, name: str) -> tuple[Path, ...]:
     return tuple(dict.fromkeys((best, *near)))
 
 
-def _absorbing(terms: Sequence[Term], held: int, turn: Term) -> Path:
-    """One operand takes in the others, as their labels come in ``turn``."""
+def _absorbing(terms: Sequence[Term], held: int, label_order: Term) -> Path:
+    """Make the path on which one operand absorbs the others, by ``label_order``."""
     waiting = list(range(len(terms)))
     others = sorted(
         (n for n in waiting if n != held),
         key=lambda n: min(
-            map(turn.index, set(turn) & set(terms[n])), default=len(turn)
+            map(label_order.index, set(label_order) & set(terms[n])),
+            default=len(label_order),
         ),
     )
     path = []
