@@ -155,8 +155,12 @@ class Planner:
 
     def _planned(self, fusion: Fusion, rough: bool) -> Pipeline:
         """Merge and tile the stages, once none repeats another's work at a loss."""
-        while True:
+        cuts = fusion.cuts()
+        if fusion.has_weighed and fusion.misjudges(cuts):
+            _log.debug("weigh again, with a node that several reductions read in place")
+            fusion = self._weigher.fusion(self._roots, cuts, rough)
             cuts = fusion.cuts()
+        while True:
             goals = [
                 Goal(x) for x in in_order(self._roots if cuts else ()) if x in cuts
             ]
@@ -166,6 +170,7 @@ class Planner:
             if not (repeated := self._repeated(groups, cuts, fusion)):
                 return self._pipeline(groups, cuts)
             fusion = self._weigher.fusion(self._roots, cuts | repeated, rough)
+            cuts = fusion.cuts()
 
     def _repeated(
         self, groups: Sequence[Group], materialised: Collection[Node], fusion: Fusion

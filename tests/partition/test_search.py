@@ -63,15 +63,14 @@ def test_a_search_has_a_limit_even_if_nothing_fits(gain):
     assert len(set(objective.tried)) == len(objective.tried) <= 100
 
 
-def test_threads_do_not_each_repeat_the_reductions_of_a_softmax(tmp_path):
+def test_reductions_of_materialised_scores_get_stages_of_their_own(tmp_path):
     q = unwritten(tmp_path / "q.npy", 256, 64)
     k, v = (unwritten(tmp_path / f"{x}.npy", 500_000, 64) for x in "kv")
     scores = q @ k.T / 8
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     stages = stages_of(weights / weights.sum(-1, keepdims=True) @ v, memory="12GB")
-    for stage in stages:
-        reduces_inside = any(step.loops for step in stage.steps)
-        assert not (reduces_inside and stage.shares > 1), str(stage)
+    # The scores, their maxima, the sums and the product: no op has a loop of its own.
+    assert [any(x.loops for x in stage.steps) for stage in stages] == [False] * 4
 
 
 def test_options_end_with_their_block_and_are_not_served_from_a_cache():

@@ -7,7 +7,7 @@ ends, and which it reads from earlier stages, are called its *cuts*.
 from __future__ import annotations
 
 import logging
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf
 from typing import NamedTuple
@@ -112,6 +112,14 @@ class Fusion:
             found |= new
             waiting += new
         return found
+
+    def misjudges(self, cuts: Collection[Node]) -> bool:
+        """Whether reductions that stay fused were weighed as if each had to compute one
+        of these cuts for itself. With the cut in place, they may repay stages."""
+        new = self.cuttable.intersection(cuts)
+        fused = [x for x in self.cuttable - new if x.reduces]
+        reads = Counter(y for x in fused for y in new.intersection(in_order([x], cuts)))
+        return any(count > 1 for count in reads.values())
 
     def chosen(self, node: Node) -> Cuts:
         choices = self.choices(node)
