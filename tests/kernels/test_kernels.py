@@ -249,3 +249,13 @@ def test_numpy_runs_a_compiled_plan_on_a_worker_without_the_compiler():
     ):
         assert "cross (compiled)" in str(ct.explain(result))
         assert_same(ct.compute(result), (np.cross(a @ b, c) ** 2).sum(1))
+
+
+def test_a_negated_column_beneath_a_join():
+    """Its input and its output both have gaps, which NumPy 2.4's negative misreads."""
+    x = np.arange(300_000 * 8.0).reshape(-1, 8)
+
+    def joined(x):
+        return np.concatenate([-x[:, :1], x[:, 1:2]], 1).reshape(-1)
+
+    assert_same(ct.compute(joined(ct.asarray(x))), joined(x))
