@@ -60,9 +60,8 @@ class NumPyBackend(Backend):
                 rest -= arithmetic
                 halves = 2 if stage_ir.mirror else 1
                 seconds += arithmetic * rates.BEST_BLAS / threads / halves
-            seconds += rest * rates.BEST_LOOPS + _memory_seconds(
-                stage_ir, work, estimate
-            )
+            best = rates.BEST_LOOPS if op.formula is None else rates.BEST_UFUNCS
+            seconds += rest * best + _memory_seconds(stage_ir, work, estimate)
         return seconds
 
     def element_seconds(self, formula: Formula) -> float:
