@@ -29,6 +29,7 @@ from contractile.kernels.llvm.product_kernels import (
     RegisterTiles,
     SmallProducts,
 )
+from contractile.kernels.llvm.scatters import ScatterInBlocks, ScatterLoop
 from contractile.kernels.numpy.backend import NumPyBackend
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import PIECE_POINTS
@@ -45,7 +46,15 @@ class GeneratedBackend(Backend):
     """The folder that the user chose for compiled code, if any."""
 
     name = "generated code"
-    kernels = (RegisterTiles(), CalledBlas(), SmallProducts(), CrossLoop(), FusedLoop())
+    kernels = (
+        RegisterTiles(),
+        CalledBlas(),
+        SmallProducts(),
+        CrossLoop(),
+        FusedLoop(),
+        ScatterLoop(),
+        ScatterInBlocks(),
+    )
     load_bytes = 90 * 10**6  # Loading the compiler, and compiling some dozens of loops.
     least_memory = 150 * 10**6
     fuses_maps = True
