@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from contractile.ir.formula import Formula
 from contractile.kernels.base import Backend, Estimate, SliceOp
-from contractile.kernels.numpy import formula_kernel, rates
+from contractile.kernels.numpy import dots, formula_kernel, rates
 from contractile.kernels.numpy.crosses import Cross
+from contractile.kernels.numpy.fold_kernels import fold_kernel
 from contractile.kernels.numpy.formula_kernel import Ufuncs
 from contractile.kernels.numpy.interpreter import Interpreter
 from contractile.kernels.numpy.product_kernels import (
@@ -97,8 +98,19 @@ def _memory_seconds(stage_ir: StageIR, work: SliceOp, estimate: Estimate) -> flo
     ]
     result = prod(op.sizes[: op.rank]) * item
     made = result + sum(estimate.copy_bytes) + estimate.result_bytes
+    made += op.points * _reduced_bytes(op)
     seconds = sum(read) * rates.READ_ARRAY + made * rates.NEW_ARRAY
     loops = estimate.matrices.loops if estimate.matrices else ()
     if any(x not in term for x in loops for term in op.terms):
         seconds += max(result, *read) * rates.SCATTERED_ARRAY
     return seconds
+
+
+def _reduced_bytes(op: Op) -> int:
+    """Return the bytes that are written for each value before it is reduced."""
+    if op.formula is None or op.reducer is None:
+        return 0
+    # A cast is done on the way, and einsum stores nothing for a plain product.
+    widths = [x.dtype.itemsize for x in op.formula.operations if not x.call.is_cast]
+    stored = 0 if dots.is_product(op.formula) else min(widths, default=0)
+    return stored + fold_kernel(op.reducer, op.formula.dtype).cached_bytes()

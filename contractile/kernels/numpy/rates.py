@@ -49,7 +49,7 @@ SEARCHING = 0.12e-9
 # compares the outcome with NumPy's real time.
 BEST_BLAS = 0.5
 """The best time of a large product, over the time that plans count on."""
-BEST_UFUNCS = 0.65
+BEST_UFUNCS = 0.55
 """The same for formulas, whose many short calls contend for the GIL."""
 BEST_LOOPS = 0.27
 """The same for all other work, of which memory keeps only a few threads busy."""
