@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from math import prod
-from typing import TypeVar
 
 from contractile.contraction import Shape
 from contractile.ir import Contract, Node, in_order
@@ -17,7 +16,6 @@ from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.request import Layout
 from contractile.recipe import slice_shapes
 
-T = TypeVar("T")
 # A plan is near its bound within this share of it, or these seconds if they are less.
 _NEAR, _MOST_SLACK_SECONDS = 0.25, 0.3
 # About what a few more estimates take, while all threads wait.
@@ -100,19 +98,3 @@ def possible_gain(
 def is_near(seconds: float, least: float, slots: int, rough: bool = False) -> bool:
     """Whether no better plan is worth looking for; see ``possible_gain``."""
     return possible_gain(seconds, least, slots, rough) < 0
-
-
-def good_enough(
-    choices: Iterable[T],
-    seconds: Callable[[T], float],
-    least: float,
-    slots: int,
-    rough: bool,
-) -> T:
-    """Return the fastest choice, or the first that is near the least time."""
-    tried: dict[T, float] = {}
-    for choice in choices:
-        tried[choice] = seconds(choice)
-        if is_near(tried[choice], least, slots, rough):
-            break
-    return min(tried, key=tried.__getitem__)

@@ -16,8 +16,9 @@ TRAFFIC_WEIGHT = 0.1
 """Storage is shared with others, so half the traffic is worth a little time."""
 SYMMETRIC_SHARE = 0.55
 """The share of a product's time that a matrix times its own transpose takes."""
-# A plan that gives some of a cluster's threads no task must be this much faster.
-_IDLE_WORKERS = 0.03
+# A plan that gives some of a cluster's threads no task must be this much faster. Where
+# each task is given its worker, the estimate counts the idle ones more exactly.
+_IDLE_WORKERS, _IDLE_SEATS = 0.03, 0.02
 # Tiles and panels usually add this much to the ideal time, so it is no gain to seek.
 _FIXED_SLACK_SECONDS, _SLACK_SHARE, _MOST_SLACK_SECONDS = 0.008, 0.12, 0.5
 
@@ -83,6 +84,6 @@ class TileObjective:
         idle = estimate.idle_seconds if self.smooth else 0.0
         cost = log(estimate.seconds - idle)
         cost += max(0.0, log(estimate.panel_seconds / MOST_PANEL_SECONDS)) / 10
-        if machine.distributed:
-            cost += _IDLE_WORKERS * (self.model.tile_count(tiling) < machine.slots)
+        if machine.distributed and self.model.tile_count(tiling) < machine.slots:
+            cost += _IDLE_SEATS if machine.seated else _IDLE_WORKERS
         return cost
