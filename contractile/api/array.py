@@ -29,8 +29,11 @@ Axis = int | tuple[int, ...] | None
 Method = Callable[..., Any]
 
 METHODS: dict[str, Method] = {}
-"""What the methods and operators do, by name. ``api.numpy.methods`` fills it, since
-that code makes arrays and so is imported after this module."""
+"""The implementations of `Array`'s methods and operators, by name.
+
+``api.numpy.methods`` fills the table, since that code makes arrays and so is imported
+after this module.
+"""
 
 
 def _special(name: str) -> Method:
@@ -51,10 +54,10 @@ def _binary(name: str) -> tuple[Method, Method, Method]:
 def _reduce(
     function: Method, array: Array, axis: Axis, out: Any, keepdims: bool, **more: Any
 ) -> Any:
-    """Call one of NumPy's reductions for a method, which may be called as Dask's is."""
+    """Call a NumPy reduction for a method, accepting Dask's argument order too."""
     if isinstance(out, bool):  # Dask has keepdims where NumPy has out.
         out, keepdims = None, out
-    more.pop("split_every", None)  # It shapes Dask's tree of tasks, and no value.
+    more.pop("split_every", None)  # This only shapes Dask's tree of tasks.
     return function(array, axis, out=out, keepdims=keepdims, **more)
 
 
@@ -94,7 +97,7 @@ class Array(DeferredArray):
                 )
             return plain(self).compute(**keywords)
         values = driver.compute(self, out=out, memory=memory, progress=progress)
-        # At rank 0, the operations that Dask has too give a scalar, as they do there.
+        # A 0-d result is a scalar for the operations that Dask also has, as in Dask.
         ours = lazy.planned or lazy.cells is not None or isinstance(lazy.node, Load)
         return values if ours or values.ndim or values is out else values[()]
 
@@ -319,7 +322,7 @@ class Array(DeferredArray):
         """As ``np.cumprod``. Dask's ``method`` is accepted, and changes no value."""
         return np.cumprod(self, axis, dtype, out=out)
 
-    # Others of NumPy's
+    # NumPy's other methods
 
     def dot(self, other: Any, out: Any = None) -> Any:
         """As ``np.dot``."""
@@ -394,14 +397,14 @@ class Array(DeferredArray):
 
 
 def as_array(value: Lazy | da.Array) -> Array:
-    """The array of a record, or of a plain Dask array that nobody else holds."""
+    """Wrap a `Lazy`, or a plain Dask array that nobody else holds, in an `Array`."""
     if isinstance(value, Lazy):
         return standing_on(Array, value, None)
     return standing_on(Array, None, value)
 
 
 def lazy_if_possible(array: da.Array, *, selections: bool = False) -> Lazy | None:
-    """None if only Dask can work with the array's blocks or lengths."""
+    """Return the array's `Lazy`, or None if only Dask handles its blocks or lengths."""
     try:
         return as_lazy(array, "an array", selections=selections)
     except (TypeError, ValueError):

@@ -76,8 +76,10 @@ def group_reduce(
 
 
 class _Groups:
-    """Composes each reduction from scatters that all have the result's shape, which
-    lets one stage compute them side by side."""
+    """Builds each grouped reduction from scatters that have the result's shape.
+
+    The common shape lets one stage compute the scatters side by side.
+    """
 
     def __init__(self, labels: Node, size: int, axis: int) -> None:
         self._labels, self._size, self._axis = labels, size, axis

@@ -23,7 +23,7 @@ def as_integer(value: Any, what: str) -> int:
 
 
 def as_axis(value: object, rank: int, what: str) -> int:
-    """An axis in ``[0, rank)``; a negative one counts from the end."""
+    """Normalise an axis to ``[0, rank)``. A negative one counts from the end."""
     axis = as_integer(value, what)
     if not -rank <= axis < rank:
         raise AxisError(axis, rank, what)
@@ -31,7 +31,7 @@ def as_axis(value: object, rank: int, what: str) -> int:
 
 
 def as_integers(value: Any, what: str) -> tuple[int, ...]:
-    """One integer, or any number of them."""
+    """Convert one integer, or an iterable of integers, to a tuple."""
     items = value if np.iterable(value) else [value]
     try:
         return tuple(as_integer(item, what) for item in items)
@@ -42,7 +42,7 @@ def as_integers(value: Any, what: str) -> tuple[int, ...]:
 
 
 def as_axes(value: Axes, rank: int, what: str) -> tuple[int, ...]:
-    """Distinct axes in ``[0, rank)``, in the order given."""
+    """Normalise axes to ``[0, rank)``, in the order given, and refuse repeats."""
     given = as_integers(value, what)
     axes = tuple(as_axis(axis, rank, what) for axis in given)
     for axis in axes:

@@ -1,4 +1,4 @@
-"""What every operation does between its arguments and its lazy result."""
+"""The steps that all operations share, from checking operands to the lazy result."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Call:
-    """The operands of one call, under the names that its errors give them."""
+    """Holds one call's operands, with the names that error messages use for them."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Call:
             raise self.error(f"the {lengths} differ: {one} but {other}{remedy}")
 
     def complex_among(self, flags: Sequence[bool]) -> frozenset[int]:
-        """The flagged positions where conjugating would change something."""
+        """Return the positions of the flagged operands that are complex."""
         return frozenset(
             position
             for position, flag in enumerate(flags)
@@ -94,7 +94,10 @@ class Call:
         )
 
     def state(self, terms: Sequence[Term], output: Term) -> Contraction:
-        """The product of the first operands, whose axes of length 1 broadcast."""
+        """Build the `Contraction` of the first operands, one for each term.
+
+        Axes of length 1 broadcast.
+        """
         shapes = self.shapes[: len(terms)]
         try:
             return from_terms(terms, output, shapes, self.dtype, self.names)
@@ -110,7 +113,7 @@ class Call:
         optimize: Any = "auto",
         positions: Sequence[int] | None = None,
     ) -> Array:
-        """The lazy result over all operands, or over those at ``positions``.
+        """Build the lazy result from all operands, or from those at ``positions``.
 
         An operand beyond the contraction's inputs is a bias, which is added.
         """
@@ -140,7 +143,7 @@ class Call:
         return build.contract(contraction, factors, paths, self.operation)
 
     def finish(self, node: Node, memory: Memory, chunks: Any = None) -> Array:
-        """A node over this call's operands, with the caller's budget and chunks."""
+        """Wrap a result's node in an `Array`, with the caller's budget and chunks."""
         chunking = cells = None
         try:
             budget = None if memory is None else parse_memory(memory)
@@ -173,7 +176,7 @@ class Call:
 
 
 def _lazies(operation: str, values: Mapping[str, object]) -> list[Lazy]:
-    """An object or a path that is given twice is opened once."""
+    """Convert operands to `Lazy`, opening a repeated object or path only once."""
     known: dict[Hashable, Lazy] = {}
     lazies = []
     for name, value in values.items():
@@ -185,15 +188,15 @@ def _lazies(operation: str, values: Mapping[str, object]) -> list[Lazy]:
 
 
 def numbered(*values: object) -> dict[str, object]:
-    """Names for operands that are told apart by position alone."""
+    """Name operands by position, for error messages: "operand 0", "operand 1"."""
     return {f"operand {position}": value for position, value in enumerate(values)}
 
 
 def batch_labels(count: int) -> Term:
-    """``b``, ``c``, ...: clear of the letters that stand for matrices and features."""
+    """Return batch labels ``b``, ``c``, ..., skipping matrix and feature labels."""
     return spare_labels(count, taken="aijko")
 
 
 def last(count: int, labels: Term) -> Term:
-    """The labels of an operand that is aligned at its last axis, as in NumPy."""
+    """Return the last ``count`` labels, since broadcasting aligns trailing axes."""
     return labels[len(labels) - count :]

@@ -25,7 +25,7 @@ def result_dtype(
     requested: DTypeLike | None,
     casting: Casting | None,
 ) -> np.dtype:
-    """The dtype that the named operands are cast to before any arithmetic.
+    """Choose the dtype that the named operands are cast to before any arithmetic.
 
     An operation without a ``casting`` argument follows ``np.matmul``: precision may
     be given up, but never an imaginary part, a fraction or a sign.
@@ -52,7 +52,7 @@ def check_casting(operation: str, casting: object) -> None:
 
 
 def wraps_easily(contraction: Contraction) -> bool:
-    """Whether it sums in 8- or 16-bit integers."""
+    """Tell whether the contraction sums in 8- or 16-bit integers."""
     if contraction.dtype.kind not in "iu" or contraction.dtype.itemsize > 2:
         return False
     kept = set(contraction.output)

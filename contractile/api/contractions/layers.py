@@ -248,7 +248,7 @@ def _without(labels: Term, axes: Sequence[int]) -> Term:
 def _inserted_axes(
     call: Call, expands: Sequence[Axes]
 ) -> tuple[int, list[tuple[int, ...]]]:
-    """The common rank of trilinear's operands, and the axes that each one lacks."""
+    """Return the common rank of trilinear's operands, and the axes that each lacks."""
     whats = [f"trilinear: expand{number}" for number in (1, 2, 3)]
     given = list(map(as_integers, expands, whats))
     ranks = [call.rank(n) + len(axes) for n, axes in enumerate(given)]

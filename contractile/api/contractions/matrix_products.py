@@ -146,7 +146,7 @@ def _matrix_terms(transpose_left: bool, transpose_right: bool) -> tuple[Term, Te
 
 
 def _product(call: Call, left: Term, right: Term) -> Contraction:
-    """Sum over ``k``, given the labels of each operand's last axes."""
+    """Build the contraction over ``k``, from the labels of each operand's last axes."""
     call.require_equal(
         "inner lengths",
         (0, left.index("k") - len(left)),

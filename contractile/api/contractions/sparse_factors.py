@@ -20,10 +20,12 @@ class _Factor(NamedTuple):
 
 
 def nested(contraction: Contraction, operands: Sequence[Node], operation: str) -> Node:
-    """Each step leaves zeros where entries are absent, which no later NaN may meet.
+    """Build a product of several sparse factors as steps with one sparse factor each.
 
-    So the first step takes all the dense factors, and any sparse one that stores a
-    NaN or an infinity. After that, the step with the smallest result goes first.
+    Each step turns absent entries into zeros, which a later NaN or infinity would turn
+    into NaN. So the first step takes all the dense factors, and any sparse one that
+    stores a NaN or an infinity. After that, the step with the smallest result goes
+    first.
     """
     pairs = enumerate(zip(operands, contraction.inputs, strict=True))
     factors = [_Factor(*pair, n in contraction.conjugate) for n, pair in pairs]

@@ -39,9 +39,9 @@ class _Buffer:
     values: Array
     family: _Family
     writes: int
-    """The family's count when these values were last known to be right."""
+    """The family's write count when these values were last known to be current."""
     overwritten: Node | None = None
-    """The window of the last write, if that copied another view of this buffer."""
+    """The window last written, if that write copied another view of this buffer."""
 
     def require_current(self) -> None:
         if self.writes != self.family.writes:
@@ -57,7 +57,7 @@ class _Buffer:
 class _Alias:
     buffer: _Buffer
     window: Node | None
-    """A view of a placeholder of the buffer's shape. None for the buffer's owner."""
+    """The view, applied to a placeholder for the buffer. None for the owner."""
     writable: bool
     seen: int
     """The buffer's count of writes when the array last caught up."""
@@ -81,7 +81,7 @@ class _Alias:
 
 
 def is_scalar(array: Array) -> bool:
-    """Tell whether NumPy would hold it as a scalar, which never changes."""
+    """Tell whether NumPy would hold this value as a scalar, which is immutable."""
     if array.shape or array._alias is not None:
         return False
     return array._record is None or not isinstance(array._record.node, Load)
@@ -98,7 +98,7 @@ def link(
     sharing: Sharing,
     window_of: Callable[[Node], Node] | None = None,
 ) -> None:
-    """Tie a new array to the array that it was taken from.
+    """Register ``view`` as sharing memory with ``source``, the array it came from.
 
     ``window_of`` applies the same operation to the source's window.
     """
@@ -118,11 +118,15 @@ def link(
         view._alias = _Alias(own, None, writable, buffer.writes)
     else:
         view._alias = _Alias(buffer, window, writable and alias.writable, 0)
-        view._alias.refresh(view)  # After writes, it is taken from the written pieces.
+        # After writes, rebuild the view from the written pieces.
+        view._alias.refresh(view)
 
 
 def write(array: Array, values: Any) -> None:
-    """Give an array, and all its views and its base, values of its shape and dtype."""
+    """Overwrite an array, and update its base and all its views.
+
+    ``values`` must have the array's shape and dtype.
+    """
     require_array(array)
     alias = _alias_of(array)
     if not alias.writable:

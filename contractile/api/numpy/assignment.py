@@ -31,7 +31,7 @@ def assigned(base: Node, picks: Sequence[Pick], values: Node) -> Node:
 
 
 def viewed(base: Node, window: View) -> Node:
-    """Apply a window's picks to ``base``, reading only the parts of a join in it.
+    """Apply a view's picks to ``base``, using only the parts of a join that it covers.
 
     A loop that updates one row after another then gives a flat program, where each
     row would otherwise depend on all the writes before it.
@@ -50,7 +50,10 @@ def viewed(base: Node, window: View) -> Node:
 
 
 def _replaced(base: Node, ranges: Sequence[range], values: Node, axis: int) -> Node:
-    """Put ``values`` at rising ``ranges``, which are whole before ``axis``."""
+    """Put ``values`` into ``base`` at ascending ``ranges``, one for each axis.
+
+    The ranges before ``axis`` cover their whole axes.
+    """
     if axis == base.ndim:
         return values
     index = ranges[axis]
@@ -80,7 +83,7 @@ def _interleaved(span: Node, values: Node, axis: int, step: int) -> Node:
 
 
 def _parts(node: Node, axis: int, start: int, stop: int) -> list[Node]:
-    """Cut out a stretch of an axis. A join along that axis gives its own pieces."""
+    """Return a range of an axis as a list of nodes, reusing the pieces of a join."""
     if not (isinstance(node, Concat) and node.axis == axis):
         return [_along(node, axis, range(start, stop))] if start < stop else []
     parts, offset = [], 0
@@ -96,7 +99,7 @@ def _parts(node: Node, axis: int, start: int, stop: int) -> list[Node]:
 
 
 def _joined(parts: list[Node], axis: int) -> Node:
-    """Join parts, the shortest run of them nested if there are many.
+    """Concatenate parts. If there are many, nest the shortest run in an inner join.
 
     Joins then form a shallow tree, so a write costs little however many came before.
     """

@@ -23,11 +23,11 @@ from contractile.dask_interop.internals import meta_of, plain
 from contractile.dask_interop.snapshots import LARGEST_COPY
 
 REFUSALS = (ValueError, TypeError, NotImplementedError, IndexError, AssertionError)
-"""With these Dask turns a call down. NumPy then answers it, or raises its own error."""
+"""The errors with which Dask rejects a call. NumPy then answers, or raises its own."""
 
 
 def call(adapter: Function, arguments: Any, keywords: Any) -> Any:
-    """Call an adapter with plain Dask arrays, and make its results ours."""
+    """Call an adapter with plain Dask arrays, and wrap its results as `Array`."""
     arrays = [
         x for x in leaves((arguments, keywords)) if isinstance(x, da.Array | np.ndarray)
     ]
@@ -45,7 +45,7 @@ def _for_dask(value: Any) -> Any:
         return _without_empty_chunks(plain(value))
     if not isinstance(value, np.ndarray):
         return value
-    # Dask keeps some NumPy arguments as they are, where a later change would show.
+    # Dask holds some NumPy arguments by reference, so a later change would show.
     if not is_plain(value):
         return value.copy()
     if value.nbytes > LARGEST_COPY["all"] and value.dtype.kind in "biufc":
@@ -124,7 +124,7 @@ def _getitem(array: da.Array, index: tuple[Any, ...]) -> da.Array:
 
 
 def index_to_assign(array: da.Array, items: Sequence[Any], value: Any) -> Any:
-    """Give Dask's form of an index, if Dask's assignment through it is NumPy's."""
+    """Convert an index for Dask, if Dask's assignment through it matches NumPy's."""
     require(array.size != 0 and not any(item is None for item in items))
     index = replaced(_checked_index(array, items), _for_dask)
     lazy_mask = any(isinstance(x, da.Array) and x.dtype == bool for x in index)
@@ -134,8 +134,12 @@ def index_to_assign(array: da.Array, items: Sequence[Any], value: Any) -> Any:
 
 
 def _checked_index(array: da.Array, items: Sequence[Any]) -> tuple[Any, ...]:
-    """Dask does not check a lazy index, and orders axes otherwise than NumPy where an
-    array meets another array, or an integer that is not next to it."""
+    """Validate an index, and raise `Unsupported` where Dask would differ from NumPy.
+
+    Dask does not check the bounds of a lazy index. It also orders axes differently from
+    NumPy when an array index is combined with another array, or with an integer that is
+    not next to it.
+    """
     items = [
         np.array(x) if isinstance(x, list) and is_concrete(x) else x for x in items
     ]

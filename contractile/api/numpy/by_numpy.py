@@ -176,7 +176,7 @@ def _nbytes(array: da.Array) -> int:
 
 
 def _result_bytes(function: Function, arguments: Any, keywords: Any) -> int:
-    """Size the square factor of a decomposition, which can dwarf a tall operand."""
+    """Return the bytes of SVD's or QR's square factor, which can dwarf the input."""
     if function not in (np.linalg.svd, np.linalg.qr):
         return 0
     bound = inspect.signature(function).bind(*arguments, **keywords)

@@ -42,7 +42,7 @@ def _adapts_each(*targets: Function) -> Callable[[F], F]:
 
 
 def _is_unplanned(*values: Any) -> bool:
-    """Tell whether some operand is masked, of unknown length, or holds no numbers."""
+    """Tell whether some operand is masked, of unknown length, or not numeric."""
     for value in leaves(values):
         if isinstance(value, da.Array):
             if lazy_if_possible(value) is None:
@@ -56,7 +56,7 @@ def _is_unplanned(*values: Any) -> bool:
 
 
 def _is_lazy(*values: Any) -> bool:
-    """Tell whether all are lazy, with at least one axis, and with known lengths."""
+    """Tell whether all values are lazy arrays of rank 1 or more and of known shape."""
     return all(
         isinstance(x, da.Array) and x.ndim and not np.isnan(x.size) for x in values
     )
@@ -357,7 +357,7 @@ def _histogramdd(
 def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     require(isinstance(x, da.Array))
     counts = da.bincount(x, weights, minlength)
-    # Dask takes minlength for the length, which only the values can confirm.
+    # Dask assumes that minlength is the length, but the values may need more.
     return da.from_array(counts.compute()) if minlength else counts
 
 
@@ -370,7 +370,7 @@ def _unique(
 ) -> Any:
     if return_index or return_inverse or return_counts:
         require(_is_lazy(ar) and ar.dtype.kind != "c")
-    if ar.dtype.kind == "f":  # Dask finds no NaN equal to the one that it keeps.
+    if ar.dtype.kind == "f":  # Dask never matches NaN, since NaN != NaN.
         require(not (return_index or return_inverse))
         if return_counts:
             values, counts = da.unique(ar, return_counts=True)
@@ -452,7 +452,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
     require(options.keys() <= {"constant_values", "stat_length", "end_values"})
     require(is_concrete(options) and (mode != "mean" or array.dtype.char in "fdFD"))
     require(np.max(options.get("stat_length") or 0) <= min(array.shape))
-    if mode in ("reflect", "symmetric", "wrap"):  # Dask goes round only once.
+    if mode in ("reflect", "symmetric", "wrap"):  # Dask repeats the array only once.
         require(np.max(pad_width) < min(array.shape))
     return da.pad(array, pad_width, mode, **options)
 

@@ -28,7 +28,10 @@ from contractile.ir.operators import UFUNCS, operate
 
 
 def _argument(value: Any) -> Any:
-    """A node, or a scalar that keeps its type, on which the result's dtype depends."""
+    """Convert an operand to a node, unless it is a scalar.
+
+    A scalar keeps its type, on which the result's dtype depends.
+    """
     if is_plain(value) and not value.ndim:
         value = value[()]
     if not isinstance(value, SCALARS):
@@ -187,7 +190,7 @@ def _astype(
 ) -> Node | Shared:
     require((dtype := np.dtype(dtype)).kind in "biufc" and dtype.isnative)
     if dtype == a.node.dtype:
-        # Whether NumPy must copy for the sake of an order depends on the layout.
+        # Whether NumPy must copy to satisfy ``order`` depends on the layout.
         return (
             a.node
             if copy

@@ -58,7 +58,7 @@ class Operation:
     name: str
     handler: Handler
     in_dask: Callable[..., Any] | None = None
-    """Dask's form of it, which says what the chunks are. None if it is elementwise."""
+    """Dask's equivalent, which determines the chunks. None if it is elementwise."""
 
     def __call__(self, *given: Any, **keywords: Any) -> Any:
         inputs: list[Lazy] = []
@@ -96,7 +96,7 @@ class Operation:
     def _window(
         self, source: Lazy, arguments: Any, keywords: Any, window: Node
     ) -> Node:
-        """Take the same view again, of the source's window in place of its values."""
+        """Apply this view operation to the source's window instead of its values."""
         arguments, keywords = replaced(
             (arguments, keywords),
             lambda x: replace(x, node=window) if x is source else x,
@@ -109,7 +109,7 @@ PLANNED_METHODS: dict[str, Operation] = {}
 
 
 def function(*targets: Callable[..., Any], maps: bool = False) -> Callable[[H], H]:
-    """Handle these functions of NumPy's; ``maps`` says that they are elementwise."""
+    """Register a handler for these NumPy functions; ``maps`` marks elementwise ones."""
 
     def register(handler: H) -> H:
         for target in targets:
@@ -123,7 +123,7 @@ def function(*targets: Callable[..., Any], maps: bool = False) -> Callable[[H], 
 
 
 def method(*names: str, maps: bool = False) -> Callable[[H], H]:
-    """Handle these methods or properties, which have Dask's parameters."""
+    """Register a handler for these methods or properties, with Dask's parameters."""
 
     def register(handler: H) -> H:
         for name in names:
@@ -141,7 +141,7 @@ def dasks_method(name: str) -> Callable[..., Any]:
 
 
 def called_by_dask() -> bool:
-    """Tell whether Dask's own code is calling, which counts on Dask's conventions."""
+    """Tell whether the caller is Dask's own code, which expects Dask's conventions."""
     return calling_module().startswith("dask.")
 
 
@@ -166,7 +166,7 @@ def node_of(value: Any) -> Node:
 
 
 def is_plain(value: object) -> bool:
-    """Tell whether it is a NumPy array, or of a subclass that computes as one does."""
+    """Tell whether a value is an ndarray, or a subclass with the same arithmetic."""
     return isinstance(value, np.ndarray) and all(
         getattr(type(value), name) is getattr(np.ndarray, name)
         for name in ("__array_ufunc__", "__array_function__", "__mul__")
@@ -211,7 +211,7 @@ def call_in_dask(
 def _replay(
     in_dask: Callable[..., Any], node: Node, arguments: Any, keywords: Any, *_: Chunks
 ) -> Chunks:
-    """Find the chunks that Dask gives, or any good ones where it cannot do the same."""
+    """Return the chunks that Dask would give the result, or else automatic ones."""
     arguments, keywords = replaced((arguments, keywords), _standing_in)
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         theirs = in_dask(*arguments, **keywords)
@@ -224,6 +224,6 @@ def _standing_in(value: Any) -> Any:
     if isinstance(value, Lazy):
         return stand_in(value.chunks, value.node.dtype)
     if isinstance(value, np.ndarray) and (value.ndim > 1 or value.dtype.kind in "fc"):
-        # It is no index, and Dask would copy and hash it.
+        # This array is not an index, and Dask would copy and hash it.
         return stand_in(auto_chunks(value.shape, value.dtype), value.dtype)
     return value

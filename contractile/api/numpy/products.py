@@ -1,4 +1,4 @@
-"""NumPy's contractions, as ours. As in NumPy, small integers wrap without a word."""
+"""NumPy's contractions, built on contractile's. Small integers wrap silently."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ def _einsum(
     casting: Any = "safe",
     optimize: Any = False,
 ) -> Node | Shared:
-    require(order in ("C", "F", "A", "K"))  # A lazy array has no layout for it to set.
+    require(order in ("C", "F", "A", "K"))  # A lazy array has no layout to set.
     given = list(arguments)
     named = isinstance(given[0], str | bytes)
     places = range(1, len(given)) if named else range(0, len(given) - 1, 2)
@@ -109,7 +109,7 @@ def _einsum(
     )
     assert isinstance(node, Contract)
     first, *others = node.contraction.inputs
-    # NumPy gives a view of a single operand whose labels are all kept.
+    # NumPy gives a view of a single operand if none of its labels is summed.
     if not others and node.ndim and set(first) <= set(node.contraction.output):
         require(node.dtype == common)  # Such a view ignores the dtype.
         return Shared(node, "view or copy")

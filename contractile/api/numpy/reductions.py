@@ -128,7 +128,7 @@ _FORMS: dict[str, tuple[Handler, Handler | None]] = {
 
 @lru_cache(maxsize=1024)
 def _tried(name: str, shape: Shape, dtype: np.dtype, axis: Any, asked: Any) -> Any:
-    """Return NumPy's result for at most one element, or raise its error."""
+    """Run NumPy's reduction on at most one element, to get its dtype or its error."""
     keywords = {} if asked is None else {"dtype": asked}
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         return np.asarray(getattr(np, name)(np.ones(shape, dtype), axis, **keywords))
@@ -170,7 +170,7 @@ def _kept(made: Node, node: Node, axes: Axes) -> Node:
 
 
 def _handler(name: str, spelling: Callable[..., Any]) -> Handler:
-    """Make a reduction's handler, with the parameters of NumPy's ``spelling``."""
+    """Make a reduction's handler, with the parameters of the function ``spelling``."""
     names = list(inspect.signature(spelling).parameters)[1:]
 
     def handler(a: Any, *arguments: Any, **keywords: Any) -> Node:

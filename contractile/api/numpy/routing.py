@@ -1,4 +1,4 @@
-"""Where NumPy's functions and ufuncs on an `Array` go. ``table`` has the routes."""
+"""Dispatch of NumPy's functions and ufuncs on an `Array` to the routes in ``table``."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ def array_function(
         result = _lazily(TABLE.get(target, Entry()), arguments, given)
         if out is None:
             return result
-        # NumPy's functions differ in what they make of another shape or dtype.
+        # NumPy's functions differ in how they treat an ``out`` of another shape or
+        # dtype.
         require(
             _can_receive(out) and (out.shape, out.dtype) == (result.shape, result.dtype)
         )
@@ -140,7 +141,7 @@ def _same_shape(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
 
 
 def _without_defaults(target: Function, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Drop the keywords that repeat NumPy's defaults, which no route need name."""
+    """Drop keywords that repeat NumPy's defaults, so that routes need not list them."""
     defaults = _defaults(target) if keywords else {}
     return {
         name: value

@@ -33,7 +33,7 @@ class Unsupported(Exception):
 
 @dataclass
 class Entry:
-    """Each route takes the arguments of NumPy's function, or raises `Unsupported`."""
+    """Holds a function's routes, which take its arguments or raise `Unsupported`."""
 
     planned: Function | None = None
     by_dask: Function | None = None
@@ -47,7 +47,7 @@ def entry(target: Function) -> Entry:
 
 
 def composed(*targets: Function) -> Callable[[F], F]:
-    """Plan these functions of NumPy's by a function that works on lazy arrays."""
+    """Register a planned route that is composed of other operations on lazy arrays."""
 
     def register(function: F) -> F:
         for target in targets:
@@ -64,7 +64,7 @@ def require(condition: object) -> None:
 
 
 def call_if_it_fits(function: Function, arguments: Any, keywords: Any) -> Any:
-    """Call a route. One that lacks a parameter which the call uses is `Unsupported`."""
+    """Call a route, and raise `Unsupported` if its signature rejects the arguments."""
     try:
         return function(*arguments, **keywords)
     except TypeError:
@@ -98,7 +98,7 @@ def for_dask(value: Any) -> Any:
 
 
 def from_dask(result: Any) -> Any:
-    """Make Dask's arrays of numbers ours, so that NumPy's names stay right on them."""
+    """Wrap numeric Dask results as `Array`, so that they keep NumPy's semantics."""
     return replaced(result, lambda x: as_array(plain(x)) if _holds_numbers(x) else x)
 
 

@@ -28,7 +28,7 @@ def _hollow(shape: Shape) -> np.ndarray:
 def _permuted(
     move: Callable[..., Any], a: Lazy, *arguments: Any, **more: Any
 ) -> Shared:
-    """A sparse array stays sparse."""
+    """Permute axes as the NumPy function ``move`` does. A sparse array stays sparse."""
     require(isinstance(a, Lazy))
     rank = a.node.ndim
     numbered = np.ndarray((1,) * rank, bool, b"\0", strides=tuple(range(rank)))
@@ -149,7 +149,10 @@ def _rechunk(
     balance: bool = False,
     method: Any = None,
 ) -> Node:
-    """Only what Dask sees changes. Bad chunks are left to Dask, which refuses them."""
+    """Validate the chunks and return the same node, since only Dask sees chunks.
+
+    Bad chunks are left to Dask, which refuses them.
+    """
     node = a.node
     require(method in (None, "tasks") and node.size)
     try:
@@ -166,7 +169,8 @@ def _rechunk(
 
 
 def _parts(arrays: Any, dtype: Any) -> list[Node]:
-    if isinstance(arrays, Lazy):  # Its rows.
+    # A single array is joined as the sequence of its rows.
+    if isinstance(arrays, Lazy):
         whole = node_of(arrays)
         require(whole.ndim and whole.size)
         rest = [Pick(axis, range(n)) for axis, n in enumerate(whole.shape[1:])]
