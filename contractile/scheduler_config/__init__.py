@@ -1,4 +1,4 @@
-"""What resources there are, BLAS threads, and local, cluster and batch set-up.
+"""Resource detection, BLAS threads, and local, cluster and batch set-up.
 
 Importing this package does not import ``distributed``, so a job on local threads
 never pays for it.

@@ -1,4 +1,4 @@
-"""What Slurm granted, as its environment variables tell it."""
+"""The cores and memory that Slurm granted, read from its environment variables."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ MEBIBYTE = 2**20  # Slurm's unit of memory
 
 @dataclass(frozen=True)
 class Allocation:
-    """A whole job. ``cores`` has those of each node, in the order of ``node_list``."""
+    """Describes a Slurm job. ``cores`` has a count for each node of ``node_list``."""
 
     id: str
     node_list: str
@@ -21,7 +21,7 @@ class Allocation:
 
 
 def whole_job() -> Allocation:
-    """The allocation that this process runs in."""
+    """Return the allocation that this process runs in."""
     node_list = os.environ.get("SLURM_JOB_NODELIST")
     # "16(x2),8" stands for two nodes of 16 cores and one of 8.
     groups = re.findall(
@@ -42,7 +42,7 @@ def whole_job() -> Allocation:
 
 
 def node_memory(cores: int) -> int | None:
-    """The bytes granted with ``cores`` cores of a node, if the environment says."""
+    """Return the bytes granted with ``cores`` cores of a node, or None if unknown."""
     if per_core := _number("SLURM_MEM_PER_CPU"):
         return per_core * cores * MEBIBYTE
     if per_node := _number("SLURM_MEM_PER_NODE"):
@@ -51,7 +51,7 @@ def node_memory(cores: int) -> int | None:
 
 
 def own_cores() -> int | None:
-    """The cores granted to this process; ``None`` outside Slurm."""
+    """Return the cores granted to this process, or None outside Slurm."""
     if per_task := _number("SLURM_CPUS_PER_TASK"):
         return per_task
     on_node = _number("SLURM_CPUS_ON_NODE")
@@ -59,18 +59,18 @@ def own_cores() -> int | None:
 
 
 def own_memory() -> int | None:
-    """The bytes granted to this process; ``None`` outside Slurm."""
+    """Return the bytes granted to this process, or None outside Slurm."""
     granted = node_memory(_number("SLURM_CPUS_ON_NODE") or own_cores() or 1)
     return granted and granted // _tasks_on_node()
 
 
 def _tasks_on_node() -> int:
-    """How many copies of this program srun started on a node, at most."""
+    """Return the most copies of this program that srun started on one node."""
     counts = os.environ.get("SLURM_STEP_TASKS_PER_NODE")
     return max(map(int, re.findall(r"(?:^|,)(\d+)", counts))) if counts else 1
 
 
 def _number(variable: str) -> int | None:
-    """A positive value. Slurm writes 0 for "all that the node has"."""
+    """Read a positive integer, or None. Slurm writes 0 for "all the node has"."""
     text = os.environ.get(variable, "")
     return (int(text) or None) if text.isdigit() else None

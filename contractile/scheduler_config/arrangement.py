@@ -16,14 +16,18 @@ from contractile.scheduler_config.thresholds import Thresholds
 
 LOOPBACK = "127.0.0.1"
 
-# The driver and scheduler, and each worker's nanny, live in the same memory.
+# Bytes set aside for the driver with its scheduler, and for each worker's nanny.
 _DRIVER = 250_000_000
 _NANNY = 80_000_000
 
 
 @dataclass(frozen=True)
 class Group:
-    """Workers of one size. ``prefix`` runs launchers of ``nannies`` workers each."""
+    """Describes workers of one size.
+
+    Each launcher runs ``nannies`` workers. ``prefix`` is the command, such as srun,
+    that starts the launchers.
+    """
 
     workers: int
     threads: int
@@ -84,7 +88,7 @@ def across_allocation(
 def _share_nodes(
     job: allocation.Allocation, workers: int | None, threads: int | None
 ) -> list[tuple[int, int]]:
-    """The workers on each node, and the threads of each."""
+    """Return the number of workers on each node, and the threads of each worker."""
     if threads and threads > max(job.cores):
         raise ValueError(
             f"a worker of {threads} threads needs as many cores, but the allocation "
@@ -105,12 +109,12 @@ def _share_nodes(
 def _threads_on(cores: int, asked: int | None, per_task: int | None) -> int | None:
     if asked:
         return min(asked, cores)
-    # Near the job's own figure, but leaving no core over.
+    # Use the most threads, up to the job's cores per task, that leave no core idle.
     return per_task and max(n for n in range(1, per_task + 1) if cores % n == 0)
 
 
 def _deal(cores: tuple[int, ...], workers: int, threads: int) -> list[int]:
-    """Give every node a worker, the largest first, and the rest by their cores."""
+    """Count each node's workers: one each, largest node first, then by cores."""
     seats = [
         (before > 0, -size / (before + 1), node)
         for node, size in enumerate(cores)
@@ -155,9 +159,9 @@ def _granted_limit(node: slurm.Node, workers: int, budget: int | None) -> int:
 
 
 def _own_address(nodes: list[slurm.Node], interface: str | None) -> str:
-    """This machine's address on the network that leads to the job's nodes.
+    """Return this machine's address on the network that leads to the job's nodes.
 
-    Its own name will not do: on many systems that resolves to loopback.
+    The host name will not do: on many systems it resolves to loopback.
     """
     if interface:
         return str(get_ip_interface(interface))

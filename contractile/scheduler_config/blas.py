@@ -31,7 +31,7 @@ def single_threaded_blas() -> Iterator[None]:
 
 
 def blas_threads() -> int:
-    """The most that a product would now run on."""
+    """Return the most threads that any loaded BLAS library would now use."""
     libraries = get_cached_controller().lib_controllers
     counts = (x.get_num_threads() or 1 for x in libraries if x.user_api == "blas")
     return max(counts, default=1)
@@ -39,7 +39,7 @@ def blas_threads() -> int:
 
 @contextmanager
 def blas_of_one_caller(threads: int) -> Iterator[None]:
-    """Leave BLAS its threads, if it has no more than so many, for one caller at a time.
+    """Let one caller at a time use threaded BLAS, if it has at most ``threads``.
 
     Any other caller gets one thread, as tasks do, since threaded BLAS has given wrong
     products when it was called from several threads at once.

@@ -20,7 +20,7 @@ _FILE_SECONDS = 2
 
 
 def active_client() -> Client | None:
-    """The client that ``x.compute()`` would use now; ``None`` inside a task."""
+    """Return the client that ``x.compute()`` would use now, or None inside a task."""
     if "distributed" not in sys.modules:
         return None
     from distributed import Client
@@ -104,7 +104,7 @@ def _open_client(address: str) -> Client:
             f"({error.__cause__ or error})"
         ) from error
     # A default client that fails to connect stays in Dask's configuration and breaks
-    # every later computation, so the first one only tried the way.
+    # every later computation, so the first client only tested the connection.
     client.close()
     return Client(address)
 
@@ -120,7 +120,7 @@ def _check_keys(address: str) -> None:
 
 
 def _connect_timeout() -> float | str:
-    """The user's setting, or else less than Dask's default of half a minute."""
+    """Return the user's timeout, or else one shorter than Dask's default of 30 s."""
     key = "distributed.comm.timeouts.connect"
     setting: float | str = dask.config.get(key)
     default = dask.config.get(

@@ -13,17 +13,17 @@ from contractile.system.memory import address_space_left
 
 
 def cores() -> int:
-    """The cores allowed by affinity, control groups and the Slurm allocation."""
+    """Return the cores allowed by affinity, control groups and Slurm."""
     return _least(_system_cores(), allocation.own_cores())
 
 
 def memory_limit() -> int:
-    """The bytes allowed by the machine, control groups and the Slurm allocation."""
+    """Return the bytes allowed by the machine, control groups and Slurm."""
     return _least(_system_memory(), allocation.own_memory())
 
 
 def available_memory() -> int:
-    """The bytes that this process could still allocate now."""
+    """Return the bytes that this process could still allocate now."""
     left = _least(
         psutil.virtual_memory().available,
         memory_limit() - psutil.Process().memory_info().rss,

@@ -30,7 +30,8 @@ _GIVE_UP_SECONDS = 8
 class Worker(distributed.Worker):
     """A worker that opens its HTTP port only if it is given an address for it.
 
-    Dask's own always opens one, and finds a server's settings by its class's name.
+    Dask's own always opens one. The class keeps the name ``Worker`` because Dask looks
+    up a server's settings by class name.
     """
 
     def start_http_server(self, routes: Any, address: Any, **options: Any) -> None:  # type: ignore[override]
@@ -40,8 +41,8 @@ class Worker(distributed.Worker):
 
 def main(scheduler: str, count: str, options: str) -> None:
     """Run ``count`` nannies, whose keyword arguments are given as JSON."""
-    # Batch systems signal every process of a job. The driver needs its workers to
-    # stop in good order, so they wait for its word; the workers inherit this.
+    # Batch systems signal every process of a job. The driver needs its workers for a
+    # clean stop, so they ignore signals and wait for it. The workers inherit this.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     with private_folder() as folder:

@@ -12,14 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 _IDLE: dict[int, ThreadPoolExecutor] = {}
-"""By their number of threads."""
+"""The idle pools, by their number of threads."""
 os.register_at_fork(after_in_child=_IDLE.clear)
 
 
 @contextmanager
 def borrowed_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool that nobody else uses meanwhile. The borrower waits for its own calls;
-    after an error, this waits for them, so that none is still writing."""
+    """Lend a thread pool for the caller's exclusive use.
+
+    The caller must wait for the calls that it submits. After an error, the pool is shut
+    down and waits for them, so that none is still writing.
+    """
     pool = _IDLE.pop(threads, None) or ThreadPoolExecutor(threads, "contractile")
     try:
         yield pool

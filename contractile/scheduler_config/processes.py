@@ -43,7 +43,7 @@ Launchers = list[subprocess.Popen[bytes]]
 
 @contextmanager
 def running(arranged: Arrangement, status_pages: bool) -> Iterator[Client]:
-    """Run a cluster until the block is left, whichever way."""
+    """Run a cluster for the duration of the block, and stop it on any exit."""
     # Loopback needs a key too: every user of the machine can connect to it.
     security = Security.temporary()
     with ExitStack() as stack:
@@ -73,7 +73,7 @@ def running(arranged: Arrangement, status_pages: bool) -> Iterator[Client]:
 
 
 def _give_up_after(launchers: Launchers, scheduler: Any) -> None:
-    """Once the nannies have gone, no worker will come back."""
+    """Wait for all launchers to exit, then stop the scheduler waiting for workers."""
     while any(launcher.poll() is None for launcher in launchers):
         time.sleep(0.5)
     scheduler.no_workers_timeout = 1
@@ -108,7 +108,7 @@ def _nanny_options(
 
 
 def _environment(security: Any) -> dict[str, str]:
-    """This process's environment, import path and Dask settings, with the keys.
+    """Build the workers' environment: ours, plus import path, settings and TLS keys.
 
     Only its owner can read a process's environment, whereas anyone can read its
     command line. Unlike a file, it needs no shared disk and is never left behind.
@@ -128,7 +128,8 @@ def _environment(security: Any) -> dict[str, str]:
         },
         config=settings,
     )
-    # Dask lets its own variables override inherited settings, which hold them already.
+    # Dask's environment variables would override the inherited settings, which already
+    # include their values.
     overriding = ("DASK_DISTRIBUTED__", "DASK_CONTRACTILE__")
     kept = {k: v for k, v in os.environ.items() if not k.startswith(overriding)}
     return kept | {
@@ -139,7 +140,8 @@ def _environment(security: Any) -> dict[str, str]:
 
 def _wait_for_workers(scheduler: Any, launchers: Launchers, wanted: int) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    # Not through the client: Dask logs a traceback if a signal comes as a call begins.
+    # Poll the scheduler, not the client: Dask logs a traceback if a signal arrives as a
+    # client's call begins.
     while (started := len(scheduler.workers)) < wanted:
         if ended := [x for x in launchers if x.poll() is not None]:
             raise OSError(
@@ -155,7 +157,11 @@ def _wait_for_workers(scheduler: Any, launchers: Launchers, wanted: int) -> None
 
 
 def _stop(launchers: Launchers) -> None:
-    """Cut the lifelines; failing that, have srun end its step; failing that, kill."""
+    """Stop the launchers: close their stdin, then terminate, then kill them.
+
+    Each step is tried only if the one before timed out. Terminating srun ends its job
+    step.
+    """
     for step in (_cut_lifeline, subprocess.Popen.terminate, subprocess.Popen.kill):
         for launcher in launchers:
             step(launcher)

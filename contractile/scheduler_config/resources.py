@@ -21,10 +21,10 @@ from contractile.system import processor
 if TYPE_CHECKING:
     from distributed import Client
 
-# Assumed of a worker that has not started and of which nothing is known.
+# The memory limit assumed for a worker that has not started and is not described.
 _UNSEEN_WORKER_LIMIT = 2_000_000_000
 
-# Planned for on a cluster that may grow, where nothing says how far.
+# The workers to plan for on a cluster that may grow and has no known maximum.
 _UNBOUNDED_WORKERS = 64
 
 _SYNCHRONOUS = ("sync", "synchronous", "single-threaded")
@@ -32,7 +32,7 @@ _SYNCHRONOUS = ("sync", "synchronous", "single-threaded")
 
 @dataclass(frozen=True)
 class Resources:
-    """What a job runs on.
+    """Describes the workers, threads and memory that a job runs on.
 
     ``threads`` and ``memory`` (the budget, in bytes) are those of one worker process.
     Where workers differ they are the most threads and the least memory, so that the
@@ -57,7 +57,7 @@ class Resources:
 
 
 def find_resources(memory: int | str | None = None) -> Resources:
-    """The resources of the active client's cluster, or else of the local threads."""
+    """Return the resources of the active client's cluster, or of the local threads."""
     client = active_client()
     if client is None:
         return local_resources(memory)
@@ -76,7 +76,7 @@ def local_resources(memory: int | str | None = None) -> Resources:
 
 
 def chosen_budget(memory: int | str | None) -> int | None:
-    """The budget that the user set, by argument or in Dask's configuration."""
+    """Return the budget that the user set, by argument or in Dask's configuration."""
     if memory is not None:
         return parse_memory(memory)
     setting = dask.config.get("contractile.memory", None)
@@ -136,7 +136,7 @@ def _cluster_resources(client: Client, budget: int | None) -> Resources:
 
 
 def _most_workers(cluster: Any, certain: int) -> float:
-    """How far a cluster may grow.
+    """Return the most workers that a cluster may grow to.
 
     Dask adds workers only for tasks that wait, so a plan for the workers of the moment
     would keep an adaptive cluster as small as it is.
@@ -144,12 +144,12 @@ def _most_workers(cluster: Any, certain: int) -> float:
     adaptive = getattr(cluster, "_adaptive", None)  # Where `Cluster.adapt` keeps it.
     if getattr(adaptive, "state", None) in ("starting", "running"):
         return float(cluster._adaptive.maximum)
-    # With no worker and none asked for, whatever adds them is out of our sight.
+    # With no workers and none requested, something unknown to us must be adding them.
     return certain or math.inf
 
 
 def _expected_worker(cluster: Any) -> tuple[int, int]:
-    """Threads and memory limit of the workers that a cluster manager will start."""
+    """Return the threads and memory limit of a cluster manager's future workers."""
     from distributed.deploy.utils import nprocesses_nthreads
 
     options = (getattr(cluster, "new_spec", None) or {}).get("options", {})
@@ -171,7 +171,7 @@ def _limit(setting: Any) -> int:
 
 
 def _is_local(address: str) -> bool:
-    """Whether only this machine can reach a scheduler."""
+    """Tell whether only this machine can reach a scheduler."""
     url = urlsplit(address)
     try:
         return (

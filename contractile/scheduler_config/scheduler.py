@@ -23,7 +23,8 @@ _NO_WORKERS_SECONDS = 300
 class Scheduler(distributed.Scheduler):
     """A scheduler that opens its HTTP port only if it is given an address for it.
 
-    Dask's own always opens one, and finds a server's settings by its class's name.
+    Dask's own always opens one. The class keeps the name ``Scheduler`` because Dask
+    looks up a server's settings by class name.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -38,7 +39,7 @@ class Scheduler(distributed.Scheduler):
 
 
 class Client(distributed.Client):
-    """A client of that scheduler. Dask's own fails to show itself without a link."""
+    """A client whose repr works without a dashboard link, unlike Dask's own."""
 
     @property
     def dashboard_link(self) -> str | None:
@@ -48,7 +49,7 @@ class Client(distributed.Client):
 
 
 def http_address(status_pages: bool) -> str | None:
-    """Choose where a server's status pages listen. They ask for no key."""
+    """Choose where a server's status pages listen. They have no authentication."""
     return f"{LOOPBACK}:0" if status_pages else None
 
 

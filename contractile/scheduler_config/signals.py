@@ -12,7 +12,7 @@ _SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1")
 
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
-    """The first signal stops the job. After it, only another Ctrl-C is heeded."""
+    """Raise KeyboardInterrupt on the first signal, and after that only on Ctrl-C."""
     stopping = False
 
     def stop(number: int, _: object) -> None:
@@ -29,7 +29,7 @@ def stopping_on_signals() -> Iterator[None]:
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """For a short step that an exception would leave half done."""
+    """Defer signals during a short step that an exception would leave half done."""
     received: list[int] = []
     with _handled_by(lambda number, _: received.append(number)):
         yield

@@ -13,7 +13,7 @@ _SIZE = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*[a-z]*\s*", re.IGNO
 
 
 def parse_memory(value: int | float | str) -> int:
-    """The bytes in a size. A number without a unit counts bytes.
+    """Convert a size to bytes. A number without a unit counts bytes.
 
     >>> parse_memory("2GB"), parse_memory("1.5 KiB"), parse_memory(4e6)
     (2000000000, 1536, 4000000)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from contractile.scheduler_config import allocation
 
-# srun reads most of its options from the environment too, where sbatch, salloc and an
-# outer srun leave theirs. These are the ones that shape a step, by how their names
-# begin. The rest stay: they lead to the job, its container or a site's own folders.
+# srun also reads most of its options from the environment, where sbatch, salloc and an
+# outer srun leave theirs. This matches the prefixes of the variables that shape a step.
+# The others are kept: they identify the job, its container or a site's folders.
 _STEP_SETTINGS = re.compile(
     r"""
     SRUN_(?!CONTAINER) | SLURM_(?:
@@ -46,10 +46,10 @@ class Node:
 
 
 def nodes_of(job: allocation.Allocation) -> list[Node]:
-    """The job's nodes, each with its own share."""
+    """List the job's nodes, with the cores and memory that it holds on each."""
     stated = allocation.node_memory(job.cores[0])
     if job.is_this_machine and stated and "SLURM_STEP_ID" not in os.environ:
-        # The environment of a batch script on one node says all there is to ask.
+        # A batch script on one node has all of this in its environment.
         return [Node(job.node_list, job.cores[0], stated)]
     names = _names(job.node_list)
     granted = _granted_memory(job.id)
@@ -63,7 +63,7 @@ def nodes_of(job: allocation.Allocation) -> list[Node]:
 
 
 def step(names: Sequence[str], on_node: int, threads: int) -> tuple[str, ...]:
-    """The command that runs ``on_node`` copies of a program on each of the nodes."""
+    """Build the srun command that runs ``on_node`` copies of a program per node."""
     return (
         "srun",
         "--job-name=contractile-workers",
@@ -87,22 +87,22 @@ def step(names: Sequence[str], on_node: int, threads: int) -> tuple[str, ...]:
 
 
 def step_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """An environment less the settings that were meant for another step."""
+    """Return the environment without the settings meant for another job step."""
     return {k: v for k, v in environment.items() if not _STEP_SETTINGS.match(k)}
 
 
 def import_path() -> dict[str, str]:
-    """The variable that lets another Python import what this one does."""
+    """Return the PYTHONPATH that lets another Python import what this one does."""
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def _granted_memory(job_id: str) -> dict[str, int]:
-    """The bytes on each node by Slurm's record of the job; 0 if it counts no memory.
+    """Ask scontrol for the job's bytes on each node: 0 if Slurm counts no memory.
 
     The environment has no figure after ``--mem=0``, and under srun has the step's.
     """
     listing = _run("scontrol", "--details", "--oneliner", "show", "job", job_id)
-    # The id of an array's last job is also that of the array, and shows them all.
+    # The last job of a job array has the array's id, for which scontrol lists them all.
     own = [x for x in listing.stdout.splitlines() if x.startswith(f"JobId={job_id} ")]
     shares = re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=(\d+)", "".join(own))
     mebibytes: dict[int, list[str]] = {}

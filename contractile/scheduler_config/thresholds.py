@@ -1,4 +1,4 @@
-"""The shares of its memory limit at which a Dask worker spills, pauses or is killed."""
+"""The fractions of its memory limit at which a worker spills, pauses or is killed."""
 
 from __future__ import annotations
 
@@ -6,22 +6,25 @@ from dataclasses import dataclass, fields
 
 import dask
 
-# A worker with NumPy, Dask and Zarr imported. An allowance, not a measurement, so
-# that the same job on the same cluster always gets the same plan.
+# The bytes of a worker with NumPy, Dask and Zarr imported. This is an allowance, not a
+# measurement, so that the same job on the same cluster always gets the same plan.
 IDLE_WORKER = 150_000_000
 
-# Dask's defaults for `target` and `pause`. They stand in for one that is off, since
-# the memory is no larger for that.
+# Dask's defaults for `target` and `pause`. They also apply when a threshold is
+# disabled, since disabling it gives the worker no more memory.
 _USUAL_TARGET = 0.6
 _USUAL_PAUSE = 0.8
 
-# To spill only slows a job. To pause or be killed can end it, so keep further away.
+# Spilling only slows a job. A pause or a kill can end it, so stay further from those.
 _MARGIN = 0.9
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Dask takes them in any order. One that is off is ``False``."""
+    """Holds a Dask worker's memory thresholds, as fractions of its limit.
+
+    Dask does not require them to ascend. A disabled threshold is ``False``.
+    """
 
     target: float = False
     spill: float = False
@@ -30,21 +33,21 @@ class Thresholds:
 
     @classmethod
     def configured(cls) -> Thresholds:
-        """Those that a worker started from this process would have."""
+        """Return the thresholds that a worker started from this process would have."""
         section = dask.config.get("distributed.worker.memory", {})
         return cls(*(section.get(field.name) or False for field in fields(cls)))
 
     def budget_within(self, limit: int) -> int:
-        """The budget that keeps a worker with this memory limit below them all."""
+        """Return the budget that is below all thresholds at this memory limit."""
         room = round(limit * self._share())
         return max(room - IDLE_WORKER, room // 6)
 
     def limit_around(self, budget: int) -> int:
-        """The memory limit under which this budget stays below them all."""
+        """Return the memory limit at which this budget is below all thresholds."""
         return round((budget + IDLE_WORKER) / self._share())
 
     def most_within(self, limit: int) -> int:
-        """The largest budget under which a worker keeps running, though it spills."""
+        """Return the largest budget at which a worker keeps running, if spilling."""
         share = min(_USUAL_PAUSE, self.pause or 1, self.terminate or 1)
         return max(0, int(limit * share) - IDLE_WORKER)
 

@@ -1,4 +1,4 @@
-"""What only a worker knows of itself, asked once of each."""
+"""Facts that only a worker knows about itself, queried once for each worker."""
 
 from __future__ import annotations
 
@@ -38,10 +38,11 @@ _LOCK = threading.Lock()
 
 
 def traits_of(client: Client, workers: dict[str, Any]) -> list[Traits]:
-    """The traits of the workers that ``scheduler_info`` lists, in its order.
+    """Return the traits of the workers that ``scheduler_info`` lists, in its order.
 
-    Each is asked apart, so that one that is cut off hides no other's answer. It is
-    waited for once, and assumed until it answers.
+    Each worker is queried separately, so that an unreachable one does not hide the
+    others' answers. Only the first call waits for a worker. Until it answers, it has
+    the `assumed` traits.
     """
     keys = [(address, x["local_directory"]) for address, x in workers.items()]
     turns = asyncio.Semaphore(_AT_ONCE)
@@ -54,7 +55,7 @@ def traits_of(client: Client, workers: dict[str, Any]) -> list[Traits]:
 
 
 def assumed() -> Traits:
-    """The best guess at a worker that has not answered: it is set up as we are."""
+    """Guess the traits of a worker that has not answered, from this process's."""
     return Traits(Thresholds.configured(), machine.memory_limit(), avx512=False)
 
 
@@ -66,7 +67,7 @@ def _ask(
             try:
                 # On its own loop, a client's methods are coroutines.
                 answers = await client.run(_own_traits, workers=[address])
-            except Exception:  # The job's tasks will report what ails the worker.
+            except Exception:  # The job's tasks will report the worker's fault.
                 return None
         traits: Traits = answers[address]
         return traits
