@@ -163,7 +163,7 @@ def parse(argv: Sequence[str]) -> Namespace:
 
 
 def _shield(word: str) -> str:
-    """Keep ``-1,-2`` and ``->`` from passing for flags: no flag has a space."""
+    """Prefix a space to ``-1,-2`` or ``->``, so that argparse sees no flag in it."""
     return f" {word}" if re.fullmatch(r"-\d+[,:][-\d,:]*|->.*", word) else word
 
 

@@ -42,7 +42,10 @@ def _files(given: str) -> Iterator[tuple[str, list[Entry]]]:
 
 
 def _arrays(path: str) -> Iterator[Entry]:
-    """Errors name a file by its resolved path; the rows name it as it was typed."""
+    """Yield a file's arrays, each with its source or the error from opening it.
+
+    Errors name the file by its resolved path, but the rows name it as it was typed.
+    """
     shown = redacted_url(path)
     try:
         arrays = list(open_arrays(path))
@@ -90,7 +93,7 @@ def _cells(source: Source) -> tuple[str, ...]:
 
 
 def _size(count: float) -> str:
-    """In decimal units, like a budget.
+    """Format a number of bytes in decimal units, as budgets are written.
 
     >>> _size(12), _size(999_999), _size(1_234_567_890)
     ('12 B', '1 MB', '1.23 GB')

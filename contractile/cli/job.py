@@ -147,7 +147,7 @@ def _report(plan: ct.Plan, page: Path | None, args: Namespace) -> None:
 def _show_warning(
     typed: Sequence[str], message: Warning | str, *_: object, **__: object
 ) -> None:
-    # One line, but the spaces within a line may be those of a path.
+    # Join the lines, but keep the spaces within each, which may belong to a path.
     lines = (line.strip() for line in str(message).splitlines())
     _say(f"warning: {' '.join(filter(None, lines))}", typed)
 

@@ -29,7 +29,7 @@ _ADVICE = re.compile(
 
 
 def with_flags(message: str, typed: Sequence[str]) -> str:
-    """Name each remedy by its flag. ``typed`` is the command line.
+    """Respell the advice in a message as flags. ``typed`` is the command line.
 
     >>> with_flags("pass resume=True (--resume), or memory='2GB'", [])
     "pass --resume, or --memory='2GB'"
@@ -50,9 +50,9 @@ def with_flags(message: str, typed: Sequence[str]) -> str:
 
 
 def _names(typed: Sequence[str]) -> set[str]:
-    """The parts of the user's paths that could be taken for advice.
+    """Return the components of the user's paths that could be mistaken for advice.
 
-    Parts, because a message may show a path made absolute, or only its folder.
+    Paths are split because a message may show one made absolute, or only its folder.
     """
     parts = (part for text in _spellings(typed) for part in re.split(r"[/\\:]", text))
     return {part for part in parts if _KEYWORD.search(part)}
