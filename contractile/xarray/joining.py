@@ -19,7 +19,7 @@ class Labelled:
     """One file's part of a variable, without its values."""
 
     path: str = field(repr=False)
-    """What opens it. Messages use its ``str``, which hides the secrets of a URL."""
+    """The path to open. Messages use ``str(self)``, which hides a URL's secrets."""
     name: Hashable
     dims: tuple[Hashable, ...]
     sizes: dict[Hashable, int]
@@ -28,7 +28,7 @@ class Labelled:
     coordinates: dict[Hashable, xr.Variable]
     attributes: dict[Any, Any]
     packing: dict[str, Any]
-    """The attributes that xarray has taken out, since it would decode by them."""
+    """The decoding attributes, which xarray has moved into ``encoding``."""
 
     def __str__(self) -> str:
         return redacted_url(self.path)
@@ -52,8 +52,11 @@ class Labelled:
         )
 
     def sharing(self, first: Labelled) -> Labelled:
-        """With the first file's own coordinates where they are equal, which saves
-        keeping a grid for each file. It raises if the two are not one variable."""
+        """Return a copy that reuses the first file's coordinates where they are equal.
+
+        This avoids holding a grid for each file. Raises ValueError if the two parts
+        differ in name, dimensions or the names of their coordinates.
+        """
         names = [sorted(map(str, x.coordinates)) for x in (self, first)]
         facts: list[tuple[str, Any, Any]] = [
             ("variable is", self.name, first.name),
@@ -72,7 +75,7 @@ class Labelled:
 def ordered(
     parts: Sequence[Labelled], dim: Hashable
 ) -> tuple[Hashable, list[Labelled]]:
-    """The dimension to join, found if it is None, and the parts in order along it."""
+    """Return the dimension to join, inferred if None, and the parts sorted on it."""
     dim = _differing(parts) if dim is None else dim
     if dim not in parts[0].coordinates:
         return dim, list(parts)
@@ -102,7 +105,10 @@ def ordered(
 
 
 def joined(parts: Sequence[Labelled], dim: Hashable) -> dict[Hashable, xr.Variable]:
-    """A scalar that differs between the files becomes a coordinate along ``dim``."""
+    """Join the parts' coordinates along ``dim``.
+
+    A scalar that differs between the files becomes a coordinate along ``dim``.
+    """
     found = {}
     for name, first in parts[0].coordinates.items():
         each = [x.coordinates[name].to_base_variable() for x in parts]
@@ -141,9 +147,10 @@ def _require_same_units(parts: Sequence[Labelled], name: Hashable) -> None:
 
 
 def _joined_encoding(variables: Sequence[xr.Variable]) -> dict[Any, Any]:
-    """Adapt the first file's encoding of a coordinate so that it holds those of all.
+    """Adapt the first file's encoding of a coordinate to hold every file's values.
 
-    Its packing, or a short type for times from its own start, may fit only its own.
+    Its packing, or a narrow dtype for times counted from its own start, may fit only
+    its own values.
     """
     encoding = dict(variables[0].encoding)
     keys = ("dtype", "units", "scale_factor", "add_offset")
@@ -164,7 +171,8 @@ def _differing(parts: Sequence[Labelled]) -> Hashable:
     ]
     found = [x for x in differing if x in first.dims]
     found = found or [x for x in differing if not first.coordinates[x].dims]
-    # If times differ, so that the files follow each other, any other is a misfit.
+    # If the times differ, the files are a time series: any other difference is an
+    # error.
     times = [x for x in found if first.coordinates[x].dtype.kind == "M" or x == "time"]
     if len(times or found) == 1:
         return (times or found)[0]

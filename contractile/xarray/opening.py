@@ -25,7 +25,7 @@ from contractile.xarray.variables import xr
 
 # CF's attributes by which one variable names another that only describes it.
 _POINTERS = ("bounds", "climatology", "grid_mapping")
-# A query, or the next link of a chain, follows the path in a URL.
+# Splits a URL into its path and what follows: a query, or the rest of an fsspec chain.
 _URL_PARTS = re.compile(r"(.*?://(?:\[.*?\])?.*?)/*(\?.*=.*|::.*|)", re.DOTALL)
 
 
@@ -112,7 +112,8 @@ def _array(
         array.attrs |= common_packing(parts)
         array.encoding["dtype"] = data.dtype  # So that storing keeps the packing.
     elif data.dtype.kind == "f":
-        # Results inherit attributes, and a reader would mask an anomaly by this one.
+        # Results inherit attributes, and other programs would mask a result such as an
+        # anomaly by the input's valid range.
         for key in array.attrs.keys() & valid_ranges.ATTRIBUTES:
             array.encoding[key] = array.attrs.pop(key)
     return array
@@ -120,7 +121,7 @@ def _array(
 
 def _read(path: str, names: Sequence[str | None], first: _File | None) -> _File:
     if (found := split(path)) is None:
-        open_array(path)  # Says what is known of a missing file.
+        open_array(path)  # This raises the error for a missing file.
     assert found is not None
     file, where, inner, _ = found
     zarr = is_zarr(where) if is_url(file) else os.path.isdir(where.path)
@@ -128,7 +129,8 @@ def _read(path: str, names: Sequence[str | None], first: _File | None) -> _File:
     if zarr and inner is None and group_format(where) is None:
         file, inner = _parent(file, where), where.name
         if not is_zarr(where := place(file)):
-            open_array(path, decode=False)  # Says what is wrong if it is no array.
+            # This raises a better error if it is no array.
+            open_array(path, decode=False)
             raise ValueError(
                 f"{shown} is a Zarr array outside any group, so it has no labels: open "
                 "it with contractile.open"
@@ -200,7 +202,7 @@ def _dataset(file: str, group: str, zarr: bool) -> Iterator[xr.Dataset]:
             if is_status or isinstance(error, BadFileError):
                 raise
             with suppress(ContainerError):
-                # Ours names the damage, or the extra to install.
+                # Our own error names the damage, or the extra to install.
                 open_array(file, decode=False)
             raise ValueError(
                 f"xarray cannot read the labels of {redacted_url(file)}: "
@@ -218,7 +220,7 @@ def _open_group(where: Place, group: str) -> xr.Dataset:
         engine="zarr",
         group=group or None,
         zarr_format=zarr_format,
-        # A web server may list no folder, and then the group's own list must serve.
+        # A web server may not list folders, so allow consolidated metadata there.
         consolidated=False if is_local else None,
         create_default_indexes=False,
         decode_cf=zarr_format != 2,
@@ -230,8 +232,8 @@ def _open_group(where: Place, group: str) -> xr.Dataset:
         )
     if zarr_format != 2:
         return dataset
-    # xarray would take Zarr's default fill value for missing, and so lose the equator
-    # and the first time.
+    # xarray would treat Zarr's default fill value, 0, as missing, and so mask
+    # coordinates such as the equator and the first time.
     for variable in dataset.variables.values():
         if np.array_equal(variable.attrs.get("_FillValue", 1), 0):
             del variable.attrs["_FillValue"]

@@ -196,7 +196,7 @@ def _lazy_arrays(operation: str, values: Mapping[str, Any]) -> list[xr.DataArray
 
 
 def _labels(arrays: Sequence[xr.DataArray]) -> dict[Hashable, Label]:
-    """A label for each dimension, in order of appearance: its name, if that will do."""
+    """Give each dimension a label, in order of appearance: its name if possible."""
     dims = list(dict.fromkeys(name for array in arrays for name in array.dims))
     names = [name for name in dims if isinstance(name, str) and name]
     labels = names if len(names) == len(dims) else spare_labels(len(dims))

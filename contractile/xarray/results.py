@@ -109,7 +109,10 @@ def _require_labelled(caller: str, obj: object) -> None:
 def _outputs(
     obj: xr.DataArray | xr.Dataset, memory: Memory
 ) -> tuple[list[xr.Variable], list[Labels]]:
-    """Tasks write the variables of numbers. Times and text go with the coordinates."""
+    """Return the numeric variables, which tasks write, and the labels of each.
+
+    Variables of times or text are stored with the coordinates.
+    """
     data: Mapping[Hashable, xr.Variable]
     if isinstance(obj, xr.DataArray):
         data, attributes = {obj.name: obj.variable}, {}
@@ -147,7 +150,7 @@ def _dims(variable: xr.Variable) -> tuple[str, ...]:
 
 
 def _attributes(variable: xr.Variable) -> dict[str, Any]:
-    """Without those by which a reader would unpack or mask decoded values again."""
+    """Return the attributes, less any that would decode the values a second time."""
     attributes = {str(k): x for k, x in variable.attrs.items() if k != "coordinates"}
     packed = not attributes.keys().isdisjoint(("scale_factor", "add_offset"))
     as_stored = packed and variable.encoding.get("dtype", "O") == variable.dtype
@@ -176,7 +179,8 @@ def _times_as_numbers(variable: xr.Variable) -> xr.Variable:
         warnings.filterwarnings("ignore", ".* can't be serialized faithfully")
         encoded = xr.coders.CFDatetimeCoder().encode(variable)
         encoded = xr.coders.CFTimedeltaCoder().encode(encoded)
-    # xarray spells the start anew, so a group with these times would not know them.
+    # xarray reformats the reference date, and the units would then not match those of
+    # an existing group with these times.
     step, since, _ = given.partition(" since ")
     if since and encoded.attrs.get("units", "").startswith(step + since):
         encoded.attrs["units"] = given

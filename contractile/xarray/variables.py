@@ -1,4 +1,4 @@
-"""xarray itself, and the variables that it has not yet read."""
+"""The import of xarray, and lazy access to variables that it has not yet read."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ __all__ = ["unloaded", "xr"]
 
 
 def unloaded(array: Any) -> Any:
-    """A DataArray or Variable whose ``.data`` does not load a whole file."""
+    """Return the DataArray or Variable, made lazy if ``.data`` would load a file."""
     variable = array if isinstance(array, xr.Variable) else array.variable
     # xarray has no public way to tell loaded data from data that is still on disk.
     indexing = xr.core.indexing
