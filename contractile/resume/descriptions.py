@@ -1,4 +1,4 @@
-"""A job's program and inputs, in the words and digests that its record holds."""
+"""The texts and digests by which a resume record describes a job and its inputs."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ TARGET = "the result for this target"
 class Description:
     """Describes the results of a job, given the text for each of its loads.
 
-    ``text`` gives None for a load of which nothing tells whether it has changed. That
-    load, like a function of the user's, is described by what ``unknown`` gives for it
-    and its number among such nodes. ``stand_ins`` are as in a ``Job``.
+    ``text`` returns None for a load whose changes cannot be detected. Such a load, and
+    any function of the user's, is described by ``unknown(node, number)``, where
+    ``number`` counts these nodes. ``stand_ins`` are as in a ``Job``.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Description:
         }
 
     def digests_given(self, loads: Mapping[Load, str]) -> Digests:
-        """Return the digests that nodes have if some loads have these."""
+        """Return the nodes' digests, with those of some loads fixed by ``loads``."""
         known = {self._stand_ins.get(x, x): text for x, text in loads.items()}
         return _DigestsGiven(self._state_of, known | dict(loads.items()))
 
@@ -87,7 +87,8 @@ class Description:
         return self._states[node]
 
     def _stand_in(self, node: Node) -> str:
-        if self._unknown_count is None:  # A plan made it; the next may make another.
+        # The planner made this node, and the next plan may make a different one.
+        if self._unknown_count is None:
             return uuid.uuid4().hex
         self._unknown_count += 1
         return self._unknown(node, self._unknown_count)

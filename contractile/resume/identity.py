@@ -1,8 +1,8 @@
-"""What must be the same for one run to continue another.
+"""The identity of a job: what must be the same for one run to continue another.
 
-The digests of nodes hold only the names of files, and the state of each file is an
-entry of the fingerprint by itself. So saved work keeps its names when a password is
-renewed, or when an input is shown to be the same by other evidence than last time.
+The digests of nodes hold only the names of files, and the state of each file is a
+separate entry of the fingerprint. So saved work keeps its keys when a password is
+renewed, or when an input is shown to be unchanged by other evidence than last time.
 """
 
 from __future__ import annotations
@@ -88,20 +88,22 @@ class Identity(Older):
         yield from (x.fingerprint for x in self._wordings(self._results, {}, False))
 
     def older(self, results: Sequence[Node], stopped: bool) -> Iterator[Wording]:
-        """Yield the ways in which version 1 may have described the job, without
-        secrets, as a record holds them once that job has been taken up."""
+        """Yield the descriptions that version 1 of the record may have given the job.
+
+        Secrets are redacted, as they are in a record that has been migrated.
+        """
         for wording in self._wordings(results, {}, stopped):
             yield wording._replace(fingerprint=redacted_values(wording.fingerprint))
 
     def keep_keys(self, input_digests: Mapping[str, str] | None) -> None:
-        """Name the work as version 2 did, if the record says that it began there."""
+        """Keep version 2's keys for saved work, if the job began under that version."""
         if input_digests:
             today = self._description
             given = {x: input_digests[today.digests.of(x)] for x in today.loads}
             self._digests = self._as_in_version_2({}, self._job_id).digests_given(given)
 
     def inherit(self, legacies: Mapping[Node, Legacy]) -> None:
-        """Note what version 1 has left of some of the plan's nodes."""
+        """Record the work that version 1 saved for some of the plan's nodes."""
         self._legacies = legacies
 
     def inherited(self, stage: Stage, bindings: Bindings) -> list[Partial]:

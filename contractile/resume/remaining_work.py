@@ -1,4 +1,4 @@
-"""What earlier runs of a job have left of one stage."""
+"""The work of one stage that remains after earlier runs of the job."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from contractile.worker.tiles import Checkpoints, Left, mirrored
 class Earlier:
     """Works out what is left to do of each tile of a stage.
 
-    ``finished`` has, for each result, the regions that have been written.
-    ``inherited`` are partial sums that lie under another key than the checkpoints'.
+    ``finished`` has, for each result, the regions that have been written. ``inherited``
+    are partial sums saved under a key other than the checkpoints' own.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class Earlier:
         self._stage, stage_ir = stage, stage.stage_ir
         self._finished = [_Index(regions) for regions in finished]
         self.share = min(map(_share, map(stage_ir.shape, stage_ir.results), finished))
-        """The part of the results that has been written; 1 only if all has."""
+        """The fraction written of the least complete result; 1 only if all are done."""
         self._partials = []
         if checkpoints is not None and self.share < 1:
             self._partials = checkpoints.journal.partials(checkpoints.key, inherited)
@@ -75,7 +75,7 @@ class Earlier:
         )
 
     def _widened(self, output: Term, part: Region) -> Region:
-        """Return the region along the kept labels that a part of a result needs."""
+        """Return the region of the parallel labels that a part of a result needs."""
         stage_ir, unbroken = self._stage.stage_ir, self._stage.unbroken
         return tuple(
             (0, stage_ir.size[x]) if x in unbroken else part[output.index(x)]
@@ -91,7 +91,7 @@ def _share(shape: tuple[int, ...], finished: Sequence[Region]) -> float:
 
 
 class _Index:
-    """Finds the regions that meet another, without a Python loop over all of them."""
+    """Finds the regions that overlap a given one, without a Python loop over them."""
 
     def __init__(self, regions: Sequence[Region]) -> None:
         self.regions = regions

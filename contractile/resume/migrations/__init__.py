@@ -1,1 +1,1 @@
-"""Taking up the work that earlier formats of the resume record describe."""
+"""Resuming jobs whose records have an earlier format."""

@@ -1,8 +1,8 @@
-"""The nodes under whose digests version 2 saved work that follows a scaled product.
+"""Version 2's rewrite of scaled products, to find the work saved under its digests.
 
-That version rewrote ``c * (a @ b)`` as ``(c * a) @ b``, and named totals and scratch
-arrays by the rewritten nodes. Where ``c`` is a power of two, that changed no rounding,
-so the work serves today's nodes. For any other ``c`` it is computed again.
+That version rewrote ``c * (a @ b)`` as ``(c * a) @ b``, and named accumulators and
+scratch arrays by the rewritten nodes. Where ``c`` is a power of two, that changed no
+rounding, so today's nodes can use the work. For any other ``c`` it is computed again.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _SMALLER = 4
 
 
 def with_scalars_folded(roots: Sequence[Node]) -> tuple[Node, ...]:
-    """Return the nodes as version 2 rewrote them, as far as their values are equal."""
+    """Rewrite the nodes as version 2 did, wherever that changes no value."""
     nodes = in_order(roots)
     if not any(map(_scales_by_a_power_of_two, nodes)):
         return tuple(roots)
@@ -40,7 +40,7 @@ def with_scalars_folded(roots: Sequence[Node]) -> tuple[Node, ...]:
 
 
 def _scales_by_a_power_of_two(node: Node) -> bool:
-    """Whether a node multiplies or divides a real product by a mild power of two."""
+    """Tell whether a node scales a real product by a moderate power of two."""
     if not isinstance(node, Map) or len(node.operands) != 1 or node.call.keywords:
         return False
     (product,), function, arguments = (

@@ -1,9 +1,10 @@
 """The fingerprints that version 1 of the record would have held for a job.
 
-It described a list of contractions, each over arrays or over elementwise arithmetic on
-slices of them, in the words that the program used. Nodes have forgotten some of those
-words, such as ``a - b`` against ``np.subtract(a, b)``, so each wording is tried. Every
-one describes this job's values, so none can match a job that computes others.
+Version 1 described a list of contractions, each over arrays or over elementwise
+arithmetic on slices of them, spelled as the program spelled them. Nodes do not record
+every spelling, such as ``a - b`` against ``np.subtract(a, b)``, so each possible
+*wording* is tried. All of them describe this job's values, so none can match a job that
+computes other values.
 """
 
 from __future__ import annotations
@@ -39,21 +40,24 @@ _FUNCTIONS = (np.where, np.clip, np.real, np.imag, np.nan_to_num, np.round)
 
 
 class Call(NamedTuple):
-    """One entry of the list. A result that was no contraction's own had a copy."""
+    """Holds one contraction of version 1's list.
+
+    A result that did not come straight from a contraction was listed as a copy.
+    """
 
     result: Node
     product: Contract | None
     stated: Contraction
-    """With the terms of the operands as they were before any transposing."""
+    """The contraction, with its operands' terms as they were before any transpose."""
     bias: Term | None
     operands: list[list[str | Node]]
-    """The parts of each one's text. A node stands for another entry's result."""
+    """The parts of each operand's text. A node stands for another call's result."""
 
 
 class Wording(NamedTuple):
     fingerprint: dict[str, str]
     results: list[Node]
-    """The job's, with the products that were cut down to a part."""
+    """The job's results, with sliced products restated as smaller products."""
     calls: list[Call]
     outputs: list[int]
     """The number of the call that wrote each target."""
@@ -71,7 +75,7 @@ def wordings(
 ) -> Iterator[Wording]:
     """Yield the ways in which version 1 may have described a job, likeliest first.
 
-    ``stopped`` is false if a finished output is in question.
+    ``stopped`` is true to match a stopped job, and false to match a finished output.
     """
 
     @cache
@@ -94,7 +98,8 @@ def wordings(
         writer = _Writer(chosen, text, decoded, job_id or "")
         with suppress(_UnknownError, RecursionError):
             yield (wording := writer.wording(results))
-            # Such a job has had to take a job_id since. Its record then gets that one.
+            # This job needed no job_id in version 1 but does now, so also match a
+            # record without one. The record then gets the new job_id.
             if stopped and writer.unwatched and not writer.named:
                 yield wording._replace(fingerprint=wording.fingerprint | {"job_id": ""})
         asked = list(writer.asked.items())
@@ -108,7 +113,7 @@ def wordings(
 
 
 class _Writer:
-    """Writes one wording. ``chosen`` has its answers that are not the default."""
+    """Builds one wording. ``chosen`` holds the choices that are not the default."""
 
     def __init__(
         self,
@@ -124,7 +129,7 @@ class _Writer:
         self._turned: dict[Hashable, tuple[int, ...]] = {}
         self.asked: dict[Hashable, int] = {}
         self.named = self.unwatched = False
-        """Whether the job_id stood for something, and whether it must do so now."""
+        """Whether the job_id stood for an input, and whether one is needed today."""
 
     def wording(self, results: Sequence[Node]) -> Wording:
         windows = list(map(windowed, results))
@@ -183,7 +188,7 @@ class _Writer:
         return Call(node, None, stated, None, [self._parts(node, node)])
 
     def _call(self, node: Node) -> Call | None:
-        """Return the call of ours that gave the node, or None if none did."""
+        """Return the contraction call that produced the node, or None if none did."""
         if node in self._calls:
             return self._calls[node]
         product, given = _layer(node)
@@ -212,9 +217,9 @@ class _Writer:
         return build.transpose(node, axes), axes
 
     def _as_given(self, load: Node, axes: Sequence[int], call: Node) -> tuple[int, ...]:
-        """Return an array's axes as the user had them, before ``build.load`` sorted.
+        """Return an array's original axis order, before ``build.load`` sorted the axes.
 
-        ``axes`` are where they lie at this use.
+        ``axes`` gives the positions of the axes in this use of the array.
         """
         if (load, call) not in self._turned:
             plain = tuple(range(load.ndim))
@@ -267,7 +272,7 @@ class _Writer:
         )
 
     def _is_computed(self, node: Node) -> bool:
-        """Whether it was left to Dask, so that only a job_id could stand for it."""
+        """Tell whether version 1 left the node to Dask, so that it needed a job_id."""
         if node not in self._computed:
             found = node not in self._decoded and _was_opaque(node)
             if not found and isinstance(node, Map | View):

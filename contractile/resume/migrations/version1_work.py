@@ -1,7 +1,7 @@
-"""The work that a job has left under a record of version 1, for today's stages.
+"""Conversion of the work saved under a version 1 record, for today's stages.
 
-Finished regions are marked as they were. Intermediates and partial sums were named by
-the numbers of operands and by labels, and are read where they lie, in every later run.
+Finished regions are marked as they were. Intermediates and partial sums were keyed by
+operand numbers and labels, and every later run reads them in place.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class Legacy:
     """The work that version 1 has saved for one node."""
 
     key: str | None = None
-    """Of its array in scratch storage."""
+    """The key of the node's array in scratch storage."""
     product: Contract | None = None
     """The node as it was written, if it was a stage's sum."""
     sizes: tuple[tuple[str, int], ...] = ()
@@ -47,8 +47,8 @@ def take_up(
 ) -> tuple[list[Node], dict[Node, Legacy]]:
     """Find the work that version 1 saved, given the results' own ``journals``.
 
-    Return the results, with their steps in the order in which they were begun, and the
-    saved work of nodes among those.
+    Return the results, rebuilt with the contraction order that version 1 began, and the
+    saved work of their nodes.
     """
     written = dict(zip(wording.outputs, journals, strict=True))
     products: dict[Node, tuple[int, Call, Journal | None]] = {}
@@ -81,7 +81,10 @@ def take_up(
 
 
 class _Steps:
-    """A contraction in one order. Slots number its operands, and then its steps."""
+    """Finds the saved work of a contraction, for one order of pairwise steps.
+
+    Slots number the operands, and then the steps.
+    """
 
     def __init__(
         self,
@@ -153,7 +156,7 @@ class _Steps:
         return sorted(x for each in self._steps[slot].slots for x in self._leaves(each))
 
     def _sources(self, slot: int) -> Iterator[list[int]]:
-        """List what a stage that ended in this slot may have read."""
+        """Yield each set of slots that a stage ending in this slot may have read."""
         choices = (
             [[x], *(self._sources(x) if x in self._steps else ())]
             for x in self._steps[slot].slots
