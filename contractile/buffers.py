@@ -1,4 +1,4 @@
-"""Arrays whose memory a budget can count on getting back."""
+"""Allocation of arrays whose memory goes back to the system when they are freed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MAP_FROM = 2**18
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """A zeroed C-ordered array whose memory returns to the system when dropped."""
+    """Allocate a zeroed C-ordered array whose memory is released when it is freed."""
     nbytes = prod(shape) * np.dtype(dtype).itemsize
     if nbytes < _MAP_FROM:
         return np.zeros(shape, dtype)

@@ -1,4 +1,4 @@
-"""Who called: where a warning should point, and whose conventions a call follows."""
+"""Stack inspection, to point warnings at user code and to tell who is calling."""
 
 from __future__ import annotations
 

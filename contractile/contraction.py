@@ -11,7 +11,7 @@ Label = str
 Term = tuple[Label, ...]
 Shape = tuple[int, ...]
 Region = tuple[tuple[int, int], ...]
-"""A box of an array: ``(start, stop)`` for each axis."""
+"""A rectangular part of an array: ``(start, stop)`` for each axis."""
 Chunks = tuple[tuple[int, ...], ...]
 """The lengths of an array's blocks along each axis, as Dask writes them."""
 Path = tuple[tuple[int, ...], ...]

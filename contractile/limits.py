@@ -5,11 +5,11 @@ from __future__ import annotations
 OPERANDS = 10_000
 LABELS = 40_000
 AXES = 48
-"""Of those longer than 1 in one step. NumPy's einsum has 52 labels."""
+"""The most axes longer than 1 in one step. NumPy's einsum has only 52 labels."""
 SEARCHED_OPERANDS = 16
-"""For a strategy that tries every order."""
+"""The most operands for a strategy that tries every contraction order."""
 SEARCH_SECONDS = 1.5
-"""For a strategy whose time can grow exponentially with the operands."""
+"""The time limit of a strategy whose time can grow exponentially with the operands."""
 NODES = 200_000
 BLOCKS = 2_000_000
 

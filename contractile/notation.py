@@ -26,7 +26,7 @@ def from_subscripts(
     dtype: np.dtype,
     operation: str = "einsum",
 ) -> Contraction:
-    """Read ``np.einsum``'s subscripts. ``operation`` opens each error message."""
+    """Parse ``np.einsum``'s subscripts. Error messages start with ``operation``."""
     if not isinstance(subscripts, str):
         raise TypeError(
             f"{operation}: subscripts must be a string such as 'ik,kj->ij', "
@@ -120,7 +120,7 @@ def _term(text: str) -> Term:
 
 
 def _letter(char: str) -> Label:
-    # opt_einsum and cotengra number their labels on through all of Unicode.
+    # opt_einsum and cotengra use any Unicode character once they run out of letters.
     if char.isalpha() or not char.isascii():
         return char
     if char == ".":
@@ -169,7 +169,7 @@ def _check_terms(inputs: Sequence[Term], output: Term) -> None:
 def _bind(
     inputs: Sequence[Term], output: Term, shapes: Sequence[Shape], dtype: np.dtype
 ) -> Contraction:
-    """Join the user's terms to the shapes."""
+    """Match the user's terms to the shapes, expanding ellipses and checking lengths."""
     if len(inputs) != len(shapes):
         raise ValueError(
             f"the subscripts describe {_count(len(inputs), 'operand')}, "

@@ -35,7 +35,7 @@ _PAGE, _CACHE_LINE = 4096, 64
 
 
 class Matrices(NamedTuple):
-    """How a pairwise step is read as a stack of matrix products."""
+    """Groups a pairwise step's labels so that it is a stack of matrix products."""
 
     loops: Axes
     rows: Axes
@@ -44,12 +44,12 @@ class Matrices(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """How a loop over slices divides one label."""
+    """Says how the loop over slices divides one label."""
 
     label: Label
     length: int
     edges: tuple[int, ...] = ()
-    """Positions that no slice crosses, so that it is a view of one block."""
+    """Positions that no slice crosses, so that each slice is a view of one block."""
 
 
 class Value(NamedTuple):
@@ -60,11 +60,11 @@ class Value(NamedTuple):
     order: Axes
     """Its axes from slowest to fastest."""
     depends: Term
-    """The labels whose next slice changes it."""
+    """The labels that it depends on: it changes when one moves to its next slice."""
     buffer: int | None
     """The number of its buffer, which other values may share. None for a view."""
     twin: int | None = None
-    """An earlier step, whose value is this one's where their slices are equal."""
+    """An earlier step whose value can be reused when both cover the same slice."""
 
 
 class Read(NamedTuple):
@@ -81,11 +81,11 @@ class Read(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """What a task reads of a stored input at once."""
+    """Describes the part of a stored input that a task reads at once."""
 
     source: int
     term: tuple[Label | None, ...]
-    """None for an axis that it covers whole."""
+    """The label of each axis, or None for an axis that the panel covers whole."""
     order: Axes
 
 
@@ -118,8 +118,11 @@ class Instruction(NamedTuple):
     """The arrays of its own state, if that is not simply its value."""
     function: SliceFunction | None = None
     node_axes: tuple[Places, ...] = ()
-    """For a function: where the axes of each operand's node, and last those of the
-    result's, lie among the labels. An axis of length 1 has None."""
+    """The label position of each axis of a slice function's operands and result.
+
+    There is an entry for each operand's node, and then one for the result's. An axis of
+    length 1 has None.
+    """
 
 
 def slice_shapes(node_axes: Sequence[Places], sides: Sequence[int]) -> list[Shape]:
@@ -144,7 +147,10 @@ class Recipe:
 
     @property
     def writes_rows(self) -> bool:
-        """Whether the last step's last label is, alone, one side of a matrix."""
+        """Tell whether the result's fastest axis is alone the rows or the columns.
+
+        This is false unless the last step is a product with both rows and columns.
+        """
         step = self.steps[-1]
         groups = step.matrices if isinstance(step, Instruction) else None
         if groups is None or not (groups.rows and groups.columns):
@@ -155,8 +161,8 @@ class Recipe:
 def padded_row(length: int, dtype: np.dtype) -> int:
     """Return the elements to set aside for each row of a matrix that BLAS writes.
 
-    Rows a whole number of pages apart share their lines of the cache, which costs a
-    product 2 to 5%.
+    Rows that are a whole number of pages apart compete for the same cache sets, which
+    slows a product by 2 to 5%.
     """
     crowded = length > 0 and length * dtype.itemsize % _PAGE == 0
     return length + crowded * _CACHE_LINE // dtype.itemsize
@@ -168,18 +174,18 @@ def with_padding(nbytes: int) -> int:
 
 
 def skips_between(shape: Shape, order: Axes, axis: int, dtype: np.dtype) -> bool:
-    """Whether a gather should read each position alone, and skip what lies between."""
+    """Tell whether a gather should read each position alone and skip the gaps."""
     faster = order[order.index(axis) + 1 :]
     return prod(shape[n] for n in faster) * dtype.itemsize >= _WORTH_SKIPPING_BYTES
 
 
 def drifts(terms: int, dtype: np.dtype) -> bool:
-    """Whether a running sum of so many terms would lose too many digits."""
+    """Tell whether a running sum of so many terms would lose too many digits."""
     return terms > LONGEST_RUNNING_SUM and dtype in WIDER
 
 
 def needs_blocks(rows: int, columns: int, terms: int, dtype: np.dtype) -> bool:
-    """Whether a product must be summed in blocks to be accurate.
+    """Tell whether a product must be summed in blocks to be accurate.
 
     BLAS keeps plain running sums when a product has few results.
     """
@@ -187,9 +193,10 @@ def needs_blocks(rows: int, columns: int, terms: int, dtype: np.dtype) -> bool:
 
 
 def even_length(span: int, most: int) -> int:
-    """Return the length of the fewest even slices, of at most ``most``, over a span.
+    """Return the slice length that cuts ``span`` evenly into the fewest slices.
 
-    Only the last slice is shorter. Long slices are whole vectors where they can be.
+    The length is at most ``most``, and only the last slice is shorter. Long slices are
+    rounded up to whole SIMD vectors where possible.
     """
     even = -(-span // -(-span // most))
     grain = 64 if even >= 256 else 16
