@@ -13,7 +13,7 @@ from contractile.recipe import Axes, Box, Instruction, Recipe
 
 T = TypeVar("T")
 Derived = dict[int, dict[Hashable, Any]]
-"""For each step's current value, the forms that later steps have made of it."""
+"""For each step's current value, the cached copies that later steps made of it."""
 
 
 class Call:
@@ -86,7 +86,8 @@ class Call:
     def write(self, fill: Callable[[np.ndarray], None]) -> None:
         """Have ``fill`` overwrite the result, for a kernel that cannot add or cast.
 
-        Where that is needed, it fills a stand-in, which is then copied to the state.
+        If adding or casting is needed, ``fill`` writes a temporary array, which is then
+        added or copied to the state.
         """
         (out,), dtype = self.state, self.step.value.dtype
         if not self.add and out.dtype == dtype:

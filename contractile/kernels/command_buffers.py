@@ -25,11 +25,11 @@ class Native(NamedTuple):
 
     def __call__(self, given: array[int]) -> None:
         self.function(given.buffer_info()[0])
-        interrupts.check()  # If it was interrupted, its output is unfinished.
+        interrupts.check()  # An interrupted call leaves its output unfinished.
 
 
 class Queue:
-    """Takes native calls. This one makes each at once."""
+    """Receives native calls. This base class makes each call immediately."""
 
     defers = False
 
@@ -40,10 +40,10 @@ class Queue:
         origins: Sequence[int],
         counts: bool = False,
     ) -> None:
-        """Call a function with the words ``given``.
+        """Call a native function with the argument words ``given``.
 
-        They are a flag, the addresses that are ``origins``, a flat index if the
-        function ``counts``, and then whatever else it takes.
+        The words are a flag, the array addresses that ``origins`` also lists, a flat
+        index if ``counts`` is true, and then the function's other arguments.
         """
         function(array("q", given))
 
@@ -52,7 +52,7 @@ AT_ONCE = Queue()
 
 
 class Commands(Queue):
-    """Collects one step's calls. Nothing happens unless a recorder is given them."""
+    """Collects one step's calls, which run only once submitted to a recorder."""
 
     defers = True
 
@@ -77,18 +77,18 @@ class Moving(NamedTuple):
     """An address, or a flat index, that changes from slice to slice."""
 
     register: int
-    """Its number, from 1."""
+    """The number of the register that tracks the change, from 1."""
     strides: Mapping[Label, int]
 
 
 class Capture:
-    """The native calls of some stretch of work."""
+    """Records the native calls of a stretch of work, for replay."""
 
     def __init__(self) -> None:
         self.calls, self.words = 0, array("q")
         self.strides: dict[int, Mapping[Label, int]] = {}
         self.whole = True
-        """Whether those calls are all that the stretch did."""
+        """Whether the calls are all that the work did, so that replay is valid."""
 
     def enter(self, function: Native, changes: list[int], given: array[int]) -> None:
         self.calls += 1
@@ -96,18 +96,21 @@ class Capture:
         self.words.extend(given)
 
     def loop(self, moves: Mapping[int, int], first: int, stop: int) -> array[int]:
-        """Return a command buffer for some iterations of a loop, given this as 0."""
+        """Build a command buffer for iterations ``first`` to ``stop`` of a loop.
+
+        The captured calls are iteration 0. ``moves`` has each register's step.
+        """
         pairs = [x for pair in moves.items() if pair[1] for x in pair]
         header = [0, first, stop, len(pairs), self.calls, interrupts.current().address]
         return array("q", header + pairs) + self.words
 
 
 class Recorder:
-    """Makes a task's encoded calls, and adds them to any open capture.
+    """Runs a task's encoded calls, and adds them to any open capture.
 
-    It puts calls off until something else must be done. Python then runs while it is
-    in the cache, and gives up the GIL once for many calls. Only the slice loop has a
-    recorder: no kernel sees one.
+    Calls are deferred until something else must be done. Python's own code and data
+    then stay in the cache, and the GIL is released once for many calls. Only the slice
+    loop has a recorder: no kernel sees one.
     """
 
     def __init__(
@@ -118,7 +121,7 @@ class Recorder:
         self._captures: list[Capture] = []
         self._waiting, self._registers = Capture(), 1
         self.saved: dict[Hashable, tuple[Capture, Any]] = {}
-        """Whole captures, each with where its arrays lay."""
+        """The valid captures, each with its arrays' positions when it was made."""
 
     @property
     def recording(self) -> bool:
@@ -131,10 +134,11 @@ class Recorder:
         moving: Mapping[int, Moving | None],
         index: Moving | None,
     ) -> None:
-        """Take a step's calls.
+        """Queue a step's calls, and record them in any open capture.
 
-        ``moving`` gives the step's arrays that move, by address, with None for an
-        address that several have. ``index`` is how its flat index moves.
+        ``moving`` maps the address of each array that moves to how it moves, or to None
+        if several arrays share that address. ``index`` is how the step's flat index
+        moves.
         """
         for function, given, origins, counts in commands.calls:
             if self.recording:
@@ -146,17 +150,17 @@ class Recorder:
             self.flush()
 
     def invalidate(self) -> None:
-        """Make the waiting calls, and give up every open capture: Python will work."""
+        """Flush deferred calls and invalidate open captures, before Python works."""
         self.flush()
         self._abandon()
 
     def forget(self) -> None:
-        """Give up the saved captures too, since a buffer is about to be freed."""
+        """Invalidate the saved captures too, since a buffer is about to be freed."""
         self.invalidate()
         self.saved.clear()
 
     def flush(self) -> None:
-        """Make the calls that were put off."""
+        """Run the deferred calls."""
         if self._waiting.calls:
             assert self.replayer is not None
             command_buffer, self._waiting = self._waiting.loop({}, 0, 1), Capture()
@@ -191,7 +195,7 @@ class Recorder:
 
     @contextmanager
     def capture(self) -> Iterator[Capture]:
-        """Open a capture. Only ``replay`` puts its calls into the one around it."""
+        """Open a capture. Only ``replay`` adds its calls to the enclosing capture."""
         self._captures.append(capture := Capture())
         try:
             yield capture

@@ -22,13 +22,13 @@ Anchors = Mapping[int, tuple[int, Hashable]]
 
 
 class Iterations:
-    """Moves ``here`` from slice to slice. Without a recorder, nothing is replayed."""
+    """Loops over slices, updating ``here``. Nothing is replayed without a recorder."""
 
     def __init__(self, here: Box, recorder: Recorder | None) -> None:
         self._here, self._recorder = here, recorder
 
     def each(self, cuts: Sequence[Cut], box: Box, work: Callable[[], None]) -> None:
-        """Do the work on each slice of a box."""
+        """Call ``work`` on each slice of a part of the iteration space."""
         loops = []
         for cut in cuts:
             start, stop = self._here[cut.label] = box[cut.label]
@@ -69,7 +69,7 @@ class Iterations:
         manner: Hashable,
         anchors: Callable[[], Anchors | None],
     ) -> None:
-        """Do as ``each``, or replay an earlier box of this shape and ``manner``."""
+        """Run `each`, or replay an earlier run with the same shape and ``manner``."""
         if (recorder := self._recorder) is None:
             return self.each(cuts, box, work)
         key = manner, *(_shape(cut, *box[cut.label]) for cut in cuts)

@@ -1,4 +1,4 @@
-"""What all kernels share that run a product as a stack of matrix products."""
+"""The base class of kernels that run a product as a stack of matrix products."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Product(NamedTuple):
 
 
 class MatrixKernel(Kernel):
-    """Copies the arrays that are no stacks of matrices as they lie, and multiplies."""
+    """Multiplies stacks of matrices, copying any array whose layout is not one."""
 
     copy_call: ClassVar[float]
     copy_run: ClassVar[float]

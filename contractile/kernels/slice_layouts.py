@@ -12,7 +12,7 @@ Lengths = Sequence[int]
 
 
 class Lying(NamedTuple):
-    """How a slice lies in memory. Labels of length 1 are left out."""
+    """Describes a slice's layout in memory. Labels of length 1 are left out."""
 
     runs: tuple[Axes, ...]
     """Its labels from slowest to fastest, grouped where they merge into one axis."""
@@ -75,7 +75,7 @@ def inner_loop(
 
 
 def common_end(one: Axes, other: Axes) -> Axes:
-    """Return the longest sequence of labels in which both end."""
+    """Return the longest common suffix of two sequences of labels."""
     count = 0
     while count < min(len(one), len(other)) and one[-count - 1] == other[-count - 1]:
         count += 1

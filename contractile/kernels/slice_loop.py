@@ -1,8 +1,8 @@
 """Runs a recipe's steps on one cache-sized slice after another.
 
 Each step is either encoded whole as native calls, which can be captured and replayed,
-or is interpreted. Before it interprets anything, this loop makes the calls that wait
-and gives up its captures. No kernel has to remember to do so.
+or is interpreted. Before it interprets anything, this loop flushes the deferred calls
+and invalidates its captures, so no kernel has to remember to do so.
 """
 
 from __future__ import annotations
@@ -41,15 +41,15 @@ None for a view that would lie in several blocks."""
 
 
 class TileState(NamedTuple):
-    """What a task has made so far of one result: a reducer's state, or values."""
+    """Holds a task's progress on one result: a reducer's state, or values."""
 
     state: Any
     origin: Shape
-    """Where it begins along each of its axes."""
+    """The position of the state's first element along each axis."""
 
 
 class SliceLoop:
-    """Runs a recipe for one task, keeping its buffers from one box to the next."""
+    """Runs a recipe for one task, keeping its buffers from one panel to the next."""
 
     def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
         self._recipe, self._workspace = recipe, workspace
@@ -60,7 +60,7 @@ class SliceLoop:
         self._recorder = Recorder(recipe.backend.replayer(), workspace.holds)
         workspace.before_freeing.append(self._recorder.forget)
         self._streamed: set[int] = set()
-        """The reads that have been seen to give places in files."""
+        """The read steps whose ``fetch`` has returned an `InFile`."""
         self._derived: Derived = {}
         self._calls = {
             slot: (
@@ -70,7 +70,7 @@ class SliceLoop:
             for slot, step in enumerate(recipe.steps)
             if isinstance(step, Instruction)
         }
-        # A twin is borrowed in some iterations and not in others.
+        # A twin's value is reused only in some iterations, which rules out replay.
         alike = all(x.value.twin is None for x in recipe.steps)
         replays = alike and self._recorder.replayer is not None
         self._iterations = Iterations(self._here, self._recorder if replays else None)
@@ -115,7 +115,7 @@ class SliceLoop:
         step, here = self._recipe.steps[slot], self._here
         assert isinstance(step, Instruction) and step.accumulator is not None
         if any(here[label][0] for label in self._lacking[slot]):
-            return  # The first slice along that label has brought all that there is.
+            return  # The first slice along a label that it lacks did all the work.
         state = out[step.accumulator].state
         if not step.kernel.gathers:
             state = _part(out[step.accumulator], step, here)
@@ -132,7 +132,7 @@ class SliceLoop:
             return
         self._derived.pop(slot, None)
         if value.twin is not None and self._is_like(slot, value.twin):
-            self._keys[slot] = None  # borrowed: the twin may refill its buffer
+            self._keys[slot] = None  # The twin may refill the borrowed buffer.
             self._values[slot] = self._values[value.twin]
             return
         self._keys[slot] = key
@@ -155,10 +155,10 @@ class SliceLoop:
         self._values[slot] = room
 
     def _read(self, slot: int, step: Read, fetch: Fetch) -> None:
-        self._values[slot] = None  # It is dropped before its successor is made.
+        self._values[slot] = None  # Free the old slice before fetching the next.
         buffered = step.value.buffer is not None
         if buffered and slot not in self._streamed:
-            self._recorder.flush()  # Python may fill a buffer that waiting calls read.
+            self._recorder.flush()  # Python may fill a buffer that deferred calls read.
         if not isinstance(found := fetch(step, self._here), InFile):
             self._values[slot] = found
             if buffered:
@@ -213,17 +213,18 @@ class SliceLoop:
             try:
                 kernel.run(call)
             except NeedsPythonError:
-                call.forget_derived()  # The calls that would make them are dropped.
+                # The calls that would fill the derived arrays are discarded.
+                call.forget_derived()
                 raise
 
         if commands := self._perform(kernel, work):
             self._recorder.submit(commands, *self._movements(slot, state))
-        call.arrays = call.state = ()  # They must not outlive their values.
+        call.arrays = call.state = ()  # Do not keep the slices' memory alive.
 
     def _perform(
         self, kernel: Kernel, work: Callable[[Executor], None]
     ) -> Commands | None:
-        """Return some work as native calls, or else do it now and return None."""
+        """Encode work as native calls, or else run it now and return None."""
         backend = self._recipe.backend
         if not kernel.replayable:
             backend = backend.fallback
@@ -276,7 +277,8 @@ class SliceLoop:
                     if (view := fetch(step, box)) is None:
                         return None
                     found.append(self._moving(slot, 0, view))
-                elif step.streamed:  # No capture is whole unless this gives a place.
+                # If a capture is valid, this fetch gives an InFile.
+                elif step.streamed:
                     found.append(self._in_file(slot, fetch(step, box)))
                 continue
             if step.accumulator is not None:

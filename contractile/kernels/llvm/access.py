@@ -27,13 +27,14 @@ class Tail(NamedTuple):
 
     mask: Vector
     last: str
-    """The number of the last of them."""
+    """The index of the last lane that is filled."""
 
 
 class Access:
-    """``steps`` are the lanes' offsets in bytes, or a register with their stride.
+    """Emits the loads and stores of one vector of an array.
 
-    A complex value is a vector of real parts and one of imaginary parts.
+    ``steps`` are the lanes' offsets in bytes, or a register with their stride. A
+    complex value is a vector of real parts and one of imaginary parts.
     """
 
     def __init__(
@@ -56,7 +57,8 @@ class Access:
         else:
             distinct = sorted(set(steps))
             span = range(distinct[0], distinct[-1] + size, size)
-            if len(span) <= 3 * len(distinct):  # What lies between is the array's too.
+            # The gaps lie inside the array, so loading them is safe.
+            if len(span) <= 3 * len(distinct):
                 whole = self._run(code.at(address, span[0]), len(span), None)
                 distinct = list(span)
             else:
@@ -71,7 +73,7 @@ class Access:
         ]
 
     def look_ahead(self, address: str) -> None:
-        """Ask for what later vectors will load, if they follow this one in memory."""
+        """Prefetch what later vectors will load, if they follow this one in memory."""
         if not (isinstance(self._steps, str) or self.repeats):
             span = self._dtype.itemsize * len(set(self._steps))
             for offset in range(_AHEAD, _AHEAD + span, LINE):
@@ -91,7 +93,8 @@ class Access:
         elif self._packed:
             code.store(x.type, x.name, address)
         else:
-            # Lanes past the tail land on its last element, before that one's own.
+            # Lanes past the tail are stored at its last element. Going backwards lets
+            # that element's own lane overwrite them.
             for n, offset in reversed(list(enumerate(self._offsets(tail)))):
                 lanes = range(n * self._parts, (n + 1) * self._parts)
                 code.store_lanes(x, lanes, code.at(address, offset))

@@ -29,18 +29,21 @@ _DIRECT = (
 
 class ScalarOp(NamedTuple):
     name: str
-    """A ufunc's, or ``where``, ``cast``, ``input`` or ``constant``."""
+    """The name of a ufunc, or ``where``, ``cast``, ``input`` or ``constant``."""
     dtype: np.dtype
     arguments: tuple[int, ...]
     """Earlier instructions; an input's number and part; or a constant's number."""
 
 
 class Body(NamedTuple):
-    """It holds no scalar's value, so formulas that differ only so share a loop."""
+    """Holds the typed arithmetic of a loop body, without its constants' values.
+
+    Formulas that differ only in their scalars therefore share a compiled loop.
+    """
 
     instructions: tuple[ScalarOp, ...]
     results: tuple[int, ...]
-    """One, or the real and the imaginary part."""
+    """The instruction that gives the result, or two for real and imaginary parts."""
 
 
 class Value(NamedTuple):
@@ -53,7 +56,7 @@ class Unsupported(Exception):
 
 
 def is_native(dtype: np.dtype) -> bool:
-    """Whether processors have vectors of it."""
+    """Tell whether processors have vector instructions for this dtype."""
     return dtype.kind in "biu" or dtype.char in "fdFD"
 
 

@@ -1,10 +1,10 @@
-"""A nest of loops as one function in LLVM's assembly.
+"""Emits a loop nest as one function in LLVM's assembly.
 
-The function takes an array of 64-bit integers: whether the state is fresh, each
-array's address and the first flat index, the address of the task's interrupt, every
-loop's length, every loop's strides, the constants, and the sides of a piece. Kept loops
-run outside reduced ones, so totals stay in registers. If a vector's lanes are kept and
-many, a strip of totals stays in the L1 cache instead.
+The function takes an array of 64-bit integers: whether the state is fresh, each array's
+address and the first flat index, the address of the task's interrupt, every loop's
+length, every loop's strides, the constants, and the sides of a piece. Parallel loops
+run outside reduced ones, so running totals stay in registers. If the lanes run along a
+long parallel loop, a strip of totals stays in the L1 cache instead.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class _Loop(NamedTuple):
 
 
 class Spot(NamedTuple):
-    """One vector of a run."""
+    """Locates one vector of an inner loop."""
 
     at: At
     cell: Integer = 0
@@ -70,7 +70,7 @@ def _lanes(nest: Nest, register_bytes: int) -> int:
         return prod(loop.length or 1 for loop in nest.inner)
     if None in nest.inner[0].strides[:-1]:
         return _GATHERED_LANES
-    # Two registers, so that one's addition runs while the other's is awaited.
+    # Use two registers, so that one addition hides the latency of the other.
     widest = max(each.dtype.itemsize for each in nest.body.instructions)
     if nest.reduction is not None:
         widest = max(widest, 4 * nest.reduction.passes)
@@ -83,7 +83,7 @@ class Emitter:
         self.lanes = _lanes(nest, register_bytes)
         self.passes = passes_of(code, nest)
         self.crosswise = nest.inner[0].reduced
-        """Whether the lanes go into one element of the state."""
+        """Whether the lanes are reduced into one element of the state."""
         self.stripped = not (self.crosswise or nest.is_tile)
         self._read_arguments()
         self.access = [self._access(n) for n in range(len(nest.dtypes))]
@@ -178,7 +178,7 @@ class Emitter:
             yield at
 
     def _run(self, at: At, length: Integer) -> Iterator[Spot]:
-        """Emit a run. It yields in the loop over whole vectors, then for the tail."""
+        """Emit the inner loop, yielding once for whole vectors, once for the tail."""
         code, lanes, run = self.code, self.lanes, self.inner[0]
         if self.nest.is_tile:
             yield Spot(at)
@@ -202,7 +202,8 @@ class Emitter:
 
     def values(self, at: At, length: Integer) -> Iterator[tuple[Spot, list[Vector]]]:
         inputs = self.access[: self.nest.inputs]
-        # LLVM cannot tell that stores leave these alone, and would load them anew.
+        # Hoist the loads of broadcast inputs: LLVM cannot prove that stores leave them
+        # alone, and would repeat them.
         steady = [x.load(at[n]) if x.repeats else None for n, x in enumerate(inputs)]
         for spot in self._run(at, length):
             for access, address in zip(inputs, spot.at, strict=False):

@@ -23,7 +23,7 @@ from contractile.kernels.numpy.reducer_states import BLOCK
 from contractile.kernels.numpy.routines import cast
 from contractile.kernels.workspace import Workspace
 
-# How often a sum in single precision may be added to, before a wider one stands in.
+# The most additions to a single-precision sum before double precision is used.
 _VISITS = 16
 
 

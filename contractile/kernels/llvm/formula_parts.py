@@ -1,4 +1,4 @@
-"""A formula cut into generated loops, with NumPy's own between them."""
+"""Splits a formula into generated loops, with NumPy calls between them."""
 
 from __future__ import annotations
 
@@ -93,7 +93,10 @@ def stages(formula: Formula) -> Stages:
 
 
 class _Cut:
-    """Stores what NumPy reads or makes. A loop makes again whatever else it shares."""
+    """Splits a formula into steps, storing the values that NumPy reads or writes.
+
+    Any other value that several loops need is recomputed in each.
+    """
 
     def __init__(self, formula: Formula) -> None:
         self._formula, self._dtypes = formula, dtypes_of(formula)
@@ -128,7 +131,7 @@ class _Cut:
         self._add(n, Step(run, reads, self._dtypes[n]))
 
     def part(self, last: int) -> tuple[Formula, tuple[int, ...]]:
-        """Return a value as a formula of stored ones, and the numbers of those."""
+        """Return a value as a formula of stored values, and the numbers of those."""
         used = {last}
         for n in range(last, self._first - 1, -1):
             if n in used and n not in self._stored:

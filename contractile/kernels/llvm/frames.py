@@ -1,5 +1,8 @@
-"""What all generated functions share. Each takes one array of 64-bit integers: a flag,
-its arrays' addresses, and then whatever else it needs."""
+"""The calling convention of generated functions.
+
+Each takes one array of 64-bit integers: a flag, its arrays' addresses, and then
+whatever else it needs.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from contractile.kernels.processor import Processor
 
 
 class Frame(Code):
-    """A function, with its arguments."""
+    """Builds the code of one function, and loads its arguments in order."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A stack of matrix products as one compiled call: of tiles, or else of BLAS."""
+"""A stack of matrix products as one compiled call, to register tiles or to BLAS."""
 
 from __future__ import annotations
 
@@ -23,11 +23,14 @@ from contractile.kernels.workspace import Workspace
 from contractile.recipe import drifts
 
 BLOCK_BYTES = 2**19
-"""Of the right factor, packed: a part of the L2 cache. Without AVX-512 it is half."""
+"""The bytes of a packed block of the right factor, which must fit in the L2 cache.
+
+Without AVX-512, half as many are used.
+"""
 ROOM_BYTES = BLOCK_BYTES + 64 * BLOCK_TERMS
-_MOST_ROWS = 8  # Each takes a register for its address.
+_MOST_ROWS = 8  # Each row takes a register for its address.
 _LONGEST_SIDE = 512
-_STREAMS = 32  # So many runs of memory can the processor follow at once.
+_STREAMS = 32  # The streams of memory that the processor can prefetch at once.
 _FEW_ROWS = 64
 _LARGEST_INTEGER = 2**31 - 1
 
@@ -39,7 +42,7 @@ class _Matrices(NamedTuple):
     a: Shape
     b: Shape
     c: Shape
-    """The strides of each, between rows and between columns."""
+    """The row stride and the column stride of each matrix."""
     swapped: bool = False
 
     @property
@@ -75,7 +78,7 @@ def multiply(
         return
     if queue.defers:  # A command buffer could not tell how the parts' addresses move.
         raise NeedsPythonError
-    # A symmetric result stays so if each part adds some terms to the whole of it.
+    # Splitting only the sum keeps a symmetric result symmetric after each part.
     cut = (TERMS,) if symmetric else (ROWS, COLUMNS, TERMS)
     for part in long_products.parts(a, b, out, cut, symmetric):
         adds = add or part.terms.start > 0
@@ -137,11 +140,11 @@ def _matrices_of(laid: tuple[Laid, ...], item: int) -> _Matrices:
 def suits_tiles(
     m: int, n: int, k: int, symmetric: bool, dtype: np.dtype, register: int
 ) -> bool:
-    """Whether the generated product is faster than BLAS for matrices of these sides.
+    """Tell whether the generated product beats BLAS for matrices of these sides.
 
-    BLAS is faster with a vector, and as fast on large matrices, but for double complex
-    ones on AVX-512. For a symmetric result it rearranges as much for half the work, so
-    they must be twice as large.
+    BLAS is faster with a vector, and as fast on large matrices, except for double
+    complex ones on AVX-512. For a symmetric result BLAS packs as much for half the
+    work, so the matrices must be twice as large before it catches up.
     """
     gains = dtype.char == "D" and register == 64
     return min(m, n) > 1 and (gains or min(m, n, k) <= _LONGEST_SIDE * (1 + symmetric))
@@ -157,9 +160,9 @@ def tile_seconds(
 ) -> float:
     """Return the time of one generated product.
 
-    ``dense`` says which matrices have contiguous rows, ``uses`` how many products in
-    turn have the same right factor, and ``far`` whether the left one may be outside the
-    cache. Only what is lost by that is counted.
+    ``dense`` says which matrices have contiguous rows, and ``uses`` how many
+    consecutive products share the right factor. ``far`` says whether the left factor
+    may be outside the cache, which adds only a penalty for strided reads.
     """
     (m, n, k), item = sides, dtype.itemsize
     whole, rest = divmod(n * item, register)
@@ -178,7 +181,7 @@ def tile_seconds(
 def _by_tiles(
     each: _Matrices, dtype: np.dtype, depth: int, uses: int, symmetric: bool
 ) -> _Call:
-    """Plan a generated product, whose right factor serves ``uses`` in a row."""
+    """Plan a generated product. ``uses`` products in a row share the right factor."""
     m, n, k, a, b, c, swapped = each
     item, parts, (size, registers, _) = (
         dtype.itemsize,
@@ -191,7 +194,7 @@ def _by_tiles(
     width = 0 if vectors <= max(usual, 4 - parts) else usual * lanes
     vectors = usual if width else vectors
     most = min(_MOST_ROWS, (registers - vectors - 1) // (vectors * parts))
-    # A lower tile may leave fewer rows over, but loads more for each multiplication.
+    # A tile of fewer rows may leave fewer over, but loads more per multiplication.
     height = min(range(1, most + 1), key=lambda x: -(-m // x) * (x + 1.0))
     height = height if m <= 8 * most else most
     rest = n % width if width else n
@@ -202,7 +205,8 @@ def _by_tiles(
         packing = "none"
     dense = a[1] == item, c[1] == item
     half = symmetric and 0 < width < n
-    # With narrow registers, only columns that share a place in the cache repay it.
+    # With narrow registers, copying the left factor pays only if its columns compete
+    # for the same cache sets.
     crowded = item > 8 or size == 64 or a[1] % 2048 == 0
     gathers = crowded and a[0] == item != a[1] and 0 < 2 * width <= n
     tiling = RegisterTile(
@@ -233,7 +237,7 @@ def _by_tiles(
 def _by_blas(
     each: _Matrices, dtype: np.dtype, depth: int, symmetric: bool
 ) -> _Call | None:
-    """Return a call of BLAS, or None if it lacks a routine that is seen to work."""
+    """Return a call of BLAS, or None if the routine is missing or fails its check."""
     vector = 1 in (each.m, each.n)
     if not _blas_works(dtype, depth, vector, symmetric and not vector):
         return None
@@ -242,9 +246,9 @@ def _by_blas(
 
 @cache
 def _blas_works(dtype: np.dtype, depth: int, vector: bool, symmetric: bool) -> bool:
-    """Whether a routine writes and then adds a small product rightly.
+    """Check that a BLAS routine writes, and then adds, a small product correctly.
 
-    Routines are found by name alone, and a library may mean something else by one.
+    Routines are found by name alone, and a library may use a name for something else.
     """
     values = np.arange(1, 21) * (1 - 2j if dtype.kind == "c" else 1)
     a = values[:12].reshape(3, 4).astype(dtype)

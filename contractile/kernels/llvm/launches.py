@@ -26,7 +26,10 @@ _REPEATED_RUN, _REPEATS = 1024, 64
 
 
 class Launch:
-    """A loop for arrays of given layouts, the last of which is the flat index."""
+    """Calls a generated loop on arrays of given layouts.
+
+    The last layout describes the flat index.
+    """
 
     def __init__(
         self,

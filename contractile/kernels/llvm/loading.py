@@ -1,4 +1,4 @@
-"""The way to the compiler, which is loaded only when some loop is wanted."""
+"""Lazy loading of the compiler, which happens only when some loop is needed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The loops for a layout, in the few facts that compiled code is specialised on."""
+"""The loop nest for a layout, reduced to the facts that code is specialised on."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from contractile.kernels.numpy.pieces import Walk
 
 SHORT = 16
 """The longest axis that is unrolled."""
-_SHORT_STRIDE = 512  # elements; a longer one comes from some long length
+_SHORT_STRIDE = 512  # In elements. A longer stride comes from some long axis.
 _TILE_BYTES = 512
 
 
 class Loop(NamedTuple):
-    """What is None is an argument of the compiled function."""
+    """Describes one loop. A length or stride that is None is passed at run time."""
 
     reduced: bool
     length: int | None
@@ -41,7 +41,7 @@ class Nest:
     body: Body
     reduction: Reduction | None
     dtypes: tuple[np.dtype, ...]
-    """Of the inputs, and then of the output or the state."""
+    """The dtypes of the inputs, and then of the output or the state."""
     inputs: int
     outer: tuple[Loop, ...]
     inner: tuple[Loop, ...]
@@ -66,7 +66,8 @@ def arrange(
     """
     short = _short_loops(walk, sizes)
     inner = _tile(walk, short, max(sizes)) or [_vector_loop(walk)]
-    # An array that lies across the run finishes its cache lines in the very next loop.
+    # If an array is not contiguous along the inner loop, put its fastest loop next, so
+    # that its cache lines are used up while they are loaded.
     across = set() if short else walk.crossing(inner[0])
     rest = (n for n in range(len(walk.shape)) if n not in inner)
     outer: list[int | None] = [*sorted(rest, key=lambda n: n in across)]
@@ -79,7 +80,7 @@ def arrange(
             loops.append(Loop(walk.reduced[n], walk.shape[n], strides))
         else:
             loops.append(Loop(walk.reduced[n], None, unknown))
-    # With a kept loop always there, a slice of one row needs no code of its own.
+    # Always have a parallel loop, so that a slice of one row needs no code of its own.
     spare = [False] * all(x.reduced for x in loops)
     spare += [True] * (two_passes and not walk.axes)
     for reduced in spare:
@@ -94,7 +95,7 @@ def arrange(
 
 
 def _short_loops(walk: Walk, sizes: Shape) -> list[int]:
-    """Return the last loops that are short and close-set, but never the first."""
+    """Return the last loops with short lengths and strides, but never the first."""
     short: list[int] = []
     for n in range(len(walk.shape) - 1, 0, -1):
         steps = zip(walk.strides, sizes, strict=False)
@@ -107,7 +108,7 @@ def _short_loops(walk: Walk, sizes: Shape) -> list[int]:
 
 
 def _tile(walk: Walk, short: list[int], itemsize: int) -> list[int]:
-    """Choose the loops to make lanes of. Kept ones need no adding across lanes."""
+    """Choose the loops to map to lanes. Parallel ones need no adding across lanes."""
     loops = [n for n in short if not walk.reduced[n]] or short
     while len(loops) > 1 and (
         prod(walk.shape[n] for n in loops) * max(itemsize, 8) > _TILE_BYTES

@@ -1,7 +1,7 @@
-"""The few best of each row, kept in order as a formula's values go by.
+"""A generated loop that keeps the top k of each row sorted as values are computed.
 
-A vector of values is compared with its row's last at once. Only if one may beat that
-are they looked at singly, and then moved up past those that they beat.
+A whole vector of values is compared with its row's k-th at once. Only if some lane may
+beat that are the lanes examined singly, and inserted as in an insertion sort.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from contractile.kernels.numpy.pieces import Laid, layouts, plan_walk
 from contractile.kernels.processor import Processor
 
 MOST = 64
-"""Entering a value takes time in proportion to the number kept."""
+"""The largest k, since inserting a value takes time in proportion to k."""
 
 
 def rank(
@@ -107,7 +107,7 @@ class _Ranker(Emitter):
             self._enter(at, new[: len(self.dtypes)])
 
     def _enter(self, at: At, new: list[Vector]) -> None:
-        """From the last rank up, while it beats the one that is there."""
+        """Insert a value, moving up from the last rank past each entry it beats."""
         code = self.code
         going = code.local("i1")
         code.store("i1", "true", going)
@@ -122,7 +122,7 @@ class _Ranker(Emitter):
                 self._put(at, place, new)
 
     def _beats(self, new: list[Vector], old: list[Vector]) -> Vector:
-        """NaN is larger than all else, and the lower index wins a tie."""
+        """Compare two entries: NaN is largest, and the lower index wins a tie."""
         code, apply = self.code, self.code.apply
         high, low = (new[0], old[0]) if self.largest else (old[0], new[0])
         is_nan, other = code.is_nan(high), code.is_nan(low)

@@ -20,7 +20,7 @@ _MOST_FRUITLESS_READS = 16
 
 
 def read_runs(descriptor: int, address: int, size: int, offsets: Sequence[int]) -> int:
-    """Lay the runs end to end, and say how many came whole before one did not."""
+    """Read runs of a file end to end, and count those before the first short read."""
     pread = pread_address()
     given = array("q", [0, address, pread, descriptor, size, len(offsets), *offsets])
     compiled(_assembly, None)(given)

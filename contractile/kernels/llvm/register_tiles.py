@@ -32,22 +32,22 @@ _ROWS_AT_ONCE = 8
 
 
 class RegisterTile(NamedTuple):
-    """What the code is specialised on."""
+    """Holds the parameters that a generated product is specialised on."""
 
     dtype: np.dtype
     height: int
     width: int
-    """The columns of a tile; 0 if the rest are all that there are."""
+    """The columns of a tile, or 0 if there is no whole tile and ``rest`` has all."""
     rest: int
     """The columns after the last whole tile."""
     packing: Literal["none", "rows", "columns", "elements"]
-    """What is contiguous in the right factor."""
+    """How the right factor is packed, named by what is contiguous in it."""
     dense: tuple[bool, bool]
     """Whether the rows of the left factor, and of the result, are contiguous."""
     depth: int
-    """The loops over matrices."""
+    """The number of loops over the stack of matrices."""
     half: bool
-    """The result is symmetric, so what lies under its diagonal is copied."""
+    """Whether the result is symmetric, so that its lower triangle is mirrored."""
     gathers: bool
     """Whether each tile's part of the left factor, which lies by columns, is copied.
     Columns that lie pages apart would not stay in the cache from panel to panel."""
@@ -114,7 +114,7 @@ class _Writer:
             last = code.integer("sub", self.m, 1)
             bottom = code.integer("add", column, columns) if tiling.half else self.m
             with code.loop(bottom, tiling.height) as top:
-                # Past the last row, a tile does that row again.
+                # Rows past the end repeat the last row.
                 rows = [
                     code.least(code.integer("add", top, n), last)
                     for n in range(tiling.height)
@@ -351,7 +351,8 @@ class _Writer:
                     lanes = range(n * self.parts, (n + 1) * self.parts)
                     code.store_lanes(x, lanes, code.along(at, step, n))
 
-        with code.when(adds):  # All are read first, since a row may be there twice.
+        # Load all before storing any, since the last row may be repeated.
+        with code.when(adds):
             put([code.apply("add", self._load(*x[:2], step), x[2]) for x in spots])
         with code.when(code.value(f"xor i1 {adds}, true")):
             put([x for *_, x in spots])

@@ -29,9 +29,9 @@ from contractile.kernels.numpy.routines import Routine, cast, routine
 from contractile.kernels.workspace import Workspace
 
 BUFFER_BYTES = 2**19
-"""All buffers of a piece: half of a core's L2 cache, beside the inputs."""
+"""The bytes of all of a piece's buffers: half of L2, leaving room for the inputs."""
 TEMPORARY_BYTES = 2**21
-"""What NumPy may allocate for a piece."""
+"""The most bytes that NumPy may allocate for a piece."""
 # Below these lengths, NumPy spends more on starting a run than on its elements.
 _SHORT_RUN = 12
 _SHORT_REDUCED_RUN = 48
@@ -41,7 +41,7 @@ _ALL = slice(None)
 
 @dataclass(frozen=True)
 class BlockedLoop:
-    """How to go through arrays of given layouts: the inputs, and then the targets."""
+    """Plans the loop over pieces for given layouts: the inputs', then the targets'."""
 
     walk: Walk
     viewers: tuple[Viewer, ...]
@@ -59,7 +59,7 @@ class BlockedLoop:
         NumPy copies broadcast runs that are shorter than its buffer, to join them. For
         all but short runs, that takes longer than the arithmetic.
         """
-        with np.errstate():  # which also restores this thread's buffer size
+        with np.errstate():  # Leaving it also restores this thread's buffer size.
             if len(self.sides) > 1 and self.sides[-1] >= _UNBUFFERED_RUN:
                 np.setbufsize(min(self.sides[-1] // 16 * 16, np.getbufsize()))
             yield
@@ -146,7 +146,7 @@ def _needs_copy(walk: Walk, reducer: Reducer | None, turned: bool) -> bool:
 
 
 def _runs_are_short(walk: Walk, inputs: int, kernel: AnyFold | None) -> bool:
-    """Whether a piece is better gone through with its longest side innermost."""
+    """Tell whether runs are so short that the longest side should be innermost."""
     if len(walk.shape) < 2:
         return False
     if walk.reduced[-1]:
@@ -162,8 +162,8 @@ def _runs_are_short(walk: Walk, inputs: int, kernel: AnyFold | None) -> bool:
 def piece_sides(walk: Walk, limit: int, kept_limit: int, counted: bool) -> Shape:
     inward = range(len(walk.shape))[::-1]
     crossing = sorted(walk.crossing(inward[0]))
-    # An array that lies across the walk has a cache line open for each of a run's
-    # elements, and those have to last until the next run.
+    # An array that is not contiguous along the inner loop touches a cache line for each
+    # element of a run, and those lines must stay cached until the next run.
     wishes: list[tuple[Sequence[int], int]] = [(inward, 256 if crossing else 1024)]
     wishes += [([axis], 256) for axis in crossing]
     wishes.append((walk.axes[::-1], limit if counted else 64))
@@ -212,7 +212,7 @@ class Runner:
         values += self._buffers[shape]
         if out is not None:
             values[-1] = out
-            if self._routine.ends_in_place:  # which leaves a buffer out of the cache
+            if self._routine.ends_in_place:  # This keeps one buffer out of the cache.
                 values[-2] = out
         for n, step in enumerate(self._routine.steps, first):
             step.run(values, values[n])

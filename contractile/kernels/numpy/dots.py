@@ -13,17 +13,18 @@ from contractile.kernels import interrupts
 from contractile.kernels.numpy.pieces import spans
 from contractile.kernels.numpy.routines import slots
 
-# einsum has loops of their own for so many factors.
+# einsum has specialised loops for up to this many factors.
 _MOST_FACTORS = 3
-# Its sums are running ones, which NumPy's ``sum`` would beat in accuracy beyond this.
+# einsum keeps running sums, which beyond this many terms are less accurate than
+# ``sum``.
 _MOST_TERMS = {np.dtype("f8"): 8192, np.dtype("f4"): 64}
 _SHORTEST_RUN = 8
 _MOST_AXES = 32
 _ALL = slice(None)
 # Nothing can interrupt einsum, which takes up to half a second for so many points.
 _MOST_POINTS = 2**26
-# Short rows come from memory a fifth sooner if they are taken from several places in
-# turn, since the processor fetches ahead in each.
+# Short rows load from memory a fifth faster if several regions are read alternately,
+# since the processor prefetches in each.
 _PLACES, _ROW_BYTES, _BEYOND_CACHE = 4, range(48, 2049), 2**22
 _LANES, _MOST_LANES, _LONGEST_ROW = 96, 2**15, 2**20
 
@@ -55,7 +56,7 @@ def is_product(formula: Formula) -> bool:
 
 
 def can_sum(formula: Formula, terms: int, dtype: np.dtype) -> bool:
-    """Whether einsum suits a sum of so many of its values, into that dtype."""
+    """Tell whether einsum suits a sum of ``terms`` of the formula's values."""
     fits = dtype == formula.dtype and terms <= _MOST_TERMS.get(dtype, 0)
     return fits and is_product(formula)
 
@@ -87,7 +88,7 @@ def einsum(
     out: np.ndarray,
     result: Sequence[int],
 ) -> None:
-    """Do ``np.einsum``, with many short rows taken from several places in turn."""
+    """Run ``np.einsum``, reading many short rows from several regions alternately."""
     first = factors[0]
     if (
         _is_in_turns(first, out)
@@ -142,7 +143,7 @@ def _part_along(
 
 
 def suits_rows(factors: int, length: int, dtype: np.dtype) -> bool:
-    """Whether ``sum_rows`` is the way for rows of that length, and not BLAS."""
+    """Tell whether ``sum_rows`` should be used for rows of this length, not BLAS."""
     if dtype.kind == "c":
         return factors == 2 and length <= _SHORTEST_RUN
     if factors == 2:
@@ -169,7 +170,7 @@ def _is_in_turns(factor: np.ndarray, out: np.ndarray) -> bool:
 
 
 def _sum_in_lanes(factors: Sequence[np.ndarray], out: np.ndarray) -> None:
-    """Add the stretches of each row to each other, so no running sum is long."""
+    """Sum each row in short stretches, so that no running sum is long."""
     length = factors[0].shape[1]
     count = min(-(-length // _LANES), _MOST_TERMS[out.dtype])
     width = length // count
@@ -183,7 +184,10 @@ def _sum_in_lanes(factors: Sequence[np.ndarray], out: np.ndarray) -> None:
 
 
 def _runs_along(array: np.ndarray, axis: int, summed: bool) -> bool:
-    """Whether that is its fastest axis. Only a sum may be short, or have gaps."""
+    """Tell whether ``axis`` is the array's fastest.
+
+    Unless it is ``summed``, it must also be contiguous and not short.
+    """
     length, stride = array.shape[axis], abs(array.strides[axis])
     if not summed:
         return stride == array.itemsize and length >= _SHORTEST_RUN

@@ -23,21 +23,21 @@ def layouts(*arrays: np.ndarray) -> tuple[Laid, ...]:
 
 @dataclass(frozen=True)
 class Walk:
-    """Nested loops over some arrays, slowest first. Axes that can be are merged."""
+    """Describes nested loops over arrays, slowest first, merging axes that allow it."""
 
     groups: tuple[Shape, ...]
     """The slice's axes in each loop."""
     shape: Shape
     reduced: tuple[bool, ...]
     strides: tuple[Shape, ...]
-    """Of each array in bytes, and 0 where it repeats."""
+    """Each array's stride in bytes along each loop, or 0 where it is broadcast."""
 
     def fastest(self, array: int) -> int | None:
         steps = [(abs(step), n) for n, step in enumerate(self.strides[array]) if step]
         return min(steps)[1] if steps else None
 
     def crossing(self, run: int) -> set[int]:
-        """Return the fastest loops of arrays that take longer steps along ``run``."""
+        """Return the fastest loops of the arrays that are strided along ``run``."""
         found = {self.fastest(n) for n, steps in enumerate(self.strides) if steps[run]}
         return {n for n in found if n is not None and n != run}
 

@@ -62,7 +62,8 @@ class _Ranker:
         sides = extents(rows.shape[:-1], max(1, limit // max(width, abs(reducer.k))))
         for box in boxes(rows.shape, (*sides, width)):
             part, (inner, start) = rows[box], _within(kept, first, box)
-            # What was ranked of a long row has raised the bar for the rest of it.
+            # The part of a long row already ranked has raised the threshold for the
+            # rest.
             if start == first or not self._sift(part, inner, start):
                 state = [x[inner] for x in self._state]
                 reducer.merge(state, _best(reducer, part, start))
@@ -104,7 +105,7 @@ class _Ranker:
         places = [x + span.start for x, span in zip(where, kept, strict=False)]
         numbers = np.ravel_multi_index(places, self._state[0].shape[:-1])
         self._waiting.append((numbers, rows[where], where[-1] + first))
-        self._count += len(numbers) + 16  # for the arrays themselves
+        self._count += len(numbers) + 16  # The 16 is the arrays' own overhead.
         if self._count > BLOCK // 2:
             self.flush()
 
@@ -127,7 +128,7 @@ class _Ranker:
             self._enter(numbers[edges[:-1]], edges - edges[0], part)
 
     def _enter(self, numbers: np.ndarray, edges: np.ndarray, found: State) -> None:
-        """Merge the values between each two edges into the row with that number."""
+        """Merge candidates into the rows ``numbers``. ``edges`` delimit each row's."""
         counts = np.diff(edges)
         padded = [np.empty((len(counts), counts.max()), x.dtype) for x in self._state]
         self._reducer.reset(padded)
@@ -149,7 +150,7 @@ def _within(kept: Box, first: int, box: Box) -> tuple[Box, int]:
 
 
 def _fails(k: int, rows: np.ndarray, bar: np.ndarray, ties_lose: bool) -> np.ndarray:
-    """Flag the values that do not beat the bar. A NaN on either side passes."""
+    """Flag values that do not beat the threshold ``bar``. NaN on either side passes."""
     if k > 0:
         return rows <= bar if ties_lose else rows < bar
     return rows >= bar if ties_lose else rows > bar
@@ -166,7 +167,7 @@ def _zeros(flags: np.ndarray) -> np.ndarray:
 
 
 def _bar(k: int, rows: np.ndarray, groups: int) -> np.ndarray:
-    """Return a bar that k values in each row reach: the k-th of the groups' best."""
+    """Return a threshold that k values per row reach: the k-th of the groups' best."""
     whole = rows[..., : rows.shape[-1] // groups * groups]
     split = whole.reshape(*rows.shape[:-1], -1, groups)
     best = (np.maximum if k > 0 else np.fmin).reduce(split, -2)
@@ -189,7 +190,7 @@ def _best(reducer: TopK, rows: np.ndarray, first: int) -> State:
     shape = (*rows.shape[:-1], abs(k))
     if rows.dtype.kind != "c" and np.count_nonzero(chosen) == prod(shape):
         order = (np.flatnonzero(chosen) % length).reshape(shape)
-    elif k < 0:  # There are ties at the bar.
+    elif k < 0:  # There are ties at the threshold.
         order = np.argsort(rows, -1, stable=True)[..., :-k]
     else:
         order = length - 1 - np.argsort(rows[..., ::-1], -1, stable=True)[..., -k:]

@@ -21,8 +21,11 @@ _WRONG_WITH_GAPS = (np.isnan, np.isinf, np.isfinite, np.signbit)
 
 class Step(NamedTuple):
     run: Callable[[Sequence[np.ndarray], np.ndarray], object]
-    """Given all values so far, fills an array. It may be one of those that it reads,
-    if that has the same dtype or is the formula's output."""
+    """Fills an output array, given all the values so far.
+
+    The output may be one of the arrays that the step reads, if that has the same dtype
+    or is the formula's output.
+    """
     reads: tuple[int, ...]
     dtype: np.dtype
     temporary: int = 0
@@ -31,14 +34,17 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Routine:
-    """Values are numbered as in a formula: the inputs, and then the steps."""
+    """Holds a formula as a list of steps, each with a buffer to fill.
+
+    Values are numbered as in a formula: the inputs, and then the steps.
+    """
 
     inputs: tuple[np.dtype, ...]
     steps: tuple[Step, ...]
     sources: tuple[frozenset[int], ...]
     """The inputs that each step depends on, which give it its shape."""
     buffers: tuple[int, ...]
-    """The one that each step fills."""
+    """The number of the buffer that each step fills."""
     widths: tuple[int, ...]
     """Each buffer's bytes per element."""
 
@@ -176,7 +182,8 @@ def arranged(steps: Sequence[Step], dtypes: tuple[np.dtype, ...]) -> Routine:
         alike = [
             buffers[x - inputs]
             for x in ended
-            if n < len(steps) - 1  # whose value has the whole piece's shape
+            # The last value is excluded, since it has the whole piece's shape.
+            if n < len(steps) - 1
             and (steps[x - inputs].dtype, sources[x]) == (step.dtype, sources[-1])
         ]
         fitting = alike + [x for x in free if widths[x] == step.dtype.itemsize]
