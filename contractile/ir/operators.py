@@ -34,7 +34,7 @@ UFUNCS: dict[str, np.ufunc] = {
     "abs": np.absolute,
     "invert": np.invert,
 }
-"""By the name of the special method, without its underscores."""
+"""The ufunc of each operator, by its special method's name without underscores."""
 
 _POWERS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
 

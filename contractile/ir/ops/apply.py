@@ -23,8 +23,8 @@ from contractile.ir.slice_functions import SliceFunction
 # The seconds for each element of the arguments and the result. A function's own are
 # unknown, so they are set high enough that the planner avoids calling it twice.
 _FUNCTION_SECONDS, _COPY_SECONDS = 2e-8, 1e-10
-# A function may use three times the bytes of its arguments and results. One more share
-# is for the copies that convert its results.
+# A function may use three times the bytes of its arguments and results. One more
+# multiple is for the copies that convert its results.
 _WORKSPACE_SHARES = 4
 
 

@@ -20,7 +20,7 @@ from contractile.ir.slice_functions import Parts, SliceFunction
 _GROUP = "group"
 _ELEMENT_SECONDS, _LABEL_SECONDS, _MOMENTS_SECONDS = 2e-9, 1e-9, 3e-9
 _LABEL_BYTES = 64
-"""For converting a label, and for finding the groups that a slice meets."""
+"""The bytes per label for converting it, and for finding a slice's groups."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

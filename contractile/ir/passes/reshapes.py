@@ -1,4 +1,4 @@
-"""Reshapes and joins move out from between a large intermediate and its readers."""
+"""Moves reshapes and joins out from between a large intermediate and its consumers."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ from contractile.recipe import WIDER
 # its values in cache.
 _SHORT_SUM = 2048
 _MOST_ACCUMULATORS = 8
-"""For one result."""
+"""The most accumulators for one result."""
 
 
 class Bindings(NamedTuple):

@@ -170,7 +170,7 @@ class StageIR:
         return tuple(x for x in dict.fromkeys(labels) if x not in self.kept)
 
     def cell(self, label: Label) -> int:
-        """Return the number at whose multiples writes along a kept label begin."""
+        """Return the number at whose multiples writes along a parallel label begin."""
         sinks = (x for x in self.results if x.sink.cells)
         return lcm(*(x.sink.cells[x.output.index(label)] for x in sinks))
 
