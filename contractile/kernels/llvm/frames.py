@@ -45,9 +45,9 @@ class Frame(Code):
     def text(self, processor: Processor) -> str:
         bits = 8 * processor.register_bytes
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        accumulator = f"define void @LOOP(ptr %given) noinline nounwind {widths} {{"
+        header = f"define void @LOOP(ptr %given) noinline nounwind {widths} {{"
         lines = [
-            accumulator,
+            header,
             *self.entry,
             *self.lines,
             "ret void",
