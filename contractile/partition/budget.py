@@ -36,6 +36,10 @@ class _Outcome(NamedTuple):
     """Whether making room for the back end has made it notably slower."""
 
 
+class _NoRoomForBackendError(OverBudgetError):
+    """The job would fit, but for the memory that it takes to load its back end."""
+
+
 class _Fallback(NamedTuple):
     """Something that a job can give up to need less memory."""
 
@@ -46,6 +50,8 @@ class _Fallback(NamedTuple):
     """Whether to try its first step even though a plan fits without it."""
     gains: Callable[[Pipeline, Pipeline], bool] = lambda new, old: False
     """Whether the plan from that step is then the better one."""
+    mends: type[OverBudgetError] = OverBudgetError
+    """The failures after which it is tried."""
 
 
 def _simpler_backend(attempt: _Attempt, driver: Driver | None) -> list[_Attempt]:
@@ -91,6 +97,7 @@ _FALLBACKS = (
         gains=lambda new, old: (
             (new.scratch_bytes, new.seconds) < (old.scratch_bytes, old.seconds)
         ),
+        mends=_NoRoomForBackendError,
     ),
     _Fallback("fewer threads", _fewer_threads),
     _Fallback(
@@ -157,7 +164,7 @@ class _Fitting:
         try:
             outcome = self.plan(attempt, earlier)
         except OverBudgetError as over:
-            if not steps:
+            if not (steps and isinstance(over, fallback.mends)):
                 raise
             _log.debug(
                 "try %s: %s needs %d bytes", fallback.name, over.stage, over.needed
@@ -221,7 +228,10 @@ class _Fitting:
             return _Outcome(roomy)
         if (peak := roomy.peak_memory + backend.load_bytes) <= machine.memory:
             return _Outcome(replace(roomy, peak_memory=peak))
-        beside = planned(backend.load_bytes)
+        try:
+            beside = planned(backend.load_bytes)
+        except OverBudgetError as over:
+            raise _NoRoomForBackendError(over.needed, over.stage) from None
         return _Outcome(beside, squeezed=beside.seconds > 1.1 * roomy.seconds)
 
 
