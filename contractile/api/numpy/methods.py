@@ -18,6 +18,7 @@ from contractile.api.numpy import (  # noqa: F401  Some only fill the tables.
     compositions,
     dask_functions,
     indexing,
+    interpolation,
     products,
     reductions,
     routing,
