@@ -29,6 +29,10 @@ test: $(VENV)/.has-dev
 test-quick: $(VENV)/.has-dev
 	$(BIN)/python -m pytest $(ORDINARY) $(QUICK)
 
+# Generated code against the interpreter. SEED=N SEEDS=1 repeats one case.
+fuzz: $(VENV)/.has-dev
+	$(BIN)/python tests/fuzzing.py $(SEED) $(SEEDS)
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -194,7 +194,7 @@ class Builder:
         journals = tuple(outlet.journal if outlet else None for outlet in outlets)
         tiles: dict[Any, Box] = {}
         seats = Seats(stage, self._pipeline.machine.workers)
-        for index, box in _boxes(stage, stage_ir.kept):
+        for index, box in _boxes(stage, stage_ir.parallel):
             if stage_ir.mirror and not _comes_first(stage, box):
                 continue
             if (left := earlier.left_of(box)) is not None:

@@ -86,7 +86,7 @@ class Stage:
         """Return a result's tiles, as Dask writes chunks."""
         size, found = self.stage_ir.size, []
         for label in self.stage_ir.results[result].output:
-            side = self.tile[label] if label in self.stage_ir.kept else size[label]
+            side = self.tile[label] if label in self.stage_ir.parallel else size[label]
             count, rest = divmod(size[label], side)
             found.append((side,) * count + (rest,) * (rest > 0))
         return tuple(found)
@@ -107,12 +107,12 @@ class Stage:
 
 def stage_of(model: TileModel, tiling: Tiling) -> Stage:
     """Make the stage that runs with this tiling."""
-    stage_ir, unrolling = model.stage_ir, model.unrolling
+    stage_ir, nest_builder = model.stage_ir, model.nest_builder
     estimate = model.estimate(tiling)
     tile, panel = (
-        dict(zip(unrolling.outer, lengths, strict=False)) for lengths in tiling[:2]
+        dict(zip(nest_builder.outer, lengths, strict=False)) for lengths in tiling[:2]
     )
-    reads = sorted(unrolling.reads, key=lambda item: item.slot)
+    reads = sorted(nest_builder.reads, key=lambda item: item.slot)
     terms = [tuple(item.labels[n] for n in item.places) for item in reads]
     if len(terms) > _MOST_TERMS:
         terms[_MOST_TERMS:] = [("...",)]
@@ -135,8 +135,8 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         selection_bytes(stage_ir, model.machine),
         frozenset(
             label
-            for label, length in zip(unrolling.outer, tiling[2], strict=False)
-            if label in unrolling.whole
+            for label, length in zip(nest_builder.outer, tiling[2], strict=False)
+            if label in nest_builder.whole
             or (length >= stage_ir.size[label] and not stage_ir.ragged)
         ),
         model.machine.team,
@@ -148,13 +148,13 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
 
 def _repetition(model: TileModel, sliced: Sliced, panel: dict[Label, int]) -> float:
     """Return the arithmetic of all tasks, over that with each value computed once."""
-    stage_ir, nest, done = model.stage_ir, sliced.unrolled, 0.0
+    stage_ir, nest, done = model.stage_ir, sliced.nest, 0.0
     for item, times in zip(nest.items, sliced.times, strict=True):
         if item.slot >= len(stage_ir.inputs):
             op, points = stage_ir.op(item.slot), 1
             for label in item.labels:
                 lengths = (
-                    model.unrolling.size if label in item.loops else sliced.lengths
+                    model.nest_builder.size if label in item.loops else sliced.lengths
                 )
                 points *= lengths[nest.knob[label]]
             done += times * stage_ir.op_flops(op) * points / prod(op.sizes)

@@ -134,7 +134,7 @@ class Identity(Older):
                 bindings.accumulators, stage_ir.accumulators, strict=True
             )
         ]
-        return f"{accumulators} along {stage_ir.kept}"
+        return f"{accumulators} along {stage_ir.parallel}"
 
     def _fingerprint_of(self, load: Load) -> str | None:
         if load in self._files:

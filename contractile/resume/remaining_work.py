@@ -38,7 +38,7 @@ class Earlier:
         if checkpoints is not None and self.share < 1:
             self._partials = checkpoints.journal.partials(checkpoints.key, inherited)
         self._partials = list(filter(self._fits, self._partials))
-        rank = len(stage_ir.kept)
+        rank = len(stage_ir.parallel)
         self._saved = _Index([partial.region[:rank] for partial in self._partials])
 
     def left_of(self, box: Box) -> Left | None:
@@ -46,7 +46,7 @@ class Earlier:
         stage_ir = self._stage.stage_ir
         if self.share == 1:
             return None
-        kept = spans_of(stage_ir, stage_ir.kept, box)
+        kept = spans_of(stage_ir, stage_ir.parallel, box)
         partials = tuple(self._partials[n] for n in self._saved.meeting(kept))
         if not any(index.regions for index in self._finished):
             return Left(partials=partials)
@@ -69,7 +69,7 @@ class Earlier:
             span == (0, stage_ir.size[label])
             for box in partial.boxes
             for label, span in zip(
-                sorted(stage_ir.kept + stage_ir.summed), box, strict=True
+                sorted(stage_ir.parallel + stage_ir.summed), box, strict=True
             )
             if label in unbroken
         )
@@ -79,7 +79,7 @@ class Earlier:
         stage_ir, unbroken = self._stage.stage_ir, self._stage.unbroken
         return tuple(
             (0, stage_ir.size[x]) if x in unbroken else part[output.index(x)]
-            for x in stage_ir.kept
+            for x in stage_ir.parallel
         )
 
 

@@ -24,7 +24,7 @@ _PIECE_BYTES = 2**19
 def spans_of(stage_ir: StageIR, labels: Term, box: Box) -> Region:
     """Return a tile's span along each label, which is whole unless it is kept."""
     return tuple(
-        [box[x] if x in stage_ir.kept else (0, stage_ir.size[x]) for x in labels]
+        [box[x] if x in stage_ir.parallel else (0, stage_ir.size[x]) for x in labels]
     )
 
 
@@ -127,7 +127,7 @@ def packed(stage_ir: StageIR, states: Sequence[State]) -> np.ndarray:
     parts = list(_by_kept(stage_ir, states))
     if not stage_ir.is_packed:
         return parts[0]
-    rank = len(stage_ir.kept)
+    rank = len(stage_ir.parallel)
     block = allocate((*parts[0].shape[:rank], _row_bytes(parts, rank)), np.uint8)
     for part, place in zip(parts, _unpacked(block, parts), strict=True):
         copy(place, part)
@@ -166,7 +166,9 @@ def add_saved(
 
 def _by_kept(stage_ir: StageIR, states: Sequence[State]) -> Iterator[np.ndarray]:
     for accumulator, state in zip(stage_ir.accumulators, states, strict=True):
-        yield from (turned(part, accumulator.labels, stage_ir.kept) for part in state)
+        yield from (
+            turned(part, accumulator.labels, stage_ir.parallel) for part in state
+        )
 
 
 def _row_bytes(parts: Sequence[np.ndarray], rank: int) -> int:

@@ -77,7 +77,7 @@ class Checkpointer:
         lengths = {x: b - a for x, (a, b) in panel.items() if x not in fixed}
         if seconds <= _PART_SECONDS or not lengths or self._can_copy(panel, seconds):
             return [panel]
-        count, kept = ceil(seconds / _PART_SECONDS), stage.stage_ir.kept
+        count, kept = ceil(seconds / _PART_SECONDS), stage.stage_ir.parallel
         # Parts along a long kept label have totals of their own, and add no pass.
         long = [x for x in kept if lengths.get(x, 0) >= count * _LONG_SIDE]
         label = max(long or lengths, key=lengths.__getitem__)
@@ -142,7 +142,9 @@ class Checkpointer:
                 yield
         except StoppingError:
             self._clear(panel)
-            kept = {x: panel[x] for x in self._tile.stage.stage_ir.kept if x in panel}
+            kept = {
+                x: panel[x] for x in self._tile.stage.stage_ir.parallel if x in panel
+            }
             lost = [self._region(self._box | kept)]
             self._done = [x for region in self._done for x in subtract(region, lost)]
             # A checkpoint replaces the last one, which may cover more.
@@ -178,7 +180,7 @@ class Checkpointer:
         if tile.checkpoints is not None and done:
             done[:] = [x for y in self._pieces for x in subtract(y, subtract(y, done))]
             values = accumulators.packed(tile.stage.stage_ir, self._states)
-            region = tile.kept + whole(values.shape[len(tile.kept) :])
+            region = tile.parallel + whole(values.shape[len(tile.parallel) :])
             journal, key = tile.checkpoints
             journal.save_partial(key, checkpoint_name(self._box), region, done, values)
             self._saved_points = sum(map(volume, done))

@@ -175,7 +175,7 @@ def _accumulate(
     holes = [hole for saved in tile.left.partials for hole in saved.boxes]
     for region in tile.left.finished:
         holes.append(
-            region_of(labels, box | dict(zip(stage_ir.kept, region, strict=True)))
+            region_of(labels, box | dict(zip(stage_ir.parallel, region, strict=True)))
         )
     pieces = subtract(region_of(labels, box), holes)
     # Where it can, the first slice overwrites what it finds, which saves a pass.
@@ -211,7 +211,7 @@ def _accumulate(
             progress.between_panels()
             later = any(panel[x][0] > box[x][0] for x in stage_ir.summed)
             if returned and not later:  # before another thread can count its pages
-                watch.advance(0, volume(region_of(stage_ir.kept, panel)) * returned)
+                watch.advance(0, volume(region_of(stage_ir.parallel, panel)) * returned)
             team.panels.move_to(panel)
             first = not (later or holes)
             for part in progress.parts_of(panel, first):
@@ -242,7 +242,7 @@ def _finish(
     if stage_ir.selects:
         return states[0]
     for saved in tile.left.partials:
-        accumulators.add_saved(stage_ir, saved, states, tile.kept)
+        accumulators.add_saved(stage_ir, saved, states, tile.parallel)
     returned = []
     for number, (result, target) in enumerate(
         zip(stage_ir.results, targets, strict=True)

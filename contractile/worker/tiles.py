@@ -84,8 +84,8 @@ class Tile:
     left: Left = Left()  # noqa: RUF009  (it is immutable)
 
     @property
-    def kept(self) -> Region:
-        return spans_of(self.stage.stage_ir, self.stage.stage_ir.kept, self.box)
+    def parallel(self) -> Region:
+        return spans_of(self.stage.stage_ir, self.stage.stage_ir.parallel, self.box)
 
     def region(self, result: int) -> Region:
         stage_ir = self.stage.stage_ir

@@ -95,11 +95,13 @@ def _sides(walk: Walk, nest: Nest, run: int | None, fixed: list[int | None]) -> 
         ]
     elif not nest.is_tile and run is not None and (again := _repeats(walk, nest, run)):
         wishes = [([run], _REPEATED_RUN), ([n for n in free if n in again], _REPEATS)]
-    turned = any(n < m for n in walk.axes for m in walk.kept if m in free and m != run)
+    turned = any(
+        n < m for n in walk.axes for m in walk.parallel if m in free and m != run
+    )
     turned &= nest.is_tile or walk.shape[-1] < _LONG_RUN
     if not (wishes or turned or (nest.reduction and nest.reduction.passes == 2)):
         return walk.shape
-    if not (wishes or turned) and walk.axes and walk.axes[0] == len(walk.kept):
+    if not (wishes or turned) and walk.axes and walk.axes[0] == len(walk.parallel):
         row = prod(walk.shape[n] for n in walk.axes)
         if row * sum(x.itemsize for x in nest.dtypes[: nest.inputs]) <= _PIECE_BYTES:
             return walk.shape  # Both passes over a row come before the next row.
@@ -114,7 +116,7 @@ def _sides(walk: Walk, nest: Nest, run: int | None, fixed: list[int | None]) -> 
 
 def _repeats(walk: Walk, nest: Nest, run: int) -> set[int]:
     """Return the loops that reread more of some input than a piece holds."""
-    order = [*(n for n in (*walk.kept, *walk.axes) if n != run), run]
+    order = [*(n for n in (*walk.parallel, *walk.axes) if n != run), run]
     found = set()
     for steps, dtype in zip(walk.strides, nest.dtypes[: nest.inputs], strict=False):
         nbytes = dtype.itemsize

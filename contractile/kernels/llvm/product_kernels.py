@@ -138,11 +138,11 @@ class SmallProducts(Kernel):
         sides, item = work.sides, work.op.dtype.itemsize
         terms = [x.term for x in work.arrays]
         sizes = [volume(term, sides) for term in terms]
-        points, unrolled = prod(sides), prod(n for n in sides if n <= _UNROLLED_SIDE)
+        points, nest = prod(sides), prod(n for n in sides if n <= _UNROLLED_SIDE)
         once = points == max(sizes)
         long = {x for x, n in enumerate(sides) if n > _UNROLLED_SIDE}
         largest = terms[sizes.index(max(sizes))]
-        small = unrolled <= _MOST_UNROLLED and long <= set(largest)
+        small = nest <= _MOST_UNROLLED and long <= set(largest)
         if _has_twins(work) or not (once or small):
             return
         run, lost = inner_loop(work.arrays, sides, item)
@@ -150,7 +150,7 @@ class SmallProducts(Kernel):
         if all(sides[term[-1]] <= _UNROLLED_SIDE for term in terms if term):
             lanes, lost = lanes if run >= 8 else 1, 0.0
         element = rates.PRODUCT * (2 if work.op.dtype.kind == "c" else 1) / lanes + lost
-        seconds = points * (element + rates.SHORT_RUN / max(run, unrolled))
+        seconds = points * (element + rates.SHORT_RUN / max(run, nest))
         for term, other, size in zip(terms, terms[1::-1], sizes, strict=False):
             # A factor is gone through again for each value of a label that it lacks.
             if lacked := [n for n, label in enumerate(other) if label not in term]:

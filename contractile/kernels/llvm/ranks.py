@@ -56,13 +56,13 @@ def _plan(
     largest: bool,
 ) -> tuple[Native, list[int]]:
     walk, dtypes = plan_walk(laid, (axis,)), (*formula.inputs, *targets)
-    loops = [[walk.shape[n], *(x[n] for x in walk.strides), 0] for n in walk.kept]
+    loops = [[walk.shape[n], *(x[n] for x in walk.strides), 0] for n in walk.parallel]
     steps = [x[walk.axes[0]] if walk.axes else 0 for x in walk.strides]
     loops.append([walk.shape[walk.axes[0]] if walk.axes else 1, *steps, 1])
     known = (
         x if x in (0, y.itemsize) else None for x, y in zip(steps, dtypes, strict=True)
     )
-    outer = (Loop(False, None, (None,) * (len(dtypes) + 1)),) * len(walk.kept)
+    outer = (Loop(False, None, (None,) * (len(dtypes) + 1)),) * len(walk.parallel)
     body, constants = body_of(formula)
     inner = Loop(True, None, (*known, 1))
     nest = Nest(body, None, dtypes, len(formula.inputs), outer, (inner,))

@@ -168,8 +168,8 @@ def piece_sides(walk: Walk, limit: int, kept_limit: int, counted: bool) -> Shape
     wishes += [([axis], 256) for axis in crossing]
     wishes.append((walk.axes[::-1], limit if counted else 64))
     sides = list(extents(walk.shape, limit, wishes))
-    for axis in walk.kept:
-        others = prod(sides[n] for n in walk.kept if n != axis)
+    for axis in walk.parallel:
+        others = prod(sides[n] for n in walk.parallel if n != axis)
         sides[axis] = min(sides[axis], max(1, kept_limit // others))
     return tuple(sides)
 

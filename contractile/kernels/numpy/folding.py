@@ -34,10 +34,10 @@ def fold_any(
 ) -> None:
     """Give each piece to the reducer's ``update``, with its reduced axes as rows."""
     walk = blocked_loop.walk
-    order = (*walk.kept, *(walk.axes if count is None else count.loops))
+    order = (*walk.parallel, *(walk.axes if count is None else count.loops))
     for block, pieces in blocked_loop.blocks():
         target = [x[block].squeeze(walk.axes)[None] for x in state]
-        kept = target[0].shape[: 1 + len(walk.kept)]
+        kept = target[0].shape[: 1 + len(walk.parallel)]
         for box in pieces:
             rows = values_at(box).transpose(order).reshape(*kept, -1)
             rows.flags.writeable = False  # They may be the user's own array.
@@ -153,7 +153,7 @@ def _sum(walk: Walk, *factors: np.ndarray) -> np.ndarray:
     shape = factors[0].shape
     every = list(range(len(shape)))
     arguments = [x for factor in factors for x in (factor, every)]
-    total = np.einsum(*arguments, list(walk.kept))  # type: ignore[call-overload]
+    total = np.einsum(*arguments, list(walk.parallel))  # type: ignore[call-overload]
     return np.reshape(total, [1 if walk.reduced[n] else shape[n] for n in every])
 
 
@@ -203,14 +203,14 @@ def fold_indexed(
     """Fold into an argmin or argmax, skipping the rows that cannot improve."""
     assert isinstance(reducer, ArgExtreme)
     walk = blocked_loop.walk
-    order = (*walk.kept, *count.loops)
+    order = (*walk.parallel, *count.loops)
     for block, pieces in blocked_loop.blocks():
         target = [x[block].squeeze(walk.axes)[None] for x in state]
         for box in pieces:
             values = values_at(box)
             moved = values.transpose(order)[None]
             hopeful = None
-            if walk.kept and not moved.flags.c_contiguous:
+            if walk.parallel and not moved.flags.c_contiguous:
                 hopeful = _hopeful(reducer, values, walk.axes, target[0])
             part = target if hopeful is None else [x[hopeful] for x in target]
             if not part[0].size:

@@ -55,7 +55,7 @@ class Walk:
         return tuple(n for n, reduced in enumerate(self.reduced) if reduced)
 
     @cached_property
-    def kept(self) -> Shape:
+    def parallel(self) -> Shape:
         return tuple(n for n, reduced in enumerate(self.reduced) if not reduced)
 
 

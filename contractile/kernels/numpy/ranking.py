@@ -35,12 +35,12 @@ def fold_ranked(
     """Fold into the state of ``topk`` or ``argtopk``."""
     assert isinstance(reducer, TopK)
     walk = blocked_loop.walk
-    order = (*walk.kept, *walk.axes)
+    order = (*walk.parallel, *walk.axes)
     ranker = _Ranker(reducer, [x.squeeze(walk.axes)[None] for x in state])
     for _, pieces in blocked_loop.blocks():
         for box in pieces:
             rows = values_at(box).transpose(order)[None]
-            kept = (slice(0, 1), *(box[n] for n in walk.kept))
+            kept = (slice(0, 1), *(box[n] for n in walk.parallel))
             ranker.take(rows if walk.axes else rows[..., None], kept, count.first(box))
     ranker.flush()
 

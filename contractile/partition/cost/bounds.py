@@ -48,18 +48,18 @@ def reading_seconds(stage_ir: StageIR) -> float:
     return sum(x.nbytes / x.layout.read_rate for x in stored)
 
 
-def repeated_seconds(unrolling: LoopNestBuilder, slices: Shape) -> float:
+def repeated_seconds(nest_builder: LoopNestBuilder, slices: Shape) -> float:
     """Return the least time of the product that such slices would repeat the most."""
-    size, seconds = unrolling.size, 0.0
+    size, seconds = nest_builder.size, 0.0
     counts = {
-        x: -(-size[x] // n) for x, n in zip(unrolling.outer, slices, strict=False)
+        x: -(-size[x] // n) for x, n in zip(nest_builder.outer, slices, strict=False)
     }
-    for item, op in unrolling.computed:
+    for item, op in nest_builder.computed:
         if op.kind == "product" and item.owner is None:
             own = prod([counts[x] for x in item.depends])
-            times = repeats(unrolling.outer, counts, item.depends) / own
+            times = repeats(nest_builder.outer, counts, item.depends) / own
             seconds = max(seconds, times * op.points * processor.multiply_add(op.dtype))
-    return seconds / 2 if unrolling.stage_ir.mirror else seconds
+    return seconds / 2 if nest_builder.stage_ir.mirror else seconds
 
 
 def least_for_products(

@@ -29,7 +29,7 @@ class Sliced(NamedTuple):
 
     seconds: float
     memory: int
-    unrolled: LoopNest
+    nest: LoopNest
     buffering: Buffering
     steps: dict[int, Estimate]
     edges: dict[Label, tuple[int, ...]]
@@ -48,21 +48,21 @@ class SliceModel:
     """Estimates one stage under any lengths of slices, whatever the budget."""
 
     def __init__(self, stage_ir: StageIR, machine: Machine) -> None:
-        self.stage_ir, self.unrolling = stage_ir, LoopNestBuilder(stage_ir)
+        self.stage_ir, self.nest_builder = stage_ir, LoopNestBuilder(stage_ir)
         self.team = machine.team
         self.steps = StepModel(stage_ir, machine)
         self._blocked: dict[int, list[tuple[Label, int, tuple[int, ...]]]] = {}
         """For each input in blocks: the knob, longest block and edges of its axes."""
-        for item in self.unrolling.reads:
+        for item in self.nest_builder.reads:
             each = stage_ir.inputs[item.slot]
             if each.layout.home in ("blocks", "tasks"):
-                knobs = self.unrolling.knobs_of(item, tuple(range(len(item.places))))
+                knobs = self.nest_builder.knobs_of(item, tuple(range(len(item.places))))
                 self._blocked.setdefault(item.slot, []).extend(
                     (knob, each.layout.chunks[axis], each.layout.edges[axis])
                     for knob, axis in zip(knobs, each.axes, strict=True)
                 )
         self.streaming = Streaming(
-            self.unrolling, self.steps.replayable and self.team == 1
+            self.nest_builder, self.steps.replayable and self.team == 1
         )
         self._edges: dict[tuple[int, ...], dict[Label, tuple[int, ...]]] = {}
         self._pieces: dict[object, tuple[int, int]] = {}
@@ -73,7 +73,7 @@ class SliceModel:
     def estimate(self, tile: Named, panel: Named, wanted: Named) -> Sliced:
         """Cut one thread's part of a panel into slices of at most ``wanted`` lengths,
         and return what happens to them, with its time and memory."""
-        stage_ir, size = self.stage_ir, self.unrolling.size
+        stage_ir, size = self.stage_ir, self.nest_builder.size
         part = panel
         if self.team > 1:
             share = {x: -(-panel[x] // n) for x, n in self.team_parts(panel).items()}
@@ -86,7 +86,7 @@ class SliceModel:
             if all(wanted[knob] <= chunk for knob, chunk, _ in axes)
         )
         cut = frozenset(x for x, length in wanted.items() if length < size[x])
-        nest = self.unrolling.of(cut)
+        nest = self.nest_builder.of(cut)
         lengths, counts = self._divide(part, wanted, viewed)
         times = self._times(nest, counts)
         streamed = self.streaming.reads(nest, lengths, cut)
@@ -141,18 +141,20 @@ class SliceModel:
 
     def least_panel_bytes(self, sliced: Sliced) -> int:
         """Return the bytes of the stored inputs' slices that tiles cannot shorten."""
-        nest, inputs, nbytes = sliced.unrolled, self.stage_ir.inputs, 0
+        nest, inputs, nbytes = sliced.nest, self.stage_ir.inputs, 0
         for item in nest.items:
             if item.slot < len(inputs) and inputs[item.slot].layout.home == "stored":
                 knobs = [nest.knob[label] for label in item.labels]
-                if not self.unrolling.box.issuperset(knobs):
+                if not self.nest_builder.box.issuperset(knobs):
                     itemsize = inputs[item.slot].layout.dtype.itemsize
                     nbytes += prod(sliced.lengths[x] for x in knobs) * itemsize
         return nbytes
 
     def team_parts(self, panel: Named) -> dict[Label, int]:
         """Return into how many parts a task's threads divide each side of a panel."""
-        parts = {x: 1 for x in self.stage_ir.kept if x not in self.unrolling.whole}
+        parts = {
+            x: 1 for x in self.stage_ir.parallel if x not in self.nest_builder.whole
+        }
         for factor in _prime_factors(self.team) if parts else ():
             parts[max(parts, key=lambda x: panel[x] / parts[x])] *= factor
         return parts
@@ -162,10 +164,10 @@ class SliceModel:
     ) -> float:
         """Return the share of the iterations that Python runs: the first, and up to two
         between two edges of blocks. The others are replayed."""
-        share, size = 1.0, self.unrolling.size
+        share, size = 1.0, self.nest_builder.size
         for x, count in counts.items():
             if count > 3:
-                span = panel[x] if x in self.unrolling.box else size[x]
+                span = panel[x] if x in self.nest_builder.box else size[x]
                 runs = 1 + len(self._edges_of(viewed)[x]) * span / size[x]
                 share *= min(1, (1 + 2 * runs) / count)
         return share
@@ -189,14 +191,14 @@ class SliceModel:
         counts: Mapping[Label, float],
     ) -> SliceCall:
         """Choose the kernel for an op on a slice, and find where its result goes."""
-        stage_ir, size = self.stage_ir, self.unrolling.size
+        stage_ir, size = self.stage_ir, self.nest_builder.size
         iterations = prod([counts[nest.knob[x]] for x in item.loops])
         room, adds = sides, bool(item.loops)
         if item.accumulator is not None:
             # It writes into the task's state, or else straight into the whole result.
             knobs = [nest.knob[label] for label in item.labels]
             whole = all(tile[x] == size[x] for x in stage_ir.summed)
-            tiled = () if stage_ir.is_direct and whole else stage_ir.kept
+            tiled = () if stage_ir.is_direct and whole else stage_ir.parallel
             room = tuple([tile[x] if x in tiled else size[x] for x in knobs])
             reduced = zip(knobs[item.rank :], sides[item.rank :], strict=True)
             adds = (
@@ -227,16 +229,16 @@ class SliceModel:
             [keeps_copy(nest, item, n) for n in range(len(estimate.copies))],
         )
 
-    def _times(self, unrolled: LoopNest, counts: Mapping[Label, float]) -> list[float]:
+    def _times(self, nest: LoopNest, counts: Mapping[Label, float]) -> list[float]:
         """Return how often each op's value is computed in one panel."""
-        items, outer = unrolled.items, self.unrolling.outer
+        items, outer = nest.items, self.nest_builder.outer
         times = [0.0] * len(items)
         known: dict[frozenset[Label], float] = {}
         for index in reversed(range(len(items))):
             item = items[index]
             if item.owner is not None:
                 loops = items[item.owner].loops
-                iterations = {x: counts[unrolled.knob[x]] for x in loops}
+                iterations = {x: counts[nest.knob[x]] for x in loops}
                 times[index] = times[item.owner] * repeats(
                     loops, iterations, item.depends
                 )
@@ -249,7 +251,7 @@ class SliceModel:
     def _edges_of(self, viewed: tuple[int, ...]) -> dict[Label, tuple[int, ...]]:
         """Return the edges of these inputs' blocks, which no slice may cross."""
         if viewed not in self._edges:
-            found: dict[Label, set[int]] = {x: set() for x in self.unrolling.size}
+            found: dict[Label, set[int]] = {x: set() for x in self.nest_builder.size}
             for slot in viewed:
                 for knob, _, edges in self._blocked[slot]:
                     found[knob].update(edges)
@@ -260,11 +262,11 @@ class SliceModel:
         self, panel: Named, wanted: Named, viewed: tuple[int, ...]
     ) -> tuple[dict[Label, int], dict[Label, float]]:
         """Return the longest slice along each knob, and how many there are of them."""
-        lengths = dict(self.unrolling.size)
+        lengths = dict(self.nest_builder.size)
         counts: dict[Label, float] = {}
         for label, length in wanted.items():
             size = lengths[label]
-            span = panel[label] if label in self.unrolling.box else size
+            span = panel[label] if label in self.nest_builder.box else size
             count: float = -(-span // length)
             longest = even_length(span, length)
             count = max(span / longest, count - 0.5)  # The last may be shorter.
@@ -294,7 +296,7 @@ class SliceModel:
         viewed: tuple[int, ...],
     ) -> SliceRead:
         """Find where a slice of an input comes from, and whether it is copied."""
-        each, size = self.stage_ir.inputs[item.slot], self.unrolling.size
+        each, size = self.stage_ir.inputs[item.slot], self.nest_builder.size
         layout, alone = each.layout, False
         whole = held = tuple([size[x] for x in knobs])
         if layout.home == "sparse":
@@ -302,7 +304,7 @@ class SliceModel:
         axes = dict(zip(item.places, each.axes, strict=True))
         if layout.home == "stored":
             # If an op's own loop cuts it, each slice is read alone, with no panel.
-            inner = (x for x in knobs if x not in self.unrolling.box)
+            inner = (x for x in knobs if x not in self.nest_builder.box)
             alone = any(panel.get(x, size[x]) < size[x] for x in inner)
             in_panel = tuple([panel.get(x, size[x]) for x in knobs])
             whole = held = sides if alone else in_panel
@@ -337,9 +339,9 @@ def _prime_factors(number: int) -> list[int]:
     return [*_prime_factors(number // least), least]
 
 
-def keeps_copy(unrolled: LoopNest, item: LoopOp, operand: int) -> bool:
+def keeps_copy(nest: LoopNest, item: LoopOp, operand: int) -> bool:
     """Whether an operand stays the same for several calls of a step."""
-    theirs = unrolled.items[item.operands[operand]]
+    theirs = nest.items[item.operands[operand]]
     return theirs.depends != item.depends.union(item.loops)
 
 

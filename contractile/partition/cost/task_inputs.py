@@ -48,9 +48,9 @@ def inputs_of(
     model: SliceModel, tile: Named, panel: Named, sliced: Sliced
 ) -> TaskInputs:
     """List what a task reads and receives. Ops that read the same part share it."""
-    size, found = model.unrolling.size, TaskInputs([], [])
+    size, found = model.nest_builder.size, TaskInputs([], [])
     seen: set[object] = set()
-    for index, item in enumerate(sliced.unrolled.items):
+    for index, item in enumerate(sliced.nest.items):
         if item.slot >= len(model.stage_ir.inputs):
             continue
         each = model.stage_ir.inputs[item.slot]
@@ -58,9 +58,9 @@ def inputs_of(
             continue
         knobs: list[Label | None] = [None] * len(each.shape)
         for axis, place in zip(each.axes, item.places, strict=True):
-            knobs[axis] = sliced.unrolled.knob[item.labels[place]]
+            knobs[axis] = sliced.nest.knob[item.labels[place]]
         spans = [tile.get(x, size[x]) if x else 1 for x in knobs]
-        panels = {x: tile[x] / panel[x] for x in model.unrolling.outer}
+        panels = {x: tile[x] / panel[x] for x in model.nest_builder.outer}
         if each.layout.home == "tasks":
             axes = zip(knobs, spans, each.shape, each.layout.edges, strict=True)
             key = item.slot, *(x if n < m and e[1:] else None for x, n, m, e in axes)
@@ -81,7 +81,7 @@ def inputs_of(
             labels = {x for x in held.term if x}
             # A short last panel reads less only of the inputs that have its label.
             counts = {x: n if x in labels else ceil(n) for x, n in panels.items()}
-            count = repeats(model.unrolling.outer, counts, labels)
+            count = repeats(model.nest_builder.outer, counts, labels)
             count *= _unborrowed(item, model, tile, panel)
             found.stored.append(StoredRead(each, sides, spans, count, True, 0))
     return found

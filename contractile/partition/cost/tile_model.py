@@ -65,7 +65,7 @@ class TileModel:
     def __init__(self, slices: SliceModel, machine: Machine) -> None:
         self.slices, self.machine = slices, machine
         self.stage_ir = stage_ir = slices.stage_ir
-        self.unrolling = self.slices.unrolling
+        self.nest_builder = self.slices.nest_builder
         self._epilogues = [
             SliceModel(x.epilogue, replace(machine, team=1)) if x.epilogue else None
             for x in stage_ir.results
@@ -74,7 +74,7 @@ class TileModel:
         self.estimates: dict[Tiling, Estimate] = {}
 
     def named(self, lengths: Shape) -> dict[Label, int]:
-        return dict(zip(self.unrolling.knobs, lengths, strict=True))
+        return dict(zip(self.nest_builder.knobs, lengths, strict=True))
 
     def sliced(self, tiling: Tiling) -> Sliced:
         if tiling not in (known := self.slices.known):
@@ -91,12 +91,12 @@ class TileModel:
 
     def tile_count(self, tiling: Tiling) -> int:
         """Return the number of tiles, along summed loops too."""
-        size = self.unrolling.size
+        size = self.nest_builder.size
         return prod(-(-size[x] // n) for x, n in self.named(tiling.tile).items())
 
     def describe(self, tiling: Tiling) -> str:
         """Put a tiling and its estimate into one line, for the debug log."""
-        parts, above = [], self.unrolling.size
+        parts, above = [], self.nest_builder.size
         for name, lengths in zip(tiling._fields, map(self.named, tiling), strict=True):
             cut = (f"{x}={n}" for x, n in lengths.items() if n < above[x])
             parts.append(f"{name} {' '.join(cut) or 'whole'}".replace("\0", "sum of "))
@@ -121,7 +121,7 @@ class TileModel:
         stage_ir, machine, size = self.stage_ir, self.machine, self.stage_ir.size
         tile, panel, sliced = *map(self.named, tiling[:2]), self.sliced(tiling)
         grid = self._grid(tile)
-        spans = {**size, **{x: tile[x] for x in stage_ir.kept}}
+        spans = {**size, **{x: tile[x] for x in stage_ir.parallel}}
         loops = LoopUse(sliced.memory, inputs_of(self.slices, tile, panel, sliced))
         epilogues, epilogue_seconds = [], 0.0
         for model in filter(None, self._epilogues):
@@ -196,11 +196,11 @@ class TileModel:
 
     def _grid(self, tile: Named) -> _Grid:
         stage_ir, size = self.stage_ir, self.stage_ir.size
-        parts = {x: -(-size[x] // tile[x]) for x in self.unrolling.outer}
+        parts = {x: -(-size[x] // tile[x]) for x in self.nest_builder.outer}
         partials = prod([parts[x] for x in stage_ir.summed])
         # Of a symmetric result, only the tiles on and above the diagonal are computed.
         side = prod([parts[label] for label, _ in stage_ir.mirror])
-        tiles = prod([parts[x] for x in stage_ir.kept]) // side * (side + 1) // 2
+        tiles = prod([parts[x] for x in stage_ir.parallel]) // side * (side + 1) // 2
         filled = prod([size[x] / (parts[x] * tile[x]) for x in parts])
         return _Grid(parts, tiles, partials, tiles * partials, side, filled)
 
@@ -225,7 +225,7 @@ class TileModel:
         found = dict[Label, int](), nbytes
         if not (machine.seated and 1 < partials <= machine.slots):
             return found
-        free = (x for x in stage_ir.kept if x not in self.unrolling.whole)
+        free = (x for x in stage_ir.parallel if x not in self.nest_builder.whole)
         cells = {x: stage_ir.cell(x) for x in free}
         if not cells:
             return found
@@ -254,8 +254,8 @@ class TileModel:
 
     def _sides(self, model: SliceModel, tile: Named) -> tuple[Named, Sliced]:
         """Return an epilogue's panel, which is the tile, and its slices."""
-        size, kept = self.stage_ir.size, self.stage_ir.kept
-        knobs = model.unrolling.knobs
+        size, kept = self.stage_ir.size, self.stage_ir.parallel
+        knobs = model.nest_builder.knobs
         sides = {x: tile[x] if x in kept else size[x] for x in knobs}
         key = model, *sides.values()
         if key not in self._sliced:

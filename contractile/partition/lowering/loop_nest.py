@@ -82,7 +82,7 @@ class LoopNestBuilder:
     def __init__(self, stage_ir: StageIR) -> None:
         self.stage_ir = stage_ir
         self._made: dict[frozenset[Label], LoopNest] = {}
-        self.box = frozenset(stage_ir.kept + stage_ir.summed)
+        self.box = frozenset(stage_ir.parallel + stage_ir.summed)
         self.heights = [0] * len(stage_ir.inputs)
         for op in stage_ir.ops:
             self.heights.append(1 + max(self.heights[x] for x in op.slots))
@@ -129,7 +129,7 @@ class LoopNestBuilder:
 
         items = sorted(self.reads, key=lambda x: (-weight(x), x.slot))
         met = [item.labels[n] for item in items for n in item.order]
-        labels = dict.fromkeys((*met, *self.stage_ir.kept, *self.stage_ir.summed))
+        labels = dict.fromkeys((*met, *self.stage_ir.parallel, *self.stage_ir.summed))
         inside = (label for label in labels if label in self.box)
         return tuple(sorted(inside, key=lambda label: label not in self.halved))
 

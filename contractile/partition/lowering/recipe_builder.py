@@ -12,12 +12,12 @@ from contractile.recipe import Cut, Instruction, Panel, Read, Recipe, Value
 
 def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
     """Return the recipe for a loop nest with these slices and this panel."""
-    stage_ir, unrolled = model.stage_ir, sliced.unrolled
-    size = {label: model.unrolling.size[x] for label, x in unrolled.knob.items()}
+    stage_ir, nest = model.stage_ir, sliced.nest
+    size = {label: model.nest_builder.size[x] for label, x in nest.knob.items()}
     panels: dict[Panel, int] = {}
 
     def cut(label: Label) -> Cut:
-        knob = unrolled.knob[label]
+        knob = nest.knob[label]
         return Cut(label, sliced.lengths[knob], sliced.edges[knob])
 
     def read(index: int, item: LoopOp, value: Value) -> Read:
@@ -42,22 +42,22 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
             tuple(map(cut, item.loops)),
             tuple(item.body),
             estimate.matrices,
-            tuple(keeps_copy(unrolled, item, n) for n in range(len(item.operands))),
+            tuple(keeps_copy(nest, item, n) for n in range(len(item.operands))),
             op.formula,
             op.reducer,
             item.places[op.whole[0]] if op.kind == "cross" else None,
             op.conjugate,
             model.steps.parts(
-                item, prod(sliced.counts[unrolled.knob[x]] for x in item.loops)
+                item, prod(sliced.counts[nest.knob[x]] for x in item.loops)
             ),
             op.function,
             item.node_axes(op),
         )
 
-    ops = ((x, stage_ir.op(x.slot)) for x in unrolled.items if x.operands)
+    ops = ((x, stage_ir.op(x.slot)) for x in nest.items if x.operands)
     factors = {x.operands[0]: op.dtype for x, op in ops if op.kind == "sparse"}
     steps: list[Read | Instruction] = []
-    for index, item in enumerate(unrolled.items):
+    for index, item in enumerate(nest.items):
         value = Value(
             item.labels[: item.rank],
             stage_ir.dtype(item.slot),
@@ -70,8 +70,8 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
             value = value._replace(dtype=factors[index])
         given = item.slot < len(stage_ir.inputs)
         steps.append((read if given else step)(index, item, value))
-    cuts = tuple(map(cut, model.unrolling.outer))
-    body, symmetric = tuple(unrolled.body), bool(stage_ir.mirror)
+    cuts = tuple(map(cut, model.nest_builder.outer))
+    body, symmetric = tuple(nest.body), bool(stage_ir.mirror)
     backend = model.steps.backend
     kernels = {x.kernel for x in sliced.steps.values()}
     if not sliced.streamed and kernels.isdisjoint(backend.kernels):
@@ -81,13 +81,13 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
 
 def panel_of(model: SliceModel, item: LoopOp, panel: Named) -> Panel:
     """Return the panel of a read. Reads that differ only along uncut axes share one."""
-    each, unrolling = model.stage_ir.inputs[item.slot], model.unrolling
+    each, nest_builder = model.stage_ir.inputs[item.slot], model.nest_builder
     cut = {
         axis: label
         for axis, label in zip(
             each.axes, map(item.labels.__getitem__, item.places), strict=True
         )
-        if label in unrolling.box and panel[label] < unrolling.size[label]
+        if label in nest_builder.box and panel[label] < nest_builder.size[label]
     }
     term = tuple(cut.get(axis) for axis in range(len(each.shape)))
     return Panel(item.slot, term, each.layout.order)

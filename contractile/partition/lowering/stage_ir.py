@@ -152,7 +152,7 @@ class StageIR:
         return {x: y for pair in self.mirror for x, y in (pair, pair[::-1])}
 
     @cached_property
-    def kept(self) -> Term:
+    def parallel(self) -> Term:
         """The labels that all accumulators have. Tiles divide the results by them."""
         common = set.intersection(
             *(set(accumulator.labels) for accumulator in self.accumulators)
@@ -167,7 +167,7 @@ class StageIR:
             for accumulator in self.accumulators
             for x in accumulator.labels + accumulator.reduced
         )
-        return tuple(x for x in dict.fromkeys(labels) if x not in self.kept)
+        return tuple(x for x in dict.fromkeys(labels) if x not in self.parallel)
 
     def cell(self, label: Label) -> int:
         """Return the number at whose multiples writes along a parallel label begin."""

@@ -210,7 +210,7 @@ def _result(stage: Stage, number: int) -> str:
 
 
 def _divisions(stage: Stage) -> list[Division]:
-    stage_ir, kept = stage.stage_ir, stage.stage_ir.kept
+    stage_ir, kept = stage.stage_ir, stage.stage_ir.parallel
     shown = sorted(stage.tile, key=lambda x: (-stage.parts(x), x not in kept))[:2]
     shown.sort(key=lambda x: kept.index(x) if x in kept else len(kept))
     return [

@@ -49,7 +49,7 @@ _UNFIT = 2
 def choose(model: TileModel, effort: float) -> Tiling:
     """Return the fastest tiling found that fits the budget, or else the smallest."""
     if (forced := model.machine.options.tiling) is not None:
-        rules = Rules(model.unrolling)
+        rules = Rules(model.nest_builder)
         _log.debug("tiling: forced by the options")
         return rules.valid(Tiling(*forced(list(rules.sizes))))
     return _Search(model, effort).best()
@@ -63,11 +63,11 @@ def rough_seconds(model: TileModel) -> float:
 class _Search:
     def __init__(self, model: TileModel, effort: float) -> None:
         self._model, self._stage_ir = model, model.stage_ir
-        self._rules = rules = Rules(model.unrolling)
+        self._rules = rules = Rules(model.nest_builder)
         self._neighbours = Neighbours(model, rules)
         self._whole = rules.valid(Tiling(rules.sizes, rules.sizes, rules.sizes))
         self._least = least_seconds(model.stage_ir)
-        ops, loops = len(model.unrolling.reference.items), len(rules.sizes) or 1
+        ops, loops = len(model.nest_builder.reference.items), len(rules.sizes) or 1
         speed = min(1, _USUAL_OPS / ops, (_USUAL_LOOPS / loops) ** 2)
         self._for_one_task = self._is_for_one_task()
         most = _MOST_TRIALS * speed * min(1, 2 * effort)
@@ -109,8 +109,8 @@ class _Search:
         moves = self._neighbours.slice_moves
         best = self._descent(objective).run(self._slice_candidates(objective), moves)
         # Repeating a product may cease only when several loops are whole at once.
-        fewest = self._products(self._model.unrolling.of(frozenset()))
-        repeats = self._products(self._model.sliced(best).unrolled) > fewest
+        fewest = self._products(self._model.nest_builder.of(frozenset()))
+        repeats = self._products(self._model.sliced(best).nest) > fewest
         if repeats and objective.possible_gain(best) > 0:
             from_whole = self._descent(objective).run([self._whole], moves)
             return min(best, from_whole, key=objective.cost)
@@ -130,7 +130,7 @@ class _Search:
                 tiling = self._rules.valid(self._whole._replace(slice=lengths))
                 if (
                     fastest < inf
-                    and repeated_seconds(model.unrolling, tiling.slice) > fastest
+                    and repeated_seconds(model.nest_builder, tiling.slice) > fastest
                 ):
                     break
                 yield tiling
@@ -232,7 +232,7 @@ class _Search:
         """Log the kernel of each op on the chosen slices, and those that it beat."""
         sliced, backend = self._model.sliced(best), self._model.slices.steps.backend
         for index, estimate in sliced.steps.items():
-            slot = sliced.unrolled.items[index].slot
+            slot = sliced.nest.items[index].slot
             offered = backend.kernels_for(self._stage_ir.op(slot))
             others = [type(x).__name__ for x in offered if x != estimate.kernel]
             _log.debug(

@@ -29,7 +29,7 @@ def candidate_slices(model: SliceModel) -> Iterator[list[Shape]]:
     first. Slices are smaller where they are replayed without Python, and for the inputs
     that may be streamed from their files.
     """
-    nest, streams = model.unrolling, model.streaming.slots
+    nest, streams = model.nest_builder, model.streaming.slots
     replayed = model.steps.replayable
     stage_ir, knobs = nest.stage_ir, nest.knobs
     arrays = [array_of(nest, x) for x, _ in nest.computed if x.accumulator is None]
@@ -103,7 +103,7 @@ def candidate_slices(model: SliceModel) -> Iterator[list[Shape]]:
             yield [in_order(start, large, batch)]
         yield [in_order(start, limit) for limit in (large, small)]
         if inner:
-            cut = [x for x in term if x in free and x in stage_ir.kept]
+            cut = [x for x in term if x in free and x in stage_ir.parallel]
             share = min(1, middle / nbytes(start)) ** (1 / max(1, len(cut)))
             yield [{x: ceil(n * share) if x in cut else n for x, n in start.items()}]
             yield [capped(start, [x for x in knobs if x not in nest.whole], large)]

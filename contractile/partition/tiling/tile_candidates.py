@@ -38,7 +38,7 @@ def for_threads(
     They cut the result's loops, or else the summed ones. ``start`` has the slices, and
     ``seconds`` is about the stage's time.
     """
-    nest, stage_ir, slots = model.unrolling, model.stage_ir, model.machine.slots
+    nest, stage_ir, slots = model.nest_builder, model.stage_ir, model.machine.slots
     size, slices = nest.size, model.named(start.slice)
     free = [x for x in nest.outer if x not in nest.whole]
 
@@ -49,7 +49,7 @@ def for_threads(
         return idle > _UNEVEN, max(slices[label] / size[label], 0.5 / slots)
 
     ranked = sorted(free, key=unfitness)
-    choices = [tuple(x for x in ranked if x in stage_ir.kept)]
+    choices = [tuple(x for x in ranked if x in stage_ir.parallel)]
     totals = sum(prod(stage_ir.shape(x)) * x.dtype.itemsize for x in stage_ir.results)
     if totals <= _FEW_TOTALS_BYTES:
         choices.append(tuple(x for x in ranked if x in stage_ir.summed))
@@ -70,12 +70,12 @@ def _panels(
 ) -> list[Shape]:
     """Return panels of a tile that hold a few megabytes of each stored input. An input
     that is streamed is not held, and may have far more."""
-    nest, stage_ir, machine = model.unrolling, model.stage_ir, model.machine
+    nest, stage_ir, machine = model.nest_builder, model.stage_ir, model.machine
     stored = [x for x in nest.reads if stage_ir.inputs[x.slot].layout.home == "stored"]
     if not stored:
         return [tuple(tile.values())]
     sliced = model.sliced(start)
-    streamed = {sliced.unrolled.items[n].slot for n in sliced.streamed}
+    streamed = {sliced.nest.items[n].slot for n in sliced.streamed}
     arrays = [array_of(nest, x) for x in stored]
 
     def harm(term: Term, room: int, label: Label) -> tuple[int, ...]:
@@ -83,7 +83,7 @@ def _panels(
         the totals, in that order."""
         large = (x for x, size in arrays if prod(tile[y] for y in x) * size > room / 16)
         lacking = sum(label not in other for other in large)
-        return lacking, label == term[-1], label not in stage_ir.kept
+        return lacking, label == term[-1], label not in stage_ir.parallel
 
     def panel_of(room: int) -> Shape:
         panel = dict(tile)
@@ -112,7 +112,7 @@ def within_blocks(model: TileModel, rules: Rules, like: Tiling) -> Tiling:
     A descent would not find it, since fetching ceases only with the last of several
     cuts, and the others gain nothing.
     """
-    tile = tuple(block_lengths(model.unrolling).values())
+    tile = tuple(block_lengths(model.nest_builder).values())
     return rules.valid(like._replace(tile=tile))
 
 
@@ -124,8 +124,8 @@ def squares(model: TileModel, rules: Rules, start: Tiling) -> list[Tiling]:
 
 def _square(model: TileModel, rules: Rules, start: Tiling, ratio: float) -> Tiling:
     stage_ir, sizes, slots = model.stage_ir, rules.sizes, model.machine.slots
-    knobs = model.unrolling.knobs
-    summed = [n for n, label in enumerate(knobs) if label not in stage_ir.kept]
+    knobs = model.nest_builder.knobs
+    summed = [n for n, label in enumerate(knobs) if label not in stage_ir.parallel]
     shared = [knobs.index(label) for label in stage_ir.summed]
 
     def capped(n: int, limit: float) -> int:
@@ -158,8 +158,8 @@ def in_full_waves(model: TileModel, rules: Rules, like: Tiling) -> Iterator[Tili
 
     With many workers, a descent would need several moves at once to reach these.
     """
-    sizes, slots, labels = rules.sizes, model.machine.slots, model.unrolling.knobs
-    kept = [n for n in rules.tiled if labels[n] in model.stage_ir.kept]
+    sizes, slots, labels = rules.sizes, model.machine.slots, model.nest_builder.knobs
+    kept = [n for n in rules.tiled if labels[n] in model.stage_ir.parallel]
     summed = [n for n in rules.tiled if n not in kept]
     tiles = prod(-(-sizes[n] // like.tile[n]) for n in kept)
     for partials in range(1, 1 + min(slots, _MOST_PARTIALS if summed else 1)):

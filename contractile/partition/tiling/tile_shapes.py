@@ -27,36 +27,38 @@ class Tiling(NamedTuple):
 class Rules:
     """Says which lengths of a stage's tiling can change, and to what."""
 
-    def __init__(self, unrolling: LoopNestBuilder) -> None:
-        stage_ir, knobs = unrolling.stage_ir, unrolling.knobs
+    def __init__(self, nest_builder: LoopNestBuilder) -> None:
+        stage_ir, knobs = nest_builder.stage_ir, nest_builder.knobs
         number = {knob: n for n, knob in enumerate(knobs)}
-        self.sizes = tuple(unrolling.size[knob] for knob in knobs)
-        self.free = [n for n, knob in enumerate(knobs) if knob not in unrolling.whole]
-        self.tiled = [n for n in self.free if n < len(unrolling.outer)]
-        self._whole = [number[x] for x in unrolling.whole if x in number]
-        self._kept = {number[label] for label in stage_ir.kept}
-        self._inner = range(len(unrolling.outer), len(knobs))
-        self._halved = [number[x] for x in unrolling.halved]
+        self.sizes = tuple(nest_builder.size[knob] for knob in knobs)
+        self.free = [
+            n for n, knob in enumerate(knobs) if knob not in nest_builder.whole
+        ]
+        self.tiled = [n for n in self.free if n < len(nest_builder.outer)]
+        self._whole = [number[x] for x in nest_builder.whole if x in number]
+        self._kept = {number[label] for label in stage_ir.parallel}
+        self._inner = range(len(nest_builder.outer), len(knobs))
+        self._halved = [number[x] for x in nest_builder.halved]
         self._partners = [number[stage_ir.swap.get(knob, knob)] for knob in knobs]
         self._batches = [
             (
-                [number[x] for x in unrolling.knobs_of(item, op.batch[0])],
+                [number[x] for x in nest_builder.knobs_of(item, op.batch[0])],
                 op.batch[1],
             )
-            for item, op in unrolling.computed
+            for item, op in nest_builder.computed
             if op.batch is not None
         ]
-        self.cells = [stage_ir.cell(x) if x in stage_ir.kept else 1 for x in knobs]
+        self.cells = [stage_ir.cell(x) if x in stage_ir.parallel else 1 for x in knobs]
         self._largest = list(self.sizes)
         for result in stage_ir.results:
             for axis, label in enumerate(result.output):
-                if label in stage_ir.kept and result.sink.largest:
+                if label in stage_ir.parallel and result.sink.largest:
                     self._largest[number[label]] = result.sink.largest[axis]
         self.grains: list[list[int]] = [[] for _ in knobs]
         """The lengths of the inputs' chunks along each knob."""
-        for item in unrolling.reads:
+        for item in nest_builder.reads:
             each = stage_ir.inputs[item.slot]
-            along = unrolling.knobs_of(item, tuple(range(len(item.places))))
+            along = nest_builder.knobs_of(item, tuple(range(len(item.places))))
             for knob, axis in zip(along, each.axes, strict=True):
                 chunk = each.layout.chunks[axis] if each.layout.chunks else 1
                 known = self.grains[number[knob]] if knob in number else [chunk]

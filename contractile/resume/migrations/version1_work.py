@@ -187,7 +187,7 @@ def converted(legacy: Legacy, node: Node, stage_ir: StageIR) -> list[Partial]:
     if (
         legacy.product is None
         or stage_ir.is_packed
-        or stage_ir.kept != accumulator.labels
+        or stage_ir.parallel != accumulator.labels
     ):
         return []
     stated = legacy.product.contraction
