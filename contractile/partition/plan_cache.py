@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import fields, replace
-from functools import partial
+from dataclasses import fields, is_dataclass, replace
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from contractile.ir import Node
@@ -120,9 +120,12 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
         return enumerate(value)
     if isinstance(value, dict):
         return value.items()
-    if hasattr(type(value), "__dataclass_fields__"):
-        return [(x.name, getattr(value, x.name)) for x in fields(value) if x.init]
-    return ()
+    return [(name, getattr(value, name)) for name in _field_names(value.__class__)]
+
+
+@cache
+def _field_names(kind: type) -> list[str]:
+    return [x.name for x in fields(kind) if x.init] if is_dataclass(kind) else []
 
 
 def _rebuilt(value: Any, parts: Mapping[Any, _Rebuild], new: Mapping[Any, Any]) -> Any:

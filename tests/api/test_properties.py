@@ -287,7 +287,8 @@ def test_a_result_as_an_operand_keeps_its_own_dtype(data, sides):
 
 
 def test_the_table_of_operations_is_complete():
-    assert sorted(OPERATIONS) == api.__all__
+    # These two are no contractions, and have tests of their own.
+    assert sorted([*OPERATIONS, "apply_gufunc", "group_reduce"]) == api.__all__
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

@@ -10,8 +10,6 @@ from contractile.partition.tiling.tile_shapes import Tiling
 
 # One estimate takes about 0.25 ms, so the search spends about 5% of what it may gain.
 _TRIALS_PER_SECOND = 200
-# Any gain beyond the model's slack repays this many.
-_FEWEST_TRIALS = 3
 # However few trials a search has, it gets this many to get inside the budget.
 _TRIALS_TO_FIT = 20
 # A move must lower the cost, which is a logarithm, by this much.
@@ -86,5 +84,5 @@ class Descent:
         self._trials += 1
         if gain == inf:
             return self._trials >= _TRIALS_TO_FIT + self._most_trials / 8
-        allowed = _FEWEST_TRIALS + gain * self._trials_per_second
+        allowed = 1 + gain * self._trials_per_second
         return gain <= 0 or self._trials >= min(allowed, self._most_trials)
