@@ -1,11 +1,14 @@
 """The generated loop of a scatter agrees with a reduction of each group."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from forcing import all_compiled, forced_plans, planning_with
 from programs import by_groups
 
 import contractile as ct
+from contractile.kernels.command_buffers import Native
 
 LAYOUTS = [((70,), 0), ((70, 19), 0), ((9, 70), 1), ((3, 40, 2, 9), 1)]
 
@@ -41,3 +44,16 @@ def test_a_bad_label_is_found_in_a_replayed_slice(place):
         pytest.raises(ValueError, match="a label is 1000000000, but with size=2"),
     ):
         ct.compute(result)
+
+
+@pytest.mark.parametrize("how", ["sum", "var"])
+def test_numpy_runs_it_on_a_worker_without_the_compiler(how):
+    x, labels = np.arange(70.0 * 19).reshape(70, 19) % 11, np.arange(70) % 6
+    result = ct.group_reduce(x, labels, how, size=6)
+    with (
+        all_compiled(),
+        mock.patch("contractile.kernels.llvm.backend.compiler", return_value=None),
+        mock.patch.object(Native, "__call__", side_effect=AssertionError),
+    ):
+        assert "by group (compiled)" in " ".join(str(ct.explain(result)).split())
+        np.testing.assert_allclose(ct.compute(result), by_groups(x, labels, how, 6, 0))

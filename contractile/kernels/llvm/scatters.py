@@ -16,7 +16,7 @@ from contractile.kernels.calls import Call
 from contractile.kernels.command_buffers import Native
 from contractile.kernels.llvm.access import Access
 from contractile.kernels.llvm.frames import Frame
-from contractile.kernels.llvm.loading import compiled, compiler
+from contractile.kernels.llvm.loading import compiled
 from contractile.kernels.llvm.vectors import INDEX
 from contractile.kernels.numpy.pieces import layouts, plan_walk
 from contractile.kernels.numpy.slice_calls import FunctionCall, with_node_axes
@@ -72,8 +72,8 @@ class ScatterLoop(Kernel):
         assert step.function is not None
         return f"{step.function.name} (compiled)"
 
-    def runnable(self) -> Kernel:
-        return self if compiler() else FunctionCall()
+    def stand_in(self) -> Kernel:
+        return FunctionCall()
 
 
 class ScatterInBlocks(ScatterLoop):
