@@ -21,7 +21,7 @@ from contractile.dask_interop.patterns import Pattern, described
 from contractile.ir import Node
 
 BUILDERS: dict[Callable[..., Any], Callable[..., Node]] = {}
-"""For a function of NumPy's, the same on a node. ``operations`` fills it."""
+"""For each of NumPy's functions, its counterpart on a node. ``api.numpy`` fills it."""
 
 # By a word in the name of the last layer.
 _CANDIDATES = {

@@ -114,7 +114,8 @@ def ufunc(function: np.ufunc, *inputs: Any) -> Any:
 def getitem(array: da.Array, items: Sequence[Any]) -> Any:
     """Index with slices, and with at most one lazy vector or mask.
 
-    A vector of integers comes here only if it or the array has an unknown length.
+    A vector of integers comes here only if it or the array has an unknown length, or
+    if the array is a large one that Dask computes.
     """
     return call(_getitem, (array, _checked_index(array, items)), {})
 

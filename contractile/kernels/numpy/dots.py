@@ -26,7 +26,7 @@ _MOST_POINTS = 2**26
 # Short rows load from memory a fifth faster if several regions are read alternately,
 # since the processor prefetches in each.
 _PLACES, _ROW_BYTES, _BEYOND_CACHE = 4, range(48, 2049), 2**22
-_LANES, _MOST_LANES, _LONGEST_ROW = 96, 2**15, 2**20
+_LANES, _MOST_LANES = 96, 2**15
 
 
 @lru_cache(1024)
@@ -140,17 +140,6 @@ def _part_along(
     axes = zip(term, array.shape, strict=True)
     index: tuple = (*[span if x == label and n > 1 else _ALL for x, n in axes], ...)
     return array[index]
-
-
-def suits_rows(factors: int, length: int, dtype: np.dtype) -> bool:
-    """Tell whether ``sum_rows`` should be used for rows of this length, not BLAS."""
-    if dtype.kind == "c":
-        return factors == 2 and length <= _SHORTEST_RUN
-    if factors == 2:
-        return (
-            length <= _MOST_TERMS[dtype] and length * dtype.itemsize < _ROW_BYTES.stop
-        )
-    return factors <= _MOST_FACTORS and length <= _LONGEST_ROW
 
 
 def sum_rows(factors: Sequence[np.ndarray], out: np.ndarray) -> None:
