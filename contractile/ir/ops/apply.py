@@ -7,10 +7,10 @@ which the results lie side by side, and a further node that takes out each of th
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,23 +20,60 @@ from contractile.ir.labels import UNIT, Labels, axis_labels
 from contractile.ir.ops.base import Describe, Node
 from contractile.ir.slice_functions import SliceFunction
 
-# The seconds for each element of the arguments and the result. A function's own are
-# unknown, so they are set high enough that the planner avoids calling it twice.
-_FUNCTION_SECONDS, _COPY_SECONDS = 2e-8, 1e-10
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The seconds for each element of the arguments and the result, where a function states
+# none. They are set high enough that the planner avoids calling it twice.
+_FUNCTION_SECONDS = 2e-8
 # A function may use three times the bytes of its arguments and results. One more
 # multiple is for the copies that convert its results.
 _WORKSPACE_SHARES = 4
 
 
 class Output(NamedTuple):
-    """One result of a function, for one position of the loop axes."""
+    """The shape and the dtype of an array: one result of a function for one position
+    of the loop axes, or a stand-in for a slice of an operand."""
 
     shape: Shape
     dtype: np.dtype
 
     @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
+
+
+class _Costs(NamedTuple):
+    workspace: Callable[..., float]
+    seconds: Callable[..., float]
+    takes_out: bool
+
+
+_STATED: dict[Callable[..., Any], _Costs] = {}
+
+
+def costs(
+    *,
+    workspace: Callable[..., float],
+    seconds: Callable[..., float],
+    takes_out: bool = False,
+) -> Callable[[F], F]:
+    """State the memory and the time that one call of a function of ours takes.
+
+    Both are functions of the same arguments as it, with an `Output` in place of each
+    array. The workspace is all that the call allocates, in bytes, and so includes the
+    arrays that it returns. With ``takes_out``, the function has one result, which it
+    writes into its keyword argument ``out``, of any strides.
+    """
+
+    def register(function: F) -> F:
+        _STATED[function] = _Costs(workspace, seconds, takes_out)
+        return function
+
+    return register
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,8 +137,8 @@ class Apply(Node):
         return self.call
 
     def slice_function(self) -> SliceFunction:
-        widths = tuple(x.dtype.itemsize for x in (*self.operands, self))
-        return _CoreFunction(self.call, self.outputs, widths)
+        dtypes = tuple(x.dtype for x in (*self.operands, self))
+        return _CoreFunction(self.call, self.outputs, dtypes)
 
 
 def apply(
@@ -133,6 +170,7 @@ def apply(
     ]
 
 
+@costs(workspace=lambda x, *_: x.nbytes, seconds=lambda x, *_: 1e-10 * x.size)
 def unpacked(
     packed: np.ndarray, start: int, dtype: np.dtype, *shape: int
 ) -> np.ndarray:
@@ -153,26 +191,41 @@ def _stored(outputs: Sequence[Output]) -> Output:
 class _CoreFunction(SliceFunction):
     call: Call
     outputs: tuple[Output, ...]
-    widths: tuple[int, ...]
-    """The bytes of an element of each operand, and last of the node."""
+    dtypes: tuple[np.dtype, ...]
+    """Of each operand, and last of the node."""
 
     @property
     def name(self) -> str:
         function = getattr(self.call.function, "func", self.call.function)  # partial
         return str(getattr(function, "__name__", type(function).__name__))
 
+    @property
+    def _stated(self) -> _Costs | None:
+        # A user's function need not be hashable.
+        return _STATED.get(self.call.function) if self.call.known_name else None
+
     def workspace_bytes(self, shapes: Sequence[Shape]) -> int:
-        pairs = zip(shapes, self.widths, strict=True)
-        return _WORKSPACE_SHARES * sum(prod(shape) * width for shape, width in pairs)
+        slices = list(map(Output, shapes, self.dtypes))
+        if self._stated is None:
+            return _WORKSPACE_SHARES * sum(x.nbytes for x in slices)
+        packing = slices[-1].nbytes if len(self.outputs) > 1 else 0
+        stated = replace(self.call, function=self._stated.workspace)
+        return int(stated(slices)) + packing
 
     def seconds(self, shapes: Sequence[Shape]) -> float:
-        each = _COPY_SECONDS if self.call.function is unpacked else _FUNCTION_SECONDS
-        return each * sum(map(prod, shapes))
+        if self._stated is None:
+            return _FUNCTION_SECONDS * sum(map(prod, shapes))
+        stated = replace(self.call, function=self._stated.seconds)
+        return stated(list(map(Output, shapes, self.dtypes)))
 
     def run(
         self, operands: Sequence[np.ndarray], state: Sequence[np.ndarray], add: bool
     ) -> None:
-        (out,), returned = state, self.call(operands)
+        (out,) = state
+        if self._stated is not None and self._stated.takes_out:
+            self.call(operands, out=out)
+            return
+        returned = self.call(operands)
         if len(self.outputs) == 1:
             if isinstance(returned, tuple) and len(returned) == 1:
                 (returned,) = returned
