@@ -11,6 +11,7 @@ from benchmarks import report
 from benchmarks.options import PEERS, Options
 
 SUITES = [
+    "analyses",
     "programs",
     "workloads",
     "field",

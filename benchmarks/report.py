@@ -17,6 +17,7 @@ from threadpoolctl import threadpool_info
 RESULTS = Path(__file__).parent / "results"
 PACKAGES = {"contractile", "dask", "llvmlite", "numpy", "opt_einsum", "zarr"}
 PACKAGES |= {"cubed", "jax", "pytblis", "torch", "xarray"}
+PACKAGES |= {"flox", "scanpy", "scikit-learn", "scipy"}
 
 Row = dict[str, Any]
 

@@ -5,35 +5,21 @@ Each side runs in a process of its own. ``--scale 10`` gives ten times the rows.
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import psutil
 
 import contractile as ct
-from benchmarks.measure import ours, peak_memory
+from benchmarks.measure import ours
 from benchmarks.options import Options
 from benchmarks.programs import JOBS, Job
 from benchmarks.report import Row
-
-ENOUGH_SECONDS = 20
-"""A side that has run for so long gets no further round."""
-
-
-class Round(NamedTuple):
-    seconds: float
-    peak: int
-    """Beside the result."""
-    read: int
-    written: int
+from benchmarks.rounds import Round, apart, run_rounds
 
 
 def rows(options: Options) -> Iterator[Row]:
@@ -54,10 +40,10 @@ def summary(rows: list[Row]) -> Row:
 
 
 def _measure(job: Job, folder: Path, options: Options) -> Row:
-    _apart(job.write, folder, options.scale)
-    loop = _apart(_peer, job.loop, job, folder, options)
-    products = _apart(_peer, job.products, job, folder, options)
-    rounds, plan = _apart(_ours, job, folder, options)
+    apart(job.write, folder, options.scale)
+    loop = apart(_peer, job.loop, job, folder, options)
+    products = apart(_peer, job.products, job, folder, options)
+    rounds, plan = apart(_ours, job, folder, options)
     _check(job, *(np.load(folder / f"{side}.out.npy") for side in ("ours", "loop")))
     seconds = rounds[0].seconds if options.cold else min(x.seconds for x in rounds)
     last = rounds[-1]  # The first also reads the modules that it imports.
@@ -85,11 +71,6 @@ def _check(job: Job, actual: np.ndarray, expected: np.ndarray) -> None:
     assert error <= tolerance * np.abs(expected).max(initial=0), f"{wrong}: {error} off"
 
 
-def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def _peer(way: Callable[..., Any], job: Job, folder: Path, options: Options) -> float:
     saved = folder / f"{way.__name__}.out.npy"
     rounds = _rounds(lambda: way(*job.mapped(folder)), lambda: None, saved, options)
@@ -112,17 +93,7 @@ def _ours(job: Job, folder: Path, options: Options) -> tuple[list[Round], Row]:
 def _rounds(
     run: Callable[[], Any], prepare: Callable[[], None], saved: Path, options: Options
 ) -> list[Round]:
-    done: list[Round] = []
-    while len(done) < options.rounds and sum(x.seconds for x in done) < ENOUGH_SECONDS:
-        result = None
-        prepare()
-        with peak_memory() as peak:
-            before, start = psutil.Process().io_counters(), time.perf_counter()
-            result = run()
-            seconds, after = time.perf_counter() - start, psutil.Process().io_counters()
-            held = max(0, peak() - np.asarray(result).nbytes)
-        read = after.read_chars - before.read_chars
-        done.append(Round(seconds, held, read, after.write_chars - before.write_chars))
+    done, result = run_rounds(run, options.rounds, prepare)
     if result is not None:
         np.save(saved, result)
     return done

@@ -1,0 +1,89 @@
+"""Whole analyses from files, in a 400 MB budget, beside tools that hold all in memory.
+
+Each side runs in a process of its own. ``--scale 10`` gives ten times the rows.
+"""
+
+from __future__ import annotations
+
+import importlib
+import resource
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import dask.config
+import numpy as np
+
+from benchmarks.analyses import ANALYSES, Analysis
+from benchmarks.measure import ours
+from benchmarks.options import Options
+from benchmarks.report import Row
+from benchmarks.rounds import Round, apart, run_rounds
+
+BUDGET = 400 * 10**6
+
+
+class Outcome(NamedTuple):
+    rounds: list[Round]
+    answer: np.ndarray
+
+    @property
+    def seconds(self) -> float:
+        return min(x.seconds for x in self.rounds)
+
+
+def rows(options: Options) -> Iterator[Row]:
+    for name, kind in ANALYSES.items():
+        if options.wants(name):
+            with tempfile.TemporaryDirectory() as folder:
+                yield _measure(kind(Path(folder), options.scale), options)
+
+
+def summary(rows: list[Row]) -> Row:
+    ratios = {row["name"]: row["ratio"] for row in rows}
+    worst = max(ratios, key=ratios.get)
+    return {
+        "geometric mean of ratio": geometric_mean(ratios.values()),
+        "worst ratio": f"{ratios[worst]:.2f} ({worst})",
+    }
+
+
+def _measure(analysis: Analysis, options: Options) -> Row:
+    apart(analysis.write, np.random.default_rng(0))
+    nbytes = sum(path.stat().st_size for path in analysis.folder.iterdir())
+    mine = apart(_ours, analysis, options)
+    theirs, their_peak = apart(_peer, analysis, options)
+    wrong = f"{analysis.name} gave a wrong result"
+    assert mine.answer.shape == theirs.answer.shape, f"{wrong}: {mine.answer.shape}"
+    error = np.abs(mine.answer - theirs.answer).max() / np.abs(theirs.answer).max()
+    assert error <= analysis.tolerance, f"{wrong}: {error} off"
+    return {
+        "name": analysis.name,
+        "peer": analysis.peer_name,
+        "ratio": mine.seconds / theirs.seconds,
+        "contractile s": mine.seconds,
+        "first call s": mine.rounds[0].seconds,
+        "peer s": theirs.seconds,
+        "peak MB": round(max(x.peak for x in mine.rounds) / 1e6),
+        "peer MB": round(their_peak / 1e6),
+        "files MB": round(nbytes / 1e6),
+        "read over files": mine.rounds[-1].read / nbytes,
+    }
+
+
+def _ours(analysis: Analysis, options: Options) -> Outcome:
+    for module in analysis.imports:
+        importlib.import_module(module)
+    side = ours(analysis.ours, options)
+    with dask.config.set({"contractile.memory": BUDGET}):
+        return Outcome(*run_rounds(side.run, options.rounds, side.prepare))
+
+
+def _peer(analysis: Analysis, options: Options) -> tuple[Outcome, int]:
+    """Return the fastest variant's outcome, and its peak here or in a subprocess."""
+    variants = [Outcome(*run_rounds(way, options.rounds)) for way in analysis.peers()]
+    best = min(variants, key=lambda outcome: outcome.seconds)
+    in_children = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return best, max(in_children, *(x.peak for x in best.rounds))
