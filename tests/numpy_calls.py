@@ -124,6 +124,10 @@ np.{{shares_memory|may_share_memory}}(x, {{x|y|X|x + 1}}{{|, max_work=None|, max
 np.copyto({{x|X|x[1:]}}, {{y|v|2|2.5|300|V|t|[1]}}{{|, casting="unsafe"}}{{|, where=m|, where=M[0]}})
 np.putmask({{x|X}}, {{m|M|x}}, {{2|2.5|v|y}})
 np.fill_diagonal({{x|x.T|q|t|t[:, :3, :3]|X|v}}, {{0|2.5|v[:5]|[1, 2]|z}}{{|, wrap=True}})
+np.{{zeros|ones}}({{3|(2, 0)|()|-1}}{{|, dtype="i1"|, dtype="U2"}}{{|, order="F"}}, like=x)
+np.full({{6|(2, 6)|4}}, {{2|2.5|V|v}}{{|, dtype="f4"}}{{|, order="F"}}, like=x); np.empty(3{{|, "f4", "F"}}, like=x).shape
+np.{{eye|tri}}({{3|0|-1}}{{|, M=5}}{{|, k=1|, k=-9}}{{|, dtype="i1"}}, like=x); np.eye(2, order="F", like=x)
+np.identity(3{{|, dtype="?"}}, like=x); np.arange({{3|70_000|1, 9, 2|0.5, 9e3, 0.1|9e4, 2, -1|1, 2, 0}}{{|, dtype="f4"|, dtype="i4"}}, like=x)
 """
 BY_DASK = f"""
 np.{{cumsum|cumprod|nancumsum|nancumprod}}({ANY}{AXIS}{{|, dtype="f8"|, dtype="i8"}})
@@ -193,8 +197,7 @@ np.linalg.qr({{x|x.T}}{{|, mode="r"|, mode="complete"}}); np.linalg.tensorinv(q,
 np.linalg.{{svdvals|diagonal|trace|matrix_norm|vector_norm}}(x); np.linalg.multi_dot([x, y.T, x])
 np.linalg.{{matmul|outer|vecdot}}(v, u); np.linalg.tensordot(x, y)
 np.{{asarray|asanyarray|array|ascontiguousarray|asfortranarray|require}}({{x|X}}, like=x)
-np.{{zeros|ones|arange|eye|identity|tri}}(3{{|, dtype="i1"}}, like=x); np.full(3, 2, like=x)
-np.empty(3, like=x).shape; np.fromfunction(np.add, (2, 3), like=x); np.fromiter(K, "f4", like=x)
+np.fromfunction(np.add, (2, 3), like=x); np.fromiter(K, "f4", like=x)
 """
 CALLS = [
     call

@@ -16,6 +16,7 @@ from contractile.api.numpy import (  # noqa: F401  Some only fill the tables.
     by_dask,
     by_numpy,
     compositions,
+    constructors,
     dask_functions,
     indexing,
     interpolation,
