@@ -118,8 +118,8 @@ def test_blocks_that_lie_differently():
 
 def test_what_numpy_does_is_done_in_every_iteration():
     a, b = tables()
-    found, _ = run(np.tanh(ct.matmul(a, b.T)) @ b)
-    np.testing.assert_allclose(found, np.tanh(a @ b.T) @ b, atol=1e-11)
+    found, _ = run(np.arctan(ct.matmul(a, b.T)) @ b)
+    np.testing.assert_allclose(found, np.arctan(a @ b.T) @ b, atol=1e-11)
 
 
 @pytest.mark.parametrize("k", [4, -4])
@@ -162,7 +162,7 @@ def test_a_step_that_needs_python_half_way_is_done_once():
     np.testing.assert_array_equal(found, (a @ b.T) ** 2 @ b)
 
 
-@pytest.mark.parametrize("function", [np.square, np.tanh])
+@pytest.mark.parametrize("function", [np.square, np.arctan])
 def test_encoding_changes_no_value(function):
     x, out = np.arange(100.0), np.zeros(100)
     formula = formula_of([x.dtype], (function, Slot(0)))

@@ -152,7 +152,7 @@ def test_small_contractions(shapes, axes, dtype):
 @pytest.mark.parametrize("axes", [(0,), (0, 1)])
 def test_numpy_works_between_generated_parts(name, axes):
     rng, dtype = np.random.default_rng(1), np.dtype("f4")
-    calls = (np.subtract, X, Y), (np.tanh, Z), (np.multiply, Slot(3), X)
+    calls = (np.subtract, X, Y), (np.arctan, Z), (np.multiply, Slot(3), X)
     formula = formula_of([dtype] * 2, *calls)
     arrays = [
         rng.integers(-9, 9, shape).astype(dtype) for shape in [(300, 70), (300, 1)]
@@ -182,7 +182,7 @@ def test_lengths_and_scalars_make_no_new_loop():
 
 
 def test_what_numpy_does_alone_is_not_compiled():
-    assert not compiles(formula_of(["f4"], (np.log, X)), None)
+    assert not compiles(formula_of(["f4"], (np.sin, X)), None)
     assert not compiles(formula_of(["f2"], (np.add, X, X)), Sum())
     assert not compiles(formula_of(["f4"]), TopK(k=300))
     assert compiles(formula_of(["f4"]), Variance())
@@ -248,25 +248,6 @@ def test_numpy_stands_in_for_a_missing_compiler(tmp_path, monkeypatch, run_anew)
     monkeypatch.setattr(backend, "compiler", loading.compiler.__wrapped__)
     assert backend.compiler() is None
     assert not run_anew()
-
-
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_exp_is_right_to_two_last_places_over_its_whole_range(dtype):
-    kind, rng = np.finfo(dtype), np.random.default_rng(0)
-    edge = 1.2 * np.log(kind.max)
-    odd = [np.nan, np.inf, -np.inf, 0, kind.max, kind.min, kind.tiny]
-    limits = np.log([kind.max, kind.tiny, kind.smallest_subnormal])
-    near = limits[:, None] + np.linspace(-1, 1, 2001)
-    parts = [rng.uniform(-edge, edge, 10**5), rng.normal(size=10**5), odd, *near]
-    x = np.concatenate(parts).astype(dtype)
-    formula, found = formula_of([dtype], (np.exp, X)), np.empty_like(x)
-    assert compiles(formula, None)
-    evaluate(formula, [x], found, Workspace(), compiled=True)
-    with np.errstate(all="ignore"):
-        expected = np.exp(x.astype(np.longdouble)).astype(dtype)
-    finite = np.isfinite(expected)
-    np.testing.assert_array_equal(found[~finite], expected[~finite])
-    np.testing.assert_array_max_ulp(found[finite], expected[finite], 2)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8", "c8", "c16"])

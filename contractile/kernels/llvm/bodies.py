@@ -15,11 +15,14 @@ from contractile.kernels.numpy.routines import dtypes_of
 
 BOOL = np.dtype(bool)
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+ELEMENTARY = ("exp", "log", "log1p", "tanh")
+_OF_SCIPY = ("scipy.special.expit", "scipy.special.log_expit")
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 _EXTREMES = ("minimum", "maximum", "fmin", "fmax")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
 _DIRECT = (
-    *("add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt", "exp"),
+    *("add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt"),
+    *ELEMENTARY,
     *COMPARISONS,
     *_ROUNDINGS,
     *_EXTREMES,
@@ -175,7 +178,8 @@ class _Writer:
         self, ufunc: np.ufunc, given: list[Any], keywords: dict[str, Any]
     ) -> Sequence[int]:
         name = ufunc.__name__
-        if getattr(np, name, None) is not ufunc or set(keywords) - {"dtype"}:
+        known = Call(ufunc, ()).known_name in (f"numpy.{name}", *_OF_SCIPY)
+        if not known or set(keywords) - {"dtype"}:
             raise Unsupported
         kinds = [
             type(x) if type(x) in (int, float, complex) else getattr(x, "dtype", BOOL)
@@ -221,7 +225,24 @@ class _Writer:
             return self.add("equal" if name == "isinf" else "less", size, top)
         if name == "reciprocal" and dtype.kind == "f":
             return self.add("divide", self.constant(1, dtype), x)
+        if name == "expit":
+            one, power = self.constant(1, dtype), self.add("negative", x)
+            return self.add("divide", one, self.add("add", one, self.add("exp", power)))
+        if name == "log_expit":
+            lower = self.add("minimum", x, self.constant(-0.0, dtype))
+            return self.add("subtract", lower, self._softplus_excess(x))
+        if name == "logaddexp":
+            # Equal infinities have no difference.
+            equal, zero = self.add("equal", x, *rest), self.constant(0, dtype)
+            gap = self.add("where", equal, zero, self.add("subtract", x, *rest))
+            larger = self.add("maximum", x, *rest)
+            return self.add("add", larger, self._softplus_excess(gap))
         raise Unsupported
+
+    def _softplus_excess(self, x: int) -> int:
+        """Add ``log1p(exp(-abs(x)))``."""
+        power = self.add("negative", self.add("absolute", x))
+        return self.add("log1p", self.add("exp", power))
 
     def _complex(self, name: str, a: int, b: int, *rest: int) -> Sequence[int]:
         add = self.add

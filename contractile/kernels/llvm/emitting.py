@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from contractile.kernels.llvm.access import Access, Tail
-from contractile.kernels.llvm.bodies import BOOL
-from contractile.kernels.llvm.exponential import exp
+from contractile.kernels.llvm.bodies import BOOL, ELEMENTARY, Body
+from contractile.kernels.llvm.elementary import Elementary
 from contractile.kernels.llvm.frames import Frame
 from contractile.kernels.llvm.nests import Nest
 from contractile.kernels.llvm.reducer_loops import (
@@ -65,6 +65,41 @@ def assembly(nest: Nest, processor: Processor) -> str:
     return code.text(processor)
 
 
+def read_constants(code: Frame, body: Body, lanes: int) -> list[Vector]:
+    """Load a body's constants, which are the function's next arguments."""
+    constants = []
+    for name, dtype, _ in body.instructions:
+        if name == "constant":
+            stored = np.dtype(np.uint8) if dtype == BOOL else dtype
+            x = code.splat(code.argument(element_type(stored)), stored, lanes)
+            constants.append(code.cast(x, dtype))
+    return constants
+
+
+def emit_body(
+    code: Code,
+    body: Body,
+    inputs: Sequence[Sequence[Vector]],
+    constants: Sequence[Vector],
+    register_bytes: int,
+) -> list[Vector]:
+    """Emit a body's arithmetic on the parts of its inputs, and return its results."""
+    values: list[Vector] = []
+    for name, dtype, given in body.instructions:
+        if name == "input":
+            values.append(inputs[given[0]][given[1]])
+        elif name == "constant":
+            values.append(constants[given[0]])
+        elif name in ELEMENTARY:
+            x = values[given[0]]
+            values.append(getattr(Elementary(code, x, register_bytes), name)(x))
+        elif name == "cast":
+            values.append(code.cast(values[given[0]], dtype))
+        else:
+            values.append(code.apply(name, *(values[n] for n in given)))
+    return [values[n] for n in body.results]
+
+
 def _lanes(nest: Nest, register_bytes: int) -> int:
     if nest.is_tile:
         return prod(loop.length or 1 for loop in nest.inner)
@@ -79,7 +114,7 @@ def _lanes(nest: Nest, register_bytes: int) -> int:
 
 class Emitter:
     def __init__(self, code: Frame, nest: Nest, register_bytes: int) -> None:
-        self.code, self.nest = code, nest
+        self.code, self.nest, self.register_bytes = code, nest, register_bytes
         self.lanes = _lanes(nest, register_bytes)
         self.passes = passes_of(code, nest)
         self.crosswise = nest.inner[0].reduced
@@ -107,12 +142,7 @@ class Emitter:
             for loop, length in zip(loops, lengths, strict=True)
         ]
         self.outer, self.inner = found[: len(nest.outer)], found[len(nest.outer) :]
-        self.constants = []
-        for name, dtype, _ in nest.body.instructions:
-            if name == "constant":
-                stored = np.dtype(np.uint8) if dtype == BOOL else dtype
-                x = code.splat(read(element_type(stored)), stored, self.lanes)
-                self.constants.append(code.cast(x, dtype))
+        self.constants = read_constants(code, nest.body, self.lanes)
 
     def _points(self) -> list[tuple[int, ...]]:
         """Return where each lane lies along the inner loops."""
@@ -211,19 +241,8 @@ class Emitter:
             loaded = [
                 steady[n] or x.load(spot.at[n], spot.tail) for n, x in enumerate(inputs)
             ]
-            values: list[Vector] = []
-            for name, dtype, given in self.nest.body.instructions:
-                if name == "input":
-                    values.append(loaded[given[0]][given[1]])
-                elif name == "constant":
-                    values.append(self.constants[given[0]])
-                elif name == "exp":
-                    values.append(exp(self.code, values[given[0]]))
-                elif name == "cast":
-                    values.append(self.code.cast(values[given[0]], dtype))
-                else:
-                    values.append(self.code.apply(name, *(values[n] for n in given)))
-            yield spot, [values[n] for n in self.nest.body.results]
+            given = loaded, self.constants, self.register_bytes
+            yield spot, emit_body(self.code, self.nest.body, *given)
 
     def _index(self, at: At) -> Vector:
         code = self.code

@@ -105,8 +105,8 @@ def element_seconds(formula: Formula, reducer: Reducer | None) -> float:
 
 def _rate(function: object) -> float:
     name = getattr(function, "__name__", "")
-    if name == "exp":
-        return rates.EXPONENTIAL
+    if name in rates.ELEMENTARY:
+        return rates.ELEMENTARY[name]
     return rates.DIVISION if name in ufuncs.DIVIDING else rates.ARITHMETIC
 
 

@@ -23,7 +23,15 @@ PASS = 0.02e-9
 """Going over a formula's values once, however many operations it has."""
 ARITHMETIC = 0.005e-9
 DIVISION = 0.025e-9
-EXPONENTIAL = 0.06e-9
+ELEMENTARY = {
+    "exp": 0.06e-9,
+    "expit": 0.08e-9,
+    "log": 0.1e-9,
+    "tanh": 0.1e-9,
+    "log1p": 0.13e-9,
+    "log_expit": 0.2e-9,
+    "logaddexp": 0.2e-9,
+}
 TILE_MULTIPLY = 1 / 2e11
 TILE_PACK = 2.5e-11
 TILE_STRIDE = 7e-11
