@@ -9,6 +9,7 @@ array([[11]])
 
 from importlib.metadata import version as _version
 
+from contractile import linalg
 from contractile import system as _system  # noqa: F401 (It refuses Windows.)
 from contractile.api import (
     apply_gufunc,
@@ -52,6 +53,7 @@ __all__ = [
     "expression",
     "from_function",
     "group_reduce",
+    "linalg",
     "linear",
     "matmul",
     "open",

@@ -1,0 +1,1 @@
+"""Decompositions and solvers: NumPy's ``linalg``, and the truncated SVD."""
