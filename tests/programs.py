@@ -493,6 +493,7 @@ def core_function(draw):
 
 
 GROUPINGS = ["sum", "count", "mean", "var", "std", "min", "max"]
+EMPTY_GROUPS = dict(sum=0, count=0, prod=1, any=False, all=True, argmin=-1, argmax=-1)  # noqa: C408
 
 
 def by_groups(x, labels, how, size, axis):
@@ -500,23 +501,34 @@ def by_groups(x, labels, how, size, axis):
     name = how.removeprefix("nan")
     inexact = x.dtype if x.dtype.kind in "fc" else np.dtype("f8")
     dtype = {
-        "sum": x[:0].sum().dtype,
-        "count": "i8",
+        **dict.fromkeys(["sum", "prod"], x[:0].sum().dtype),
+        **dict.fromkeys(["count", "argmin", "argmax"], "i8"),
+        **dict.fromkeys(["any", "all"], bool),
         **dict.fromkeys(["var", "std"], np.finfo(inexact).dtype),
     }.get(name, inexact)
     if x.dtype.kind in "fc":
         x = x.astype(np.promote_types(x.dtype, "f8"))
     x = np.moveaxis(x, axis, 0)
-    result = np.full(
-        (size, *x.shape[1:]), 0 if name in GROUPINGS[:2] else np.nan, dtype
-    )
+    result = np.full((size, *x.shape[1:]), EMPTY_GROUPS.get(name, np.nan), dtype)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         for group in np.unique(labels[labels >= 0]):
             rows = x[labels == group]
+            present = ~np.isnan(rows) | (how == name)
             if name == "count":
-                result[int(group)] = (~np.isnan(rows) | (how == name)).sum(0)
+                value = present.sum(0)
+            elif name in ("any", "all"):
+                value = getattr(np, name)(rows, 0, where=present)
+            elif name in ("first", "last"):
+                step = 1 if name == "first" else -1
+                at = present[::step].argmax(0, keepdims=True)
+                value = np.take_along_axis(rows[::step], at, 0)[0]
+            elif name in ("argmin", "argmax"):
+                some = present.any(0)
+                at = getattr(np, how)(np.where(some, rows, 0), 0)
+                value = np.where(some, np.flatnonzero(labels == group)[at], -1)
             else:
-                result[int(group)] = getattr(np, how)(rows, 0)
+                value = getattr(np, how)(rows, 0)
+            result[int(group)] = value
     return np.moveaxis(result, 0, axis)
 
 

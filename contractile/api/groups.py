@@ -11,12 +11,30 @@ from contractile.api.contractions.call import Call
 from contractile.ir import Node, build
 from contractile.ir.grouping import require_below
 from contractile.ir.ops.scatter import scatter
-from contractile.ir.reducers import Max, Min, Reducer, Sum, Variance
+from contractile.ir.reducers import (
+    ArgMax,
+    ArgMin,
+    First,
+    Last,
+    Max,
+    Mean,
+    Min,
+    Product,
+    Reducer,
+    Sum,
+    Variance,
+)
+from contractile.ir.reducers.base import INDEX, double_of
 
 if TYPE_CHECKING:
     from contractile.api.array import Array
 
-_WAYS = ("sum", "count", "mean", "var", "std", "min", "max")
+_PICKS = {"min": Min, "max": Max, "first": First, "last": Last}
+"""The reducers whose result is one of the group's values."""
+_WAYS = (
+    *("sum", "count", "mean", "var", "std", "prod", "any", "all"),
+    *(*_PICKS, "argmin", "argmax"),
+)
 
 
 def group_reduce(
@@ -31,10 +49,12 @@ def group_reduce(
     labels
         One integer for each position along ``axis``, lazy or not: the number of its
         group. A negative label leaves the position out. One of ``size`` or more is an
-        error, which lazy labels raise when the job runs.
+        IndexError, which lazy labels raise when the job runs.
     how
-        ``"sum"``, ``"count"``, ``"mean"``, ``"var"``, ``"std"``, ``"min"`` or
-        ``"max"``. With ``"nan"`` in front, as in ``"nanmean"``, NaN is left out.
+        ``"sum"``, ``"count"``, ``"mean"``, ``"var"``, ``"std"``, ``"prod"``,
+        ``"any"``, ``"all"``, ``"min"``, ``"max"``, ``"first"``, ``"last"``,
+        ``"argmin"`` or ``"argmax"``. The last two give positions along ``axis``. With
+        ``"nan"`` in front, as in ``"nanmean"``, NaN is left out.
     size
         The number of groups.
     axis
@@ -43,8 +63,9 @@ def group_reduce(
     Returns
     -------
     An array like ``x``, with ``size`` as the length of ``axis``. An empty group gives
-    0 for sums and counts, and otherwise NaN. So the minimum and maximum of integers
-    are ``float64``; other dtypes are those of NumPy's reductions.
+    0 for sums and counts, 1 for products, False for ``"any"``, True for ``"all"``, -1
+    for positions, and otherwise NaN. So the minimum, maximum, first and last of
+    integers are ``float64``; other dtypes are those of NumPy's reductions.
 
     Examples
     --------
@@ -89,36 +110,52 @@ class _Groups:
         skip_nan = name != how and x.dtype.kind in "fc"
         inexact = x.dtype if x.dtype.kind in "fc" else np.dtype(np.float64)
         real = np.finfo(inexact).dtype
-        wide = np.promote_types(inexact, np.float64)
         if name == "count":
             return self._count(x, skip_nan)
-        if name == "sum":
-            return self._sum(x, skip_nan, np.zeros(0, x.dtype).sum().dtype)
+        if name in ("sum", "prod"):
+            reducer, neutral = (Sum(), 0) if name == "sum" else (Product(), 1)
+            dtype = np.zeros(0, x.dtype).sum().dtype
+            return self._scatter(_filled(x, skip_nan, neutral), reducer, dtype)
+        if name in ("any", "all"):
+            truths = build.cast(_filled(x, skip_nan, name == "all"), bool)
+            return self._scatter(
+                truths, Max() if name == "any" else Min(), truths.dtype
+            )
         if name == "mean":
-            total, count = self._sum(x, skip_nan, wide), self._count(x, skip_nan)
-            return build.cast(build.elementwise(np.divide, total, count), inexact)
+            return self._scatter(x, Mean(skip_nan), inexact)
         if name == "var":
             return self._scatter(x, Variance(skip_nan), real)
         if name == "std":
-            variance = self._scatter(x, Variance(skip_nan), np.finfo(wide).dtype)
+            variance = self._scatter(x, Variance(skip_nan), double_of(real))
             return build.cast(build.elementwise(np.sqrt, variance), real)
-        reducer = Min(skip_nan) if name == "min" else Max(skip_nan)
-        extreme = self._scatter(x, reducer, x.dtype)
+        if name in ("argmin", "argmax"):
+            search, worst = (ArgMin(), np.inf) if "min" in name else (ArgMax(), -np.inf)
+            places = self._scatter(_filled(x, skip_nan, worst), search, INDEX)
+            return self._unless_empty(places, x, skip_nan, -1)
+        picked = self._scatter(x, _PICKS[name](skip_nan), x.dtype)
         if skip_nan:  # The reducer starts from NaN.
-            return extreme
-        filled = build.elementwise(np.greater, self._count(x, False), 0)
-        return build.elementwise(np.where, filled, build.cast(extreme, inexact), np.nan)
+            return picked
+        return self._unless_empty(build.cast(picked, inexact), x, False, np.nan)
+
+    def _unless_empty(self, result: Node, x: Node, skip_nan: bool, other: Any) -> Node:
+        met = self._scatter(_present(x, skip_nan), Max(), np.dtype(bool))
+        return build.elementwise(np.where, met, result, other)
 
     def _count(self, x: Node, skip_nan: bool) -> Node:
-        counted = build.full(x.shape, True, bool)
-        if skip_nan:
-            counted = build.elementwise(np.equal, x, x)
-        return self._scatter(counted, Sum(), np.dtype(np.int64))
-
-    def _sum(self, x: Node, skip_nan: bool, dtype: np.dtype) -> Node:
-        if skip_nan:
-            x = build.elementwise(np.where, build.elementwise(np.isnan, x), 0, x)
-        return self._scatter(x, Sum(), dtype)
+        return self._scatter(_present(x, skip_nan), Sum(), INDEX)
 
     def _scatter(self, x: Node, reducer: Reducer, dtype: np.dtype) -> Node:
         return scatter(x, self._labels, self._size, self._axis, reducer, dtype)
+
+
+def _present(x: Node, skip_nan: bool) -> Node:
+    if skip_nan:
+        return build.elementwise(np.equal, x, x)
+    return build.full(x.shape, True, bool)
+
+
+def _filled(x: Node, skip_nan: bool, value: Any) -> Node:
+    """Put a value that changes no result in the place of NaN, if that is skipped."""
+    if not skip_nan:
+        return x
+    return build.elementwise(np.where, build.elementwise(np.isnan, x), value, x)

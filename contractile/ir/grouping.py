@@ -12,6 +12,9 @@ from math import prod
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from contractile.ir.reducers import Reducer
+from contractile.ir.reducers.base import NO_INDEX
+
 PIECE = 2**14
 """The elements that are scattered at once, so that their indices stay in cache."""
 WIDE_ROW = 2**10
@@ -21,12 +24,72 @@ ScatterRows = Callable[[np.ufunc, np.ndarray, np.ndarray, np.ndarray], None]
 
 
 def require_below(labels: np.ndarray, size: int) -> None:
-    """Raise ValueError if some label names a group that does not exist."""
+    """Raise IndexError if some label names a group that does not exist."""
     if labels.size and (largest := int(labels.max())) >= size:
-        raise ValueError(
+        raise IndexError(
             f"group_reduce: a label is {largest}, but with size={size} each must be "
             f"less than {size}; give a negative label to what is to be left out"
         )
+
+
+def as_rows(
+    values: np.ndarray, labels: np.ndarray, axis: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return flat labels, after the values with the labels' axes as one first axis."""
+    values = np.moveaxis(values, range(axis, axis + labels.ndim), range(labels.ndim))
+    return values.reshape(labels.size, *values.shape[labels.ndim :]), labels.reshape(-1)
+
+
+def scatter_into(
+    reducer: Reducer,
+    tables: Sequence[np.ndarray],
+    labels: np.ndarray,
+    values: np.ndarray,
+    scatter_rows: ScatterRows,
+) -> None:
+    """Update the states of a reducer that has a ufunc, or else of a mean."""
+    if (ufunc := reducer.ufunc(tables[0].dtype)) is not None:
+        scatter_rows(ufunc, tables[0], labels, values)
+        return
+    present = np.broadcast_to(True, values.shape)
+    if reducer.skip_nan:
+        present = values == values
+        values = np.where(present, values, 0)
+    scatter_rows(np.add, tables[0], labels, present)
+    scatter_rows(np.add, tables[1], labels, values)
+
+
+def sorted_update(
+    reducer: Reducer,
+    tables: Sequence[np.ndarray],
+    labels: np.ndarray,
+    values: np.ndarray,
+    positions: np.ndarray,
+) -> None:
+    """Update the states of any reducer, by sorting the rows into their groups.
+
+    The groups that have equally many rows make one dense block, and so one update. A
+    reducer that needs ``positions`` must keep them in the last array of its state.
+    """
+    order = np.argsort(labels, kind="stable")
+    labels = labels[order]
+    starts = np.flatnonzero(np.diff(labels, prepend=-1))
+    counts = np.diff(starts, append=len(labels))
+    for count in np.unique(counts):
+        firsts, columns = starts[counts == count], np.arange(count)
+        rows, groups = order[firsts[:, None] + columns], labels[firsts]
+        own = [np.empty((len(groups), *x.shape[1:]), x.dtype) for x in tables]
+        reducer.reset(own)
+        block = np.moveaxis(values[rows], 1, -1)
+        reducer.update(own, block, columns if reducer.needs_indices else None)
+        if reducer.needs_indices:  # Turn columns of the block into positions.
+            found = own[-1].reshape(len(groups), -1)
+            at = np.take_along_axis(positions[rows], np.minimum(found, count - 1), 1)
+            np.copyto(found, at, where=found != NO_INDEX)
+        state = [table[groups] for table in tables]
+        reducer.merge(state, own)
+        for table, updated in zip(tables, state, strict=True):
+            table[groups] = updated
 
 
 def scatter_rows(

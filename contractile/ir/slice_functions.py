@@ -37,6 +37,21 @@ class SliceFunction(ABC):
         """
         return None
 
+    def starting_at(self, starts: Sequence[Shape]) -> SliceFunction:
+        """Return the function for slices that begin at these positions in their nodes.
+
+        Most functions do not depend on where a slice lies.
+        """
+        return self
+
+    @property
+    def counted_axis(self) -> int | None:
+        """The result's axis, if any, along which native code is given a slice's start.
+
+        That start is the call's flat index, which a command buffer moves.
+        """
+        return None
+
     def parts(self, dtype: np.dtype) -> Parts:
         """Describe the state for a result of this dtype: by default, the result."""
         return ((dtype, ()),)

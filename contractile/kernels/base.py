@@ -78,6 +78,8 @@ class Estimate(NamedTuple):
     """The bytes of each of those copies."""
     result_bytes: int = 0
     """The bytes of a stand-in for the result, if the kernel cannot write it."""
+    result_share: float = 1.0
+    """The share of the result's slice that the call touches."""
 
 
 @dataclass(frozen=True)

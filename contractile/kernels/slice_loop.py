@@ -259,6 +259,11 @@ class SliceLoop:
         return array.ctypes.data, Moving(slot * _REGISTERS + number + 1, dict(strides))
 
     def _index(self, slot: int, step: Instruction) -> Moving | None:
+        if step.function is not None:
+            axis = step.function.counted_axis
+            if axis is None or (place := step.node_axes[-1][axis]) is None:
+                return None
+            return Moving((slot + 1) * _REGISTERS, {step.value.labels[place]: 1})
         if step.reducer is None or not (
             step.reducer.needs_indices or step.reducer.extra
         ):

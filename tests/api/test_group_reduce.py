@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import dask
 import numpy as np
 import pytest
+from budgeted import Usage
 from forcing import all_compiled, forced_plans, planning_with, stages_of
 from nodes import interpreted
 from programs import GROUPINGS, by_groups
@@ -13,9 +14,11 @@ from slow_job import lengths_of
 from strategies import assert_same
 
 import contractile as ct
+from contractile.ir.ops import scatter
 from contractile.ir.ops.scatter import GroupUpdate
 
-HOWS = [prefix + name for name in GROUPINGS for prefix in ("", "nan")]
+NAMES = [*GROUPINGS, "prod", "any", "all", "first", "last", "argmin", "argmax"]
+HOWS = [prefix + name for name in NAMES for prefix in ("", "nan")]
 
 
 def case(shape, size, axis=0, dtype="f8"):
@@ -29,7 +32,7 @@ def case(shape, size, axis=0, dtype="f8"):
 
 
 def assert_close(found, expected):
-    exact = expected.dtype.kind in "iu"
+    exact = expected.dtype.kind in "biu"
     tolerance = 0 if exact else 50 * np.finfo(expected.dtype).eps
     np.testing.assert_allclose(found, expected, tolerance, tolerance, strict=True)
 
@@ -72,6 +75,36 @@ def test_one_pass_and_one_stage_at_any_number_of_groups(how, size, tmp_path):
     assert read == pytest.approx(x.nbytes + labels.nbytes, 0.01)
 
 
+@pytest.mark.parametrize("how", ["sum", "nanmean", "nanvar", "max", "argmin", "last"])
+@pytest.mark.parametrize("plan", [nullcontext, all_compiled])
+def test_tiles_panels_and_slices_may_cut_the_groups(how, plan, monkeypatch):
+    monkeypatch.setattr(scatter, "MOST_UNCUT_GROUPS", 1)
+    x, labels = case((90, 3), 40, dtype="f4")
+    result = ct.group_reduce(x, ct.asarray(labels), how, size=40)
+    expected = by_groups(x, labels, how, 40, 0)
+
+    def lengths(sizes):
+        return [[n if size == 40 else size for size in sizes] for n in (30, 10, 2)]
+
+    for cuts in (planning_with(lengths), forced_plans(how)):
+        with plan(), cuts:
+            assert_close(ct.compute(result), expected)
+            assert_close(ct.compute(result[7:20]), expected[7:20])
+
+
+def test_more_groups_than_the_budget_holds(tmp_path):
+    labels = np.random.default_rng(0).integers(0, size := 2_500_000, 100_000)
+    np.save(tmp_path / "labels.npy", labels)
+    lazy, usage = ct.open(tmp_path / "labels.npy"), Usage(16 * 10**6)
+    result, out = ct.group_reduce(lazy, lazy, "max", size=size), np.empty(size)
+    ct.explain(result, memory=usage.budget)  # Planning is slow while it is traced.
+    with usage.measuring():
+        ct.compute(result, out=out)
+    usage.check()
+    assert np.array_equal(out[np.isfinite(out)], np.unique(labels))
+    assert np.array_equal(out[labels], labels)
+
+
 def test_a_round_of_k_means_is_one_pass(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.integers(-9, 9, (200_000, 16)).astype("f4")
@@ -107,7 +140,7 @@ def test_variances_about_a_large_mean_and_large_integers_are_right():
     assert ct.compute(large).tolist() == [2**60 + 1, 5]
 
 
-@pytest.mark.parametrize("how", ["sum", "nanvar"])
+@pytest.mark.parametrize("how", ["sum", "nanmean", "nanvar", "prod", "nanfirst"])
 @pytest.mark.parametrize(("shape", "size"), [((10**6,), 9), ((3000, 300), 2000)])
 def test_an_update_stays_within_its_stated_workspace(how, shape, size):
     x, labels = case(shape, size, dtype="f4")
@@ -129,10 +162,10 @@ def test_an_update_stays_within_its_stated_workspace(how, shape, size):
 @pytest.mark.parametrize("largest", [3, 2**64 - 1])
 def test_a_label_beyond_the_groups_is_an_error(largest, plan):
     x, labels = np.ones((3, 4), "f4"), np.array([0, largest, 1], "u8")
-    with pytest.raises(ValueError, match=f"a label is {largest}, but with size=3"):
+    with pytest.raises(IndexError, match=f"a label is {largest}, but with size=3"):
         ct.group_reduce(x, labels, size=3)
     result = ct.group_reduce(x, ct.asarray(labels), size=3)
-    with plan(), pytest.raises(ValueError, match=f"a label is {largest}"):
+    with plan(), pytest.raises(IndexError, match=f"a label is {largest}"):
         ct.compute(result)
 
 
@@ -152,7 +185,7 @@ def test_bad_calls_are_refused(keywords, error, message):
         ct.group_reduce(np.ones(2), **{"labels": [0, 1], "size": 2} | keywords)
 
 
-@pytest.mark.parametrize("how", ["nansum", "nanvar", "nanmin"])
+@pytest.mark.parametrize("how", ["nansum", "nanmean", "nanvar", "nanmin", "nanlast"])
 def test_a_stopped_job_keeps_its_partial_states(how, tmp_path, monkeypatch):
     (x, labels), rows, run = case((96, 1), 5), [], GroupUpdate.run
     result, most = ct.group_reduce(x, labels, how, size=5), 48

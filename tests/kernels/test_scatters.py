@@ -41,7 +41,7 @@ def test_a_bad_label_is_found_in_a_replayed_slice(place):
     with (
         all_compiled(),
         planning_with(lambda sizes: (sizes, sizes, [min(n, 10) for n in sizes])),
-        pytest.raises(ValueError, match="a label is 1000000000, but with size=2"),
+        pytest.raises(IndexError, match="a label is 1000000000, but with size=2"),
     ):
         ct.compute(result)
 

@@ -1,9 +1,9 @@
-"""The node that reduces one axis into the groups that another node names."""
+"""The node that reduces axes into the groups that another node names."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -11,25 +11,37 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir import grouping
+from contractile.ir.indices import Part
 from contractile.ir.labels import Labels, axis_labels
 from contractile.ir.ops.base import Describe, Node
-from contractile.ir.reducers import Reducer, Variance
+from contractile.ir.reducers import Mean, Reducer, Variance
 from contractile.ir.reducers.base import double_of
 from contractile.ir.slice_functions import Parts, SliceFunction
 
+MOST_UNCUT_GROUPS = 2**15
+"""One column of so many groups fits in any task, so their axis is never cut."""
+
 _GROUP = "group"
 _ELEMENT_SECONDS, _LABEL_SECONDS, _MOMENTS_SECONDS = 2e-9, 1e-9, 3e-9
+_SORTED_ELEMENT_SECONDS, _SORTED_LABEL_SECONDS = 1e-8, 6e-8
 _LABEL_BYTES = 64
 """The bytes per label for converting it, and for finding a slice's groups."""
+_BLOCK_ROWS = 2**16
+"""The most rows that NumPy reduces at once."""
+_SHORT_COUNT = np.dtype(np.int32)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scatter(Node):
-    """A reduction of the first operand's ``axis`` to one value for each group.
+    """A reduction of some of the first operand's axes to one value for each group.
 
-    The second operand has the number of a group for each position along that axis. A
-    negative number leaves the position out, and an empty group has the value that the
-    reducer's empty state gives. The reducer is a variance, or has a ufunc.
+    The second operand has the shape of those axes, which begin at ``axis``. It holds
+    the number of each position's group, as a whole number of any real dtype. A negative
+    number leaves the position out, and an empty group has the value that the reducer's
+    empty state gives.
+
+    A tile that has only some of the groups goes through all the rows, and passes over
+    those of other groups.
     """
 
     axis: int
@@ -46,13 +58,17 @@ class Scatter(Node):
         return "scatter", self.axis, *self.reducer.digest_facts()
 
     def evaluate(self, *operands: np.ndarray) -> Any:
-        values, labels = operands
+        values, labels = grouping.as_rows(operands[0], operands[1], self.axis)
         grouping.require_below(labels, self.shape[self.axis])
         result = np.empty(self.shape, self.dtype)
         for group in range(self.shape[self.axis]):
-            rows = np.moveaxis(values, self.axis, -1)[..., labels == group]
-            reduce = self.reducer.evaluate if rows.size else self.reducer.in_one_update
-            np.moveaxis(result, self.axis, 0)[group] = reduce(rows, self.dtype)
+            (positions,) = np.nonzero(labels == group)
+            rows = np.moveaxis(values[positions], 0, -1)
+            if self.reducer.needs_indices or not rows.size:
+                value = self.reducer.in_one_update(rows, self.dtype, positions)
+            else:
+                value = self.reducer.evaluate(rows, self.dtype)
+            np.moveaxis(result, self.axis, 0)[group] = value
         return result
 
     def text(self, operands: Sequence[str]) -> str:
@@ -62,11 +78,18 @@ class Scatter(Node):
         )
 
     def labels(self) -> Labels:
-        values = axis_labels(self.ndim)
-        size = dict(zip(values, self.operands[0].shape, strict=True))
-        size[_GROUP] = self.shape[self.axis]
-        output = (*values[: self.axis], _GROUP, *values[self.axis + 1 :])
-        return Labels((values, (values[self.axis],)), output, size, (_GROUP,))
+        (values, labels), axis = self.operands, self.axis
+        names, after = axis_labels(values.ndim), axis + labels.ndim
+        size = dict(zip(names, values.shape, strict=True))
+        size[_GROUP] = self.shape[axis]
+        output = (*names[:axis], _GROUP, *names[after:])
+        whole = (_GROUP,) if size[_GROUP] <= MOST_UNCUT_GROUPS else ()
+        return Labels((names, names[axis:after]), output, size, whole)
+
+    def can_compute_part(self, part: Part) -> bool:
+        # Fewer groups would have other numbers.
+        all_groups = part[self.axis] == range(self.shape[self.axis])
+        return all_groups and super().can_compute_part(part)
 
     @property
     def points(self) -> int:
@@ -77,16 +100,22 @@ class Scatter(Node):
         return self.reducer.in_one_update(nothing, self.dtype)
 
     def slice_function(self) -> SliceFunction:
-        return GroupUpdate(self.axis, self.reducer, self.operands[0].dtype)
+        values, labels = self.operands
+        few_rows = labels.size <= np.iinfo(_SHORT_COUNT).max
+        size = self.shape[self.axis]
+        return GroupUpdate(self.axis, self.reducer, values.dtype, size, few_rows)
 
 
 def scatter(
     values: Node, labels: Node, size: int, axis: int, reducer: Reducer, dtype: np.dtype
 ) -> Node:
-    """Make a reduction of ``axis`` to ``size`` groups, whose result has this dtype."""
-    if not (isinstance(reducer, Variance) or reducer.ufunc(values.dtype)):
-        raise NotImplementedError(f"{reducer.full_name} cannot reduce into groups")
-    shape = (*values.shape[:axis], size, *values.shape[axis + 1 :])
+    """Make a reduction to ``size`` groups, whose result has this dtype.
+
+    The labels have at least one axis, and lie along the values' axes from ``axis`` on.
+    """
+    if reducer.extra or (reducer.needs_indices and labels.ndim > 1):
+        raise NotImplementedError(f"{reducer.full_name} cannot reduce into such groups")
+    shape = (*values.shape[:axis], size, *values.shape[axis + labels.ndim :])
     return Scatter(shape, dtype, (values, labels), axis, reducer)
 
 
@@ -97,6 +126,12 @@ class GroupUpdate(SliceFunction):
     axis: int
     how: Reducer
     values_dtype: np.dtype
+    size: int
+    """The number of all groups, of which a slice may have only some."""
+    few_rows: bool
+    """Whether every count fits in 32 bits."""
+    first_group: int = 0
+    first_row: int = 0
 
     @property
     def name(self) -> str:
@@ -107,36 +142,65 @@ class GroupUpdate(SliceFunction):
         return self.how
 
     @property
-    def ufunc(self) -> np.ufunc | None:
-        """The ufunc that updates the state, or None for a variance."""
-        return self.how.ufunc(self.values_dtype)
+    def counted_axis(self) -> int:
+        return self.axis
+
+    def starting_at(self, starts: Sequence[Shape]) -> GroupUpdate:
+        _, labels, state = starts
+        return replace(self, first_group=state[self.axis], first_row=labels[0])
 
     def parts(self, dtype: np.dtype) -> Parts:
         if self.how.adds and dtype.kind in "fc":  # A group's sum is a running one.
             return ((double_of(dtype), ()),)
-        return self.how.parts(self.values_dtype, dtype)
+        parts = self.how.parts(self.values_dtype, dtype)
+        if isinstance(self.how, Mean) and self.few_rows:
+            return (_SHORT_COUNT, ()), *parts[1:]
+        return parts
+
+    @property
+    def sorts(self) -> bool:
+        """Whether the reducer must be given the rows of each group together."""
+        scatters = isinstance(self.how, Mean | Variance)
+        return not scatters and self.how.ufunc(self.values_dtype) is None
 
     def workspace_bytes(self, shapes: Sequence[Shape]) -> int:
-        values, (rows,), state = shapes
-        size, width = state[self.axis], prod(values) // rows
-        rows = min(rows, _block_rows(size))
+        values, labels, state = shapes
+        size, width = state[self.axis], prod(values) // prod(labels)
+        rows, itemsize = (
+            min(prod(labels), _BLOCK_ROWS),
+            self.values_dtype.itemsize,
+        )
         wide = double_of(self.values_dtype).itemsize
-        # A copy of the rows, without those that have negative labels.
-        nbytes = rows * (width * self.values_dtype.itemsize + _LABEL_BYTES)
+        # A copy of the rows, without those of other groups.
+        nbytes = rows * (width * itemsize + _LABEL_BYTES)
+        if len(labels) > 1:  # Making one axis of several may copy the slice.
+            nbytes += prod(values) * itemsize + prod(labels) * 8
         # Two pieces' indices and converted values, and the offsets within a row.
         nbytes += 2 * max(width, grouping.PIECE) * (wide + 16)
-        if self.ufunc:
+        if self.how.ufunc(self.values_dtype):
             return nbytes + (size * width * wide if size <= rows else 0)
-        # A variance holds deviations, means and masks for the rows. For their groups,
-        # it holds two states of three arrays, and what merging those takes.
+        if isinstance(self.how, Mean):  # The rows without NaN, and where it was.
+            nbytes += rows * width * (itemsize + 2) * self.how.skip_nan
+            return nbytes + (size * width * (wide + 8) if size <= rows else 0)
+        # For the groups that it meets, it holds two states of up to three arrays, and
+        # what merging those takes. A variance has deviations, means and masks for rows.
         per_group = 6 * wide + self.how.merge_bytes(self.values_dtype)
-        nbytes += size * np.dtype(np.intp).itemsize  # To renumber the groups.
-        return nbytes + width * (rows * (2 * wide + 2) + min(rows, size) * per_group)
+        per_row = 2 * wide + 2
+        if self.sorts:
+            per_row = itemsize + self.how.update_bytes(self.values_dtype)
+            nbytes += rows * _LABEL_BYTES  # Sorting them takes as much again.
+        else:
+            nbytes += size * np.dtype(np.intp).itemsize  # To renumber the groups.
+        return nbytes + width * (rows * per_row + min(rows, size) * per_group)
 
     def seconds(self, shapes: Sequence[Shape], each: float = _ELEMENT_SECONDS) -> float:
         """Estimate one call's time, if scattering an element takes ``each`` seconds."""
-        each = each if self.ufunc else 2 * each + _MOMENTS_SECONDS
-        return prod(shapes[0]) * each + prod(shapes[1]) * _LABEL_SECONDS
+        label = _LABEL_SECONDS
+        if self.sorts:
+            each, label = _SORTED_ELEMENT_SECONDS, _SORTED_LABEL_SECONDS
+        elif isinstance(self.how, Variance):
+            each = 2 * each + _MOMENTS_SECONDS
+        return prod(shapes[0]) * each + prod(shapes[1]) * label
 
     def run(
         self,
@@ -148,36 +212,46 @@ class GroupUpdate(SliceFunction):
         """Update the state. A back end may give a faster form of ``scatter_rows``."""
         if not add:
             self.how.reset(state)
-        values, labels = operands[0].swapaxes(self.axis, 0), operands[1]
-        tables = [part.swapaxes(self.axis, 0) for part in state]
-        grouping.require_below(labels, len(tables[0]))
-        for start in range(0, len(labels), rows := _block_rows(len(tables[0]))):
-            block = slice(start, start + rows)
-            numbers = labels[block].astype(np.intp, copy=False)
-            self._update(tables, numbers, values[block], scatter_rows)
+        values, labels = grouping.as_rows(operands[0], operands[1], self.axis)
+        tables = [np.moveaxis(part, self.axis, 0) for part in state]
+        grouping.require_below(labels, self.size)
+        groups = len(tables[0])
+        for start in range(0, len(labels), _BLOCK_ROWS):
+            block = slice(start, start + _BLOCK_ROWS)
+            rows, numbers = values[block], labels[block].astype(np.intp, copy=False)
+            kept: Any = slice(None)
+            if groups < self.size or numbers.min() < 0:
+                numbers = numbers - self.first_group
+                kept = np.flatnonzero(numbers.view(np.uintp) < groups)
+            if self.sorts:
+                positions = np.arange(len(rows))[kept] + (self.first_row + start)
+                grouping.sorted_update(
+                    self.how, tables, numbers[kept], rows[kept], positions
+                )
+            else:
+                self._update(tables, numbers[kept], rows, kept, scatter_rows)
 
     def _update(
         self,
         tables: Sequence[np.ndarray],
         labels: np.ndarray,
-        values: np.ndarray,
+        rows: np.ndarray,
+        kept: Any,
         scatter_rows: grouping.ScatterRows,
     ) -> None:
-        """Update the tables in a time that the rows bound, however many groups."""
-        few_groups = len(tables[0]) <= len(labels)
-        if few_groups:  # Columns that repeat, as those of a count do, are reduced once.
-            values = values[:, *(slice(None if x else 1) for x in values.strides[1:])]
-        if labels.min() < 0:
-            values, labels = values[labels >= 0], labels[labels >= 0]
-        if few_groups:
-            self._merge_into(tables, labels, values, scatter_rows)
-        elif self.ufunc:
-            scatter_rows(self.ufunc, tables[0], labels, values)
+        """Scatter ``rows[kept]``, in a time that they bound, however many groups."""
+        how, groups = self.how, len(tables[0])
+        if groups <= len(labels):
+            # Columns that repeat, as those of a count do, are reduced once.
+            rows = rows[:, *(slice(None if x else 1) for x in rows.strides[1:])]
+            self._merge_into(tables, labels, rows[kept], scatter_rows)
+        elif not isinstance(how, Variance):
+            grouping.scatter_into(how, tables, labels, rows[kept], scatter_rows)
         elif len(labels):
-            met, labels = grouping.renumbered(labels, len(tables[0]))
-            rows = [table[met] for table in tables]
-            self._merge_into(rows, labels, values, scatter_rows)
-            for table, updated in zip(tables, rows, strict=True):
+            met, labels = grouping.renumbered(labels, groups)
+            own = [table[met] for table in tables]
+            self._merge_into(own, labels, rows[kept], scatter_rows)
+            for table, updated in zip(tables, own, strict=True):
                 table[met] = updated
 
     def _merge_into(
@@ -191,15 +265,10 @@ class GroupUpdate(SliceFunction):
         shape = (len(tables[0]), *values.shape[1:])
         own = [np.empty(shape, table.dtype) for table in tables]
         self.how.reset(own)
-        if self.ufunc:
-            scatter_rows(self.ufunc, own[0], labels, values)
-        else:
+        if isinstance(self.how, Variance):
             grouping.moments(own, labels, values, self.how.skip_nan, scatter_rows)
+        else:
+            grouping.scatter_into(self.how, own, labels, values, scatter_rows)
         if shape != tables[0].shape:
             own = [np.broadcast_to(part, tables[0].shape) for part in own]
         self.how.merge(tables, own)
-
-
-def _block_rows(groups: int) -> int:
-    """Return the most rows to reduce by themselves, enough to repay merging them."""
-    return max(2**16, 16 * groups)

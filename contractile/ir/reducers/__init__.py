@@ -2,7 +2,9 @@
 
 from contractile.ir.reducers.arg_extremes import ArgExtreme, ArgMax, ArgMin
 from contractile.ir.reducers.base import Parts, Reducer, State, UfuncReducer
+from contractile.ir.reducers.ends import First, Last
 from contractile.ir.reducers.extremes import Max, Min
+from contractile.ir.reducers.mean import Mean
 from contractile.ir.reducers.product import Product
 from contractile.ir.reducers.sum import Sum
 from contractile.ir.reducers.sum_exp import SumExp
@@ -14,7 +16,10 @@ __all__ = [
     "ArgMax",
     "ArgMin",
     "ArgTopK",
+    "First",
+    "Last",
     "Max",
+    "Mean",
     "Min",
     "Parts",
     "Product",

@@ -124,16 +124,21 @@ class Reducer:
         """Reduce the last axis of a whole array. This defines the reducer for tests."""
         return self.in_one_update(rows, dtype)
 
-    def in_one_update(self, rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """Reduce the last axis of a whole array by this reducer's own methods."""
+    def in_one_update(
+        self, rows: np.ndarray, dtype: np.dtype, indices: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Reduce the last axis of a whole array by this reducer's own methods.
+
+        ``indices`` are the positions of its columns, by default 0, 1 and so on.
+        """
         kept, length = (1, *rows.shape[:-1]), rows.shape[-1]
         parts = self.parts(rows.dtype, dtype)
         state = [np.empty(kept + extra, part_dtype) for part_dtype, extra in parts]
         self.reset(state)
         with np.errstate(all="ignore"):
             if length:
-                indices = np.arange(length) if self.needs_indices else None
-                self.update(state, rows[None], indices)
+                indices = np.arange(length) if indices is None else indices
+                self.update(state, rows[None], indices if self.needs_indices else None)
             return self.finish(state).astype(dtype)[0, ...]
 
     @property

@@ -1,33 +1,35 @@
-"""A generated loop that combines rows into the rows of a table that labels name."""
+"""The kernels that combine rows into the rows of tables that labels name."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from contractile.ir.grouping import require_below
 from contractile.ir.ops.scatter import GroupUpdate
+from contractile.ir.reducers import Mean, Variance
 from contractile.kernels.base import Estimate, Kernel, SliceOp
 from contractile.kernels.calls import Call
-from contractile.kernels.command_buffers import Native
-from contractile.kernels.llvm.access import Access
-from contractile.kernels.llvm.frames import Frame
-from contractile.kernels.llvm.loading import compiled
-from contractile.kernels.llvm.vectors import INDEX
-from contractile.kernels.numpy.pieces import layouts, plan_walk
-from contractile.kernels.numpy.slice_calls import FunctionCall, with_node_axes
-from contractile.kernels.processor import Processor
+from contractile.kernels.llvm.scatter_loops import Update, scatter_call
+from contractile.kernels.llvm.vectors import INDEX, LINE
+from contractile.kernels.numpy.slice_calls import (
+    FunctionCall,
+    function_for,
+    with_node_axes,
+)
+from contractile.kernels.processor import Processor, reach
 from contractile.recipe import Instruction, slice_shapes
 
 if TYPE_CHECKING:
     from contractile.partition.lowering.stage_ir import Op
 
-_LANES = 8
 _UPDATE_SECONDS, _ROW_SECONDS, _ELEMENT_SECONDS = 8e-5, 2e-9, 2e-10
+_SHORT_SUM = 2**10
+"""Groups of so few rows, on average, lose no digits worth keeping in a running sum."""
 
 
 class ScatterLoop(Kernel):
@@ -40,33 +42,51 @@ class ScatterLoop(Kernel):
         return _compiles(op) and _is_one_call(op)
 
     def estimates(self, work: SliceOp, processor: Processor) -> Iterator[Estimate]:
-        function, shapes = work.op.function, slice_shapes(work.node_axes, work.sides)
-        assert function is not None
-        seconds = prod(shapes[0]) * _ELEMENT_SECONDS + prod(shapes[1]) * _ROW_SECONDS
+        update, shapes = work.op.function, slice_shapes(work.node_axes, work.sides)
+        assert isinstance(update, GroupUpdate)
+        (values, rows, state), groups = map(prod, shapes), shapes[-1][update.axis]
+        # The share of the rows that belong to this slice's groups.
+        share, parts = groups / update.size, work.op.parts
+        each = _ELEMENT_SECONDS * len(parts) * values / rows
+        each += len(parts) * LINE * reach(state * sum(x.itemsize for x, _ in parts))
+        seconds = rows * (_ROW_SECONDS + share * each)
         # The bytes are those of NumPy's kernel, which may have to stand in.
-        yield Estimate(seconds, self, function.workspace_bytes(shapes))
+        nbytes = update.workspace_bytes(shapes)
+        yield Estimate(seconds, self, nbytes, result_share=min(1, rows / update.size))
 
     def run(self, call: Call) -> None:
         update = _update_of(call)
-        (values, labels), (state,) = with_node_axes(call)
+        (values, labels), state = with_node_axes(call)
         if call.memo is None:
             fault = call.workspace.take(("fault", call.slot), (2,), INDEX)
             fault[...] = 0
-            call.memo = fault, labels.dtype, state.shape[update.axis]
+            call.memo = fault, labels.dtype
         if not call.add:
-            # The buffer is a constant, so it does not matter when it is written.
-            name, ones = ("empty group", call.slot), (1,) * state.ndim
-            update.how.reset([identity := call.workspace.take(name, ones, state.dtype)])
-            call.executor.copy(state, identity)
-        table, values = (x.swapaxes(update.axis, 0) for x in (state, values))
-        assert update.ufunc is not None
-        function, given = _loop(update.ufunc, table, labels, values, call.memo[0])
-        call.executor.queue.call(function, given, given[1:5])
+            # These buffers are constants, so it does not matter when they are written.
+            identity = [
+                call.workspace.take(("empty", call.slot, n), (1,) * x.ndim, x.dtype)
+                for n, x in enumerate(state)
+            ]
+            update.how.reset(identity)
+            for part, value in zip(state, identity, strict=True):
+                call.executor.copy(part, value)
+        how, axes = update.how, range(update.axis, update.axis + labels.ndim)
+        ufunc = how.ufunc(state[0].dtype)
+        function, given = scatter_call(
+            Update(ufunc.__name__) if ufunc else Update(how.name, how.skip_nan),
+            [np.moveaxis(part, update.axis, 0) for part in state],
+            labels,
+            np.moveaxis(values, axes, range(labels.ndim)),
+            call.memo[0],
+            update.first_group,
+            update.size,
+        )
+        call.executor.queue.call(function, given, given[1 : 4 + len(state)], True)
 
     def check(self, call: Call) -> None:
         if call.memo is not None and call.memo[0][0]:
-            fault, dtype, size = call.memo
-            require_below(fault[1:].astype(dtype), size)
+            fault, dtype = call.memo
+            require_below(fault[1:].astype(dtype), _update_of(call).size)
 
     def describe(self, step: Instruction) -> str:
         assert step.function is not None
@@ -96,23 +116,30 @@ class ScatterInBlocks(ScatterLoop):
 
 def _compiles(op: Op) -> bool:
     update = op.function
-    return isinstance(update, GroupUpdate) and update.values_dtype.char in "?bBhHiIlLfd"
+    if not isinstance(update, GroupUpdate) or update.sorts:
+        return False
+    return all(x.char in "?bBhHiIlLqQfd" for x in (update.values_dtype, op.parts[0][0]))
 
 
 def _is_one_call(op: Op) -> bool:
-    """Whether a running update by a ufunc is as accurate as NumPy's reduction.
+    """Whether a running update in double precision is as accurate as NumPy's reduction.
 
-    It is not for the sum of one column of doubles, which NumPy adds pairwise.
+    It is not for a variance whose result has as many digits, nor for long sums of one
+    column of doubles, which NumPy adds pairwise.
     """
     update = op.function
     assert isinstance(update, GroupUpdate)
-    is_column = len(op.terms[0]) == 1 and update.values_dtype == np.float64
-    return update.ufunc is not None and not (update.how.adds and is_column)
+    if isinstance(update.how, Variance):
+        return update.values_dtype == np.float32
+    sums = update.how.adds or isinstance(update.how, Mean)
+    is_column = op.rank == (update.size > 1) and update.values_dtype == np.float64
+    return not (sums and is_column and op.points > _SHORT_SUM * update.size)
 
 
 def _update_of(call: Call) -> GroupUpdate:
-    assert isinstance(call.step.function, GroupUpdate)
-    return call.step.function
+    update = function_for(call)
+    assert isinstance(update, GroupUpdate)
+    return update
 
 
 def scatter_rows(
@@ -120,82 +147,8 @@ def scatter_rows(
 ) -> None:
     """Do what ``ir.grouping.scatter_rows`` does, without the GIL."""
     if len(labels):
-        fault = np.zeros(2, INDEX)
-        function, given = _loop(ufunc, table, labels, values, fault)
-        function(array("q", given))
-
-
-class _Subject(NamedTuple):
-    ufunc: str
-    values: np.dtype
-    table: np.dtype
-    labels: np.dtype
-    depth: int
-    """The number of loops around the loop over rows."""
-    repeats: bool
-    """Whether the values are the same along the innermost loop."""
-
-
-def _loop(
-    ufunc: np.ufunc,
-    table: np.ndarray,
-    labels: np.ndarray,
-    values: np.ndarray,
-    fault: np.ndarray,
-) -> tuple[Native, list[int]]:
-    """Return the loop for these arrays, and its arguments.
-
-    It skips a row whose label is out of range. If that label is not negative, it
-    writes 1 and the label into ``fault``.
-    """
-    walk = plan_walk(layouts(values[0, ...], table[0, ...]), ())
-    loops = list(zip(walk.shape, *walk.strides, strict=True))
-    # The fastest columns go inside the loop over rows, unless the rows are faster.
-    inside = abs(loops[-1][1]) <= abs(values.strides[0])
-    length, *steps = loops.pop() if inside else (1, 0, 0)
-    packed = steps[0] in (0, values.itemsize) and steps[1] == table.itemsize
-    arrays = values, table, labels
-    given = [0, *(x.ctypes.data for x in (*arrays, fault))]
-    given += [*(x.strides[0] for x in arrays), len(labels), len(table)]
-    given += [length // _LANES * _LANES if packed else 0, length, *steps]
-    given += [number for loop in loops for number in loop]
-    dtypes = values.dtype, table.dtype, labels.dtype
-    subject = _Subject(ufunc.__name__, *dtypes, len(loops), not steps[0])
-    return compiled(_assembly, subject), given
-
-
-def _assembly(subject: _Subject, processor: Processor) -> str:
-    code = Frame()
-    code.argument()
-    *origins, labels, fault = code.arguments(4, "ptr")
-    *row_steps, label_step = code.arguments(3)
-    rows, groups, in_vectors, length = code.arguments(4)
-    steps = code.arguments(2)
-
-    def access(dtype: np.dtype, lanes: int, repeats: bool = False) -> Access:
-        step = 0 if repeats else dtype.itemsize
-        return Access(code, dtype, lanes, [n * step for n in range(lanes)])
-
-    def combine(row: list[str], column: str, lanes: int) -> None:
-        source, target = (code.along(*x, column) for x in zip(row, steps, strict=True))
-        (term,) = access(subject.values, lanes, subject.repeats).load(source)
-        table = access(subject.table, lanes)
-        given = *table.load(target), code.cast(term, subject.table)
-        table.store(target, [code.apply(subject.ufunc, *given)], None)
-
-    with code.stack(origins, subject.depth) as at, code.loop(rows) as number:
-        (loaded,) = access(subject.labels, 1).load(
-            code.along(labels, label_step, number)
+        update, fault = Update(ufunc.__name__), np.zeros(2, INDEX)
+        function, given = scatter_call(
+            update, [table], labels, values, fault, 0, len(table)
         )
-        label = code.value(f"extractelement {code.cast(loaded, INDEX)}, i32 0")
-        beyond = "icmp sge" if subject.labels.kind == "i" else "icmp uge"
-        with code.when(code.integer(beyond, label, groups)):
-            code.store("i64", 1, fault)
-            code.store("i64", label, code.at(fault, INDEX.itemsize))
-        with code.when(code.integer("icmp ult", label, groups)):
-            row = list(map(code.along, at, row_steps, (number, label)))
-            with code.loop(in_vectors, _LANES) as column:
-                combine(row, column, _LANES)
-            with code.loop(code.integer("sub", length, in_vectors)) as rest:
-                combine(row, code.integer("add", in_vectors, rest), 1)
-    return code.text(processor)
+        function(array("q", given))

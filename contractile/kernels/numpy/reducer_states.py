@@ -11,7 +11,7 @@ import numpy as np
 
 from contractile.ir import Call, Reducer, Slot, astype
 from contractile.ir.formula import Formula, Operation
-from contractile.ir.reducers import State, SumExp, Variance
+from contractile.ir.reducers import Mean, State, SumExp, Variance
 from contractile.kernels.numpy.pieces import boxes, extents
 
 BLOCK = 2**13
@@ -59,6 +59,8 @@ def finishing(reducer: Reducer, dtypes: tuple[np.dtype, ...]) -> Formula | None:
             some = add(np.greater, freedom, 0.0, dtype=_BOOL)
             freedom = add(np.where, some, freedom, np.nan)
         add(np.divide, last, freedom)
+    elif type(reducer) is Mean:
+        add(np.divide, last, first)
     elif type(reducer) is SumExp:
         add(np.where, add(np.isinf, first, dtype=_BOOL), np.nan, last)
     else:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from contractile.ir.formula import Places
+from contractile.ir.slice_functions import SliceFunction
 from contractile.kernels.base import Estimate, Kernel, SliceOp
 from contractile.kernels.calls import Call
 from contractile.kernels.processor import Processor
@@ -32,12 +33,20 @@ class FunctionCall(Kernel):
         yield Estimate(seconds, self, function.workspace_bytes(shapes))
 
     def run(self, call: Call) -> None:
-        assert call.step.function is not None
-        call.step.function.run(*with_node_axes(call), call.add)
+        function_for(call).run(*with_node_axes(call), call.add)
 
     def describe(self, step: Instruction) -> str:
         assert step.function is not None
         return f"{step.function.name} (NumPy)"
+
+
+def function_for(call: Call) -> SliceFunction:
+    """Return the step's function, for the place where the call's slice begins."""
+    step = call.step
+    assert step.function is not None
+    at = [call.here[label][0] for label in step.value.labels + step.reduced]
+    starts = [tuple(0 if x is None else at[x] for x in axes) for axes in step.node_axes]
+    return step.function.starting_at(starts)
 
 
 def with_node_axes(call: Call) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -72,7 +72,8 @@ def _call_seconds(call: SliceCall) -> float:
         seconds += 2 * nbytes * reach(nbytes)
     else:
         far = reach(prod(call.room[: call.item.rank]) * call.itemsize)
-        seconds += nbytes * far * scatter(call.result, call.sides, call.itemsize)
+        touched = nbytes * call.estimate.result_share
+        seconds += touched * far * scatter(call.result, call.sides, call.itemsize)
     if call.adds_by_copy:
         seconds += nbytes * (COPY_BYTE + 2 * reach(nbytes))
     return seconds
