@@ -129,20 +129,29 @@ np.full({{6|(2, 6)|4}}, {{2|2.5|V|v}}{{|, dtype="f4"}}{{|, order="F"}}, like=x);
 np.{{eye|tri}}({{3|0|-1}}{{|, M=5}}{{|, k=1|, k=-9}}{{|, dtype="i1"}}, like=x); np.eye(2, order="F", like=x)
 np.identity(3{{|, dtype="?"}}, like=x); np.arange({{3|70_000|1, 9, 2|0.5, 9e3, 0.1|9e4, 2, -1|1, 2, 0}}{{|, dtype="f4"|, dtype="i4"}}, like=x)
 """
-BY_DASK = f"""
+ALONG_AN_AXIS = f"""
 np.{{cumsum|cumprod|nancumsum|nancumprod}}({ANY}{AXIS}{{|, dtype="f8"|, dtype="i8"}})
-np.cumsum(x, axis=0, out={{y|X|f}})
+np.cumsum(x, axis=0, out={{y|X|f}}); np.{{fmin|subtract|logical_or|bitwise_xor}}.accumulate({ANY}{AXIS})
+np.{{cumulative_sum|cumulative_prod}}({ANY}{AXIS}{{|, dtype="f8"}}{{|, include_initial=True}})
+np.{{sort|argsort}}({ANY}{AXIS}{{, kind="stable"|, stable=True}}); np.sort(h, {{None|2}}{{|, kind="heap"|, kind="x"}})
+np.partition({{x|h|t|z|e}}, {{2|[0, -1]|9|1.5}}{AXIS}).{{shape|dtype}}; np.partition(h, {{2|[2, 4]|-4}})[:, 2]
+np.argpartition(q, {{3|[3, 0]|9}}{AXIS})[3, 3]
+np.{{median|nanmedian}}({ANY}{AXIS}{KEEP}); np.median(t, {{(0, 2)|()|(0, 0)}})
+np.{{median|nanmedian}}(x + 0, overwrite_input=True)
+np.{{quantile|nanquantile}}({ANY}, {{0.3|1|[0.1, 1]|[[0.5], [0]]|2|k / 4}}{AXIS}{{|, method="nearest"|, method="hazen"}}{KEEP})
+np.{{percentile|nanpercentile}}({ANY}, {{30|[10, 100]|101}}{AXIS}{{|, method="lower"|, method="x"}}{KEEP})
+np.{{quantile|nanquantile|percentile|nanpercentile}}(x + 0, 0.5, overwrite_input=True)
+np.quantile(x, 0.5, axis=1, weights=V, method="inverted_cdf"); np.quantile(t, [0.5], (0, 2))
+np.gradient({{x|h|v|t|s|z|e}}{{|, 2.0|, 2, z|, np.arange(6.0) ** 2|, np.arange(6)|, np.cumsum(k + 1)}}{AXIS}{{|, edge_order=2}})
+np.{{convolve|correlate}}({{v|h[0]|V|v[:2]|v[:3]|z|x|s}}, {{u|V|V[:4]|h[1, :5]|2|[]}}{{|, mode="same"|, "full"|, "valid"|, "x"}})
+np.lib.stride_tricks.sliding_window_view({{x|v|s}}, {{2|(2, 3)|9}}{AXIS}{{|, writeable=True}})
+np.fft.{{fft|ifft|rfft|irfft|hfft|ihfft}}({{x|v|w|z|e|x[:1]}}{{|, n=4|, n=9|, n=0}}{AXIS}{{|, norm="ortho"|, norm="x"}})
+np.fft.{{fft2|ifft2|rfft2|irfft2|fftn|ifftn|rfftn|irfftn}}({{w|v}}{{|, axes=(2, 0)|, axes=(0, 0)|, s=(2, 7), axes=(0, 1)|, s=(-1, 3), axes=(0, 1)}}{{|, norm="ortho"}})
+np.fft.{{fftshift|ifftshift}}({{x|t|v}}{{|, axes=0|, axes=(0, -1)}})
+"""
+BY_DASK = f"""
 np.diff({ANY}{{|, n=2|, n=0|, n=9}}{AXIS}{{|, prepend=1|, prepend=y}}{{|, append=0.5}})
 np.ediff1d({ANY}{{|, to_end=1|, to_begin=[1, 2]}})
-np.gradient({{x|v|t|s}}{{|, 2.0|, np.arange(6.0) ** 2}}{AXIS}{{|, edge_order=2}})
-np.{{median|nanmedian}}({ANY}{AXIS}{KEEP}); np.median(t, (0, 2)); np.median(x, overwrite_input=False)
-np.{{quantile|nanquantile}}({ANY}, {{0.3|[0.1, 1]|2}}{AXIS}{{|, method="nearest"}}{KEEP})
-np.{{percentile|nanpercentile}}({ANY}, {{30|[10, 100]}}{AXIS}{{|, method="lower"}}{KEEP})
-np.quantile(x, 0.5, axis=1, weights=V, method="inverted_cdf"); np.quantile(t, [0.5], (0, 2))
-np.lib.stride_tricks.sliding_window_view({{x|v|s}}, {{2|(2, 3)|9}}{AXIS}{{|, writeable=True}})
-np.fft.{{fft|ifft|rfft|irfft|hfft|ihfft}}({{x|v|w}}{{|, n=4|, n=9}}{AXIS}{{|, norm="ortho"}})
-np.fft.{{fft2|ifft2|rfft2|irfft2|fftn|ifftn|rfftn|irfftn}}(w{{|, axes=(2, 0)|, s=(2, 7), axes=(0, 1)}}{{|, norm="ortho"}})
-np.fft.{{fftshift|ifftshift}}({{x|t|v}}{{|, axes=0|, axes=(0, -1)}})
 np.average({ANY}{AXIS}{{|, weights=y|, weights=V|, weights=0 * y}}{{|, returned=True}}{KEEP})
 np.cov({{x|v|h}}{{|, y=y|, y=V}}{{|, rowvar=False}}{{|, bias=True|, ddof=2}}{{|, dtype="f4"}})
 np.cov(x{{|, fweights=K + 1|, fweights=K - 1}}{{|, aweights=K + 0.5}})
@@ -173,30 +182,29 @@ np.pad(x, 2, "linear_ramp", end_values=(1, 3)); np.average(x * 25, weights=y * 2
 np.repeat({ANY}, {{2|0|1|K|[2]|-1}}{AXIS}); np.roll({ANY}, {{1|-8|0|(1, 2)}}{{|, axis=0|, axis=(0, -1)}})
 np.tile({ANY}, {{2|0|1|(2, 1)|(1, 2, 1, 2)}})
 """
-BY_NUMPY = f"""
-np.{{sort|argsort}}({ANY}{AXIS}{{|, stable=True}}); np.{{partition|argpartition}}(x, 2{AXIS})
-np.{{sort_complex|trim_zeros|real_if_close|unwrap|diagflat|vander|poly|roots|polyder|polyint}}(v)
-np.{{unique_all|unique_counts|unique_inverse|unique_values|unstack|min_scalar_type}}({{x|z}})
-np.{{array_equal|array_equiv|intersect1d|setdiff1d|setxor1d|kron|column_stack}}(x, {{x|X}})
-np.{{convolve|correlate|polyadd|polysub|polymul|polydiv|polyval|trapezoid}}(v, {{u|V}})
-np.{{cumulative_sum|cumulative_prod}}(x, axis=1{{|, include_initial=True}}); np.column_stack([v, u])
-np.{{hsplit|vsplit|dsplit}}(t, [1]); np.resize(x, (2, 4)); np.lexsort((v, u)); np.ix_(k, K)
-np.{{cross|linalg.cross}}(x[:, :3], y[:, 3:]); np.polyfit(k, v, 1)
-np.{{linspace|logspace|geomspace}}(v, 3, 4); np.histogram_bin_edges(x, 3); np.packbits(m)
-np.unpackbits(x); np.take_along_axis(x, k[None], {{0|1}}); np.piecewise(x, [m], [np.cumsum, 1])
-np.apply_along_axis({{np.sum|np.sort}}, 1, x); np.apply_over_axes(np.sum, t, [0, 2])
-np.put({{x|X}}, k, v); np.place(x, m, [1, 2]); np.put_along_axis(x, k[None], 7, 0)
-np.{{array2string|array_str|array_repr}}(x); np.{{save|savetxt|savez|savez_compressed}}(F, x)
-np.{{emath.sqrt|emath.log|emath.log2|emath.log10|emath.arccos|emath.arcsin|emath.arctanh}}(-x)
-np.emath.{{logn|power}}(2, x); np.polynomial.polynomial.{{polyval2d|polygrid2d}}(V, V, q)
+BY_NUMPY = """
+np.{sort_complex|trim_zeros|real_if_close|unwrap|diagflat|vander|poly|roots|polyder|polyint}(v)
+np.{unique_all|unique_counts|unique_inverse|unique_values|unstack|min_scalar_type}({x|z})
+np.{array_equal|array_equiv|intersect1d|setdiff1d|setxor1d|kron|column_stack}(x, {x|X})
+np.{polyadd|polysub|polymul|polydiv|polyval|trapezoid}(v, {u|V})
+np.column_stack([v, u])
+np.{hsplit|vsplit|dsplit}(t, [1]); np.resize(x, (2, 4)); np.lexsort((v, u)); np.ix_(k, K)
+np.{cross|linalg.cross}(x[:, :3], y[:, 3:]); np.polyfit(k, v, 1)
+np.{linspace|logspace|geomspace}(v, 3, 4); np.histogram_bin_edges(x, 3); np.packbits(m)
+np.unpackbits(x); np.take_along_axis(x, k[None], {0|1}); np.piecewise(x, [m], [np.cumsum, 1])
+np.apply_along_axis({np.sum|np.sort}, 1, x); np.apply_over_axes(np.sum, t, [0, 2])
+np.put({x|X}, k, v); np.place(x, m, [1, 2]); np.put_along_axis(x, k[None], 7, 0)
+np.{array2string|array_str|array_repr}(x); np.{save|savetxt|savez|savez_compressed}(F, x)
+np.{emath.sqrt|emath.log|emath.log2|emath.log10|emath.arccos|emath.arcsin|emath.arctanh}(-x)
+np.emath.{logn|power}(2, x); np.polynomial.polynomial.{polyval2d|polygrid2d}(V, V, q)
 np.polynomial.polynomial.polyvalnd((V, V), q); np.in1d(v, u)
-np.linalg.{{cholesky|inv|det|slogdet|eigh|eigvalsh|eig|eigvals|cond|matrix_rank|pinv}}(q)
-np.linalg.cholesky(q, upper=True); np.linalg.{{solve|lstsq|tensorsolve}}(q, v[:4])
-np.linalg.svd({{x|x.T}}{{|, full_matrices=False|, compute_uv=False}}); np.linalg.matrix_power(q, 2)
-np.linalg.qr({{x|x.T}}{{|, mode="r"|, mode="complete"}}); np.linalg.tensorinv(q, 1)
-np.linalg.{{svdvals|diagonal|trace|matrix_norm|vector_norm}}(x); np.linalg.multi_dot([x, y.T, x])
-np.linalg.{{matmul|outer|vecdot}}(v, u); np.linalg.tensordot(x, y)
-np.{{asarray|asanyarray|array|ascontiguousarray|asfortranarray|require}}({{x|X}}, like=x)
+np.linalg.{cholesky|inv|det|slogdet|eigh|eigvalsh|eig|eigvals|cond|matrix_rank|pinv}(q)
+np.linalg.cholesky(q, upper=True); np.linalg.{solve|lstsq|tensorsolve}(q, v[:4])
+np.linalg.svd({x|x.T}{|, full_matrices=False|, compute_uv=False}); np.linalg.matrix_power(q, 2)
+np.linalg.qr({x|x.T}{|, mode="r"|, mode="complete"}); np.linalg.tensorinv(q, 1)
+np.linalg.{svdvals|diagonal|trace|matrix_norm|vector_norm}(x); np.linalg.multi_dot([x, y.T, x])
+np.linalg.{matmul|outer|vecdot}(v, u); np.linalg.tensordot(x, y)
+np.{asarray|asanyarray|array|ascontiguousarray|asfortranarray|require}({x|X}, like=x)
 np.fromfunction(np.add, (2, 3), like=x); np.fromiter(K, "f4", like=x)
 """
 CALLS = [
@@ -208,6 +216,7 @@ CALLS = [
         UFUNCS,
         METHODS,
         PLANNED,
+        ALONG_AN_AXIS,
         BY_DASK,
         BY_NUMPY,
     )
@@ -261,7 +270,6 @@ def operands(dtype, seed, lazy):
     )  # A first chunk may hold nothing of the selection.
     chunks = int(rng.integers(2, 7))
     if lazy:
-        # Dask transforms only axes that are whole, as those of w are.
         values = {
             name: ct.asarray(da.from_array(x, -1 if name == "w" else chunks))
             for name, x in values.items()

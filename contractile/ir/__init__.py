@@ -13,6 +13,7 @@ from contractile.ir.ops.map import Map
 from contractile.ir.ops.parameter import Parameter
 from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.reshape import Reshape
+from contractile.ir.ops.scan import Scan
 from contractile.ir.ops.scatter import Scatter
 from contractile.ir.ops.select import Select
 from contractile.ir.ops.view import View
@@ -36,6 +37,7 @@ __all__ = [
     "Reduce",
     "Reducer",
     "Reshape",
+    "Scan",
     "Scatter",
     "Select",
     "Slot",

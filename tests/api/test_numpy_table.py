@@ -139,13 +139,10 @@ def test_out_is_filled():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("np.sort(x)", "np.sort .* 16 MB.* budget of 10 MB.*topk"),
-        ("np.median(x)", "np.median .*axis="),
         ("np.linalg.qr(x)", "np.linalg.qr .*dask.array.linalg.qr"),
         ("np.linalg.svd(x)", "np.linalg.svd .*full_matrices=False"),
         ("np.linalg.svd(x[:5000])", "np.linalg.svd .*full_matrices=False"),
         ("np.linalg.qr(x[:5000], 'complete')", 'np.linalg.qr .*mode="reduced"'),
-        ("np.add.accumulate(x)", "np.add.accumulate .*contractile.memory"),
         ("np.sum(x, initial=1)", "np.sum "),
         ("x[[0, 1], [1, 0]]", "indexing .*vindex"),
         ("np.unwrap(x, axis=0)", "np.unwrap .*ct.compute"),

@@ -24,16 +24,7 @@ from contractile.ir import build
 from contractile.partition import amount
 from contractile.scheduler_config import find_resources
 
-_SORTING = "x.topk(k) and x.argtopk(k) give the largest values, inside the budget"
-_WITH_AN_AXIS = "With axis= it runs in Dask; dask.array.percentile approximates it"
 _INSTEAD = {
-    "np.sort": _SORTING,
-    "np.argsort": _SORTING,
-    "np.partition": _SORTING,
-    "np.argpartition": _SORTING,
-    "np.median": _WITH_AN_AXIS,
-    "np.quantile": _WITH_AN_AXIS,
-    "np.percentile": _WITH_AN_AXIS,
     "np.histogram": "With range=, or with the edges as bins=, it runs in Dask",
     "np.save": "contractile.store(x, path) writes any size",
     "np.linalg.svd": "dask.array.linalg.svd gives what full_matrices=False does",

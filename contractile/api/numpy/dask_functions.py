@@ -159,12 +159,6 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 # Along an axis
 
 
-@_adapts_each(np.cumsum, np.cumprod, np.nancumsum, np.nancumprod)
-def _scan(scan: Function, a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    require(_is_lazy(a))
-    return scan(a, axis, dtype)
-
-
 @_adapts(np.diff)
 def _diff(
     a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
@@ -176,96 +170,6 @@ def _diff(
 @_adapts(np.ediff1d)
 def _ediff1d(ary: Any) -> Any:
     return da.ediff1d(ary)
-
-
-@_adapts(np.gradient)
-def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
-    require(_is_lazy(f) and f.dtype.kind != "b" and f.dtype != np.float16)
-    if not all(isinstance(x, SCALARS) for x in varargs):  # coordinates along one axis
-        require(
-            len(varargs) == 1
-            and is_concrete(varargs)
-            and (isinstance(axis, int) or f.ndim == 1)
-        )
-        require(np.shape(varargs[0]) == (f.shape[axis or 0],))
-    result = da.gradient(f, *varargs, axis=axis, edge_order=edge_order)
-    if isinstance(result, list):
-        return result[0] if len(result) == 1 else tuple(result)
-    return result
-
-
-@_adapts_each(np.median, np.nanmedian)
-def _median(
-    median: Function, a: Any, axis: Any = None, *, keepdims: bool = False
-) -> Any:
-    require(axis is not None)
-    return median(a, axis, keepdims)
-
-
-@_adapts_each(np.quantile, np.nanquantile)
-def _quantile(
-    quantile: Function,
-    a: Any,
-    q: Any,
-    axis: Any = None,
-    *,
-    method: Any = "linear",
-    keepdims: bool = False,
-) -> Any:
-    require(
-        _is_lazy(a) and is_concrete(q) and axis is not None and a.dtype != np.float16
-    )
-    dtype = np.quantile(np.ones(2, a.dtype), q, method=method).dtype
-    return quantile(a, q, axis, method=method, keepdims=keepdims).astype(dtype)
-
-
-def _percentile(
-    quantile: Function,
-    a: Any,
-    q: Any,
-    axis: Any = None,
-    *,
-    method: Any = "linear",
-    keepdims: bool = False,
-) -> Any:
-    """Go through the quantile, since Dask's percentile of a vector is approximate."""
-    require(is_concrete(q))
-    share = q / 100 if isinstance(q, SCALARS) else np.divide(q, 100)
-    return _quantile(quantile, a, share, axis, method=method, keepdims=keepdims)
-
-
-entry(np.percentile).by_dask = partial(_percentile, da.quantile)
-entry(np.nanpercentile).by_dask = partial(_percentile, da.nanquantile)
-
-
-@_adapts_each(
-    np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft, np.fft.hfft, np.fft.ihfft
-)
-def _fft(
-    transform: Function, a: Any, n: Any = None, axis: int = -1, norm: Any = None
-) -> Any:
-    return transform(a, n, axis, norm)
-
-
-@_adapts_each(
-    np.fft.fft2,
-    np.fft.ifft2,
-    np.fft.rfft2,
-    np.fft.irfft2,
-    np.fft.fftn,
-    np.fft.ifftn,
-    np.fft.rfftn,
-    np.fft.irfftn,
-)
-def _fftn(
-    transform: Function, a: Any, s: Any = None, axes: Any = None, norm: Any = None
-) -> Any:
-    return transform(a, s, axes, norm)
-
-
-@_adapts_each(np.fft.fftshift, np.fft.ifftshift)
-def _fftshift(shift: Function, x: Any, axes: Any = None) -> Any:
-    return shift(x, axes)
 
 
 # Statistics
