@@ -7,6 +7,7 @@ The names in ``__all__``, and those of ``contractile.xarray``, are the public in
 array([[11]])
 """
 
+from importlib import import_module as _import_module
 from importlib.metadata import version as _version
 
 from contractile import linalg
@@ -31,10 +32,14 @@ from contractile.api.creation import asarray, from_function
 from contractile.api.creation import open_array as open
 from contractile.api.expressions import expression
 from contractile.driver import compute, explain, plan, store
+from contractile.importing import after_import as _after_import
 from contractile.partition import Plan
 from contractile.scheduler_config import cluster
 
 __version__ = _version("contractile")
+
+# Anyone may put an Array into a DataArray, without ``contractile.xarray``.
+_after_import("xarray", lambda: _import_module("contractile.xarray.hooks"))
 
 __all__ = [
     "Array",
