@@ -101,6 +101,18 @@ class Array(DeferredArray):
         ours = lazy.planned or lazy.cells is not None or isinstance(lazy.node, Load)
         return values if ours or values.ndim or values is out else values[()]
 
+    def persist(self, *, memory: int | str | None = None, **keywords: Any) -> Array:
+        """As `contractile.persist`, unless Dask's keywords are given: then Dask runs
+        the array's own graph, and holds its blocks."""
+        if not keywords:
+            return METHODS["persist"](self, memory=memory)
+        if memory is not None:
+            raise TypeError(
+                "persist: memory= is for contractile's driver, but Dask's keywords "
+                "need Dask's own"
+            )
+        return super().persist(**keywords)
+
     def copy(self) -> Array:
         """An array of the same values, which a change to this one leaves alone."""
         record = record_of(self)
@@ -339,6 +351,24 @@ class Array(DeferredArray):
     def choose(self, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
         """As ``np.choose``."""
         return np.choose(self, choices, out=out, mode=mode)
+
+    # SciPy's linear operators, with NumPy arrays in and out
+
+    def matvec(self, vector: Any) -> np.ndarray:
+        """Compute ``self @ vector`` now, for a shape of ``(n,)`` or ``(n, 1)``."""
+        return METHODS["matvec"](self, vector)
+
+    def rmatvec(self, vector: Any) -> np.ndarray:
+        """Compute ``self.conj().T @ vector`` now."""
+        return METHODS["rmatvec"](self, vector)
+
+    def matmat(self, matrix: Any) -> np.ndarray:
+        """Compute ``self @ matrix`` now."""
+        return METHODS["matmat"](self, matrix)
+
+    def rmatmat(self, matrix: Any) -> np.ndarray:
+        """Compute ``self.conj().T @ matrix`` now."""
+        return METHODS["rmatmat"](self, matrix)
 
     # Operators
 

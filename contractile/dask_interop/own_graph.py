@@ -21,7 +21,9 @@ from contractile.dask_interop.program import (
 )
 from contractile.ir import Node
 from contractile.ir.passes.pipeline import rewrite
+from contractile.ir.signatures import signature_of
 from contractile.partition import Driver, Pipeline, Request, Sink, plan_job
+from contractile.partition.plan_cache import REPEATED
 from contractile.scheduler_config import Resources, active_client, find_resources
 from contractile.storage import extent
 from contractile.worker.arrays import Grid
@@ -30,9 +32,24 @@ from contractile.worker.tiles import Watch
 
 def planned_chunks(node: Node, memory: int | None) -> Chunks:
     """Return as chunks the tiles of the plan for the resources at hand."""
-    for driver in (None, Driver(partial(scratch_sink, False))) if node.size else ():
+    if not node.size:
+        return auto_chunks(node.shape, node.dtype)
+    resources = find_resources(memory)
+    try:
+        signature = signature_of(rewrite([node]))
+    except ValueError:  # The program is too long to plan.
+        signature = None
+    if signature is None:
+        return _planned_chunks(node, resources)
+    layouts = tuple(map(layout_of, signature.loads))
+    key = planned_chunks, signature.key, layouts, machine_of(resources)
+    return REPEATED.get(key, partial(_planned_chunks, node, resources))
+
+
+def _planned_chunks(node: Node, resources: Resources) -> Chunks:
+    for driver in (None, Driver(partial(scratch_sink, False))):
         with suppress(ValueError):  # Scratch storage may yet make it fit.
-            _, plan = _plan(node, find_resources(memory), Sink("blocks"), driver)
+            _, plan = _plan(node, resources, Sink("blocks"), driver)
             number, result = plan.places[0]
             return plan.stages[number].chunks(result)
     return auto_chunks(node.shape, node.dtype)

@@ -51,7 +51,11 @@ def scratch_sink(several_hosts: bool, shape: Shape, dtype: np.dtype) -> Sink:
 
 def loads_of(roots: Sequence[Node]) -> list[Load]:
     """Return a program's loads, or raise ValueError if it is too large to plan."""
-    nodes = program_nodes(roots)
+    return loads_among(program_nodes(roots))
+
+
+def loads_among(nodes: Sequence[Node]) -> list[Load]:
+    """Return the loads that are not empty, or raise as ``loads_of`` does."""
     loads = [x for x in nodes if isinstance(x, Load) and x.size]
     for blocks in (x.origin for x in loads if isinstance(x.origin, Blocks)):
         count, what = prod(map(len, blocks.chunks)), f"Dask chunks in {blocks.name}"

@@ -104,7 +104,11 @@ class _MapCopy(ArraySource):
 
 def copied_bytes(loads: Iterable[Load]) -> int:
     """Add up the memory that copies of operands take among these loads."""
-    return sum(x.nbytes for x in loads if x.key is _COPY or type(x.origin) is _MapCopy)
+    return sum(x.nbytes for x in loads if is_copy(x))
+
+
+def is_copy(load: Load) -> bool:
+    return load.key is _COPY or type(load.origin) is _MapCopy
 
 
 def snapshot_of_array(array: np.ndarray, check: Check, what: str) -> Node:

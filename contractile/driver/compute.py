@@ -11,6 +11,7 @@ import numpy as np
 from contractile.dask_interop import as_lazy
 from contractile.dask_interop.internals import meta_of, record_of
 from contractile.driver.executable import Executable
+from contractile.driver.history import note_computed
 from contractile.driver.in_memory import InMemory
 from contractile.driver.job import Job
 from contractile.driver.out_arrays import check_out, outs_for
@@ -68,8 +69,9 @@ def compute(
     # These come first, since tasks may write into what they read.
     found = {n: da.Array.compute(x) for n, x in enumerate(xs) if n not in ours}
     if ours:
-        executable = executable_for(list(ours.values()), memory)
-        arrays = executable.run((), InMemory([outs[n] for n in ours]), progress)
+        job = Job("compute", list(ours.values()), memory)
+        note_computed("compute", job.nodes)
+        arrays = Executable(job).run((), InMemory([outs[n] for n in ours]), progress)
         found.update(zip(ours, arrays, strict=True))
     results = [found[n] for n in range(len(xs))]
     _check_outs(outs, results)

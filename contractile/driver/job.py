@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from math import ceil
 from typing import Any
 
 import dask
@@ -23,10 +24,12 @@ from contractile.dask_interop.inputs import from_node
 from contractile.dask_interop.lazy import least
 from contractile.dask_interop.operands import Blocks
 from contractile.dask_interop.program import (
+    loads_among,
     loads_of,
 )
 from contractile.dask_interop.recognition import sources_beneath
 from contractile.dask_interop.snapshots import copied_bytes
+from contractile.driver import held_memory
 from contractile.driver.cluster_runs import require_visible
 from contractile.driver.selection_results import searches
 from contractile.ir import (
@@ -41,6 +44,7 @@ from contractile.ir import (
 )
 from contractile.ir.passes.pipeline import rewrite
 from contractile.ir.signatures import exchanged, signature_of
+from contractile.ir.walking import program_nodes
 from contractile.partition import (
     amount,
 )
@@ -53,8 +57,10 @@ from contractile.storage.pinning import pinned
 # Dask is left to compute an array once and hold it, up to this share of the budget.
 _HELD_SHARE = 0.2
 _INLINED_SHARE = 0.4
-# Copies of operands below this share of the budget fit in the margin of any plan.
-_COPIES_SHARE = 1 / 16
+# Arrays below this share of the budget fit in the margin of any plan.
+_MARGIN_SHARE = 1 / 16
+# More are set aside in whole steps, so that a loop's rounds have the same budget.
+_BUDGET_STEPS = 64
 
 
 class Job:
@@ -86,8 +92,16 @@ class Job:
         self._budget = chosen_budget(memory)
         self.client = active_client() if self.resources.distributed else None
         self.several_hosts = self.resources.hosts > 1
-        self.given = loads_of(self.results)
-        self._copies = self._set_aside_copies()
+        self.budget = self.resources.memory
+        """The bytes of one process, before any are set aside."""
+        self.nodes = program_nodes(self.results)
+        """All the nodes that the user wrote."""
+        self.given = loads_among(self.nodes)
+        self._beside: dict[str, int] = {}
+        self.set_aside("copies of operands", copied_bytes(self.given))
+        self.set_aside(
+            "persisted arrays", held_memory.held_bytes(self.budget, self.given)
+        )
         self.stand_ins: dict[Node, Node] = {}
         """The loads that replace some of the given ones."""
         self._choose_stand_ins()
@@ -110,7 +124,8 @@ class Job:
             if isinstance(x, Parameter)
         }
         lazies = list(map(from_node, exchanged(self.results, loads)))
-        return Job(self.caller, lazies, self._budget, self.resources)
+        resources = replace(self.resources, memory=self.budget)
+        return Job(self.caller, lazies, self._budget, resources)
 
     def rewritten(self, nodes: Sequence[Node]) -> list[Node]:
         def rule(node: Node, operands: tuple[Node, ...]) -> Node:
@@ -118,17 +133,16 @@ class Job:
 
         return rewrite(transform(nodes, rule) if self.stand_ins else nodes)
 
-    def _set_aside_copies(self) -> int:
-        """Take the copies of NumPy operands out of the budget, where they matter to it.
+    def set_aside(self, what: str, nbytes: int) -> None:
+        """Take arrays that this process holds out of the budget, where they matter.
 
-        They were made before the budget was known, so they get at most half of it.
+        They may have been made before the budget was known, so they get at most half.
         """
-        budget, nbytes = self.resources.memory, copied_bytes(self.given)
-        if self.client is not None or nbytes < _COPIES_SHARE * budget:
-            return 0
-        nbytes = min(nbytes, budget // 2)
-        self.resources = replace(self.resources, memory=budget - nbytes)
-        return nbytes
+        self._beside[what] = self._beside.get(what, 0) + nbytes
+        nbytes, step = sum(self._beside.values()), max(1, self.budget // _BUDGET_STEPS)
+        if self.client is None and nbytes >= _MARGIN_SHARE * self.budget:
+            nbytes = min(ceil(nbytes / step) * step, self.budget // 2)
+            self.resources = replace(self.resources, memory=self.budget - nbytes)
 
     def _choose_stand_ins(self) -> None:
         """Read a file once if it was opened twice, and let tasks compute their own
@@ -209,10 +223,9 @@ class Job:
             if (why := _why_unbounded(load, uncounted))
         ]
         notes += dict.fromkeys(x.note for x in self.sources if x.note)
-        if self._copies:
-            notes.append(
-                f"another {amount(self._copies, 'B')} holds copies of operands"
-            )
+        for what, nbytes in self._beside.items():
+            if nbytes and self.resources.memory < self.budget:
+                notes.append(f"another {amount(nbytes, 'B')} holds {what}")
         return notes
 
     def warn(self, peak_memory: int) -> None:

@@ -6,22 +6,19 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from contractile.dask_interop.builder import Outlet
-from contractile.dask_interop.inputs import from_node
 from contractile.dask_interop.program import source_of
-from contractile.driver import selection_results
 from contractile.driver.continuing import continuing
 from contractile.driver.executable import Executable
-from contractile.driver.in_memory import InMemory
 from contractile.driver.job import Job, scratch_folder
+from contractile.driver.searches import with_selections_found
 from contractile.driver.tiled import run_tiles
 from contractile.driver.tiled_plans import TiledPlan
-from contractile.ir import Select, build
 from contractile.partition import Plan, Sink
 from contractile.resume.identity import Identity
 from contractile.scheduler_config.signals import stopping_on_signals
@@ -31,8 +28,6 @@ from contractile.storage.older import Fingerprint
 from contractile.storage.outputs.output_labels import LabelledPath
 from contractile.storage.outputs.publishing import check_targets, publishing
 from contractile.storage.places import Local, place
-from contractile.worker.arrays import ArrayTarget
-from contractile.worker.selections import Found
 
 
 def store(
@@ -143,29 +138,6 @@ class _InFiles:
         return []
 
 
-@dataclass(frozen=True)
-class _Searched:
-    """The destination of selections, which spill to scratch storage if they must."""
-
-    scratch: Scratch
-    offers_scratch: bool
-    found: dict[int, Found] = field(default_factory=dict)
-    """What has been found for each goal."""
-    takes_arrays = False
-
-    def sinks(self, job: Job) -> list[Sink]:
-        return InMemory().sinks(job)
-
-    def fill(
-        self, job: Job, plan: TiledPlan, progress: bool | None
-    ) -> list[np.ndarray]:
-        job.check_sources()
-        overflow = Outlet(selection_results.overflow(self.scratch, (), None))
-        outlets = [overflow] * len(job.goals)
-        self.found.update(run_tiles(job, plan, outlets, self.scratch, progress))
-        return []
-
-
 def _job(x: Any, target: Any, memory: int | str | None) -> tuple[Job, Sequence[Any]]:
     several = isinstance(target, list | tuple)
     if several and not (isinstance(x, list | tuple) and len(x) == len(target)):
@@ -204,8 +176,7 @@ def _selected(
 ) -> Iterator[Job]:
     """Run the job's selections first, since an output needs a length, and yield the
     job with their values as arrays."""
-    chosen = [n for n, x in enumerate(job.results) if not x.has_known_shape]
-    if not chosen:
+    if all(x.has_known_shape for x in job.results):
         yield job
         return
     paths = [x for x in targets if isinstance(x, str | os.PathLike)]
@@ -213,32 +184,10 @@ def _selected(
         _files(job, targets, overwrite, resume)
     first = place(paths[0]) if paths else None
     beside = first.parent.path if isinstance(first, Local) else None
-    scratch, budget = (
-        Scratch(scratch_folder(beside), uuid.uuid4().hex),
-        job.resources.memory,
-    )
-    search = Job("store", [job.lazies[n] for n in chosen], budget)
-    lazies, searched = list(job.lazies), _Searched(scratch, beside is not None)
+    scratch = Scratch(scratch_folder(beside), uuid.uuid4().hex)
     try:
-        Executable(search).run((), searched, progress)
-        found = searched.found
-        for n, node, goal in zip(chosen, search.results, search.numbers, strict=True):
-            assert isinstance(node, Select)
-            shape, values = (
-                selection_results.shape_of(node, found.get(goal)),
-                found.get(goal),
-            )
-            origin: Any
-            if values is not None and values.spilled:
-                room, origin, _ = scratch.array(
-                    f"selection {n}", shape, node.dtype, False
-                )
-            else:
-                room = ArrayTarget(origin := np.empty(shape, node.dtype))
-            selection_results.write_selection(node, values, room)
-            lazies[n] = from_node(build.load(origin))
-        del searched, found, values
-        rest = Job("store", lazies, budget)
+        lazies = with_selections_found(job, scratch, beside is not None, progress)
+        rest = Job("store", lazies, job.budget)
         rest.check_sources()
         yield rest
     finally:

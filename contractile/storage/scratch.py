@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -109,6 +110,14 @@ class Scratch:
 
     def remove(self) -> None:
         self.folder.remove()
+
+    def remove_with(self, owner: object) -> None:
+        """Remove the folder when ``owner`` is freed, or else when this process ends."""
+        weakref.finalize(owner, self._remove_in, os.getpid())
+
+    def _remove_in(self, process: int) -> None:
+        if os.getpid() == process:  # A forked child has only a copy of the owner.
+            self.remove()
 
     def check_private(self) -> None:
         """Raise if someone else has made the folder, in a place such as ``/tmp``."""

@@ -287,7 +287,7 @@ def test_masking_in_place_leaves_the_array_to_dask():
         lambda x: pickle.loads(pickle.dumps(x)),
         copy.copy,
         copy.deepcopy,
-        lambda x: x.persist(),
+        lambda x: x.persist(scheduler="sync"),
         lambda x: dask.persist(x)[0],
         lambda x: dask.optimize(x)[0],
     ],
@@ -312,7 +312,7 @@ def test_a_persisted_array_is_not_taken_for_the_one_that_made_it():
     calls = []
     theirs = chunked(M).map_blocks(lambda x: calls.append(1) or x, meta=M[:0, :0])
     before = ct.asarray(theirs)
-    after = before.persist()
+    (after,) = dask.persist(before)
     assert (after.name, opaque(before), opaque(after)) == (before.name, True, False)
 
 
@@ -404,7 +404,7 @@ def test_an_operation_that_changes_nothing_adds_no_tasks():
 
 def test_arrays_on_a_cluster(client):
     made = ct.from_function(lambda region: M[region], M.shape, "f8", chunks=3)
-    held = made.persist()
+    held = made.persist(scheduler=client)
     assert type(held) is ct.Array
     assert [origin.held for origin in origins(held + 1)] == [True]
     np.testing.assert_array_equal(client.compute(held).result(), M)

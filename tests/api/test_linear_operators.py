@@ -1,0 +1,98 @@
+"""SciPy's solvers on lazy matrices."""
+
+import gc
+import weakref
+
+import dask
+import numpy as np
+import pytest
+from scipy.sparse.linalg import cg, eigsh, gmres, lsqr, svds
+
+import contractile as ct
+from contractile.driver import tiled_plans
+from contractile.partition.planner import forget_plans
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((60, 12))
+B = RNG.standard_normal(60)
+
+
+@pytest.fixture
+def plans(monkeypatch, in_tasks):
+    """The machines for which the planner has been run."""
+    forget_plans()
+    made, plan = [], tiled_plans.plan_for_budget
+    monkeypatch.setattr(
+        tiled_plans, "plan_for_budget", lambda *x: made.append(x[1]) or plan(*x)
+    )
+    return made
+
+
+@pytest.mark.parametrize("solve", [cg, gmres])
+def test_square_systems_are_solved_with_one_plan(solve, plans):
+    dense = np.exp(X @ X.T / 50) + 9 * np.eye(60)
+    found, failed = solve(np.log(ct.asarray(np.exp(dense))), B, rtol=1e-10)
+    assert (failed, len(plans)) == (0, 1)
+    np.testing.assert_allclose(found, np.linalg.solve(dense, B), atol=1e-9)
+
+
+def test_least_squares_eigenvalues_and_singular_values():
+    x, centred = ct.asarray(X), X - X.mean(0)
+    found = lsqr(x - x.mean(0), B, atol=1e-12, btol=1e-12)[0]
+    np.testing.assert_allclose(found, np.linalg.lstsq(centred, B)[0], atol=1e-9)
+    values = np.linalg.svdvals(centred)[2::-1]
+    np.testing.assert_allclose(svds(x - x.mean(0), 3, rng=0)[1], values)
+    np.testing.assert_allclose(eigsh(x @ x.T, 3)[0], np.linalg.svdvals(X)[2::-1] ** 2)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4", "c16"])
+def test_products_have_numpys_values_shapes_and_dtypes(dtype):
+    a = RNG.integers(-5, 5, (4, 3)) * (1 + 2j if dtype == "c16" else 1)
+    x = ct.asarray(a := a.astype(dtype))
+    for name, matrix in [("mat", a), ("rmat", a.conj().T)]:
+        m = np.arange(2 * matrix.shape[1]).reshape(-1, 2) * (1 - 1j)
+        for kind, v in [("vec", m[:, 0].real), ("vec", m[:, :1]), ("mat", m)]:
+            found = getattr(x, name + kind)(v)
+            np.testing.assert_array_equal(found, matrix @ v, strict=True)
+
+
+def test_wrong_shapes_are_named():
+    x = ct.asarray(X)
+    with pytest.raises(ValueError, match=r"matvec: .* shape \(12,\), not \(60,\)"):
+        x.matvec(B)
+    with pytest.raises(ValueError, match=r"rmatmat: .* \(60, k\), not \(60,\)"):
+        x.rmatmat(B)
+    with pytest.raises(ValueError, match="needs a matrix"):
+        x[0].matvec(B)
+
+
+@pytest.mark.parametrize("home", ["file", "memory"])
+def test_means_are_computed_once_and_again_after_a_change(home, tmp_path, plans):
+    a, v = RNG.standard_normal((8000, 50)), np.ones(50)
+    np.save(path := tmp_path / "a.npy", a)
+    x = ct.open(path) if home == "file" else ct.asarray(a)
+    z = (x - x.mean(0)) / x.std(0)
+    runs = []
+    with (
+        dask.config.set({"contractile.memory": "20MB"}),
+        dask.callbacks.Callback(start=lambda graph: runs.append(len(graph))),
+    ):
+        for _ in range(2):
+            for _ in range(3):
+                expected = (a - a.mean(0)) / a.std(0) @ v
+                np.testing.assert_allclose(z.matvec(v), expected, atol=1e-12)
+            a[0] += 100
+            np.save(path, a)
+    # One job for the statistics, and a smaller one for each product.
+    assert runs == 2 * [runs[0], *3 * [runs[1]]]
+    assert len(plans) == 2
+
+
+def test_a_matrix_that_was_multiplied_is_freed():
+    a = X.copy()
+    alive, x = weakref.ref(a), ct.asarray(a)
+    for matrix in (x, x - x.mean(0), x.T @ x):
+        matrix.matvec(X[0])
+    del a, x, matrix
+    gc.collect()
+    assert alive() is None
