@@ -1,7 +1,7 @@
 """The public operations: each checks its arguments and builds nodes."""
 
 # Importing this gives Array its methods, its operators and NumPy's functions.
-from contractile.api import linear_operators  # noqa: F401
+from contractile.api import linear_operators, persisting  # noqa: F401
 from contractile.api.contractions.cross_product import cross
 from contractile.api.contractions.general import einsum, sumproduct_pair, tensordot
 from contractile.api.contractions.layers import (

@@ -10,8 +10,10 @@ import numpy as np
 
 from contractile.ir import Load, Node
 
-MOST_SHARE = 1 / 2
-"""The share of a budget that persisted arrays may take."""
+# Persisted arrays may take this share of a budget, but leave jobs so many bytes.
+_MOST_SHARE, _LEAST_LEFT = 1 / 2, 32 * 10**6
+# So many bytes fit in the margin of any plan.
+_FEW_BYTES = 2**18
 PERSISTED = "persisted"
 """The key of a load whose values never change."""
 
@@ -33,14 +35,18 @@ def held_bytes(budget: int, loads: Iterable[Load]) -> int:
     Those are all that are alive. If they were persisted under a larger budget, which
     this job cannot undo, they are only those that it reads.
     """
-    if _nbytes <= MOST_SHARE * budget:
+    if _nbytes <= _allowance(budget):
         return _nbytes
     return sum(x.nbytes for x in loads if x.key is PERSISTED)
 
 
 def room(budget: int) -> int:
     """Return the bytes that may yet be persisted in memory."""
-    return max(0, int(MOST_SHARE * budget) - _nbytes)
+    return max(0, _allowance(budget) - _nbytes)
+
+
+def _allowance(budget: int) -> int:
+    return max(_FEW_BYTES, min(int(_MOST_SHARE * budget), budget - _LEAST_LEFT))
 
 
 def _add(nbytes: int) -> None:

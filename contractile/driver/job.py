@@ -223,10 +223,15 @@ class Job:
             if (why := _why_unbounded(load, uncounted))
         ]
         notes += dict.fromkeys(x.note for x in self.sources if x.note)
-        for what, nbytes in self._beside.items():
-            if nbytes and self.resources.memory < self.budget:
-                notes.append(f"another {amount(nbytes, 'B')} holds {what}")
-        return notes
+        return notes + self.notes_on_budget()
+
+    def notes_on_budget(self) -> list[str]:
+        """Say what has been set aside, if the plan has less than the whole budget."""
+        return [
+            f"another {amount(nbytes, 'B')} holds {what}"
+            for what, nbytes in self._beside.items()
+            if nbytes and self.resources.memory < self.budget
+        ]
 
     def warn(self, peak_memory: int) -> None:
         """Warn of operands that Dask computes, where those may break the budget."""

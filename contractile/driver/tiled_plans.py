@@ -95,7 +95,8 @@ class _Planning:
         try:
             return plan_for_budget(placed, self._machine)
         except ValueError as error:
-            raise ValueError(f"{self._job.caller}: {error}") from None
+            said = "; ".join([str(error), *self._job.notes_on_budget()])
+            raise ValueError(f"{self._job.caller}: {said}") from None
 
     def key(self, signature: Signature) -> Hashable:
         """Return all that the planner is told, but for the data."""

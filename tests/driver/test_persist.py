@@ -37,7 +37,7 @@ def expected(shape):
 @pytest.mark.parametrize("rows", [1000, 20_000])
 def test_values_are_made_once_and_go_with_the_last_reference(rows, scratch):
     reads = []
-    held = (counted((rows, 100), reads) * 2).persist(memory="20MB")
+    held = (counted((rows, 100), reads) * 2).persist(memory="42MB")
     assert type(held) is ct.Array
     assert len(scratch()) == (held.nbytes > 10**7)
     total = held.sum(0)
@@ -58,16 +58,16 @@ def test_an_array_beyond_the_budget_is_persisted_inside_it():
 
 def test_the_smallest_stay_in_memory_and_later_jobs_count_them(scratch):
     x, other = counted((10_000, 100), []), counted((4000, 4000), []).sum()
-    large, small = ct.persist(x * 2, x[:7000] + 1, memory="20MB")
-    assert ct.explain(small.sum(0), memory="20MB").bytes_read == 0
-    assert ct.explain(large.sum(0), memory="20MB").bytes_read >= large.nbytes
-    plan = ct.explain(other, memory="20MB")
+    large, small = ct.persist(x * 2, x[:7000] + 1, memory="42MB")
+    assert ct.explain(small.sum(0), memory="42MB").bytes_read == 0
+    assert ct.explain(large.sum(0), memory="42MB").bytes_read >= large.nbytes
+    plan = ct.explain(other, memory="42MB")
     assert "5.6 MB holds persisted arrays" in str(plan)
-    assert plan.peak_memory + small.nbytes <= 20e6
-    second = ct.persist(small + 1, memory="20MB")
+    assert plan.peak_memory + small.nbytes <= 42e6
+    second = ct.persist(small + 1, memory="42MB")
     assert len(scratch()) == 2
     del small, second
-    assert "persisted" not in str(ct.explain(other, memory="20MB"))
+    assert "persisted" not in str(ct.explain(other, memory="42MB"))
 
 
 def test_it_lets_go_of_its_inputs_and_keeps_its_chunks():
@@ -97,6 +97,6 @@ def test_it_takes_all_that_compute_takes():
 def test_a_failed_job_leaves_no_scratch_storage(scratch):
     x = ct.from_function(lambda region: 1 / 0, (20_000, 100), "f8")
     with pytest.raises(ZeroDivisionError):
-        x.persist(memory="20MB")
+        x.persist(memory="42MB")
     gc.collect()
     assert not scratch()
