@@ -20,12 +20,14 @@ from contractile.api import (
     bilinear_backward,
     cross,
     einsum,
+    grad,
     group_reduce,
     linear,
     matmul,
     sumproduct_pair,
     tensordot,
     trilinear,
+    value_and_grad,
 )
 from contractile.api.array import Array
 from contractile.api.creation import asarray, from_function
@@ -57,6 +59,7 @@ __all__ = [
     "explain",
     "expression",
     "from_function",
+    "grad",
     "group_reduce",
     "linalg",
     "linear",
@@ -67,4 +70,5 @@ __all__ = [
     "sumproduct_pair",
     "tensordot",
     "trilinear",
+    "value_and_grad",
 ]

@@ -6,11 +6,11 @@ from contractile.api.contractions.cross_product import cross
 from contractile.api.contractions.general import einsum, sumproduct_pair, tensordot
 from contractile.api.contractions.layers import (
     bilinear,
-    bilinear_backward,
     linear,
     trilinear,
 )
 from contractile.api.contractions.matrix_products import batch_dot, batch_matmul, matmul
+from contractile.api.gradients import bilinear_backward, grad, value_and_grad
 from contractile.api.groups import group_reduce
 from contractile.api.gufuncs import apply_gufunc
 from contractile.api.numpy import methods  # noqa: F401
@@ -23,10 +23,12 @@ __all__ = [
     "bilinear_backward",
     "cross",
     "einsum",
+    "grad",
     "group_reduce",
     "linear",
     "matmul",
     "sumproduct_pair",
     "tensordot",
     "trilinear",
+    "value_and_grad",
 ]

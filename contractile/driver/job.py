@@ -44,6 +44,7 @@ from contractile.ir import (
 )
 from contractile.ir.passes.pipeline import rewrite
 from contractile.ir.signatures import exchanged, signature_of
+from contractile.ir.tracing import computable
 from contractile.ir.walking import program_nodes
 from contractile.partition import (
     amount,
@@ -81,7 +82,7 @@ class Job:
             as_lazy(x, f"{caller}: array {n}", selections=True)
             for n, x in enumerate(values)
         ]
-        self.results = [lazy.node for lazy in self.lazies]
+        self.results = computable([lazy.node for lazy in self.lazies], caller)
         """The results as the user wrote them, before any rewrite."""
         if memory is None:
             memory = least(lazy.memory for lazy in self.lazies)

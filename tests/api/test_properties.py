@@ -288,7 +288,8 @@ def test_a_result_as_an_operand_keeps_its_own_dtype(data, sides):
 
 def test_the_table_of_operations_is_complete():
     # These two are no contractions, and have tests of their own.
-    assert sorted([*OPERATIONS, "apply_gufunc", "group_reduce"]) == api.__all__
+    others = ["apply_gufunc", "grad", "group_reduce", "value_and_grad"]
+    assert sorted([*OPERATIONS, *others]) == api.__all__
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

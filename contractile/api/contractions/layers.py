@@ -17,7 +17,7 @@ from contractile.api.contractions.arguments import (
 )
 from contractile.api.contractions.call import Call, batch_labels
 from contractile.contraction import Shape, Term
-from contractile.notation import from_terms, spare_labels
+from contractile.notation import spare_labels
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -156,76 +156,13 @@ def bilinear(
     """
     values = {"input1": input1, "weight": weight, "input2": input2}
     call = Call("bilinear", _with_bias(values, bias), dtype)
-    terms, output = _bilinear_terms(call)
+    terms, output = bilinear_terms(call)
     if bias is not None and call.shapes[3] != call.shapes[1][:1]:
         raise call.error(
             f"bias must have shape {call.shapes[1][:1]}, one value for each output "
             f"of {call.describe(1)}, but has shape {call.shapes[3]}"
         )
     return call.result(call.state(terms, output), memory, chunks)
-
-
-def bilinear_backward(
-    grad: Any,
-    input1: Any,
-    input2: Any,
-    weight: Any,
-    *,
-    dtype: DTypeLike | None = None,
-    memory: Memory = None,
-) -> tuple[Array, Array, Array, Array]:
-    """The gradients of `bilinear` for ``(input1, input2, weight, bias)``, lazily.
-
-    Complex gradients are conjugated as PyTorch's are. Pass several to one `compute`
-    or `store` to run them as one job.
-
-    Parameters
-    ----------
-    grad
-        The gradient for the result of `bilinear`, shape ``(..., out)``.
-    input1, input2, weight
-        As for `bilinear`.
-    dtype, memory
-        As for `einsum`. All four gradients have the same dtype.
-
-    Examples
-    --------
-    >>> import contractile as ct
-    >>> gradients = ct.bilinear_backward([1], [1, 2], [3, 4], [[[1, 0], [0, 1]]])
-    >>> [gradient.tolist() for gradient in ct.compute(*gradients)]
-    [[3, 4], [1, 2], [[[3, 4], [6, 8]]], [1]]
-    """
-    values = {"input1": input1, "weight": weight, "input2": input2, "grad": grad}
-    call = Call("bilinear_backward", values, dtype)
-    terms, output = _bilinear_terms(call)
-    expected = (*call.shapes[0][:-1], call.shapes[1][0])
-    if call.shapes[3] != expected:
-        raise call.error(
-            f"grad must have the shape of bilinear's result, {expected}, "
-            f"but has shape {call.shapes[3]}"
-        )
-    terms.append(output)
-    conjugated = call.complex_among([True, True, True, False])
-
-    def gradient(target: Term, *factors: int) -> Array:
-        contraction = from_terms(
-            [terms[n] for n in factors],
-            target,
-            [call.shapes[n] for n in factors],
-            call.dtype,
-            [call.names[n] for n in factors],
-        )
-        conjugate = frozenset(at for at, n in enumerate(factors) if n in conjugated)
-        contraction = replace(contraction, conjugate=conjugate)
-        return call.result(contraction, memory, positions=factors)
-
-    # Each gradient is the forward product with grad in the place of that operand.
-    return (
-        gradient(terms[0], 3, 1, 2),
-        gradient(terms[2], 0, 1, 3),
-        gradient(terms[1], 0, 3, 2),
-        gradient(("o",), 3),
-    )
 
 
 def _with_bias(values: dict[str, object], bias: object) -> dict[str, object]:
@@ -263,7 +200,7 @@ def _inserted_axes(
     return ranks[0], list(map(as_axes, given, ranks, whats))
 
 
-def _bilinear_terms(call: Call) -> tuple[list[Term], Term]:
+def bilinear_terms(call: Call) -> tuple[list[Term], Term]:
     """Check the first operands, input1, weight and input2, and label them."""
     call.require_rank(0, 1)
     call.require_equal_ranks(0, 2)

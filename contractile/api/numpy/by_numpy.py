@@ -21,6 +21,7 @@ from contractile.dask_interop.internals import plain
 from contractile.dask_interop.lazy import least
 from contractile.driver import TooLargeError
 from contractile.ir import build
+from contractile.ir.tracing import computable
 from contractile.partition import amount
 from contractile.scheduler_config import find_resources
 
@@ -44,6 +45,8 @@ def call(
     """
     found = {id(x): x for x in leaves((arguments, keywords)) if isinstance(x, da.Array)}
     lazies = list(found.values())
+    records = (lazy_if_possible(x, selections=True) for x in lazies)
+    computable([x.node for x in records if x], name)  # Its error names the function.
     _require_room(name, lazies, _result_bytes(function, arguments, keywords))
     computed = (
         driver.compute(*lazies) if len(lazies) != 1 else [driver.compute(*lazies)]

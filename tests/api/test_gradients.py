@@ -1,0 +1,347 @@
+"""Gradients, held to finite differences of the same function on NumPy's arrays."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.special
+from allocations import reads_of, saved
+from forcing import forced_plans
+from numpy.lib.stride_tricks import sliding_window_view
+from programs import by_groups, random_program, top
+
+import contractile as ct
+from contractile.api.gradients.maps import DERIVATIVES
+from contractile.ir import Reduce, in_order
+from contractile.ir.reducers import ArgMax
+
+STEP = 1e-6
+
+
+def computed(*arrays):
+    return ct.compute(*arrays) if len(arrays) > 1 else (ct.compute(*arrays),)
+
+
+def scalar(f):
+    """Weigh all of a function's results unequally, and sum them."""
+
+    def loss(*xs):
+        results = f(*xs)
+        results = results if isinstance(results, tuple | list) else [results]
+        weights = [np.cos(np.arange(y.size) + 0.5).reshape(y.shape) for y in results]
+        return sum((y * w).sum() for y, w in zip(results, weights, strict=True))
+
+    return loss
+
+
+def slope(f, xs, directions):
+    def at(step):
+        return f(*(x + step * d for x, d in zip(xs, directions, strict=True)))
+
+    with np.errstate(all="ignore"):
+        return (np.asarray(at(STEP)) - np.asarray(at(-STEP))) / (2 * STEP)
+
+
+def check(f, *xs, second=True):
+    """Hold the gradient, and the Hessian times a vector, to central differences."""
+    loss, every = scalar(f), tuple(range(len(xs)))
+    rng = np.random.default_rng(0)
+    directions = [rng.standard_normal(np.shape(x)) for x in xs]
+
+    def along(*xs):
+        gradients = ct.grad(loss, every)(*xs)
+        assert [g.shape for g in gradients] == [np.shape(x) for x in xs]
+        return sum((g * d).sum() for g, d in zip(gradients, directions, strict=True))
+
+    close = {"rel": 1e-5, "abs": 1e-6 * (1 + abs(float(loss(*xs))))}
+    assert float(along(*xs)) == pytest.approx(slope(loss, xs, directions), **close)
+    if second:
+        others = [rng.standard_normal(np.shape(x)) for x in xs]
+        rows = computed(*ct.grad(along, every)(*xs))
+        found = sum((row * d).sum() for row, d in zip(rows, others, strict=True))
+        assert found == pytest.approx(slope(along, xs, others), **close)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape)
+
+
+def elementwise_functions():
+    for name in DERIVATIVES:
+        library, _, short = name.rpartition(".")
+        function = getattr(
+            {"numpy": np, "scipy.special": scipy.special}.get(library), short, None
+        )
+        if function and short not in ("where", "clip", "ldexp", "spacing"):
+            yield pytest.param(function, id=name)
+
+
+@pytest.mark.parametrize("function", list(elementwise_functions()))
+def test_elementwise_functions(function):
+    rng = np.random.default_rng(1)
+    xs = [rng.uniform(0.1, 0.9, x) for x in [(3, 4), 4][: getattr(function, "nin", 1)]]
+    xs[0] += function is np.arccosh
+    second = function.__name__ not in ("gamma", "gammaln", "betaln", "i0")
+    check(function, *xs, second=second)
+    if len(xs) == 2:
+        check(lambda x: (function(x, 0.37), function(0.61, x)), xs[0], second=False)
+
+
+def groups(x, labels, how, axis=0):
+    reduce = by_groups if isinstance(x, np.ndarray) else ct.group_reduce
+    return np.nan_to_num(reduce(x, labels, how, size=4, axis=axis))
+
+
+def softmax(x, axis):
+    terms = np.exp(x - x.max(axis, keepdims=True))
+    return terms / terms.sum(axis, keepdims=True)
+
+
+def log_sum_exp(x, axis):
+    largest = x.max(axis, keepdims=True)
+    return largest + np.log(np.exp(x - largest).sum(axis, keepdims=True))
+
+
+def assigned(x):
+    y = x * 1
+    y[1:3] = x[:2] ** 2
+    y[y > 1] = 0
+    y[0] += x[3]
+    return y
+
+
+LABELS = np.array([3, 0, -1, 3, 0, 3])
+HOLES = np.where(normal(6, 6, seed=3) > 0.8, np.nan, 1.0)
+MATRIX = scipy.sparse.random_array((5, 6), density=0.4, rng=0, format="csr")
+PROGRAMS = {
+    "slices": lambda x: (x[1:4, ::-2], x[::4, 5:0:-3], x[2], x[None, -1, 1:]),
+    "positions": lambda x: (x[[0, 4, 4, 1]], x[:, LABELS > 0], x[[2, 2]]),
+    "diagonals": lambda x: (np.diagonal(x, 1), np.trace(x), np.einsum("ii->i", x)),
+    "reshape": lambda x: x.T.reshape(4, 9)[1:] ** 2,
+    "joins": lambda x: np.concatenate([x, np.stack([x[0], x[:, 0]]) ** 2]),
+    "broadcast": lambda x: np.broadcast_to(x[:, None, :1], (2, 6, 3, 4)) * x[0, :4],
+    "windows": lambda x: (
+        sliding_window_view(x, (2, 3)) ** 2,
+        sliding_window_view(x, (2, 3), (0, 0))[::2].max(-1),
+        sliding_window_view(x * x, 4, 0).mean(-1),
+    ),
+    "products": lambda x: (x @ x.T @ x[0], (x @ x).sum(), np.outer(x[0], x[1, :3])),
+    "einsum": lambda x: (
+        np.einsum("ij,jk,kk->i", x, x, x),
+        np.einsum("ij,kl->k", x, x),
+        np.einsum("ij,ij->ij", x[:1], x),
+    ),
+    "cross": lambda x: (ct.cross(x[:, :3], x[0, 3:]), ct.cross(x[:3, :1], x[3:], 0)),
+    "bilinear": lambda x: ct.bilinear(x[:, :3], x[:, :4], x.reshape(3, 3, 4), x[0, :3]),
+    "sparse factor": lambda x: ct.matmul(MATRIX, x) ** 2,
+    "moments": lambda x: (
+        x.mean(0),
+        x.var(1, ddof=1),
+        x.std(),
+        np.linalg.norm(x, 3, 1),
+    ),
+    "extremes": lambda x: (x.max(0), x.min(), x.max(1, keepdims=True) * x),
+    "product": lambda x: (x.prod(0), (x * np.eye(6, k=1)[::-1] + x[0]).prod(1)),
+    "top": lambda x: (top("topk", x, 2, 0), top("topk", x, -3, 1) ** 2),
+    "skipping NaN": lambda x: [
+        f(np.exp(x * HOLES), 0) for f in (np.nansum, np.nanmean, np.nanprod)
+    ],
+    "NaN among values": lambda x: [
+        f(x + HOLES, 1) for f in (np.nanvar, np.nanstd, np.nanmax, np.nanmin)
+    ],
+    "unchosen NaN": lambda x: np.where(x > 0, np.sqrt(x) * np.log(x), x**2),
+    "clip": lambda x: (np.clip(x, x[0] - 1, 0.5), x.clip(None, x.T), x.clip(-1)),
+    "powers": lambda x: (x**3, x**0, 2**x, x ** np.arange(6), np.ldexp(x, 2)),
+    "softmax": lambda x: (softmax(x, 0) @ x, log_sum_exp(x, 1), softmax(x, None)),
+    "maxima that stay": lambda x: (
+        np.exp(x - x.max(0)).sum(0),
+        np.exp(x - x.max(1)) / np.exp(x - x.max(1)).sum(1, keepdims=True),
+        log_sum_exp(x.T, 1).T - x.T.max(1, keepdims=True),
+    ),
+    "gathers": lambda x: (
+        np.take(x, (x[0] > 0) * -2, 1) ** 2,
+        np.take(x[0], np.argmax(x.reshape(2, 3, 6), 2)),
+        np.take_along_axis(x, x.argmin(1)[:, None], 1) ** 2,
+        np.take_along_axis(x[:1], x.argmin(1)[:, None], 1),
+        np.take_along_axis(x, np.concatenate([(x > 0) * 3] * 3), 0) ** 2,
+    ),
+    "assignment": assigned,
+    **{
+        f"group {how}": lambda x, how=how: (
+            groups(x, LABELS, how, axis=len(how) % 2) ** 2
+        )
+        for how in ("sum", "mean", "var", "min", "nanmax", "nanmean", "nanvar")
+    },
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_operations(name):
+    with np.errstate(all="ignore"):
+        check(PROGRAMS[name], normal(6, 6))
+
+
+def smooth_program(seed):
+    """A random program and inputs, changed to real numbers that do not tie."""
+    program, rng = random_program(seed, most_elements=300), np.random.default_rng(seed)
+    names = " ".join(name for name, _, _ in program.steps)
+    of_users = ("modf", "sort", "mT", "vecdot")
+    unknown_length = ("masked", "argwhere", "nonzero")
+    if any(word in names for word in (*of_users, *unknown_length, "float32")):
+        return None
+    xs = [
+        np.nan_to_num(x.real) + rng.uniform(-0.4, 0.4, x.shape) for x in program.inputs
+    ]
+    results = program(xs)
+    if not all(np.isfinite(y).all() for y in results):
+        return None
+    return (lambda *xs: [y * 1.0 for y in program(xs)]), xs
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("first", range(0, 120, 40))
+def test_random_programs(first):
+    drawn = {seed: smooth_program(seed) for seed in range(first, first + 40)}
+    drawn = {seed: x for seed, x in drawn.items() if x}
+    assert len(drawn) > 15
+    for seed, (f, xs) in drawn.items():
+        print(seed)
+        if seed % 8:
+            check(f, *xs, second=seed % 4 == 1)
+        else:
+            with forced_plans(seed):
+                check(f, *xs, second=False)
+
+
+def test_ties_share_the_gradient():
+    x = np.array([1.0, 3.0, 3.0, 0.0])
+    assert ct.grad(np.max)(x).compute().tolist() == [0, 0.5, 0.5, 0]
+    rectified = ct.grad(lambda x: np.maximum(x, 0).sum())(x)
+    assert rectified.compute().tolist() == [1, 1, 1, 0.5]
+
+
+def test_a_product_with_a_zero_has_its_hessian():
+    row = ct.grad(lambda x: ct.grad(np.prod)(x)[1])(np.array([0.0, 2.0, 5.0]))
+    assert row.compute().tolist() == [5, 0, 0]
+
+
+def test_an_argument_differs_from_the_same_array_as_a_constant():
+    w = ct.asarray([1.0, 2.0])
+    assert ct.grad(lambda v: (v * w).sum())(w).compute().tolist() == [1, 2]
+    first, second = ct.grad(lambda a, b: (a * a * b).sum(), (0, 1))(w, w)
+    assert (first.compute().tolist(), second.compute().tolist()) == ([2, 8], [1, 4])
+    nested = ct.grad(lambda x: x * ct.grad(lambda y: x + y)(x))
+    assert float(nested(5.0)) == 1
+
+
+def test_nested_arguments_dtypes_and_further_results():
+    weights = {"w": np.ones((2, 3), "f4"), "rest": [np.ones(3, "f2"), 2.0]}
+
+    def f(scale, p, *, offset):
+        y = scale * (p["w"] + p["rest"][0]) + offset
+        return (y**2).sum(), {"y": y, "note": "text"}
+
+    (value, aux), g = ct.value_and_grad(f, 1, has_aux=True)(2, weights, offset=1)
+    weights["w"][:] = 7  # An optimiser's next step does not change this one.
+    assert (float(value), aux["note"], float(aux["y"][0, 0])) == (150, "text", 5)
+    np.testing.assert_array_equal(
+        g["w"].compute(), np.full((2, 3), 20, "f4"), strict=True
+    )
+    np.testing.assert_array_equal(
+        g["rest"][0].compute(), np.full(3, 40, "f2"), strict=True
+    )
+    assert float(g["rest"][1]) == 0
+
+
+def test_a_function_may_branch_on_its_argument():
+    slope = ct.grad(lambda x: x**2 if x > 0 else -x)
+    assert [float(slope(x)) for x in (3.0, -3.0)] == [6, -1]
+
+
+@pytest.mark.parametrize(
+    ("f", "named"),
+    [
+        (lambda x: scipy.special.j0(x).sum(), "j0"),
+        (
+            lambda x: ct.apply_gufunc(
+                np.modf, "()->(),()", x, output_dtypes=["f8"] * 2
+            )[0].sum(),
+            "modf",
+        ),
+        (lambda x: np.abs(x * 1j).sum(), "multiply with a complex"),
+        (lambda x: x.map_blocks(lambda b: b * 2).sum() + x.sum(), "Dask's lambda"),
+        (lambda x: np.unwrap(x).sum(), "np.unwrap"),
+        (lambda x: x.sum() * float(x[0]), "compute"),
+        (lambda x: (x * np.asarray(x)).sum(), "compute"),
+        (lambda x: (x * dask.compute(x)[0]).sum(), "Dask"),
+    ],
+)
+def test_no_gradient_is_lost_silently(f, named):
+    with pytest.raises(TypeError, match=f"{named}.* has no gradient rule"):
+        ct.grad(f)(np.arange(1.0, 5.0))
+
+
+def test_dasks_functions_that_are_planned_have_gradients():
+    check(lambda x: da.exp(x) * 2, normal(3, 2))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ct.grad(np.sum)(np.arange(3)), "int64, but must hold real"),
+        (lambda: ct.grad(np.sum)(np.ones(3, complex)), "complex128, but must"),
+        (lambda: ct.grad(np.exp)(np.ones(3)), r"shape \(3,\)"),
+        (lambda: ct.grad(np.argmax)(np.ones(3)), "dtype int64"),
+        (lambda: ct.grad(np.sum, 1)(np.ones(3)), "argnums has 1"),
+        (lambda: ct.grad(lambda x: (x, x))(1.0), "has_aux"),
+        (lambda: ct.grad(np.sum, has_aux=True)(1.0), "a pair"),
+        (lambda: ct.grad(3), "callable"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()
+
+
+def test_an_index_out_of_range_is_found_by_the_gradient_alone():
+    labels = ct.asarray(np.array([[0], [7]]))
+    gradient = ct.grad(lambda x: np.take_along_axis(x, labels, 1).sum())(normal(2, 3))
+    with pytest.raises(IndexError, match="index 7"):
+        gradient.compute()
+
+
+def test_the_shift_of_a_softmax_takes_no_gradient():
+    def searches(f):
+        gradient = ct.grad(scalar(f))(normal(4, 5))
+        nodes = in_order([ct.dask_interop.as_lazy(gradient, "g").node])
+        return any(isinstance(x, Reduce) and x.reducer == ArgMax() for x in nodes)
+
+    assert not searches(lambda x: [softmax(x, 1), x - log_sum_exp(x, 0)])
+    assert searches(lambda x: np.exp(x - x.max(1, keepdims=True)))
+
+
+def test_a_network_and_its_gradients_take_one_pass_and_keep_no_activations(tmp_path):
+    rows = normal(60_000, 40).astype("f4")
+    x = saved(tmp_path / "x.npy", rows)
+    y = saved(tmp_path / "y.npy", rows[:, :5].argmax(1))
+    weights = [normal(40, 64).astype("f4") / 8, normal(64, 5).astype("f4") / 8]
+
+    def loss(weights):
+        scores = np.tanh(x @ weights[0]) @ weights[1]
+        return (
+            log_sum_exp(scores, 1) - np.take_along_axis(scores, y[:, None], 1)
+        ).mean()
+
+    value, gradients = ct.value_and_grad(loss)(weights)
+    plan = ct.explain(value, *gradients, memory="8MB")
+    assert plan.scratch_bytes == 0
+    assert plan.bytes_read < 1.1 * (x.nbytes + y.nbytes)
+    with reads_of(tmp_path / "x.npy") as sizes:
+        found = ct.compute(value, *gradients, memory="8MB")
+    assert sum(sizes) <= x.size
+    hidden = np.tanh(rows @ weights[0])
+    errors = (softmax(hidden @ weights[1], 1) - np.eye(5)[y.compute()]) / len(rows)
+    expected = rows.T @ (errors @ weights[1].T * (1 - hidden**2)), hidden.T @ errors
+    for actual, desired in zip(found[1:], expected, strict=True):
+        np.testing.assert_allclose(actual, desired, atol=1e-5)
