@@ -46,16 +46,14 @@ def as_lazy(
 
     ``what`` names it in errors.
 
-    A selection, whose length is unknown, is refused unless ``selections`` is set.
+    A selection of unknown length is settled now, unless ``selections`` is set.
     With a ``check``, an array in memory keeps the values that it has now. Without
     one, it is read as it is when the job runs.
     """
     if isinstance(value, da.Array):
         value = internals.record_of(value) or _from_dask(value, what)
     if isinstance(value, Lazy):
-        if not (value.node.has_known_shape or selections):
-            raise _unknown_length(what, value.shape)
-        return value
+        return value.settled(run=not selections)
     if is_paths(value):
         return from_paths(value)
     if (source := wrap_source(value)) is not None:

@@ -167,6 +167,11 @@ class DeferredArray(core.Array, metaclass=_CountsAsDask):
     def shape(self) -> Any:
         return (self._record if self._plain is None else self._plain).shape  # type: ignore[union-attr]
 
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        """The rank, for which a selection need not be counted."""
+        return len(self.shape) if self._record is None else self._record.node.ndim
+
 
 def standing_on(kind: type[Any], record: Lazy | None, own: da.Array | None) -> Any:
     array = object.__new__(kind)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from math import nan
 from typing import Any
 
 import dask
@@ -16,7 +15,7 @@ from dask.task_spec import Task
 
 from contractile.contraction import Chunks, Shape
 from contractile.dask_interop.checksums import checksums_of, verify
-from contractile.dask_interop.chunking import regular_chunks
+from contractile.dask_interop.chunking import auto_chunks, regular_chunks
 from contractile.dask_interop.layers import LazyGraph, LazyLayer, new_name
 from contractile.dask_interop.operands import Blocks, load_blocks
 from contractile.dask_interop.own_graph import (
@@ -105,6 +104,37 @@ class _Theirs:
         return Chunking(lambda: self.array.chunks)
 
 
+Settle = Callable[[Node, int | None], Node]
+"""Runs a selection's search within a budget, and gives a node of known shape for it."""
+
+
+class _Unsettled:
+    """The Dask side of a selection, which is that of its values once they are found."""
+
+    def __init__(self, node: Node, memory: int | None, settle: Settle) -> None:
+        self._node, self._memory, self.settle = node, memory, settle
+        self.found: Lazy | None = None
+
+    def settled(self) -> Lazy:
+        if self.found is None:
+            node = self.settle(self._node, self._memory)
+            chunking = Chunking(partial(auto_chunks, node.shape, node.dtype))
+            self.found = derived("selection", node, chunking, self._memory)
+        return self.found
+
+    @property
+    def name(self) -> str:
+        return self.settled().name
+
+    @property
+    def graph(self) -> HighLevelGraph:
+        return self.settled().graph
+
+    @property
+    def chunking(self) -> Chunking:
+        return self.settled().chunking
+
+
 @dataclass(frozen=True, eq=False)
 class Lazy:
     """What a lazy array is. Make one with ``derived``, ``adopted`` or ``as_lazy``."""
@@ -114,7 +144,7 @@ class Lazy:
     """The smallest budget that any operation beneath it was given."""
     cells: Shape | None
     """The chunk shape that the caller asked for, if there is one for all chunks."""
-    _side: _Ours | _Theirs
+    _side: _Ours | _Theirs | _Unsettled
 
     @property
     def name(self) -> str:
@@ -138,10 +168,17 @@ class Lazy:
         return isinstance(self._side, _Ours) and self._side.planned
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        """As Dask writes it: the length of a selection is NaN."""
-        shape = self.node.shape
-        return shape if self.node.has_known_shape else (nan, *shape[1:])
+    def shape(self) -> Shape:
+        return self.settled().node.shape
+
+    def settled(self, run: bool = True) -> Lazy:
+        """Return this array with a known length, for which a selection runs its search.
+
+        Without ``run``, a selection whose search has not yet run is left as it is.
+        """
+        if not isinstance(side := self._side, _Unsettled):
+            return self
+        return side.settled() if run else side.found or self
 
     @property
     def meta(self) -> np.ndarray:
@@ -169,9 +206,9 @@ class Lazy:
                 self.chunks,
                 side.planned,
             )
-        if not node.has_known_shape or (
-            isinstance(node, Load) and isinstance(node.origin, Blocks)
-        ):
+        if isinstance(side, _Unsettled):
+            return _unpickled_selection, (*common, side.settle)
+        if isinstance(node, Load) and isinstance(node.origin, Blocks):
             return _unpickled_theirs, (*common, side.array)
         # Dask's graph would say the same again, and hold a second copy of the data.
         name = new_name(self.name.partition("-")[0])
@@ -205,6 +242,11 @@ def adopted(node: Node, memory: int | None, make: Callable[[], da.Array]) -> Laz
     ``make`` returns a plain Dask array of the node's values, which nobody changes.
     """
     return Lazy(node, memory, None, _Theirs(make))
+
+
+def unsettled(node: Node, memory: int | None, settle: Settle) -> Lazy:
+    """Make the ``Lazy`` of a selection, whose length is found when it is needed."""
+    return Lazy(node, memory, None, _Unsettled(node, memory, settle))
 
 
 def least(budgets: Iterable[int | None]) -> int | None:
@@ -273,3 +315,7 @@ def _unpickled(
 
 def _unpickled_theirs(flat: Flat, memory: int | None, array: da.Array) -> Lazy:
     return adopted(unflatten(flat), memory, lambda: array)
+
+
+def _unpickled_selection(flat: Flat, memory: int | None, settle: Settle) -> Lazy:
+    return unsettled(unflatten(flat), memory, settle)

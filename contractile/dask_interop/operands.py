@@ -21,7 +21,7 @@ from contractile.worker.arrays import Grid
 from contractile.worker.ranges import RangeSource
 
 _MOST_FACTORS = 2**17
-_LONGEST_HELD_RANGE = 2**16
+LONGEST_HELD_RANGE = 2**16
 
 
 @dataclass(eq=False)
@@ -131,6 +131,6 @@ def load_blocks(blocks: Blocks) -> Node:
 
 def load_range(start: int, length: int) -> Node:
     """Load ``start + np.arange(length)``. A long one is made as it is read."""
-    if length > _LONGEST_HELD_RANGE:
+    if length > LONGEST_HELD_RANGE:
         return build.load(RangeSource(start, length))
     return build.load(start + np.arange(length))

@@ -59,6 +59,8 @@ def write_selection(node: Select, found: Found | None, target: Target) -> None:
     for index, *values in found.in_order() if found else ():
         if node.form == "values":
             (piece,) = values
+        elif node.form == "flat" or (node.form == 0 and len(shape) == 1):
+            piece = index
         else:
             places = np.unravel_index(index, shape) if shape else ()
             if node.form == "argwhere":

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_PIECE = 2**16
+
 
 class Positions:
     """The indices of a gather, compared by value."""
@@ -56,6 +58,47 @@ def as_index(positions: Any) -> Index:
     if len(positions) > 1:
         return positions
     return range(positions[0], positions[0] + 1) if positions else range(0)
+
+
+def as_range(values: np.ndarray, length: int) -> range | None:
+    """Return the range that a vector of indices into an axis counts through, if any.
+
+    Unlike `as_index`, it takes no memory in proportion to the vector.
+    """
+    first, last = int(values[0]), int(values[-1])
+    step = int(values[1]) - first if len(values) > 1 else 1
+    if (
+        not step
+        or (first < 0) != (last < 0)
+        or last != first + step * (len(values) - 1)
+    ):
+        return None
+    for start in range(0, len(values), _PIECE):
+        piece = values[start : start + _PIECE]
+        if (piece != first + step * np.arange(start, start + len(piece))).any():
+            return None
+    return range(first % length, last % length + (1 if step > 0 else -1), step)
+
+
+def is_rising(values: np.ndarray) -> bool:
+    """Tell whether no index of a vector is negative or below the one before it."""
+    pieces = (values[at : at + _PIECE + 1] for at in range(0, len(values), _PIECE))
+    return values[0] >= 0 and all((x[1:] >= x[:-1]).all() for x in pieces)
+
+
+def require_inside(indices: int | np.ndarray, axis: int, length: int) -> None:
+    """Raise NumPy's error for the first index that lies outside an axis, if any."""
+    if not isinstance(indices, int):
+        if (
+            not indices.size
+            or -length <= int(indices.min()) <= int(indices.max()) < length
+        ):
+            return
+        indices = int(indices[(indices < -length) | (indices >= length)].flat[0])
+    if not -length <= indices < length:
+        raise IndexError(
+            f"index {indices} is out of bounds for axis {axis} with size {length}"
+        )
 
 
 def as_array(index: Index) -> np.ndarray:

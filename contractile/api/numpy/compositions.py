@@ -13,8 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from contractile.api.array import Array
 from contractile.api.numpy import aliases
-from contractile.api.numpy.by_dask import is_concrete
-from contractile.api.numpy.handlers import SCALARS, as_ours
+from contractile.api.numpy.handlers import as_ours
 from contractile.api.numpy.table import composed, entry, replaced, require
 from contractile.dask_interop.internals import record_of
 from contractile.ir import Load, View
@@ -227,30 +226,3 @@ def _one_value(value: Any) -> Any:
     return (
         np.ones(1, value.dtype) if isinstance(value, da.Array | np.ndarray) else value
     )
-
-
-@composed(np.delete)
-def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
-    arr, axis = _along_one_axis(arr, obj, axis)
-    return np.take(arr, np.delete(np.arange(arr.shape[axis]), obj), axis)
-
-
-@composed(np.insert)
-def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
-    require(isinstance(values, SCALARS))
-    arr, axis = _along_one_axis(arr, obj, axis)
-    length, value = arr.shape[axis], np.array(values, arr.dtype)[()]
-    slab = np.full_like(
-        arr, value, shape=(*arr.shape[:axis], 1, *arr.shape[axis + 1 :])
-    )
-    order = np.insert(np.arange(length), obj, length)
-    return np.take(np.concatenate([arr, slab], axis), order, axis)
-
-
-def _along_one_axis(array: Any, places: Any, axis: Any) -> tuple[Array, int]:
-    require(
-        isinstance(array, Array) and not np.isnan(array.size) and is_concrete(places)
-    )
-    if axis is None:
-        return array.flatten(), 0
-    return array, normalize_axis_index(axis, array.ndim)

@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Shape
+from contractile.ir.calls import Call, Slot
 from contractile.ir.formula import Places, through_moves
+from contractile.ir.indices import require_inside
 from contractile.ir.labels import UNIT, Labels, axis_labels
 from contractile.ir.ops.base import Describe, Node
+from contractile.ir.ops.map import Map
 from contractile.ir.ops.view import view
 from contractile.ir.slice_functions import SliceFunction
 
@@ -39,6 +42,8 @@ class Lookup(SliceFunction):
     itemsize: int
     named_axis: int
     """The number by which the user knows ``axis``, for errors."""
+    rising: bool = False
+    """Whether the indices are known to ascend, which only steers the planner."""
 
     @property
     def name(self) -> str:
@@ -52,13 +57,7 @@ class Lookup(SliceFunction):
 
     def check(self, indices: np.ndarray, length: int) -> None:
         """Raise NumPy's error unless all the indices lie within an axis."""
-        if -length <= int(indices.min()) and int(indices.max()) < length:
-            return
-        first = indices[(indices < -length) | (indices >= length)].flat[0]
-        raise IndexError(
-            f"index {first} is out of bounds for axis {self.named_axis} with size "
-            f"{length}"
-        )
+        require_inside(indices, self.named_axis, length)
 
     def table_view(self, table: np.ndarray) -> np.ndarray:
         """View a table with ``axis`` first, the shared axes next, and then its own."""
@@ -193,7 +192,11 @@ class Gather(Node):
 
 
 def gather(
-    table: Node, indices: Node, axis: int, named_axis: int | None = None
+    table: Node,
+    indices: Node,
+    axis: int,
+    named_axis: int | None = None,
+    rising: bool = False,
 ) -> Node:
     """Make ``np.take(table, indices, axis)``. Errors call the axis ``named_axis``."""
     after = axis + indices.ndim
@@ -201,12 +204,14 @@ def gather(
     places = (*range(axis), None, *range(after, len(shape)))
     named = axis if named_axis is None else named_axis
     lookup = Lookup(
-        axis, places, tuple(range(axis, after)), table.dtype.itemsize, named
+        axis, places, tuple(range(axis, after)), table.dtype.itemsize, named, rising
     )
     return _gather(table, indices, lookup, shape)
 
 
-def gather_along(table: Node, indices: Node, axis: int) -> Node:
+def gather_along(
+    table: Node, indices: Node, axis: int, named_axis: int | None = None
+) -> Node:
     """Make ``np.take_along_axis(table, indices, axis)``, whose other axes broadcast."""
     others = (*table.shape[:axis], 1, *table.shape[axis + 1 :])
     shape = np.broadcast_shapes(others, indices.shape)
@@ -215,8 +220,22 @@ def gather_along(table: Node, indices: Node, axis: int) -> Node:
         for x in (table, indices)
     )
     ours[axis] = None
-    lookup = Lookup(axis, tuple(ours), tuple(theirs), table.dtype.itemsize, axis)
+    named = axis if named_axis is None else named_axis
+    lookup = Lookup(axis, tuple(ours), tuple(theirs), table.dtype.itemsize, named)
     return _gather(table, indices, lookup, shape)
+
+
+def checked_positions(indices: Node, length: int, named_axis: int) -> Node:
+    """Make indices into an axis non-negative ``intp``, or the job raise IndexError."""
+    call = Call(positions_inside, (Slot(0), length, named_axis))
+    return Map(indices.shape, np.dtype(np.intp), (indices,), call)
+
+
+def positions_inside(indices: np.ndarray, length: int, axis: int) -> np.ndarray:
+    """Do the work of `checked_positions`. Stored digests hold this function's name."""
+    require_inside(indices := np.asarray(indices), axis, length)
+    positions = indices.astype(np.intp)
+    return np.add(positions, length, out=positions, where=positions < 0)
 
 
 def _gather(table: Node, indices: Node, lookup: Lookup, shape: Shape) -> Node:

@@ -23,8 +23,9 @@ class Select(Node):
     node's shape is the largest that the result may have, so no other node reads it.
     """
 
-    form: Literal["values", "argwhere"] | int
-    """A number stands for that one of the arrays of ``np.nonzero``."""
+    form: Literal["values", "argwhere", "flat"] | int
+    """A number stands for that one of the arrays of ``np.nonzero``, and "flat" for
+    ``np.flatnonzero``."""
 
     has_labels = True
     reduces = True
@@ -41,12 +42,16 @@ class Select(Node):
         mask = operands[0]
         if self.form == "values":
             return operands[1][mask]
+        if self.form == "flat":
+            return np.flatnonzero(mask)
         places = np.argwhere(mask)
         return places if self.form == "argwhere" else places[:, self.form]
 
     def text(self, operands: Sequence[str]) -> str:
         if self.form == "values":
             return f"select {operands[1]} where {operands[0]}"
+        if self.form == "flat":
+            return f"flatnonzero({operands[0]})"
         if self.form == "argwhere":
             return f"argwhere({operands[0]})"
         return f"nonzero({operands[0]})[{self.form}]"
