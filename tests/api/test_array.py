@@ -357,13 +357,11 @@ def test_the_types_of_results_of_rank_0():
 def test_selections(select):
     found, expected = select(ct.asarray(chunked(A))), select(A)
     assert isinstance(node_of(found), Select)
-    assert np.isnan(found.shape[0])
-    assert_planned(found, expected)
+    assert found.ndim == expected.ndim
+    np.testing.assert_array_equal(ct.compute(found), expected, strict=True)
     np.testing.assert_array_equal(found.compute(scheduler="sync"), expected)
     assert type(found + 1) is ct.Array
-    assert (found + 1).sum().compute() == (expected + 1).sum()
-    with pytest.raises(ValueError, match="compute_chunk_sizes"):
-        ct.einsum("...->", found)
+    assert ct.einsum("...->", found + 1).compute() == (expected + 1).sum()
     assert found.compute_chunk_sizes().shape == expected.shape
     np.testing.assert_array_equal(interpreted(found * 2), expected * 2)
 

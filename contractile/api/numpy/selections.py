@@ -40,7 +40,7 @@ T = TypeVar("T")
 _INDEX = np.dtype(np.intp)
 _HELD_BYTES = 2**20
 """A settled selection of up to this size stays in memory."""
-_MODEST_BUDGET = 2**24
+_MODEST_BUDGET = 24 * 10**6
 """The budget for settling if none is set, since the job that follows may bring one."""
 _PLACES = weakref.WeakKeyDictionary[Node, tuple[Hashable, np.ndarray | Node]]()
 """For each mask that is still alive, the state of its inputs and its places."""
