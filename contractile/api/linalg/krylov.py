@@ -147,12 +147,11 @@ class KrylovSpace:
             return np.sqrt(squares[::-1]), vectors[:, ::-1], sizes
         # Each row's rounding is in proportion to its size. Cholesky's method keeps that
         # proportion, where ``eigh`` gives every value the error of the largest.
-        shift = self._eps * top * sizes / 4
         while True:
             try:
-                factor = np.linalg.cholesky(square + np.diag(shift))
-            except np.linalg.LinAlgError:
-                shift *= 4
+                factor = np.linalg.cholesky(square + np.diag(self._eps * top * sizes))
+            except np.linalg.LinAlgError:  # The smallest rows have larger errors.
+                sizes = np.maximum(sizes, 4 * sizes.min())
             else:
                 vectors, values, _ = np.linalg.svd(factor)
                 return np.maximum(values, self._eps**2 * top), vectors, sizes
