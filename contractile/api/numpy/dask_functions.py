@@ -144,86 +144,10 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
     return da.full_like(a, fill_value, dtype=dtype)
 
 
-@_adapts(np.diag)
-def _diag(v: Any, k: int = 0) -> Any:
-    require(_is_lazy(v) and v.ndim == 1)
-    return da.diag(v, k)
-
-
-@_adapts(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    require(x.ndim == 2 and ord in (1, -1, np.inf, -np.inf) and x.dtype.kind in "fc")
-    return da.linalg.norm(x, ord, axis, keepdims)
-
-
 # Along an axis
 
 
-@_adapts(np.diff)
-def _diff(
-    a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
-) -> Any:
-    require(_is_lazy(a) and a.dtype != bool and n > 0)
-    return da.diff(a, n, axis, prepend, append)
-
-
-@_adapts(np.ediff1d)
-def _ediff1d(ary: Any) -> Any:
-    return da.ediff1d(ary)
-
-
 # Statistics
-
-
-@_adapts(np.average)
-def _average(
-    a: Any,
-    axis: Any = None,
-    weights: Any = None,
-    returned: bool = False,
-    *,
-    keepdims: bool = False,
-) -> Any:
-    if weights is None:
-        require(_is_lazy(a) and a.dtype != np.float16)
-        return da.average(a, axis, None, returned, keepdims)
-    # NumPy multiplies in the result's dtype, where Dask would overflow integers.
-    a, weights = aligned((da.asarray(a), da.asarray(weights)))
-    dtype = np.result_type(a, weights, *([np.float64] if a.dtype.kind in "biu" else []))
-    require(dtype != np.float16)
-    a, weights = a.astype(dtype), weights.astype(dtype)
-    mean, total = da.average(a, axis, weights, True, keepdims)
-    mean = da.map_blocks(
-        _unless_weightless, mean, total.rechunk(mean.chunks), dtype=mean.dtype
-    )
-    return (mean, total) if returned else mean
-
-
-def _unless_weightless(mean: np.ndarray, total: np.ndarray) -> np.ndarray:
-    if not np.all(total):
-        raise ZeroDivisionError("Weights sum to zero, can't be normalized")
-    return mean
-
-
-@_adapts(np.cov)
-def _cov(
-    m: Any,
-    y: Any = None,
-    rowvar: bool = True,
-    bias: bool = False,
-    ddof: Any = None,
-    fweights: Any = None,
-    aweights: Any = None,
-) -> Any:
-    weights = [x for x in (fweights, aweights) if x is not None]
-    require(is_concrete(weights) and all(np.min(x) >= 0 for x in weights))
-    require(fweights is None or np.asarray(fweights).dtype.kind in "iu")
-    return da.cov(m, y, rowvar, bias, ddof, fweights, aweights)
-
-
-@_adapts(np.corrcoef)
-def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
-    return da.corrcoef(x, y, rowvar)
 
 
 @_adapts(np.histogram)
@@ -291,26 +215,6 @@ def _union1d(ar1: Any, ar2: Any) -> Any:
     return da.union1d(ar1, ar2)
 
 
-@_adapts(np.isin)
-def _isin(
-    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
-) -> Any:
-    return da.isin(element, test_elements, assume_unique, invert)
-
-
-@_adapts(np.digitize)
-def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
-    require(is_concrete(bins))
-    return da.digitize(x, bins, right)
-
-
-@_adapts(np.searchsorted)
-def _searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
-    a, v = da.asarray(a), da.asarray(v)
-    require(_is_lazy(a, v))
-    return da.searchsorted(a, v, side)
-
-
 @_adapts(np.choose)
 def _choose(a: Any, choices: Any) -> Any:
     return da.choose(a, choices)
@@ -336,41 +240,3 @@ def _ravel_multi_index(
 @_adapts(np.unravel_index)
 def _unravel_index(indices: Any, shape: Any, order: Any = "C") -> Any:
     return da.unravel_index(indices, shape, order)
-
-
-# Rearranging
-
-
-@_adapts(np.block)
-def _block(arrays: Any) -> Any:
-    return da.block(arrays)
-
-
-@_adapts(np.meshgrid)
-def _meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> Any:
-    return tuple(da.meshgrid(*xi, sparse=sparse, indexing=indexing))
-
-
-@_adapts(np.pad)
-def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
-    require(options.keys() <= {"constant_values", "stat_length", "end_values"})
-    require(is_concrete(options) and (mode != "mean" or array.dtype.char in "fdFD"))
-    require(np.max(options.get("stat_length") or 0) <= min(array.shape))
-    if mode in ("reflect", "symmetric", "wrap"):  # Dask repeats the array only once.
-        require(np.max(pad_width) < min(array.shape))
-    return da.pad(array, pad_width, mode, **options)
-
-
-@_adapts(np.repeat)
-def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    return da.repeat(a, repeats, axis)
-
-
-@_adapts(np.roll)
-def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
-    return da.roll(a, shift, axis)
-
-
-@_adapts(np.tile)
-def _tile(A: Any, reps: Any) -> Any:
-    return da.tile(A, reps)

@@ -184,6 +184,12 @@ def as_ours(value: Any) -> Array:
     )
 
 
+def as_planned(value: Any) -> Array:
+    """As `as_ours`, and require that the planner knows its shape and can read it."""
+    require(lazy_if_possible(ours := as_ours(value)) is not None)
+    return ours
+
+
 def _on_node(handler: Handler, node: Node, **keywords: Any) -> Node:
     try:
         return handler(from_node(node), **keywords)

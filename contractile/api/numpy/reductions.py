@@ -7,7 +7,7 @@ import operator
 import warnings
 from collections.abc import Callable
 from functools import lru_cache, partial
-from math import inf, prod
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -124,12 +124,31 @@ _FORMS: dict[str, tuple[Handler, Handler | None]] = {
     "any": (partial(_truth, Max()), None),
     "all": (partial(_truth, Min()), None),
 }
+# What stands for a value that ``where=`` leaves out, if not the initial value.
+_NEUTRAL = {"sum": 0, "prod": 1, "any": 0, "all": 1}
+# What combines ``initial=`` with the result of each of the two forms.
+_WITH_INITIAL = {
+    "sum": (np.add, np.add),
+    "prod": (np.multiply, np.multiply),
+    "min": (np.minimum, np.fmin),
+    "max": (np.maximum, np.fmax),
+}
 
 
-@lru_cache(maxsize=1024)
-def _tried(name: str, shape: Shape, dtype: np.dtype, axis: Any, asked: Any) -> Any:
+@lru_cache(maxsize=1024, typed=True)
+def _tried(
+    name: str,
+    shape: Shape,
+    dtype: np.dtype,
+    axis: Any,
+    asked: Any,
+    initial: Any,
+    is_masked: bool,
+) -> Any:
     """Run NumPy's reduction on at most one element, to get its dtype or its error."""
-    keywords = {} if asked is None else {"dtype": asked}
+    given = {"dtype": asked, "initial": initial}
+    given["where"] = np.ones((), bool) if is_masked else None
+    keywords = {key: value for key, value in given.items() if value is not None}
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         return np.asarray(getattr(np, name)(np.ones(shape, dtype), axis, **keywords))
 
@@ -137,10 +156,14 @@ def _tried(name: str, shape: Shape, dtype: np.dtype, axis: Any, asked: Any) -> A
 def _reduction(name: str, node: Node, given: dict[str, Any]) -> Node:
     base = name.removeprefix("nan")
     axis, asked = given.pop("axis", None), given.pop("dtype", None)
-    keepdims = given.pop("keepdims", False)
-    more = [given.pop("ddof", 0)] if base in ("var", "std") else []
+    keepdims, initial = given.pop("keepdims", False), given.pop("initial", None)
+    mask = _mask(given.pop("where", True), node.shape)
+    more, mean = [], None
+    if base in ("var", "std"):
+        more, mean = [_ddof(given)], given.pop("mean", None)
     require(given.pop("out", None) is None and not given)
     require(all(isinstance(x, SCALARS) for x in (keepdims, *more)))
+    require(initial is None or isinstance(initial, SCALARS))
     axis = tuple(axis) if isinstance(axis, list) else axis  # Dask takes a list.
     each = axis if isinstance(axis, tuple) else (axis,)
     require(
@@ -150,18 +173,95 @@ def _reduction(name: str, node: Node, given: dict[str, Any]) -> Node:
     asked = None if asked is None else np.dtype(asked)
     # NumPy would drop the imaginary part of the mean, but not of the values.
     require(not (more and asked is not None and node.dtype.kind == "c"))
-    tried = _tried(name, least, node.dtype, axis, asked)
-    require(tried.dtype.kind in "biufc")
+    tried = _tried(name, least, node.dtype, axis, asked, initial, mask is not None)
+    require((dtype := tried.dtype).kind in "biufc")
     whole = axis is None or not node.ndim
     axes = tuple(range(node.ndim)) if whole else normalize_axis_tuple(axis, node.ndim)
-    if node.size:
-        skips = name != base and node.dtype.kind in "fc"
-        form: Any = _FORMS[base][skips]
-        made = form(node, axes, tried.dtype, *(np.asarray(x).item() for x in more))
-    else:
+    if not node.size:
         shape = tuple(n for axis, n in enumerate(node.shape) if axis not in axes)
-        made = build.full(shape, tried.flat[0] if tried.size else 0, tried.dtype)
+        made = build.full(shape, tried.flat[0] if tried.size else 0, dtype)
+        return _kept(made, node, axes) if keepdims else made
+    skips = name != base and node.dtype.kind in "fc"
+    more = [np.asarray(x).item() for x in more]
+    if initial is not None:  # NumPy converts it to the result's dtype.
+        initial = np.max(np.empty(0, dtype), initial=initial)
+    if more and (mask is not None or mean is not None):
+        made = _var_in_two_passes(skips, node, axes, dtype, more[0], mask, mean)
+        made = build.elementwise(np.sqrt, made) if base == "std" else made
+    elif mask is not None and base == "mean":
+        made = _mean_where(node, axes, dtype, _counted(node, mask, skips))
+    else:
+        form: Any = _FORMS[base][skips]
+        made = form(
+            _masked(node, mask, _NEUTRAL.get(base, initial)), axes, dtype, *more
+        )
+    if initial is not None:
+        made = build.elementwise(_WITH_INITIAL[base][skips], initial, made)
     return _kept(made, node, axes) if keepdims else made
+
+
+def _ddof(given: dict[str, Any]) -> Any:
+    ddof = given.pop("ddof", 0)
+    if "correction" not in given:
+        return ddof
+    if ddof != 0:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
+    return given.pop("correction")
+
+
+def _mask(where: Any, shape: Shape) -> Node | None:
+    """Return the node of a ``where=``, with its full shape, or None if it is True."""
+    if where is True:
+        return None
+    mask = node_of(where)
+    require(mask.dtype == bool and np.broadcast_shapes(mask.shape, shape) == shape)
+    return build.broadcast_to(mask, shape)
+
+
+def _masked(node: Node, mask: Node | None, fill: Any) -> Node:
+    if mask is None:
+        return node
+    return build.elementwise(np.where, mask, node, node.dtype.type(fill))
+
+
+def _counted(node: Node, mask: Node | None, skip_nan: bool) -> Node:
+    """Make the mask of the values that a reduction uses."""
+    mask = build.full(node.shape, True, bool) if mask is None else mask
+    return build.elementwise(np.logical_and, mask, _present(node)) if skip_nan else mask
+
+
+def _mean_where(node: Node, axes: Axes, dtype: np.dtype, mask: Node) -> Node:
+    total = _total(Sum(), _masked(node, mask, 0), axes, _widened(dtype))
+    count = _total(Sum(), mask, axes, _INDEX)
+    return build.cast(build.elementwise(np.divide, total, count), dtype)
+
+
+def _var_in_two_passes(
+    skip_nan: bool,
+    node: Node,
+    axes: Axes,
+    dtype: np.dtype,
+    ddof: Any,
+    mask: Node | None,
+    given_mean: Any,
+) -> Node:
+    """Make a variance with NumPy's ``where=`` or ``mean=``."""
+    require(dtype.kind == "f")
+    node = build.cast(node, _widened(np.promote_types(node.dtype, dtype)))
+    mask = _counted(node, mask, skip_nan)
+    if given_mean is None:
+        mean = _kept(_mean_where(node, axes, node.dtype, mask), node, axes)
+    else:
+        mean = node_of(given_mean)
+        require(np.broadcast_shapes(mean.shape, node.shape) == node.shape)
+        require(np.can_cast(mean.dtype, dtype))  # A wider one would widen the result.
+    sizes = build.elementwise(np.absolute, build.elementwise(np.subtract, node, mean))
+    squares = _masked(build.elementwise(np.square, sizes), mask, 0)
+    total = _total(Sum(), squares, axes, _widened(dtype))
+    free = build.elementwise(np.subtract, _total(Sum(), mask, axes, _INDEX), ddof)
+    has_freedom = build.elementwise(np.greater, free, 0)
+    free = build.elementwise(np.where, has_freedom, free, np.nan if skip_nan else 0.0)
+    return build.cast(build.elementwise(np.divide, total, free), dtype)
 
 
 def _kept(made: Node, node: Node, axes: Axes) -> Node:
@@ -200,37 +300,6 @@ def _trace(
 ) -> Node:
     given = {"axis": -1, "dtype": dtype}
     return _reduction("sum", diagonal(a, offset, axis1, axis2).node, given)
-
-
-@function(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Node:
-    """Plan the norms of vectors, and the Frobenius norm of matrices."""
-    node = node_of(x)
-    node = node if node.dtype.kind in "fc" else build.cast(node, float)
-    axes = range(node.ndim) if axis is None else normalize_axis_tuple(axis, node.ndim)
-    vectors = len(axes) == 1 and isinstance(ord, int | float | None)
-    frobenius = len(axes) == 2 and ord in (None, "fro")
-    require(node.size and (vectors or frobenius or (ord is None and axis is None)))
-
-    def over(name: str, values: Node) -> Node:
-        return _reduction(name, values, {"axis": tuple(axes), "keepdims": keepdims})
-
-    if ord in (None, 2, "fro"):
-        return build.elementwise(np.sqrt, over("sum", _squares(node)))
-    sizes = build.elementwise(np.absolute, node)
-    if ord == 0:
-        return over("sum", build.cast(build.cast(node, bool), sizes.dtype))
-    if ord in (1, inf, -inf):
-        return over({1: "sum", inf: "max", -inf: "min"}[ord], sizes)
-    total = over("sum", build.elementwise(np.power, sizes, float(ord)))
-    return build.elementwise(np.power, total, 1 / float(ord))
-
-
-def _squares(node: Node) -> Node:
-    if node.dtype.kind != "c":
-        return build.elementwise(np.multiply, node, node)
-    parts = (_squares(build.elementwise(part, node)) for part in (np.real, np.imag))
-    return build.elementwise(np.add, *parts)
 
 
 def reduce_with(

@@ -13,7 +13,7 @@ from dask.array.chunk_types import is_valid_chunk_type
 
 from contractile import driver
 from contractile.api.array import Array
-from contractile.api.numpy import by_dask, by_numpy, scans
+from contractile.api.numpy import by_dask, by_numpy, scans, ufunc_reductions
 from contractile.api.numpy.elementwise import apply_ufunc, outer
 from contractile.api.numpy.handlers import Operation, called_by_dask, is_plain
 from contractile.api.numpy.table import (
@@ -37,14 +37,7 @@ def array_function(
     out = given.pop("out", None)
     with suppress(Unsupported):
         result = _lazily(TABLE.get(target, Entry()), arguments, given)
-        if out is None:
-            return result
-        # NumPy's functions differ in how they treat an ``out`` of another shape or
-        # dtype.
-        require(
-            _can_receive(out) and (out.shape, out.dtype) == (result.shape, result.dtype)
-        )
-        return _deliver(result, out)
+        return result if out is None else _deliver_exactly(result, out)
     if called_by_dask():
         return da.Array.__array_function__(
             self, target, types, for_dask(arguments), for_dask(keywords)
@@ -61,6 +54,8 @@ def array_ufunc(
     with suppress(Unsupported):
         if how == "__call__":
             return _call_ufunc(ufunc, inputs, dict(keywords))
+        if how == "reduce":
+            return _reduce_by_ufunc(ufunc, inputs, dict(keywords))
         if how == "accumulate":
             return scans.accumulate(ufunc, *inputs, **keywords)
         if how == "outer":
@@ -83,6 +78,12 @@ def _call_ufunc(ufunc: np.ufunc, inputs: Any, keywords: dict[str, Any]) -> Any:
     return store_result(
         ufunc, _lazily(routes, inputs, keywords), outs[0], where, casting
     )
+
+
+def _reduce_by_ufunc(ufunc: np.ufunc, inputs: Any, keywords: dict[str, Any]) -> Any:
+    (out,) = keywords.pop("out", (None,))
+    result = call_if_it_fits(ufunc_reductions.reduce, (ufunc, *inputs), keywords)
+    return result if out is None else _deliver_exactly(result, out)
 
 
 def store_result(
@@ -123,6 +124,14 @@ def _lazily(routes: Entry, arguments: Any, keywords: Any) -> Any:
     if routes.by_dask is None:
         raise Unsupported
     return by_dask.call(routes.by_dask, arguments, keywords)
+
+
+def _deliver_exactly(result: da.Array, out: Any) -> Any:
+    # NumPy's functions differ in how they treat an ``out`` of another shape or dtype.
+    require(
+        _can_receive(out) and (out.shape, out.dtype) == (result.shape, result.dtype)
+    )
+    return _deliver(result, out)
 
 
 def _deliver(result: da.Array, out: Any) -> Any:

@@ -134,12 +134,6 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Shared:
     return Shared(build.view(node, picks, shape), "read-only view")
 
 
-@function(np.diag)
-def _diag(v: Lazy, k: int = 0) -> Shared:
-    require(isinstance(v, Lazy) and v.node.ndim == 2)
-    return diagonal(v, k)
-
-
 @method("rechunk")
 def _rechunk(
     a: Lazy,

@@ -68,7 +68,9 @@ class _Untangling:
         if not (node.has_labels or node.is_view) or not node.has_known_shape:
             return node
         for position, operand in enumerate(node.operands):
-            if isinstance(operand, Reshape | Concat) and self._is_heavy(operand):
+            if isinstance(operand, Reshape | Concat) and (
+                self._is_heavy(operand) or self._repeats_a_piece(operand)
+            ):
                 lift = self._merge if isinstance(operand, Reshape) else self._join
                 if (lifted := (yield lift(node, position))) is not None:
                     return lifted
@@ -81,6 +83,11 @@ class _Untangling:
                 made = x.reduces or any(self._heavy[each] for each in x.operands)
                 self._heavy[x] = made and x.nbytes >= self._large
         return self._heavy[node]
+
+    def _repeats_a_piece(self, node: Node) -> bool:
+        """Return whether a join has a large piece twice, and so would read it twice."""
+        large = [x for x in node.operands if x.nbytes >= self._large]
+        return len(set(large)) < len(large)
 
     def _reshaped(self, node: Reshape) -> Recursion[Node]:
         (operand,) = node.operands

@@ -50,7 +50,9 @@ class SliceRead(VirtualRead):
             if chunk > 1:
                 waste *= chunk / chunks[-1]
             elif not skips_between(operand.shape, layout.order, axis, node.dtype):
-                waste *= max(1, step)
+                # Repeated positions are read once if a panel holds all of them.
+                waste *= max(1, step) if axis == layout.order[0] else step
+        waste *= _crossed(self.indices, operand, layout)
         run = int(_is_box(self.indices))
         for axis in reversed(layout.order):
             run *= len(self.indices[axis])
@@ -105,6 +107,28 @@ class SliceRead(VirtualRead):
     def _within(self, region: Region) -> list[Index]:
         pairs = zip(self.indices, region, strict=True)
         return [compose(index, range(*span)) for index, span in pairs]
+
+
+def _crossed(indices: Sequence[Index], operand: Node, layout: Layout) -> float:
+    """Return how many times more is read because short gaps between rows are crossed.
+
+    The gaps within the range of each axis are not counted.
+    """
+    if prod(layout.chunks) > 1:
+        return 1.0
+    factor, stride = 1.0, operand.dtype.itemsize
+    run = spanned = stride
+    for axis in reversed(layout.order):
+        index, length = indices[axis], operand.shape[axis]
+        if len(index) > 1:
+            step = abs(index.step) if isinstance(index, range) else 1
+            if step * stride - run > layout.gap:
+                break
+            factor = stride / spanned
+            run += (_span(index)[1] - _span(index)[0] - 1) * stride
+        spanned *= len(index) * abs(index.step) if isinstance(index, range) else length
+        stride *= length
+    return max(1.0, factor)
 
 
 def _is_box(indices: Sequence[Index]) -> bool:
