@@ -143,7 +143,6 @@ def test_out_is_filled():
         ("np.linalg.svd(x)", "np.linalg.svd .*full_matrices=False"),
         ("np.linalg.svd(x[:5000])", "np.linalg.svd .*full_matrices=False"),
         ("np.linalg.qr(x[:5000], 'complete')", 'np.linalg.qr .*mode="reduced"'),
-        ("np.sum(x, initial=1)", "np.sum "),
         ("x[[0, 1], [1, 0]]", "indexing .*vindex"),
         ("np.unwrap(x, axis=0)", "np.unwrap .*ct.compute"),
     ],

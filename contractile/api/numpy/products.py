@@ -36,11 +36,16 @@ def _node(result: Any) -> Node:
     return as_lazy(result, "a product").node
 
 
-@function(np.matmul, np.linalg.matmul)
+@function(np.matmul)
 @method("__matmul__")
 def _matmul(a: Any, b: Any, *, dtype: Any = None) -> Node:
     a, b = _factor(a), _factor(b)
     return _node(matmul(a, b, dtype=_common(a, b) if dtype is None else dtype))
+
+
+@function(np.linalg.matmul)
+def _matmul_of_linalg(x1: Any, x2: Any, /) -> Node:
+    return _matmul(x1, x2)
 
 
 @method("__rmatmul__")
@@ -137,10 +142,15 @@ def _over_last_axes(subscripts: str, x1: Any, x2: Any, dtype: Any) -> Any:
     return np.einsum(subscripts, x1, x2, dtype=dtype, casting="same_kind")
 
 
-@composed(np.vecdot, np.linalg.vecdot)
+@composed(np.vecdot)
 def _vecdot(x1: Any, x2: Any, /, *, axis: int = -1, dtype: Any = None) -> Any:
     x1, x2 = (np.moveaxis(as_planned(x), operator.index(axis), -1) for x in (x1, x2))
     return _over_last_axes("...i,...i->...", x1.conj(), x2, dtype)
+
+
+@composed(np.linalg.vecdot)
+def _vecdot_of_linalg(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
+    return _vecdot(x1, x2, axis=axis)
 
 
 @composed(np.matvec)
