@@ -7,6 +7,7 @@ from contractile.ir.ops.apply import Apply
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.concat import Concat
 from contractile.ir.ops.contract import Contract
+from contractile.ir.ops.digit_counts import DigitCounts
 from contractile.ir.ops.gather import Gather
 from contractile.ir.ops.load import Load
 from contractile.ir.ops.map import Map
@@ -26,6 +27,7 @@ __all__ = [
     "Call",
     "Concat",
     "Contract",
+    "DigitCounts",
     "Gather",
     "Load",
     "Map",

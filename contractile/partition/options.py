@@ -44,6 +44,9 @@ class Options:
     materialised_share: float = 0.4
     """The share of the budget that may hold intermediates between stages. Those that
     do not fit go to scratch storage."""
+    whole_axes_room: int | None = None
+    """Replaces a task's share of the budget where that decides whether a scan or a
+    quantile holds whole axes, and whether a function of whole axes reads a copy."""
     compile_seconds: float = 0.05
     """A stage that NumPy would run in less time is not worth loading the compiler."""
     streamed_run_bytes: int = 2**16

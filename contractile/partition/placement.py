@@ -19,6 +19,8 @@ from contractile.partition.stage import Keeping, Stage
 # Scratch storage may be slow, small or shared, so it must save far more than it costs.
 _SCRATCH_BYTE = 8 * rates.WRITE_BYTE
 _SCRATCH_PENALTY = 3
+# What a task needs whatever its arrays, for its thread and its kernels.
+_TASK_OVERHEAD = 2**21
 
 
 class Placement:
@@ -44,6 +46,11 @@ class Placement:
         """Return the machine as a stage sees it, beside so many bytes that are held."""
         room = max(1, self._machine.memory - self._reserved - held)
         return replace(self._machine, memory=room)
+
+    def task_room(self) -> int:
+        """Return about the bytes that one task has for its arrays."""
+        share = (self._machine.memory - self._reserved) // self._machine.threads
+        return max(share - _TASK_OVERHEAD, _TASK_OVERHEAD)
 
     def operand_room(self) -> int:
         """Return the most bytes of an operand that one op may ask to hold whole. Each

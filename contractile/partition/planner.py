@@ -19,6 +19,7 @@ from contractile.partition.cost import rates
 from contractile.partition.fusion.materialisation import Fusion
 from contractile.partition.fusion.merging import Goal, Group, ends_of, merged, needs
 from contractile.partition.fusion.weighing import Weigher
+from contractile.partition.long_axes import LongAxes
 from contractile.partition.lowering.loop_nest import TangledError
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.lowering.virtual_inputs import (
@@ -80,17 +81,29 @@ class Planner:
         self._weigher = weigher = Weigher(request, machine, placement)
         marked = [*request.stored, *request.begun]
         count, stored = len(request.roots), len(request.stored)
-        nodes = with_fused_forms([*request.roots, *marked], placement.operand_room())
-        begun, steps = set(nodes[count + stored :]), placement.pairwise
+        fitted = LongAxes(
+            [*request.roots, *marked],
+            request.layouts,
+            machine.backend.fallback,
+            machine.options.whole_axes_room or placement.task_room(),
+            copying=driver is not None,
+        )
+        nodes = [*fitted.roots, *fitted.stages]
+        nodes, given = (
+            with_fused_forms(nodes, placement.operand_room()),
+            len(fitted.roots),
+        )
+        begun, steps = set(nodes[count + stored : given]), placement.pairwise
         selection = OrderSelection(request.layouts, begun, machine, weigher, steps)
         nodes = transform(nodes, selection)
-        self._marked = tuple(zip(marked, nodes[count:], strict=True))
+        self._marked = tuple(zip(marked, nodes[count:given], strict=True))
+        self._staged = set(nodes[given:])
         self._outputs = [
             Goal(x, n) for n, x in enumerate(nodes[:count]) if _has_work(x)
         ]
         self._roots = [goal.node for goal in self._outputs]
         placement.stored = set(nodes[count : count + stored])
-        weigher.begun = set(nodes[count + stored :])
+        weigher.begun = set(nodes[count + stored : given])
         weigher.sinks = {x: request.sinks[n] for x, n in self._outputs if n is not None}
 
     def plan(self) -> Pipeline:
@@ -98,7 +111,7 @@ class Planner:
 
         Raises OverBudgetError if no plan fits.
         """
-        required = needing_stages(self._roots) | self._placement.stored
+        required = needing_stages(self._roots) | self._placement.stored | self._staged
         fusion = self._weigher.fusion(self._roots, required, rough=True)
         try:
             plan = self._planned(fusion, rough=True)

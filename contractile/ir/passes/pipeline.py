@@ -10,11 +10,13 @@ from contractile.ir.passes.algebra import lighten
 from contractile.ir.passes.maps_into_joins import into_pieces
 from contractile.ir.passes.reshapes import untangle
 from contractile.ir.passes.slice_pushdown import push_slices
-from contractile.ir.walking import transform
+from contractile.ir.passes.sorted_ends import top_of_sort
+from contractile.ir.walking import in_order, transform
 
 _RULES = (
     rules.of_nothing,
     rules.dense_from_sparse,
+    top_of_sort,
     rules.sum_of_product,
     rules.casts_first,
     rules.sums_cast_first,
@@ -29,8 +31,15 @@ def rewrite(roots: Sequence[Node]) -> list[Node]:
 
     Afterwards only a root may be empty, and a contraction has operands of its dtype.
     """
+    roots = _simplified(roots)
+    if any(map(top_of_sort, in_order(roots))):  # A slice has come down to a sort.
+        roots = _simplified(roots)
+    return into_pieces(roots)
+
+
+def _simplified(roots: Sequence[Node]) -> list[Node]:
     roots = [rules.densified(x) for x in transform(roots, _by_rules)]
-    return into_pieces(push_slices(lighten(untangle(roots))))
+    return push_slices(lighten(untangle(roots)))
 
 
 def _by_rules(node: Node, operands: tuple[Node, ...]) -> Node:

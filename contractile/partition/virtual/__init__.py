@@ -5,6 +5,13 @@ which the planner counts on, beside the code that reads it a bounded piece at a 
 Importing the file registers the kind.
 """
 
-from contractile.partition.virtual import gathers, joins, reshapes, slices, windows
+from contractile.partition.virtual import (
+    gathers,
+    joins,
+    reshapes,
+    scans,
+    slices,
+    windows,
+)
 
-__all__ = ["gathers", "joins", "reshapes", "slices", "windows"]
+__all__ = ["gathers", "joins", "reshapes", "scans", "slices", "windows"]

@@ -18,6 +18,7 @@ from contractile.recipe import PIECE_POINTS
 from contractile.storage.base import Source, Stream, extent
 from contractile.storage.regions import batches
 
+_PAGE = 4096
 IN_MEMORY_RATE = 5e9
 """The bytes per second at which an array in memory is copied."""
 
@@ -111,6 +112,21 @@ def piece_bytes(node: Node, layout: Layout, points: int = PIECE_POINTS) -> int:
     """Return the size of the largest piece of a node that lies in such chunks."""
     points = max(points, prod(layout.chunks))
     return min(points, node.size) * node.dtype.itemsize
+
+
+def read_unit(node: Node, layout: Layout, least: Mapping[int, int]) -> Shape:
+    """Return the smallest box that storage delivers without waste, and that has the
+    ``least`` lengths along some axes: whole chunks, or else runs of about a page."""
+    is_chunked = prod(layout.chunks) > 1
+    sides = list(layout.chunks) if is_chunked else [1] * node.ndim
+    run = node.dtype.itemsize
+    for axis in reversed(layout.order):
+        if axis in least:
+            sides[axis] = least[axis]
+        elif not is_chunked:
+            sides[axis] = min(node.shape[axis], -(-_PAGE // run))
+        run *= node.shape[axis]
+    return tuple(sides)
 
 
 def values_of(

@@ -1,0 +1,172 @@
+"""The node for one pass of a radix selection, which finds ranks without holding a row.
+
+The values of a row stand for keys (``along_axis.keys``), whose bits are taken as
+digits. Each pass counts the next digit of the keys that begin as the wanted one does.
+The counts tell which digit that key has, so a few passes find all of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.ir.along_axis.keys import keys_of
+from contractile.ir.labels import Labels, axis_labels
+from contractile.ir.ops.base import Describe, Node
+from contractile.ir.reducers import Reducer, Sum
+from contractile.ir.slice_functions import SliceFunction
+
+# So many values are turned into keys at a time, which then stay in cache.
+_PIECE = 2**15
+# The bytes for each of those: its key, its row, its place and their temporaries.
+_PIECE_BYTES = 72
+_VALUE_SECONDS, _PIECE_SECONDS, _COUNT_SECONDS = 3e-9, 5e-5, 1e-9
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DigitCounts(Node):
+    """For each row and each wanted key, how many values have each next digit.
+
+    A row is the last ``rank`` axes of the first operand. The second operand has, for
+    each row, the first ``known`` bits of each wanted key. Of several that are alike,
+    only the first gets counts. If no bits are known, there is no second operand, and
+    NaN is not counted. The length of the last axis gives the width of the digit.
+    """
+
+    rank: int
+    known: int
+
+    has_labels = True
+    reduces = True
+    may_hold_data = False
+
+    def facts(self) -> Hashable:
+        return self.rank, self.known
+
+    def digest_facts(self, describe: Describe) -> Any:
+        return "digit counts", self.rank, self.known
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        counts = np.empty(self.shape, self.dtype)
+        self.slice_function().run(operands, [counts], False)
+        return counts
+
+    def text(self, operands: Sequence[str]) -> str:
+        return f"counts of the digit after {self.known} bits of {', '.join(operands)}"
+
+    def labels(self) -> Labels:
+        rows = self.operands[0]
+        values = axis_labels(rows.ndim)
+        loops, own = values[: rows.ndim - self.rank], ("key", "digit")
+        size = dict(zip((*values, *own), (*rows.shape, *self.shape[-2:]), strict=True))
+        inputs = (values, (*loops, "key"))[: len(self.operands)]
+        return Labels(inputs, (*loops, *own), size, own)
+
+    @property
+    def points(self) -> int:
+        return max(self.size, self.operands[0].size)
+
+    def slice_function(self) -> SliceFunction:
+        return _CountDigits(self.rank, self.known)
+
+
+def digit_counts(rows: Node, rank: int, bits: int, known: int, *prefixes: Node) -> Node:
+    """Count a digit of so many bits, of which there are at least eight at first."""
+    wanted = prefixes[0].shape[-1] if prefixes else 1
+    shape = (*rows.shape[: rows.ndim - rank], wanted, 2**bits)
+    return DigitCounts(shape, np.dtype(np.int64), (rows, *prefixes), rank, known)
+
+
+@dataclass(frozen=True)
+class _CountDigits(SliceFunction):
+    rank: int
+    known: int
+
+    @property
+    def name(self) -> str:
+        return "radix selection"
+
+    @property
+    def reducer(self) -> Reducer:
+        return Sum()
+
+    def workspace_bytes(self, shapes: Sequence[Shape]) -> int:
+        values, state = shapes[0], shapes[-1]
+        piece = min(prod(values), _PIECE) * _PIECE_BYTES
+        return piece + 8 * prod(state) + 48 * prod(state[:-1])
+
+    def seconds(self, shapes: Sequence[Shape]) -> float:
+        values, counts = prod(shapes[0]), prod(shapes[-1])
+        return _PIECE_SECONDS + values * _VALUE_SECONDS + counts * _COUNT_SECONDS
+
+    def run(
+        self, operands: Sequence[np.ndarray], state: Sequence[np.ndarray], add: bool
+    ) -> None:
+        values, (counts,) = operands[0], state
+        if not add:
+            counts[...] = 0
+        dense = counts if counts.flags.c_contiguous else np.zeros(counts.shape, "i8")
+        loops, (wanted, digits) = counts.shape[:-2], counts.shape[-2:]
+        bits, flat = digits.bit_length() - 1, dense.reshape(-1)
+        below = 8 * values.itemsize - self.known - bits
+        numbers = np.arange(prod(loops)).reshape(loops + (1,) * self.rank)
+        search = _Search(operands[1].reshape(-1, wanted)) if self.known else None
+        for piece, rows in _pieces(values, numbers):
+            keys = keys_of(piece)
+            keys >>= below
+            if search is None:
+                places = rows * digits + keys.astype(np.intp)
+                missing = np.isnan(piece) if piece.dtype.kind == "f" else np.False_
+                places = places[~missing] if missing.any() else places.ravel("K")
+            else:
+                places = search.places(keys, rows, bits)
+            np.add.at(flat, places, 1)
+        if dense is not counts:
+            counts += dense
+
+
+def _pieces(values: np.ndarray, rows: np.ndarray) -> Any:
+    """Yield parts of the values, slowest axis first, with the numbers of their rows."""
+    if values.size <= _PIECE:
+        yield values, rows
+        return
+    long = (n for n in range(values.ndim) if values.shape[n] > 1)
+    axis = max(long, key=lambda n: abs(values.strides[n]))
+    step = max(1, values.shape[axis] * _PIECE // values.size)
+    for start in range(0, values.shape[axis], step):
+        index = (*[slice(None)] * axis, slice(start, start + step))
+        yield from _pieces(values[index], rows[index] if rows.shape[axis] > 1 else rows)
+
+
+class _Search:
+    """Finds which of its row's prefixes a key has, if any."""
+
+    def __init__(self, prefixes: np.ndarray) -> None:
+        self._least, self._most = prefixes.min(1), prefixes.max(1)
+        self._distinct, numbers = np.unique(prefixes, return_inverse=True)
+        # A code stands for a row and a prefix together.
+        codes = np.arange(len(prefixes))[:, None] * len(self._distinct)
+        codes = codes + numbers.reshape(prefixes.shape)
+        self._codes, self._firsts = np.unique(codes, return_index=True)
+
+    def places(self, keys: np.ndarray, rows: np.ndarray, bits: int) -> np.ndarray:
+        """Return the flat positions of the counts to which these keys add."""
+        least = (self._least[rows] << bits).astype(keys.dtype)
+        most = (((self._most[rows] + 1) << bits) - 1).astype(keys.dtype)
+        near = (keys >= least) & (keys <= most)
+        order = np.argsort(keys.strides)[::-1]
+        near = near.transpose(order)
+        rows = np.broadcast_to(rows, keys.shape).transpose(order)[near]
+        keys = keys.transpose(order)[near].astype(np.uint64)
+        prefixes = keys >> bits
+        numbers = np.searchsorted(self._distinct, prefixes)
+        codes = rows * len(self._distinct) + numbers
+        at = np.searchsorted(self._codes, codes)
+        found = (self._distinct[numbers] == prefixes) & (self._codes[at] == codes)
+        digits = (keys[found] & (2**bits - 1)).astype(np.intp)
+        return (self._firsts[at[found]] << bits) + digits
