@@ -31,6 +31,8 @@ _STATISTICS_SHARE, _BASIS_SHARE = 0.3, 0.4
 # The blocks that a pass and the algebra after it hold beside the basis, in double
 # precision, and the fewest and the most blocks of the basis itself.
 _TEMPORARY_BLOCKS, _FEWEST_BLOCKS, _MOST_BLOCKS = 5, 3, 8
+# Below this share of the largest value, rounding spoils a left vector's orthogonality.
+_WELL_DETERMINED = 1e-5
 
 
 def truncated_svd(
@@ -163,7 +165,7 @@ def _of_tall(
     values, right = found.values, found.right
     leading = right[abs(right).argmax(0), range(k)]
     phases = leading.conj() / abs(leading)
-    left = _left_vectors(matrix, values, found.coefficients * phases, tol)
+    left = _left_vectors(matrix, values, found.coefficients * phases)
     real = np.finfo(dtype).dtype
     return left, (values / scale).astype(real), (right * phases).astype(dtype)
 
@@ -210,7 +212,11 @@ def _of_zeros(matrix: Array, k: int) -> tuple[Array, np.ndarray, np.ndarray]:
 
 
 def _left_vectors(
-    matrix: Array, values: np.ndarray, coefficients: np.ndarray, tol: float
+    matrix: Array, values: np.ndarray, coefficients: np.ndarray
 ) -> Array:
+    """Return the lazy product that gives the left vectors."""
     left = matrix.astype(coefficients.dtype) @ asarray(coefficients)
+    if values[-1] < _WELL_DETERMINED * values[0]:
+        q, r = np.linalg.qr(left)
+        left = q * np.where(r.diagonal().real < 0, -1, 1).astype(q.dtype)
     return left.astype(matrix.dtype)

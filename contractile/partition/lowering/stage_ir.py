@@ -80,7 +80,8 @@ class Op(NamedTuple):
     @property
     def extra(self) -> Axes:
         """The labels of the axes that a reducer adds, as ``topk`` does."""
-        return self.whole if self.formula is not None else ()
+        has_one = self.reducer is not None and self.reducer.extra > (1,)
+        return (self.rank - 1,) if has_one else ()
 
     @property
     def points(self) -> int:

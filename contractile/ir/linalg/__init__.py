@@ -1,0 +1,1 @@
+"""Dense linear algebra as nodes: LAPACK on whole matrices, and QR of tall ones."""

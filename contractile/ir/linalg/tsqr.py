@@ -1,0 +1,139 @@
+"""The QR decomposition of a tall matrix, as a tree of Householder QRs on blocks.
+
+Each level replaces blocks of rows by their triangles, until few rows are left. The
+first rows pass through every level as they are, which gives Q and R the signs that
+LAPACK gives them. Q is never stored: a product with it goes back down the tree.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from contractile.ir import build
+from contractile.ir.linalg import lapack
+from contractile.ir.linalg.lapack import double_dtype, lapack_costs
+from contractile.ir.ops.apply import Output, apply
+from contractile.ir.ops.base import Node
+from contractile.ir.ops.row_factor import row_factor
+
+# A block has about so many values, which stay in cache, and at least so many rows for
+# each column.
+_BLOCK_VALUES, _LEAST_ASPECT = 2**16, 3
+
+
+def is_tall(a: Node) -> bool:
+    """Tell whether a stack of matrices has too many rows to decompose each whole."""
+    rows, columns = a.shape[-2:]
+    return rows >= columns + _block_rows(columns)
+
+
+def condensed(a: Node) -> Node:
+    """Make a matrix of few rows whose Gram matrix is that of ``a``, in one pass.
+
+    So it has the same singular values and right vectors, and poses the same problems
+    of least squares.
+    """
+    if not is_tall(a):
+        return a
+    return row_factor(a) if a.shape[-1] > 1 else Tree(a).r
+
+
+def triangle(a: Node) -> Node:
+    """Make R alone, in double precision and in one pass."""
+    if is_tall(a):
+        rows, columns = a.shape[-2:]
+        a = _stacked(_rows(a, 0, columns), condensed(_rows(a, columns, rows)))
+    return lapack.triangle(a)
+
+
+class _Level(NamedTuple):
+    head: Node
+    """The rows that pass through, which include those that fill no block."""
+    blocks: Node
+    triangles: Node
+
+
+class Tree:
+    """The QR decomposition of a stack of matrices that are not wide."""
+
+    def __init__(self, a: Node) -> None:
+        self._levels: list[_Level] = []
+        while is_tall(a):
+            *stack, rows, columns = a.shape
+            height = _block_rows(columns)
+            count = (rows - columns) // height
+            head = _rows(a, 0, start := rows - count * height)
+            blocks = build.reshape(
+                _rows(a, start, rows), (*stack, count, height, columns)
+            )
+            self._levels.append(_Level(head, blocks, lapack.triangle(blocks)))
+            a = _stacked(head, _unblocked(self._levels[-1].triangles))
+        self._top = a
+        self.r = lapack.triangle(a)
+        """R, in double precision."""
+
+    def q_times(self, factor: Node, dtype: np.dtype) -> Node:
+        """Make the product of Q and a small matrix."""
+        levels, wide = self._levels, double_dtype(self.r, factor)
+        product = _q_times(self._top, self.r, factor, wide if levels else dtype)
+        for level in reversed(levels):
+            own = dtype if level is levels[0] else wide
+            *stack, rows, width = product.shape
+            start, blocked = level.head.shape[-2], level.triangles.shape[-3:-1]
+            factors = build.reshape(
+                _rows(product, start, rows), (*stack, *blocked, width)
+            )
+            below = _q_times(level.blocks, level.triangles, factors, own)
+            head = build.cast(_rows(product, 0, start), own)
+            product = _stacked(head, _unblocked(below))
+        return product
+
+
+def _q_times(a: Node, r: Node, factor: Node, dtype: np.dtype) -> Node:
+    output = Output((a.shape[-2], factor.shape[-1]), dtype)
+    return apply(q_product, [a, r, factor], [2, 2, 2], [output])[0]
+
+
+@lapack_costs(copies=3, buffers=3, flops=12)
+def q_product(a: np.ndarray, r: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """Return ``q @ factor``, where ``q @ r`` is ``a`` and ``q`` is orthonormal."""
+    q, own = np.linalg.qr(a.astype(r.dtype, copy=False))
+    if not np.array_equal(own, r, equal_nan=True):
+        factor = _rotation(r, own) @ factor
+    return q @ factor
+
+
+def _rotation(source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Return the unitary matrix that takes one triangle of a block to another.
+
+    A block that is computed twice may be rounded in two ways. Its triangles then differ
+    by a rotation, which is far from the identity if its columns are nearly dependent.
+    """
+    if not (np.isfinite(source).all() and np.isfinite(target).all()):
+        return np.broadcast_to(np.eye(source.shape[-1]), source.shape)
+    left, _, right = np.linalg.svd(source)
+    turned, diagonal = np.linalg.qr(target @ right.conj().mT)
+    phases = np.sign(diagonal.diagonal(axis1=-2, axis2=-1))
+    return turned * np.where(phases, phases, 1)[..., None, :] @ left.conj().mT
+
+
+def _block_rows(columns: int) -> int:
+    return max(_LEAST_ASPECT * columns, _BLOCK_VALUES // columns)
+
+
+def _rows(a: Node, start: int, stop: int) -> Node:
+    whole = a.whole_part
+    return build.take(a, [*whole[:-2], range(start, stop), whole[-1]])
+
+
+def _stacked(upper: Node, lower: Node) -> Node:
+    """Join rows, in the lower ones' dtype and along their stack."""
+    upper = build.broadcast_to(upper, (*lower.shape[:-2], *upper.shape[-2:]))
+    return build.concat([build.cast(upper, lower.dtype), lower], lower.ndim - 2)
+
+
+def _unblocked(blocks: Node) -> Node:
+    *stack, count, rows, columns = blocks.shape
+    return build.reshape(blocks, (*stack, count * rows, columns))

@@ -1,0 +1,157 @@
+"""The node that reduces the rows of a tall matrix to a square one, as QR does."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.ir.labels import Labels, axis_labels
+from contractile.ir.linalg.running_qr import RunningQR, batch_rows, piece_rows
+from contractile.ir.ops.base import Describe, Node
+from contractile.ir.ops.reshape import reshape
+from contractile.ir.reducers import Parts, Reducer, State
+from contractile.ir.reducers.base import double_of
+from contractile.ir.slice_functions import SliceFunction
+
+_FACTOR = "factor"
+_CHECK_SECONDS, _ELEMENT_SECONDS, _FLOP_SECONDS = 1.5e-4, 5e-10, 1.5e-11
+# A rotation is worth finding for a matrix with so many rows for each column.
+_TURNING_ASPECT = 24
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RowFactor(Node):
+    """The factor R of each matrix in a stack, in double precision and flattened.
+
+    It has the matrix's Gram matrix, and no negative entry on its diagonal. If columns
+    are dependent, several triangles do, and the plan decides which one it is.
+    """
+
+    has_labels = True
+    reduces = True
+    may_hold_data = False
+
+    def facts(self) -> Hashable:
+        return None
+
+    def digest_facts(self, describe: Describe) -> Any:
+        return ("row factor",)
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        return _triangle(operands[0].astype(self.dtype)).reshape(self.shape)
+
+    def text(self, operands: Sequence[str]) -> str:
+        return f"triangular factor of {operands[0]}"
+
+    def labels(self) -> Labels:
+        shape = self.operands[0].shape
+        given = axis_labels(len(shape))
+        size = dict(zip(given, shape, strict=True)) | {_FACTOR: self.shape[-1]}
+        return Labels((given,), (*given[:-2], _FACTOR), size, (given[-1], _FACTOR))
+
+    @property
+    def points(self) -> int:
+        return self.operands[0].size * self.operands[0].shape[-1]
+
+    def slice_function(self) -> SliceFunction:
+        rows, columns = self.operands[0].shape[-2:]
+        may_turn = rows >= _TURNING_ASPECT * columns
+        return FactorUpdate(Triangle(columns), self.dtype, may_turn)
+
+
+def row_factor(a: Node) -> Node:
+    """Make R, for matrices with several columns and at least as many rows."""
+    *stack, _, columns = a.shape
+    flat = RowFactor((*stack, columns**2), double_of(a.dtype), (a,))
+    return reshape(flat, (*stack, columns, columns))
+
+
+@dataclass(frozen=True)
+class Triangle(Reducer):
+    """Merges and finishes the states of `RunningQR`, which `FactorUpdate` updates."""
+
+    columns: int
+
+    name = "triangle"
+
+    @property
+    def extra(self) -> Shape:
+        return (self.columns**2,)
+
+    def parts(self, values: np.dtype, result: np.dtype) -> Parts:
+        return (result, self.extra), (result, self.extra), (np.dtype(np.int64), (1,))
+
+    def identity(self, dtype: np.dtype) -> tuple[Any, ...]:
+        return 0, 0, 0
+
+    def merge(self, state: State, other: State) -> None:
+        for ours, theirs in zip(self.each(state), self.each(other), strict=True):
+            ours.reflect(theirs.factor())
+
+    def finish(self, state: State) -> np.ndarray:
+        factors = [_triangle(each.factor()) for each in self.each(state)]
+        return np.reshape(factors, state[0].shape)
+
+    def each(self, state: State) -> Iterator[RunningQR]:
+        """Yield the state of each matrix in the stack, in C order."""
+        gram, basis, form = state
+        for index in np.ndindex(form.shape[:-1]):
+            square = (x[index].reshape(-1, self.columns) for x in (gram, basis))
+            yield RunningQR(form[index], *square)
+
+
+@dataclass(frozen=True)
+class FactorUpdate(SliceFunction):
+    """Adds a slice's rows to the states of their matrices."""
+
+    how: Triangle
+    dtype: np.dtype
+    may_turn: bool
+
+    @property
+    def name(self) -> str:
+        return "triangular factor"
+
+    @property
+    def reducer(self) -> Reducer:
+        return self.how
+
+    def parts(self, dtype: np.dtype) -> Parts:
+        return self.how.parts(dtype, dtype)
+
+    def workspace_bytes(self, shapes: Sequence[Shape]) -> int:
+        rows, columns = shapes[0][-2:]
+        # NumPy's QR holds three copies of what it reflects. A merge reflects a square.
+        reflected = columns + max(columns, min(rows, 2 * piece_rows(columns)))
+        squares = 11 if self.may_turn else 0  # For an SVD.
+        values = max(3 * reflected + 3 * columns, squares * columns) + 80
+        return values * columns * self.dtype.itemsize
+
+    def seconds(self, shapes: Sequence[Shape]) -> float:
+        *stack, rows, columns = shapes[0]
+        checks = -(-rows // batch_rows(columns))
+        check = _CHECK_SECONDS + columns**2 * (2e-8 + columns * _FLOP_SECONDS)
+        element = _ELEMENT_SECONDS + 2 * columns * _FLOP_SECONDS
+        return prod(stack) * (checks * check + rows * columns * element)
+
+    def run(
+        self, operands: Sequence[np.ndarray], state: Sequence[np.ndarray], add: bool
+    ) -> None:
+        if not add:
+            self.how.reset(state)
+        (matrices,) = operands
+        indices = np.ndindex(matrices.shape[:-2])
+        with np.errstate(all="ignore"):
+            for index, each in zip(indices, self.how.each(state), strict=True):
+                each.add(matrices[index], self.may_turn)
+
+
+def _triangle(matrices: np.ndarray) -> np.ndarray:
+    factor = np.linalg.qr(matrices, "r")
+    diagonal = factor.diagonal(axis1=-2, axis2=-1).real
+    return np.where(diagonal[..., None] < 0, -factor, factor)
