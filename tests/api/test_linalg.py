@@ -10,6 +10,7 @@ from forcing import forced, forced_plans
 from nodes import opaque
 
 import contractile as ct
+from contractile.api.numpy import by_numpy
 from contractile.ir.linalg import running_qr, tsqr
 
 norm = np.linalg.norm
@@ -194,18 +195,18 @@ CERTIFIED = [
 CERTIFIED_SQUARES = 836424.055505915
 
 
-@pytest.mark.parametrize(("repeats", "factor"), [(1, 1), (1000, 10), (20_000, 10)])
-def test_longley_is_matched_as_closely_as_by_numpy(repeats, factor):
+@pytest.mark.parametrize("repeats", [1, 1000, 20_000])
+def test_longley_is_matched_as_closely_as_by_numpy(repeats):
     """Repeating the rows leaves the solution as it is, and makes the matrix tall."""
     table = np.tile(LONGLEY, (repeats, 1))
     a, b = np.column_stack([np.ones(len(table)), table[:, 1:]]), table[:, 0].copy()
 
-    def error(x, squares):
-        found = [*x, squares[0] / repeats]
+    def error(a, b):
+        x, squares, _, _ = np.linalg.lstsq(a, b, 1e-15)
+        found = [*np.asarray(x), np.asarray(squares)[0] * len(LONGLEY) / len(b)]
         return abs(np.divide(found, [*CERTIFIED, CERTIFIED_SQUARES]) - 1).max()
 
-    ours = error(*ct.compute(*np.linalg.lstsq(ct.asarray(a), b, 1e-15)[:2]))
-    assert ours <= factor * error(*np.linalg.lstsq(a, b, 1e-15)[:2]) and ours < 1e-9
+    assert error(ct.asarray(a), b) <= error(a[:16], b[:16]) < 1e-10
 
 
 CALLS = """
@@ -222,7 +223,8 @@ lstsq(a, b * [1, np.nan]); solve(a[:5], a.T); solve(stack[:, :5], a[0])
 
 
 @pytest.mark.parametrize("call", CALLS.strip().replace("\n", "; ").split("; "))
-def test_a_call_gives_numpys_results_lazily(call, small_blocks):
+def test_a_call_gives_numpys_results_lazily(call, small_blocks, monkeypatch):
+    monkeypatch.delattr(by_numpy, "call")
     rng = np.random.default_rng(seed := zlib.crc32(call.encode()))
     dtype = ["f8", "f4", "c16", "c8", "i4"][seed % 5]
     shapes = {"a": (1500, 5), "b": (1500, 2), "stack": (2, 700, 5)}
@@ -303,8 +305,10 @@ def tall_file(tmp_path_factory):
     return path
 
 
-def test_least_squares_takes_one_pass_inside_the_budget(tall_file):
-    check_call(lambda x: np.linalg.lstsq(x, np.exp(x[:, 0]))[0], tall_file, passes=1)
+def test_least_squares_takes_one_pass_inside_the_budget(tall_file, tmp_path):
+    np.save(tmp_path / "y.npy", np.exp(np.load(tall_file)[:, 0]))
+    paths = tall_file, tmp_path / "y.npy"
+    check_call(lambda x, y: np.linalg.lstsq(x, y)[0], *paths, passes=1)
 
 
 def test_a_small_solve_stands_between_two_passes(tall_file):
@@ -323,7 +327,9 @@ def test_a_large_factor_is_stored_inside_the_budget(tall_file, tmp_path):
     assert abs(np.load(target) - wanted).max() < 1e-14
 
 
-@pytest.mark.parametrize("call", ["lstsq(x, x[:, 0] ** 2)[0]", "svd(x, False).U.max(0)"])
+@pytest.mark.parametrize(
+    "call", ["lstsq(x, x[:, 0] ** 2)[0]", "svd(x, False).U.max(0)"]
+)
 def test_memory_does_not_grow_with_the_rows(call):
     for rows in 10**7, 10**8, 10**9:
         result = eval(f"np.linalg.{call}", {"np": np, "x": unread((rows, 50))})

@@ -43,7 +43,9 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Solution:
     )
     real = np.finfo(dtype).dtype
     if rows > columns:  # As in NumPy, they are empty unless the rank is full.
-        residuals = squares.astype(real)[np.broadcast_to(rank == columns, squares.shape)]
+        residuals = squares.astype(real)[
+            np.broadcast_to(rank == columns, squares.shape)
+        ]
     else:
         residuals = call.array(build.load(np.empty(0, real)))
     x = x.astype(dtype)
@@ -58,7 +60,10 @@ def _by_joint_factor(call: LinalgCall, a: Node, b: Node, rcond: float) -> Soluti
     is_finite: Any = None
     if b.shape[1] > 1:  # One target's NaN must not reach the others.
         finite = build.elementwise(np.isfinite, b)
-        b, is_finite = build.elementwise(np.where, finite, b, 0), call.array(finite).all(0)
+        b, is_finite = (
+            build.elementwise(np.where, finite, b, 0),
+            call.array(finite).all(0),
+        )
     factor = tsqr.condensed(build.concat([a, b], 1))
     rows, columns = factor.whole_part
     parts = (columns[: a.shape[1]], columns[a.shape[1] :])

@@ -211,9 +211,7 @@ def _of_zeros(matrix: Array, k: int) -> tuple[Array, np.ndarray, np.ndarray]:
     return left, np.zeros(k, np.finfo(dtype).dtype), np.eye(columns, k, dtype=dtype)
 
 
-def _left_vectors(
-    matrix: Array, values: np.ndarray, coefficients: np.ndarray
-) -> Array:
+def _left_vectors(matrix: Array, values: np.ndarray, coefficients: np.ndarray) -> Array:
     """Return the lazy product that gives the left vectors."""
     left = matrix.astype(coefficients.dtype) @ asarray(coefficients)
     if values[-1] < _WELL_DETERMINED * values[0]:

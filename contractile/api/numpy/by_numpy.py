@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
-from math import isnan, prod
+from math import isnan
 from operator import attrgetter
 from typing import Any
 
@@ -28,8 +27,8 @@ from contractile.scheduler_config import find_resources
 _INSTEAD = {
     "np.histogram": "With range=, or with the edges as bins=, it runs in Dask",
     "np.save": "contractile.store(x, path) writes any size",
-    "np.linalg.svd": "dask.array.linalg.svd gives what full_matrices=False does",
-    "np.linalg.cholesky": "dask.array.linalg.cholesky(x, lower=True) works by blocks",
+    "np.linalg.eig": "SciPy's eigs gives some eigenvalues of a matrix of any size",
+    "np.linalg.eigvals": "SciPy's eigs gives some eigenvalues of a matrix of any size",
     "this indexing": "Index one axis at a time, or use x.vindex for single points",
     "this assignment": "np.where(mask, new, x) gives such an array inside the budget",
 }
@@ -47,7 +46,7 @@ def call(
     lazies = list(found.values())
     records = (lazy_if_possible(x, selections=True) for x in lazies)
     computable([x.node for x in records if x], name)  # Its error names the function.
-    _require_room(name, lazies, _result_bytes(function, arguments, keywords))
+    _require_room(name, lazies)
     computed = (
         driver.compute(*lazies) if len(lazies) != 1 else [driver.compute(*lazies)]
     )
@@ -133,26 +132,19 @@ def _digest(array: Any) -> bytes | None:
     return digest_of_array(np.asarray(array)) if plain_values else None
 
 
-def _require_room(name: str, lazies: Sequence[da.Array], result_bytes: int) -> None:
+def _require_room(name: str, lazies: Sequence[da.Array]) -> None:
     records = filter(None, (lazy_if_possible(x, selections=True) for x in lazies))
     budget = find_resources(least(x.memory for x in records)).memory
     operand_bytes = sum(map(_nbytes, lazies))
-    if max(operand_bytes, result_bytes) <= budget:
-        return
     if operand_bytes > budget:
-        cause = f"its operands take {amount(operand_bytes, 'B')}"
-    else:
-        cause = f"its square factor takes {amount(result_bytes, 'B')}"
-    raise TooLargeError(
-        f"{name} needs whole arrays in memory, but {cause}, over the budget of "
-        f"{amount(budget, 'B')}. {_advice(name, operand_bytes <= budget)}"
-    )
+        raise TooLargeError(
+            f"{name} needs whole arrays in memory, but its operands take "
+            f"{amount(operand_bytes, 'B')}, over the budget of {amount(budget, 'B')}. "
+            f"{_advice(name)}"
+        )
 
 
-def _advice(name: str, operands_fit: bool) -> str:
-    if operands_fit:
-        thin = "full_matrices=False" if name.endswith("svd") else 'mode="reduced"'
-        return f"Pass {thin} for the thin one"
+def _advice(name: str) -> str:
     general = "the setting contractile.memory, or call it on a slice or ct.compute(x)"
     instead = _INSTEAD.get(name)
     if instead is None and is_in_dask(name):
@@ -167,21 +159,3 @@ def _nbytes(array: da.Array) -> int:
     if lazy_if_possible(array, selections=True) is not None:
         return 0  # A selection stops by itself when it outgrows the budget.
     return int(plain(array).compute_chunk_sizes().nbytes)
-
-
-def _result_bytes(function: Function, arguments: Any, keywords: Any) -> int:
-    """Return the bytes of SVD's or QR's square factor, which can dwarf the input."""
-    if function not in (np.linalg.svd, np.linalg.qr):
-        return 0
-    bound = inspect.signature(function).bind(*arguments, **keywords)
-    bound.apply_defaults()
-    a, given = bound.arguments["a"], bound.arguments
-    if function is np.linalg.svd:
-        side = (
-            max(a.shape[-2:], default=0)
-            if given["full_matrices"] and given["compute_uv"]
-            else 0
-        )
-    else:
-        side = a.shape[-2] if given["mode"] == "complete" and a.ndim > 1 else 0
-    return prod(a.shape[:-2]) * side**2 * max(a.itemsize, 4)

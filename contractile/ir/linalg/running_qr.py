@@ -126,10 +126,22 @@ class RunningQR:
             self._form[0], self._gram[...] = Form.GRAM, gram
             return
         lengths[lengths == 0] = _EMPTY * np.median(lengths[lengths > 0])
-        if 1e-290 < lengths.min() and lengths.max() < 1e290:
-            _, values, right = np.linalg.svd(factor / lengths)
-            self._form[0], self._gram[...] = Form.TURNED, np.diag(values**2)
-            self._basis[...] = right * lengths
+        if 1e-290 < lengths.min() <= lengths.max() < 1e290:
+            self._gram[...], right = _turned(factor / lengths, least)
+            self._form[0], self._basis[...] = Form.TURNED, right * lengths
+
+
+def _turned(factor: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the Gram matrix in the basis of the right singular vectors, and those.
+
+    An SVD has tens of roundings' error, and a job may need many. So the vectors are
+    made orthonormal by a step of Newton's method, and the rows are turned anew.
+    """
+    values, right = np.linalg.svd(factor)[1:]
+    right += (np.eye(len(right)) - right @ right.conj().T) / 2 @ right
+    turned = factor @ right.conj().T
+    gram = turned.conj().T @ turned
+    return gram if _is_independent(_floored(gram), least) else np.diag(values**2), right
 
 
 def _runs(rows: np.ndarray, most: int) -> Iterator[np.ndarray]:

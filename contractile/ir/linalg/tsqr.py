@@ -18,9 +18,9 @@ from contractile.ir.ops.apply import Output, apply
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.row_factor import row_factor
 
-# A block has about so many values, which stay in cache, and at least so many rows for
-# each column.
-_BLOCK_VALUES, _LEAST_ASPECT = 2**16, 3
+# A block has at least so many values. It has a good number of rows for each column, so
+# that a level shrinks the matrix well, unless that outgrows the cache.
+_BLOCK_VALUES, _GOOD_ASPECT, _LEAST_ASPECT = 2**15, 8, 3
 
 
 def is_tall(a: Node) -> bool:
@@ -96,7 +96,7 @@ def _q_times(a: Node, r: Node, factor: Node, dtype: np.dtype) -> Node:
     return apply(q_product, [a, r, factor], [2, 2, 2], [output])[0]
 
 
-@lapack_costs(copies=3, buffers=3, flops=12)
+@lapack_costs(copies=3, buffers=2, flops=12)
 def q_product(a: np.ndarray, r: np.ndarray, factor: np.ndarray) -> np.ndarray:
     """Return ``q @ factor``, where ``q @ r`` is ``a`` and ``q`` is orthonormal."""
     q, own = np.linalg.qr(a.astype(r.dtype, copy=False))
@@ -120,7 +120,8 @@ def _rotation(source: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 
 def _block_rows(columns: int) -> int:
-    return max(_LEAST_ASPECT * columns, _BLOCK_VALUES // columns)
+    good = min(_GOOD_ASPECT * columns, 4 * _BLOCK_VALUES // columns)
+    return max(_BLOCK_VALUES // columns, good, _LEAST_ASPECT * columns)
 
 
 def _rows(a: Node, start: int, stop: int) -> Node:
