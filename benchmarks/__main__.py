@@ -23,6 +23,7 @@ SUITES = [
     "overhead",
     "scaling",
     "xarray",
+    "climate",
     "out_of_core",
 ]
 

@@ -29,11 +29,11 @@ from contractile.ir.reducers.base import INDEX, double_of
 if TYPE_CHECKING:
     from contractile.api.array import Array
 
-_PICKS = {"min": Min, "max": Max, "first": First, "last": Last}
+PICKS = {"min": Min, "max": Max, "first": First, "last": Last}
 """The reducers whose result is one of the group's values."""
 _WAYS = (
     *("sum", "count", "mean", "var", "std", "prod", "any", "all"),
-    *(*_PICKS, "argmin", "argmax"),
+    *(*PICKS, "argmin", "argmax"),
 )
 
 
@@ -93,10 +93,10 @@ def group_reduce(
         raise TypeError(f"group_reduce: labels must be integers, not {groups.dtype}")
     if isinstance(labels, np.ndarray | list | tuple | range):
         require_below(np.asarray(labels), size)
-    return call.finish(_Groups(groups, size, axis).reduce(values, how), None)
+    return call.finish(Scatters(groups, size, axis).reduce(values, how), None)
 
 
-class _Groups:
+class Scatters:
     """Builds each grouped reduction from scatters that have the result's shape.
 
     The common shape lets one stage compute the scatters side by side.
@@ -132,7 +132,7 @@ class _Groups:
             search, worst = (ArgMin(), np.inf) if "min" in name else (ArgMax(), -np.inf)
             places = self._scatter(_filled(x, skip_nan, worst), search, INDEX)
             return self._unless_empty(places, x, skip_nan, -1)
-        picked = self._scatter(x, _PICKS[name](skip_nan), x.dtype)
+        picked = self._scatter(x, PICKS[name](skip_nan), x.dtype)
         if skip_nan:  # The reducer starts from NaN.
             return picked
         return self._unless_empty(build.cast(picked, inexact), x, False, np.nan)

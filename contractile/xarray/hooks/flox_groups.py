@@ -66,7 +66,7 @@ def _reduce(
     is_implied = min_count == 1 and how in _NAN_OF_NOTHING and np.isnan(fill)
     if min_count and not is_implied:
         result = np.where(groups.reduce(array, "count", True) < min_count, fill, result)
-    else:
+    elif not (groups.are_lazy and how in ("sum", "prod")):  # These keep 0 and 1.
         result = groups.where_empty(fill, result)
     return result.reshape(*result.shape[:-1], *kept, *sizes), *expected_groups
 

@@ -192,7 +192,11 @@ class _Reduction:
         if min_count and skip_nan:
             is_short = groups.reduce(data, "count", True) < min_count
             values = np.where(is_short, np.nan, values)
-        return groups.where_empty(np.nan, values) if self._is_lazy else values
+        elif self._is_lazy and self._how == "count":  # Lazy labels follow flox.
+            values = np.where(values == 0, np.nan, values)
+        elif self._is_lazy and self._how not in ("sum", "prod"):
+            values = groups.where_empty(np.nan, values)
+        return values
 
 
 @hook(_MODULE, "GroupBy._flox_scan")
