@@ -16,8 +16,10 @@ from math import ceil
 from contractile.ir import Node, in_order, transform
 from contractile.kernels.matrix_layouts import stackings
 from contractile.partition.cost import rates
+from contractile.partition.cost.bounds import least_seconds, reading_seconds
 from contractile.partition.fusion.materialisation import Fusion
 from contractile.partition.fusion.merging import Goal, Group, ends_of, merged, needs
+from contractile.partition.fusion.row_passes import cuts_between_passes
 from contractile.partition.fusion.weighing import Weigher
 from contractile.partition.long_axes import LongAxes
 from contractile.partition.lowering.loop_nest import TangledError
@@ -107,11 +109,51 @@ class Planner:
         weigher.sinks = {x: request.sinks[n] for x, n in self._outputs if n is not None}
 
     def plan(self) -> Pipeline:
-        """Fuse by rough estimates and, if the budget proves them wrong, by full ones.
+        """Return the faster of a plan in passes over rows and a weighed one.
 
         Raises OverBudgetError if no plan fits.
         """
         required = needing_stages(self._roots) | self._placement.stored | self._staged
+        in_passes = self._in_passes(required)
+        if in_passes is None:
+            return self._weighed(required)
+        if self._probing or self._is_one_good_pass(in_passes):
+            return in_passes
+        try:
+            weighed = self._weighed(required)
+        except OverBudgetError:
+            return in_passes
+        weights = self._weight(weighed), self._weight(in_passes)
+        _log.debug("keep the faster: %.3g s weighed, or %.3g s in passes", *weights)
+        return weighed if weights[0] <= weights[1] else in_passes
+
+    def _in_passes(self, required: set[Node]) -> Pipeline | None:
+        """Plan as few passes over the rows as can be, if that applies and fits."""
+        options = self._machine.options
+        if options.materialise or options.merge or self._weigher.begun:
+            return None
+        if (cuts := cuts_between_passes(self._roots, required)) is None:
+            return None
+        groups = merged(self._goals(cuts), cuts, lambda _: 0.0, forced=lambda: True)
+        try:
+            return self._pipeline(groups, cuts)
+        except (OverBudgetError, TangledError) as error:
+            _log.debug("do not plan in passes over the rows: that raised %r", error)
+            return None
+
+    def _is_one_good_pass(self, plan: Pipeline) -> bool:
+        """Tell whether one stage does nearly all the work, and near its lower bound."""
+        stage_ir = max(plan.stages, key=lambda x: x.seconds).stage_ir
+        least = least_seconds(stage_ir) + reading_seconds(stage_ir)
+        return plan.seconds < _MISLED_FACTOR * least / self._weigher.slots
+
+    def _goals(self, cuts: Collection[Node]) -> list[Goal]:
+        """List what the stages must make, in an order in which they can run."""
+        nodes = in_order(self._roots if cuts else ())
+        return [*(Goal(x) for x in nodes if x in cuts), *self._outputs]
+
+    def _weighed(self, required: set[Node]) -> Pipeline:
+        """Fuse by rough estimates or, if the budget proves them wrong, by full ones."""
         fusion = self._weigher.fusion(self._roots, required, rough=True)
         try:
             plan = self._planned(fusion, rough=True)
@@ -174,12 +216,9 @@ class Planner:
             fusion = self._weigher.fusion(self._roots, cuts, rough)
             cuts = fusion.cuts()
         while True:
-            goals = [
-                Goal(x) for x in in_order(self._roots if cuts else ()) if x in cuts
-            ]
             seconds = partial(self._weigher.group_seconds, cuts)
             forced = self._machine.options.merge
-            groups = merged([*goals, *self._outputs], cuts, seconds, forced)
+            groups = merged(self._goals(cuts), cuts, seconds, forced)
             if not (repeated := self._repeated(groups, cuts, fusion)):
                 return self._pipeline(groups, cuts)
             fusion = self._weigher.fusion(self._roots, cuts | repeated, rough)

@@ -16,6 +16,8 @@ _MOST_RESULTS = 32
 # An array is worth sharing if it is this large beside a stage's largest.
 _LARGE_SHARE = 0.2
 _LEAST_GAIN = 0.97
+# A stage whose arrays all have fewer bytes is no pass over the data.
+_PASS_BYTES = 2**20
 
 
 class Goal(NamedTuple):
@@ -27,6 +29,20 @@ class Goal(NamedTuple):
 
 Group = tuple[Goal, ...]
 """The goals of one stage."""
+
+
+class _Level(NamedTuple):
+    """How long the chain of stages is that ends with a stage."""
+
+    passes: int = 0
+    small_stages: int = 0
+    """Those since the last pass. They keep no two passes from sharing a stage."""
+
+    def after(self, arrays: Sequence[Node]) -> _Level:
+        """Return the level of a next stage, given its large arrays."""
+        if arrays and all(x.nbytes < _PASS_BYTES for x in arrays):
+            return _Level(self.passes, self.small_stages + 1)
+        return _Level(self.passes + 1)
 
 
 def ends_of(group: Group, materialised: Collection[Node]) -> Ends:
@@ -56,19 +72,20 @@ def merged(
     """Group the goals into stages, in an order in which those can run.
 
     ``goals`` are in such an order. Two may share a stage if they have a large array in
-    common, and equally long chains of stages beneath them. They do if ``seconds`` shows
-    a gain or, where ``forced`` is given, if that says so.
+    common, and the same level. They do if ``seconds`` shows a gain or, where ``forced``
+    is given, if that says so.
     """
     if len(goals) < 2:
         return [(goal,) for goal in goals]
-    level: dict[Node, int] = {}
-    groups: list[tuple[int, Group]] = []
-    holding: dict[tuple[int, Node], list[int]] = defaultdict(list)
+    level: dict[Node, _Level] = {}
+    groups: list[tuple[_Level, Group]] = []
+    holding: dict[tuple[_Level, Node], list[int]] = defaultdict(list)
     for goal in goals:
-        ours = 1 + max((level[x] for x in needs((goal,), materialised)), default=0)
+        arrays, read = _large_arrays(goal, materialised), needs((goal,), materialised)
+        ours = max((level[x] for x in read), default=_Level()).after(arrays)
         if goal.output is None:
             level[goal.node] = ours
-        places = [(ours, x) for x in _large_arrays(goal, materialised)]
+        places = [(ours, x) for x in arrays]
         others = dict.fromkeys(n for place in places for n in holding[place][-2:])
         for number in others:
             theirs = groups[number][1]

@@ -1,0 +1,52 @@
+"""Cuts a program into as few passes over its rows as it allows.
+
+``Fusion`` weighs each result by itself, a few levels deep. That misjudges a program in
+which many results share many steps, as a loss and its gradients do. Here every step
+that keeps the rows apart is fused, and only sums over the rows end a pass.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from contractile.ir import Node, in_order
+from contractile.ir.formula import formula_of, in_place, through_moves
+from contractile.partition.lowering.op_builder import Ends
+
+_FEW_ROWS = 2**12
+"""With fewer, whatever is stored between stages is too small to matter."""
+
+
+def cuts_between_passes(
+    roots: Sequence[Node], required: Collection[Node]
+) -> set[Node] | None:
+    """Return the nodes to materialise, or None if the steps share too little to gain.
+
+    The rows are the longest axis of the largest input.
+    """
+    ends = Ends(required.__contains__)
+    nodes = in_order(roots, ends)
+    inputs = [x for x in nodes if x in ends]
+    rows = max(max(inputs, key=lambda x: x.nbytes).shape, default=0) if inputs else 0
+    if rows < _FEW_ROWS or not all(x.has_known_shape for x in roots):
+        return None
+    uses = Counter(roots)
+    for node in nodes:
+        if not node.only_moves_axes:
+            uses.update(through_moves(*in_place(x))[0] for x in node.operands)
+    reductions = [x for x in nodes if x.reduces and x not in ends]
+    by_row = [x for x in reductions if rows in x.shape]
+    if len(by_row) < 2 or all(uses[x] < 2 for x in by_row):
+        return None
+    cuts = set(reductions) - set(by_row)
+    for root in roots:  # A result's own sum needs no stage before the result's.
+        leaves = formula_of(in_place(root), lambda x: x not in ends)[1]
+        sums = [x for x, _ in leaves if x in cuts and _has_rows(x.operands, rows)]
+        if len(sums) == 1 and uses[sums[0]] == 1 and sums[0].size == root.size:
+            cuts.remove(sums[0])
+    return cuts.union(required)
+
+
+def _has_rows(nodes: Sequence[Node], rows: int) -> bool:
+    return any(rows in x.shape for x in nodes)
