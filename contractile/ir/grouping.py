@@ -19,6 +19,7 @@ PIECE = 2**14
 """The elements that are scattered at once, so that their indices stay in cache."""
 WIDE_ROW = 2**10
 """From this many elements on, a row repays a ufunc call of its own."""
+_INDEXED_SECONDS, _IN_A_ROW_SECONDS, _ROW_SECONDS = 4e-9, 1e-9, 3e-6
 
 ScatterRows = Callable[[np.ufunc, np.ndarray, np.ndarray, np.ndarray], None]
 
@@ -53,8 +54,7 @@ def scatter_into(
         return
     present = np.broadcast_to(True, values.shape)
     if reducer.skip_nan:
-        present = values == values
-        values = np.where(present, values, 0)
+        values, present = without_nan(values)
     scatter_rows(np.add, tables[0], labels, present)
     scatter_rows(np.add, tables[1], labels, values)
 
@@ -92,6 +92,22 @@ def sorted_update(
             table[groups] = updated
 
 
+def without_nan(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the values with 0 in the place of NaN, and a mask of the others."""
+    present = values == values
+    if values.dtype.char not in "efd":
+        return np.where(present, values, 0), present
+    # Multiplying the bits is several times as fast as choosing.
+    return (values.view(f"i{values.itemsize}") * present).view(values.dtype), present
+
+
+def element_seconds(width: int) -> float:
+    """Return the time of ``scatter_rows`` for an element of rows this long."""
+    if width < WIDE_ROW:
+        return _INDEXED_SECONDS
+    return _IN_A_ROW_SECONDS + _ROW_SECONDS / width
+
+
 def scatter_rows(
     ufunc: np.ufunc, table: np.ndarray, labels: np.ndarray, values: np.ndarray
 ) -> None:
@@ -103,7 +119,8 @@ def scatter_rows(
     width = prod(table.shape[1:])
     if width >= WIDE_ROW and abs(values.strides[0]) > values.itemsize:
         for label, row in zip(labels.tolist(), values, strict=True):
-            ufunc(table[label], row, out=table[label])
+            target = table[label]
+            ufunc(target, row, out=target)
         return
     # ``ufunc.at`` has a fast loop only for one axis and one dtype, so the table is
     # addressed as the run of memory that it spans.
@@ -146,17 +163,16 @@ def moments(
     Two passes keep a small variance about a large mean accurate.
     """
     count, mean, squares = tables
-    values = values.astype(mean.dtype)
     if skip_nan:
-        missing = np.isnan(values)
-        values[missing] = 0
-        scatter_rows(np.add, count, labels, ~missing)
+        values, present = without_nan(values)
+        scatter_rows(np.add, count, labels, present)
     else:
         count.T[...] = np.bincount(labels, minlength=len(count))
+    values = values.astype(mean.dtype)
     scatter_rows(np.add, mean, labels, values)
     mean /= np.maximum(count, 1)
     values -= mean[labels]
     if skip_nan:
-        values[missing] = 0
+        np.copyto(values, 0, where=~present)
     values *= values.conj()
     scatter_rows(np.add, squares, labels, values.real)

@@ -22,13 +22,14 @@ MOST_UNCUT_GROUPS = 2**15
 """One column of so many groups fits in any task, so their axis is never cut."""
 
 _GROUP = "group"
-_ELEMENT_SECONDS, _LABEL_SECONDS, _MOMENTS_SECONDS = 2e-9, 1e-9, 3e-9
+_LABEL_SECONDS, _MASK_SECONDS, _MOMENTS_SECONDS = 1e-9, 1e-9, 5e-9
 _SORTED_ELEMENT_SECONDS, _SORTED_LABEL_SECONDS = 1e-8, 6e-8
 _LABEL_BYTES = 64
 """The bytes per label for converting it, and for finding a slice's groups."""
 _BLOCK_ROWS = 2**16
 """The most rows that NumPy reduces at once."""
-_SHORT_COUNT = np.dtype(np.int32)
+_ROWS_PER_MERGE = 8
+"""From so many rows for each group, a block repays tables of its own."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,9 +102,9 @@ class Scatter(Node):
 
     def slice_function(self) -> SliceFunction:
         values, labels = self.operands
-        few_rows = labels.size <= np.iinfo(_SHORT_COUNT).max
+        count = np.promote_types(np.int16, np.min_scalar_type(-labels.size - 1))
         size = self.shape[self.axis]
-        return GroupUpdate(self.axis, self.reducer, values.dtype, size, few_rows)
+        return GroupUpdate(self.axis, self.reducer, values.dtype, size, count)
 
 
 def scatter(
@@ -128,8 +129,8 @@ class GroupUpdate(SliceFunction):
     values_dtype: np.dtype
     size: int
     """The number of all groups, of which a slice may have only some."""
-    few_rows: bool
-    """Whether every count fits in 32 bits."""
+    count_dtype: np.dtype
+    """A narrow dtype that can count all the rows."""
     first_group: int = 0
     first_row: int = 0
 
@@ -153,8 +154,8 @@ class GroupUpdate(SliceFunction):
         if self.how.adds and dtype.kind in "fc":  # A group's sum is a running one.
             return ((double_of(dtype), ()),)
         parts = self.how.parts(self.values_dtype, dtype)
-        if isinstance(self.how, Mean) and self.few_rows:
-            return (_SHORT_COUNT, ()), *parts[1:]
+        if isinstance(self.how, Mean):
+            return (self.count_dtype, ()), *parts[1:]
         return parts
 
     @property
@@ -177,11 +178,12 @@ class GroupUpdate(SliceFunction):
             nbytes += prod(values) * itemsize + prod(labels) * 8
         # Two pieces' indices and converted values, and the offsets within a row.
         nbytes += 2 * max(width, grouping.PIECE) * (wide + 16)
+        own = size * width if size * _ROWS_PER_MERGE <= rows else 0
         if self.how.ufunc(self.values_dtype):
-            return nbytes + (size * width * wide if size <= rows else 0)
+            return nbytes + own * wide
         if isinstance(self.how, Mean):  # The rows without NaN, and where it was.
             nbytes += rows * width * (itemsize + 2) * self.how.skip_nan
-            return nbytes + (size * width * (wide + 8) if size <= rows else 0)
+            return nbytes + own * (wide + 8)
         # For the groups that it meets, it holds two states of up to three arrays, and
         # what merging those takes. A variance has deviations, means and masks for rows.
         per_group = 6 * wide + self.how.merge_bytes(self.values_dtype)
@@ -193,14 +195,22 @@ class GroupUpdate(SliceFunction):
             nbytes += size * np.dtype(np.intp).itemsize  # To renumber the groups.
         return nbytes + width * (rows * per_row + min(rows, size) * per_group)
 
-    def seconds(self, shapes: Sequence[Shape], each: float = _ELEMENT_SECONDS) -> float:
-        """Estimate one call's time, if scattering an element takes ``each`` seconds."""
-        label = _LABEL_SECONDS
+    def seconds(self, shapes: Sequence[Shape], each: float | None = None) -> float:
+        """Estimate one call's time.
+
+        ``each`` is the time to scatter an element, if a back end does it in place of
+        NumPy.
+        """
+        values, rows = prod(shapes[0]), prod(shapes[1])
         if self.sorts:
-            each, label = _SORTED_ELEMENT_SECONDS, _SORTED_LABEL_SECONDS
-        elif isinstance(self.how, Variance):
-            each = 2 * each + _MOMENTS_SECONDS
-        return prod(shapes[0]) * each + prod(shapes[1]) * label
+            return values * _SORTED_ELEMENT_SECONDS + rows * _SORTED_LABEL_SECONDS
+        if each is None:
+            each = grouping.element_seconds(values // rows)
+        if isinstance(self.how, Variance):
+            each = (2 + self.how.skip_nan) * each + _MOMENTS_SECONDS
+        elif isinstance(self.how, Mean):
+            each = 2 * each + _MASK_SECONDS * self.how.skip_nan
+        return values * each + rows * _LABEL_SECONDS
 
     def run(
         self,
@@ -241,7 +251,7 @@ class GroupUpdate(SliceFunction):
     ) -> None:
         """Scatter ``rows[kept]``, in a time that they bound, however many groups."""
         how, groups = self.how, len(tables[0])
-        if groups <= len(labels):
+        if groups * _ROWS_PER_MERGE <= len(labels):
             # Columns that repeat, as those of a count do, are reduced once.
             rows = rows[:, *(slice(None if x else 1) for x in rows.strides[1:])]
             self._merge_into(tables, labels, rows[kept], scatter_rows)
