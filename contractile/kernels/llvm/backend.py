@@ -24,6 +24,7 @@ from contractile.kernels.llvm.executors import Encoder, MixedInterpreter
 from contractile.kernels.llvm.formula_kernel import FusedLoop
 from contractile.kernels.llvm.formula_parts import compiles
 from contractile.kernels.llvm.loading import compiler
+from contractile.kernels.llvm.pairwise import PairwiseSums
 from contractile.kernels.llvm.product_kernels import (
     CalledBlas,
     RegisterTiles,
@@ -52,6 +53,7 @@ class GeneratedBackend(Backend):
         SmallProducts(),
         CrossLoop(),
         FusedLoop(),
+        PairwiseSums(),
         ScatterLoop(),
         ScatterInBlocks(),
     )

@@ -103,6 +103,15 @@ def element_seconds(formula: Formula, reducer: Reducer | None) -> float:
     return in_numpy + in_loop
 
 
+@lru_cache(maxsize=4096)
+def operation_seconds(formula: Formula) -> float:
+    """Return the time of one element's arithmetic, without loads and stores."""
+    return sum(
+        _rate(function) * max(x.itemsize for x in dtypes)
+        for function, dtypes in ufuncs.typed_operations(simplified(formula))
+    )
+
+
 def _rate(function: object) -> float:
     name = getattr(function, "__name__", "")
     if name in rates.ELEMENTARY:

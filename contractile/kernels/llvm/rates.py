@@ -16,6 +16,10 @@ CROSS_ELEMENT = 2e-10
 CROSS_RUN = 8e-9
 TILE_SCATTER = 1.5e-9
 """Storing an element of a product whose rows are not contiguous."""
+GATHER = 5e-10
+"""Moving one element by itself, as packing an operand of a pairwise sum does."""
+PAIRWISE_SHARE = 0.5
+"""The time of a formula's arithmetic in a register tile, over that in a plain loop."""
 TWO_PASS_COMBINING = {"var": 0.22e-9, "argmin": 0.08e-9, "argmax": 0.08e-9}
 
 # For each byte, in cache.
@@ -32,6 +36,7 @@ ELEMENTARY = {
     "log_expit": 0.2e-9,
     "logaddexp": 0.2e-9,
 }
+PAIRWISE_STORE = 0.01e-9
 TILE_MULTIPLY = 1 / 2e11
 TILE_PACK = 2.5e-11
 TILE_STRIDE = 7e-11
