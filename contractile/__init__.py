@@ -33,6 +33,7 @@ from contractile.api.array import Array
 from contractile.api.creation import asarray, from_function
 from contractile.api.creation import open_array as open
 from contractile.api.expressions import expression
+from contractile.api.persisting import persist
 from contractile.driver import compute, explain, plan, store
 from contractile.importing import after_import as _after_import
 from contractile.partition import Plan
@@ -65,6 +66,7 @@ __all__ = [
     "linear",
     "matmul",
     "open",
+    "persist",
     "plan",
     "store",
     "sumproduct_pair",
