@@ -18,7 +18,8 @@ class RangeSource(Viewable):
     overhead = 8 * _PIECE
 
     def __init__(self, start: int, length: int) -> None:
-        self._start = start
+        self.counts_from = start
+        """The first value. Rewrites know a range by this attribute."""
         self.shape, self.dtype = (length,), np.dtype(np.int64)
         self.chunks, self.order = (1,), (0,)
 
@@ -30,7 +31,7 @@ class RangeSource(Viewable):
         return None
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        first = self._start + region[0][0]
+        first = self.counts_from + region[0][0]
         for offset in range(0, len(out), self._PIECE):
             piece = out[offset : offset + self._PIECE]
             piece[:] = np.arange(first + offset, first + offset + len(piece))

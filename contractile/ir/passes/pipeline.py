@@ -11,6 +11,7 @@ from contractile.ir.passes.maps_into_joins import into_pieces
 from contractile.ir.passes.reshapes import untangle
 from contractile.ir.passes.slice_pushdown import push_slices
 from contractile.ir.passes.sorted_ends import top_of_sort
+from contractile.ir.passes.sparse_products import skip_zeros
 from contractile.ir.walking import in_order, transform
 
 _RULES = (
@@ -34,6 +35,8 @@ def rewrite(roots: Sequence[Node]) -> list[Node]:
     roots = _simplified(roots)
     if any(map(top_of_sort, in_order(roots))):  # A slice has come down to a sort.
         roots = _simplified(roots)
+    if (fewer_zeros := skip_zeros(roots)) != roots:
+        roots = _simplified(fewer_zeros)
     return into_pieces(roots)
 
 

@@ -219,7 +219,7 @@ class _Emitter:
             for n, dtype in enumerate(subject.dtypes[:-1])
             if subject.packed[n]
         }
-        """For each packed input, its block, in which each term's values lie in a run."""
+        """For each packed input, a block in which each term has a run of values."""
 
     def emit(self) -> None:
         code, tile, block = self.code, self.tile, self.subject.block
