@@ -29,6 +29,8 @@ class Labelled:
     attributes: dict[Any, Any]
     packing: dict[str, Any]
     """The decoding attributes, which xarray has moved into ``encoding``."""
+    is_skimmed: bool = False
+    """Whether its attributes, and those of its coordinates, are another file's."""
 
     def __str__(self) -> str:
         return redacted_url(self.path)

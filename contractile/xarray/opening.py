@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import numpy as np
@@ -15,12 +15,15 @@ import numpy as np
 from contractile.api.creation import open_array
 from contractile.storage import expand_paths, valid_ranges
 from contractile.storage.checks import BadFileError, ContainerError, explained
+from contractile.storage.formats.hdf5.datasets import HDF5
 from contractile.storage.formats.zarr import transfers
 from contractile.storage.formats.zarr.zarr_source import group_format, is_zarr
 from contractile.storage.opening import Path, split
+from contractile.storage.opening.detection import format_of, suffix_of
 from contractile.storage.places import Local, Place, place
 from contractile.storage.urls import is_url, redacted, redacted_url
 from contractile.xarray.joining import Labelled, common_packing, joined, ordered
+from contractile.xarray.skimming import Skimmer
 from contractile.xarray.variables import xr
 
 # CF's attributes by which one variable names another that only describes it.
@@ -75,9 +78,13 @@ def open_labelled(
     names: Any = list(variable or ()) if several else [variable]
     if not names:
         raise ValueError("open: the list of variables is empty")
-    files: list[_File] = []
-    for path in expand_paths(paths):
-        files.append(_read(path, names, files[0] if files else None))
+    first, *others = [_located(path, names) for path in expand_paths(paths)]
+    files = [_read(first, None)]
+    skimmer = None
+    # Undecoded numbers need every file's packing, which only xarray's reading gives.
+    if others and first.is_local_hdf5 and (decode or decode is None):
+        skimmer = Skimmer(place(first.file).path, first.group, files[0].variables)
+    files += [_skim(x, files[0], skimmer) or _read(x, files[0]) for x in others]
     arrays = [
         _array([x.variables[n] for x in files], concat_dim, decode)
         for n in range(len(names))
@@ -93,6 +100,31 @@ class _File:
     attributes: dict[Any, Any]
 
 
+@dataclass(frozen=True)
+class _Location:
+    """Where some variables lie. A name is empty if the user has left it out."""
+
+    shown: str
+    file: str
+    group: str
+    names: list[str]
+    is_zarr: bool
+
+    @property
+    def is_local_hdf5(self) -> bool:
+        where = place(self.file)
+        if self.is_zarr or not isinstance(where, Local):
+            return False
+        return format_of(where, suffix_of(where), False) is HDF5
+
+    def path_of(self, variable: Hashable) -> str:
+        name = posixpath.join(self.group, str(variable))
+        if not self.is_zarr:
+            return f"{self.file}:{name}"
+        path, tail = _split_url(self.file)
+        return f"{posixpath.join(path, name)}{tail}"
+
+
 def _array(
     parts: Sequence[Labelled], concat_dim: str | None, decode: bool | None
 ) -> xr.DataArray:
@@ -102,6 +134,8 @@ def _array(
         data = open_array(first.path, decode=decode)
     else:
         dim, parts = ordered(parts, concat_dim)
+        if parts[0].is_skimmed:  # The first in their order gives the attributes.
+            parts[0] = _read(_located(parts[0].path, [None]), None).variables[0]
         coordinates, stack = joined(parts, dim), dim not in dims
         dims = (dim, *dims) if stack else dims
         paths = [x.path for x in parts]
@@ -119,7 +153,7 @@ def _array(
     return array
 
 
-def _read(path: str, names: Sequence[str | None], first: _File | None) -> _File:
+def _located(path: str, names: Sequence[str | None]) -> _Location:
     if (found := split(path)) is None:
         open_array(path)  # This raises the error for a missing file.
     assert found is not None
@@ -143,16 +177,30 @@ def _read(path: str, names: Sequence[str | None], first: _File | None) -> _File:
         raise ValueError(
             f"open: the variables {', '.join(typed)} lie in different groups"
         )
-    group = groups.pop()
-    prefix = group and f"{group}/"
-    with _dataset(file, group, zarr) as dataset:
-        chosen = [_chosen(dataset, x.rpartition("/")[2], shown) for x in typed]
-        variables = [
-            Labelled.of(dataset[x], _path_of(file, prefix + x, zarr)) for x in chosen
-        ]
+    last = [name.rpartition("/")[2] for name in typed]
+    return _Location(shown, file, groups.pop(), last, zarr)
+
+
+def _read(at: _Location, first: _File | None) -> _File:
+    with _dataset(at.file, at.group, at.is_zarr) as dataset:
+        chosen = [_chosen(dataset, x, at.shown) for x in at.names]
+        variables = [Labelled.of(dataset[x], at.path_of(x)) for x in chosen]
         if first is not None:
             variables = list(map(Labelled.sharing, variables, first.variables))
         return _File(variables, dict(dataset.attrs))
+
+
+def _skim(at: _Location, first: _File, skimmer: Skimmer | None) -> _File | None:
+    """Read a file's labels without xarray, if it is enough like the first."""
+    where, pairs = place(at.file), zip(at.names, first.variables, strict=True)
+    if skimmer is None or not isinstance(where, Local):
+        return None
+    if any(name not in ("", x.name) for name, x in pairs):
+        return None
+    if (found := skimmer.read(where.path, at.group)) is None:
+        return None
+    variables = [replace(x, path=at.path_of(x.name)) for x in found]
+    return _File(list(map(Labelled.sharing, variables, first.variables)), {})
 
 
 def _parent(typed: str, where: Place) -> str:
@@ -161,13 +209,6 @@ def _parent(typed: str, where: Place) -> str:
         return where.parent.path
     path, tail = _split_url(typed)
     return path.removesuffix(where.name) + tail
-
-
-def _path_of(file: str, variable: str, zarr: bool) -> str:
-    if not zarr:
-        return f"{file}:{variable}"
-    path, tail = _split_url(file)
-    return f"{posixpath.join(path, variable)}{tail}"
 
 
 def _split_url(text: str) -> tuple[str, str]:
