@@ -352,6 +352,58 @@ class Array(DeferredArray):
         """As ``np.choose``."""
         return np.choose(self, choices, out=out, mode=mode)
 
+    def item(self, *index: Any) -> Any:
+        """Compute one value, as ``np.ndarray.item`` gives it."""
+        index = index[0] if len(index) == 1 and type(index[0]) is tuple else index
+        np.broadcast_to(False, self.shape).item(*index)  # for NumPy's errors
+        if len(index) <= 1:
+            flat = index[0] % self.size if index else 0
+            index = np.unravel_index(flat, self.shape) if self.ndim else ()
+        return self[index].compute().item()
+
+    def tolist(self) -> Any:
+        """Compute the values, as nested lists."""
+        return self.compute().tolist()
+
+    # The array API standard
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        """Give `contractile.array_api`."""
+        return METHODS["__array_namespace__"](api_version)
+
+    @property
+    def device(self) -> str:
+        """Always ``"cpu"``, as in NumPy."""
+        return "cpu"
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Array:
+        """Give this array itself, if the device is ``"cpu"``."""
+        check_device(device)
+        if stream is not None:
+            raise ValueError("to_device: the CPU has no streams")
+        return self
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Compute the values, and export them."""
+        if copy is False:
+            raise BufferError(
+                "a lazy array has no memory to share, so copy=False fails"
+            )
+        return np.asarray(self).__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device
+        )
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
     # SciPy's linear operators, with NumPy arrays in and out
 
     def matvec(self, vector: Any) -> np.ndarray:
@@ -424,6 +476,12 @@ class Array(DeferredArray):
     def __dask_postpersist__(self) -> tuple[Callable[..., Array], tuple[Any, ...]]:
         rebuild, state = plain(self).__dask_postpersist__()
         return partial(_rebuilt, rebuild), state
+
+
+def check_device(device: Any) -> None:
+    """Raise unless a ``device`` argument is None or the only device."""
+    if device is not None and device != "cpu":
+        raise ValueError(f'the only device is "cpu", not {device!r}')
 
 
 def as_array(value: Lazy | da.Array) -> Array:

@@ -92,6 +92,12 @@ def require_array(array: Array) -> None:
         raise TypeError("this is a scalar in NumPy, and cannot be written to")
 
 
+def allow_writes(array: Array) -> None:
+    """Make a scalar an array without axes, which can be written to."""
+    if array._record is not None and not array._record.node.ndim:
+        _alias_of(array)
+
+
 def link(
     view: Any,
     source: Any,

@@ -12,7 +12,6 @@ from numpy.lib.array_utils import normalize_axis_index
 from contractile.api.contractions.cross_product import cross
 from contractile.api.contractions.general import einsum, tensordot
 from contractile.api.contractions.matrix_products import matmul
-from contractile.api.numpy.constructors import identity
 from contractile.api.numpy.handlers import Shared, as_planned, function, method, node_of
 from contractile.api.numpy.table import composed, require
 from contractile.dask_interop import Lazy, as_lazy
@@ -207,20 +206,6 @@ def _multi_dot(arrays: Any) -> Any:
     require(all(x.shape[-1] == y.shape[0] for x, y in pairwise(factors)))
     output = terms[0][:-1] + terms[-1][1:]
     return np.einsum(*chain(*zip(factors, terms, strict=True)), output)
-
-
-@composed(np.linalg.matrix_power)
-def _matrix_power(a: Any, n: int) -> Any:
-    a, n = as_planned(a), operator.index(n)
-    require(a.ndim >= 2 and a.shape[-1] == a.shape[-2])
-    if n == 0:
-        return np.broadcast_to(identity(a.shape[-1], a.dtype), a.shape).copy()
-    square, result = np.linalg.inv(a) if n < 0 else a, None
-    for place, bit in enumerate(reversed(f"{abs(n):b}")):
-        square = square @ square if place else square
-        if bit == "1":
-            result = square if result is None else result @ square
-    return result
 
 
 @composed(np.linalg.diagonal)
