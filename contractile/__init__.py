@@ -10,7 +10,7 @@ array([[11]])
 from importlib import import_module as _import_module
 from importlib.metadata import version as _version
 
-from contractile import linalg
+from contractile import array_api, linalg
 from contractile import system as _system  # noqa: F401 (It refuses Windows.)
 from contractile.api import (
     apply_gufunc,
@@ -48,6 +48,7 @@ __all__ = [
     "Array",
     "Plan",
     "apply_gufunc",
+    "array_api",
     "asarray",
     "batch_dot",
     "batch_matmul",
