@@ -13,7 +13,7 @@ from contractile.array_api._arrays import lazy, operand, returned
 _UNARY = """
 abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor
 imag isfinite isinf isnan log log10 log1p log2 logical_not negative positive real
-reciprocal round sign signbit sin sinh sqrt square tan tanh trunc
+reciprocal round signbit sin sinh sqrt square tan tanh trunc
 """
 _BINARY = """
 add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
@@ -37,6 +37,13 @@ def _binary(function: Callable[..., Any]) -> Callable[..., Array]:
     return binary
 
 
+def sign(x: Array, /) -> Array:
+    """Unlike NumPy's, this is NaN for a complex number that is not finite."""
+    x = lazy(x)
+    finite = np.where(np.isfinite(x), x, np.nan) if x.dtype.kind == "c" else x
+    return returned(np.sign(finite))
+
+
 def clip(x: Array, /, min: Any = None, max: Any = None) -> Array:
     """Unlike NumPy's, this keeps the dtype of ``x``."""
     x = lazy(x)
@@ -58,4 +65,4 @@ for _names, _make in (_UNARY, _unary), (_BINARY, _binary):
         _function.__name__ = _function.__qualname__ = _name
         _function.__doc__ = f"As ``np.{_name}``."
 
-__all__ = ["clip", *_UNARY.split(), *_BINARY.split()]
+__all__ = ["clip", "sign", *_UNARY.split(), *_BINARY.split()]
