@@ -56,8 +56,8 @@ np.divmod(x, {y|2}); np.modf(x, out=(f, None)); np.{vecdot|matvec}(x, {v|y}); np
 np.{add|multiply|maximum|fmin|logical_or}.reduce({x|h|e|z}{|, 1|, None}{|, keepdims=True}{|, initial=2}{|, where=m})
 np.{subtract|bitwise_and|bitwise_xor|logical_xor|logaddexp|hypot|gcd|equal}.reduce({x|h|e}{|, 1|, None}{|, keepdims=True}{|, initial=2}{|, where=m})
 np.add.reduce(x, {0|1}, {None|"c16"}, out={u|V|None})
-np.{add|maximum}.{reduce|accumulate}(x{|, axis=1}{|, dtype="f8"}); np.add.reduceat(v, [0, 2])
-np.{add|multiply}.outer({x|z|s|2}, {v|V}{|, dtype="f4"}); np.add.at({x|X}, {k|K}, v)
+np.{add|maximum}.{reduce|accumulate}(x{|, axis=1}{|, dtype="f8"})
+np.{add|multiply}.outer({x|z|s|2}, {v|V}{|, dtype="f4"})
 np.matmul(x, {y.T|V}{|, dtype="f4"|, out=f[:, :5]|, out=X[:, :5]|, axes=[(1, 0), (1, 0), (0, 1)]})
 """
 METHODS = f"""
@@ -192,12 +192,19 @@ np.fft.{{fft|ifft|rfft|irfft|hfft|ihfft}}({{x|v|w|z|e|x[:1]}}{{|, n=4|, n=9|, n=
 np.fft.{{fft2|ifft2|rfft2|irfft2|fftn|ifftn|rfftn|irfftn}}({{w|v}}{{|, axes=(2, 0)|, axes=(0, 0)|, s=(2, 7), axes=(0, 1)|, s=(-1, 3), axes=(0, 1)}}{{|, norm="ortho"}})
 np.fft.{{fftshift|ifftshift}}({{x|t|v}}{{|, axes=0|, axes=(0, -1)}})
 """
+GROUPS = """
+np.histogram({x|h|s|z|e|X}{|, bins=3|, bins=[0, 2, 9]|, bins=[1, 3, 3, 5]|, bins="auto"|, bins=0|, bins=np.sort(v)}{|, range=(1, 4)|, range=(2, 2)|, range=(x.min(), x.max())}{|, density=True}{|, weights=y})
+np.histogram_bin_edges({x|h|e}{|, bins=3|, bins=[0, 2, 9]|, bins=2.5}{|, range=(1, 4)|, range=(4, 1)}{|, weights=y})
+np.histogram2d(v, {u|V|k|u[1:]}{|, bins=3|, bins=[0, 2, 9]|, bins=[2, [0, 2, 9]]}{|, range=[(1, 4), (0, 9)]|, range=[None, (0, 9)]}{|, density=True}{|, weights=u})
+np.histogramdd({w[0, :, :2]|(v[:4], k[:4])|v[:4]|e[:, :2]}{|, bins=3|, bins=(2, 3)}{|, range=[(1, 4), (0, 9)]}{|, density=True}{|, weights=w[1, :, 0]})
+np.bincount({k|v|k - 1|K|k[:0]|k * 9000|x.argmax(0)|m[0]|x}{|, weights=u|, weights=u[1:]}{|, minlength=2|, minlength=300|, minlength=-1})
+np.unique({x|h|v|t|z|e|s|x.T}{|, return_index=True}{|, return_inverse=True}{|, return_counts=True}{|||, axis=0}{|, sorted=True}); np.unique(h, return_counts=True, equal_nan=False)
+np.{unique_all|unique_counts|unique_inverse}({x|z}); np.sort(np.unique_values({x|h})); np.unique_values(z); np.unique(v, axis=0, sorted=False).size
+np.{add|subtract|multiply|maximum|fmin|logical_or|divide}.at({x|X}, {k|K|k - 5|k + 3|(k, K)|(k, 1)|k[0]|m|m[:, 0]}, {v|V|2|2.5|z|y[:1]})
+np.add.at({t|t[::-1]|t.T}, {(slice(None), k % 3)|(k % 3, ..., k % 3)|np.ix_(K % 3, K % 3)|(..., k.reshape(2, 3) % 3)|1|k[:0]}, {1|z|v[:, None]})
+np.{add|multiply|minimum|logical_and}.reduceat({x|v|h}, {[0, 2]|[1, 2, 4]|[3, 1]|[9]|k}{|, axis=-1}{|, dtype="f8"})
+"""
 BY_DASK = f"""
-np.histogram({{x|h|s}}{{|, bins=3|, bins=[0, 2, 9]|, bins="auto"}}{{|, range=(1, 4)|, range=(x.min(), x.max())}}{{|, density=True}}{{|, weights=y}})
-np.histogram2d(v, u{{|, bins=3|, bins=[K[:1].tolist() + [9], [0, 2, 9]]}}{{|, range=[(1, 4), (0, 9)]}}{{|, density=True}}{{|, weights=u}})
-np.histogramdd(w[0, :, :2]{{|, bins=3|, bins=(2, 3)}}{{|, range=[(1, 4), (0, 9)]}}{{|, density=True}}{{|, weights=w[1, :, 0]}})
-np.bincount({{k|v|k - 1|K}}{{|, weights=u}}{{|, minlength=2|, minlength=9}})
-np.unique({ANY}{{|, return_index=True}}{{|, return_inverse=True}}{{|, return_counts=True}}{{||, axis=0}})
 np.union1d({{x|v|h}}, {{u|V}}); np.isin({{x|h|X|s|z}}, {{u|V|[1, 2]|2|h}}{{|, invert=True}})
 np.choose({{k % 2|K % 2|k}}, [{{v|x|2}}, {{u|V|2.5}}]{{|, mode="clip"}})
 np.compress({{m[0]|M[0]|[0, 2]|m[:, 0]}}, {{x|X|v}}{AXIS}); np.extract({{m|M|x|m[0]}}, {{x|X}})
@@ -208,13 +215,13 @@ np.insert({{x|v}}, {{1|-1|[3, 0]|[1, 1]|slice(1, 3)|9}}, {{7|2.5|u|[1, 2]}}{AXIS
 """
 BY_NUMPY = """
 np.{sort_complex|trim_zeros|real_if_close|unwrap|diagflat|vander|poly|roots|polyder|polyint}(v)
-np.{unique_all|unique_counts|unique_inverse|unique_values|unstack|min_scalar_type}({x|z})
+np.{unstack|min_scalar_type}({x|z})
 np.{array_equal|array_equiv|intersect1d|setdiff1d|setxor1d|kron|column_stack}(x, {x|X})
 np.{polyadd|polysub|polymul|polydiv|polyval|trapezoid}(v, {u|V})
 np.column_stack([v, u])
 np.{hsplit|vsplit|dsplit}(t, [1]); np.resize(x, (2, 4)); np.lexsort((v, u)); np.ix_(k, K)
 np.{cross|linalg.cross}(x[:, :3], y[:, 3:]); np.polyfit(k, v, 1)
-np.{linspace|logspace|geomspace}(v, 3, 4); np.histogram_bin_edges(x, 3); np.packbits(m)
+np.{linspace|logspace|geomspace}(v, 3, 4); np.packbits(m)
 np.unpackbits(x); np.take_along_axis(x, k[None], {0|1}); np.piecewise(x, [m], [np.cumsum, 1])
 np.apply_along_axis({np.sum|np.sort}, 1, x); np.apply_over_axes(np.sum, t, [0, 2])
 np.put({x|X}, k, v); np.place(x, m, [1, 2]); np.put_along_axis(x, k[None], 7, 0)
@@ -241,6 +248,7 @@ CALLS = [
         METHODS,
         PLANNED,
         ALONG_AN_AXIS,
+        GROUPS,
         BY_DASK,
         BY_NUMPY,
     )

@@ -18,8 +18,8 @@ from contractile.api.linalg.checkpoints import Checkpoint
 from contractile.api.linalg.krylov import Estimates
 from contractile.api.linalg.passes import OutOfRange, Passes
 from contractile.api.linalg.search import Search
-from contractile.api.linalg.statistics import small_reductions, with_values
 from contractile.api.numpy.constructors import eye
+from contractile.api.statistics import small_reductions, with_values
 from contractile.dask_interop.inputs import from_node
 from contractile.driver import TooLargeError
 from contractile.driver.job import Job

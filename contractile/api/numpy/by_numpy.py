@@ -25,7 +25,7 @@ from contractile.partition import amount
 from contractile.scheduler_config import find_resources
 
 _INSTEAD = {
-    "np.histogram": "With range=, or with the edges as bins=, it runs in Dask",
+    "np.histogram": "With a number or the edges as bins=, it keeps the budget",
     "np.save": "contractile.store(x, path) writes any size",
     "np.linalg.eig": "SciPy's eigs gives some eigenvalues of a matrix of any size",
     "np.linalg.eigvals": "SciPy's eigs gives some eigenvalues of a matrix of any size",

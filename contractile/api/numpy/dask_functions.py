@@ -14,9 +14,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from contractile import driver
 from contractile.api.array import lazy_if_possible
-from contractile.api.numpy.by_dask import aligned, is_concrete
+from contractile.api.numpy.by_dask import aligned
 from contractile.api.numpy.handlers import SCALARS, call_in_dask
 from contractile.api.numpy.table import F, Function, entry, leaves, require
 
@@ -53,18 +52,6 @@ def _is_unplanned(*values: Any) -> bool:
         ):
             return True
     return False
-
-
-def _is_lazy(*values: Any) -> bool:
-    """Tell whether all values are lazy arrays of rank 1 or more and of known shape."""
-    return all(
-        isinstance(x, da.Array) and x.ndim and not np.isnan(x.size) for x in values
-    )
-
-
-def _are_doubles(weights: Any) -> bool:
-    """Tell whether weights are absent or float64. Dask sums others in another dtype."""
-    return weights is None or (isinstance(weights, da.Array) and weights.dtype == float)
 
 
 # Planned functions, on operands that cannot be planned
@@ -145,66 +132,6 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
 
 
 # Along an axis
-
-
-# Statistics
-
-
-@_adapts(np.histogram)
-def _histogram(
-    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
-) -> Any:
-    require(isinstance(a, da.Array) and a.dtype.kind in "iuf")
-    require(weights is None or (_is_lazy(weights) and weights.dtype.char in "fd"))
-    require(is_concrete(bins) and not isinstance(bins, str))
-    require(range is not None or np.ndim(bins))
-    if not is_concrete(range):  # NumPy checks the bounds, and makes the edges.
-        range = [x[()] for x in driver.compute(*range)]
-    edges = np.histogram_bin_edges(np.empty(0, a.dtype), bins, range)
-    counts, edges = da.histogram(a, edges, weights=weights, density=density)
-    return counts if density or weights is None else counts.astype(weights.dtype), edges
-
-
-@_adapts(np.histogram2d)
-def _histogram2d(
-    x: Any, y: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
-) -> Any:
-    require(_is_lazy(x, y) and is_concrete(bins, range) and _are_doubles(weights))
-    return da.histogram2d(x, y, bins, range, weights=weights)
-
-
-@_adapts(np.histogramdd)
-def _histogramdd(
-    sample: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
-) -> Any:
-    require(_is_lazy(sample) and is_concrete(bins, range) and _are_doubles(weights))
-    return da.histogramdd(sample, bins, range, weights=weights)
-
-
-@_adapts(np.bincount)
-def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
-    require(isinstance(x, da.Array))
-    counts = da.bincount(x, weights, minlength)
-    # Dask assumes that minlength is the length, but the values may need more.
-    return da.from_array(counts.compute()) if minlength else counts
-
-
-@_adapts(np.unique)
-def _unique(
-    ar: Any,
-    return_index: bool = False,
-    return_inverse: bool = False,
-    return_counts: bool = False,
-) -> Any:
-    if return_index or return_inverse or return_counts:
-        require(_is_lazy(ar) and ar.dtype.kind != "c")
-    if ar.dtype.kind == "f":  # Dask never matches NaN, since NaN != NaN.
-        require(not (return_index or return_inverse))
-        if return_counts:
-            values, counts = da.unique(ar, return_counts=True)
-            nans = da.isnan(ar).sum()
-            return values, da.core.elemwise(np.where, da.isnan(values), nans, counts)
-    return da.unique(ar, return_index, return_inverse, return_counts)
 
 
 # Searching and choosing

@@ -190,6 +190,14 @@ def as_planned(value: Any) -> Array:
     return ours
 
 
+def result_of(name: str, node: Node, *operands: Any) -> Array:
+    """Make a composed function's result, with the least budget of its lazy operands."""
+    lazies = [lazy_if_possible(x) for x in operands if isinstance(x, da.Array)]
+    memory = least(x.memory for x in lazies if x is not None)
+    chunking = Chunking(partial(auto_chunks, node.shape, node.dtype))
+    return as_array(derived(name, node, chunking, memory))
+
+
 def _on_node(handler: Handler, node: Node, **keywords: Any) -> Node:
     try:
         return handler(from_node(node), **keywords)

@@ -13,7 +13,13 @@ from dask.array.chunk_types import is_valid_chunk_type
 
 from contractile import driver
 from contractile.api.array import Array
-from contractile.api.numpy import by_dask, by_numpy, scans, ufunc_reductions
+from contractile.api.numpy import (
+    by_dask,
+    by_numpy,
+    scans,
+    ufunc_reductions,
+    ufunc_scatters,
+)
 from contractile.api.numpy.elementwise import apply_ufunc, outer
 from contractile.api.numpy.handlers import Operation, called_by_dask, is_plain
 from contractile.api.numpy.table import (
@@ -58,6 +64,9 @@ def array_ufunc(
             return _reduce_by_ufunc(ufunc, inputs, dict(keywords))
         if how == "accumulate":
             return scans.accumulate(ufunc, *inputs, **keywords)
+        if how in ("at", "reduceat"):
+            planned = getattr(ufunc_scatters, how)
+            return call_if_it_fits(planned, (ufunc, *inputs), keywords)
         if how == "outer":
             return call_if_it_fits(outer, (ufunc, *inputs), keywords)
     name = by_numpy.name_of(ufunc) + ("" if how == "__call__" else f".{how}")
