@@ -89,6 +89,20 @@ class Panel(NamedTuple):
     order: Axes
 
 
+class Slide(NamedTuple):
+    """Two labels of a reduction, along which its inputs are overlapping windows."""
+
+    along: int
+    """The label that counts the windows."""
+    within: int
+    """The reduced label, which runs through one window."""
+    step: int
+    """How many positions of the second lie between one window and the next."""
+
+    def moved(self, places: Axes) -> Slide:
+        return Slide(places[self.along], places[self.within], self.step)
+
+
 class Instruction(NamedTuple):
     """One kernel call on a slice, or a loop of them."""
 
@@ -123,6 +137,7 @@ class Instruction(NamedTuple):
     There is an entry for each operand's node, and then one for the result's. An axis of
     length 1 has None.
     """
+    slides: tuple[Slide, ...] = ()
 
 
 def slice_shapes(node_axes: Sequence[Places], sides: Sequence[int]) -> list[Shape]:

@@ -46,6 +46,7 @@ _SCAN_COPIES, _QUANTILE_COPIES, _PANEL_COPIES = 5, 4, 2
 _BLOCKS_PASSES, _SELECTION_PASSES, _COPY_PASSES = 2, 4, 5
 # A block has so many positions, or more if each has only a few values.
 _SHORTEST_BLOCK, _BLOCK_POINTS = 64, 4096
+_SCRATCH_GAP = 2**13
 _FEWEST_BITS, _MOST_BITS = 8, 16
 # The counts of a selection may take this part of a task's memory, or of their rows.
 _COUNTS_PARTS = 8
@@ -135,7 +136,7 @@ class LongAxes:
             return node
         # The operand's own order is the quickest to write, and may do without chunks.
         order = list(layout.order)
-        plain = Layout("stored", operand.dtype, layout.order)
+        plain = Layout("stored", operand.dtype, layout.order, gap=_SCRATCH_GAP)
         if self._passes(operand, plain, axes) > 1:
             order.sort(key=axes.__contains__)
         if order == list(layout.order) and prod(layout.chunks) == 1:
@@ -153,7 +154,9 @@ class LongAxes:
         """Estimate how often storage delivers an operand that is read in strips."""
         if layout.home != "stored" or not layout.spread:
             return 1
-        strip = read_unit(operand, layout, {n: operand.shape[n] for n in axes})
+        strip = read_unit(
+            operand, layout, {n: operand.shape[n] for n in axes}, layout.gap
+        )
         return prod(strip) * operand.dtype.itemsize * _PANEL_COPIES / self._room
 
     def _layout(self, node: Node) -> Layout:

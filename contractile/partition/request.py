@@ -46,11 +46,28 @@ class Scaling(Protocol):
     It must be hashable. ``sides`` are those of the box.
     """
 
-    def values_held(self, sides: Sequence[int]) -> int:
-        """Return how many values a panel of this box holds."""
-
     def read_factor(self, sides: Sequence[int]) -> float:
         """Return how many values are read for each value of this box."""
+
+
+class Halo(Protocol):
+    """The operand of sliding windows, of which a box is read for each box of them.
+
+    It must be hashable.
+    """
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def covered(self, sides: Sequence[int]) -> Shape:
+        """Return the sides of the operand's box."""
+
+    def strides(self, steps: Sequence[int]) -> Shape:
+        """Return the multiples at which its boxes begin, given those of the windows'.
+        Along an axis that is not cut, that is 0."""
 
 
 @dataclass(frozen=True)
@@ -96,9 +113,11 @@ class Layout:
     streams: int = 0
     """If native code can read it straight from a file, the elements of each run."""
     scaling: Scaling | None = None
+    halo: Halo | None = None
 
     def values_held(self, sides: Sequence[int]) -> int:
-        return self.scaling.values_held(sides) if self.scaling else prod(sides)
+        """Return how many values a panel of this box holds."""
+        return prod(self.halo.covered(sides) if self.halo else sides)
 
     def read_factor(self, sides: Sequence[int]) -> float:
         return self.scaling.read_factor(sides) if self.scaling else 1.0

@@ -17,8 +17,8 @@ from contractile.ir.slice_functions import SliceFunction
 
 # ``accumulate`` takes one value at a time. If so many values lie side by side across
 # the axis, one call of the ufunc for each position along it is faster.
-_WIDE_ROW = 512
-_SERIAL_SECONDS, _ROW_SECONDS, _VECTOR_SECONDS = 3e-9, 1.5e-6, 3e-10
+_WIDE_ROW, _SHORTEST_RUN = 512, 16
+_SERIAL_SECONDS, _ROW_SECONDS, _RUN_SECONDS, _BYTE_SECONDS = 3e-9, 1.5e-6, 1e-8, 5e-11
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +73,9 @@ class Scan(Node):
         return replace(self, shape=sum(lengths, ()), operands=(*operands,), axis=axis)
 
     def slice_function(self) -> SliceFunction | None:
-        return None if self.block else _Accumulate(self.ufunc, self.axis)
+        if self.block:
+            return None
+        return _Accumulate(self.ufunc, self.axis, self.dtype.itemsize)
 
 
 def scan(ufunc: np.ufunc, node: Node, axis: int) -> Node:
@@ -87,7 +89,7 @@ def accumulate(ufunc: np.ufunc, values: np.ndarray, axis: int, out: np.ndarray) 
     """Do ``ufunc.accumulate`` into ``out``, which may be ``values`` itself."""
     pairs = zip(out.shape, out.strides, strict=True)
     across = prod(n for n, stride in pairs if abs(stride) < abs(out.strides[axis]))
-    if across < 16 or out.size < _WIDE_ROW * out.shape[axis]:
+    if not _by_rows(out.size, out.shape[axis], across):
         ufunc.accumulate(values, axis, out.dtype, out)
         return
     values, out = values.swapaxes(axis, 0), out.swapaxes(axis, 0)
@@ -96,10 +98,25 @@ def accumulate(ufunc: np.ufunc, values: np.ndarray, axis: int, out: np.ndarray) 
         ufunc(before, given, out=row)
 
 
+def accumulate_seconds(size: int, length: int, across: int, itemsize: int) -> float:
+    """Estimate the time of ``accumulate`` on so many values, along an axis of this
+    length. ``across`` of them lie side by side at each of its positions."""
+    if not _by_rows(size, length, across):
+        return size * (_SERIAL_SECONDS + _RUN_SECONDS / length)
+    each = itemsize * _BYTE_SECONDS + _RUN_SECONDS / across
+    return size * each + length * _ROW_SECONDS
+
+
+def _by_rows(size: int, length: int, across: int) -> bool:
+    """Return whether ``accumulate`` calls the ufunc for each position of its axis."""
+    return across >= _SHORTEST_RUN and size >= _WIDE_ROW * length
+
+
 @dataclass(frozen=True)
 class _Accumulate(SliceFunction):
     ufunc: np.ufunc
     axis: int
+    itemsize: int
 
     @property
     def name(self) -> str:
@@ -110,10 +127,8 @@ class _Accumulate(SliceFunction):
 
     def seconds(self, shapes: Sequence[Shape]) -> float:
         shape = shapes[-1]
-        size, length = prod(shape), shape[self.axis]
-        if prod(shape[self.axis + 1 :]) < 16 or size < _WIDE_ROW * length:
-            return size * _SERIAL_SECONDS
-        return size * _VECTOR_SECONDS + length * _ROW_SECONDS
+        across = prod(shape[self.axis + 1 :])
+        return accumulate_seconds(prod(shape), shape[self.axis], across, self.itemsize)
 
     def run(
         self, operands: Sequence[np.ndarray], state: Sequence[np.ndarray], add: bool

@@ -9,6 +9,7 @@ from contractile.ir.passes import rules
 from contractile.ir.passes.algebra import lighten
 from contractile.ir.passes.maps_into_joins import into_pieces
 from contractile.ir.passes.reshapes import untangle
+from contractile.ir.passes.shared_windows import share_windows
 from contractile.ir.passes.slice_pushdown import push_slices
 from contractile.ir.passes.sorted_ends import top_of_sort
 from contractile.ir.passes.sparse_products import skip_zeros
@@ -37,7 +38,7 @@ def rewrite(roots: Sequence[Node]) -> list[Node]:
         roots = _simplified(roots)
     if (fewer_zeros := skip_zeros(roots)) != roots:
         roots = _simplified(fewer_zeros)
-    return into_pieces(roots)
+    return into_pieces(share_windows(roots))
 
 
 def _simplified(roots: Sequence[Node]) -> list[Node]:

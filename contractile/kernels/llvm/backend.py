@@ -31,6 +31,7 @@ from contractile.kernels.llvm.product_kernels import (
     SmallProducts,
 )
 from contractile.kernels.llvm.scatters import ScatterInBlocks, ScatterLoop
+from contractile.kernels.llvm.sliding import SlidingByNumPy, SlidingLoop
 from contractile.kernels.numpy.backend import NumPyBackend
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import PIECE_POINTS
@@ -53,6 +54,8 @@ class GeneratedBackend(Backend):
         SmallProducts(),
         CrossLoop(),
         FusedLoop(),
+        SlidingLoop(),
+        SlidingByNumPy(),
         PairwiseSums(),
         ScatterLoop(),
         ScatterInBlocks(),

@@ -20,6 +20,7 @@ from contractile.kernels.numpy.product_kernels import (
 )
 from contractile.kernels.numpy.select_kernel import Select
 from contractile.kernels.numpy.slice_calls import FunctionCall
+from contractile.kernels.numpy.sliding import SlidingFold
 from contractile.kernels.numpy.sparse import SparseProduct
 from contractile.kernels.processor import multiply_add
 from contractile.kernels.slice_layouts import lying, volume
@@ -40,6 +41,7 @@ class NumPyBackend(Backend):
         Cross(),
         SparseProduct(),
         Ufuncs(),
+        SlidingFold(),
         Select(),
         FunctionCall(),
     )
@@ -98,7 +100,7 @@ def _memory_seconds(stage_ir: StageIR, work: SliceOp, estimate: Estimate) -> flo
     ]
     result = prod(op.sizes[: op.rank]) * item
     made = result + sum(estimate.copy_bytes) + estimate.result_bytes
-    made += op.points * _reduced_bytes(op)
+    made += op.least_points * _reduced_bytes(op)
     seconds = sum(read) * rates.READ_ARRAY + made * rates.NEW_ARRAY
     loops = estimate.matrices.loops if estimate.matrices else ()
     if any(x not in term for x in loops for term in op.terms):

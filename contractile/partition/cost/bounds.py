@@ -33,7 +33,7 @@ def least_seconds(stage_ir: StageIR) -> float:
     for op in stage_ir.ops:
         if op.formula is not None:
             each = least_element_seconds(op.formula)
-            seconds += op.points * each
+            seconds += op.least_points * each
         elif op.function is not None:
             seconds += op.function.seconds(slice_shapes(op.node_axes, op.sizes))
         elif op.kind == "product":

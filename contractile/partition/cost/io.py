@@ -55,13 +55,19 @@ def _reading(
     streamed: bool,
 ) -> tuple[float, float]:
     """Return the seconds and bytes of one read of a box, out of a tile's ``spans``."""
+    steps = [
+        0 if side == size else gcd(side, span) if side < span < size else side
+        for side, span, size in zip(sides, spans, each.shape, strict=True)
+    ]
+    if (halo := each.layout.halo) is not None:
+        each, sides = Input(halo.shape, halo.layout), halo.covered(sides)
+        steps = list(halo.strides(steps))
     layout = each.layout
     nbytes, requests = float(layout.dtype.itemsize), 1.0
     if prod(layout.chunks) > 1:
-        for side, span, chunk, size in zip(
-            sides, spans, layout.chunks, each.shape, strict=True
+        for side, step, chunk, size in zip(
+            sides, steps, layout.chunks, each.shape, strict=True
         ):
-            step = gcd(side, span) if side < span < size else side
             length = touched(side, step, chunk, size)
             nbytes, requests = nbytes * length, requests * max(1, length / chunk)
     else:

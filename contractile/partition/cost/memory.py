@@ -26,7 +26,7 @@ from contractile.partition.request import Driver, Machine
 from contractile.recipe import with_padding
 
 if TYPE_CHECKING:
-    from contractile.partition.cost.task_inputs import Received, TaskInputs
+    from contractile.partition.cost.task_inputs import Received, StoredRead, TaskInputs
 
 # Python objects, library pages touched for the first time, and the driver's threads.
 _PROCESS_BYTES = 4 * 10**6
@@ -145,7 +145,7 @@ def footprint(
         if result.sink.kind == "driver" and tiles > 1:
             unfetched += points * result.dtype.itemsize
     # Every thread of a team may be reading, but one runs the epilogues and writes.
-    overheads = [machine.team * x.source.layout.overhead for x in loops.inputs.stored]
+    overheads = [machine.team * _read_overhead(x) for x in loops.inputs.stored]
     overheads += [x.source.layout.overhead for y in epilogues for x in y.inputs.stored]
     overheads += [result.sink.overhead for result in stage_ir.results]
     return Footprint(
@@ -156,6 +156,12 @@ def footprint(
         unfetched=unfetched,
         overhead=max(overheads),
     )
+
+
+def _read_overhead(read: StoredRead) -> int:
+    """Return what one read needs. A panel of windows is read as their operand is."""
+    layout = read.source.layout
+    return (layout.halo.layout if layout.halo and read.is_panel else layout).overhead
 
 
 def state_bytes(stage_ir: StageIR, machine: Machine, spans: Mapping[Label, int]) -> int:

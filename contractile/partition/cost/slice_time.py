@@ -51,7 +51,14 @@ def _read_seconds(read: SliceRead) -> float:
     if layout.home == "sparse":
         taken = layout.entries * count / prod(read.whole)
         return _SPARSE_CALL + taken * _SPARSE_TAKEN + layout.entries * _SPARSE_PASSED
-    seconds = count * itemsize * reach(prod(read.whole) * itemsize)
+    held = count
+    if layout.halo:  # Overlapping windows bring each value once.
+        lengths = dict(zip(read.source.axes, item.places, strict=True))
+        axes = range(len(read.source.shape))
+        held = layout.values_held(
+            [sides[lengths[n]] if n in lengths else 1 for n in axes]
+        )
+    seconds = held * itemsize * reach(prod(read.whole) * itemsize)
     seconds *= scatter(read.origin, sides, itemsize)
     if layout.strided or len(item.places) > item.rank:
         seconds *= _GAPS

@@ -30,6 +30,7 @@ from contractile.ir.formula import (
 )
 from contractile.ir.labels import axis_labels
 from contractile.ir.slice_functions import SliceFunction
+from contractile.partition.lowering.slides import with_slides
 from contractile.partition.lowering.stage_ir import Op
 from contractile.recipe import Axes
 
@@ -252,7 +253,7 @@ class OpBuilder:
         formula, leaves = formula_of(
             (values, places), lambda x: x is own or x in self._inlined
         )
-        return Op(
+        op = Op(
             "formula",
             tuple(self.slots[x] for x, _ in leaves),
             tuple(bare(places) for _, places in leaves),
@@ -264,6 +265,7 @@ class OpBuilder:
             reducer,
             whole=(len(kept),) * len(extra),
         )
+        return with_slides(op, leaves)
 
     def _contraction(self, node: Contract) -> Op:
         stated, size = node.contraction, node.contraction.size

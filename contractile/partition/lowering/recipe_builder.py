@@ -52,6 +52,7 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
             ),
             op.function,
             item.node_axes(op),
+            tuple(x.moved(item.places) for x in op.slides),
         )
 
     ops = ((x, stage_ir.op(x.slot)) for x in nest.items if x.operands)

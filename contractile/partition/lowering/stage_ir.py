@@ -20,7 +20,7 @@ from contractile.ir.formula import Formula, Places
 from contractile.ir.slice_functions import Parts, SliceFunction
 from contractile.kernels import Backend
 from contractile.partition.request import Layout, Sink
-from contractile.recipe import Axes, slice_shapes
+from contractile.recipe import Axes, Slide, slice_shapes
 
 
 class Input(NamedTuple):
@@ -29,7 +29,7 @@ class Input(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return prod(self.shape) * self.layout.dtype.itemsize
+        return self.layout.values_held(self.shape) * self.layout.dtype.itemsize
 
     @property
     def axes(self) -> Axes:
@@ -76,6 +76,9 @@ class Op(NamedTuple):
     node_axes: tuple[Places, ...] = ()
     """For a function: where the axes of each operand's node, and last those of the
     result's, lie among the labels. An axis of length 1 has None."""
+    slides: tuple[Slide, ...] = ()
+    """For a reduction over sliding windows that can share their terms, one for each
+    reduced label."""
 
     @property
     def extra(self) -> Axes:
@@ -89,6 +92,12 @@ class Op(NamedTuple):
         if self.function is not None:
             return max(map(prod, slice_shapes(self.node_axes, self.sizes)))
         return prod(n for axis, n in enumerate(self.sizes) if axis not in self.extra)
+
+    @property
+    def least_points(self) -> int:
+        """The points, with each value of sliding windows counted only for its scans."""
+        widths = [(self.sizes[x.within], 3 * x.step) for x in self.slides]
+        return self.points // prod(x for x, _ in widths) * prod(map(min, widths))
 
     @property
     def parts(self) -> Parts:
@@ -261,4 +270,4 @@ class StageIR:
         if op.formula is None:
             return op.points * {"cross": 3, "select": 1, "function": 1}.get(op.kind, 2)
         counted = [x for x in op.formula.operations if not x.call.is_cast]
-        return op.points * (len(counted) + (op.reducer is not None))
+        return op.least_points * (len(counted) + (op.reducer is not None))

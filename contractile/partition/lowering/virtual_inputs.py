@@ -141,6 +141,7 @@ def _as_stored(layout: Layout, node: Node) -> Layout:
             spread=layout.spread * factor,
             strided=False,
             scaling=None,
+            halo=None,
         )
     return Layout(
         "stored",

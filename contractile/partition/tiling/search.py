@@ -156,6 +156,8 @@ class _Search:
         yield start
         best = min(tried, key=objective.cost)
         suffices = model.fits(best) and not self._rereads(best)
+        if not suffices:
+            yield from tile_candidates.for_halos(model, rules)
         if not model.fits(start) and (model.machine.distributed or not suffices):
             shrunk = self._shrunk(start, replace(objective, smooth=True))
             yield min([shrunk, *self._neighbours.recounts(shrunk)], key=objective.cost)

@@ -17,6 +17,8 @@ _HEAVY_SHARE = 0.05
 # With fewer, a large product would go to the generated kernel, which AVX2 runs slower
 # than BLAS.
 _TERMS = 1024
+# A slice of sliding windows is at least so many windows long.
+_WINDOWS_PER_HALO = 6
 _SIDES = sorted(x << n for x in (1, 3) for n in range(24))
 
 Lengths = dict[Label, int]
@@ -108,9 +110,39 @@ def candidate_slices(model: SliceModel) -> Iterator[list[Shape]]:
             yield [{x: ceil(n * share) if x in cut else n for x, n in start.items()}]
             yield [capped(start, [x for x in knobs if x not in nest.whole], large)]
 
+    if sliding := sliding_slices(nest, (large, middle, small)):
+        yield sliding
     for gathered, start in enumerate(reversed(_starts(nest))):
         for way in shrunk(start, bool(gathered)):
             yield [tuple(lengths.values()) for lengths in way]
+
+
+def shortest_for_slides(nest: LoopNestBuilder) -> Lengths:
+    """Return lengths that keep sliding windows whole, and that repay their halo."""
+    least = {}
+    for item, op in nest.computed:
+        for slide in op.slides:
+            along, within = nest.knobs_of(item, (slide.along, slide.within))
+            least[within] = width = op.sizes[slide.within]
+            least[along] = _WINDOWS_PER_HALO * width // slide.step
+    return least
+
+
+def sliding_slices(nest: LoopNestBuilder, limits: Sequence[int]) -> list[Shape]:
+    """Return slices of any sliding windows, whose results take about so many bytes."""
+    sliding = [(item, op) for item, op in nest.computed if op.slides]
+    if not sliding:
+        return []
+    (item, op), least, found = sliding[0], shortest_for_slides(nest), []
+    term = [x for x in nest.outer if x in nest.knobs_of(item, tuple(range(op.rank)))]
+    for limit in limits:
+        lengths = {knob: nest.size[knob] for knob in nest.knobs}
+        for knob in (x for x in term if x not in nest.whole):
+            nbytes = prod(lengths[x] for x in term) * op.dtype.itemsize
+            length = max(least.get(knob, 1), lengths[knob] * limit // nbytes)
+            lengths[knob] = min(lengths[knob], length)
+        found.append(tuple(lengths.values()))
+    return found
 
 
 def array_of(nest: LoopNestBuilder, item: LoopOp) -> tuple[Term, int]:

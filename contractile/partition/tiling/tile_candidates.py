@@ -9,12 +9,15 @@ from math import ceil, lcm, prod
 
 from contractile.contraction import Label, Shape, Term
 from contractile.partition.cost.tile_model import TileModel
+from contractile.partition.lowering.loop_nest import LoopNestBuilder, LoopOp
 from contractile.partition.tiling.objectives import MOST_PANEL_SECONDS
 from contractile.partition.tiling.slice_candidates import (
     Lengths,
     array_of,
     block_lengths,
     in_all_large_arrays,
+    shortest_for_slides,
+    sliding_slices,
 )
 from contractile.partition.tiling.tile_shapes import Rules, Tiling
 
@@ -27,6 +30,7 @@ _FEW_TOTALS_BYTES, _DWARFING = 2**24, 16
 _PANEL_BYTES, _STREAMED_PANEL_BYTES = 2**25, 2**28
 # BLAS gains nothing from longer sides.
 _LONG_SIDE = 2048
+_SMALL_SLICE_BYTES = 2**19, 2**17
 _MOST_PARTIALS = 12
 
 
@@ -78,6 +82,8 @@ def _panels(
     streamed = {sliced.nest.items[n].slot for n in sliced.streamed}
     arrays = [array_of(nest, x) for x in stored]
 
+    shortest = shortest_for_slides(nest)
+
     def harm(term: Term, room: int, label: Label) -> tuple[int, ...]:
         """Rank the cut of a loop by reading again, short runs, and more passes over
         the totals, in that order."""
@@ -90,11 +96,12 @@ def _panels(
         for read, (term, itemsize) in zip(stored, arrays, strict=True):
             flows = read.slot in streamed
             limit = _STREAMED_PANEL_BYTES // len(streamed) if flows else room
-            for label in sorted(
+            labels = sorted(
                 (x for x in term if x in free), key=partial(harm, term, room)
-            ):
-                parts = -(-prod(panel[x] for x in term) * itemsize // limit)
-                most = max(1, panel[label] // parts)
+            )
+            for label in labels:
+                parts = -(-_values_held(nest, read, panel) * itemsize // limit)
+                most = max(shortest.get(label, 1), panel[label] // parts)
                 panel[label] = -(-tile[label] // -(-tile[label] // most))
         return tuple(panel.values())
 
@@ -104,6 +111,29 @@ def _panels(
     if len(stage_ir.ops) > 1:
         rooms.append(largest)
     return list(dict.fromkeys(map(panel_of, rooms)))
+
+
+def _values_held(nest: LoopNestBuilder, read: LoopOp, panel: Lengths) -> int:
+    """Return how many values of an input a panel of these lengths holds."""
+    each = nest.stage_ir.inputs[read.slot]
+    if each.layout.halo is None:
+        return prod(panel[x] for x in array_of(nest, read)[0])
+    knobs = nest.knobs_of(read, tuple(range(len(read.places))))
+    sides = dict(zip(each.axes, map(panel.__getitem__, knobs), strict=True))
+    return each.layout.values_held([sides.get(n, 1) for n in range(len(each.shape))])
+
+
+def for_halos(model: TileModel, rules: Rules) -> Iterator[Tiling]:
+    """Yield the smallest tilings that read sliding windows about once.
+
+    A descent from larger ones would cut across the rows, which shrinks the slices too.
+    """
+    nest = model.nest_builder
+    shortest = shortest_for_slides(nest)
+    for slices in sliding_slices(nest, _SMALL_SLICE_BYTES):
+        pairs = zip(nest.knobs, slices, rules.sizes, strict=True)
+        panel = tuple(n if x in shortest else size for x, n, size in pairs)
+        yield rules.valid(Tiling(panel, panel, slices))
 
 
 def within_blocks(model: TileModel, rules: Rules, like: Tiling) -> Tiling:

@@ -71,7 +71,7 @@ class VirtualRead(ABC):
     def compact(self, of: Virtual, region: Region) -> Compact | None:
         """Return what a panel holds for a region, if not that region's own values.
 
-        The layout's ``scaling`` must then say how many values that is.
+        The layout's ``halo`` must then say which values those are.
         """
         return None
 
@@ -114,9 +114,14 @@ def piece_bytes(node: Node, layout: Layout, points: int = PIECE_POINTS) -> int:
     return min(points, node.size) * node.dtype.itemsize
 
 
-def read_unit(node: Node, layout: Layout, least: Mapping[int, int]) -> Shape:
+def read_unit(
+    node: Node, layout: Layout, least: Mapping[int, int], uncut: int
+) -> Shape:
     """Return the smallest box that storage delivers without waste, and that has the
-    ``least`` lengths along some axes: whole chunks, or else runs of about a page."""
+    ``least`` lengths along some axes: whole chunks, or else runs of about a page.
+
+    Rows of up to ``uncut`` bytes stay whole, since a read would cross their gaps.
+    """
     is_chunked = prod(layout.chunks) > 1
     sides = list(layout.chunks) if is_chunked else [1] * node.ndim
     run = node.dtype.itemsize
@@ -124,7 +129,8 @@ def read_unit(node: Node, layout: Layout, least: Mapping[int, int]) -> Shape:
         if axis in least:
             sides[axis] = least[axis]
         elif not is_chunked:
-            sides[axis] = min(node.shape[axis], -(-_PAGE // run))
+            is_short = run * node.shape[axis] <= max(uncut, _PAGE)
+            sides[axis] = node.shape[axis] if is_short else -(-_PAGE // run)
         run *= node.shape[axis]
     return tuple(sides)
 

@@ -26,6 +26,8 @@ from contractile.storage.regions import within
 
 _ELEMENT_SECONDS = 2e-9
 _PIECE_POINTS = 2**17
+# A piece holds whole rows of up to so many bytes.
+_UNCUT_BYTES = 2**14
 
 
 @virtual_read.register
@@ -45,7 +47,7 @@ class ScanRead(VirtualRead):
         self, node: Node, operands: Sequence[Node], layouts: Sequence[Layout]
     ) -> Layout:
         values, carries = layouts
-        chunks = read_unit(node, values, {self.axis: self.block})
+        chunks = read_unit(node, values, {self.axis: self.block}, _UNCUT_BYTES)
         share = operands[1].nbytes / node.nbytes
         layout = replace(values, chunks=chunks)
         # A piece, its scan if only a part of that is wanted, and its carries.

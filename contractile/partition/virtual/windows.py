@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -57,21 +57,15 @@ class WindowRead(VirtualRead):
             strided=True,
             streams=0,
             overhead=layout.overhead + piece_bytes(operand, layout),
-            scaling=self,
+            halo=_Halo(self, operand.shape, layout),
         )
 
-    def values_held(self, sides: Sequence[int]) -> int:
-        return volume(self._covered(whole(tuple(sides))))
-
-    def read_factor(self, sides: Sequence[int]) -> float:
-        return self.values_held(sides) / prod(sides)
-
     def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
-        yield 0, self._covered(region)
+        yield 0, self.covered(region)
 
     def compact(self, of: Virtual, region: Region) -> Compact:
         expand = partial(self._windows, extent(region))
-        return Compact(of.sources[0], self._covered(region), expand)
+        return Compact(of.sources[0], self.covered(region), expand)
 
     def read(
         self, of: Virtual, region: Region, out: np.ndarray, room: Workspace
@@ -80,14 +74,14 @@ class WindowRead(VirtualRead):
         most = max(PIECE_POINTS, prod(source.chunks))
         while waiting:
             part = waiting.pop()
-            covered = self._covered(part)
+            covered = self.covered(part)
             if volume(covered) > most:
                 waiting += self._halves(part, source.chunks, source.order)
                 continue
             windows = self._windows(extent(part), values_of(source, covered, room, 0))
             copy(out[within(part, region)], windows)
 
-    def _covered(self, region: Region) -> Region:
+    def covered(self, region: Region) -> Region:
         """Return the box of the operand that a region's windows cover."""
         pairs = zip(region, self.steps, strict=False)
         spans = [(start * step, (stop - 1) * step + 1) for (start, stop), step in pairs]
@@ -103,7 +97,7 @@ class WindowRead(VirtualRead):
     def _halves(self, part: Region, chunks: Shape, order: Shape) -> list[Region]:
         """Cut a region in two, across the operand's slowest axis that exceeds a chunk.
         The later half comes first."""
-        covered, sides = extent(self._covered(part)), extent(part)
+        covered, sides = extent(self.covered(part)), extent(part)
         axis = next(n for n in order if covered[n] > chunks[n])
         reach = {axis: (sides[axis] - 1) * self.steps[axis]}
         for n, along in enumerate(self.axes, len(self.steps)):
@@ -113,3 +107,19 @@ class WindowRead(VirtualRead):
         start, stop = part[cut]
         halves = ((start + stop) // 2, stop), (start, (start + stop) // 2)
         return [(*part[:cut], span, *part[cut + 1 :]) for span in halves]
+
+
+@dataclass(frozen=True)
+class _Halo:
+    read: WindowRead
+    shape: Shape
+    layout: Layout
+
+    def covered(self, sides: Sequence[int]) -> Shape:
+        return extent(self.read.covered(whole(tuple(sides))))
+
+    def strides(self, steps: Sequence[int]) -> Shape:
+        found = [x * y for x, y in zip(steps, self.read.steps, strict=False)]
+        for axis, step in zip(self.read.axes, steps[len(found) :], strict=True):
+            found[axis] = gcd(found[axis], step)
+        return tuple(found)
