@@ -1,4 +1,4 @@
-"""``interp`` along one dimension, as two gathers and the line between them."""
+"""``interp`` along one dimension, from the two neighbours of each point."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import numpy as np
 import xarray as xr
 
 from contractile.api.numpy.table import Function, require
-from contractile.xarray.hooks.installing import hook, is_ours
+from contractile.ir import Node
+from contractile.ir.ops.apply import Output, apply, costs
+from contractile.xarray.hooks.installing import built, hook, is_ours
 
 
 @hook("xarray.core.missing", "interpolate_variable")
@@ -17,7 +19,7 @@ def _interpolate(
 ) -> Any:
     """Interpolate along the variable's last dimension, as SciPy's ``interp1d`` does.
 
-    All other cases go on to ``apply_ufunc``, which needs whole dimensions.
+    All other cases go on to ``apply_ufunc``, and so to SciPy itself.
     """
     require(is_ours(var._data) and len(indexes_coords) == 1)
     # SciPy gives a lone series to ``np.interp``, which differs beside NaN.
@@ -47,9 +49,25 @@ def _interpolate(
 
 def _linear(data: Any, known: np.ndarray, wanted: np.ndarray) -> Any:
     above = np.searchsorted(known, wanted).clip(1, len(known) - 1)
-    start, stop = known[above - 1], known[above]
-    low, high = data[..., above - 1], data[..., above]
-    return (high - low) / (stop - start) * (wanted - start) + low
+    steps, offsets = known[above] - known[above - 1], wanted - known[above - 1]
+    if 2 * len(wanted) <= len(known):  # Two gathers read no more than one pass does.
+        return between_neighbours(data, above, steps, offsets)
+
+    def interpolate(*nodes: Node) -> Node:
+        output = Output(wanted.shape, np.result_type(data.dtype, steps, offsets))
+        return apply(between_neighbours, nodes, [1, 1, 1, 1], [output])[0]
+
+    return built("interp", interpolate, data, above, steps, offsets)
+
+
+@costs(
+    workspace=lambda rows, above, *_: 40 * rows.size // rows.shape[-1] * above.size,
+    seconds=lambda rows, above, *_: 6e-9 * rows.size / rows.shape[-1] * above.size,
+)
+def between_neighbours(rows: Any, above: Any, steps: Any, offsets: Any) -> Any:
+    """Go from the value before each of ``above`` towards it, by offset over step."""
+    low = rows[..., above - 1]
+    return (rows[..., above] - low) / steps * offsets + low
 
 
 def _nearest(data: Any, known: np.ndarray, wanted: np.ndarray) -> Any:
