@@ -17,6 +17,7 @@ examples:
   contractile matmul A.npy B.npy --dry-run
   contractile linear x.npy model.safetensors:fc.weight -o y.npy --workers 4
   contractile einsum 'ni,nj->ij' G.zarr G.zarr -o K.zarr --slurm --resume
+  contractile svd x.npy -k 20 --center --scale -o pca.zarr
 
 inputs:
   a.npy  a.zarr  a.zarr/group/array  a.h5:/dataset  a.npz:name  a.safetensors:name
@@ -131,6 +132,25 @@ SUBCOMMANDS = {
             }
         },
     ),
+    "svd": Subcommand(
+        "the largest singular values and their vectors, or a PCA",
+        "x.npy -k 20 --center --scale -o pca.zarr --resume",
+        ("INPUT",),
+        {
+            "k": {"type": values.count, "required": True, "help": "how many values"},
+            "center": {"action": "store_true", "help": "subtract each column's mean"},
+            "scale": {
+                "action": "store_true",
+                "help": "divide each column by its standard deviation",
+            },
+            "tol": {
+                "type": float,
+                "default": 1e-4,
+                "help": "the relative error of each value (default 1e-4)",
+            },
+            "seed": {"type": int, "default": 0, "help": "of the random start"},
+        },
+    ),
 }
 
 
@@ -238,7 +258,8 @@ def _add_operation(parser: ArgumentParser, name: str, command: Subcommand) -> No
         "files along the first axis",
     )
     for flag, spec in command.flags.items():
-        parser.add_argument(f"--{flag.replace('_', '-')}", **spec)
+        dashes = "--" if len(flag) > 1 else "-"
+        parser.add_argument(dashes + flag.replace("_", "-"), **spec)
     parser.add_argument(
         "--dtype", type=values.dtype, help="cast the inputs to this, and give this"
     )

@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import dask.array
 import dask.config
 
 import contractile as ct
 from contractile.cli import info
 from contractile.cli.arguments import parse
 from contractile.cli.remedies import with_flags
+from contractile.cli.svd import SvdCommand
 from contractile.driver import ClusterLostError, explain_store
 from contractile.escaping import printable
 from contractile.scheduler_config import connect
@@ -64,21 +64,13 @@ def _run(args: Namespace) -> None:
     page = _page_path(args)
     with dask.config.set(_settings(args)):
         # Before any worker starts, so that bad input is refused at once.
-        result = _result(args)
+        command = SvdCommand(args) if args.operation == "svd" else _Contraction(args)
         with _workers(args) as client:
             if args.status_pages:
                 _say(f"status pages are at {client.dashboard_link}")
-            _report(_plan(result, args), page, args)
+            _report(command.plan(), page, args)
             if not args.dry_run:
-                ct.store(
-                    result,
-                    args.output,
-                    memory=args.memory,
-                    overwrite=args.overwrite,
-                    resume=args.resume,
-                    job_id=args.job_id,
-                    progress=not args.quiet,
-                )
+                command.run()
 
 
 def _settings(args: Namespace) -> dict[str, Any]:
@@ -90,13 +82,40 @@ def _settings(args: Namespace) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _result(args: Namespace) -> dask.array.Array:
-    # A path given twice is one operand, which a Gram matrix then reads only once.
-    opened = {path: ct.open(path) for path in dict.fromkeys(args.inputs)}
-    operands = [opened[path] for path in args.inputs]
-    leading = [args.subscripts] if args.operation == "einsum" else []
-    operation = getattr(ct, args.operation)
-    return operation(*leading, *operands, dtype=args.dtype, **args.keywords)
+class _Contraction:
+    """A subcommand that stores the result of the library's function of its name."""
+
+    def __init__(self, args: Namespace) -> None:
+        # A path given twice is one operand, which a Gram matrix then reads only once.
+        opened = {path: ct.open(path) for path in dict.fromkeys(args.inputs)}
+        operands = [opened[path] for path in args.inputs]
+        leading = [args.subscripts] if args.operation == "einsum" else []
+        operation = getattr(ct, args.operation)
+        self._args = args
+        self._result = operation(*leading, *operands, dtype=args.dtype, **args.keywords)
+
+    def plan(self) -> ct.Plan:
+        if (args := self._args).output is None:
+            return ct.explain(self._result)
+        return explain_store(
+            self._result,
+            args.output,
+            memory=args.memory,
+            overwrite=args.overwrite,
+            resume=args.resume,
+        )
+
+    def run(self) -> None:
+        args = self._args
+        ct.store(
+            self._result,
+            args.output,
+            memory=args.memory,
+            overwrite=args.overwrite,
+            resume=args.resume,
+            job_id=args.job_id,
+            progress=not args.quiet,
+        )
 
 
 def _workers(args: Namespace) -> AbstractContextManager[Any]:
@@ -111,18 +130,6 @@ def _workers(args: Namespace) -> AbstractContextManager[Any]:
             status_pages=args.status_pages,
         )
     return nullcontext()
-
-
-def _plan(result: dask.array.Array, args: Namespace) -> ct.Plan:
-    if args.output is None:
-        return ct.explain(result)
-    return explain_store(
-        result,
-        args.output,
-        memory=args.memory,
-        overwrite=args.overwrite,
-        resume=args.resume,
-    )
 
 
 def _page_path(args: Namespace) -> Path | None:

@@ -1,4 +1,4 @@
-"""The folder in which an iteration saves its arrays after each pass."""
+"""The folder in which a truncated SVD saves its arrays after each pass."""
 
 from __future__ import annotations
 
@@ -14,56 +14,57 @@ from contractile.driver.job import Job
 from contractile.resume.identity import Identity
 from contractile.storage.input_changes import Inputs
 from contractile.storage.places import Local
+from contractile.storage.places.local import DRAFT
 from contractile.storage.urls import is_url
+
+Arrays = dict[str, np.ndarray]
+Record = dict[str, str]
+"""What must be the same for one call to continue another, under keys for a message."""
 
 _VERSION = "1"
 _RECORD = "truncated_svd.json"
-_PARTS = ("statistics", "scale", "search")
+_PARTS = ("statistics", "scale", "search", "result")
+
+
+def record_of(job: Job, settings: Mapping[str, object], job_id: str | None) -> Record:
+    """Describe a job by its program, its inputs' states and its settings."""
+    inputs = Inputs(job.sources, job.read_by_dask)
+    try:
+        identity = Identity(
+            job.results, inputs, source_of, job.describe, job.stand_ins, job_id, True
+        )
+        (fingerprint,) = identity.fingerprints()
+    except ValueError as error:
+        raise ValueError(str(error).replace("store", job.caller, 1)) from None
+    named = {name: str(value) for name, value in settings.items()}
+    return {"the version": _VERSION, **fingerprint, **named}
 
 
 class Checkpoint:
     """Saves named sets of arrays, each of them whole or not at all.
 
-    It refuses a folder that another job has used. Without a folder it saves nothing.
+    Nothing is saved once a local input of the job has changed. Without a folder
+    nothing is saved at all.
     """
 
-    def __init__(
-        self,
-        folder: str | os.PathLike[str] | None,
-        job: Job,
-        settings: Mapping[str, object],
-        job_id: str | None,
-    ) -> None:
+    def __init__(self, folder: str | os.PathLike[str] | None, job: Job) -> None:
         self._folder = None
-        if folder is None:
-            return
-        if is_url(path := os.fspath(folder)):
-            raise ValueError("truncated_svd: checkpoint must be a folder, not a URL")
-        self._folder = Local(os.path.abspath(os.path.expanduser(path)))
-        inputs = Inputs(job.sources, job.read_by_dask)
-        identity = Identity(
-            job.results, inputs, source_of, job.describe, job.stand_ins, job_id, True
-        )
-        try:
-            (fingerprint,) = identity.fingerprints()
-        except ValueError as error:
-            raise ValueError(str(error).replace("store", job.caller, 1)) from None
-        named = {name: str(value) for name, value in settings.items()}
-        self._claim(self._folder, {"the version": _VERSION, **fingerprint, **named})
+        if folder is not None:
+            if is_url(path := os.fspath(folder)):
+                raise ValueError(
+                    "truncated_svd: checkpoint must be a folder, not a URL"
+                )
+            self._folder = Local(os.path.abspath(os.path.expanduser(path)))
+        self._inputs = {
+            source: source.fingerprint()
+            for source in job.sources
+            if source.locations() and not any(map(is_url, source.locations()))
+        }
 
-    def load(self, part: str) -> dict[str, np.ndarray] | None:
-        if self._folder is None or not (file := self._folder / f"{part}.npz").exists():
-            return None
-        with np.load(file.path, allow_pickle=False) as arrays:
-            return dict(arrays)
-
-    def save(self, part: str, arrays: Mapping[str, Any]) -> None:
-        if self._folder is not None:
-            with (self._folder / f"{part}.npz").create() as file:
-                np.savez(file, allow_pickle=False, **arrays)
-
-    @staticmethod
-    def _claim(folder: Local, record: dict[str, str]) -> None:
+    def claim(self, record: Record) -> None:
+        """Make the folder this job's, unless it is another's."""
+        folder = self._folder
+        assert folder is not None
         if (text := (folder / _RECORD).read()) is None:
             if taken := [x for x in _PARTS if (folder / f"{x}.npz").exists()]:
                 raise FileExistsError(
@@ -79,3 +80,36 @@ class Checkpoint:
                 f"truncated_svd: the checkpoint in {folder} is of another job, since "
                 f"{other[0]} differs: remove it, or choose another folder"
             )
+
+    def has_passes(self) -> bool:
+        return self._folder is not None and (self._folder / "search.npz").exists()
+
+    def load(self, part: str) -> Arrays | None:
+        if self._folder is None or not (file := self._folder / f"{part}.npz").exists():
+            return None
+        with np.load(file.path, allow_pickle=False) as arrays:
+            return dict(arrays)
+
+    def save(self, part: str, arrays: Mapping[str, Any]) -> None:
+        if self._folder is not None:
+            self.check_inputs()
+            with (self._folder / f"{part}.npz").create() as file:
+                np.savez(file, allow_pickle=False, **arrays)
+
+    def check_inputs(self) -> None:
+        for source, state in self._inputs.items():
+            if source.fingerprint() != state:
+                raise OSError(
+                    f"truncated_svd: {source} has changed between passes, so the "
+                    "result would mix old and new values"
+                )
+
+    def remove(self) -> None:
+        """Remove the checkpoint's own files, and the folder if that leaves it empty."""
+        if (folder := self._folder) is None or not (folder / _RECORD).exists():
+            return
+        drafts = filter(DRAFT.fullmatch, folder.names())
+        for name in *drafts, *(f"{x}.npz" for x in _PARTS), _RECORD:
+            (folder / name).remove()
+        if not folder.names():
+            os.rmdir(folder.path)

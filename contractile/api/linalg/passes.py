@@ -10,6 +10,14 @@ import numpy as np
 from contractile import driver
 from contractile.api.array import Array
 from contractile.api.creation import asarray
+from contractile.api.persisting import persist
+
+# The shares of the budget that a Gram matrix may take, and the matrix if it is held.
+_GRAM_SHARE, _HELD_SHARE = 0.3, 0.4
+# A matrix is held if a pass then takes under this share of the time.
+_WORTH_HOLDING = 0.4
+WORTH_PLANNING = 0.1
+"""The seconds of a pass from which other ways to do it are worth estimating."""
 
 
 class OutOfRange(Exception):
@@ -19,18 +27,19 @@ class OutOfRange(Exception):
 class Passes:
     """Computes products of a tall matrix ``A``, inside a budget."""
 
-    def __init__(self, matrix: Array, memory: int) -> None:
-        self.matrix, self._memory = matrix, memory
+    def __init__(self, matrix: Array, memory: int, progress: bool | None) -> None:
+        self.matrix, self._memory, self._progress = matrix, memory, progress
+        self._estimates: dict[Any, float] = {}
 
     def gram(self, dtype: np.dtype) -> np.ndarray:
         """Compute ``A^H A``."""
-        gram = self._computed(self._gram(dtype))
+        gram = self._computed(_gram(self.matrix, dtype), self._beside_gram(dtype))
         _check_range(gram.diagonal(), may_vanish=False)
         return gram
 
     def product(self, block: np.ndarray, is_first: bool) -> np.ndarray:
         """Compute ``A^H A @ block``, in the block's dtype."""
-        product = self._computed(self._product(block))
+        product = self._computed(gram_times(self.matrix, block), self._memory)
         _check_range(product, may_vanish=not is_first)
         return product
 
@@ -39,41 +48,60 @@ class Passes:
         sizes: Any = abs(self.matrix.real)
         if self.matrix.dtype.kind == "c":
             sizes = np.maximum(sizes, abs(self.matrix.imag))
-        return float(self._computed(sizes.max()))
+        return float(self._computed(sizes.max(), self._memory))
+
+    def hold_if_faster(self, block: np.ndarray) -> None:
+        """Keep the matrix's values in memory, if they fit and are slow to come by."""
+        matrix = self.matrix
+        if matrix.nbytes > _HELD_SHARE * self._memory:
+            return
+        if (seconds := self.product_seconds(block)) < WORTH_PLANNING:
+            return
+        held = asarray(np.empty(matrix.shape, matrix.dtype))  # It is never touched.
+        if _seconds(gram_times(held, block), self._memory) < _WORTH_HOLDING * seconds:
+            del held
+            self.matrix = persist(matrix, memory=self._memory)
+            self._estimates.clear()
 
     def gram_seconds(self, dtype: np.dtype) -> float:
         """Estimate the time of ``gram``, which is infinite if it does not fit."""
-        if self.matrix.shape[1] ** 2 * dtype.itemsize > self._memory // 3:
+        if (room := self._beside_gram(dtype)) < (1 - _GRAM_SHARE) * self._memory:
             return inf
-        try:
-            return self._seconds(self._gram(dtype), self._gram_budget(dtype))
-        except ValueError:
-            return inf
+        if dtype not in self._estimates:
+            try:
+                self._estimates[dtype] = _seconds(_gram(self.matrix, dtype), room)
+            except ValueError:  # No plan fits in the room.
+                self._estimates[dtype] = inf
+        return self._estimates[dtype]
 
     def product_seconds(self, block: np.ndarray) -> float:
-        return self._seconds(self._product(block), self._memory)
+        if (key := (block.shape, block.dtype)) not in self._estimates:
+            product = gram_times(self.matrix, block)
+            self._estimates[key] = _seconds(product, self._memory)
+        return self._estimates[key]
 
-    def _gram(self, dtype: np.dtype) -> Array:
-        matrix = self.matrix.astype(dtype)
-        return _conjugate(matrix).T @ matrix
-
-    def _gram_budget(self, dtype: np.dtype) -> int:
+    def _beside_gram(self, dtype: np.dtype) -> int:
         return self._memory - self.matrix.shape[1] ** 2 * dtype.itemsize
 
-    def _product(self, block: np.ndarray) -> Array:
-        matrix = self.matrix.astype(block.dtype)
-        images = matrix @ asarray(np.ascontiguousarray(block))
-        return _conjugate(matrix.T @ _conjugate(images))
-
-    def _computed(self, x: Array) -> np.ndarray:
-        is_gram = x.shape == (self.matrix.shape[1],) * 2
-        memory = self._gram_budget(x.dtype) if is_gram else self._memory
+    def _computed(self, x: Array, memory: int) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return driver.compute(x, memory=memory)
+            return driver.compute(x, memory=memory, progress=self._progress)
 
-    def _seconds(self, x: Array, memory: int) -> float:
-        executable = driver.executable_for([x], memory, "truncated_svd")
-        return executable.tiled_plan().pipeline.seconds
+
+def gram_times(matrix: Array, block: np.ndarray) -> Array:
+    matrix = matrix.astype(block.dtype)
+    images = matrix @ asarray(np.ascontiguousarray(block))
+    return _conjugate(matrix.T @ _conjugate(images))
+
+
+def _gram(matrix: Array, dtype: np.dtype) -> Array:
+    matrix = matrix.astype(dtype)
+    return _conjugate(matrix).T @ matrix
+
+
+def _seconds(x: Array, memory: int) -> float:
+    executable = driver.executable_for([x], memory, "truncated_svd")
+    return executable.tiled_plan().pipeline.seconds
 
 
 def _conjugate(x: Any) -> Any:

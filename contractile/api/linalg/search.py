@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from contractile.api.linalg.blocks import FEWEST_BLOCKS, MOST_BLOCKS, Start
 from contractile.api.linalg.checkpoints import Checkpoint
 from contractile.api.linalg.krylov import ROUNDING_FACTOR, Estimates, KrylovSpace, Ritz
 from contractile.api.linalg.passes import Passes
@@ -32,31 +33,26 @@ _EIGH_BLOCKS = 10
 
 
 class Search:
-    """Finds the ``k`` leading singular values and vectors of a tall matrix.
-
-    ``start`` is the first block, and ``capacity`` the bytes that the basis may take.
-    """
+    """Finds the ``k`` leading singular values and vectors of a tall matrix."""
 
     def __init__(
         self,
         passes: Passes,
         k: int,
         tol: float,
-        start: np.ndarray,
-        capacity: int,
+        start: Start,
         checkpoint: Checkpoint,
     ) -> None:
         self._passes, self._k, self._tol = passes, k, tol
-        self._capacity, self._checkpoint = capacity, checkpoint
-        self._own_eps = float(np.finfo(start.dtype).eps)
+        self._capacity, self._checkpoint = start.capacity, checkpoint
+        self._own_eps = float(np.finfo(start.block.dtype).eps)
         self._count = 0
         """The passes so far."""
         self._may_use_gram = True
         self._gram: np.ndarray | None = None
         self._errors: list[float] = []
         """After each pass since the last start, the worst error over its allowance."""
-        self._seconds: dict[np.dtype, tuple[float, float]] = {}
-        self._space = self._started(start)
+        self._space = self._started(start.block)
         if saved := checkpoint.load("search"):
             self._restore(saved)
 
@@ -82,21 +78,18 @@ class Search:
         if self._gram_is_faster():
             self._gram = self._passes.gram(block.dtype)
         else:
+            if not self._count:
+                self._passes.hold_if_faster(block)
             self._space.extend(self._passes.product(block, self._count == 0))
         self._count += 1
         kind = "a block" if self._gram is None else "the Gram matrix"
         _log.info("pass %d gave %s, in %s", self._count, kind, block.dtype)
 
     def _gram_is_faster(self) -> bool:
-        block = self._space.block
-        if not self._may_use_gram:
+        block, passes = self._space.block, self._passes
+        if not self._may_use_gram or (gram := passes.gram_seconds(block.dtype)) == inf:
             return False
-        if block.dtype not in self._seconds:
-            gram = self._passes.gram_seconds(block.dtype)
-            each = self._passes.product_seconds(block) if gram < inf else 0
-            self._seconds[block.dtype] = gram, each
-        gram, each = self._seconds[block.dtype]
-        return gram < self._passes_left() * each
+        return gram < self._passes_left() * passes.product_seconds(block)
 
     def _passes_left(self) -> float:
         """Extrapolate how many more passes Lanczos needs."""
@@ -183,7 +176,9 @@ class Search:
     def _columns(self, basis: np.ndarray, width: int) -> int:
         """Return how many columns the basis may have."""
         room = self._capacity // (len(basis) * basis.itemsize)
-        return min(len(basis), max(3 * width, min(room, 8 * width)))
+        return min(
+            len(basis), max(FEWEST_BLOCKS * width, min(room, MOST_BLOCKS * width))
+        )
 
     def _save(self) -> None:
         space = self._space

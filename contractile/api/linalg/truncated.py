@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from math import frexp, isfinite
 from numbers import Real
 from typing import Any
@@ -14,23 +15,20 @@ from contractile.api.array import Array
 from contractile.api.contractions.arguments import as_integer
 from contractile.api.contractions.call import Call
 from contractile.api.creation import asarray
-from contractile.api.linalg.checkpoints import Checkpoint
-from contractile.api.linalg.krylov import Estimates
-from contractile.api.linalg.passes import OutOfRange, Passes
+from contractile.api.linalg.blocks import random_start, widened
+from contractile.api.linalg.checkpoints import Arrays, Checkpoint, Record, record_of
+from contractile.api.linalg.passes import OutOfRange, Passes, gram_times
 from contractile.api.linalg.search import Search
 from contractile.api.numpy.constructors import eye
 from contractile.api.statistics import small_reductions, with_values
 from contractile.dask_interop.inputs import from_node
-from contractile.driver import TooLargeError
 from contractile.driver.job import Job
 from contractile.ir import Node
-from contractile.partition import amount
+from contractile.partition import Plan
+from contractile.scheduler_config.blas import single_threaded_blas
 
-# The shares of the budget that the small reductions and the basis may take.
-_STATISTICS_SHARE, _BASIS_SHARE = 0.3, 0.4
-# The blocks that a pass and the algebra after it hold beside the basis, in double
-# precision, and the fewest and the most blocks of the basis itself.
-_TEMPORARY_BLOCKS, _FEWEST_BLOCKS, _MOST_BLOCKS = 5, 3, 8
+# The share of the budget that the small reductions beneath the matrix may take.
+_STATISTICS_SHARE = 0.3
 # Below this share of the largest value, rounding spoils a left vector's orthogonality.
 _WELL_DETERMINED = 1e-5
 
@@ -47,7 +45,7 @@ def truncated_svd(
 ) -> tuple[Array, Array, Array]:
     """The ``k`` largest singular values of a matrix, and their vectors.
 
-    It runs at the call, in a few passes over ``x``, whose values are never stored.
+    It runs at the call, in a few passes over ``x``, whose values need never be stored.
 
     Parameters
     ----------
@@ -86,21 +84,111 @@ def truncated_svd(
     >>> s.compute().round(6), vt.compute().round(6) + 0
     (array([5.]), array([[1., 0.]]))
     """
-    call = Call("truncated_svd", {"x": x}, None)
-    k, seed = _checked(call, k, tol, seed)
-    given = call.finish(call.operands[0], memory)
-    job = Job(call.operation, [given], None)
-    saved = Checkpoint(checkpoint, job, {"k": k, "tol": tol, "seed": seed}, job_id)
-    node, held = _with_statistics(call.operands[0], job.resources.memory, saved)
-    matrix = call.finish(node, memory)
-    is_wide = node.shape[0] < node.shape[1]
-    tall = matrix.T if is_wide else matrix
-    long, values, short = _of_tall(
-        tall, k, float(tol), seed, job.resources.memory - held, saved
-    )
-    if is_wide:
-        return asarray(short.conj()), asarray(values), long.T
-    return long, asarray(values), asarray(short.conj().T)
+    job = TruncatedSvd(x, k, tol, seed, memory, checkpoint, job_id)
+    if checkpoint is not None:
+        job.checkpoint.claim(job.record)
+    return job.run()
+
+
+class TruncatedSvd:
+    """One call of `truncated_svd`, with its arguments checked.
+
+    It works on the matrix or its transpose, whichever is tall.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        k: int,
+        tol: float,
+        seed: int,
+        memory: int | str | None,
+        checkpoint: str | os.PathLike[str] | None,
+        job_id: str | None,
+    ) -> None:
+        self._call = call = Call("truncated_svd", {"x": x}, None)
+        self._k, self._seed = _checked(call, k, tol, seed)
+        if job_id is not None and not isinstance(job_id, str):
+            raise TypeError(f"truncated_svd: job_id must be a string, not {job_id!r}")
+        self._tol, self._memory, self._job_id = float(tol), memory, job_id
+        self._job = Job(call.operation, [call.finish(call.operands[0], memory)], None)
+        self._budget = self._job.resources.memory
+        self._is_wide = call.shapes[0][0] < call.shapes[0][1]
+        is_exact = call.dtype.kind in "biu"
+        self.dtype = np.result_type(call.dtype, float if is_exact else np.float32)
+        self.checkpoint = Checkpoint(checkpoint, self._job)
+
+    @cached_property
+    def record(self) -> Record:
+        settings = {"k": self._k, "tol": self._tol, "seed": self._seed}
+        return record_of(self._job, settings, self._job_id)
+
+    def explain(self) -> Plan:
+        """Return the plan of the small reductions and one pass of block Lanczos."""
+        tall = self._tall(self._call.operands[0])
+        start = random_start(tall, self._k, self._seed, self._budget)
+        product = gram_times(tall, start.block)
+        return driver.explain(product, memory=self._budget - start.held)
+
+    def run(self, progress: bool | None = None) -> tuple[Array, Array, Array]:
+        statistics = self._statistics(progress)
+        places = {int(place): values for place, values in statistics.items()}
+        tall = self._tall(with_values(self._call.operands[0], places))
+        if (result := self.checkpoint.load("result")) is None:
+            held = min(sum(x.nbytes for x in places.values()), self._budget // 2)
+            # BLAS's idle threads would spin beside the next pass.
+            with single_threaded_blas():
+                result = self._result(tall, self._budget - held, progress)
+            self.checkpoint.check_inputs()
+            self.checkpoint.save("result", result)
+        long, short = _left_vectors(tall, result), result["right"].astype(self.dtype)
+        values = result["values"] / (result["scale"] or 1)
+        s = asarray(values.astype(np.finfo(self.dtype).dtype))
+        if self._is_wide:
+            return asarray(short.conj()), s, long.T
+        return long, s, asarray(short.conj().T)
+
+    def _tall(self, node: Node) -> Array:
+        matrix = self._call.finish(node, self._memory).astype(self.dtype)
+        return matrix.T if self._is_wide else matrix
+
+    def _statistics(self, progress: bool | None) -> Arrays:
+        """Compute the small reductions beneath the matrix, all in one job."""
+        if (arrays := self.checkpoint.load("statistics")) is not None:
+            return arrays
+        room = int(_STATISTICS_SHARE * self._budget)
+        arrays = {}
+        if small := small_reductions(self._call.operands[0], room):
+            budget = self._budget - sum(x.nbytes for x in small.values())
+            lazies = list(map(from_node, small.values()))
+            job = driver.executable_for(lazies, budget, self._call.operation)
+            arrays = dict(zip(map(str, small), job.run(progress=progress), strict=True))
+        self.checkpoint.save("statistics", arrays)
+        return arrays
+
+    def _result(self, tall: Array, budget: int, progress: bool | None) -> Arrays:
+        """Search, with the matrix scaled if its squares prove to be out of range."""
+        if (known := self.checkpoint.load("scale")) is None:
+            try:
+                return self._searched(tall, budget, progress) | {"scale": np.array(1.0)}
+            except OutOfRange:
+                scale = _scale(Passes(tall, budget, progress), self.dtype)
+                self.checkpoint.save("scale", known := {"scale": np.array(scale)})
+        if not known["scale"]:
+            unit = np.eye(tall.shape[1], self._k)
+            return known | {"values": np.zeros(self._k), "right": unit}
+        return known | self._searched(tall * float(known["scale"]), budget, progress)
+
+    def _searched(self, tall: Array, budget: int, progress: bool | None) -> Arrays:
+        start = random_start(tall, self._k, self._seed, budget)
+        start = widened(start, tall, self._seed, budget)
+        passes = Passes(tall, budget - start.held, progress)
+        search = Search(passes, self._k, self._tol, start, self.checkpoint)
+        values, right, coefficients = search.run()
+        leading = right[abs(right).argmax(0), range(self._k)]
+        phases = leading.conj() / abs(leading)
+        right, coefficients = right * phases, coefficients * phases
+        return {"values": values, "right": right, "coefficients": coefficients}
 
 
 def _checked(call: Call, k: Any, tol: Any, seed: Any) -> tuple[int, int]:
@@ -123,76 +211,6 @@ def _checked(call: Call, k: Any, tol: Any, seed: Any) -> tuple[int, int]:
     return k, seed
 
 
-def _with_statistics(node: Node, budget: int, saved: Checkpoint) -> tuple[Node, int]:
-    """Return the matrix with its small reductions computed, and their bytes."""
-    arrays = saved.load("statistics")
-    if arrays is None:
-        small = small_reductions(node, int(_STATISTICS_SHARE * budget))
-        room = budget - sum(x.nbytes for x in small.values())
-        lazies = list(map(from_node, small.values()))
-        values = driver.executable_for(lazies, room).run(progress=None) if small else []
-        arrays = dict(zip(map(str, small), values, strict=True))
-        saved.save("statistics", arrays)
-    held = min(sum(x.nbytes for x in arrays.values()), budget // 2)
-    return with_values(node, {int(n): x for n, x in arrays.items()}), held
-
-
-def _of_tall(
-    matrix: Array, k: int, tol: float, seed: int, budget: int, saved: Checkpoint
-) -> tuple[Array, np.ndarray, np.ndarray]:
-    """Return the lazy left vectors, the values and the right vectors, as columns."""
-    exact = matrix.dtype.kind in "biu"
-    dtype = np.dtype(float) if exact else np.promote_types(matrix.dtype, np.float32)
-    start = _random_block(matrix.shape[1], k, dtype, seed)
-    capacity, held = _room_for_basis(start, k, budget)
-    matrix, scale = matrix.astype(dtype), 1.0
-
-    def search() -> Estimates:
-        passes = Passes(matrix, budget - held)
-        return Search(passes, k, tol, start, capacity, saved).run()
-
-    if (known := saved.load("scale")) is None:
-        try:
-            found = search()
-        except OutOfRange:
-            known = {"scale": np.array(_scale(Passes(matrix, budget), dtype))}
-            saved.save("scale", known)
-    if known is not None:
-        if not (scale := float(known["scale"])):
-            return _of_zeros(matrix, k)
-        matrix = matrix * scale
-        found = search()
-    values, right = found.values, found.right
-    leading = right[abs(right).argmax(0), range(k)]
-    phases = leading.conj() / abs(leading)
-    left = _left_vectors(matrix, values, found.coefficients * phases)
-    real = np.finfo(dtype).dtype
-    return left, (values / scale).astype(real), (right * phases).astype(dtype)
-
-
-def _random_block(length: int, k: int, dtype: np.dtype, seed: int) -> np.ndarray:
-    """Draw the first block, with spare columns that speed up convergence."""
-    lanes = 64 // max(dtype.itemsize, 8) * (2 if dtype == np.float32 else 1)
-    width = min(length, -(-(k + max(6, k // 4)) // lanes) * lanes)
-    rng = np.random.default_rng(seed)
-    return rng.standard_normal((length, width), np.float32).astype(dtype, copy=False)
-
-
-def _room_for_basis(start: np.ndarray, k: int, budget: int) -> tuple[int, int]:
-    """Return the bytes that the basis may take, and that the whole search holds."""
-    block = start.size * np.promote_types(start.dtype, float).itemsize
-    blocks = min(_MOST_BLOCKS, int(_BASIS_SHARE * budget) // block - _TEMPORARY_BLOCKS)
-    capacity = max(blocks, _FEWEST_BLOCKS) * block
-    held = capacity + _TEMPORARY_BLOCKS * block
-    if held > 0.8 * budget:
-        raise TooLargeError(
-            f"truncated_svd: for k={k} and a shorter side of {len(start):,} its "
-            f"vectors take {amount(held, 'B')}, too much of the budget of "
-            f"{amount(budget, 'B')}: lower k, or raise memory="
-        )
-    return capacity, held
-
-
 def _scale(passes: Passes, dtype: np.dtype) -> float:
     """Return a power of two that brings the entries near 1, or 0 if they are all 0."""
     if not isfinite(largest := passes.largest()):
@@ -205,16 +223,15 @@ def _scale(passes: Passes, dtype: np.dtype) -> float:
     return 2.0 ** max(-limit, min(limit, -frexp(largest)[1])) if largest else 0.0
 
 
-def _of_zeros(matrix: Array, k: int) -> tuple[Array, np.ndarray, np.ndarray]:
-    (rows, columns), dtype = matrix.shape, matrix.dtype
-    left = eye(rows, k, dtype=dtype)
-    return left, np.zeros(k, np.finfo(dtype).dtype), np.eye(columns, k, dtype=dtype)
-
-
-def _left_vectors(matrix: Array, values: np.ndarray, coefficients: np.ndarray) -> Array:
+def _left_vectors(tall: Array, result: Arrays) -> Array:
     """Return the lazy product that gives the left vectors."""
-    left = matrix.astype(coefficients.dtype) @ asarray(coefficients)
+    values, scale = result["values"], float(result["scale"])
+    if not scale:  # Any orthonormal vectors are those of a matrix of zeros.
+        return eye(tall.shape[0], len(values), dtype=tall.dtype)
+    coefficients = result["coefficients"]
+    scaled = tall if scale == 1 else tall * scale
+    left = scaled.astype(coefficients.dtype) @ asarray(coefficients)
     if values[-1] < _WELL_DETERMINED * values[0]:
         q, r = np.linalg.qr(left)
         left = q * np.where(r.diagonal().real < 0, -1, 1).astype(q.dtype)
-    return left.astype(matrix.dtype)
+    return left.astype(tall.dtype)
