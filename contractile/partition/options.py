@@ -38,6 +38,9 @@ class Options:
     """Says whether two stages that could share a pass over an array do so."""
     teams: Callable[[], bool] | None = None
     """Says whether a worker's threads share each task of a stage that allows it."""
+    shuffle: Callable[[], tuple[int, int]] | None = None
+    """Makes a shuffle of each gather that could be one. It returns the lengths of a
+    bucket of the table and of a block of the indices."""
     ring_reduction: bool = False
     """Whether partial sums are added in a ring wherever they can be, and not only
     where the budget has no room to add them whole."""

@@ -23,6 +23,7 @@ from contractile.partition.fusion.row_passes import cuts_between_passes
 from contractile.partition.fusion.weighing import Weigher
 from contractile.partition.long_axes import LongAxes
 from contractile.partition.lowering.loop_nest import TangledError
+from contractile.partition.lowering.shuffles import with_shuffles
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.lowering.virtual_inputs import (
     needing_stages,
@@ -95,6 +96,7 @@ class Planner:
             with_fused_forms(nodes, placement.operand_room()),
             len(fitted.roots),
         )
+        nodes = with_shuffles(nodes, request.layouts, placement, machine)
         begun, steps = set(nodes[count + stored : given]), placement.pairwise
         selection = OrderSelection(request.layouts, begun, machine, weigher, steps)
         nodes = transform(nodes, selection)

@@ -101,6 +101,8 @@ class Source(ABC):
     """Which entries are stored. ``read`` fills a dense array in any case."""
     decoding: Decoding | None = None
     """How to get the values from the stored numbers, if they differ."""
+    ascends: bool = False
+    """Whether it is a vector of integers that are known to ascend, or nearly."""
     streams: bool = False
     """Whether its values lie in a local file just as they would in memory."""
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import BinaryIO
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.storage.base import extent, slices
 from contractile.storage.regions import cut, whole
-from contractile.system.positioned import write_at
+from contractile.system.positioned import read_at, write_at
 
 BUFFER_BYTES = 2**20
 """The most that passes through memory at a time: it should stay in the cache."""
@@ -145,6 +147,59 @@ def read(
             np.left_shift(picked, 16, out=piece.values.view(np.uint32), dtype=np.uint32)
         else:
             piece.values[...] = picked
+
+
+class Rows:
+    """Reads equal boxes of a local file, each with these sides and strides in bytes."""
+
+    def __init__(
+        self, sides: Sequence[int], strides: Sequence[int], dtype: np.dtype
+    ) -> None:
+        self._order = sorted(range(len(sides)), key=lambda axis: -strides[axis])
+        self._shape = [sides[axis] for axis in self._order]
+        self._run_bytes, self._offsets = dtype.itemsize, np.zeros(1, np.intp)
+        for axis in reversed(self._order):
+            if len(self._offsets) == 1 and strides[axis] == self._run_bytes:
+                self._run_bytes *= sides[axis]
+            else:
+                steps = np.arange(sides[axis]) * strides[axis]
+                self._offsets = np.add.outer(steps, self._offsets).ravel()
+
+    def read(self, file: BinaryIO, starts: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Read the boxes at these offsets into a vector, and view it box by box."""
+        memory, count = out.view(np.uint8), len(self._offsets)
+        step, box_bytes = max(1, 8 * _MOST_RUNS // count), count * self._run_bytes
+        for at in range(0, len(starts), step):
+            offsets = np.add.outer(starts[at : at + step], self._offsets).ravel()
+            _read_at_offsets(file, offsets, self._run_bytes, memory[at * box_bytes :])
+        axes = [1 + self._order.index(axis) for axis in range(len(self._order))]
+        return out.reshape(len(starts), *self._shape).transpose(0, *axes)
+
+
+def _read_at_offsets(
+    file: BinaryIO, offsets: np.ndarray, size: int, memory: np.ndarray
+) -> None:
+    """Read runs of one size end to end. Those that follow each other take one call."""
+    descriptor, flat = file.fileno(), memory.data
+    firsts = np.append(0, np.flatnonzero(np.diff(offsets) != size) + 1)
+    if _read_runs and 2 * len(firsts) > len(offsets):
+        assert memory.flags.writeable and memory.nbytes >= size * len(offsets)
+        counts = (
+            _read_runs(descriptor, memory.ctypes.data + at * size, size, some.tolist())
+            for at in range(0, len(offsets), _MOST_RUNS)
+            for some in [offsets[at : at + _MOST_RUNS]]
+        )
+        if sum(counts) == len(offsets):
+            return
+    marks = np.append(firsts, len(offsets)) * size
+    for at in range(0, len(firsts), _MOST_RUNS):
+        places = offsets[firsts[at : at + _MOST_RUNS]].tolist()
+        spans = pairwise(marks[at : at + _MOST_RUNS + 1].tolist())
+        for offset, (start, stop) in zip(places, spans, strict=True):
+            while start < stop:
+                if not (done := read_at(descriptor, flat[start:stop], offset)):
+                    raise OSError(f"cannot read {file.name}: it has been cut short")
+                start, offset = start + done, offset + done
 
 
 def write(

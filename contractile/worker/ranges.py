@@ -13,7 +13,7 @@ from contractile.worker.arrays import Viewable, read_block
 class RangeSource(Viewable):
     """Gives the values of ``start + np.arange(length)``, and has their fingerprint."""
 
-    portable = True
+    portable = ascends = True
     _PIECE = 2**16
     overhead = 8 * _PIECE
 
@@ -48,6 +48,7 @@ class PiecewiseSource(Viewable):
         self, starts: np.ndarray, firsts: np.ndarray, step: int, length: int
     ) -> None:
         self._starts, self._offsets, self._step = starts, firsts - step * starts, step
+        self.ascends = step > 0
         self.shape, self.dtype = (length,), np.dtype(np.intp)
         self.chunks, self.order = (1,), (0,)
 

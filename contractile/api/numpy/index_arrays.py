@@ -23,7 +23,7 @@ from contractile.api.numpy.index_items import IndexArray, ParsedIndex, basic_vie
 from contractile.api.numpy.last_writes import LONGEST_ROW, last_writes
 from contractile.contraction import Shape
 from contractile.dask_interop.snapshots import LARGEST_COPY
-from contractile.ir import Load, Node, build
+from contractile.ir import Load, Node, build, in_order
 from contractile.ir.indices import as_range, as_slice, is_rising
 from contractile.ir.ops.gather import checked_positions, gather, gather_along
 from contractile.worker.ranges import RangeSource
@@ -226,6 +226,7 @@ def _taken(
     """Make ``np.take``. Known positions give a view, which lets the planner compute
     only those, unless they are too many to copy."""
     if isinstance(positions, Node):
+        rising = rising or _follows_order(positions)
         return gather(table, positions, axis, named_axis, rising)
     length = table.shape[axis]
     index: build.Index | None = _counted(positions, length)
@@ -238,6 +239,22 @@ def _taken(
     view = build.take(table, [index if n == axis else range(x) for n, x in lengths])
     shape = (*table.shape[:axis], *positions.shape, *table.shape[axis + 1 :])
     return view if shape == view.shape else build.reshape(view, shape)
+
+
+def _follows_order(indices: Node) -> bool:
+    """Tell whether indices are arithmetic on ascending integers, as those of a repeat,
+    a roll or a mask are. Neighbours then mostly choose neighbours."""
+    scaled, found = set[Node](), False
+    for node in in_order([indices]):
+        function = node.function_call and node.function_call.function
+        if function is np.multiply or scaled.intersection(node.operands):
+            scaled.add(node)
+        if isinstance(node, Load) and node.size > 1:
+            if not (found := getattr(node.origin, "ascends", False)):
+                return False
+        elif node.reduces or (function is np.remainder and node in scaled):
+            return False
+    return found
 
 
 def _counted(values: np.ndarray | Node, length: int) -> range | None:

@@ -111,6 +111,7 @@ def _found(node: Select, memory: int | None) -> np.ndarray | Node:
     except BaseException:
         remove()
         raise
+    source.ascends = node.form == "flat"
     weakref.finalize(source, remove)
     load = build.load(source)
     return np.load(path) if load.nbytes <= _HELD_BYTES else load

@@ -34,6 +34,7 @@ from contractile.dask_interop import Lazy
 from contractile.dask_interop.internals import assigned_by_dask, meta_of
 from contractile.dask_interop.operands import LONGEST_HELD_RANGE
 from contractile.ir import Node, build
+from contractile.ir.ops.gather import gather
 
 
 def setitem(array: Array, index: Any, value: Any) -> None:
@@ -74,8 +75,14 @@ def _set_masked(array: Array, items: tuple[Any, ...], value: Any) -> None:
         else:
             count = int(selections.computed_now(mask.sum()))
             values = _broadcast(values, (count, *rest))
-            values = values[_ranks(mask)] if count else array
+            values = (
+                Operation("take", _at_ranks)(values, _ranks(mask)) if count else array
+            )
     aliases.write(array, np.where(mask[(..., *[None] * len(rest))], values, array))
+
+
+def _at_ranks(values: Lazy, ranks: Lazy) -> Node:
+    return gather(values.dense(), ranks.dense(), 0, rising=True)
 
 
 def _ranks(mask: Array) -> Any:

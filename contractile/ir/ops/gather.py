@@ -42,8 +42,16 @@ class Lookup(SliceFunction):
     itemsize: int
     named_axis: int
     """The number by which the user knows ``axis``, for errors."""
+
+    # The rest only steer the planner, and how a virtual source reads its table.
     rising: bool = False
-    """Whether the indices are known to ascend, which only steers the planner."""
+    """Whether the indices are expected to ascend."""
+    bucket: int = 0
+    """If not 0, they ascend only from one span of so many positions to the next."""
+    runs: int = 0
+    """If not 0, a batch of them fills about so many runs of consecutive positions."""
+    batch: int = 2**17
+    """How many indices are sorted at a time."""
 
     @property
     def name(self) -> str:
@@ -62,14 +70,15 @@ class Lookup(SliceFunction):
     def table_view(self, table: np.ndarray) -> np.ndarray:
         """View a table with ``axis`` first, the shared axes next, and then its own."""
         shared = [self.table.index(self.indices[n]) for n in self.shared]
-        return _only(table, [self.axis, *shared, *self._own_axes])
+        return _only(table, [self.axis, *shared, *self.own_axes])
 
     def result_view(self, result: np.ndarray) -> np.ndarray:
         """View a result with the axes of the indices first, then the table's own."""
-        return _only(result, [*self.indices, *(self.table[n] for n in self._own_axes)])
+        return _only(result, [*self.indices, *(self.table[n] for n in self.own_axes)])
 
     @property
-    def _own_axes(self) -> list[int]:
+    def own_axes(self) -> list[int]:
+        """The axes of the table that the result has, and the indices lack."""
         places = enumerate(self.table)
         return [n for n, x in places if x is not None and x not in self.indices]
 

@@ -9,9 +9,10 @@ from contractile.partition.virtual import (
     gathers,
     joins,
     reshapes,
+    runs,
     scans,
     slices,
     windows,
 )
 
-__all__ = ["gathers", "joins", "reshapes", "scans", "slices", "windows"]
+__all__ = ["gathers", "joins", "reshapes", "runs", "scans", "slices", "windows"]
