@@ -52,6 +52,8 @@ class Lookup(SliceFunction):
     """If not 0, a batch of them fills about so many runs of consecutive positions."""
     batch: int = 2**17
     """How many indices are sorted at a time."""
+    cell: int = 2**18
+    """How many values of the table are held at a time, if its chunks allow."""
 
     @property
     def name(self) -> str:

@@ -34,10 +34,24 @@ _log = logging.getLogger(__name__)
 _INDEX = np.dtype(np.intp)
 # A batch has one index for so many bytes of an operand's room, within these limits.
 _ROOM_PER_INDEX, _LEAST_BATCH, _MOST_BATCH = 64, 2**13, 2**20
+_LEAST_CELL, _MOST_BUCKET_BYTES = 2**15, 2**26
 # What a shuffle takes for each index, and for planning and starting its stages.
 _INDEX_SECONDS, _STAGES_SECONDS = 1.2e-7, 0.1
 _MOST_PASSES = 3
 """A gather that would read its table more often than this is shuffled at any cost."""
+
+
+class _Sizes:
+    """What gathers may hold, where one op may hold an operand of ``room`` bytes."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self.batch = min(max(_LEAST_BATCH, room // _ROOM_PER_INDEX), _MOST_BATCH)
+        self.short_batch = min(max(_LEAST_BATCH, self.batch // 4), 2**16)
+        """For indices that gain nothing by being sorted together."""
+
+    def cell(self, itemsize: int) -> int:
+        return max(_LEAST_CELL, min(self.room, _MOST_BUCKET_BYTES) // itemsize)
 
 
 def with_shuffles(
@@ -54,7 +68,7 @@ def with_shuffles(
     if not gathers:
         return list(roots)
     room, stored = placement.operand_room(), needing_stages(roots)
-    batch = min(max(_LEAST_BATCH, room // _ROOM_PER_INDEX), _MOST_BATCH)
+    sizes = _Sizes(room)
 
     def known(node: Node) -> Layout | None:
         if node in stored:
@@ -64,13 +78,17 @@ def with_shuffles(
     def rule(old: Node, operands: tuple[Node, ...]) -> Node:
         if not isinstance(old, Gather) or old.fused:
             return old.with_operands(operands)
-        lookup = replace(old.lookup, batch=min(batch, old.lookup.batch))
+        lookup = replace(
+            old.lookup,
+            batch=min(old.lookup.batch, sizes.batch),
+            cell=min(old.lookup.cell, sizes.cell(old.dtype.itemsize)),
+        )
         node = replace(old, operands=operands, lookup=lookup)
         if lookup.rising or lookup.shared or operands[1].size == 1:
             return node
         if (lengths := choice(replace(old, lookup=lookup))) is None:
             return node
-        stages.append((shuffled := _shuffled(node, batch, *lengths)).operands[0])
+        stages.append((shuffled := _shuffled(node, sizes, *lengths)).operands[0])
         return shuffled
 
     def choice(node: Gather) -> tuple[int, int] | None:
@@ -81,42 +99,35 @@ def with_shuffles(
         if layout.home != "stored" or not layout.spread:
             return None
         layout = replace(layout, chunks=layout.chunks or (1,) * table.ndim)
-        bucket = _bucket(node, layout, batch)
-        can = placement.has_plain_scratch(node)
-        return (
-            (bucket, 2 * batch)
-            if can and _pays(node, layout, room, batch, bucket)
-            else None
-        )
+        bucket = _bucket(node, layout, sizes)
+        if placement.has_plain_scratch(node) and _pays(node, layout, sizes, bucket):
+            return bucket, 2 * sizes.batch
+        return None
 
     stages: list[Node] = []
     return [*transform(roots, rule), *stages]
 
 
-def _bucket(node: Gather, layout: Layout, batch: int) -> int:
+def _bucket(node: Gather, layout: Layout, sizes: _Sizes) -> int:
     """Return how many positions of the table to hold at once."""
-    sized = replace(node.lookup, batch=batch, bucket=1)
-    table, chunk = node.operands[0], layout.chunks[sized.axis]
-    row = table.size // table.shape[sized.axis]
-    least = gather_costs.cell_width(
-        table.shape, layout.chunks, layout.order, node.lookup
-    )
-    return max(least, gather_costs.cell_points(sized) // row // chunk * chunk)
+    lookup = replace(node.lookup, cell=sizes.cell(node.dtype.itemsize))
+    shape = node.operands[0].shape
+    return gather_costs.cell_width(shape, layout.chunks, layout.order, lookup)
 
 
-def _pays(node: Gather, layout: Layout, room: int, batch: int, bucket: int) -> bool:
+def _pays(node: Gather, layout: Layout, sizes: _Sizes, bucket: int) -> bool:
     """Compare the time of a shuffle with that of reading the table directly."""
     table, indices = node.operands
     length, total = table.shape[node.lookup.axis], indices.size
     if bucket >= length:
         return False
     row = node.nbytes // total
-    count = max(1, min(total, 2 * room // row))  # About what a panel will have.
+    count = max(1, min(total, 2 * sizes.room // row))  # About what a panel will have.
     runs = row // min(row, (reads := table_reads(node, layout)).stride)
     positions = reads.positions(count) * total / count
     direct = positions * row / layout.read_rate
     direct += runs * reads.call_seconds(count) * total / count
-    seeks = total * min(1, length / bucket / min(count, batch))
+    seeks = total * min(1, length / bucket / min(count, sizes.batch))
     shuffle = table.nbytes / layout.read_rate + node.nbytes * 3 * rates.WRITE_BYTE
     shuffle += total * _INDEX_SECONDS + seeks * gather_costs.SEEK_SECONDS
     shuffle += _STAGES_SECONDS
@@ -128,11 +139,13 @@ def _pays(node: Gather, layout: Layout, room: int, batch: int, bucket: int) -> b
     return pays
 
 
-def _shuffled(node: Gather, batch: int, bucket: int, longest_block: int) -> Gather:
+def _shuffled(node: Gather, sizes: _Sizes, bucket: int, longest_block: int) -> Gather:
     lookup, (table, indices) = node.lookup, node.operands
     length = table.shape[lookup.axis]
     buckets = _Buckets(length, bucket, lookup.named_axis)
-    in_buckets, ranks = buckets.sort(_in_blocks(indices, longest_block), batch)
+    in_buckets, ranks = buckets.sort(
+        _in_blocks(indices, longest_block), sizes.short_batch
+    )
     own = lookup.own_axes
     places = tuple(1 + own.index(n) if n in own else None for n in range(table.ndim))
     first = Gather(
@@ -140,7 +153,13 @@ def _shuffled(node: Gather, batch: int, bucket: int, longest_block: int) -> Gath
         node.dtype,
         (table, in_buckets),
         replace(
-            lookup, table=places, indices=(0,), rising=True, bucket=bucket, batch=batch
+            lookup,
+            table=places,
+            indices=(0,),
+            rising=True,
+            bucket=bucket,
+            batch=sizes.short_batch,
+            cell=sizes.cell(node.dtype.itemsize),
         ),
     )
     ranks = build.take(build.reshape(ranks, (ranks.size,)), [range(indices.size)])
@@ -148,7 +167,7 @@ def _shuffled(node: Gather, batch: int, bucket: int, longest_block: int) -> Gath
         lookup,
         axis=0,
         table=(None, *(lookup.table[n] for n in own)),
-        batch=batch,
+        batch=sizes.batch,
         runs=buckets.count,
     )
     ranks = build.separated(build.reshape(ranks, indices.shape))
@@ -190,7 +209,8 @@ class _Buckets:
         order = Runs((blocks.size,), _INDEX, (starts, firsts, bases))
         found = gather(build.reshape(each_sorted, (blocks.size,)), order, 0)
         assert isinstance(found, Gather)
-        found = replace(found, lookup=replace(found.lookup, batch=batch, runs=2 * rows))
+        lookup = replace(found.lookup, batch=batch, cell=_LEAST_CELL, runs=2 * rows)
+        found = replace(found, lookup=lookup)
         given = [blocks, _transposed(starts), *facts]
         return found, _along(bucket_ranks, given, length, blocks.size)
 

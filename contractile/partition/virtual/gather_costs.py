@@ -8,7 +8,6 @@ from math import exp, expm1, prod
 
 from contractile.contraction import Shape
 from contractile.ir.ops.gather import Lookup
-from contractile.recipe import PIECE_POINTS
 
 SEEK_SECONDS = 1.2e-6
 """The time to read one more run from a file that is open."""
@@ -21,12 +20,16 @@ _MOST_SCANS = 1.25
 """How many times over the scattered batches of one gather may scan a table."""
 
 
-def scans(span: float, count: float, stride: int, share: float | None) -> bool:
+def scans(
+    lookup: Lookup, span: float, count: float, stride: int, share: float | None
+) -> bool:
     """Tell whether a batch of indices reads a span of a file, and not each row alone.
 
     A position of the span has ``stride`` bytes. ``share`` is the positions that would
     be the batch's if all indices were sorted, and None if the batch seems to be.
     """
+    if lookup.bucket or lookup.runs:
+        return not lookup.runs
     is_dense = span * stride <= count * _SEEK_BYTES
     return is_dense and (share is None or span <= _MOST_SCANS * share)
 
@@ -38,11 +41,6 @@ def near(shape: Shape, order: Sequence[int], axis: int, itemsize: int) -> int:
 
 def stride_of(shape: Shape, order: Sequence[int], axis: int, itemsize: int) -> int:
     return prod(shape[n] for n in order[order.index(axis) + 1 :]) * itemsize
-
-
-def cell_points(lookup: Lookup) -> int:
-    """Return how many values of its table a gather holds at once, if chunks allow."""
-    return 8 * lookup.batch if lookup.bucket else min(PIECE_POINTS, 8 * lookup.batch)
 
 
 def cell_width(
@@ -59,9 +57,9 @@ def cell_width(
     whole = [-(-side // n) * n for side, n in zip(sides, chunks, strict=True)]
     faster = prod(whole[n] for n in order[order.index(axis) + 1 :])
     slower = prod(chunks[n] for n in order[: order.index(axis)])
-    if sides[axis] * faster * slower <= cell_points(lookup) or sides[axis] <= chunk:
+    if sides[axis] * faster * slower <= lookup.cell or sides[axis] <= chunk:
         return sides[axis]
-    beside_all = cell_points(lookup) // (prod(whole) // whole[axis])
+    beside_all = lookup.cell // (prod(whole) // whole[axis])
     short_run = _SEEK_BYTES // (faster * lookup.itemsize)
     return max(1, max(beside_all, short_run) // chunk) * chunk
 
@@ -98,7 +96,7 @@ class TableReads:
         else:
             each = min(count, lookup.batch)
             span, share = length, length * each / self.total
-        if self.seeks and not scans(span, each, self.stride, share):
+        if self.seeks and not scans(lookup, span, each, self.stride, share):
             rows = min(each, span)
             read, seconds = rows, min(rows, lookup.runs or rows) * SEEK_SECONDS
         elif self.seeks or lookup.bucket:

@@ -35,6 +35,7 @@ from contractile.partition.virtual.base import (
     view_of,
     virtual_read,
 )
+from contractile.recipe import PIECE_POINTS
 from contractile.storage import strided
 from contractile.storage.base import Source, Stream, extent
 from contractile.storage.regions import batches, intersect, volume, whole, within
@@ -118,7 +119,7 @@ class GatherRead(VirtualRead):
             elif (place := lookup.table[axis]) is not None:
                 order.append(place)
                 chunks[place] = ours.chunks[axis]
-        points = costs.cell_points(lookup)
+        points = lookup.cell
         overhead = max(ours.overhead, theirs.overhead)
         overhead += piece_bytes(table, ours, max(points, lookup.bucket))
         overhead += piece_bytes(indices, theirs, lookup.batch)
@@ -196,7 +197,7 @@ class GatherRead(VirtualRead):
         axis, order = lookup.axis, table.order
         cells = [1 if n == axis else table.chunks[n] for n in order]
         flat = _table_box(lookup, region, (0, 1))
-        count = max(1, costs.cell_points(lookup) // (width * prod(cells)))
+        count = max(1, lookup.cell // (width * prod(cells)))
         for piece in batches(tuple(flat[n] for n in order), tuple(cells), count):
             cell = tuple(piece[order.index(n)] for n in range(len(order)))
             yield _narrowed(region, lookup.table, cell), width
@@ -228,12 +229,12 @@ class _Reader:
         flat = positions.reshape(-1)
         cells = flat // width
         in_order = bool((cells[1:] >= cells[:-1]).all())
-        if self._stream is not None and not lookup.bucket:
+        if self._stream is not None:
             shared = prod(positions.shape[n] for n in lookup.shared)
             count = flat.size // shared
             share = None if in_order else how.length * count / how.total
             stride = self._stream.strides[lookup.axis]
-            if not costs.scans(span[1] - first, flat.size, stride, share):
+            if not costs.scans(lookup, span[1] - first, flat.size, stride, share):
                 del cells
                 return self._read_rows(self._stream, part, positions, out)
         if in_order and positions.ndim == 1 and (lookup.bucket or self._stream):
@@ -338,7 +339,7 @@ class _Reader:
 
 
 def _taken_points(lookup: Lookup) -> int:
-    return costs.cell_points(lookup) // 2
+    return min(lookup.cell // 2, PIECE_POINTS // 2)
 
 
 def _sorted(values: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:

@@ -70,10 +70,16 @@ class ReshapeRead(VirtualRead):
             streams=node.size if is_c and layout.streams == node.size else 0,
             chunks=tuple(chunks),
             pieces=(),
-            overhead=layout.overhead + piece_bytes(node, replace(layout, chunks=())),
+            overhead=layout.overhead
+            + piece_bytes(node, replace(layout, chunks=()), self._piece_points),
             read_rate=layout.read_rate if is_c else min(layout.read_rate, 1e9),
             request_seconds=max(layout.request_seconds, rates.PYTHON),
         )
+
+    @property
+    def _piece_points(self) -> int:
+        """A vector is nearly always read straight into place, with no buffer."""
+        return PIECE_POINTS if len(self.after) > 1 else _SHORT_ROW
 
     def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
         spans: list[tuple[int, int]] = []
@@ -92,7 +98,7 @@ class ReshapeRead(VirtualRead):
         if wider == region and out.flags.c_contiguous:
             return self._read_dense(of.sources[0], region, out)
         if wider == region or prod(of.chunks) <= PIECE_POINTS:
-            parts = pieces(of, wider)
+            parts = pieces(of, wider, self._piece_points)
         else:  # A chunk of the wider region might be larger than ``out``.
             parts = batches(wider, (1,) * len(wider), PIECE_POINTS)
         for part in parts:
