@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import zarr
 from allocations import reads_of, saved, traced
+from budgeted import Usage
 from forcing import forced, forced_plans, planning_with, stages_of
 from nodes import interpreted, opaque
 from numpy.testing import assert_allclose, assert_array_equal
 from test_resuming import failing_after
 
 import contractile as ct
+from contractile.ir.ops.gather import Lookup
 
 RNG = np.random.default_rng(0)
 X = RNG.integers(-9, 9, (7, 5, 6)).astype("f8")
@@ -49,10 +51,12 @@ CALLS = [
 ]
 
 
-@pytest.fixture(params=["fused", "virtual"])
+@pytest.fixture(params=["fused", "virtual", "shuffled"])
 def form(request):
     """With no memory for intermediates, no stage may hold a table either."""
-    with forced(materialised_share=0.4 if request.param == "fused" else 0):
+    share = 0.4 if request.param == "fused" else 0
+    shuffle = (lambda: (2, 4)) if request.param == "shuffled" else None
+    with forced(materialised_share=share, shuffle=shuffle, eager=not shuffle):
         yield request.param
 
 
@@ -151,10 +155,10 @@ def test_a_table_larger_than_the_budget(large, name, text):
 def test_a_few_rows_of_a_large_table_are_read_alone(large):
     folder, table = large
     indices = np.array([599_999, 3, 300_000, 3])
-    with reads_of(folder / "x.npy") as sizes:
+    with (usage := Usage()).measuring():
         found = ct.open(folder / "x.npy")[ct.asarray(indices)].compute()
     assert_array_equal(found, table[indices])
-    assert sum(sizes) == 3 * 20
+    assert usage.bytes_read == 3 * table[0].nbytes
 
 
 def test_a_large_table_that_dask_computes_is_not_refused(large):
@@ -169,7 +173,7 @@ def test_the_budget_decides_whether_a_stage_holds_the_table(large):
     lazy = ct.open(large[0] / "x.npy")[ct.asarray(np.zeros(10**6, int))].sum()
     for memory, held in ("40MB", False), ("40GB", True):
         ops = [x for each in stages_of(lazy, memory=memory) for x in each.stage_ir.ops]
-        assert any(op.function is not None for op in ops) == held
+        assert any(isinstance(op.function, Lookup) for op in ops) == held
 
 
 def test_on_two_worker_processes(client, large, tmp_path):

@@ -34,6 +34,8 @@ _log = logging.getLogger(__name__)
 _INDEX = np.dtype(np.intp)
 # A batch has one index for so many bytes of an operand's room, within these limits.
 _ROOM_PER_INDEX, _LEAST_BATCH, _MOST_BATCH = 64, 2**13, 2**20
+# Those bytes are a part of what a task has beside the buffers of its files.
+_TASK_PARTS, _BUFFERS_BYTES = 6, 2**22
 _LEAST_CELL, _MOST_BUCKET_BYTES = 2**15, 2**26
 # What a shuffle takes for each index, and for planning and starting its stages.
 _INDEX_SECONDS, _STAGES_SECONDS = 1.2e-7, 0.1
@@ -42,10 +44,12 @@ _MOST_PASSES = 3
 
 
 class _Sizes:
-    """What gathers may hold, where one op may hold an operand of ``room`` bytes."""
+    """What gathers may hold under a budget."""
 
-    def __init__(self, room: int) -> None:
-        self.room = room
+    def __init__(self, placement: Placement) -> None:
+        spare = max(0, placement.task_room() - _BUFFERS_BYTES)
+        self.room = room = max(1, min(placement.operand_room(), spare // _TASK_PARTS))
+        """The bytes of a cell of the table, and of the arrays that sort a batch."""
         self.batch = min(max(_LEAST_BATCH, room // _ROOM_PER_INDEX), _MOST_BATCH)
         self.short_batch = min(max(_LEAST_BATCH, self.batch // 4), 2**16)
         """For indices that gain nothing by being sorted together."""
@@ -67,8 +71,7 @@ def with_shuffles(
     gathers = [x for x in in_order(roots) if isinstance(x, Gather) and not x.fused]
     if not gathers:
         return list(roots)
-    room, stored = placement.operand_room(), needing_stages(roots)
-    sizes = _Sizes(room)
+    sizes, stored = _Sizes(placement), needing_stages(roots)
 
     def known(node: Node) -> Layout | None:
         if node in stored:
@@ -168,6 +171,7 @@ def _shuffled(node: Gather, sizes: _Sizes, bucket: int, longest_block: int) -> G
         axis=0,
         table=(None, *(lookup.table[n] for n in own)),
         batch=sizes.batch,
+        cell=_LEAST_CELL,
         runs=buckets.count,
     )
     ranks = build.separated(build.reshape(ranks, indices.shape))
