@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contractile.ir.ops.base import Node
 from contractile.ir.passes import rules
 from contractile.ir.passes.algebra import lighten
+from contractile.ir.passes.known_gathers import as_gathers
 from contractile.ir.passes.maps_into_joins import into_pieces
 from contractile.ir.passes.reshapes import untangle
 from contractile.ir.passes.shared_windows import share_windows
@@ -38,7 +39,7 @@ def rewrite(roots: Sequence[Node]) -> list[Node]:
         roots = _simplified(roots)
     if (fewer_zeros := skip_zeros(roots)) != roots:
         roots = _simplified(fewer_zeros)
-    return into_pieces(share_windows(roots))
+    return as_gathers(into_pieces(share_windows(roots)))
 
 
 def _simplified(roots: Sequence[Node]) -> list[Node]:
