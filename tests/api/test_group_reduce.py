@@ -1,7 +1,11 @@
 """``ct.group_reduce`` agrees with a reduction of each group, in one pass."""
 
+import os
+import signal
+import time
 import tracemalloc
 from contextlib import nullcontext
+from functools import partial
 
 import dask
 import numpy as np
@@ -209,7 +213,7 @@ def test_a_stopped_job_keeps_its_partial_states(how, tmp_path, monkeypatch):
     assert_close(np.load(tmp_path / "o.npy"), by_groups(x, labels, how, 5, 0))
 
 
-def test_on_workers(client, tmp_path):
+def test_on_workers_and_after_sigterm(client, tmp_path):
     x, labels = case((200, 3), 6)
     np.save(tmp_path / "x.npy", x)
     lazy = ct.open(tmp_path / "x.npy")
@@ -220,3 +224,36 @@ def test_on_workers(client, tmp_path):
     for how, ours in zip(HOWS, found, strict=True):
         assert_close(ours, by_groups(x, labels, how, 6, 0))
     assert_same(ct.compute(results[2]), found[2])
+    resumes_after_sigterm(x, labels, tmp_path)
+
+
+def resumes_after_sigterm(x, labels, folder):
+    """A worker signals this process half way through its rows."""
+    log, driver = folder / "reads", os.getpid()
+
+    def read(region):
+        rows = range(len(x))[region[0]]
+        with log.open("a") as file:
+            file.write(f"{os.getpid()} {len(rows)}\n")
+        if 50 in rows and not (folder / "signalled").exists():
+            (folder / "signalled").touch()
+            os.kill(driver, signal.SIGTERM)
+        time.sleep(0.05)
+        return x[region]
+
+    lazy = ct.from_function(read, x.shape, x.dtype)
+    result = ct.group_reduce(lazy, labels, "nanmean", size=6)
+    store = partial(ct.store, result, folder / "o.npy", resume=True, job_id="means")
+
+    def lengths(sizes):
+        return [[n if size == len(x) else size for size in sizes] for n in (100, 5, 5)]
+
+    with planning_with(lengths):
+        with pytest.raises(KeyboardInterrupt):
+            store()
+        workers, rows = np.loadtxt(log, int).T
+        assert len({*workers} - {driver}) == 2 and rows.sum() < len(x)
+        store()
+    # Only the two panels that were under way are read again.
+    assert np.loadtxt(log, int)[:, 1].sum() <= len(x) + 10
+    assert_close(np.load(folder / "o.npy"), by_groups(x, labels, "nanmean", 6, 0))

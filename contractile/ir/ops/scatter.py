@@ -24,9 +24,9 @@ MOST_UNCUT_GROUPS = 2**15
 _GROUP = "group"
 _LABEL_SECONDS, _MASK_SECONDS, _MOMENTS_SECONDS = 1e-9, 1e-9, 5e-9
 _SORTED_ELEMENT_SECONDS, _SORTED_LABEL_SECONDS = 1e-8, 6e-8
-_LABEL_BYTES = 64
-"""The bytes per label for converting it, and for finding a slice's groups."""
-_BLOCK_ROWS = 2**16
+_LABEL_BYTES = 40
+"""The bytes per label for converting it, and for finding the rows of a slice's groups."""
+_BLOCK_ROWS = 2**15
 """The most rows that NumPy reduces at once."""
 _ROWS_PER_MERGE = 8
 """From so many rows for each group, a block repays tables of its own."""
@@ -190,9 +190,8 @@ class GroupUpdate(SliceFunction):
         per_row = 2 * wide + 2
         if self.sorts:
             per_row = itemsize + self.how.update_bytes(self.values_dtype)
-            nbytes += rows * _LABEL_BYTES  # Sorting them takes as much again.
-        else:
-            nbytes += size * np.dtype(np.intp).itemsize  # To renumber the groups.
+        # Sorting the labels, or renumbering them.
+        nbytes += rows * 2 * _LABEL_BYTES + size * np.dtype(np.intp).itemsize
         return nbytes + width * (rows * per_row + min(rows, size) * per_group)
 
     def seconds(self, shapes: Sequence[Shape], each: float | None = None) -> float:

@@ -80,11 +80,23 @@ def inputs_of(
             sides = [panel[x] if x else n for x, n in cuts]
             labels = {x for x in held.term if x}
             # A short last panel reads less only of the inputs that have its label.
-            counts = {x: n if x in labels else ceil(n) for x, n in panels.items()}
+            saving = {held.term[axis] for axis in _not_read_across(each)}
+            counts = {x: n if x in saving else ceil(n) for x, n in panels.items()}
             count = repeats(model.nest_builder.outer, counts, labels)
             count *= _unborrowed(item, model, tile, panel)
             found.stored.append(StoredRead(each, sides, spans, count, True, 0))
     return found
+
+
+def _not_read_across(each: Input) -> list[int]:
+    """List the axes of which a part is read without the rest, as short rows are not."""
+    layout, axes = each.layout, list(each.layout.order)
+    nbytes = layout.dtype.itemsize
+    while len(axes) > 1 and prod(layout.chunks) == 1:
+        if (nbytes := nbytes * each.shape[axes[-1]]) > layout.gap:
+            break
+        axes.pop()
+    return axes
 
 
 def touched(length: int, step: int, chunk: int, size: int) -> int:

@@ -181,6 +181,8 @@ class Fusion:
             _DEPTHS if self._height[root] <= _LONG_CHAIN else _DEPTHS_IN_A_LONG_CHAIN
         )
         own = self._own_reduction(root)
+        if own is not None and self._is_reduced_again(own):
+            return [frozenset([own])]
         met = [x for x, _ in self._cone(root, own, depths[0], lambda _: False)]
         light = {x for x in met if self._peak[x] < _WORTH_FUSING}
         light = light if sum(x.nbytes for x in light) < _FEW_BYTES else set()
@@ -198,6 +200,13 @@ class Fusion:
 
     def _is_small(self, node: Node) -> bool:
         return self.points[node] < _SMALL_POINTS and self._peak[node] < _WORTH_FUSING
+
+    def _is_reduced_again(self, node: Node) -> bool:
+        """Tell whether another reduction reads a small one, as in ``h / h.sum()``.
+
+        It can then be no accumulator, so only a stage of its own lets tasks share it.
+        """
+        return node.nbytes < _WORTH_FUSING and any(x.reduces for x in self._users[node])
 
     def _own_reduction(self, root: Node) -> Node | None:
         """Find the one reduction of which a root is the epilogue, if there is one."""
