@@ -25,7 +25,7 @@ _GROUP = "group"
 _LABEL_SECONDS, _MASK_SECONDS, _MOMENTS_SECONDS = 1e-9, 1e-9, 5e-9
 _SORTED_ELEMENT_SECONDS, _SORTED_LABEL_SECONDS = 1e-8, 6e-8
 _LABEL_BYTES = 40
-"""The bytes per label for converting it, and for finding the rows of a slice's groups."""
+"""The bytes per label for converting it, and for finding its group in a slice."""
 _BLOCK_ROWS = 2**15
 """The most rows that NumPy reduces at once."""
 _ROWS_PER_MERGE = 8
