@@ -60,7 +60,7 @@ PASSES = {
     "np.tile(x, (2, 1)).sum(0)": 1,
     "np.diff(x, axis=0)": 1,
     "np.diff(x, 2).max(0)": 1,
-    "np.diag(v)[:9, :9], np.diag(x)": 0.01,
+    "np.diag(x), np.diag(x[:70].sum(1), 1)": 0.01,
     # Choosing and searching
     "np.select([x < 0.2, x > 0.8], [x, -x]).sum(0)": 1,
     "np.isin(k, np.arange(0, 40, 3)).sum()": 1,

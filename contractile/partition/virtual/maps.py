@@ -21,7 +21,9 @@ from contractile.partition.virtual.base import (
     pieces,
     values_of,
 )
-from contractile.storage.regions import within
+from contractile.storage.regions import volume, within
+
+_MOST_REPEATS = 256
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class MapRead(VirtualRead):
             if diagonal
             else self.backend.piece_points
         )
-        for piece in pieces(of, region, points):
+        for piece in self._pieces(of, region, points):
             arrays = [
                 _aligned(values_of(of.sources[n], part, room, n), places, len(region))
                 for (n, part), places in zip(
@@ -102,6 +104,21 @@ class MapRead(VirtualRead):
             ]
             target = out[within(piece, region)]
             self.backend.evaluate(self.formula, arrays, target, room)
+
+    def _pieces(self, of: Virtual, region: Region, points: int) -> Iterator[Region]:
+        """Cut a region into pieces. Short axes along which the largest operand repeats
+        are left whole, since it would be read again for each part of them."""
+        _, places = max(
+            zip(self.needs(region), self.places, strict=True),
+            key=lambda pair: volume(pair[0][1]),
+        )
+        once = tuple(x if n in places else (0, 1) for n, x in enumerate(region))
+        repeats = volume(region) // volume(once)
+        if repeats > _MOST_REPEATS:
+            yield from pieces(of, region, points)
+            return
+        for piece in pieces(of, once, max(1, points // repeats)):
+            yield tuple(x if n in places else region[n] for n, x in enumerate(piece))
 
 
 def _aligned(array: np.ndarray, places: Places, rank: int) -> np.ndarray:
