@@ -160,6 +160,7 @@ np.kron({ANY}, {{y|V|2|t|e}}); np.linalg.cross({{x[:, :3]|x[:3, :5]}}, {{y[:, 3:
 np.cross({{x[:, :3]|v[:3]|x[:, :2]}}, {{y[:, 3:]|V[:3]}}{{|, axisc=0|, axis=1}}); np.cross(x[:3], t[..., None], {{0, 0|axisa=0, axisb=0, axisc=1}})
 np.linalg.multi_dot([{{x|v|X}}, y.T{{|, x|, x, u|, t|, v}}]); np.linalg.matrix_power({{q|x|np.stack([q, q])}}, {{0|1|2|5|-2|1.5}})
 np.column_stack([{{v|x.T|z}}, {{u|V|y.T|2}}]); np.{{hsplit|vsplit|dsplit}}({{t|x|v|z}}, {{[1]|2|3}}); np.unstack({ANY}{AXIS})
+np.array_equal({{h|x|z}}, {{h|X|x + 0|v|2}}{{|, equal_nan=True}})
 np.diagflat({ANY}{{|, k=1|, k=-2}}); np.resize({ANY}, {{(2, 4)|70|0|()|-1}})
 np.trapezoid({ANY}{{|, u|, x=y|, x=V|, dx=0.5|, dx=z}}{AXIS})
 np.isin({{x|h|X|e|z}}, {{h|y|range(2, 30)|[]|[np.nan, 2.5, 3]}}{{|, invert=True}}{{|, kind="sort"}})

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import dask.array as da
 import numpy as np
 
 from contractile.api.array import Array, as_array
@@ -19,7 +20,7 @@ from contractile.api.numpy.handlers import (
     method,
     node_of,
 )
-from contractile.api.numpy.table import composed, require
+from contractile.api.numpy.table import composed, replaced, require
 from contractile.dask_interop import Lazy
 from contractile.dask_interop.inputs import from_node
 from contractile.dask_interop.operands import load_range
@@ -98,6 +99,23 @@ def outer(ufunc: np.ufunc, a: Any, b: Any, *, dtype: Any = None) -> Any:
 
 def where(condition: Any, x: Any, y: Any) -> Node:
     return build.elementwise(np.where, *map(_argument, (condition, x, y)))
+
+
+@composed(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    require(isinstance(condlist, list | tuple) and isinstance(choicelist, list | tuple))
+    # NumPy checks the arguments and gives the dtype, from one value of each.
+    dtype = np.select(*replaced((condlist, choicelist, default), _one_value)).dtype
+    result: Any = as_ours(default).astype(dtype)
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        result = np.where(as_ours(condition), as_ours(choice).astype(dtype), result)
+    return result
+
+
+def _one_value(value: Any) -> Any:
+    return (
+        np.ones(1, value.dtype) if isinstance(value, da.Array | np.ndarray) else value
+    )
 
 
 @function(np.clip, maps=True)

@@ -1,4 +1,4 @@
-"""``roll``, ``repeat``, ``tile``, ``resize`` and matrices with a given diagonal."""
+"""Copies, flips, rolls, repeats, tilings, and matrices with a given diagonal."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import dask.array as da
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from contractile.api.array import Array
 from contractile.api.numpy import by_numpy
 from contractile.api.numpy.constructors import eye
 from contractile.api.numpy.handlers import (
@@ -67,6 +68,32 @@ def _integers(value: Any) -> np.ndarray:
     require(not any(isinstance(x, Lazy) for x in leaves(value)))
     require((values := np.asarray(value)).dtype.kind in "iu" and values.ndim <= 1)
     return values
+
+
+@composed(np.copy)
+def _copy(a: Array) -> Array:
+    return a.copy()
+
+
+@composed(np.fliplr)
+def _fliplr(m: Array) -> Any:
+    require(m.ndim >= 2)
+    return m[:, ::-1]
+
+
+@composed(np.flipud)
+def _flipud(m: Array) -> Any:
+    require(m.ndim >= 1)
+    return m[::-1]
+
+
+@composed(np.rot90)
+def _rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Any:
+    require(len(axes) == 2 and all(-m.ndim <= axis < m.ndim for axis in axes))
+    first, second = (axis % m.ndim for axis in axes)
+    require(first != second)
+    flipped = np.flip(m, [(), second, (first, second), first][k % 4])
+    return np.swapaxes(flipped, first, second) if k % 2 else flipped
 
 
 @function(np.roll)

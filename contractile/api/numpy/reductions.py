@@ -15,8 +15,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from contractile.api.array import Array, as_array
-from contractile.api.numpy.handlers import SCALARS, Handler, function, method, node_of
-from contractile.api.numpy.table import require
+from contractile.api.numpy.handlers import (
+    SCALARS,
+    Handler,
+    as_planned,
+    function,
+    method,
+    node_of,
+)
+from contractile.api.numpy.table import composed, require
 from contractile.api.numpy.views import diagonal
 from contractile.contraction import Shape
 from contractile.dask_interop import Lazy, as_lazy
@@ -292,6 +299,29 @@ function(np.amax)(_handler("max", np.amax))
 def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
     given = {"axis": axis, "keepdims": keepdims}
     return _reduction("sum", build.cast(node_of(a), bool), given)
+
+
+@composed(np.allclose)
+def _allclose(
+    a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
+) -> Any:
+    return np.all(np.isclose(a, b, rtol, atol, equal_nan))
+
+
+@composed(np.ptp)
+def _ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return np.subtract(
+        np.max(a, axis, keepdims=keepdims), np.min(a, axis, keepdims=keepdims)
+    )
+
+
+@composed(np.array_equal)
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    a1, a2 = as_planned(a1), as_planned(a2)
+    if a1.shape != a2.shape:
+        return False
+    same = a1 == a2
+    return bool(np.all(same | (np.isnan(a1) & np.isnan(a2)) if equal_nan else same))
 
 
 @function(np.trace)
