@@ -53,6 +53,11 @@ def varying(roots: Iterable[Node], variables: Container[Node]) -> list[Node]:
     return list(found)
 
 
+def is_traced(node: Node) -> bool:
+    """Tell whether a gradient may have to pass through this node."""
+    return bool(_VARIABLES) and node in varying([node], _VARIABLES)
+
+
 def _holds_floats(node: Node) -> bool:
     results = node.outputs if isinstance(node, Apply) else [node]
     return any(x.dtype.kind in "fc" for x in results)

@@ -345,3 +345,15 @@ def test_a_network_and_its_gradients_take_one_pass_and_keep_no_activations(tmp_p
     expected = rows.T @ (errors @ weights[1].T * (1 - hidden**2)), hidden.T @ errors
     for actual, desired in zip(found[1:], expected, strict=True):
         np.testing.assert_allclose(actual, desired, atol=1e-5)
+
+
+def test_differences_averages_and_reductions_by_ufuncs(tmp_path):
+    x, weights = normal(6, 3), np.exp(normal(6))
+    stored = saved(tmp_path / "x.npy", x)
+
+    def differences(w):
+        return np.diff((stored if isinstance(w, ct.Array) else x) * w[:, None], 2, 0)
+
+    check(differences, weights)
+    check(lambda x, w: (np.average(x, 0, w), np.cov(x.T, aweights=w)), x, weights)
+    check(lambda x: [f.reduce(x) for f in (np.hypot, np.logaddexp, np.logaddexp2)], x)

@@ -17,6 +17,7 @@ from contractile.api.numpy.reductions import reduce_with
 from contractile.ir import reducers
 from contractile.ir.formula import Formula
 from contractile.ir.reducers import Reducer, UfuncReducer
+from contractile.ir.reducers.by_ufunc import ByUfunc
 from contractile.kernels import Workspace, backend_for
 from contractile.kernels.numpy.formula_kernel import workspace_bytes
 
@@ -206,6 +207,7 @@ OURS = [
     reducers.Variance(),
     reducers.Variance(skip_nan=True, ddof=1),
     reducers.SumExp(),
+    ByUfunc("logaddexp"),
     reducers.TopK(3),
     reducers.ArgTopK(2),
     reducers.ArgTopK(-4),

@@ -175,6 +175,8 @@ _SCIPY: dict[str, tuple[Partial, ...]] = {
 }
 DERIVATIVES: dict[str | None, tuple[Partial, ...]] = {
     "contractile.astype": (_same, None),
+    "contractile.nonzero_weight": (_same,),
+    "contractile.valid_weights": (_same, None),
     "contractile.traced": (_same, None),
     "numpy.where": (None, _same, _same),
     "numpy.nan_to_num": (_same,),

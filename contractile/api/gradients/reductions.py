@@ -25,6 +25,7 @@ from contractile.ir.reducers import (
     TopK,
     Variance,
 )
+from contractile.ir.reducers.by_ufunc import ByUfunc
 
 
 class _Parts:
@@ -118,12 +119,25 @@ def _variance(parts: _Parts, g: Any) -> Any:
     return np.where(present, slopes * (x - parts.total(x) / count), 0)
 
 
+def _by_ufunc(parts: _Parts, g: Any) -> Any:
+    x, result = parts.values, parts.spread(parts.node)
+    match name := parts.node.reducer.ufunc_name:
+        case "hypot":
+            return g * x / result
+        case "logaddexp":
+            return g * np.exp(x - result)
+        case "logaddexp2":
+            return g * np.exp2(x - result)
+    raise tracing.NoGradientError(name)
+
+
 _BY_REDUCER: dict[type[Reducer], Callable[[_Parts, Any], Any]] = {
     Sum: lambda parts, g: g,
     Max: _extreme,
     Min: _extreme,
     Product: _product,
     Variance: _variance,
+    ByUfunc: _by_ufunc,
 }
 
 

@@ -16,6 +16,7 @@ from contractile.api.numpy.table import composed, require
 from contractile.ir import Node, build, in_order
 from contractile.ir.ops.apply import Output, apply, costs
 from contractile.ir.ops.window import window
+from contractile.ir.tracing import is_traced
 
 _ABSENT: Any = object()
 # A reduction is small if the array that is differenced is this many times larger.
@@ -40,10 +41,7 @@ def _combined(ufunc: np.ufunc, node: Node, axis: int, times: int = 1) -> Node:
     """Make ``ufunc(x[1:], x[:-1])`` along an axis, so many times over."""
     if times >= node.shape[axis] or not node.size:
         return along(node, axis, range(max(0, node.shape[axis] - times)))
-    # Two slices would each read the file. But a product beneath them is computed twice,
-    # where beneath windows it would go to scratch storage.
-    reductions = (x for x in in_order([node]) if x.reduces)
-    if reads_storage(node) and all(x.size * _SMALL <= node.size for x in reductions):
+    if _suits_windows(node):
         windows, output = window(node, [times + 1], [axis]), Output((), node.dtype)
         return apply(combined_neighbours, [windows, ufunc.__name__], [1], [output])[0]
     for _ in range(times):
@@ -51,6 +49,20 @@ def _combined(ufunc: np.ufunc, node: Node, axis: int, times: int = 1) -> Node:
         later, earlier = along(node, axis, whole[1:]), along(node, axis, whole[:-1])
         node = build.elementwise(ufunc, later, earlier)
     return node
+
+
+def _suits_windows(node: Node) -> bool:
+    """Choose windows, which read a file once, over two slices, which each read it.
+
+    But a large product beneath windows would go to scratch storage, where slices
+    compute it twice. And only the slices have a gradient.
+    """
+    reductions = (x for x in in_order([node]) if x.reduces)
+    return (
+        reads_storage(node)
+        and all(x.size * _SMALL <= node.size for x in reductions)
+        and not is_traced(node)
+    )
 
 
 @function(np.diff)
