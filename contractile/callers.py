@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterator
 from types import FrameType
 
-_LIBRARIES = ("contractile", "opt_einsum", "xarray")
+_LIBRARIES = ("contractile", "dask", "opt_einsum", "xarray")
 
 
 def callers_level() -> int:

@@ -98,6 +98,8 @@ class Builder:
         """For each result left as blocks, their keys."""
         self.ends: list[str] = []
         """For each stage that writes an output, a task that follows all of its own."""
+        self.buffers: dict[Place, tuple[TaskRef, TaskRef]] = {}
+        """For each result in memory, its target and the task that follows its tiles."""
         self.seats: dict[Any, int] = {}
         """For the tasks that are given a worker, its number."""
         self.done_flops = 0.0
@@ -218,6 +220,8 @@ class Builder:
             if targets[n] is None or stage_ir.selects:
                 handle = self._as_blocks((number, n), tiles)
             elif outlet is None:
+                assert done is not None
+                self.buffers[number, n] = targets[n], done
                 ready = self._add(
                     self._name(number, "ready", n), _filled, targets[n], done
                 )

@@ -23,7 +23,7 @@ from contractile.ir import Node
 from contractile.ir.passes.pipeline import rewrite
 from contractile.ir.signatures import signature_of
 from contractile.partition import Driver, Pipeline, Request, Sink, plan_job
-from contractile.partition.plan_cache import REPEATED
+from contractile.partition.plan_cache import REPEATED, cache_for
 from contractile.scheduler_config import Resources, active_client, find_resources
 from contractile.storage import extent
 from contractile.worker.arrays import Grid
@@ -38,12 +38,12 @@ def planned_chunks(node: Node, memory: int | None) -> Chunks:
     try:
         signature = signature_of(rewrite([node]))
     except ValueError:  # The program is too long to plan.
-        signature = None
-    if signature is None:
-        return _planned_chunks(node, resources)
+        return auto_chunks(node.shape, node.dtype)
     layouts = tuple(map(layout_of, signature.loads))
     key = planned_chunks, signature.key, layouts, machine_of(resources)
-    return REPEATED.get(key, partial(_planned_chunks, node, resources))
+    return cache_for(signature, REPEATED).get(
+        key, partial(_planned_chunks, node, resources)
+    )
 
 
 def _planned_chunks(node: Node, resources: Resources) -> Chunks:

@@ -149,7 +149,7 @@ def snapshot_of_map(array: np.ndarray, source: Source, check: Check, what: str) 
 
 def snapshot_of_sparse(matrix: Any, check: Check, what: str) -> Node:
     """Load a SciPy sparse array in COO, CSR or CSC format."""
-    nbytes = sum(part.nbytes for part in _parts(matrix))
+    nbytes = sum(part.nbytes for part in sparse_parts(matrix))
     if nbytes <= LARGEST_COPY[check] and _COPIES.has_room(nbytes):
         source = SparseSource(matrix.copy())
         _COPIES.count(source, nbytes)
@@ -157,7 +157,7 @@ def snapshot_of_sparse(matrix: Any, check: Check, what: str) -> Node:
 
     def measure() -> bytes:
         # A change of structure gives the matrix new arrays, so they are looked up anew.
-        digests = map(_array_digest(check), _parts(matrix))
+        digests = map(_array_digest(check), sparse_parts(matrix))
         return b"".join([str(matrix.shape).encode(), *digests])
 
     checksum = Checksum(measure, _described(what, matrix), Same(matrix))
@@ -189,7 +189,8 @@ def _without_repeats(array: np.ndarray) -> np.ndarray:
     return array[tuple(slice(1 if repeated else None) for repeated in repeats)]
 
 
-def _parts(matrix: Any) -> tuple[np.ndarray, ...]:
+def sparse_parts(matrix: Any) -> tuple[np.ndarray, ...]:
+    """Return the arrays that hold a matrix in COO, CSR or CSC format."""
     if matrix.format == "coo":
         return matrix.data, *matrix.coords
     return matrix.data, matrix.indices, matrix.indptr

@@ -54,16 +54,18 @@ def on_cluster(
     keys = [*ends, *writers]
     with dask.annotate(**_placed(client, seats)):
         futures = client.get(graph, keys, sync=False) if keys else []
+    unreleased = {future.key: future for future in futures}
     try:
         for future in as_completed(futures):
             if future.key in writers:
                 writers[future.key](_result(future))
-                future.release()
+                unreleased.pop(future.key).release()
             else:
                 _result(future)
     except BaseException:
         if client.status == "running":
-            _wind_down(client, futures, job)
+            # Cancelling a released future makes the scheduler drop this client.
+            _wind_down(client, list(unreleased.values()), job)
         raise
 
 

@@ -29,7 +29,9 @@ def continuing(
     find, roots = scratch.begun(job.several_hosts), job.roots
     legacies = _legacies(job, files, find, identity)
     stored = {node for node, legacy in legacies.items() if legacy.key}
-    for node in in_order(job.roots):
+    # The steps within a contraction of many operands are only in the plan.
+    planned_nodes = (x for each in first.pipeline.bindings for x in each.results)
+    for node in in_order([*job.roots, *planned_nodes]):
         if node.operands and find(identity.of_array(node), node.shape, node.dtype):
             stored.add(node)
     sinks = [_sink(first.pipeline, n) for n in range(len(files))]

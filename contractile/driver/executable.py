@@ -63,8 +63,8 @@ class Executable:
         self._threads = job.resources.threads if threaded_blas else 1
         self._eager = self._eager_program(threaded_blas)
         self._checksums = checksums_of(job.given)
-        loads = job.signature.loads if job.signature else []
-        scalars = job.signature.scalars if job.signature else []
+        loads = job.signature.loads
+        scalars = job.signature.scalars
         self._values = [*(load.origin for load in loads), *scalars]
         self._places = [
             (place, load.number)
@@ -118,7 +118,11 @@ class Executable:
 
     def _eager_program(self, threaded_blas: bool) -> EagerProgram | None:
         job, signature = self._job, self._job.signature
-        if signature is None or job.client is not None or not current_options().eager:
+        if (
+            signature.holds_data
+            or job.client is not None
+            or not current_options().eager
+        ):
             return None
         for load in signature.loads:
             if type(load.origin) is not np.ndarray and not isinstance(load, Parameter):

@@ -6,6 +6,7 @@ import os
 import pickle
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import ceil
@@ -149,9 +150,12 @@ class Job:
         """Read a file once if it was opened twice, and let tasks compute their own
         blocks of a Dask array that is too large to hold."""
         budget, files = self.resources.memory, dict[bytes, Node]()
+        shapes = Counter(load.shape for load in self.given)
         for load in self.given:
             origin = load.origin
             if isinstance(origin, Source) and origin.portable and origin.locations():
+                if shapes[load.shape] == 1:
+                    continue
                 if (first := files.setdefault(pickle.dumps(origin), load)) is not load:
                     self.stand_ins[load] = first
             elif not isinstance(origin, Blocks):

@@ -16,6 +16,7 @@ from contractile.driver.executable import Executable
 from contractile.driver.history import note_computed
 from contractile.driver.in_memory import InMemory
 from contractile.driver.job import Job, chosen_scratch, scratch_folder
+from contractile.driver.lasting_scratch import lasting_array
 from contractile.driver.searches import with_selections_found
 from contractile.driver.tiled import run_tiles
 from contractile.driver.tiled_plans import TiledPlan
@@ -117,12 +118,5 @@ class _Persisted:
 
 
 def _in_scratch(goal: Node, several_hosts: bool) -> Outlet:
-    """Make room in a folder of its own, which goes when its source is freed."""
-    scratch = Scratch(scratch_folder(), uuid.uuid4().hex)
-    try:
-        target, source, _ = scratch.array("", goal.shape, goal.dtype, several_hosts)
-    except BaseException:
-        scratch.remove()
-        raise
-    scratch.remove_with(source)
+    target, source = lasting_array(goal.shape, goal.dtype, several_hosts)
     return Outlet(target, source=source)

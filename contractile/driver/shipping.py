@@ -22,7 +22,11 @@ from contractile.dask_interop.handles import (
 )
 from contractile.dask_interop.operands import Blocks
 from contractile.dask_interop.program import scratch_sink, source_of
+from contractile.driver import sent_operands
 from contractile.driver.cluster_runs import on_cluster, require_visible
+from contractile.driver.held_memory import PERSISTED
+from contractile.driver.lasting_scratch import lasting_array
+from contractile.driver.sent_operands import Sent
 from contractile.ir import Load, Node
 from contractile.partition import Layout, in_blocks
 from contractile.scheduler_config import Resources
@@ -53,7 +57,7 @@ class Shipping:
         frugal: bool,
         shared: bool,
     ) -> None:
-        self.resident = 0
+        self._held: dict[Load, int] = {}
         self.layouts: dict[Load, Layout] = {}
         """Where the loads will lie that the workers cannot read as they are."""
         self.uncounted: set[Load] = set()
@@ -62,13 +66,13 @@ class Shipping:
         self._several_hosts = resources.hosts > 1
         self._workers = max(1, resources.workers - resources.on_demand)
         self._chunks: dict[Load, Chunks] = {}
-        self._futures: list[Any] = []
+        self._sent: dict[Load, Sent] = {}
         self._staged: dict[Load, Source] = {}
         for load, layout in loads.items() if resources.distributed else ():
             origin = load.origin
             if isinstance(origin, SparseSource):
                 entry = load.dtype.itemsize + 8 * load.ndim
-                self.resident += 2 * origin.matrix.nnz * entry
+                self._held[load] = 2 * origin.matrix.nnz * entry
                 self.layouts[load] = layout
             elif not isinstance(origin, Blocks):
                 if isinstance(origin, np.ndarray) or not origin.portable:
@@ -86,25 +90,46 @@ class Shipping:
 
     def is_lost(self) -> bool:
         """Return whether something that was sent lay only on workers that have gone."""
-        return any(future.status != "finished" for future in self._futures)
+        return any(sent.is_lost() for sent in self._sent.values())
 
-    def send(self, client: Client, scratch: Scratch) -> dict[Node, Handle]:
-        """Send everything, in place of what was sent before."""
-        self._futures = []
-        small = [x for x, at in self.layouts.items() if at.home in ("memory", "sparse")]
-        keys = self._scatter(client, list(map(_whole, small)), True) if small else []
-        handles: dict[Node, Handle] = dict(
-            zip(small, map(held_handle, keys), strict=True)
-        )
+    def send(self, client: Client, scratch: Scratch, spare: int) -> dict[Node, Handle]:
+        """Send what the workers lack.
+
+        Operands of other jobs may stay, in up to ``spare`` bytes of each worker.
+        """
+        versions = {
+            load: version
+            for load, layout in self.layouts.items()
+            # Any other's copy in scratch storage goes with the job.
+            if (layout.home != "stored" or load.key is PERSISTED)
+            and (version := sent_operands.version_of(client, load, layout))
+        }
+        found = ((x, sent_operands.find(version)) for x, version in versions.items())
+        self._sent = {load: sent for load, sent in found if sent}
+        sent_operands.make_room(self._sent.values(), spare)
+        lacking = [x for x in self.layouts if x not in self._sent]
+        small = [x for x in lacking if self.layouts[x].home in ("memory", "sparse")]
+        futures = _scatter(client, list(map(_whole, small)), True) if small else []
+        for load, future in zip(small, futures, strict=True):
+            self._sent[load] = Sent(held_handle(future.key), [future], self._held[load])
         for number, (load, layout) in enumerate(self.layouts.items()):
+            if load in self._sent:
+                continue
             if layout.home == "stored":
                 if load not in self._staged:
                     key = f"operand {number}"
                     self._staged[load] = self._stage(load, key, client, scratch)
-                handles[load] = direct_handle(self._staged[load])
+                self._sent[load] = Sent(direct_handle(self._staged[load]), [], 0)
             elif load in self._chunks:
-                handles[load] = self._spread(load, client)
-        return handles
+                self._sent[load] = self._spread(load, client)
+        for load in versions.keys() & lacking:
+            sent_operands.keep(versions[load], self._sent[load])
+        return {load: sent.handle for load, sent in self._sent.items()}
+
+    @property
+    def resident(self) -> int:
+        """The bytes of operands that each worker is given."""
+        return sum(self._held.values())
 
     def _place(self, operand: Load, budget: int) -> Layout:
         shape, dtype = operand.shape, operand.dtype
@@ -114,12 +139,12 @@ class Shipping:
         )
         layout = Layout("memory", dtype, tuple(range(len(shape))))
         if nbytes <= max(2**16, min(_SMALL_BYTES, room / 2)):
-            self.resident += nbytes
+            self._held[operand] = nbytes
             return layout
         block = max(dtype.itemsize, min(_SMALL_BYTES, budget // 32))
         share = nbytes // self._workers + 2 * block
         if share <= room and not self._frugal:
-            self.resident += share
+            self._held[operand] = share
             self._chunks[operand] = normalize_chunks("auto", shape, block, dtype)
             layout = in_blocks("tasks", self._chunks[operand], dtype)
             return replace(layout, copies=max(0, nbytes - share))
@@ -133,15 +158,16 @@ class Shipping:
             "stored", dtype, order, sink.cells, overhead=sink.overhead, gap=sink.gap
         )
 
-    def _spread(self, operand: Load, client: Client) -> Handle:
+    def _spread(self, operand: Load, client: Client) -> Sent:
         source = source_of(operand)
         grid = Grid(self._chunks[operand])
         futures: dict[Any, Any] = {}
         indices = iter(grid)
         while batch := list(islice(indices, self._workers)):
             blocks = [read_block(source, grid.region(x)) for x in batch]
-            futures.update(zip(batch, self._scatter(client, blocks), strict=True))
-        return blocks_handle(grid, operand.dtype, futures.__getitem__)
+            futures.update(zip(batch, _scatter(client, blocks), strict=True))
+        handle = blocks_handle(grid, operand.dtype, lambda index: futures[index].key)
+        return Sent(handle, list(futures.values()), operand.nbytes)
 
     def _stage(
         self, operand: Load, key: str, client: Client, scratch: Scratch
@@ -149,9 +175,11 @@ class Shipping:
         """Write an operand to scratch storage, from wherever its values are held."""
         origin = source_of(operand)
         cells = tuple(map(max, origin.chunks)) if isinstance(origin, Blocks) else None
-        target, source, _ = scratch.array(
-            key, operand.shape, operand.dtype, self._several_hosts, cells
-        )
+        shape, dtype, several_hosts = operand.shape, operand.dtype, self._several_hosts
+        if operand.key is PERSISTED:
+            target, source = lasting_array(shape, dtype, several_hosts)
+        else:
+            target, source, _ = scratch.array(key, shape, dtype, several_hosts, cells)
         if isinstance(origin, Blocks):
             require_visible(client, [target])
             graph, keys = writing_graph(origin, target)
@@ -160,12 +188,9 @@ class Shipping:
             _write(origin, target)
         return source
 
-    def _scatter(
-        self, client: Client, values: list[Any], broadcast: bool = False
-    ) -> list[Any]:
-        futures = client.scatter(values, broadcast=broadcast, hash=False)
-        self._futures += futures
-        return [future.key for future in futures]
+
+def _scatter(client: Client, values: list[Any], broadcast: bool = False) -> list[Any]:
+    return client.scatter(values, broadcast=broadcast, hash=False)
 
 
 def _whole(load: Load) -> ArraySource | SparseSource:

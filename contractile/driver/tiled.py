@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import dask
 import dask.threaded
 import dask.utils
+from dask.task_spec import Task
 
 from contractile.contraction import Region
 from contractile.dask_interop.builder import Builder, Outlet, Place
@@ -23,6 +25,7 @@ from contractile.driver.cluster_runs import (
 )
 from contractile.driver.job import Job
 from contractile.driver.progress import Poll, Progress
+from contractile.driver.small_intermediates import SmallIntermediates
 from contractile.driver.tiled_plans import TiledPlan
 from contractile.driver.watching import JobWatch, new_job_name
 from contractile.ir import Node
@@ -32,13 +35,15 @@ from contractile.resume.migrations.folded_scalars import with_scalars_folded
 from contractile.scheduler_config import single_threaded_blas
 from contractile.scheduler_config.pools import borrowed_pool
 from contractile.storage import Journal, Partial, Scratch, Target
+from contractile.storage.regions import whole
+from contractile.worker.arrays import ArrayTarget
 from contractile.worker.selections import Found
 from contractile.worker.tiles import Checkpoints, write_image
 
 if TYPE_CHECKING:
     from distributed import Client
 
-# A job in memory that is planned to take less time shows no progress unless asked to.
+# A job that is known to take less time shows no progress unless asked to.
 _BRIEF_SECONDS = 0.5
 # A stage with less work than this, for each second between checkpoints, has none.
 _WORTH_A_JOURNAL = 1e-3
@@ -58,6 +63,8 @@ class _Run:
     checkpoints: dict[int, Checkpoints] = field(default_factory=dict)
     inherited: dict[int, list[Partial]] = field(default_factory=dict)
     found: dict[Place, Found] = field(default_factory=dict)
+    small: SmallIntermediates | None = None
+    """What saves the intermediates in memory, if a later run can continue this one."""
 
     @property
     def pipeline(self) -> Pipeline:
@@ -91,10 +98,15 @@ def run_tiles(
         (state.written if by_tasks else state.fetched)[place] = outlets[goal]
     for number in range(len(pipeline.stages)):
         _prepare(state, number, identity)
-    if job.client is None:
-        _on_threads(state)
-    else:
-        _on_workers(job.client, state)
+    if identity is not None and plan.shares_scratch:
+        state.small = SmallIntermediates(
+            pipeline, scratch, job.several_hosts, identity.of_array, _interval()
+        )
+    with state.small.saved_at_a_stop() if state.small else nullcontext():
+        if job.client is None:
+            _on_threads(state)
+        else:
+            _on_workers(job.client, state)
     return {n: state.found[x] for n, x in pipeline.places.items() if x in state.found}
 
 
@@ -152,12 +164,18 @@ def _on_threads(state: _Run) -> None:
     pipeline, progress = state.pipeline, state.progress
     known = not any(isinstance(x.origin, Blocks) for x in state.job.loads)
     # Storage may be far slower than the plan expects, but memory is not.
-    if known and pipeline.seconds < _BRIEF_SECONDS and not pipeline.bytes_moved:
+    timing, began = state.plan.timing, time.monotonic()
+    seconds = pipeline.seconds if known and not pipeline.bytes_moved else timing.last
+    if seconds < _BRIEF_SECONDS:
         progress = bool(progress)
     watch = _new_watch(progress, pipeline)
     builder = state.builder(state.job.pinned, watch)
     selected = {x: key for x, keys in builder.blocks.items() for key in keys}
     keys = [*selected.values(), *builder.ends]
+    for place, (target, done) in builder.buffers.items():
+        if state.small and place in state.small.nodes:
+            given = state.small, place, target, builder.tasks[done.key]
+            builder.tasks[done.key] = Task(done.key, _hand_over, *given)
     with (
         _shown(lambda: {"": watch.report()}, pipeline, builder, progress),
         single_threaded_blas(),
@@ -168,7 +186,14 @@ def _on_threads(state: _Run) -> None:
         except BaseException:
             watch.report(stop=True)
             raise
+    timing.last = time.monotonic() - began
     state.found.update(zip(selected, values, strict=False))
+
+
+def _hand_over(
+    small: SmallIntermediates, place: Place, target: ArrayTarget, _: None
+) -> None:
+    small.receive(place, whole(target.array.shape), target.array)
 
 
 def _on_workers(client: Client, state: _Run) -> None:
@@ -179,6 +204,8 @@ def _on_workers(client: Client, state: _Run) -> None:
     def receive(place: Place, region: Region, values: Any) -> None:
         if state.selects(place):
             state.found[place] = values
+        elif state.small and place in state.small.nodes:
+            state.small.receive(place, region, values)
         else:
             target = state.fetched[place].target
             target.write(region, values)
@@ -187,16 +214,18 @@ def _on_workers(client: Client, state: _Run) -> None:
 
     targets = [x.target for x in state.written.values() if not x.complete]
     require_visible(client, [x for x in targets if isinstance(x, Target)])
+    wanted = {*state.fetched, *(state.small.nodes if state.small else ())}
     retries = dask.config.get("distributed.scheduler.allowed-failures")
     while True:
-        moved = state.job.pinned | shipping.send(client, state.scratch)
+        spare = pipeline.machine.memory - pipeline.peak_memory
+        moved = state.job.pinned | shipping.send(client, state.scratch, spare)
         watch = _new_watch(state.progress, pipeline)
         require_visible(client, shipping.staged)
         builder = state.builder(moved, watch)
         writers = {
             key: partial(receive, place, region)
             for place, blocks in builder.blocks.items()
-            if place in state.fetched or state.selects(place)
+            if place in wanted or state.selects(place)
             for key, region in blocks.items()
             if (place, region) not in arrived
         }

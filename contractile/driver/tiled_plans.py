@@ -20,7 +20,7 @@ from contractile.partition import (
     Sink,
     plan_for_budget,
 )
-from contractile.partition.plan_cache import Recent, Template
+from contractile.partition.plan_cache import Recent, Template, Timing, cache_for
 
 
 class TiledPlan(NamedTuple):
@@ -31,6 +31,7 @@ class TiledPlan(NamedTuple):
     shipping: Shipping
     shares_scratch: bool
     """Whether all workers can be expected to see the scratch storage."""
+    timing: Timing
 
 
 def plan_tiles(
@@ -47,17 +48,18 @@ def plan_tiles(
     """
     planning = _Planning(job, tuple(sinks), offers_scratch, earlier)
     signature = job.signature
-    if cache is None or signature is None:
-        pipeline = planning.pipeline(job.roots)
+    if cache is None:
+        pipeline, timing = planning.pipeline(job.roots), Timing()
     else:
 
         def template() -> Template:
             roots = signature.with_scalar_parameters(job.roots)
             return Template(planning.pipeline(roots), signature)
 
-        pipeline = cache.get(planning.key(signature), template).bound(signature)
+        found = cache_for(signature, cache).get(planning.key(signature), template)
+        pipeline, timing = found.bound(signature), found.timing
     shipping, layouts = planning.placement(job.resources.memory, pipeline.frugal)
-    return TiledPlan(pipeline, layouts, shipping, planning.shares_scratch)
+    return TiledPlan(pipeline, layouts, shipping, planning.shares_scratch, timing)
 
 
 class _Planning:

@@ -87,6 +87,8 @@ def _exact_key(value: Any) -> Hashable:
     kind: Any = type(value)
     if kind in (Slot, int, bool, str) or value is None:
         return kind, value
+    if kind is float and value:  # Only the two zeros need their bits, and NaN.
+        return kind, value if value == value else np.float64(value).tobytes()
     if isinstance(value, tuple | list):
         return kind, *map(_exact_key, value)
     if not isinstance(value, float | complex | np.generic | np.ndarray):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from contractile.ir.calls import Call
@@ -23,6 +24,9 @@ class Signature(NamedTuple):
     scalars: list[Any]
     calls: dict[Node, ParameterCall]
     """For each map that has some of those scalars, its call with them as parameters."""
+    holds_data: bool
+    """Whether the key and any plan may keep a user's data alive, as a closure or an
+    array of positions does."""
 
     def with_scalar_parameters(self, roots: Sequence[Node]) -> list[Node]:
         """Return the program with its scalars marked as parameters."""
@@ -50,22 +54,22 @@ class Signature(NamedTuple):
         return transform(roots, rule)
 
 
-def signature_of(roots: Sequence[Node]) -> Signature | None:
-    """Return the program's signature, or None if its operations may hold data.
+def signature_of(roots: Sequence[Node]) -> Signature:
+    """Return the program's signature.
 
     Raises ValueError if the program is past the limit on operations.
     """
     number: dict[Node, int] = {}
     key: list[Hashable] = []
     loads, scalars, calls = [], _Scalars(), dict[Node, ParameterCall]()
+    holds_data = False
     for node in program_nodes(roots):
         number[node] = len(number)
         if isinstance(node, Load):
             loads.append(node)
             key.append((node.shape, node.dtype))
             continue
-        if node.may_hold_data:
-            return None
+        holds_data = holds_data or node.may_hold_data
         facts = node.facts()
         if isinstance(node, Map) and (varying := varying_scalars(node, node.call)):
             calls[node] = call = scalars.marked(node.call, [n for n, _ in varying])
@@ -73,7 +77,19 @@ def signature_of(roots: Sequence[Node]) -> Signature | None:
             facts = without_values, call.parameters, *varying
         operands = [number[x] for x in node.operands]
         key.append((type(node), node.shape, node.dtype, facts, *operands))
-    return Signature((*key, *[number[x] for x in roots]), loads, scalars.values, calls)
+    whole_key = _Key((*key, *[number[x] for x in roots]))
+    return Signature(whole_key, loads, scalars.values, calls, holds_data)
+
+
+class _Key(tuple):
+    """A long tuple whose hash is worked out once."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class _Scalars:

@@ -34,15 +34,18 @@ def in_order(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
     The walk stops at nodes in ``ends``, unless they are roots.
     """
     done: dict[Node, None] = {}
-    waiting = [(node, False, True) for node in reversed(list(roots))]
-    while waiting:
-        node, ready, root = waiting.pop()
-        if ready:
-            done[node] = None
-        elif node not in done:
-            waiting.append((node, True, root))
-            if root or node not in ends:
-                waiting += [(x, False, False) for x in reversed(node.operands)]
+    for root in roots:
+        path = [] if root in done else [(root, iter(root.operands))]
+        while path:
+            for operand in path[-1][1]:
+                if operand in done:
+                    continue
+                if operand not in ends and operand.operands:
+                    path.append((operand, iter(operand.operands)))
+                    break
+                done[operand] = None
+            else:
+                done[path.pop()[0]] = None
     return list(done)
 
 

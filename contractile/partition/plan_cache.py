@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache, partial
+from math import inf
 from typing import Any, TypeVar
 
 from contractile.ir import Node
@@ -15,6 +16,7 @@ from contractile.ir.ops.parameter import ParameterCall
 from contractile.ir.signatures import Signature, exchanged
 from contractile.partition.pipeline import Pipeline
 from contractile.partition.request import Machine, Sink
+from contractile.partition.stage import Stage
 from contractile.recipe import Cut, Read, Value
 
 T = TypeVar("T")
@@ -26,6 +28,8 @@ class Recent:
     def __init__(self, most: int) -> None:
         self._most, self._lock = most, threading.Lock()
         self._cells: OrderedDict[Hashable, list[Any]] = OrderedDict()
+        self.generation = object()
+        """Another object after each ``clear``."""
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """Threads that ask for a new key at the same time may each make its value."""
@@ -42,10 +46,29 @@ class Recent:
     def clear(self) -> None:
         with self._lock:
             self._cells.clear()
+            self.generation = object()
 
 
 REPEATED = Recent(128)
 """The eager programs and templates of ``compute``, ``store`` and ``explain``."""
+
+_MOST_WITH_DATA = 8
+
+
+def cache_for(signature: Signature, usual: Recent) -> Recent:
+    """Return the cache in which a program's plans belong.
+
+    Plans that may hold data are kept by the program's largest load, and so go with it.
+    A table of weak keys would never let go of a load that a closure refers to.
+    """
+    if not signature.holds_data:
+        return usual
+    largest = max(signature.loads, key=lambda x: x.nbytes)
+    caches = vars(largest).setdefault("caches", {})
+    if caches.get("generation") is not usual.generation:
+        caches.update(generation=usual.generation, plans=Recent(_MOST_WITH_DATA))
+    return caches["plans"]  # type: ignore[no-any-return]
+
 
 # Most of a pipeline is of these types, which hold no node or formula.
 _NEVER_VARIABLE = {int, float, bool, str, type(None), Cut, Machine, Read, Sink, Value}
@@ -54,25 +77,41 @@ _Rebuild = Callable[[Mapping[Any, Any]], Any]
 """Returns a copy of some record, given what replaces each of its nodes and formulas."""
 
 
+@dataclass
+class Timing:
+    """What the runs of one plan have shown."""
+
+    last: float = inf
+    """The seconds of the latest run on threads."""
+
+
 class Template:
-    """A pipeline that holds no data, and serves every program of one signature.
+    """A pipeline that holds no load, and serves every program of one signature.
 
     The pipeline must have been planned for the program ``with_scalar_parameters``.
     """
 
     def __init__(self, pipeline: Pipeline, signature: Signature) -> None:
-        nodes, _, rebuild = _variable_parts(pipeline)
+        self.timing = Timing()
+        _, self._formulas, self._rebuild_stages = _variable_parts(pipeline.stages)
+        self._latest: tuple[list[Formula], tuple[Stage, ...]] = [], pipeline.stages
+        """The formulas and stages of the last run, which a loop often has again."""
+        nodes, _, rebuild = _variable_parts(replace(pipeline, stages=()))
         without_data = exchanged(nodes, signature.load_parameters())
         new: dict[Any, Any] = dict(zip(nodes, without_data, strict=True))
-        self._nodes, self._formulas, self._rebuild = _variable_parts(rebuild(new))
+        self._nodes, _, self._rebuild = _variable_parts(rebuild(new))
 
     def bound(self, signature: Signature) -> Pipeline:
         """Return the pipeline for a program's own loads and scalars."""
-        nodes = zip(self._nodes, signature.bound(self._nodes), strict=True)
-        new: dict[Any, Any] = dict(nodes)
-        for formula in self._formulas:
-            new[formula] = _bound_formula(formula, signature.scalars)
-        return self._rebuild(new)  # type: ignore[no-any-return]
+        formulas = [_bound_formula(x, signature.scalars) for x in self._formulas]
+        latest, stages = self._latest
+        if formulas != latest:
+            stages = self._rebuild_stages(
+                dict(zip(self._formulas, formulas, strict=True))
+            )
+            self._latest = formulas, stages
+        nodes = dict(zip(self._nodes, signature.bound(self._nodes), strict=True))
+        return replace(self._rebuild(nodes), stages=stages)  # type: ignore[no-any-return]
 
 
 def _bound_formula(formula: Formula, scalars: Sequence[Any]) -> Formula:
@@ -85,8 +124,8 @@ def _bound_formula(formula: Formula, scalars: Sequence[Any]) -> Formula:
     return shared_formula(formula.inputs, operations)
 
 
-def _variable_parts(pipeline: Pipeline) -> tuple[list[Node], list[Formula], _Rebuild]:
-    """Find a pipeline's nodes, and its formulas that have parameters.
+def _variable_parts(pipeline: object) -> tuple[list[Node], list[Formula], _Rebuild]:
+    """Find the nodes in a part of a pipeline, and its formulas that have parameters.
 
     A pipeline is a tree of dataclasses, tuples and dicts, which is searched as such, so
     that a new kind of op or instruction needs no code here.

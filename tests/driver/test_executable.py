@@ -146,7 +146,7 @@ def test_binding_a_template_gives_back_the_program():
     for seed in range(40):
         program = random_program(seed)
         job = Job("compute", program(map(ct.asarray, program.inputs)), None)
-        if (signature := signature_of(roots := rewrite(job.results))) is not None:
+        if not (signature := signature_of(roots := rewrite(job.results))).holds_data:
             marked = signature.with_scalar_parameters(roots)
             template = exchanged(marked, signature.load_parameters())
             assert signature.bound(template) == roots

@@ -18,7 +18,7 @@ from contractile.kernels.command_buffers import (
     Queue,
 )
 from contractile.kernels.executor import Executor
-from contractile.kernels.llvm import code_cache, formula_kernel, reads, replay
+from contractile.kernels.llvm import code_cache, formula_kernel, rates, reads, replay
 from contractile.kernels.llvm.crosses import CrossLoop
 from contractile.kernels.llvm.executors import Encoder, MixedInterpreter
 from contractile.kernels.llvm.formula_kernel import FusedLoop
@@ -75,6 +75,8 @@ class GeneratedBackend(Backend):
         if stage_ir.input_backend == self:
             load_seconds /= 5  # The compiler is loaded anyway, so less work repays it.
         seconds = self.fallback.stage_seconds(stage_ir, threads)
+        streamed = sum(x.nbytes for x in stage_ir.inputs if x.layout.streams)
+        seconds += streamed * rates.STREAMING_GAIN
         chosen = self if seconds > load_seconds else self.fallback
         _LOG.debug(
             "back end %s: NumPy would take %.3g s, and compiling pays from %.3g s",

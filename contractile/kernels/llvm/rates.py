@@ -22,6 +22,11 @@ PAIRWISE_SHARE = 0.5
 """The time of a formula's arithmetic in a register tile, over that in a plain loop."""
 TWO_PASS_COMBINING = {"var": 0.22e-9, "argmin": 0.08e-9, "argmax": 0.08e-9}
 
+# For each byte of a file.
+STREAMING_GAIN = 1.5e-9
+"""What reading a slice at a time saves over NumPy's panels, in ten passes. A file that
+is worth a job is mostly read again, and the compiler is loaded only once."""
+
 # For each byte, in cache.
 PASS = 0.02e-9
 """Going over a formula's values once, however many operations it has."""
