@@ -101,6 +101,14 @@ class Lookup(SliceFunction):
             np.take(table, indices, axis, out, mode="wrap")
             return
         grid = np.indices(indices.shape, sparse=True) if self.shared else ()
+        if self.shared and dense and not self.own_axes and indices.min() >= 0:
+            # One flat index is several times faster than an index for each axis.
+            steps = [x // table.itemsize for x in self.table_view(table).strides]
+            flat = indices * steps[0]
+            for n, step in zip(self.shared, steps[1:], strict=True):
+                flat += grid[n] * step
+            np.take(table, flat, None, self.result_view(out), mode="wrap")
+            return
         index = (indices, *(grid[n] for n in self.shared))
         self.result_view(out)[...] = self.table_view(table)[index]
 

@@ -127,9 +127,6 @@ class GatherScaling:
     index_share: float
     """The indices' share of the bytes, if each array were read once."""
 
-    def values_held(self, sides: Sequence[int]) -> int:
-        return prod(sides)
-
     def read_factor(self, sides: Sequence[int]) -> float:
         count = prod(sides[axis] for axis in self.index_axes)
         own = min(self.own_in_cell, prod(sides[axis] for axis in self.own_axes))
