@@ -78,6 +78,10 @@ class Read(NamedTuple):
     """The panel that it is a part of, if any."""
     streamed: bool = False
     """Whether native code reads it from the input's file into its buffer."""
+    entries: int = 0
+    """If the input is sparse, how many of its entries there is room for."""
+    distinct: bool = True
+    """Whether entries at one position must be added up before they are used."""
 
 
 class Panel(NamedTuple):

@@ -10,7 +10,6 @@ from contractile.ir import Load, in_order
 from contractile.ir.interpreter import evaluate
 from contractile.storage import Source
 from contractile.storage.regions import whole
-from contractile.worker.arrays import SparseSource
 
 
 def node_of(x):
@@ -34,8 +33,6 @@ def _read(origin):
     if isinstance(origin, Blocks):
         array = da.Array(origin.graph, origin.name, origin.chunks, origin.dtype)
         return array.compute(scheduler="sync")
-    if isinstance(origin, SparseSource):
-        return origin.matrix.toarray()
     if isinstance(origin, Source):
         return read_block(origin, whole(origin.shape))
     return np.asarray(origin)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contractile.escaping import printable
 from contractile.storage import Source, expand_paths
 from contractile.storage.checks import BadDtypeError
+from contractile.storage.formats.sparse.compressed import SparseSource
 from contractile.storage.opening import open_arrays
 from contractile.storage.urls import is_url, redacted_url
 
@@ -82,6 +83,15 @@ def _cells(source: Source) -> tuple[str, ...]:
     if source.dimensions:
         lengths = [f"{x}={n}" for x, n in zip(source.dimensions, lengths, strict=True)]
     dtype = decoding.dtype if decoding else source.dtype
+    if isinstance(source, SparseSource):
+        entries = f"{source.count:,} entries in {source.encoding}"
+        return (
+            " x ".join(lengths),
+            str(dtype),
+            "none",
+            _size(source.scan_bytes),
+            entries,
+        )
     is_cut = max(source.chunks, default=1) > 1
     return (
         " x ".join(lengths) or "scalar",

@@ -32,7 +32,7 @@ from contractile.dask_interop.snapshots import (
 from contractile.extras import require
 from contractile.ir import Node, build
 from contractile.storage import Source, open_sources, wrap_source
-from contractile.worker.arrays import SparseSource
+from contractile.worker.sparse_arrays import scipy_source
 
 # An object that can give all its values is asked for them, up to this many bytes.
 _SMALL_BYTES = 2**22
@@ -169,7 +169,7 @@ def _in_memory(value: Any, what: str, check: Check | None) -> Node:
         matrix = value if value.format in ("coo", "csr", "csc") else value.tocsr()
         if check and matrix is value:
             return snapshot_of_sparse(matrix, check, what)
-        return build.load(SparseSource(matrix))
+        return build.load(scipy_source(matrix))
     _check_type(value, what, "is a {} array")
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         value = value.detach().resolve_conj().resolve_neg()

@@ -17,7 +17,7 @@ from contractile.contraction import Chunks, Shape
 from contractile.dask_interop.checksums import checksums_of, verify
 from contractile.dask_interop.chunking import auto_chunks, regular_chunks
 from contractile.dask_interop.layers import LazyGraph, LazyLayer, new_name
-from contractile.dask_interop.operands import Blocks, load_blocks
+from contractile.dask_interop.operands import Blocks
 from contractile.dask_interop.own_graph import (
     own_tasks,
     planned_chunks,
@@ -188,11 +188,7 @@ class Lazy:
         return da.Array(self.graph, self.name, self.chunks, meta=self.meta)
 
     def dense(self) -> Node:
-        """Return the node, for any use but as a factor of a product."""
-        if not (node := self.node).is_sparse:
-            return node
-        blocks = Blocks(node.shape, node.dtype, self.name, self.chunks, self.graph)
-        return load_blocks(blocks)
+        return self.node
 
     def __reduce__(self) -> tuple[Any, ...]:
         node, side = self.node, self._side

@@ -16,13 +16,16 @@ from contractile.contraction import Shape
 from contractile.dask_interop.operands import Blocks
 from contractile.extras import can_compile
 from contractile.ir import Load, Node, Parameter
+from contractile.ir.entries import piece_bytes
 from contractile.ir.walking import program_nodes
 from contractile.kernels import backend_for
 from contractile.partition import Layout, Machine, Sink, in_blocks
+from contractile.partition.request import Sparsity
 from contractile.scheduler_config import Resources
 from contractile.storage import Scratch
+from contractile.storage.formats.sparse.compressed import SparseSource
 from contractile.storage.raw import LOCAL_GAP
-from contractile.worker.arrays import ArraySource, BlockSource, SparseSource
+from contractile.worker.arrays import ArraySource, BlockSource
 
 
 def machine_of(resources: Resources) -> Machine:
@@ -64,7 +67,7 @@ def loads_among(nodes: Sequence[Node]) -> list[Load]:
 
 
 def source_of(load: Load) -> Any:
-    """Return what a task reads: a source, a sparse source, or else ``Blocks``."""
+    """Return what a task reads: a source, or else ``Blocks``."""
     origin = load.origin
     return ArraySource(origin) if isinstance(origin, np.ndarray) else origin
 
@@ -79,9 +82,7 @@ def layout_of(load: Load) -> Layout:
     if isinstance(origin, Blocks):
         return in_blocks("tasks", origin.chunks, load.dtype)
     if isinstance(origin, SparseSource):
-        crowding = tuple(map(origin.crowding, rank))
-        entries = origin.matrix.nnz
-        return Layout("sparse", load.dtype, rank, entries=entries, crowding=crowding)
+        return _sparse(origin)
     if isinstance(origin, BlockSource):
         layout = in_blocks("blocks", origin.grid.chunks, load.dtype)
         return replace(layout, order=origin.order)
@@ -97,6 +98,19 @@ def layout_of(load: Load) -> Layout:
         spread=float(bool(origin.locations())),
         streams=load.size * origin.streams,
     )
+
+
+def _sparse(source: SparseSource) -> Layout:
+    sparsity = Sparsity(
+        entries=source.count,
+        scanned=source.count,
+        seconds=source.scan_seconds,
+        call_seconds=source.request_seconds,
+        stored_bytes=source.scan_bytes,
+        entry_bytes=piece_bytes(1, source.dtype),
+    )
+    given = source.dtype, source.order, source.chunks
+    return Layout("sparse", *given, overhead=source.overhead, sparsity=sparsity)
 
 
 def _in_memory(array: np.ndarray) -> Layout:

@@ -102,7 +102,7 @@ class _Reading:
                 operands.append((yield self.visit(below)))
             if (built := _built(pattern, operands, blocks)) is not None:
                 return self._nodes.setdefault(blocks.name, built)
-        if node is None or node.is_sparse:
+        if node is None:
             node = load_blocks(_alone(blocks))
         origin, size = node.origin if isinstance(node, Load) else None, node.size
         if not isinstance(origin, Blocks):

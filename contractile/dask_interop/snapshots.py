@@ -25,7 +25,8 @@ from contractile.scheduler_config.machine import memory_limit
 from contractile.scheduler_config.resources import chosen_budget
 from contractile.storage import Source
 from contractile.storage.formats.numpy.memory_maps import memmap_beneath
-from contractile.worker.arrays import ArraySource, SparseSource
+from contractile.worker.arrays import ArraySource
+from contractile.worker.sparse_arrays import arrays_of, scipy_source
 
 Check = Literal["all", "sample"]
 """How much of an operand its checksum covers. Operators and NumPy's functions check
@@ -149,19 +150,19 @@ def snapshot_of_map(array: np.ndarray, source: Source, check: Check, what: str) 
 
 def snapshot_of_sparse(matrix: Any, check: Check, what: str) -> Node:
     """Load a SciPy sparse array in COO, CSR or CSC format."""
-    nbytes = sum(part.nbytes for part in sparse_parts(matrix))
+    nbytes = sum(part.nbytes for part in arrays_of(matrix))
     if nbytes <= LARGEST_COPY[check] and _COPIES.has_room(nbytes):
-        source = SparseSource(matrix.copy())
+        source = scipy_source(matrix.copy())
         _COPIES.count(source, nbytes)
         return build.load(source)
 
     def measure() -> bytes:
         # A change of structure gives the matrix new arrays, so they are looked up anew.
-        digests = map(_array_digest(check), sparse_parts(matrix))
+        digests = map(_array_digest(check), arrays_of(matrix))
         return b"".join([str(matrix.shape).encode(), *digests])
 
     checksum = Checksum(measure, _described(what, matrix), Same(matrix))
-    return build.load(SparseSource(matrix), checksum)
+    return build.load(scipy_source(matrix), checksum)
 
 
 def _array_digest(check: Check) -> Callable[[np.ndarray], bytes]:
@@ -187,13 +188,6 @@ def _without_repeats(array: np.ndarray) -> np.ndarray:
     if not any(repeats):
         return array
     return array[tuple(slice(1 if repeated else None) for repeated in repeats)]
-
-
-def sparse_parts(matrix: Any) -> tuple[np.ndarray, ...]:
-    """Return the arrays that hold a matrix in COO, CSR or CSC format."""
-    if matrix.format == "coo":
-        return matrix.data, *matrix.coords
-    return matrix.data, matrix.indices, matrix.indptr
 
 
 def _described(what: str, array: Any) -> str:

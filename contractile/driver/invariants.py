@@ -25,7 +25,6 @@ from contractile.scheduler_config import find_resources
 from contractile.storage import Source
 from contractile.storage.input_changes import Inputs
 from contractile.storage.pinning import pinned
-from contractile.worker.arrays import SparseSource
 
 # The results that are kept may take this share of the budget, and so many bytes.
 _SHARE, _MOST_BYTES = 1 / 16, 2**26
@@ -93,8 +92,6 @@ def _can_be_watched(node: Node) -> bool:
         return origin.held
     if isinstance(origin, np.ndarray) or isinstance(node.key, Checksum):
         return True
-    if isinstance(origin, SparseSource):
-        return False
     return _is_file(node) or (origin.portable and not origin.is_opaque)
 
 

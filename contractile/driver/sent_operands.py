@@ -14,11 +14,10 @@ import numpy as np
 
 from contractile.dask_interop.checksums import digest_of_array
 from contractile.dask_interop.handles import Handle
-from contractile.dask_interop.snapshots import sparse_parts
 from contractile.driver.held_memory import PERSISTED
 from contractile.ir import Load
 from contractile.partition import Layout
-from contractile.worker.arrays import SparseSource
+from contractile.worker.sparse_arrays import ScipySource, arrays_of
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -56,8 +55,8 @@ _STAYING: dict[Hashable, tuple[Hashable, Sent]] = {}
 def version_of(client: Client, load: Load, layout: Layout) -> Version | None:
     """Describe an operand as it is now, or return None if it is not worth keeping."""
     origin = load.origin
-    if isinstance(origin, SparseSource):
-        digests = map(digest_of_array, sparse_parts(origin.matrix))
+    if isinstance(origin, ScipySource):
+        digests = map(digest_of_array, arrays_of(origin.matrix))
         name = client.id, id(origin.matrix)
         return Version(origin.matrix, name, (load.shape, load.dtype, *digests))
     if not isinstance(origin, np.ndarray) or load.nbytes < _LEAST_BYTES:

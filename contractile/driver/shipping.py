@@ -31,8 +31,9 @@ from contractile.ir import Load, Node
 from contractile.partition import Layout, in_blocks
 from contractile.scheduler_config import Resources
 from contractile.storage import Scratch, Source, Target
+from contractile.storage.formats.sparse.compressed import SparseSource
 from contractile.storage.regions import batches, whole
-from contractile.worker.arrays import ArraySource, Grid, SparseSource, read_block
+from contractile.worker.arrays import ArraySource, Grid, read_block
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -71,9 +72,10 @@ class Shipping:
         for load, layout in loads.items() if resources.distributed else ():
             origin = load.origin
             if isinstance(origin, SparseSource):
-                entry = load.dtype.itemsize + 8 * load.ndim
-                self._held[load] = 2 * origin.matrix.nnz * entry
-                self.layouts[load] = layout
+                if not origin.portable:  # A worker may hold it twice as it arrives.
+                    nbytes = origin.count * (load.dtype.itemsize + 8)
+                    self._held[load] = 2 * (nbytes + 8 * origin.shape[origin.axis])
+                    self.layouts[load] = layout
             elif not isinstance(origin, Blocks):
                 if isinstance(origin, np.ndarray) or not origin.portable:
                     self.layouts[load] = self._place(load, resources.memory)
@@ -193,9 +195,9 @@ def _scatter(client: Client, values: list[Any], broadcast: bool = False) -> list
     return client.scatter(values, broadcast=broadcast, hash=False)
 
 
-def _whole(load: Load) -> ArraySource | SparseSource:
+def _whole(load: Load) -> Source:
     if isinstance(source := source_of(load), SparseSource):
-        return source
+        return source.held()
     return ArraySource(read_block(source, whole(load.shape)))
 
 

@@ -56,8 +56,8 @@ class SliceOp(NamedTuple):
     places: Axes
     """The position of each of the op's own labels."""
     node_axes: tuple[Places, ...] = ()
-    sparse: Input | None = None
-    """The input that the op reads first, if that is sparse."""
+    sparse: tuple[Input, ...] = ()
+    """The sparse inputs that the op reads, which are its first operands."""
     alike: bool = False
     """Whether all operands are one array."""
     mirrored: bool = False
@@ -97,6 +97,8 @@ class Kernel(ABC):
     """Whether it does so for two distinct operands that have the state's dtype."""
     rereads_operands: ClassVar[bool] = False
     """Whether it reads its operands where they lie, even those that did not change."""
+    reads_sparse: ClassVar[bool] = False
+    """Whether it is for the ops that have a sparse operand, and for no others."""
     gathers: ClassVar[bool] = False
     """Whether its state is an object that collects values, and not arrays."""
 
@@ -177,7 +179,8 @@ class Backend(ABC):
 
     def kernels_for(self, op: Op) -> list[Kernel]:
         """Return the kernels that accept an op: its own, or else its fallback's."""
-        if own := [kernel for kernel in self.kernels if kernel.accepts(op)]:
+        able = (x for x in self.kernels if x.reads_sparse == (op.kind == "sparse"))
+        if own := [kernel for kernel in able if kernel.accepts(op)]:
             return own
         if self.fallback == self:
             raise NotImplementedError(f"no kernel accepts an op of kind {op.kind!r}")

@@ -36,7 +36,7 @@ _REGISTERS = 4
 
 State = tuple[np.ndarray, ...]
 Fetch = Callable[[Read, Box], Any]
-"""Gives a slice of an input: a bare array, sparse ``Entries``, a place ``InFile``, or
+"""Gives a slice of an input: a bare array, a ``SparseSlice``, a place ``InFile``, or
 None for a view that would lie in several blocks."""
 
 
@@ -278,6 +278,8 @@ class SliceLoop:
         found: list[tuple[int, Moving]] = []
         for slot, step in enumerate(self._recipe.steps):
             if isinstance(step, Read):
+                if step.entries:  # No call that reads a sparse slice is captured.
+                    continue
                 if step.value.buffer is None:
                     if (view := fetch(step, box)) is None:
                         return None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from math import prod
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -70,12 +70,30 @@ class Halo(Protocol):
         Along an axis that is not cut, that is 0."""
 
 
+class Sparsity(NamedTuple):
+    """What a sparse array's entries cost. A box costs as much as the lines that it
+    meets, which are its rows if those are its slowest axis."""
+
+    entries: int
+    scanned: int
+    """How many are read to get those."""
+    seconds: float
+    """The time to read them all once."""
+    call_seconds: float
+    """What each read of a box takes besides."""
+    stored_bytes: int
+    """The bytes that come from storage for them all."""
+    entry_bytes: int
+    """The most memory for each entry of a piece, while it is read."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where an operand lies.
 
     ``memory`` is one array and ``blocks`` a grid of them, in the task's process.
-    ``tasks`` are blocks that Dask delivers. ``stored`` is read by region.
+    ``tasks`` are blocks that Dask delivers. ``stored`` is read by region, and
+    ``sparse`` likewise, but as entries.
     """
 
     home: Literal["memory", "blocks", "tasks", "stored", "sparse"]
@@ -93,10 +111,7 @@ class Layout:
     overhead: int = 0
     read_rate: float = 2e9
     request_seconds: float = 2e-6
-    entries: int = 0
-    """How many values a sparse array stores."""
-    crowding: tuple[tuple[tuple[int, int], ...], ...] = ()
-    """For each axis of a sparse array, ever longer spans and their most entries."""
+    sparsity: Sparsity | None = None
     copies: int = 0
     """Of blocks on a cluster, the most bytes that a worker could fetch and that the
     budget must count. Dask keeps them for longer than the task that needed them."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
+from contractile.ir.entries import Entries
 from contractile.storage.checks import explained
 from contractile.storage.decoding import Decoding
 from contractile.storage.places import Place, Remote
@@ -124,6 +125,14 @@ class Source(ABC):
 
         Any strides work; an array contiguous in ``order`` is the fastest.
         """
+
+    def entries(self, region: Region, most: int, distinct: bool) -> Iterator[Entries]:
+        """Yield a region's stored entries, unless the ``encoding`` is dense.
+
+        A piece has from 1 to ``most`` entries, and at most as many lines. If they must
+        be ``distinct``, those at one position are added up.
+        """
+        raise NotImplementedError(f"{self} is not sparse")
 
     def stream(self) -> Stream | None:
         """Open its file for a task to read by itself, if it ``streams``."""

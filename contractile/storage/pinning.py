@@ -17,8 +17,10 @@ from functools import partial
 import numpy as np
 
 from contractile.contraction import Region
+from contractile.ir.entries import Entries
 from contractile.storage.base import Source, Stream
 from contractile.storage.checks import explained
+from contractile.storage.formats.sparse.in_parts import MatrixInParts
 from contractile.storage.formats.zarr.chunk_names import (
     ChunkNames,
     folders_of,
@@ -45,6 +47,8 @@ def pinned(source: Source) -> Source:
     """Wrap a local source so that reading fails once its files have changed."""
     if not can_pin(source):
         return source
+    if isinstance(source, MatrixInParts):
+        return source.with_parts(pinned)
     with explained(f"read {source}"):
         return _Pinned(source, [_pin(Local(x), source) for x in source.locations()])
 
@@ -127,6 +131,10 @@ class _Pinned(Source):
 
     def read(self, region: Region, out: np.ndarray) -> None:
         self._source.read(region, out)
+        self._check(region)
+
+    def entries(self, region: Region, most: int, distinct: bool) -> Iterator[Entries]:
+        yield from self._source.entries(region, most, distinct)
         self._check(region)
 
     def stream(self) -> Stream | None:

@@ -15,7 +15,6 @@ from numpy.lib.stride_tricks import as_strided
 
 from contractile.contraction import Region
 from contractile.kernels import copy
-from contractile.kernels.numpy.sparse import Entries
 from contractile.kernels.workspace import memory_order
 from contractile.storage import Source, Target, extent, intersect, slices
 from contractile.storage.regions import batches, whole, within
@@ -24,8 +23,6 @@ Index = tuple[int, ...]
 
 # A larger array takes long enough to hash that its job needs a job_id to resume.
 _MOST_HASHED_BYTES = 2**28
-_BINS = 4096
-_SCANNED = 2**17
 
 
 def index_of(region: Region) -> tuple[Any, ...]:
@@ -193,81 +190,3 @@ class ArrayTarget(Target):
 
     def write(self, region: Region, values: np.ndarray) -> None:
         copy(self.array[index_of(region)], values)
-
-
-class SparseSource:
-    """A SciPy sparse array in COO, CSR or CSC format."""
-
-    is_sparse = True
-
-    def __init__(self, matrix: Any) -> None:
-        self.matrix = matrix
-        self.shape, self.dtype = matrix.shape, matrix.dtype
-
-    def entries(
-        self, region: Region, term: Sequence[Hashable | None], cast: np.dtype
-    ) -> Entries:
-        """Return a region's entries, on the diagonal where ``term`` repeats a label."""
-        matrix, starts = self.matrix, [0] * len(term)
-        if matrix.format == "coo":
-            starts = [start for start, _ in region]
-        else:
-            matrix = matrix[slices(region)].tocoo(copy=False)
-            region = whole(matrix.shape)
-        inside = _inside(matrix.coords, region, term)
-        values, axes = matrix.data[inside], tuple(x[inside] for x in matrix.coords)
-        del inside
-        if matrix.dtype != cast and not {matrix.dtype.kind, cast.kind} <= {"f", "c"}:
-            # Duplicates stand for their sum, and it is the sum that is to be cast.
-            own = type(matrix)((values, axes), shape=matrix.shape)
-            own.sum_duplicates()
-            values, axes = own.data, own.coords
-        labels = [label for label in dict.fromkeys(term) if label is not None]
-        firsts = enumerate(map(term.index, labels))
-        coords = {axis: axes[n] - starts[n] for axis, n in firsts}
-        return Entries(coords, values)
-
-    def crowding(self, axis: int) -> tuple[tuple[int, int], ...]:
-        """List ever longer spans of an axis, each with the most entries it may hold."""
-        matrix, length = self.matrix, self.matrix.shape[axis]
-        width = max(1, -(-length // _BINS))
-        if matrix.format == ("csr", "csc")[axis % 2] and matrix.ndim == 2:
-            before = np.append(matrix.indptr[:-1:width], matrix.nnz)
-        else:
-            places = matrix.coords[axis] if matrix.format == "coo" else matrix.indices
-            counts = np.zeros(_BINS, np.int64)
-            for start in range(0, matrix.nnz, 2**16):
-                counts += np.bincount(
-                    places[start : start + 2**16] // width, None, _BINS
-                )
-            before = np.append(0, counts.cumsum())
-        # A span of so many bins touches one more.
-        spans = (2**n for n in range(_BINS.bit_length()) if 2**n + 1 < len(before))
-        return tuple(
-            (n * width, int((before[n + 1 :] - before[: -n - 1]).max())) for n in spans
-        )
-
-    def fingerprint(self) -> str | None:
-        matrix = self.matrix
-        places = (
-            matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
-        )
-        prints = [ArraySource(part).fingerprint() for part in (matrix.data, *places)]
-        return None if None in prints else f"{matrix.format} {prints}"
-
-
-def _inside(
-    coords: Sequence[np.ndarray], region: Region, term: Sequence[Hashable | None]
-) -> np.ndarray:
-    """Find the positions of a region's entries, without a mask over all entries."""
-    found = [np.zeros(0, np.intp)]
-    for at in range(0, len(coords[0]), _SCANNED):
-        axes = [axis[at : at + _SCANNED] for axis in coords]
-        mask = np.ones(len(axes[0]), bool)
-        for n, (start, stop) in enumerate(region):
-            mask &= axes[n] >= start
-            mask &= axes[n] < stop
-            if (first := term.index(term[n])) != n:
-                mask &= axes[n] == axes[first]
-        found.append(at + np.flatnonzero(mask))
-    return np.concatenate(found)

@@ -13,10 +13,11 @@ import numpy as np
 
 from contractile.contraction import Label, Region
 from contractile.kernels import InFile, Workspace
+from contractile.kernels.numpy.sparse.slices import SparseSlice
 from contractile.recipe import Box, Read, Recipe
 from contractile.storage import Source, Stream, extent
 from contractile.storage.regions import within
-from contractile.worker.arrays import SparseSource, bare_view
+from contractile.worker.arrays import bare_view
 from contractile.worker.virtual_sources import VirtualSource
 
 
@@ -96,8 +97,8 @@ class Panels:
             name = ("value", read.value.buffer)
             values = room.take(name, extent(region), source.dtype, order)
             source.read(region, values)
-        elif isinstance(source, SparseSource):
-            return source.entries(region, read.term, read.value.dtype)
+        elif read.entries:
+            return SparseSlice(source, region, read)
         elif (values := source.view(region)) is None:
             return None
         return bare_view(values, read.term)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
+from contractile.ir.entries import Entries
 from contractile.kernels import Workspace
 from contractile.partition.virtual.base import Compact, VirtualRead
 from contractile.storage import Source, Stream
@@ -34,6 +35,9 @@ class VirtualSource(Source):
     def read_using(self, region: Region, out: np.ndarray, room: Workspace) -> None:
         """Read a region, with buffers from a workspace that the caller reuses."""
         self._how.read(self, region, out, room)
+
+    def entries(self, region: Region, most: int, distinct: bool) -> Iterator[Entries]:
+        return self._how.entries(self, region, most, distinct)
 
     def compact(self, region: Region) -> Compact | None:
         return self._how.compact(self, region)

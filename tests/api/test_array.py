@@ -366,17 +366,16 @@ def test_selections(select):
     np.testing.assert_array_equal(interpreted(found * 2), expected * 2)
 
 
-def test_a_sparse_array_is_only_ever_a_factor_or_a_result():
+def test_a_sparse_array_is_planned_wherever_it_stands():
     weights = scipy.sparse.csr_array(M)
     x = ct.asarray(weights)
     for product in (x.T @ M, ct.asarray(M.T) @ weights, ct.matmul(x.T, M)):
         assert isinstance(node_of(product), Contract)
         assert_planned(product, M.T @ M)
     for other, expected in [(x + 1, M + 1), (x[1], M[1]), (da.exp(x), np.exp(M))]:
-        assert all(not hasattr(origin, "matrix") for origin in origins(other))
-        np.testing.assert_array_equal(interpreted(other), expected)
-    with pytest.raises(ValueError, match="operand 2 is sparse"):
-        ct.linear(M, M, scipy.sparse.csr_array(np.ones((5, 5))))
+        assert_planned(ct.asarray(other), expected)
+    bias = scipy.sparse.csr_array(np.ones((5, 5)))
+    assert_planned(ct.linear(M, M, bias), M @ M.T + 1)
 
 
 def test_a_bias_in_half_precision_is_rounded_once():

@@ -17,8 +17,9 @@ import numpy as np
 import pytest
 import scipy.sparse
 import zarr
+from budgeted import Usage
 from distributed import wait
-from forcing import pipeline_behind, stages_of
+from forcing import pipeline_behind
 from measured import JOBS, reset_peak, run_tiny_job, status
 from strategies import assert_same
 
@@ -307,7 +308,7 @@ def test_crowded_sparse_entries_are_cut_to_fit(form):
     weights = scipy.sparse.csr_array(np.ones((1000, 1000)))
     weights.resize((100_000, 20_000))
     result = ct.matmul(weights.asformat(form), np.ones((20_000, 2)), memory="30MB")
-    (stage,) = stages_of(result)
-    lengths = {cut.label: min(cut.length, 1000) for cut in stage.recipe.cuts}
-    assert lengths["i"] * lengths["k"] * 60 < 30e6
-    assert ct.compute(result).sum() == 2e6
+    usage = Usage(30 * 10**6)
+    with usage.measuring():
+        assert ct.compute(result).sum() == 2e6
+    assert usage.peak < 30e6

@@ -120,7 +120,6 @@ class Call:
         operands = self.operands
         if positions is not None:
             operands = [operands[position] for position in positions]
-        self._check_sparse(contraction, operands)
         if len(operands) > len(contraction.inputs):
             node = self._biased(contraction, operands[:-1], operands[-1])
         else:
@@ -136,7 +135,7 @@ class Call:
     ) -> Node:
         try:
             paths = find_paths(contraction, optimize)
-            if sum(x.is_sparse for x in factors) > 1:
+            if contraction.component is None and sum(x.is_sparse for x in factors) > 1:
                 return nested(contraction, factors, self.operation)
         except ValueError as error:
             raise self.error(str(error)) from None
@@ -164,15 +163,6 @@ class Call:
         product = self.contract(replace(contraction, dtype=work), factors)
         total = build.elementwise(np.add, product, build.cast(bias, dtype))
         return build.cast(total, dtype)
-
-    def _check_sparse(self, contraction: Contraction, operands: Sequence[Node]) -> None:
-        sparse = [n for n, operand in enumerate(operands) if operand.is_sparse]
-        factors = len(contraction.inputs) if contraction.component is None else 0
-        if sparse and sparse[-1] >= factors:
-            raise self.error(
-                f"operand {sparse[-1]} is sparse, which only a factor of a product "
-                "may be"
-            )
 
 
 def _lazies(operation: str, values: Mapping[str, object]) -> list[Lazy]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from contractile.contraction import Contraction, Term
-from contractile.ir import Node, build, in_order
+from contractile.ir import Load, Node, build, in_order
 from contractile.partition import find_paths
+from contractile.worker.sparse_arrays import ScipySource
 
 
 class _Factor(NamedTuple):
@@ -72,5 +73,8 @@ def _step(
 
 
 def _is_finite(sparse: Node) -> bool:
-    load: Any = next(x for x in in_order([sparse]) if not x.operands)
-    return bool(np.isfinite(load.origin.matrix.data).all())
+    """Tell whether the arrays in memory beneath a node are finite. No file is read."""
+    origins = (x.origin for x in in_order([sparse]) if isinstance(x, Load))
+    return all(
+        np.isfinite(x.matrix.data).all() for x in origins if isinstance(x, ScipySource)
+    )

@@ -34,7 +34,7 @@ from contractile.contraction import Chunks
 from contractile.dask_interop import Lazy, as_lazy
 from contractile.dask_interop.chunking import auto_chunks, common_chunks, stand_in
 from contractile.dask_interop.dask_reductions import BUILDERS
-from contractile.dask_interop.inputs import from_node
+from contractile.dask_interop.inputs import from_node, is_scipy_sparse
 from contractile.dask_interop.lazy import Chunking, derived, least
 from contractile.ir import Node, build
 from contractile.storage import wrap_source
@@ -146,9 +146,11 @@ def called_by_dask() -> bool:
 
 
 def node_of(value: Any) -> Node:
-    """Turn a handler's argument into a node that is not sparse."""
+    """Turn a handler's argument into a node."""
     if isinstance(value, Lazy):
-        return value.dense()
+        return value.node
+    if is_scipy_sparse(value):
+        return as_lazy(value, "an operand", check="all").node
     if isinstance(value, (list, tuple, range, *SCALARS)):
         require(
             all(isinstance(x, (range, *SCALARS)) or is_plain(x) for x in leaves(value))

@@ -15,15 +15,15 @@ from contractile.api.contractions.matrix_products import matmul
 from contractile.api.numpy.handlers import Shared, as_planned, function, method, node_of
 from contractile.api.numpy.table import composed, require
 from contractile.dask_interop import Lazy, as_lazy
-from contractile.dask_interop.inputs import from_node, is_scipy_sparse
+from contractile.dask_interop.inputs import from_node
 from contractile.ir import Contract, Node, build
 
 _EINSUM_LABELS = 52
 
 
 def _factor(value: Any) -> Lazy:
-    if isinstance(value, Lazy) or is_scipy_sparse(value):
-        return as_lazy(value, "an operand", check="all")
+    if isinstance(value, Lazy):
+        return as_lazy(value, "an operand")
     return from_node(node_of(value))
 
 

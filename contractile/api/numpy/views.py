@@ -28,7 +28,7 @@ def _hollow(shape: Shape) -> np.ndarray:
 def _permuted(
     move: Callable[..., Any], a: Lazy, *arguments: Any, **more: Any
 ) -> Shared:
-    """Permute axes as the NumPy function ``move`` does. A sparse array stays sparse."""
+    """Permute axes as the NumPy function ``move`` does."""
     require(isinstance(a, Lazy))
     rank = a.node.ndim
     numbered = np.ndarray((1,) * rank, bool, b"\0", strides=tuple(range(rank)))

@@ -143,12 +143,7 @@ class Node(metaclass=_Interned):
 
     @property
     def is_sparse(self) -> bool:
-        """Whether the node is a sparse array, or a transpose of one."""
-        return False
-
-    @property
-    def reads_sparse(self) -> bool:
-        """Whether operands may be sparse. If not, a rewrite makes them dense."""
+        """Whether stages read the node as stored entries, and not as an array."""
         return False
 
     @property
@@ -224,7 +219,9 @@ class Node(metaclass=_Interned):
         labels = self.labels()
         fixed = set(labels.whole)
         for operand, term in zip(self.operands, labels.inputs, strict=True):
-            fixed.update(term if operand.is_sparse else ())
+            beneath = operand.operands[0] if operand.only_moves_axes else operand
+            if beneath.is_sparse and beneath.ndim != 2:  # Its parts would be dense.
+                fixed.update(term)
         pairs = zip(labels.output, part, strict=True)
         return all(index == range(labels.size[x]) for x, index in pairs if x in fixed)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -43,6 +44,12 @@ class Concat(Node):
 
     def text(self, operands: Sequence[str]) -> str:
         return f"concat({', '.join(operands)}) along axis {self.axis}"
+
+    @cached_property
+    def is_sparse(self) -> bool:
+        beneath = (x.operands[0] if x.is_view else x for x in self.operands)
+        matrices = self.ndim == 2 and all(x.ndim == 2 for x in beneath)
+        return matrices and all(x.is_sparse for x in self.operands)
 
     @property
     def edges(self) -> list[int]:

@@ -25,7 +25,6 @@ class Contract(Node):
 
     has_labels = True
     reduces = True
-    reads_sparse = True
     may_hold_data = False
 
     def facts(self) -> Hashable:

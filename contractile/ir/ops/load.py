@@ -13,7 +13,7 @@ from contractile.ir.ops.base import Describe, Node
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Load(Node):
-    """An array in memory, a source, a sparse array, or the blocks of a Dask array."""
+    """An array in memory, a source, or the blocks of a Dask array."""
 
     origin: Any
     key: Hashable = None

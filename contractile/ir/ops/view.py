@@ -72,12 +72,17 @@ class View(Node):
         return self.selects
 
     @property
+    def is_one_to_one(self) -> bool:
+        """Whether it neither repeats its operand along an axis nor takes a diagonal."""
+        places = [pick.axis for pick in self.picks if pick.axis is not None]
+        picked = prod(len(pick.index) for pick in self.picks)
+        return self.size == picked and len(set(places)) == len(places)
+
+    @cached_property
     def is_sparse(self) -> bool:
         (operand,) = self.operands
-        if operand.operands or not operand.is_sparse or self.selects:
-            return False
-        places = [pick.axis for pick in self.picks if pick.axis is not None]
-        return self.size == operand.size and len(set(places)) == len(places)
+        is_possible = operand.is_sparse and self.is_one_to_one
+        return is_possible and (operand.ndim == 2 or not self.selects)
 
     @property
     def may_hold_data(self) -> bool:
@@ -94,6 +99,8 @@ class View(Node):
             index if axis is None else compose(index, part[axis])
             for axis, index in self.picks
         )
+        if self.is_sparse:  # A broadcast would make it dense.
+            return [(self.operands[0], tuple(indices))]
         return [(self.operands[0], tuple(map(_without_repeats, indices)))]
 
     def part_from(self, part: Part, operands: Sequence[Node]) -> Node:

@@ -13,12 +13,14 @@ from contractile.ir.passes.reshapes import untangle
 from contractile.ir.passes.shared_windows import share_windows
 from contractile.ir.passes.slice_pushdown import push_slices
 from contractile.ir.passes.sorted_ends import top_of_sort
+from contractile.ir.passes.sparse.lowering import lower_sparse
+from contractile.ir.passes.sparse.offsets import carry_offsets
+from contractile.ir.passes.sparse.patterns import Patterns
 from contractile.ir.passes.sparse_products import skip_zeros
 from contractile.ir.walking import in_order, transform
 
 _RULES = (
     rules.of_nothing,
-    rules.dense_from_sparse,
     top_of_sort,
     rules.sum_of_product,
     rules.casts_first,
@@ -34,6 +36,9 @@ def rewrite(roots: Sequence[Node]) -> list[Node]:
 
     Afterwards only a root may be empty, and a contraction has operands of its dtype.
     """
+    if any(not x.operands and x.is_sparse for x in in_order(roots)):
+        roots, patterns = push_slices(transform(roots, _by_rules)), Patterns()
+        roots = lower_sparse(carry_offsets(roots, patterns), patterns)
     roots = _simplified(roots)
     if any(map(top_of_sort, in_order(roots))):  # A slice has come down to a sort.
         roots = _simplified(roots)
@@ -43,7 +48,7 @@ def rewrite(roots: Sequence[Node]) -> list[Node]:
 
 
 def _simplified(roots: Sequence[Node]) -> list[Node]:
-    roots = [rules.densified(x) for x in transform(roots, _by_rules)]
+    roots = transform(roots, _by_rules)
     return push_slices(lighten(untangle(roots)))
 
 

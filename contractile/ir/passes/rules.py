@@ -33,26 +33,6 @@ def of_nothing(node: Node) -> Node | None:
     return build.full(node.shape, value, node.dtype)
 
 
-def dense_from_sparse(node: Node) -> Node | None:
-    """Make sparse operands dense, unless the node can read them as they are."""
-    if node.reads_sparse or node.is_sparse:
-        return None
-    if not any(x.is_sparse for x in node.operands):
-        return None
-    return node.with_operands([densified(x) for x in node.operands])
-
-
-def densified(node: Node) -> Node:
-    """Return the node or, if it is sparse, a contraction that copies it densely."""
-    if not node.is_sparse:
-        return node
-    labels = tuple("ijklmnpq"[axis % 8] * (1 + axis // 8) for axis in range(node.ndim))
-    sizes = tuple(zip(labels, node.shape, strict=True))
-    return build.contract(
-        Contraction((labels,), labels, sizes, node.dtype), [node], ((),)
-    )
-
-
 def casts_first(node: Node) -> Node | None:
     """Turn a contraction's casts, conjugates and final rounding into maps.
 
@@ -83,7 +63,7 @@ def moves_last(node: Node) -> Node | None:
     (moved,) = node.operands
     if not (isinstance(moved, View) and moved.size >= moved.operands[0].size):
         return None
-    if moved.selects or moved.is_sparse:
+    if moved.selects:
         return None
     mapped = replace(node, shape=moved.operands[0].shape, operands=moved.operands)
     return build.view(mapped, moved.picks, moved.shape)

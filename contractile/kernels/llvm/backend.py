@@ -32,6 +32,7 @@ from contractile.kernels.llvm.product_kernels import (
 )
 from contractile.kernels.llvm.scatters import ScatterInBlocks, ScatterLoop
 from contractile.kernels.llvm.sliding import SlidingByNumPy, SlidingLoop
+from contractile.kernels.llvm.sparse_kernels import SparseFoldLoop, SparseTimesDenseLoop
 from contractile.kernels.numpy.backend import NumPyBackend
 from contractile.kernels.workspace import Workspace
 from contractile.recipe import PIECE_POINTS
@@ -59,6 +60,8 @@ class GeneratedBackend(Backend):
         PairwiseSums(),
         ScatterLoop(),
         ScatterInBlocks(),
+        SparseTimesDenseLoop(),
+        SparseFoldLoop(),
     )
     load_bytes = 90 * 10**6  # Loading the compiler, and compiling some dozens of loops.
     least_memory = 150 * 10**6

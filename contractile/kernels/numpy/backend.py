@@ -21,7 +21,13 @@ from contractile.kernels.numpy.product_kernels import (
 from contractile.kernels.numpy.select_kernel import Select
 from contractile.kernels.numpy.slice_calls import FunctionCall
 from contractile.kernels.numpy.sliding import SlidingFold
-from contractile.kernels.numpy.sparse import SparseProduct
+from contractile.kernels.numpy.sparse.contractions import SparseContraction
+from contractile.kernels.numpy.sparse.folds import SparseFold
+from contractile.kernels.numpy.sparse.matrix_products import SparseTimesDense
+from contractile.kernels.numpy.sparse.pair_products import (
+    FilledSlices,
+    SparseTimesSparse,
+)
 from contractile.kernels.processor import multiply_add
 from contractile.kernels.slice_layouts import lying, volume
 from contractile.kernels.workspace import Workspace
@@ -39,7 +45,11 @@ class NumPyBackend(Backend):
         ExactBlas(),
         TinyIntegers(),
         Cross(),
-        SparseProduct(),
+        SparseTimesDense(),
+        SparseTimesSparse(),
+        FilledSlices(),
+        SparseContraction(),
+        SparseFold(),
         Ufuncs(),
         SlidingFold(),
         Select(),
@@ -84,7 +94,7 @@ def _as_one_slice(stage_ir: StageIR, op: Op) -> SliceOp:
         order.sort(key=lambda axis: output.index(op.labels[axis]))
     terms = (*op.terms, order)
     arrays = [lying(tuple(dict.fromkeys(x)), op.sizes, op.sizes) for x in terms]
-    sparse = stage_ir.inputs[op.slots[0]] if op.kind == "sparse" else None
+    sparse = stage_ir.sparse_inputs(op)
     places = tuple(range(len(op.sizes)))
     return SliceOp(
         op, op.sizes, op.rank, arrays, op.terms, places, op.node_axes, sparse
@@ -110,7 +120,7 @@ def _memory_seconds(stage_ir: StageIR, work: SliceOp, estimate: Estimate) -> flo
 
 def _reduced_bytes(op: Op) -> int:
     """Return the bytes that are written for each value before it is reduced."""
-    if op.formula is None or op.reducer is None:
+    if op.formula is None or op.reducer is None or op.kind == "sparse":
         return 0
     # A cast is done on the way, and einsum stores nothing for a plain product.
     widths = [x.dtype.itemsize for x in op.formula.operations if not x.call.is_cast]

@@ -23,8 +23,11 @@ TINY_PRODUCT = 6e-10
 """One multiplication and addition in ``np.matmul``'s loop for integers."""
 EXACT_ELEMENT = 1e-9
 """Finding an integer's magnitude, and casting it to or from a float."""
-SPARSE_ENTRY = 3e-9
-SPARSE_PRODUCT = 5e-10
+SPARSE_ENTRY = 8e-10
+SPARSE_ROW = 1.5e-9
+"""Starting on the row of a dense table that a sparse matrix's entry multiplies."""
+SPARSE_LINE = 3e-9
+"""Starting on a row or column of the sparse matrix itself."""
 VARIANCE = 1.4e-9
 VARIANCE_SKIPPING_NAN = 3e-9
 EMULATED = 4e-9
@@ -34,6 +37,8 @@ EMULATED = 4e-9
 BLAS_READ = 2.5e-11
 BLAS_PACK = 6e-11
 """BLAS rearranging its input."""
+SPARSE_BYTE = 4e-11
+"""SciPy multiplying a row of a dense table by an entry."""
 ARITHMETIC = 0.05e-9
 DIVISION = 0.07e-9
 SELECTION = 0.12e-9

@@ -7,6 +7,7 @@ from math import prod
 
 from contractile.contraction import Shape
 from contractile.ir import Contract, Node, in_order
+from contractile.ir.ops.sparse import density
 from contractile.kernels import processor
 from contractile.kernels.backends import least_element_seconds
 from contractile.partition.cost.slice_model import repeats
@@ -30,8 +31,11 @@ def least_seconds(stage_ir: StageIR) -> float:
     sizes = [x.nbytes for x in dense]
     sizes += [prod(stage_ir.shape(x)) * x.dtype.itemsize for x in stage_ir.results]
     seconds = sum(x * processor.reach(x) for x in sizes)
+    seconds += sum(x.sparsity.seconds for x in stage_ir.inputs if x.layout.sparsity)
     for op in stage_ir.ops:
-        if op.formula is not None:
+        if op.kind == "sparse":
+            seconds += stage_ir.op_flops(op) * processor.multiply_add(op.dtype) / 2
+        elif op.formula is not None:
             each = least_element_seconds(op.formula)
             seconds += op.least_points * each
         elif op.function is not None:
@@ -70,11 +74,13 @@ def least_for_products(
     seconds = top.nbytes * processor.reach(top.nbytes)
     for node in in_order([top], read):
         if node is not top and node in read:
-            seconds += node.nbytes * processor.reach(node.nbytes)
+            seconds += density(node) * node.nbytes * processor.reach(node.nbytes)
             if node in layouts and layouts[node].home == "stored":
                 seconds += node.nbytes / layouts[node].read_rate
         elif isinstance(node, Contract):
-            points = prod(node.contraction.size.values())
+            points = prod(
+                [*node.contraction.size.values(), *map(density, node.operands)]
+            )
             seconds += points * processor.multiply_add(node.dtype)
     return seconds
 

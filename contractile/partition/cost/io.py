@@ -63,6 +63,9 @@ def _reading(
         each, sides = Input(halo.shape, halo.layout), halo.covered(sides)
         steps = list(halo.strides(steps))
     layout = each.layout
+    if layout.home == "sparse":  # The time is counted with the slice's.
+        share = each.share_of_lines([sides[axis] for axis in each.axes])
+        return 0.0, share * each.sparsity.stored_bytes
     nbytes, requests = float(layout.dtype.itemsize), 1.0
     if prod(layout.chunks) > 1:
         for side, step, chunk, size in zip(

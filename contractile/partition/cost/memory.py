@@ -35,8 +35,6 @@ _THREAD_BYTES = 3 * 2**19
 # In less room, tiles are so small that a job takes thousands of times as long.
 _LEAST_TASK_BYTES = 2**20
 _GRAPH_BYTES_PER_TASK = 2500
-# One entry of a sparse slice: its value and indices, and SciPy's copies of them.
-_BYTES_PER_ENTRY = 72
 # The busiest worker's tasks, as a multiple of the mean.
 _IMBALANCE = 1.5
 # A selection may fill this part of a thread's share of the budget, up to a limit.
@@ -62,7 +60,7 @@ def slice_bytes(
     # The ops' values and the inputs' copied slices, which share buffers where they can.
     values = sum(prod([lengths[x] for x in xs]) * size for xs, size in buffering.rooms)
     sparse = sum(
-        x.source.most_entries([x.sides[n] for n in x.item.places]) * _BYTES_PER_ENTRY
+        x.source.sparse_slice_bytes([x.sides[n] for n in x.item.places])
         for x in reads
         if x.source.layout.home == "sparse"
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+from contractile.ir.entries import PIECE_ENTRIES
 from contractile.kernels.processor import COPY_BYTE, reach
 from contractile.kernels.slice_layouts import scatter, volume
 from contractile.partition.cost import rates
@@ -14,9 +15,8 @@ from contractile.partition.cost.slice_steps import SliceCall, SliceRead
 _CAPTURING = 2
 # What comes from memory with an element that has gaps around it, as a multiple.
 _GAPS = 3
-# SciPy's time to slice a sparse matrix: for the call, and for each entry that it takes
-# and that it passes over.
-_SPARSE_CALL, _SPARSE_TAKEN, _SPARSE_PASSED = 1e-3, 4e-8, 2e-9
+# The time for each entry of a line to leave out those beyond a slice.
+_CROPPED_ENTRY = 3e-9
 
 
 def panel_seconds(
@@ -49,8 +49,7 @@ def _read_seconds(read: SliceRead) -> float:
         return 0.0  # It counts as storage's time.
     count, itemsize = prod(sides), layout.dtype.itemsize
     if layout.home == "sparse":
-        taken = layout.entries * count / prod(read.whole)
-        return _SPARSE_CALL + taken * _SPARSE_TAKEN + layout.entries * _SPARSE_PASSED
+        return _sparse_seconds(read)
     held = count
     if layout.halo:  # Overlapping windows bring each value once.
         lengths = dict(zip(read.source.axes, item.places, strict=True))
@@ -70,6 +69,19 @@ def _read_seconds(read: SliceRead) -> float:
         nbytes = volume(item.places, sides) * itemsize
         seconds += nbytes * (COPY_BYTE + reach(nbytes))
     return seconds
+
+
+def _sparse_seconds(read: SliceRead) -> float:
+    """Return the time to read a slice's entries, from storage too: it has no panel."""
+    source, spans = read.source, [read.sides[n] for n in read.item.places]
+    sparsity, share = source.sparsity, source.share_of_lines(spans)
+    entries = source.mean_entries(spans)
+    seconds = sparsity.call_seconds * max(1, entries / PIECE_ENTRIES)
+    seconds += share * sparsity.seconds
+    if entries < 0.999 * share * sparsity.entries:
+        seconds += share * sparsity.scanned * _CROPPED_ENTRY
+    nbytes = entries * (4 + source.layout.dtype.itemsize)
+    return seconds + nbytes * reach(nbytes) / 2
 
 
 def _call_seconds(call: SliceCall) -> float:

@@ -26,7 +26,7 @@ class StepModel:
         kinds: dict[object, int] = {}
         self._kinds = [
             kinds.setdefault(
-                x._replace(slots=x.slots[: x.kind == "sparse"]), len(kinds)
+                (x._replace(slots=()), stage_ir.sparse_inputs(x)), len(kinds)
             )
             for x in stage_ir.ops
         ]
@@ -62,7 +62,7 @@ class StepModel:
                 item.terms,
                 item.places,
                 item.node_axes(op),
-                stage_ir.inputs[op.slots[0]] if op.kind == "sparse" else None,
+                stage_ir.sparse_inputs(op),
                 alike,
                 bool(stage_ir.mirror),
             )

@@ -54,7 +54,7 @@ def inputs_of(
         if item.slot >= len(model.stage_ir.inputs):
             continue
         each = model.stage_ir.inputs[item.slot]
-        if each.layout.home not in ("tasks", "stored"):
+        if each.layout.home not in ("tasks", "stored", "sparse"):
             continue
         knobs: list[Label | None] = [None] * len(each.shape)
         for axis, place in zip(each.axes, item.places, strict=True):
@@ -67,7 +67,7 @@ def inputs_of(
             if key not in seen:
                 seen.add(key)
                 found.received.append(_received(each, spans))
-        elif index in sliced.buffering.buffers:
+        elif index in sliced.buffering.buffers or each.layout.home == "sparse":
             sides = [sliced.lengths[x] if x else 1 for x in knobs]
             times = sliced.times[index]
             count = prod(n if x in item.depends else ceil(n) for x, n in panels.items())

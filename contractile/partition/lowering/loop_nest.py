@@ -216,8 +216,6 @@ class _Nesting:
             return self._known[key]
         if slot < len(self._stage_ir.inputs):
             index = self._read(slot, given)
-            if self._stage_ir.inputs[slot].layout.home == "sparse":
-                return index
         else:
             index = yield self._computed(slot, given, None)
         self._known[key] = index

@@ -86,7 +86,9 @@ class OpBuilder:
         self.slots = {node: slot for slot, node in enumerate(self.inputs)}
         for node in nodes:
             if not (node in ends or node in self._inlined or node.is_view):
-                self.slots[node] = self._add(self._op(node))
+                op = self._op(node)
+                op = op._replace(kind="sparse") if node.operands[0].is_sparse else op
+                self.slots[node] = self._add(op)
 
     def copy_of(self, node: Node) -> int:
         """Add an op that copies a node, which may be a view, and return its slot."""
@@ -288,11 +290,7 @@ class OpBuilder:
 
         limit = stated.batch_limit
         return Op(
-            "sparse"
-            if node.operands[0].is_sparse
-            else "cross"
-            if stated.component
-            else "product",
+            "cross" if stated.component else "product",
             tuple(slots),
             tuple(terms),
             labels,

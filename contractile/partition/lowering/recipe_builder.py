@@ -7,6 +7,7 @@ from math import prod
 from contractile.contraction import Label
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel, keeps_copy
 from contractile.partition.lowering.loop_nest import LoopOp
+from contractile.partition.lowering.stage_ir import Op, StageIR
 from contractile.recipe import Cut, Instruction, Panel, Read, Recipe, Value
 
 
@@ -25,6 +26,12 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
         along = dict(zip(each.axes, item.places, strict=True))
         axes = range(len(each.shape))
         term = tuple(item.labels[along[n]] if n in along else None for n in axes)
+        if each.layout.home == "sparse":
+            spans = [sliced.lengths[nest.knob[item.labels[n]]] for n in item.places]
+            readers = (stage_ir.op(x.slot) for x in nest.items if index in x.operands)
+            adds = all(_adds_entries(stage_ir, op) for op in readers)
+            room = each.room_for_entries(spans)
+            return Read(value, item.slot, term, entries=room, distinct=not adds)
         if each.layout.home != "stored" or value.buffer is not None:
             return Read(value, item.slot, term, streamed=index in sliced.streamed)
         held = panel_of(model, item, panel)
@@ -55,8 +62,6 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
             tuple(x.moved(item.places) for x in op.slides),
         )
 
-    ops = ((x, stage_ir.op(x.slot)) for x in nest.items if x.operands)
-    factors = {x.operands[0]: op.dtype for x, op in ops if op.kind == "sparse"}
     steps: list[Read | Instruction] = []
     for index, item in enumerate(nest.items):
         value = Value(
@@ -67,8 +72,6 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
             sliced.buffering.buffers.get(index),
             item.twin,
         )
-        if index in factors:  # Duplicate entries are added in the product's dtype.
-            value = value._replace(dtype=factors[index])
         given = item.slot < len(stage_ir.inputs)
         steps.append((read if given else step)(index, item, value))
     cuts = tuple(map(cut, model.nest_builder.outer))
@@ -78,6 +81,13 @@ def recipe_of(model: SliceModel, sliced: Sliced, panel: Named) -> Recipe:
     if not sliced.streamed and kernels.isdisjoint(backend.kernels):
         backend = backend.fallback
     return Recipe(tuple(steps), body, cuts, size, backend, tuple(panels), symmetric)
+
+
+def _adds_entries(stage_ir: StageIR, op: Op) -> bool:
+    """Tell whether an op gives the same for repeated entries as for their sum."""
+    first, *others = stage_ir.sparse_inputs(op)
+    is_linear = not others and (op.reducer is None or op.reducer.adds)
+    return is_linear and {first.layout.dtype.kind, op.dtype.kind} <= {"f", "c"}
 
 
 def panel_of(model: SliceModel, item: LoopOp, panel: Named) -> Panel:

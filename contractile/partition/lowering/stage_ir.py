@@ -16,11 +16,15 @@ import numpy as np
 
 from contractile.contraction import Label, Shape, Term
 from contractile.ir import Reducer
+from contractile.ir.entries import LEAST_ENTRIES, PIECE_ENTRIES
 from contractile.ir.formula import Formula, Places
 from contractile.ir.slice_functions import Parts, SliceFunction
 from contractile.kernels import Backend
-from contractile.partition.request import Layout, Sink
+from contractile.partition.request import Layout, Sink, Sparsity
 from contractile.recipe import Axes, Slide, slice_shapes
+
+# A sparse slice is kept if it has up to so many times the mean of entries.
+_UNEVEN = 1.4
 
 
 class Input(NamedTuple):
@@ -36,12 +40,34 @@ class Input(NamedTuple):
         """The axes that are longer than 1. Ops see no others."""
         return _long_axes(self.shape)
 
-    def most_entries(self, spans: Sequence[int]) -> int:
-        """Bound a sparse input's entries in a slice of these lengths on ``axes``."""
-        crowding = [self.layout.crowding[axis] for axis in self.axes]
-        pairs = zip(spans, crowding, strict=True)
-        bounds = [n for length, known in pairs for span, n in known if span >= length]
-        return min([self.layout.entries, *bounds])
+    @property
+    def sparsity(self) -> Sparsity:
+        assert self.layout.sparsity is not None
+        return self.layout.sparsity
+
+    def mean_entries(self, spans: Sequence[int]) -> float:
+        """Return a sparse input's entries in a slice of these lengths on ``axes``."""
+        return self.sparsity.entries * prod(spans) / prod(self.shape)
+
+    def share_of_lines(self, spans: Sequence[int]) -> float:
+        """Return the share of a sparse input that must be read for such a slice."""
+        axis = self.layout.order[0]
+        return (
+            spans[self.axes.index(axis)] / self.shape[axis] if axis in self.axes else 1
+        )
+
+    def room_for_entries(self, spans: Sequence[int]) -> int:
+        """Return how many entries such a slice may hold. A line counts as two."""
+        lines = self.share_of_lines(spans) * self.shape[self.layout.order[0]]
+        scanned = self.sparsity.scanned * self.share_of_lines(spans)
+        room = max(_UNEVEN * self.mean_entries(spans), min(scanned, PIECE_ENTRIES / 8))
+        return LEAST_ENTRIES + int(min(room, self.sparsity.scanned) + 2 * lines)
+
+    def sparse_slice_bytes(self, spans: Sequence[int]) -> int:
+        """Return the memory of such a slice: what is kept, and a piece being read."""
+        room = self.room_for_entries(spans)
+        reading = min(room, PIECE_ENTRIES) * self.sparsity.entry_bytes
+        return room * (8 + self.layout.dtype.itemsize) + reading
 
 
 @lru_cache(1024)
@@ -187,6 +213,10 @@ class StageIR:
     def op(self, slot: int) -> Op:
         return self.ops[slot - len(self.inputs)]
 
+    def sparse_inputs(self, op: Op) -> tuple[Input, ...]:
+        inputs = (self.inputs[x] for x in op.slots if x < len(self.inputs))
+        return tuple(x for x in inputs if x.layout.home == "sparse")
+
     def dtype(self, slot: int) -> np.dtype:
         if slot < len(self.inputs):
             return self.inputs[slot].layout.dtype.newbyteorder("=")
@@ -264,9 +294,11 @@ class StageIR:
 
     def op_flops(self, op: Op) -> int:
         if op.kind == "sparse":
-            sparse = self.inputs[op.slots[0]]
-            cells = prod(op.sizes[axis] for axis in set(op.terms[0]))
-            return op.points // cells * sparse.layout.entries * len(op.slots)
+            points = prod(op.sizes[x] for x in set().union(*op.terms))
+            shares = (
+                x.sparsity.entries / prod(x.shape) for x in self.sparse_inputs(op)
+            )
+            return round(points * prod(shares)) * (1 if op.reducer else len(op.slots))
         if op.formula is None:
             return op.points * {"cross": 3, "select": 1, "function": 1}.get(op.kind, 2)
         counted = [x for x in op.formula.operations if not x.call.is_cast]

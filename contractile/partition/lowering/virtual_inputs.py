@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from contractile.ir import Node, in_order
 from contractile.ir.formula import formula_of, in_place
+from contractile.ir.ops.sparse import SparseMap, density
 from contractile.kernels import Backend
 from contractile.partition.request import Layout
 from contractile.partition.virtual.base import (
@@ -21,6 +22,7 @@ from contractile.partition.virtual.base import (
     virtual_read,
 )
 from contractile.partition.virtual.maps import MapRead
+from contractile.partition.virtual.sparse import sparse_read
 
 _log = logging.getLogger(__name__)
 _DEEPEST = 8
@@ -79,7 +81,7 @@ def needing_stages(roots: Sequence[Node]) -> set[Node]:
         depth[node] = max((depth[x] for x in node.operands), default=0)
         if node.is_virtual_source:  # A map may read what lies beneath it several times.
             depth[node] += 1 + any(x.is_elementwise for x in node.operands)
-        if node in beneath and depth[node] > _DEEPEST:
+        if node in beneath and depth[node] > _DEEPEST and not node.is_sparse:
             reasons[node] = "virtual sources would nest too deeply"
         if node in reasons or node.reduces:
             depth[node] = 0
@@ -98,19 +100,23 @@ def repays_compiling(roots: Sequence[Node]) -> bool:
     for node in reversed(in_order(roots)):
         if node.is_virtual_source or (node in beneath and not node.reduces):
             beneath.update(node.operands)
-    maps = (x for x in beneath if x.is_elementwise)
+    maps = [x for x in beneath if x.is_elementwise]
+    maps += [x for x in in_order(roots) if isinstance(x, SparseMap)]
     return sum(map(_operations, maps)) > _WORTH_COMPILING
 
 
 def _operations(node: Node) -> float:
     widest = max(x.dtype.itemsize for x in (node, *node.operands))
-    return node.size * min(1, widest / 4)
+    steps = len(node.formula.operations) if isinstance(node, SparseMap) else 1
+    return steps * node.size * density(node) * min(1, widest / 4)
 
 
 def read_of(
     node: Node, known: Known, backend: Backend
 ) -> tuple[VirtualRead, Sequence[Node]]:
     """Return how a node is made as it is read, and the nodes that it is made from."""
+    if node.is_sparse:
+        return sparse_read(node, backend), node.operands
     if node.is_virtual_source:
         return virtual_read(node), node.operands
     assert node.operands
@@ -131,6 +137,8 @@ def layout_of(node: Node, known: Known, backend: Backend) -> Layout:
 def _as_stored(layout: Layout, node: Node) -> Layout:
     """Describe an operand as a virtual source sees it: an array to read by region."""
     ones = (1,) * node.ndim
+    if layout.home == "sparse":
+        return layout
     if layout.home == "stored":
         # The source above reads in pieces of its own, whose sides are not known here.
         factor = max(1, layout.read_factor(node.shape))

@@ -35,6 +35,8 @@ def pairwise(node: Contract, path: Path, order: Order) -> Node:
     if _has_like_operands(node):
         return in_one_pass(node)
     sparse = [n for n, operand in enumerate(node.operands) if operand.is_sparse]
+    if len(sparse) > 1:  # They are two matrices, and the only operands.
+        return node
     steps = around_sparse(stated, *sparse) if sparse else pairings(stated, path)
     most = max(len(step.labels) for step in steps)
     limits.require(

@@ -218,7 +218,8 @@ class _Search:
         stage_ir = self._stage_ir
         if self._least > _ONE_TASK_SECONDS:
             return False
-        points = sum(prod(each.shape) for each in stage_ir.inputs)
+        sizes = ((x.layout.sparsity, prod(x.shape)) for x in stage_ir.inputs)
+        points = sum(sparsity.scanned if sparsity else n for sparsity, n in sizes)
         seconds = 0.0
         for op in stage_ir.ops:
             points += prod(op.sizes[: op.rank]) * 2

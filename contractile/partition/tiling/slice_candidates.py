@@ -19,6 +19,8 @@ _HEAVY_SHARE = 0.05
 _TERMS = 1024
 # A slice of sliding windows is at least so many windows long.
 _WINDOWS_PER_HALO = 6
+# The entries of the sparse slices that are tried.
+_SPARSE_SLICES = 2**23, 2**21, 2**19, 2**17
 _SIDES = sorted(x << n for x in (1, 3) for n in range(24))
 
 Lengths = dict[Label, int]
@@ -112,6 +114,8 @@ def candidate_slices(model: SliceModel) -> Iterator[list[Shape]]:
 
     if sliding := sliding_slices(nest, (large, middle, small)):
         yield sliding
+    if ways := _by_entries(nest):
+        yield [tuple(lengths.values()) for lengths in ways]
     for gathered, start in enumerate(reversed(_starts(nest))):
         for way in shrunk(start, bool(gathered)):
             yield [tuple(lengths.values()) for lengths in way]
@@ -143,6 +147,23 @@ def sliding_slices(nest: LoopNestBuilder, limits: Sequence[int]) -> list[Shape]:
             lengths[knob] = min(lengths[knob], length)
         found.append(tuple(lengths.values()))
     return found
+
+
+def _by_entries(nest: LoopNestBuilder) -> list[Lengths]:
+    """Return slices of whole lines of the sparse inputs, from long to short."""
+    inputs = nest.stage_ir.inputs
+    reads = [(x, inputs[x.slot]) for x in nest.reads if inputs[x.slot].layout.sparsity]
+    ways = []
+    for entries in _SPARSE_SLICES if reads else ():
+        lengths = {knob: nest.size[knob] for knob in nest.knobs}
+        for item, each in reads:
+            knobs = nest.knobs_of(item, tuple(range(len(item.places))))
+            for knob, axis in zip(knobs, each.axes, strict=True):
+                if axis == each.layout.order[0]:
+                    lines = entries * each.shape[axis] // (1 + each.sparsity.scanned)
+                    lengths[knob] = max(1, min(lengths[knob], lines))
+        ways.append(lengths)
+    return ways
 
 
 def array_of(nest: LoopNestBuilder, item: LoopOp) -> tuple[Term, int]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.ir import Node
+from contractile.ir.entries import Entries
 from contractile.kernels import Workspace
 from contractile.partition.request import Layout
 from contractile.recipe import PIECE_POINTS
@@ -67,6 +68,12 @@ class VirtualRead(ABC):
         self, of: Virtual, region: Region, out: np.ndarray, room: Workspace
     ) -> None:
         """Fill ``out`` with a region, taking any buffers from ``room``."""
+
+    def entries(
+        self, of: Virtual, region: Region, most: int, distinct: bool
+    ) -> Iterator[Entries]:
+        """Yield a region of a sparse node, as ``Source.entries`` does."""
+        raise NotImplementedError(f"{type(self).__name__} gives no sparse array")
 
     def compact(self, of: Virtual, region: Region) -> Compact | None:
         """Return what a panel holds for a region, if not that region's own values.

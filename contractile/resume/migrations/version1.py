@@ -27,7 +27,7 @@ from contractile.resume.migrations.version1_windows import windowed
 from contractile.storage import Source
 from contractile.storage.formats.numpy.memory_maps import WritableMapSource
 from contractile.storage.raw import PlainSource
-from contractile.worker.arrays import ArraySource, SparseSource
+from contractile.worker.arrays import ArraySource
 
 T = TypeVar("T")
 Picks = tuple[tuple[int | None, int, int], ...]
@@ -322,7 +322,7 @@ def _reads(call: Call) -> list[Node]:
 
 def _was_opaque(node: Node) -> bool:
     if isinstance(node, Load):
-        return not isinstance(node.origin, np.ndarray | Source | SparseSource)
+        return not isinstance(node.origin, np.ndarray | Source)
     if isinstance(node, View):
         along = [axis for axis, _ in node.picks if axis is not None]
         repeats = len(set(along)) < sum(length > 1 for length in node.shape)

@@ -17,6 +17,8 @@ FORMATS: list[Format] = [
         "netcdf.open_variables:NETCDF",
         "matlab.versions:MATLAB",
         "hdf5.datasets:HDF5",  # Its signature may lie within a zip or MATLAB file.
+        "sparse.matrix_market:MATRIX_MARKET",
+        "sparse.anndata:ANNDATA",
         "refused:HDF4",
         "refused:PICKLE",
     )

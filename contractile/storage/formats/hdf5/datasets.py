@@ -24,9 +24,15 @@ from contractile.storage.formats.file_format import (
     Wrapper,
 )
 from contractile.storage.formats.hdf5 import links
+from contractile.storage.formats.hdf5.chunked_vectors import (
+    ChunkedVector,
+    is_chunked_vector,
+)
 from contractile.storage.formats.hdf5.library_source import BATCH_BYTES, LibrarySource
 from contractile.storage.formats.hdf5.objects import Node, library
 from contractile.storage.formats.netcdf import netcdf4 as netcdf
+from contractile.storage.formats.sparse import groups
+from contractile.storage.formats.sparse.in_parts import PARTS
 from contractile.storage.places import Local
 from contractile.storage.raw import (
     Found,
@@ -75,6 +81,8 @@ def open_hdf5(address: Address) -> Source:
 
 
 def _source(file: Any, address: Address, stamp: Stamp) -> Source:
+    if (group := _matrix_at(file, address)) is not None:
+        return _matrix(file, group, address, stamp)
     node = _find(file, address)
     header, scales = _describe(node, str(address), address.suffix)
     kept = Address(address.place, address.name, address.link, address.suffix)
@@ -89,18 +97,71 @@ def _source(file: Any, address: Address, stamp: Stamp) -> Source:
     return source
 
 
+def _matrix_at(file: Any, address: Address) -> Any:
+    """Return the ``h5py.Group`` that the address names, if it is a sparse matrix."""
+    h5py, name = library(), address.name or "/"
+    if not isinstance(address.place, Local) and links.external_link(
+        h5py.File(file), name
+    ):
+        return None
+    try:
+        item = h5py.h5o.open(file, name.encode(errors="surrogateescape"))
+    except KeyError:
+        return None
+    if not isinstance(item, h5py.h5g.GroupID):
+        return None
+    return group if groups.is_matrix((group := h5py.Group(item)).attrs, group) else None
+
+
+def _matrix(file: Any, group: Any, address: Address, stamp: Stamp) -> Source:
+    def member(name: str) -> Source:
+        path = f"{address.name or ''}/{name}"
+        inner = Address(address.place, path, address.link, address.suffix)
+        source, node = _source(file, inner, stamp), _find(file, inner)
+        is_here = isinstance(inner.place, Local) and len(source.locations()) == 1
+        if not (is_here and is_chunked_vector(node)):
+            return source
+        return ChunkedVector(source, functools.partial(_open_dataset, inner), node)
+
+    return groups.open_matrix(str(address), address.place, group.attrs, group, member)
+
+
+def wrap_group(group: Any) -> Source | None:
+    """Return the source of an ``h5py.Group`` that is a sparse matrix."""
+    if not group.id.valid:
+        raise ValueError("the file of this h5py group is closed")
+    if not groups.is_matrix(group.attrs, group):
+        return None
+    if (address := _address_of(group, None)) is not None:
+        return open_hdf5(address)
+    label = f"{group.file.filename}:{group.name}"
+    return groups.open_matrix(
+        label, None, group.attrs, group, lambda name: wrap_dataset(group[name])
+    )
+
+
 def wrap_dataset(dataset: Any, suffix: str | None = None) -> Source:
     if not dataset.id.valid:
         raise ValueError("the file of this h5py dataset is closed")
-    file = dataset.file
-    suffix = suffix or os.path.splitext(file.filename)[1].lower()
-    if dataset.name and file.mode == "r" and file.driver == "sec2":
+    if (address := _address_of(dataset, suffix)) is not None:
+        return open_hdf5(address)
+    return HeldDatasetSource(dataset, suffix or _suffix_of(dataset))
+
+
+def _address_of(item: Any, suffix: str | None) -> Address | None:
+    """Return where an open dataset or group lies, if any process can open it there."""
+    file = item.file
+    if item.name and file.mode == "r" and file.driver == "sec2":
         place = Local(os.path.realpath(file.filename))
         opened = os.fstat(file.id.get_vfd_handle())
         if place.exists() and os.path.samestat(opened, os.stat(place.path)):
             link = os.path.join(os.getcwd(), file.filename)
-            return open_hdf5(Address(place, dataset.name, link, suffix))
-    return HeldDatasetSource(dataset, suffix)
+            return Address(place, item.name, link, suffix or _suffix_of(item))
+    return None
+
+
+def _suffix_of(item: Any) -> str:
+    return str(os.path.splitext(item.file.filename)[1].lower())
 
 
 def _open_file(address: Address, stream: BinaryIO) -> Any:
@@ -187,7 +248,10 @@ def _array_at(file: Any, name: str) -> Node | None:
 def _array_names(file: Any, remote: bool) -> Iterator[str]:
     """Yield the name of each array, and of each link that cannot be followed."""
     for name, is_lost in links.leaves(file, remote):
-        if is_lost or _array_at(file.id, name) is not None:
+        group, _, last = name.rpartition("/")
+        if group and last in PARTS and groups.is_matrix(file[group].attrs, file[group]):
+            yield from [group] if last == PARTS[0] else []
+        elif is_lost or _array_at(file.id, name) is not None:
             yield name.replace(netcdf.RENAMED, "")
 
 
@@ -364,5 +428,8 @@ HDF5 = Format(
     likely_suffixes=(".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4"),
     recognises=_recognises,
     has_names=True,
-    wrappers=(Wrapper("h5py", "Dataset", wrap_dataset),),
+    wrappers=(
+        Wrapper("h5py", "Dataset", wrap_dataset),
+        Wrapper("h5py", "Group", wrap_group),
+    ),
 )

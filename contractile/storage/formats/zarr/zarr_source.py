@@ -29,6 +29,8 @@ from contractile.storage.formats.file_format import (
     Format,
     Wrapper,
 )
+from contractile.storage.formats.sparse import groups
+from contractile.storage.formats.sparse.in_parts import PARTS
 from contractile.storage.formats.zarr import marks, transfers
 from contractile.storage.formats.zarr.local_chunks import chunk_files
 from contractile.storage.formats.zarr.metadata import (
@@ -59,6 +61,8 @@ def open_zarr(address: Address) -> Source:
                     f"{place} is not a Zarr array or group: it has no zarr.json, "
                     ".zarray or .zgroup"
                 )
+            if not name and (matrix := _matrix_at(place)) is not None:
+                return matrix
             raise _unnamed(place, name)
         if name:
             raise checks.needless_name(str(place), name)
@@ -66,6 +70,31 @@ def open_zarr(address: Address) -> Source:
         if address.coordinates is not None:
             source.coordinates = source.read_coordinates()
     return source
+
+
+def _matrix_at(group: Place) -> Source | None:
+    """Open a group if its attributes say that it is a sparse matrix."""
+    if not groups.is_matrix(attributes := _attributes_of(group), ()):
+        return None
+    found = {name: _open_stored(group / name) for name in PARTS}
+    parts = {name: StoredZarrSource(x, group / name) for name, x in found.items() if x}
+    return groups.open_matrix(str(group), group, attributes, parts, parts.__getitem__)
+
+
+def _attributes_of(group: Place) -> dict[str, Any]:
+    read = optional(lambda name: (group / name).read())
+    newer = json.loads(read("zarr.json") or "{}").get("attributes")
+    return dict(newer or json.loads(read(".zattrs") or "{}"))
+
+
+def wrap_zarr_group(group: Any) -> Source | None:
+    """Return the source of a ``zarr.Group`` that is a sparse matrix."""
+    if not groups.is_matrix(group.attrs, ()):
+        return None
+    label, place = transfers.location_of(group), transfers.place_of(group)
+    return groups.open_matrix(
+        str(place or label), place, group.attrs, group, lambda x: wrap_zarr(group[x])
+    )
 
 
 def is_zarr(place: Place) -> bool:
@@ -124,7 +153,9 @@ def _array_names(group: Place, prefix: str = "") -> Iterator[str]:
         if name in (*MARKS, ".zattrs", ".zmetadata", "..") or "?" in name:
             continue
         child = group / name
-        if _documents(child):
+        if _documents(child) or (
+            is_zarr(child) and groups.is_matrix(_attributes_of(child), ())
+        ):
             yield prefix + name
         elif is_zarr(child):
             yield from _array_names(child, f"{prefix}{name}/")
@@ -379,5 +410,8 @@ ZARR = Format(
     likely_suffixes=(".zarr",),
     recognises_folder=is_zarr,
     has_names=True,
-    wrappers=(Wrapper("zarr", "Array", wrap_zarr),),
+    wrappers=(
+        Wrapper("zarr", "Array", wrap_zarr),
+        Wrapper("zarr", "Group", wrap_zarr_group),
+    ),
 )

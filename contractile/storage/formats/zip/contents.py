@@ -6,6 +6,7 @@ from contractile.storage.base import Address, Source
 from contractile.storage.checks import explained, pickled
 from contractile.storage.formats.file_format import Format, starts_with
 from contractile.storage.formats.numpy.npz import open_npz
+from contractile.storage.formats.sparse import scipy_npz
 from contractile.storage.formats.zarr.zipped import open_zipped_zarr, zarr_root
 from contractile.storage.formats.zip.archives import Archive
 
@@ -18,6 +19,8 @@ def _open_archive(address: Address) -> Source:
                 return open_zipped_zarr(address, archive, root)
             if any(key.endswith(".pkl") for key in archive.entries):
                 raise pickled(str(address.place))
+        if address.name is None and scipy_npz.holds_a_matrix(archive):
+            return scipy_npz.open_matrix(archive)
         return open_npz(address, archive)
 
 

@@ -1,0 +1,1 @@
+"""The kernels that read sparse inputs, and whose time follows the stored entries."""

@@ -1,0 +1,315 @@
+"""Reading what is made from a sparse array entry by entry: its slices, gathers, joins
+and maps, which are sparse again, and its dense form."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, product
+
+import numpy as np
+
+from contractile.contraction import Region
+from contractile.ir import Concat, Node, View
+from contractile.ir.entries import FILLED_ENTRIES, Entries, fill, piece_bytes
+from contractile.ir.formula import Formula, Places
+from contractile.ir.indices import Index, compose
+from contractile.ir.ops.sparse import Densify, SparseMap, density
+from contractile.kernels import Backend, Workspace
+from contractile.partition.request import Layout, Sparsity
+from contractile.partition.virtual.base import (
+    IN_MEMORY_RATE,
+    Virtual,
+    VirtualRead,
+    values_of,
+    virtual_read,
+)
+from contractile.partition.virtual.sparse_selections import BATCH, Selection
+from contractile.storage.base import extent
+
+# The seconds to write a zero's byte, and to put an entry in its place.
+_ZERO_BYTE, _PLACED_ENTRY = 3e-11, 2e-9
+# The seconds for each entry to select it, and to look a vector's value up for it.
+_SELECTED_ENTRY, _VECTOR_ENTRY = 8e-9, 6e-10
+_CALL_SECONDS = 6e-5
+# Reading so many entries that are not wanted costs about as much as one more call.
+_CALL_ENTRIES = 2**15
+
+
+def sparse_read(node: Node, backend: Backend) -> VirtualRead:
+    """Return how a sparse node that is no load is made from its operands."""
+    if isinstance(node, SparseMap):
+        return EntryMap(node.formula, node.places, backend.for_formula(node.formula))
+    if isinstance(node, Concat):
+        lengths = (x.shape[node.axis] for x in node.operands)
+        return EntryJoin(node.axis, tuple(accumulate(lengths, initial=0)))
+    assert isinstance(node, View)
+    if node.selects:
+        (matrix,), indices = node.operands, tuple(pick.index for pick in node.picks)
+        return EntryTake(indices, max(1, round(density(matrix) * matrix.size)))
+    return EntryTranspose()
+
+
+def _sparsity(layout: Layout) -> Sparsity:
+    assert layout.sparsity is not None
+    return layout.sparsity
+
+
+class _EntryRead(VirtualRead):
+    def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
+        yield 0, region
+
+    def read(
+        self, of: Virtual, region: Region, out: np.ndarray, room: Workspace
+    ) -> None:
+        fill(out, self.entries(of, region, FILLED_ENTRIES, True))
+
+
+@virtual_read.register
+def _(node: Densify) -> VirtualRead:
+    return DenseRead()
+
+
+@dataclass(frozen=True)
+class _WholeLines:
+    """The cost of a box of a sparse array, which is that of the lines that it meets."""
+
+    shape: tuple[int, ...]
+    axis: int
+
+    def values_held(self, sides: Sequence[int]) -> int:
+        return int(np.prod(sides, dtype=object))
+
+    def read_factor(self, sides: Sequence[int]) -> float:
+        shares = np.divide(self.shape, sides)
+        return float(shares.prod() / shares[self.axis])
+
+
+@dataclass(frozen=True)
+class DenseRead(_EntryRead):
+    def layout(
+        self, node: Node, operands: Sequence[Node], layouts: Sequence[Layout]
+    ) -> Layout:
+        (layout,), sparsity = layouts, _sparsity(layouts[0])
+        seconds = sparsity.seconds + sparsity.entries * _PLACED_ENTRY
+        filling = min(FILLED_ENTRIES, sparsity.scanned) * sparsity.entry_bytes
+        return replace(
+            layout,
+            home="stored",
+            overhead=layout.overhead + filling,
+            read_rate=1 / (seconds / node.nbytes + _ZERO_BYTE),
+            request_seconds=0.0,
+            spread=sparsity.stored_bytes / node.nbytes,
+            scaling=_WholeLines(node.shape, layout.order[0]),
+            sparsity=None,
+        )
+
+    def entries(
+        self, of: Virtual, region: Region, most: int, distinct: bool
+    ) -> Iterator[Entries]:
+        return of.sources[0].entries(region, most, distinct)
+
+
+@dataclass(frozen=True)
+class EntryTranspose(_EntryRead):
+    def layout(
+        self, node: Node, operands: Sequence[Node], layouts: Sequence[Layout]
+    ) -> Layout:
+        return replace(layouts[0], order=layouts[0].order[::-1])
+
+    def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
+        yield 0, region[::-1]
+
+    def entries(
+        self, of: Virtual, region: Region, most: int, distinct: bool
+    ) -> Iterator[Entries]:
+        for piece in of.sources[0].entries(region[::-1], most, distinct):
+            yield piece._replace(axis=1 - piece.axis)
+
+
+@dataclass(frozen=True)
+class EntryJoin(_EntryRead):
+    axis: int
+    marks: tuple[int, ...]
+    """Where each operand begins, and where the last one ends."""
+
+    def layout(
+        self, node: Node, operands: Sequence[Node], layouts: Sequence[Layout]
+    ) -> Layout:
+        each = list(map(_sparsity, layouts))
+        largest = max(layouts, key=lambda x: _sparsity(x).entries)
+        calls = [x.call_seconds for x in each]
+        sparsity = Sparsity(
+            entries=sum(x.entries for x in each),
+            scanned=sum(x.scanned for x in each),
+            seconds=sum(x.seconds for x in each) + sum(calls),
+            call_seconds=max(calls) if largest.order[0] == self.axis else sum(calls),
+            stored_bytes=sum(x.stored_bytes for x in each),
+            entry_bytes=max(x.entry_bytes for x in each) + 8,
+        )
+        return replace(
+            largest,
+            overhead=max(x.overhead for x in layouts),
+            backend=next((x.backend for x in layouts if x.backend), None),
+            sparsity=sparsity,
+        )
+
+    def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
+        axis, marks, (start, stop) = self.axis, self.marks, region[self.axis]
+        for n in range(bisect_right(marks, start) - 1, bisect_left(marks, stop)):
+            span = max(start, marks[n]) - marks[n], min(stop, marks[n + 1]) - marks[n]
+            yield n, (*region[:axis], span, *region[axis + 1 :])
+
+    def entries(
+        self, of: Virtual, region: Region, most: int, distinct: bool
+    ) -> Iterator[Entries]:
+        for n, part in self.needs(region):
+            shift = np.int64(part[self.axis][0] + self.marks[n] - region[self.axis][0])
+            for piece in of.sources[n].entries(part, most, distinct):
+                if piece.axis == self.axis:
+                    yield piece._replace(lines=piece.lines + shift)
+                else:
+                    yield piece._replace(indices=piece.indices + shift)
+
+
+@dataclass(frozen=True)
+class EntryTake(_EntryRead):
+    """Takes each axis of a matrix at an index of its own."""
+
+    indices: tuple[Index, ...]
+    count: int
+    """About how many entries the matrix has."""
+
+    def layout(
+        self, node: Node, operands: Sequence[Node], layouts: Sequence[Layout]
+    ) -> Layout:
+        (operand,), (layout,), theirs = operands, layouts, _sparsity(layouts[0])
+        axis, overhead = layout.order[0], layout.overhead
+        lines = Selection(self.indices[axis])
+        stretches = self._stretches(lines, operand.shape[axis])
+        share = sum(stop - start for start, stop in stretches) / operand.shape[axis]
+        seconds = theirs.seconds * share + len(stretches) * theirs.call_seconds
+        entry_bytes, call_seconds = theirs.entry_bytes, theirs.call_seconds
+        for index in self.indices:
+            if not (selection := Selection(index)).is_box:
+                seconds += theirs.scanned * share * _SELECTED_ENTRY
+                entry_bytes = theirs.entry_bytes + piece_bytes(1, node.dtype)
+                overhead += selection.workspace_bytes
+        if not lines.is_in_order:  # Any slice may want lines from all over the matrix.
+            call_seconds += min(seconds, BATCH * theirs.call_seconds) / 2
+        sparsity = Sparsity(
+            entries=int(theirs.entries * node.size / operand.size),
+            scanned=int(theirs.scanned * max(share, node.size / operand.size)),
+            seconds=seconds,
+            call_seconds=call_seconds,
+            stored_bytes=int(theirs.stored_bytes * share),
+            entry_bytes=entry_bytes,
+        )
+        return replace(layout, overhead=overhead, sparsity=sparsity)
+
+    def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
+        yield 0, tuple(x.span for x in self._selections(region))
+
+    def entries(
+        self, of: Virtual, region: Region, most: int, distinct: bool
+    ) -> Iterator[Entries]:
+        source = of.sources[0]
+        steps = [len(x) if isinstance(x, range) else BATCH for x in self.indices]
+        spans = zip(region, steps, strict=True)
+        batches = ([(n, min(b, n + x)) for n in range(a, b, x)] for (a, b), x in spans)
+        for part in product(*batches):
+            selections = self._selections(part)
+            shifts = [
+                ours[0] - whole[0] for ours, whole in zip(part, region, strict=True)
+            ]
+            box, axis = [x.span for x in selections], source.order[0]
+            for stretch in self._stretches(selections[axis], source.shape[axis]):
+                box[axis] = stretch
+                for piece in source.entries(tuple(box), most, distinct):
+                    line, other = piece.axis, 1 - piece.axis
+                    given = piece, box[line][0], shifts[line]
+                    for some in selections[line].of_lines(*given):
+                        given = some, box[other][0], shifts[other]
+                        yield from selections[other].of_indices(*given)
+
+    def _stretches(self, lines: Selection, length: int) -> list[tuple[int, int]]:
+        return lines.stretches(_CALL_ENTRIES * length / (self.count + length))
+
+    def _selections(self, region: Region) -> list[Selection]:
+        pairs = zip(self.indices, region, strict=True)
+        return [Selection(compose(index, range(*span))) for index, span in pairs]
+
+
+@dataclass(frozen=True)
+class EntryMap(_EntryRead):
+    """Evaluates a formula of the entries, and of vectors at the entries' positions."""
+
+    formula: Formula
+    places: tuple[Places, ...]
+    backend: Backend
+
+    def layout(
+        self, node: Node, operands: Sequence[Node], layouts: Sequence[Layout]
+    ) -> Layout:
+        (layout, *others), theirs, backend = (
+            layouts,
+            _sparsity(layouts[0]),
+            self.backend,
+        )
+        vectors = [x for x in operands[1:] if x.size > 1]
+        each = backend.element_seconds(self.formula) + len(vectors) * _VECTOR_ENTRY
+        widths = sum(x.dtype.itemsize for x in (node, *vectors))
+        sparsity = theirs._replace(
+            seconds=theirs.seconds + theirs.entries * each,
+            call_seconds=theirs.call_seconds + len(operands) * _CALL_SECONDS,
+            entry_bytes=theirs.entry_bytes + widths,
+        )
+        overhead = layout.overhead + backend.formula_bytes(self.formula, theirs.entries)
+        overhead += max((x.overhead for x in others), default=0)
+        # A vector that is no array in memory is read for each slice.
+        pairs = zip(operands[1:], others, strict=True)
+        overhead += sum(x.nbytes for x, at in pairs if at.read_rate < IN_MEMORY_RATE)
+        loaded = [
+            backend if backend.load_bytes else None,
+            *(x.backend for x in layouts),
+        ]
+        return replace(
+            layout,
+            dtype=node.dtype,
+            overhead=overhead,
+            backend=next(filter(None, loaded), None),
+            sparsity=sparsity,
+        )
+
+    def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
+        yield 0, region
+        for n, places in enumerate(self.places[1:], 1):
+            yield n, tuple((0, 1) if x is None else region[x] for x in places)
+
+    def entries(
+        self, of: Virtual, region: Region, most: int, distinct: bool
+    ) -> Iterator[Entries]:
+        room, vectors = Workspace(), []
+        for n, part in list(self.needs(region))[1:]:
+            values, places = values_of(of.sources[n], part, room, n), self.places[n]
+            axis = next((x for x in places if x is not None), None)
+            length = 1 if axis is None else extent(region)[axis]
+            # Two axes along one of the matrix's give their diagonal.
+            step = sum(
+                x for x, y in zip(values.strides, places, strict=True) if y == axis
+            )
+            line = np.lib.stride_tricks.as_strided(values, (length,), (step,))
+            vectors.append((axis, line))
+        for piece in of.sources[0].entries(region, most, True):
+            arrays = [piece.values]
+            for axis, vector in vectors:
+                if axis == piece.axis:
+                    vector = vector[piece.lines].repeat(piece.lengths)
+                elif axis is not None:
+                    vector = vector.take(piece.indices, mode="wrap")
+                arrays.append(vector)
+            values = np.empty(len(piece.values), of.dtype)
+            self.backend.evaluate(self.formula, arrays, values, room)
+            del arrays
+            yield piece._replace(values=values)

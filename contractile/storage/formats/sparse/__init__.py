@@ -1,0 +1,1 @@
+"""Sparse matrices, which are read as compressed rows or columns."""

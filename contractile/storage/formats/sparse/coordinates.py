@@ -1,0 +1,171 @@
+"""Sort a list of coordinates into compressed lines, through a temporary file."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+import weakref
+from abc import abstractmethod
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from contractile.contraction import Shape
+from contractile.storage.checks import explained
+from contractile.storage.formats.sparse.compressed import Reader, SparseSource
+from contractile.storage.places import Place
+
+BATCH = 2**16
+"""The most entries that are parsed or sorted at once."""
+_IN_MEMORY_BYTES = 2**18
+_DIGIT_BITS = 8
+_ENTRY_SECONDS = 6e-9
+
+Batch = tuple[np.ndarray, ...]
+"""Some entries' positions along each axis, and then their values."""
+
+
+class CoordinateSource(SparseSource):
+    """An array whose entries lie in any order. Each process sorts them when it first
+    reads some, and keeps the offsets in memory and the rest in a file."""
+
+    def __init__(
+        self, label: str, shape: Shape, dtype: np.dtype, axis: int, count: int
+    ) -> None:
+        super().__init__(label, shape, dtype, axis, count)
+        self.scan_seconds += count * _ENTRY_SECONDS
+        self.overhead = 2 * _IN_MEMORY_BYTES + 8 * shape[axis]
+        self.overhead += min(count, BATCH) * (64 + 4 * dtype.itemsize)
+
+    @abstractmethod
+    def batches(self) -> Iterator[Batch]:
+        """Yield all entries, about ``BATCH`` at a time."""
+
+    @abstractmethod
+    def sorting(self) -> Sorting:
+        """Return where this process keeps the sorted entries."""
+
+    def reader(self) -> Reader:
+        sorting = self.sorting()
+        with sorting.lock, explained(f"sort the entries of {self}"):
+            sorting.reader = sorting.reader or self._sorted()
+        return sorting.reader
+
+    def _sorted(self) -> Reader:
+        axis, shape = self.axis, self.shape
+        others = [n for n in range(len(shape)) if n != axis]
+        width = prod(shape[n] for n in others)
+        index = np.int32 if max(shape[axis], width) < 2**31 else np.int64
+        spool = _Spool([("line", index), ("index", index), ("value", self.dtype)])
+        starts, count = np.zeros(shape[axis] + 1, np.int64), 0
+        in_order, last = True, 0
+        for *places, values in (x for x in self.batches() if len(x[-1])):
+            self._require_inside(places, count)
+            records = np.zeros(len(values), spool.dtype)
+            records["line"], records["value"] = places[axis], values
+            for n in others:
+                records["index"] *= shape[n]
+                records["index"] += places[n].astype(index)
+            lines = records["line"]
+            in_order &= bool(lines[0] >= last and (lines[1:] >= lines[:-1]).all())
+            np.add.at(starts[1:], lines, 1)
+            spool.write(count, records)
+            count, last = count + len(records), lines[-1]
+        for shift in range(0, 0 if in_order else shape[axis].bit_length(), _DIGIT_BITS):
+            spool = _by_digit(spool, starts[1:], count, shift)
+        np.cumsum(starts, out=starts)
+
+        def entries(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+            records = spool.read(start, stop)
+            return records["index"], records["value"]
+
+        return Reader(lambda start, stop: starts[start:stop], entries)
+
+    def _require_inside(self, places: list[np.ndarray], before: int) -> None:
+        for axis, (each, length) in enumerate(zip(places, self.shape, strict=True)):
+            if each.min() < 0 or each.max() >= length:
+                at = int(np.argmax((each < 0) | (each >= length)))
+                raise self.damaged(
+                    f"entry {before + at} has the index {each[at]} along axis {axis}, "
+                    f"outside its length of {length}"
+                )
+
+
+class Sorting:
+    """Holds a source's sorted entries, once a thread has made them."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.reader: Reader | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Sorting, ()
+
+
+_SHARING = threading.Lock()
+
+
+def sorting_of_file(place: Place, facts: Hashable) -> Sorting:
+    """Return the sorting that a process's tasks share, until the file changes."""
+    with explained(f"read {place}"):
+        history = place.history()
+    with _SHARING:
+        return _shared((place, history, facts))
+
+
+@lru_cache(64)
+def _shared(key: Hashable) -> Sorting:
+    return Sorting()
+
+
+def likely_axis(rows: np.ndarray, columns: np.ndarray) -> int:
+    """Guess from its first entries along which axis a matrix needs no sorting."""
+    steps = [np.diff(x.astype(np.int64)) for x in (rows, columns)]
+    disorder = [(np.count_nonzero(x < 0), np.count_nonzero(x)) for x in steps]
+    return int(disorder[1] < disorder[0])
+
+
+class _Spool:
+    """Records in a temporary file, which goes with the last reference."""
+
+    def __init__(self, dtype: object) -> None:
+        self.dtype = np.dtype(dtype)  # type: ignore[call-overload]
+        self._file = tempfile.SpooledTemporaryFile(  # noqa: SIM115
+            _IN_MEMORY_BYTES, prefix="contractile-"
+        )
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def write(self, at: int, records: np.ndarray) -> None:
+        if (at + len(records)) * self.dtype.itemsize > _IN_MEMORY_BYTES:
+            self._file.rollover()  # A write far ahead would fill the gap in memory.
+        self._file.seek(at * self.dtype.itemsize)
+        self._file.write(records.view(np.uint8).data)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        records = np.empty(stop - start, self.dtype)
+        with self._lock:
+            self._file.seek(start * self.dtype.itemsize)
+            self._file.readinto(records.view(np.uint8).data)
+        return records
+
+
+def _by_digit(spool: _Spool, lengths: np.ndarray, count: int, shift: int) -> _Spool:
+    """Do one pass of a radix sort by line. ``lengths`` counts each line's entries."""
+    totals = np.zeros(2**_DIGIT_BITS, np.int64)
+    for at in range(0, len(lengths), BATCH):
+        some = lengths[at : at + BATCH]
+        np.add.at(totals, (np.arange(at, at + len(some)) >> shift) % len(totals), some)
+    ends, result = totals.cumsum() - totals, _Spool(spool.dtype)
+    for at in range(0, count, BATCH):
+        records = spool.read(at, min(count, at + BATCH))
+        digits = (records["line"] >> shift).astype(np.uint8)
+        counts = np.bincount(digits, minlength=len(totals))
+        records = records.take(np.argsort(digits, kind="stable"))
+        for digit, run in enumerate(np.split(records, counts.cumsum()[:-1])):
+            if len(run):
+                result.write(int(ends[digit]), run)
+        ends += counts
+    return result
