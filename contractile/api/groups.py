@@ -79,7 +79,7 @@ def group_reduce(
             "with or without 'nan' in front"
         )
     call = Call("group_reduce", {"x": x, "labels": labels}, None)
-    values, groups = (lazy.dense() for lazy in call.lazies)
+    values, groups = (lazy.node for lazy in call.lazies)
     call.require_rank(0, 1)
     axis = as_axis(axis, values.ndim, f"group_reduce: {call.describe(0)}")
     if (size := as_integer(size, "group_reduce: size")) < 0:

@@ -85,7 +85,7 @@ def apply_gufunc(
     ]
     nodes = apply(
         f if isinstance(f, Hashable) else partial(f),
-        [lazy.dense() for lazy in call.lazies],
+        [lazy.node for lazy in call.lazies],
         [len(term) for term in inputs],
         outputs,
     )

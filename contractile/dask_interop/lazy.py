@@ -187,9 +187,6 @@ class Lazy:
     def plain(self) -> da.Array:
         return da.Array(self.graph, self.name, self.chunks, meta=self.meta)
 
-    def dense(self) -> Node:
-        return self.node
-
     def __reduce__(self) -> tuple[Any, ...]:
         node, side = self.node, self._side
         verify(*checksums_of(in_order([node])))  # The pickle does not keep them.

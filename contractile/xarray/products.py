@@ -171,7 +171,7 @@ def _mean(call: Call, terms: Sequence[Term], output: Term, memory: Memory) -> Ar
     # The sums may overflow half precision where their quotient does not.
     wide = np.promote_types(dtype, "float32")
     product = replace(call.state(terms, output), dtype=wide)
-    data, weights = call.lazies[0].dense(), call.operands[1]
+    data, weights = call.lazies[0].node, call.operands[1]
     present = build.full(data.shape, True, bool)
     if data.dtype.kind in "fc":
         present = build.elementwise(np.invert, build.elementwise(np.isnan, data))

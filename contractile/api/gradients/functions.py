@@ -110,7 +110,7 @@ class _Trace:
 
         def mark(value: Any) -> Lazy:
             lazy = as_lazy(value, what, check="all")
-            if (node := lazy.dense()).dtype.kind != "f":
+            if (node := lazy.node).dtype.kind != "f":
                 raise TypeError(
                     f"{what} has dtype {node.dtype}, but must hold real floating-point "
                     "numbers"

@@ -70,7 +70,7 @@ class _Alias:
         if self.window is not None:
             base, own = as_lazy(values, "the base of a view"), array._record
             assert own is not None
-            node = base.dense()
+            node = base.node
             node = viewed(node, self.window) if isinstance(self.window, View) else node
             values = as_array(derived("view", node, own.chunking, base.memory))
         take_values(array, values)
@@ -180,9 +180,9 @@ def may_share_memory(a: Array, b: Array) -> bool:
 
 
 def _written(values: Array, window: Node, new: Lazy) -> Lazy:
-    base, node = as_lazy(values, "the base of a view"), new.dense()
+    base, node = as_lazy(values, "the base of a view"), new.node
     if isinstance(window, View):
-        node = assigned(base.dense(), window.picks, node)
+        node = assigned(base.node, window.picks, node)
     return derived("setitem", node, base.chunking, least([base.memory, new.memory]))
 
 

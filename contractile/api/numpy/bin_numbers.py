@@ -33,7 +33,7 @@ def bin_numbers(values: Array, edges: np.ndarray, limits: Any = None) -> Array:
     dtype = np.promote_types(values.dtype, edges.dtype)
     given = [
         node_of(edges.astype(dtype)),
-        build.cast(as_lazy(values, "a sample").dense(), dtype),
+        build.cast(as_lazy(values, "a sample").node, dtype),
     ]
     (found,) = apply(search_bins, given, [1, 0], [Output((), np.dtype(np.intp))])
     return result_of("bins", found, values)

@@ -23,11 +23,11 @@ def totals(numbers: Array, size: int, weights: Array | None, dtype: Any) -> Arra
 
     Negative numbers are left out. The weights have the shape of the numbers.
     """
-    labels = as_lazy(numbers, "the numbers of bins").dense()
+    labels = as_lazy(numbers, "the numbers of bins").node
     if weights is None:
         values = build.full(labels.shape, True, bool)
     else:
-        values = as_lazy(weights, "weights").dense()
+        values = as_lazy(weights, "weights").node
     values, labels = (build.reshape(x, x.shape or (1,)) for x in (values, labels))
     node = scatter(values, labels, size, 0, Sum(), np.dtype(dtype))
     return result_of("bincount", node, numbers, weights)
@@ -39,7 +39,7 @@ def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Array:
     weights = None if weights is None else as_planned(weights)
     dtype = _checked_dtype(numbers, weights, minlength)
     size = operator.index(minlength)
-    if not numbers.size or _lies_below(as_lazy(numbers, "x").dense(), size):
+    if not numbers.size or _lies_below(as_lazy(numbers, "x").node, size):
         return totals(numbers, size, weights, dtype)
     # The values decide the length. The pass that finds it also counts them, which
     # settles the result unless there turn out to be many bins.

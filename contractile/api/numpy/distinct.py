@@ -124,7 +124,7 @@ class _Table:
 def _table_of(array: Array, table: _Table) -> _Table:
     """Go through an array in C order, a piece at a time."""
     lazy = as_lazy(array, "ar")
-    budget, node = find_resources(lazy.memory).memory, lazy.dense()
+    budget, node = find_resources(lazy.memory).memory, lazy.node
     if table.firsts is None and isinstance(node, View) and node.only_moves_axes:
         # Any order will do, so the transpose of a file is read in the file's order.
         axes = [pick.axis for pick in node.picks if pick.axis is not None]

@@ -160,7 +160,7 @@ def _columns(sample: Any) -> list[Array]:
 
 def _taken_apart(matrix: Array) -> list[Array]:
     """Return the columns as steps on whole rows. Slices would each read the matrix."""
-    node, output = as_lazy(matrix, "sample").dense(), Output((), matrix.dtype)
+    node, output = as_lazy(matrix, "sample").node, Output((), matrix.dtype)
     columns = (apply(column, [node, n], [1], [output]) for n in range(node.shape[1]))
     return [result_of("column", each, matrix) for (each,) in columns]
 

@@ -175,11 +175,11 @@ def _index_array(
     item: np.ndarray | Lazy, lengths: Shape, axis: int, view_axis: int
 ) -> IndexArray:
     if not is_mask(item):
-        values = item.dense() if isinstance(item, Lazy) else item
+        values = item.node if isinstance(item, Lazy) else item
         return IndexArray(values, (view_axis,), axis)
     require_mask_fits(item.shape, lengths, axis)
     if isinstance(item, Lazy):
-        places = selections.places_of(item.dense(), item.memory)
+        places = selections.places_of(item.node, item.memory)
     else:
         places = np.flatnonzero(item)
     # A mask of rank 0 indexes a new axis of length 1.

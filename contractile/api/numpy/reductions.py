@@ -337,7 +337,7 @@ def reduce_with(
 ) -> Array:
     """Reduce axes of an array with any reducer, to a lazy result of this dtype."""
     lazy = as_lazy(x, "the operand")
-    node = lazy.dense()
+    node = lazy.node
     axes = normalize_axis_tuple(range(node.ndim) if axis is None else axis, node.ndim)
     made = _reduce(reducer, node, axes, np.dtype(dtype))
     chunking = Chunking(partial(auto_chunks, made.shape, made.dtype))

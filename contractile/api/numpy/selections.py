@@ -151,7 +151,7 @@ def _state_of(mask: Node) -> Hashable:
 
 def _mask_of(a: Lazy) -> Node:
     require(isinstance(a, Lazy) and a.node.ndim)
-    return build.cast(a.dense(), bool)
+    return build.cast(a.node, bool)
 
 
 def _places(mask: Node, memory: int | None, form: Any, *columns: int) -> Array:

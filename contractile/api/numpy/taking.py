@@ -164,7 +164,7 @@ def _in_range(values: Array, stop: int, problem: str) -> Array:
 
     def checked(a: Lazy) -> Node:
         call = Call(require_in_range, (Slot(0), stop, problem))
-        return Map(a.shape, np.dtype(np.intp), (a.dense(),), call)
+        return Map(a.shape, np.dtype(np.intp), (a.node,), call)
 
     return Operation("checked", checked)(values)
 

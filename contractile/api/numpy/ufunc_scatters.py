@@ -94,7 +94,7 @@ def _reduced(
             start = build.elementwise(np.multiply, flat, length)
             places = build.elementwise(np.add, start, places)
         flat = places
-    terms = build.broadcast_to(as_lazy(values, "b").dense(), spread)
+    terms = build.broadcast_to(as_lazy(values, "b").node, spread)
     if not index.shape:  # A scatter needs an axis to reduce.
         flat, terms = (
             build.reshape(flat, (1,)),
@@ -126,6 +126,6 @@ def reduceat(
     table = build.load(starts.astype(np.intp))
     runs = searchsorted(table, load_range(0, length), "right")
     labels = build.elementwise(np.subtract, runs, 1)
-    terms = build.cast(as_lazy(values, "array").dense(), dtype)
+    terms = build.cast(as_lazy(values, "array").node, dtype)
     node = scatter(terms, labels, len(starts), axis, _REDUCERS[ufunc], dtype)
     return result_of(f"{ufunc.__name__}.reduceat", node, values)

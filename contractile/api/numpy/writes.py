@@ -82,7 +82,7 @@ def _set_masked(array: Array, items: tuple[Any, ...], value: Any) -> None:
 
 
 def _at_ranks(values: Lazy, ranks: Lazy) -> Node:
-    return gather(values.dense(), ranks.dense(), 0, rising=True)
+    return gather(values.node, ranks.node, 0, rising=True)
 
 
 def _ranks(mask: Array) -> Any:
@@ -109,7 +109,7 @@ def _set_at_indices(array: Array, items: tuple[Any, ...], value: Any) -> None:
     view = array[(*indexing.basic, ...)]
 
     def written(view: Lazy, values: Lazy, *_: Lazy) -> Node:
-        return indexing.written(view.dense(), build.reshape(values.dense(), shape))
+        return indexing.written(view.node, build.reshape(values.node, shape))
 
     indices = [x for x in given if isinstance(x, Lazy)]  # They may bring a budget.
     aliases.write(view, Operation("setitem", written)(view, values, *indices))
