@@ -16,6 +16,8 @@ import numpy as np
 import scipy.special  # noqa: F401  The calls use it.
 
 import contractile as ct
+from contractile.api.array import as_array
+from contractile.dask_interop.internals import plain
 
 DTYPES = ["f8", "f4", "f2", "c16", "c8", "i8", "i1", "u1", "?"]
 AXIS = "{|, axis=0|, axis=-1}"
@@ -72,6 +74,15 @@ x.repeat({{2|K}}{AXIS}); (k % 2).choose([v, u]); {{x|s}}.nonzero(); x.diagonal({
 t.transpose({{|1, 0, 2|(2, 0, 1)}}); t.swapaxes(0, -1); x.view({{|"u1"}})
 """
 PLANNED = f"""
+np.choose({{k % 2|K % 2|k}}, [{{v|x|2}}, {{u|V|2.5}}]{{|, mode="clip"}})
+np.compress({{m[0]|M[0]|[0, 2]|m[:, 0]}}, {{x|X|v}}{AXIS}); np.extract({{m|M|x|m[0]}}, {{x|X}})
+np.ravel_multi_index({{(k, k)|(k, K)|np.stack([k, k])}}, {{(5, 6)|(2, 2)}}{{|, mode="wrap"}}{{|, order="F"}})
+np.unravel_index({{k|k[0]|k.reshape(2, 3)|k + 9}}, (2, 3){{|, order="F"}})
+np.delete({{x|v}}, {{1|-1|[3, 0, 3]|slice(1, None, 2)|M[0]|k|9}}{AXIS})
+np.insert({{x|v}}, {{1|-1|[3, 0]|[1, 1]|slice(1, 3)|9}}, {{7|2.5|u|[1, 2]}}{AXIS})
+x[np.ix_({{k|m[:, 0]}}, K)]; np.take_along_axis(x, k[None], {{0|1}}); np.ix_(k, K)
+np.put({{x|X|x.T}}, {{k|K|[]|k + 30}}, {{v|2|[1, 2]|y}}{{|, mode="wrap"|, mode="clip"}})
+np.place(x, {{m|M}}, {{[1, 2]|v|[]}}); np.put_along_axis(x, {{k[None]|k[:5, None]}}, {{7|v}}, {{0|1}})
 np.{{sum|prod|mean|nansum|nanprod|nanmean}}({ANY}{AXIS}{{|, dtype="f8"|, dtype="i8"}}{KEEP})
 np.{{var|std|nanvar|nanstd}}({ANY}{AXIS}{{|, dtype="f8"}}{{|, ddof=1}}{KEEP})
 np.{{min|max|amin|amax|nanmin|nanmax|any|all|ptp}}({ANY}{AXIS}{KEEP})
@@ -205,14 +216,8 @@ np.{add|subtract|multiply|maximum|fmin|logical_or|divide}.at({x|X}, {k|K|k - 5|k
 np.add.at({t|t[::-1]|t.T}, {(slice(None), k % 3)|(k % 3, ..., k % 3)|np.ix_(K % 3, K % 3)|(..., k.reshape(2, 3) % 3)|1|k[:0]}, {1|z|v[:, None]})
 np.{add|multiply|minimum|logical_and}.reduceat({x|v|h}, {[0, 2]|[1, 2, 4]|[3, 1]|[9]|k}{|, axis=-1}{|, dtype="f8"})
 """
-BY_DASK = f"""
-np.union1d({{x|v|h}}, {{u|V}}); np.isin({{x|h|X|s|z}}, {{u|V|[1, 2]|2|h}}{{|, invert=True}})
-np.choose({{k % 2|K % 2|k}}, [{{v|x|2}}, {{u|V|2.5}}]{{|, mode="clip"}})
-np.compress({{m[0]|M[0]|[0, 2]|m[:, 0]}}, {{x|X|v}}{AXIS}); np.extract({{m|M|x|m[0]}}, {{x|X}})
-np.ravel_multi_index({{(k, k)|(k, K)|np.stack([k, k])}}, {{(5, 6)|(2, 2)}}{{|, mode="wrap"}}{{|, order="F"}})
-np.unravel_index({{k|k[0]|k.reshape(2, 3)|k + 9}}, (2, 3){{|, order="F"}})
-np.delete({{x|v}}, {{1|-1|[3, 0, 3]|slice(1, None, 2)|M[0]|k|9}}{AXIS})
-np.insert({{x|v}}, {{1|-1|[3, 0]|[1, 1]|slice(1, 3)|9}}, {{7|2.5|u|[1, 2]}}{AXIS})
+BY_DASK = """
+np.union1d({x|v|h}, {u|V}); np.isin({x|h|X|s|z}, {u|V|[1, 2]|2|h}{|, invert=True})
 """
 BY_NUMPY = """
 np.{sort_complex|trim_zeros|real_if_close|unwrap|diagflat|vander|poly|roots|polyder|polyint}(v)
@@ -220,12 +225,11 @@ np.{unstack|min_scalar_type}({x|z})
 np.{array_equal|array_equiv|intersect1d|setdiff1d|setxor1d|kron|column_stack}(x, {x|X})
 np.{polyadd|polysub|polymul|polydiv|polyval|trapezoid}(v, {u|V})
 np.column_stack([v, u])
-np.{hsplit|vsplit|dsplit}(t, [1]); np.resize(x, (2, 4)); np.lexsort((v, u)); np.ix_(k, K)
+np.{hsplit|vsplit|dsplit}(t, [1]); np.resize(x, (2, 4)); np.lexsort((v, u))
 np.{cross|linalg.cross}(x[:, :3], y[:, 3:]); np.polyfit(k, v, 1)
 np.{linspace|logspace|geomspace}(v, 3, 4); np.packbits(m)
-np.unpackbits(x); np.take_along_axis(x, k[None], {0|1}); np.piecewise(x, [m], [np.cumsum, 1])
+np.unpackbits(x); np.piecewise(x, [m], [np.cumsum, 1])
 np.apply_along_axis({np.sum|np.sort}, 1, x); np.apply_over_axes(np.sum, t, [0, 2])
-np.put({x|X}, k, v); np.place(x, m, [1, 2]); np.put_along_axis(x, k[None], 7, 0)
 np.{array2string|array_str|array_repr}(x); np.{save|savetxt|savez|savez_compressed}(F, x)
 np.{emath.sqrt|emath.log|emath.log2|emath.log10|emath.arccos|emath.arcsin|emath.arctanh}(-x)
 np.emath.{logn|power}(2, x); np.polynomial.polynomial.{polyval2d|polygrid2d}(V, V, q)
@@ -308,7 +312,11 @@ def operands(dtype, seed, lazy):
             for name, x in values.items()
         }
         kept = ct.asarray(da.from_array(kept, chunks))
-    return values | eager | {"s": values["v"][kept], "F": io.BytesIO()}
+        # Ours finds a selection's length, so Dask makes the array that has none.
+        values["s"] = as_array(plain(values["v"])[plain(kept)])
+    else:
+        values["s"] = values["v"][kept]
+    return values | eager | {"F": io.BytesIO()}
 
 
 def disagreement(text, dtype, seed):

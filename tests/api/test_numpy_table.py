@@ -15,6 +15,7 @@ from numpy.testing.overrides import get_overridable_numpy_array_functions
 from numpy_calls import CALLS, DTYPES, Tagged, disagreement, operands, spellings
 
 import contractile as ct
+from contractile.api.array import as_array
 from contractile.api.numpy.by_numpy import name_of
 from contractile.api.numpy.table import TABLE
 
@@ -143,7 +144,6 @@ def test_out_is_filled():
         ("np.linalg.svd(x)", "np.linalg.svd .*full_matrices=False"),
         ("np.linalg.svd(x[:5000])", "np.linalg.svd .*full_matrices=False"),
         ("np.linalg.qr(x[:5000], 'complete')", 'np.linalg.qr .*mode="reduced"'),
-        ("x[[0, 1], [1, 0]]", "indexing .*vindex"),
         ("np.unwrap(x, axis=0)", "np.unwrap .*ct.compute"),
     ],
 )
@@ -167,7 +167,7 @@ def test_what_dask_answers_stays_lazy_at_any_size():
             np.diff(x),
             np.cov(x.T),
             np.median(x, 1),
-            x[x > 0].mean(),
+            x[x > 0],
         ):
             assert isinstance(lazy, ct.Array)
 
@@ -209,9 +209,10 @@ def test_dasks_functions_keep_dasks_conventions():
     assert da.linalg.cholesky(square).compute()[0, 1] == 1
 
 
-def test_selections_combine_only_where_their_blocks_match():
-    x = ct.asarray(np.arange(6.0)).rechunk(3)
-    assert (x[x > 1] + (2 * x)[x > 1]).compute().tolist() == [6, 9, 12, 15]
-    for combined in (x[x > 1] + x[x < 4], np.where(x[x > 1] > 2, x[x < 4], 0)):
+def test_unknown_lengths_combine_only_where_their_blocks_match():
+    x = da.arange(6.0, chunks=3)
+    a, b, c = (as_array(each) for each in (x[x > 1], (2 * x)[x > 1], x[x < 4]))
+    assert (a + b).compute().tolist() == [6, 9, 12, 15]
+    for combined in (a + c, np.where(a > 2, c, 0)):
         with pytest.raises(ValueError, match="compute_chunk_sizes"):
             combined.compute()

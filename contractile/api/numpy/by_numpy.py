@@ -29,8 +29,6 @@ _INSTEAD = {
     "np.save": "contractile.store(x, path) writes any size",
     "np.linalg.eig": "SciPy's eigs gives some eigenvalues of a matrix of any size",
     "np.linalg.eigvals": "SciPy's eigs gives some eigenvalues of a matrix of any size",
-    "this indexing": "Index one axis at a time, or use x.vindex for single points",
-    "this assignment": "np.where(mask, new, x) gives such an array inside the budget",
 }
 
 

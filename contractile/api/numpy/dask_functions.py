@@ -131,39 +131,9 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
     return da.full_like(a, fill_value, dtype=dtype)
 
 
-# Along an axis
-
-
-# Searching and choosing
+# Sets
 
 
 @_adapts(np.union1d)
 def _union1d(ar1: Any, ar2: Any) -> Any:
     return da.union1d(ar1, ar2)
-
-
-@_adapts(np.choose)
-def _choose(a: Any, choices: Any) -> Any:
-    return da.choose(a, choices)
-
-
-@_adapts(np.compress)
-def _compress(condition: Any, a: Any, axis: Any = None) -> Any:
-    return da.compress(condition, a, axis)
-
-
-@_adapts(np.extract)
-def _extract(condition: Any, arr: Any) -> Any:
-    return da.extract(condition, arr)
-
-
-@_adapts(np.ravel_multi_index)
-def _ravel_multi_index(
-    multi_index: Any, dims: Any, mode: Any = "raise", order: Any = "C"
-) -> Any:
-    return da.ravel_multi_index(multi_index, dims, mode, order)
-
-
-@_adapts(np.unravel_index)
-def _unravel_index(indices: Any, shape: Any, order: Any = "C") -> Any:
-    return da.unravel_index(indices, shape, order)
