@@ -35,6 +35,9 @@ if TYPE_CHECKING:
 
 # A single-precision sum of more terms than this is kept in double precision.
 _MOST_NARROW_TERMS = 256
+# Each row of a slice lies apart in its panel, and misses the caches and page tables.
+# Shorter rows mostly come from a narrow panel, and cost no more for each value.
+_ROW_SECONDS, _LONG_ROW = 5e-7, 256
 # The passes of a variance over doubles, and the most arrays of them that it holds.
 _MOMENTS_PASSES, _MOMENTS_ARRAYS = 30, 16
 
@@ -76,6 +79,10 @@ class SlidingFold(Kernel):
             scans, sweeps, arrays = 6, _MOMENTS_PASSES, _MOMENTS_ARRAYS
         nbytes = passes[0].values * size
         seconds = passes[0].values * formula_kernel.element_seconds(op.formula, None)
+        if passes[0].across >= _LONG_ROW:
+            seconds += passes[0].values / passes[0].across * _ROW_SECONDS
+        elif passes[0].across > 1:
+            seconds += passes[0].values / _LONG_ROW * _ROW_SECONDS
         for each in passes:
             scan = accumulate_seconds(each.values, each.width, each.across, size)
             sweep = each.values * size * (rates.ARITHMETIC + reach(2 * nbytes))

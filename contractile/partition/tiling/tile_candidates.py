@@ -133,7 +133,8 @@ def for_halos(model: TileModel, rules: Rules) -> Iterator[Tiling]:
     for slices in sliding_slices(nest, _SMALL_SLICE_BYTES):
         pairs = zip(nest.knobs, slices, rules.sizes, strict=True)
         panel = tuple(n if x in shortest else size for x, n, size in pairs)
-        yield rules.valid(Tiling(panel, panel, slices))
+        for tile in (panel, rules.sizes):
+            yield rules.valid(Tiling(tile, panel, slices))
 
 
 def within_blocks(model: TileModel, rules: Rules, like: Tiling) -> Tiling:
