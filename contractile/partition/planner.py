@@ -19,6 +19,7 @@ from contractile.partition.cost import rates
 from contractile.partition.cost.bounds import least_seconds, reading_seconds
 from contractile.partition.fusion.materialisation import Fusion
 from contractile.partition.fusion.merging import Goal, Group, ends_of, merged, needs
+from contractile.partition.fusion.rounds import between_rounds
 from contractile.partition.fusion.row_passes import cuts_between_passes
 from contractile.partition.fusion.weighing import Weigher
 from contractile.partition.long_axes import LongAxes
@@ -156,6 +157,7 @@ class Planner:
 
     def _weighed(self, required: set[Node]) -> Pipeline:
         """Fuse by rough estimates or, if the budget proves them wrong, by full ones."""
+        required |= between_rounds(self._roots)
         fusion = self._weigher.fusion(self._roots, required, rough=True)
         try:
             plan = self._planned(fusion, rough=True)

@@ -79,6 +79,8 @@ class Fusion:
         self._height: dict[Node, int] = {}
         """The most reductions on a path from each node to what its stage must read."""
         self._users: dict[Node, list[Node]] = defaultdict(list)
+        self._turned: set[Node] = set()
+        """The nodes that are read through a transpose."""
         for node in self._nodes:
             self._survey(node)
         self.cuttable = {x for x in self._nodes if self._is_cuttable(x)}
@@ -94,6 +96,8 @@ class Fusion:
         for operand in node.operands if not node.is_view else ():
             moved = operand.only_moves_axes
             self._users[operand.operands[0] if moved else operand].append(node)
+            if moved and operand.shape == operand.operands[0].shape:
+                self._turned.add(operand.operands[0])
 
     def _is_cuttable(self, node: Node) -> bool:
         """Tell whether it is a reduction, or the last map of one's epilogue."""
@@ -101,6 +105,8 @@ class Fusion:
             return False
         if not node.is_elementwise:
             return node.reduces and node.has_known_shape
+        if node in self._turned and len(self._users[node]) > 1:
+            return True  # Fused, it would be computed for each order of its axes.
         return any(x.reduces or x.size > node.size for x in self._users[node])
 
     def cuts(self) -> set[Node]:
