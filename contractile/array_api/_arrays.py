@@ -11,7 +11,7 @@ from contractile.api.numpy import aliases
 from contractile.dask_interop import as_lazy
 
 
-def lazy(x: Any) -> Array:
+def lazy(x: Any) -> Any:
     """Convert an argument to an `Array`, with the values that it has now."""
     if isinstance(x, Array):
         return x

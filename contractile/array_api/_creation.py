@@ -46,6 +46,7 @@ def asarray(
     is_python = isinstance(obj, _PYTHON_VALUES) and not isinstance(obj, np.generic)
     if is_python and copy is False:
         raise ValueError(f"an array of a {type(obj).__name__} must be a copy")
+    array: Any
     if isinstance(obj, list | tuple) and any(isinstance(x, da.Array) for x in obj):
         array = np.stack(list(map(lazy, obj)))
     elif is_python or (copy and type(obj) is np.ndarray):

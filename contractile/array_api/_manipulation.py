@@ -30,7 +30,7 @@ __all__ = [
 
 
 def broadcast_arrays(*arrays: Array) -> list[Array]:
-    return list(np.broadcast_arrays(*map(lazy, arrays)))
+    return list(map(returned, np.broadcast_arrays(*map(lazy, arrays))))
 
 
 def broadcast_to(x: Array, /, shape: Any) -> Array:
@@ -84,7 +84,7 @@ def take(x: Array, indices: Array, /, *, axis: Any = None) -> Array:
 
 
 def take_along_axis(x: Array, indices: Array, /, *, axis: Any = -1) -> Array:
-    return returned(np.take_along_axis(lazy(x), indices, axis))
+    return returned(np.take_along_axis(lazy(x), lazy(indices), axis))
 
 
 def tile(x: Array, repetitions: Any, /) -> Array:

@@ -25,4 +25,4 @@ def tensordot(x1: Array, x2: Array, /, *, axes: Any = 2) -> Array:
 
 
 def vecdot(x1: Array, x2: Array, /, *, axis: Any = -1) -> Array:
-    return returned(np.linalg.vecdot(lazy(x1), lazy(x2), axis=axis))
+    return returned(np.vecdot(lazy(x1), lazy(x2), axis=axis))  # type: ignore[call-overload]

@@ -25,7 +25,7 @@ class RangeSource(Viewable):
 
     @property
     def values(self) -> range:
-        return range(self._start, self._start + self.shape[0])
+        return range(self.counts_from, self.counts_from + self.shape[0])
 
     def view(self, region: Region) -> None:
         return None

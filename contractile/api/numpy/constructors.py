@@ -88,7 +88,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ar
     require(all(isinstance(x, SCALARS) and np.isrealobj(x) for x in given))
     length = (stop - start) / step
     if not _LONGEST_HELD < length < math.inf:
-        return _array(build.load(np.arange(start, stop, step, dtype)))
+        return _array(build.load(np.arange(start, stop, step, dtype=dtype)))
     # As in NumPy, the first two values in the result's dtype decide all the others.
     if dtype is None:
         dtype = np.result_type(np.intp, *map(np.asarray, given))

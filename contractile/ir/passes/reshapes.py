@@ -106,8 +106,10 @@ class _Untangling:
             return node
         if (node, factors) not in self._split:
             found = None
-            if isinstance(node, View) and node.only_moves_axes:
-                found = yield self._split_view(node, factors)
+            # Beneath a transpose, a split reads its operand in the order of storage.
+            moved = build.separated(node)
+            if isinstance(moved, View) and moved.only_moves_axes:
+                found = yield self._split_view(moved, factors)
             elif node.has_labels:
                 output = node.labels().output
                 split = dict(zip(output, factors, strict=True))

@@ -187,7 +187,7 @@ class Fusion:
             _DEPTHS if self._height[root] <= _LONG_CHAIN else _DEPTHS_IN_A_LONG_CHAIN
         )
         own = self._own_reduction(root)
-        if own is not None and self._is_reduced_again(own):
+        if own is not None and own is not root and self._is_reduced_again(own):
             return [frozenset([own])]
         met = [x for x, _ in self._cone(root, own, depths[0], lambda _: False)]
         light = {x for x in met if self._peak[x] < _WORTH_FUSING}
