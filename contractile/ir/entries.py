@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,8 @@ PIECE_ENTRIES = 2**19
 """The most entries that are read at once."""
 FILLED_ENTRIES = 2**16
 """The same, to fill a dense array."""
+BATCH_ENTRIES = 2**15
+"""NumPy works on so many at once, so that its temporary arrays stay in the cache."""
 LEAST_ENTRIES = 2**12
 """So many are read at once even for a slice that should have fewer."""
 
@@ -20,6 +22,17 @@ LEAST_ENTRIES = 2**12
 def piece_bytes(entries: int, dtype: np.dtype) -> int:
     """Return the most memory that reading a piece takes, even if it must be sorted."""
     return entries * (56 + 4 * dtype.itemsize)
+
+
+class Wanted(NamedTuple):
+    """Says in what pieces a region's entries are to be given."""
+
+    most: int = FILLED_ENTRIES
+    """A piece has from 1 to so many entries, and at most as many lines."""
+    distinct: bool = True
+    """Whether the entries at one position must be added up."""
+    empty: Callable[[int, np.dtype], np.ndarray] = np.empty
+    """Allocates a vector for a piece."""
 
 
 class Entries(NamedTuple):
@@ -49,6 +62,18 @@ class Entries(NamedTuple):
         if len(shape) == 2:
             return (self.indices, lines) if self.axis else (lines, self.indices)
         return lines, *(np.unravel_index(self.indices, shape[1:]) if shape[1:] else ())
+
+    def batches(self, most: int = BATCH_ENTRIES) -> Iterator[Entries]:
+        """Cut the piece into smaller ones, in order."""
+        count = len(self.values)
+        for start in range(0, count, most):
+            stop = min(count, start + most)
+            first = int(np.searchsorted(self.starts, start, "right")) - 1
+            last = int(np.searchsorted(self.starts, stop))
+            starts = self.starts[first : last + 1] - start
+            starts[0], starts[-1] = 0, stop - start
+            given = self.indices[start:stop], self.values[start:stop]
+            yield Entries(self.axis, self.lines[first:last], starts, *given)
 
     def of_lines(self, chosen: np.ndarray) -> Entries:
         """Return the lines for which a mask is true."""
@@ -109,7 +134,7 @@ class Entries(NamedTuple):
 def fill(out: np.ndarray, pieces: Iterable[Entries]) -> None:
     """Write the dense form of a region, whose entries must be distinct."""
     out[...] = 0
-    for piece in pieces:
+    for piece in (x for each in pieces for x in each.batches()):
         lines = out.T if piece.axis else out
         if lines.flags.c_contiguous:  # One index is several times as fast as two.
             places = (piece.lines * (out.size // len(lines))).repeat(piece.lengths)

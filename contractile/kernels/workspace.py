@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from contractile.buffers import allocate
+from contractile.buffers import Recycler, allocate
 from contractile.contraction import Shape
 
 _LINE = 64
@@ -33,6 +33,8 @@ class Workspace:
         # It does not refer to the workspace, so that no cycle keeps the buffers alive.
         self.holds = partial(_holds, self._spans)
         """Tells whether an address lies in one of the buffers."""
+        self.recycler = Recycler()
+        """For the vectors whose number and lifetimes the data decide."""
         self.before_freeing: list[Callable[[], None]] = []
         """What to call before a buffer is replaced by a larger one."""
 

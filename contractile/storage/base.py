@@ -10,7 +10,7 @@ from typing import BinaryIO, Literal, NamedTuple
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.ir.entries import Entries
+from contractile.ir.entries import Entries, Wanted
 from contractile.storage.checks import explained
 from contractile.storage.decoding import Decoding
 from contractile.storage.places import Place, Remote
@@ -126,12 +126,8 @@ class Source(ABC):
         Any strides work; an array contiguous in ``order`` is the fastest.
         """
 
-    def entries(self, region: Region, most: int, distinct: bool) -> Iterator[Entries]:
-        """Yield a region's stored entries, unless the ``encoding`` is dense.
-
-        A piece has from 1 to ``most`` entries, and at most as many lines. If they must
-        be ``distinct``, those at one position are added up.
-        """
+    def entries(self, region: Region, wanted: Wanted) -> Iterator[Entries]:
+        """Yield a region's stored entries, unless the ``encoding`` is dense."""
         raise NotImplementedError(f"{self} is not sparse")
 
     def stream(self) -> Stream | None:

@@ -17,7 +17,7 @@ from functools import partial
 import numpy as np
 
 from contractile.contraction import Region
-from contractile.ir.entries import Entries
+from contractile.ir.entries import Entries, Wanted
 from contractile.storage.base import Source, Stream
 from contractile.storage.checks import explained
 from contractile.storage.formats.sparse.in_parts import MatrixInParts
@@ -133,8 +133,8 @@ class _Pinned(Source):
         self._source.read(region, out)
         self._check(region)
 
-    def entries(self, region: Region, most: int, distinct: bool) -> Iterator[Entries]:
-        yield from self._source.entries(region, most, distinct)
+    def entries(self, region: Region, wanted: Wanted) -> Iterator[Entries]:
+        yield from self._source.entries(region, wanted)
         self._check(region)
 
     def stream(self) -> Stream | None:

@@ -98,7 +98,7 @@ class Panels:
             values = room.take(name, extent(region), source.dtype, order)
             source.read(region, values)
         elif read.entries:
-            return SparseSlice(source, region, read)
+            return SparseSlice(source, region, read, room)
         elif (values := source.view(region)) is None:
             return None
         return bare_view(values, read.term)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from contractile.ir.entries import Wanted
 from contractile.storage.formats.sparse.compressed import (
     Reader,
     SparseSource,
@@ -63,7 +64,7 @@ class _Compressed(ScipySource):
     def __init__(self, matrix: Any) -> None:
         super().__init__(matrix, int(matrix.format == "csc"))
 
-    def reader(self) -> Reader:
+    def reader(self, wanted: Wanted) -> Reader:
         self._update()
         matrix = self.matrix
         if len(matrix.indptr) != self.shape[self.axis] + 1:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.ir.entries import Entries
+from contractile.ir.entries import Entries, Wanted
 from contractile.kernels import Workspace
 from contractile.partition.virtual.base import Compact, VirtualRead
 from contractile.storage import Source, Stream
@@ -36,8 +36,8 @@ class VirtualSource(Source):
         """Read a region, with buffers from a workspace that the caller reuses."""
         self._how.read(self, region, out, room)
 
-    def entries(self, region: Region, most: int, distinct: bool) -> Iterator[Entries]:
-        return self._how.entries(self, region, most, distinct)
+    def entries(self, region: Region, wanted: Wanted) -> Iterator[Entries]:
+        return self._how.entries(self, region, wanted)
 
     def compact(self, region: Region) -> Compact | None:
         return self._how.compact(self, region)

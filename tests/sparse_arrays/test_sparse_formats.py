@@ -15,7 +15,7 @@ from sparse_cases import random_dense, untidy, write_group
 
 import contractile as ct
 from contractile.cli import main
-from contractile.ir.entries import fill
+from contractile.ir.entries import Wanted, fill
 from contractile.storage import open_source, wrap_source
 from contractile.storage.formats.sparse import coordinates
 
@@ -31,7 +31,7 @@ def assert_reads(source, dense):
     np.testing.assert_array_equal(out, dense)
     assert (source.shape, source.dtype) == (dense.shape, dense.dtype)
     box = tuple((n // 3, n - n // 4) for n in dense.shape)
-    pieces = list(source.entries(box, 7, True))
+    pieces = list(source.entries(box, Wanted(7)))
     assert all(0 < len(x.values) <= 7 for x in pieces)
     fill(out := np.ones([b - a for a, b in box], dense.dtype), pieces)
     np.testing.assert_array_equal(out, dense[tuple(slice(*x) for x in box)])

@@ -37,12 +37,17 @@ def cuts_between_passes(
             uses.update(through_moves(*in_place(x))[0] for x in node.operands)
     reductions = [x for x in nodes if x.reduces and x not in ends]
     by_row = [x for x in reductions if rows in x.shape]
-    if len(by_row) < 2 or all(uses[x] < 2 for x in by_row):
-        return None
     cuts = set(reductions) - set(by_row)
+    over_rows = {x for x in cuts if _has_rows(x.operands, rows)}
+    if len(by_row) < 2 or all(uses[x] < 2 for x in by_row):
+        reached = Counter(
+            y for x in over_rows for y in in_order([x], cuts | set(inputs))
+        )
+        if all(reached[x] < 2 for x in by_row):
+            return None
     for root in roots:  # A result's own sum needs no stage before the result's.
         leaves = formula_of(in_place(root), lambda x: x not in ends)[1]
-        sums = [x for x, _ in leaves if x in cuts and _has_rows(x.operands, rows)]
+        sums = [x for x, _ in leaves if x in over_rows]
         if len(sums) == 1 and uses[sums[0]] == 1 and sums[0].size == root.size:
             cuts.remove(sums[0])
     return cuts.union(required)

@@ -12,7 +12,7 @@ import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.ir import Node
-from contractile.ir.entries import Entries
+from contractile.ir.entries import Entries, Wanted
 from contractile.kernels import Workspace
 from contractile.partition.request import Layout
 from contractile.recipe import PIECE_POINTS
@@ -69,9 +69,7 @@ class VirtualRead(ABC):
     ) -> None:
         """Fill ``out`` with a region, taking any buffers from ``room``."""
 
-    def entries(
-        self, of: Virtual, region: Region, most: int, distinct: bool
-    ) -> Iterator[Entries]:
+    def entries(self, of: Virtual, region: Region, wanted: Wanted) -> Iterator[Entries]:
         """Yield a region of a sparse node, as ``Source.entries`` does."""
         raise NotImplementedError(f"{type(self).__name__} gives no sparse array")
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from contractile.contraction import Region
 from contractile.ir import Concat, Node, View
-from contractile.ir.entries import FILLED_ENTRIES, Entries, fill, piece_bytes
+from contractile.ir.entries import FILLED_ENTRIES, Entries, Wanted, fill, piece_bytes
 from contractile.ir.formula import Formula, Places
 from contractile.ir.indices import Index, compose
 from contractile.ir.ops.sparse import Densify, SparseMap, density
@@ -33,6 +33,7 @@ _ZERO_BYTE, _PLACED_ENTRY = 3e-11, 2e-9
 # The seconds for each entry to select it, and to look a vector's value up for it.
 _SELECTED_ENTRY, _VECTOR_ENTRY = 8e-9, 6e-10
 _CALL_SECONDS = 6e-5
+_MAPPED_ENTRIES = 2**17
 # Reading so many entries that are not wanted costs about as much as one more call.
 _CALL_ENTRIES = 2**15
 
@@ -63,7 +64,7 @@ class _EntryRead(VirtualRead):
     def read(
         self, of: Virtual, region: Region, out: np.ndarray, room: Workspace
     ) -> None:
-        fill(out, self.entries(of, region, FILLED_ENTRIES, True))
+        fill(out, self.entries(of, region, Wanted()))
 
 
 @virtual_read.register
@@ -105,10 +106,8 @@ class DenseRead(_EntryRead):
             sparsity=None,
         )
 
-    def entries(
-        self, of: Virtual, region: Region, most: int, distinct: bool
-    ) -> Iterator[Entries]:
-        return of.sources[0].entries(region, most, distinct)
+    def entries(self, of: Virtual, region: Region, wanted: Wanted) -> Iterator[Entries]:
+        return of.sources[0].entries(region, wanted)
 
 
 @dataclass(frozen=True)
@@ -121,10 +120,8 @@ class EntryTranspose(_EntryRead):
     def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
         yield 0, region[::-1]
 
-    def entries(
-        self, of: Virtual, region: Region, most: int, distinct: bool
-    ) -> Iterator[Entries]:
-        for piece in of.sources[0].entries(region[::-1], most, distinct):
+    def entries(self, of: Virtual, region: Region, wanted: Wanted) -> Iterator[Entries]:
+        for piece in of.sources[0].entries(region[::-1], wanted):
             yield piece._replace(axis=1 - piece.axis)
 
 
@@ -161,12 +158,10 @@ class EntryJoin(_EntryRead):
             span = max(start, marks[n]) - marks[n], min(stop, marks[n + 1]) - marks[n]
             yield n, (*region[:axis], span, *region[axis + 1 :])
 
-    def entries(
-        self, of: Virtual, region: Region, most: int, distinct: bool
-    ) -> Iterator[Entries]:
+    def entries(self, of: Virtual, region: Region, wanted: Wanted) -> Iterator[Entries]:
         for n, part in self.needs(region):
             shift = np.int64(part[self.axis][0] + self.marks[n] - region[self.axis][0])
-            for piece in of.sources[n].entries(part, most, distinct):
+            for piece in of.sources[n].entries(part, wanted):
                 if piece.axis == self.axis:
                     yield piece._replace(lines=piece.lines + shift)
                 else:
@@ -211,9 +206,7 @@ class EntryTake(_EntryRead):
     def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
         yield 0, tuple(x.span for x in self._selections(region))
 
-    def entries(
-        self, of: Virtual, region: Region, most: int, distinct: bool
-    ) -> Iterator[Entries]:
+    def entries(self, of: Virtual, region: Region, wanted: Wanted) -> Iterator[Entries]:
         source = of.sources[0]
         steps = [len(x) if isinstance(x, range) else BATCH for x in self.indices]
         spans = zip(region, steps, strict=True)
@@ -226,7 +219,7 @@ class EntryTake(_EntryRead):
             box, axis = [x.span for x in selections], source.order[0]
             for stretch in self._stretches(selections[axis], source.shape[axis]):
                 box[axis] = stretch
-                for piece in source.entries(tuple(box), most, distinct):
+                for piece in source.entries(tuple(box), wanted):
                     line, other = piece.axis, 1 - piece.axis
                     given = piece, box[line][0], shifts[line]
                     for some in selections[line].of_lines(*given):
@@ -287,9 +280,7 @@ class EntryMap(_EntryRead):
         for n, places in enumerate(self.places[1:], 1):
             yield n, tuple((0, 1) if x is None else region[x] for x in places)
 
-    def entries(
-        self, of: Virtual, region: Region, most: int, distinct: bool
-    ) -> Iterator[Entries]:
+    def entries(self, of: Virtual, region: Region, wanted: Wanted) -> Iterator[Entries]:
         room, vectors = Workspace(), []
         for n, part in list(self.needs(region))[1:]:
             values, places = values_of(of.sources[n], part, room, n), self.places[n]
@@ -301,15 +292,19 @@ class EntryMap(_EntryRead):
             )
             line = np.lib.stride_tricks.as_strided(values, (length,), (step,))
             vectors.append((axis, line))
-        for piece in of.sources[0].entries(region, most, True):
-            arrays = [piece.values]
-            for axis, vector in vectors:
-                if axis == piece.axis:
-                    vector = vector[piece.lines].repeat(piece.lengths)
-                elif axis is not None:
-                    vector = vector.take(piece.indices, mode="wrap")
-                arrays.append(vector)
-            values = np.empty(len(piece.values), of.dtype)
-            self.backend.evaluate(self.formula, arrays, values, room)
-            del arrays
-            yield piece._replace(values=values)
+        for piece in of.sources[0].entries(region, wanted._replace(distinct=True)):
+            values, done = wanted.empty(len(piece.values), of.dtype), 0
+            for batch in piece.batches(_MAPPED_ENTRIES):
+                arrays = [batch.values, *(_at_entries(*x, batch) for x in vectors)]
+                out = values[done : (done := done + len(batch.values))]
+                self.backend.evaluate(self.formula, arrays, out, room)
+            piece = piece._replace(values=values)
+            del batch, arrays
+            yield piece
+
+
+def _at_entries(axis: int | None, vector: np.ndarray, piece: Entries) -> np.ndarray:
+    """Return the value for each entry of a vector along ``axis``, or of a scalar."""
+    if axis == piece.axis:
+        return vector[piece.lines].repeat(piece.lengths)
+    return vector if axis is None else vector.take(piece.indices, mode="wrap")

@@ -106,12 +106,17 @@ class SparseFold(Kernel):
         self, offsets: Offsets, ufunc: np.ufunc, table: np.ndarray, piece: Entries
     ) -> None:
         """Combine each entry of a piece into its place in a flat table."""
-        if offsets[1 - piece.axis] is not None:
-            values = piece.values.astype(table.dtype, copy=False)
-            return ufunc.at(table, _cells(offsets, piece), values)
-        filled = np.flatnonzero(piece.lengths)
-        totals = ufunc.reduceat(piece.values, piece.starts[filled], dtype=table.dtype)
-        ufunc.at(table, line_offsets(offsets, piece)[filled], totals)
+        for batch in piece.batches():
+            if offsets[1 - batch.axis] is None:
+                filled = np.flatnonzero(batch.lengths)
+                starts, cells = (
+                    batch.starts[filled],
+                    line_offsets(offsets, batch)[filled],
+                )
+                values = ufunc.reduceat(batch.values, starts, dtype=table.dtype)
+            else:
+                cells, values = _cells(offsets, batch), batch.values.astype(table.dtype)
+            ufunc.at(table, cells, values)
 
     def describe(self, step: Instruction) -> str:
         return f"{fold_name(step)} (NumPy)"
@@ -195,7 +200,7 @@ def _state(
         return [sizes, total]
     mean = total / np.maximum(sizes, 1)
     squares = absent * abs(mean) ** 2
-    for piece in map(numbers, matrix):
+    for piece in (x for each in matrix for x in numbers(each).batches()):
         deviations = abs(piece.values - mean[_cells(offsets, piece)])
         combine(np.add, squares, piece._replace(values=np.square(deviations)))
     return [sizes, mean, squares]

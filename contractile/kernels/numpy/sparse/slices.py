@@ -8,11 +8,12 @@ from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from contractile.contraction import Region
-from contractile.ir.entries import PIECE_ENTRIES, Entries
+from contractile.ir.entries import PIECE_ENTRIES, Entries, Wanted
 from contractile.ir.formula import Places
 from contractile.kernels import interrupts
 from contractile.kernels.base import SliceOp
 from contractile.kernels.calls import Call
+from contractile.kernels.workspace import Workspace
 from contractile.recipe import Read
 
 if TYPE_CHECKING:
@@ -26,8 +27,12 @@ class SparseSlice:
     each kernel that goes through them reads them again.
     """
 
-    def __init__(self, source: Source, region: Region, read: Read) -> None:
-        self._pieces, self._read = partial(source.entries, region), read
+    def __init__(
+        self, source: Source, region: Region, read: Read, room: Workspace
+    ) -> None:
+        most = min(read.entries, PIECE_ENTRIES)
+        wanted = Wanted(most, read.distinct, room.recycler.empty)
+        self._pieces, self._read = partial(source.entries, region, wanted), read
         self.shape = tuple(stop - start for start, stop in region)
         self.order = source.order
         self.identity = read.source, region
@@ -39,7 +44,7 @@ class SparseSlice:
             yield from self._kept
             return
         room, kept = self._read.entries, list[Entries]()
-        for piece in self._pieces(min(room, PIECE_ENTRIES), self._read.distinct):
+        for piece in self._pieces():
             interrupts.check()
             room -= len(piece.values) + 2 * len(piece.lines)
             kept = [*kept, piece] if room >= 0 else []

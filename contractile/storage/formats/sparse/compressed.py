@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.ir.entries import FILLED_ENTRIES, Entries, fill
+from contractile.ir.entries import Entries, Wanted, fill
 from contractile.storage.base import Source, extent
 from contractile.storage.checks import BadFileError
 
@@ -57,15 +57,15 @@ class SparseSource(Source):
         return self.label
 
     @abstractmethod
-    def reader(self) -> Reader:
+    def reader(self, wanted: Wanted) -> Reader:
         """Return a reader for one thread, and for one pass over a region."""
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        fill(out, self.entries(region, FILLED_ENTRIES, True))
+        fill(out, self.entries(region, Wanted()))
 
-    def entries(self, region: Region, most: int, distinct: bool) -> Iterator[Entries]:
-        reader, (first, last) = self.reader(), region[self.axis]
-        line = first
+    def entries(self, region: Region, wanted: Wanted) -> Iterator[Entries]:
+        reader, (first, last) = self.reader(wanted), region[self.axis]
+        line, most = first, wanted.most
         while line < last:
             starts = self._offsets(reader, line, min(last, line + most))
             while len(starts) > 1:
@@ -73,10 +73,10 @@ class SparseSource(Source):
                 lines = np.arange(line - first, line - first + max(1, count))
                 if count:
                     piece = self._piece(reader, lines, starts[: count + 1])
-                    pieces = iter([piece.distinct() if distinct else piece])
+                    pieces = iter([piece.distinct() if wanted.distinct else piece])
                 else:
                     span = int(starts[0]), int(starts[1])
-                    pieces = self._long_line(reader, lines, span, most, distinct)
+                    pieces = self._long_line(reader, lines, span, wanted)
                 for piece in pieces:
                     if len((piece := self._cropped(piece, region)).values):
                         yield piece
@@ -84,7 +84,7 @@ class SparseSource(Source):
 
     def held(self) -> HeldSource:
         """Return a copy in memory, to send to workers that cannot read this source."""
-        reader = self.reader()
+        reader = self.reader(Wanted())
         starts = self._offsets(reader, 0, self.shape[self.axis])
         return HeldSource(self, starts, *reader.entries(0, int(starts[-1])))
 
@@ -138,8 +138,7 @@ class SparseSource(Source):
         reader: Reader,
         line: np.ndarray,
         span: tuple[int, int],
-        most: int,
-        distinct: bool,
+        wanted: Wanted,
     ) -> Iterator[Entries]:
         """Yield the pieces of a line that has more than ``most`` entries."""
 
@@ -147,7 +146,8 @@ class SparseSource(Source):
             for at in range(*span, size):
                 yield self._piece(reader, line, np.array([at, min(at + size, span[1])]))
 
-        if not distinct or _rise_throughout(parts(most)):
+        most = wanted.most
+        if not wanted.distinct or _rise_throughout(parts(most)):
             yield from parts(most)
             return
         # Each pass over the line finds the lowest indices that are left.
@@ -215,7 +215,7 @@ class HeldSource(SparseSource):
         super().__init__(of.label, of.shape, of.dtype, of.axis, of.count)
         self._arrays = arrays
 
-    def reader(self) -> Reader:
+    def reader(self, wanted: Wanted) -> Reader:
         return array_reader(*self._arrays)
 
 

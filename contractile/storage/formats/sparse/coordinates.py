@@ -13,6 +13,7 @@ from math import prod
 import numpy as np
 
 from contractile.contraction import Shape
+from contractile.ir.entries import Wanted
 from contractile.storage.checks import explained
 from contractile.storage.formats.sparse.compressed import Reader, SparseSource
 from contractile.storage.places import Place
@@ -47,7 +48,7 @@ class CoordinateSource(SparseSource):
     def sorting(self) -> Sorting:
         """Return where this process keeps the sorted entries."""
 
-    def reader(self) -> Reader:
+    def reader(self, wanted: Wanted) -> Reader:
         sorting = self.sorting()
         with sorting.lock, explained(f"sort the entries of {self}"):
             sorting.reader = sorting.reader or self._sorted()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from contractile.ir.entries import Wanted
 from contractile.storage.base import Source
 from contractile.storage.checks import BadFileError
 from contractile.storage.formats.sparse.compressed import Reader, SparseSource
@@ -43,8 +44,8 @@ class MatrixInParts(SparseSource):
             )
         add_costs(self, parts)
 
-    def reader(self) -> Reader:
-        offsets, indices, values = map(Vector, self._parts)
+    def reader(self, wanted: Wanted) -> Reader:
+        offsets, indices, values = (Vector(x, wanted.empty) for x in self._parts)
         return Reader(offsets, lambda a, b: (indices(a, b), values(a, b)))
 
     def with_parts(self, change: Callable[[Source], Source]) -> MatrixInParts:
@@ -102,8 +103,10 @@ def add_costs(matrix: SparseSource, parts: Sequence[Source]) -> None:
 class Vector:
     """Reads runs of a stored vector. Read in order, it decodes no chunk twice."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(
+        self, source: Source, empty: Callable[[int, np.dtype], np.ndarray] = np.empty
+    ) -> None:
+        self._source, self._empty = source, empty
         self._at, self._left = 0, np.empty(0, source.dtype)
         """The position and the values of what the last read's last chunk had more."""
 
@@ -114,7 +117,7 @@ class Vector:
             return left[: stop - start].copy()
         (chunk,), (length,) = source.chunks, source.shape
         end = min(length, -(-stop // chunk) * chunk)
-        values = np.empty(end - start, source.dtype)
+        values = self._empty(end - start, source.dtype)
         values[: len(left)] = left
         source.read(((start + len(left), end),), values[len(left) :])
         self._at, self._left = stop, values[stop - start :].copy()
