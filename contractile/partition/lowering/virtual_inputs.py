@@ -28,6 +28,7 @@ _log = logging.getLogger(__name__)
 _DEEPEST = 8
 # NumPy takes about 0.1 s for so many operations on four bytes or more.
 _WORTH_COMPILING = 2 * 10**8
+_SPARSE_KERNEL_OPERATIONS = 6
 
 Known = Callable[[Node], Layout | None]
 """Gives the layout of a load or of an earlier stage's result, and otherwise None."""
@@ -107,7 +108,9 @@ def repays_compiling(roots: Sequence[Node]) -> bool:
 
 def _operations(node: Node) -> float:
     widest = max(x.dtype.itemsize for x in (node, *node.operands))
-    steps = len(node.formula.operations) if isinstance(node, SparseMap) else 1
+    steps = 1
+    if isinstance(node, SparseMap):  # The kernel that reads it gains from the compiler.
+        steps = len(node.formula.operations) + _SPARSE_KERNEL_OPERATIONS
     return steps * node.size * density(node) * min(1, widest / 4)
 
 

@@ -10,6 +10,7 @@ import functools
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from contractile.storage.raw import filler
 from contractile.storage.strided import Fill
 
 _DEFLATE, _SHUFFLE = 1, 2
+_DEFLATE_BYTES = 64  # What deflating adds to the shortest chunk.
 _KNOWN_FILTERS = ((), (_DEFLATE,), (_SHUFFLE, _DEFLATE))
 # The table of more chunks would take too long to make, and too much memory.
 _MOST_CHUNKS = 2**17
@@ -67,31 +69,48 @@ class ChunkedVector(Source):
                     cell.append(_chunks_of(Node(dataset.id)))
             if cell[0] is None or not out.flags.c_contiguous:
                 return self._source.read(region, out)
-            self._read(filler(self.place, file), cell[0], *region[0], out)
+            read = self._inflate if cell[0].filters else self._copy
+            read(filler(self.place, file), cell[0], *region[0], out.view(np.uint8))
 
-    def _read(
-        self, fill: Fill, chunks: _Chunks, start: int, stop: int, out: np.ndarray
+    def _copy(
+        self, fill: Fill, chunks: _Chunks, start: int, stop: int, raw: np.ndarray
+    ) -> None:
+        """Read plain chunks, with one call for those that follow one another."""
+        length, size = chunks.length, self.dtype.itemsize
+        first = start // length
+        offsets = chunks.places[first : -(-stop // length), 0]
+        breaks = np.flatnonzero(np.diff(offsets) != length * size) + 1
+        for a, b in pairwise([0, *breaks.tolist(), len(offsets)]):
+            corner = (first + a) * length
+            low, high = max(start, corner), min(stop, (first + b) * length)
+            part = raw[(low - start) * size : (high - start) * size]
+            fill(part.data, int(offsets[a]) + (low - corner) * size)
+
+    def _inflate(
+        self, fill: Fill, chunks: _Chunks, start: int, stop: int, raw: np.ndarray
     ) -> None:
         length, size = chunks.length, self.dtype.itemsize
-        raw, first = out.view(np.uint8), start // length
+        first = start // length
         places = chunks.places[first : -(-stop // length)].tolist()
         for number, (offset, nbytes) in enumerate(places, first):
             corner = number * length
-            low, high = max(start, corner), min(stop, corner + length)
-            part = raw[(low - start) * size : (high - start) * size]
-            if not chunks.filters:
-                fill(part.data, offset + (low - corner) * size)
-                continue
+            if nbytes > 2 * length * size + _DEFLATE_BYTES:
+                raise self._damaged(corner)
             fill(stored := np.empty(nbytes, np.uint8).data, offset)
             inflater = zlib.decompressobj()
             chunk = np.frombuffer(inflater.decompress(stored, length * size + 1), "u1")
             if len(chunk) != length * size or not inflater.eof:
-                raise BadFileError(f"{self} has a damaged chunk at position {corner}")
+                raise self._damaged(corner)
+            low, high = max(start, corner), min(stop, corner + length)
+            part = raw[(low - start) * size : (high - start) * size]
             if _SHUFFLE in chunks.filters:
                 for n, plane in enumerate(chunk.reshape(size, length)):
                     part[n::size] = plane[low - corner : high - corner]
             else:
                 part[...] = chunk[(low - corner) * size : (high - corner) * size]
+
+    def _damaged(self, position: int) -> BadFileError:
+        return BadFileError(f"{self} has a damaged chunk at position {position}")
 
 
 @functools.lru_cache(64)
