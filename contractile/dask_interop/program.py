@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -36,6 +37,7 @@ def machine_of(resources: Resources) -> Machine:
         generated=generated,
         avx512=resources.avx512,
         cache=os.path.abspath(os.path.expanduser(str(cache))) if cache else None,
+        has_library=not resources.distributed and "llvmlite.binding" in sys.modules,
     )
     return Machine(
         resources.workers,

@@ -10,14 +10,21 @@ from contractile.kernels.processor import Processor
 
 
 def backend_for(
-    *, generated: bool = False, avx512: bool = False, cache: str | None = None
+    *,
+    generated: bool = False,
+    avx512: bool = False,
+    cache: str | None = None,
+    has_library: bool = False,
 ) -> Backend:
     """Return the best back end for workers that may or may not run generated code.
 
-    ``cache`` is the folder that the user chose for compiled code.
+    ``cache`` is the folder that the user chose for compiled code. ``has_library`` says
+    that the workers have loaded LLVM's library, as Numba does when it is imported.
     """
     processor = Processor.of(avx512=avx512)
-    return GeneratedBackend(processor, cache) if generated else NumPyBackend(processor)
+    if generated:
+        return GeneratedBackend(processor, cache, has_library)
+    return NumPyBackend(processor)
 
 
 def least_element_seconds(formula: Formula) -> float:

@@ -147,14 +147,20 @@ class Backend(ABC):
     name: ClassVar[str]
     kernels: ClassVar[tuple[Kernel, ...]]
     """Of two equally fast kernels, the earlier is chosen."""
-    load_bytes: ClassVar[int] = 0
-    """The memory that a process gives up, once, to use it."""
-    least_memory: ClassVar[int] = 0
-    """The smallest budget in which it is worth that memory."""
     fuses_maps: ClassVar[bool] = False
     """Whether it can compute maps inside the loop of a product with a vector."""
     piece_points: ClassVar[int]
     """The most elements to give to one call of ``evaluate``."""
+
+    @property
+    def load_bytes(self) -> int:
+        """The memory that a process gives up, once, to use it."""
+        return 0
+
+    @property
+    def least_memory(self) -> int:
+        """The smallest budget in which it is worth that memory."""
+        return 0
 
     @property
     def fallback(self) -> Backend:

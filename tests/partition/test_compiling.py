@@ -1,5 +1,8 @@
 """Which jobs are worth compiling. Their plans are made, and nothing is run."""
 
+import sys
+from unittest import mock
+
 import dask
 import numpy as np
 import pytest
@@ -65,3 +68,14 @@ def test_maps_of_single_bytes_beneath_a_join_count_for_less():
 
     assert readers_compile(job("f4"))
     assert not readers_compile(job("i1"))
+
+
+@pytest.mark.parametrize("has_library", [False, True])
+def test_less_is_set_aside_for_a_compiler_that_is_loaded_already(has_library):
+    x = np.exp(ct.asarray(np.empty((200_000, 1000))))
+    loaded = mock.patch.dict(sys.modules, {"llvmlite.binding": None})
+    with loaded, dask.config.set(num_workers=2):
+        if not has_library:
+            del sys.modules["llvmlite.binding"]
+        stages = stages_of(x, memory="120MB")
+    assert any(stage.backend.load_bytes for stage in stages) == has_library

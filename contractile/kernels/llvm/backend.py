@@ -41,12 +41,17 @@ if TYPE_CHECKING:
     from contractile.partition.lowering.stage_ir import StageIR
 
 _LOG = logging.getLogger(__name__)
+_LIBRARY_BYTES = 42 * 10**6
+_COMPILING_BYTES = 48 * 10**6  # For some dozens of loops.
+_LEAST_WORKING_BYTES = 60 * 10**6
 
 
 @dataclass(frozen=True)
 class GeneratedBackend(Backend):
     cache: str | None = None
     """The folder that the user chose for compiled code, if any."""
+    has_library: bool = False
+    """Whether the process that runs the job has loaded LLVM's library already."""
 
     name = "generated code"
     kernels = (
@@ -63,10 +68,16 @@ class GeneratedBackend(Backend):
         SparseTimesDenseLoop(),
         SparseFoldLoop(),
     )
-    load_bytes = 90 * 10**6  # Loading the compiler, and compiling some dozens of loops.
-    least_memory = 150 * 10**6
     fuses_maps = True
     piece_points = 2 * PIECE_POINTS  # A loop has no temporaries to keep in cache.
+
+    @property
+    def load_bytes(self) -> int:
+        return _COMPILING_BYTES + (0 if self.has_library else _LIBRARY_BYTES)
+
+    @property
+    def least_memory(self) -> int:
+        return self.load_bytes + _LEAST_WORKING_BYTES
 
     @property
     def fallback(self) -> NumPyBackend:

@@ -46,6 +46,7 @@ _BYTES_PER_INDEX = 60
 _INDEX_SECONDS = 2e-8
 # A table is read whole if it is small, or at most so many times the result's size.
 _SMALL_TABLE_BYTES, _MOST_UNWANTED = 2**20, 4
+_BAND_BYTES = 2**11
 
 
 @lowered.register
@@ -56,6 +57,9 @@ def _(node: Gather, room: int) -> Node:
     _, leaves = formula_of(in_place(table), lambda x: x.is_elementwise)
     nbytes = sum(x.nbytes for x in {table, *(leaf for leaf, _ in leaves)})
     nbytes //= prod(indices.shape[n] for n in shared)
+    if table.size <= node.size and any(leaf.reduces for leaf, _ in leaves):
+        # The stage may compute a band of its columns at a time, and never store it.
+        nbytes = min(nbytes, table.shape[node.lookup.axis] * _BAND_BYTES)
     if nbytes > room:
         _log.debug("do not fuse %s: its table has %d of %d bytes", node, nbytes, room)
         return node
