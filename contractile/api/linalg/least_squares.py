@@ -12,6 +12,7 @@ from contractile.api.linalg.decompositions import thin_svd
 from contractile.api.numpy.table import composed, require
 from contractile.ir import Node, build
 from contractile.ir.linalg import lapack, tsqr
+from contractile.ir.ops.row_factor import row_factor
 
 # So many targets, or as many as there are columns, are factored with the matrix.
 _FEW_TARGETS = 64
@@ -64,7 +65,7 @@ def _by_joint_factor(call: LinalgCall, a: Node, b: Node, rcond: float) -> Soluti
             build.elementwise(np.where, finite, b, 0),
             call.array(finite).all(0),
         )
-    factor = tsqr.condensed(build.concat([a, b], 1))
+    factor = row_factor(a, b)
     rows, columns = factor.whole_part
     parts = (columns[: a.shape[1]], columns[a.shape[1] :])
     small, targets = (build.take(factor, [rows, part]) for part in parts)

@@ -28,6 +28,9 @@ MOST_PASSES = 300
 _USUAL_PASSES = 4
 # The estimates of errors are rough, so they must be this share of the tolerance.
 _SAFETY = 0.5
+# From the fourth pass on, the estimate of what more passes would change is about so
+# many times the truth or more, on spectra with and without gaps.
+_OVERESTIMATE = 3
 # A Gram matrix with a side of up to so many blocks is decomposed whole.
 _EIGH_BLOCKS = 10
 
@@ -71,7 +74,7 @@ class Search:
         if self._count >= MOST_PASSES:
             raise np.linalg.LinAlgError(
                 f"truncated_svd did not converge in {MOST_PASSES} passes: the error is "
-                f"about {self._errors[-1] * self._tol:.1g}, and tol is {self._tol:g}. "
+                f"about {self._errors[-1] * _SAFETY * self._tol:.1g}, and tol is {self._tol:g}. "
                 "Singular values near the k-th lie too close together: raise tol or k"
             )
         block = self._space.block
@@ -106,6 +109,7 @@ class Search:
         ritz = space.ritz()
         allowed, rounding = self._allowed(ritz.values), ritz.rounding[:k]
         errors = ritz.truncation[:k] / np.maximum(allowed, rounding)
+        errors /= _OVERESTIMATE if len(self._errors) >= 3 else 1
         self._errors.append(float(errors.max()))
         is_first_block = space.multiplied == space.width and space.block.size
         if is_first_block or errors.max() > 1:

@@ -9,7 +9,7 @@ through Householder's method, whose result gives the next rotation.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -24,6 +24,9 @@ _MOST_GROWTH = 4
 _EMPTY = 2.0**-40
 _SQUARES_RANGE = 1e-200, 1e200
 _PIECE_VALUES, _BATCH_VALUES = 2**15, 2**19
+
+Rows = Sequence[np.ndarray]
+"""Some rows of a matrix, as arrays of its columns that lie side by side."""
 
 
 class Form(IntEnum):
@@ -54,23 +57,23 @@ class RunningQR:
     def __init__(self, form: np.ndarray, gram: np.ndarray, basis: np.ndarray) -> None:
         self._form, self._gram, self._basis = form, gram, basis
 
-    def add(self, rows: np.ndarray, may_turn: bool) -> None:
+    def add(self, rows: Rows, may_turn: bool) -> None:
         """Take in more rows. ``may_turn`` says that enough follow to repay an SVD."""
-        is_single = rows.dtype.char in "fF"
+        is_single = rows[0].dtype.char in "fF"
         least = _LEAST_FOR_SINGLE if is_single else _LEAST_EIGENVALUE
         if self._form[0] == Form.FACTOR and not self._basis.any():
             self._form[0], self._gram[...] = Form.GRAM, 0
-        for batch in _runs(rows, batch_rows(rows.shape[1])):
+        for batch in _runs(rows, batch_rows(len(self._gram))):
             if self._form[0] == Form.FACTOR or not self._add_to_gram(batch, least):
                 self.reflect(batch)
                 if may_turn:
                     self._choose_basis(least)
 
-    def reflect(self, rows: np.ndarray) -> None:
+    def reflect(self, rows: Rows) -> None:
         """Take in more rows by Householder's method, which leaves a triangle."""
         factor = self.factor()
-        for piece in _runs(rows, 2 * piece_rows(rows.shape[1])):
-            factor = np.linalg.qr(np.vstack([factor, piece]), "r")
+        for piece in _runs(rows, 2 * piece_rows(len(self._gram))):
+            factor = np.linalg.qr(np.block([[factor], piece]), "r")
         self._form[0], self._basis[...] = Form.FACTOR, factor
 
     def factor(self) -> np.ndarray:
@@ -83,14 +86,14 @@ class RunningQR:
             return np.linalg.cholesky(self._gram, upper=True)
         return np.linalg.cholesky(_floored(self._gram), upper=True) @ self._basis
 
-    def _add_to_gram(self, rows: np.ndarray, least: float) -> bool:
+    def _add_to_gram(self, rows: Rows, least: float) -> bool:
         """Add the rows' Gram matrix, unless that would lose accuracy."""
         turn = self._inverse_basis() if self._form[0] == Form.TURNED else None
         added = np.zeros_like(self._gram)
-        for piece in _runs(rows, piece_rows(rows.shape[1])):
-            piece = piece.astype(added.dtype, copy=False)
-            piece = piece if turn is None else piece @ turn
-            added += (piece.conj() if added.dtype.kind == "c" else piece).T @ piece
+        for piece in _runs(rows, piece_rows(len(self._gram))):
+            values = _joined(piece, added.dtype)
+            values = values if turn is None else values @ turn
+            added += values.conj().T @ values
         added += self._gram
         if turn is None:
             is_accurate = _is_independent(added, least)
@@ -144,11 +147,19 @@ def _turned(factor: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
     return gram if _is_independent(_floored(gram), least) else np.diag(values**2), right
 
 
-def _runs(rows: np.ndarray, most: int) -> Iterator[np.ndarray]:
+def _runs(rows: Rows, most: int) -> Iterator[list[np.ndarray]]:
     """Cut the rows into runs of nearly equal length."""
-    count = -(-len(rows) // most)
+    length = len(rows[0])
+    count = -(-length // most)
     for number in range(count):
-        yield rows[number * len(rows) // count : (number + 1) * len(rows) // count]
+        start, stop = number * length // count, (number + 1) * length // count
+        yield [x[start:stop] for x in rows]
+
+
+def _joined(rows: Rows, dtype: np.dtype) -> np.ndarray:
+    if len(rows) == 1:
+        return rows[0].astype(dtype, copy=False)
+    return np.concatenate(rows, 1, dtype=dtype)
 
 
 def _lengths(matrix: np.ndarray) -> np.ndarray:

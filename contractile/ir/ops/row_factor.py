@@ -28,8 +28,9 @@ _TURNING_ASPECT = 24
 class RowFactor(Node):
     """The factor R of each matrix in a stack, in double precision and flattened.
 
-    It has the matrix's Gram matrix, and no negative entry on its diagonal. If columns
-    are dependent, several triangles do, and the plan decides which one it is.
+    The operands are the matrix's columns, side by side and of one dtype. R has their
+    Gram matrix, and no negative entry on its diagonal. If columns are dependent,
+    several triangles do, and the plan decides which one it is.
     """
 
     has_labels = True
@@ -43,31 +44,37 @@ class RowFactor(Node):
         return ("row factor",)
 
     def evaluate(self, *operands: np.ndarray) -> Any:
-        return _triangle(operands[0].astype(self.dtype)).reshape(self.shape)
+        joined = np.concatenate(operands, -1, dtype=self.dtype)
+        return _triangle(joined).reshape(self.shape)
 
     def text(self, operands: Sequence[str]) -> str:
-        return f"triangular factor of {operands[0]}"
+        return f"triangular factor of {', '.join(operands)}"
 
     def labels(self) -> Labels:
-        shape = self.operands[0].shape
-        given = axis_labels(len(shape))
-        size = dict(zip(given, shape, strict=True)) | {_FACTOR: self.shape[-1]}
-        return Labels((given,), (*given[:-2], _FACTOR), size, (given[-1], _FACTOR))
+        lengths = (*self.operands[0].shape[:-1], *(x.shape[-1] for x in self.operands))
+        every = axis_labels(len(lengths))
+        shared, columns = every[: self.ndim], every[self.ndim :]
+        size = dict(zip(every, lengths, strict=True)) | {_FACTOR: self.shape[-1]}
+        inputs = tuple((*shared, x) for x in columns)
+        return Labels(inputs, (*shared[:-1], _FACTOR), size, (*columns, _FACTOR))
+
+    @property
+    def columns(self) -> int:
+        return sum(x.shape[-1] for x in self.operands)
 
     @property
     def points(self) -> int:
-        return self.operands[0].size * self.operands[0].shape[-1]
+        return sum(x.size for x in self.operands) * self.columns
 
     def slice_function(self) -> SliceFunction:
-        rows, columns = self.operands[0].shape[-2:]
-        may_turn = rows >= _TURNING_ASPECT * columns
-        return FactorUpdate(Triangle(columns), self.dtype, may_turn)
+        may_turn = self.operands[0].shape[-2] >= _TURNING_ASPECT * self.columns
+        return FactorUpdate(Triangle(self.columns), self.dtype, may_turn)
 
 
-def row_factor(a: Node) -> Node:
+def row_factor(*parts: Node) -> Node:
     """Make R, for matrices with several columns and at least as many rows."""
-    *stack, _, columns = a.shape
-    flat = RowFactor((*stack, columns**2), double_of(a.dtype), (a,))
+    stack, columns = parts[0].shape[:-2], sum(x.shape[-1] for x in parts)
+    flat = RowFactor((*stack, columns**2), double_of(parts[0].dtype), parts)
     return reshape(flat, (*stack, columns, columns))
 
 
@@ -91,7 +98,7 @@ class Triangle(Reducer):
 
     def merge(self, state: State, other: State) -> None:
         for ours, theirs in zip(self.each(state), self.each(other), strict=True):
-            ours.reflect(theirs.factor())
+            ours.reflect([theirs.factor()])
 
     def finish(self, state: State) -> np.ndarray:
         factors = [_triangle(each.factor()) for each in self.each(state)]
@@ -125,15 +132,16 @@ class FactorUpdate(SliceFunction):
         return self.how.parts(dtype, dtype)
 
     def workspace_bytes(self, shapes: Sequence[Shape]) -> int:
-        rows, columns = shapes[0][-2:]
-        # NumPy's QR holds three copies of what it reflects. A merge reflects a square.
+        rows, columns = shapes[0][-2], self.how.columns
+        # What is reflected is joined, and NumPy copies it twice more. A merge reflects
+        # a square.
         reflected = columns + max(columns, min(rows, 2 * piece_rows(columns)))
         squares = 11 if self.may_turn else 0  # For an SVD.
-        values = max(3 * reflected + 3 * columns, squares * columns) + 80
+        values = max(4 * reflected + 3 * columns, squares * columns) + 80
         return values * columns * self.dtype.itemsize
 
     def seconds(self, shapes: Sequence[Shape]) -> float:
-        *stack, rows, columns = shapes[0]
+        (*stack, rows, _), columns = shapes[0], self.how.columns
         checks = -(-rows // batch_rows(columns))
         check = _CHECK_SECONDS + columns**2 * (2e-8 + columns * _FLOP_SECONDS)
         element = _ELEMENT_SECONDS + 2 * columns * _FLOP_SECONDS
@@ -144,11 +152,10 @@ class FactorUpdate(SliceFunction):
     ) -> None:
         if not add:
             self.how.reset(state)
-        (matrices,) = operands
-        indices = np.ndindex(matrices.shape[:-2])
+        indices = np.ndindex(operands[0].shape[:-2])
         with np.errstate(all="ignore"):
             for index, each in zip(indices, self.how.each(state), strict=True):
-                each.add(matrices[index], self.may_turn)
+                each.add([x[index] for x in operands], self.may_turn)
 
 
 def _triangle(matrices: np.ndarray) -> np.ndarray:
