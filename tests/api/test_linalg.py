@@ -156,7 +156,7 @@ def test_q_fits_a_triangle_of_rows_that_were_rounded_otherwise():
     one, other = (a * (1 + 1e-16 * rng.standard_normal(a.shape)) for _ in range(2))
     r = np.linalg.qr(one, "r")
     assert norm(np.linalg.qr(other).Q @ r - a) > 0.1
-    q = tsqr.q_product(other, r, np.eye(COLUMNS))
+    q = tsqr.q_product(other, r, np.eye(COLUMNS), False)
     assert norm(q @ r - a) < 1e-14 * norm(a) and departure(q) < 1e-14
 
 

@@ -19,7 +19,7 @@ _USUAL_SHARE, _MOST_SHARE = 0.4, 0.8
 _TEMPORARY_BLOCKS, FEWEST_BLOCKS, MOST_BLOCKS = 5, 3, 8
 # A block twice as wide saves about a quarter of the passes. So it is taken if a pass
 # then takes less than so many times as long.
-_WORTH_WIDENING = 1.2
+_WORTH_WIDENING = 1.15
 
 
 class Start(NamedTuple):

@@ -16,7 +16,7 @@ from contractile.api.persisting import persist
 _GRAM_SHARE, _HELD_SHARE = 0.3, 0.4
 # A matrix is held if a pass then takes under this share of the time.
 _WORTH_HOLDING = 0.4
-WORTH_PLANNING = 0.1
+WORTH_PLANNING = 0.3
 """The seconds of a pass from which other ways to do it are worth estimating."""
 
 

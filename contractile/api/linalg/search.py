@@ -72,9 +72,10 @@ class Search:
 
     def _next_pass(self) -> None:
         if self._count >= MOST_PASSES:
+            error = max(self._errors[-1:], default=1) * _SAFETY * self._tol
             raise np.linalg.LinAlgError(
                 f"truncated_svd did not converge in {MOST_PASSES} passes: the error is "
-                f"about {self._errors[-1] * _SAFETY * self._tol:.1g}, and tol is {self._tol:g}. "
+                f"about {error:.1g}, and tol is {self._tol:g}. "
                 "Singular values near the k-th lie too close together: raise tol or k"
             )
         block = self._space.block

@@ -96,9 +96,9 @@ class RunningQR:
             added += values.conj().T @ values
         added += self._gram
         if turn is None:
-            is_accurate = _is_independent(added, least)
+            is_accurate = is_independent(added, least)
         else:
-            is_accurate = _is_independent(_floored(added), least)
+            is_accurate = is_independent(_floored(added), least)
             is_accurate = is_accurate and self._keeps_columns(added)
         if is_accurate:
             self._gram[...] = added
@@ -125,7 +125,7 @@ class RunningQR:
         if not (np.isfinite(lengths).all() and lengths.any()):
             return
         gram = factor.conj().T @ factor
-        if _is_independent(gram, 2 * least):
+        if is_independent(gram, 2 * least):
             self._form[0], self._gram[...] = Form.GRAM, gram
             return
         lengths[lengths == 0] = _EMPTY * np.median(lengths[lengths > 0])
@@ -144,7 +144,7 @@ def _turned(factor: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
     right += (np.eye(len(right)) - right @ right.conj().T) / 2 @ right
     turned = factor @ right.conj().T
     gram = turned.conj().T @ turned
-    return gram if _is_independent(_floored(gram), least) else np.diag(values**2), right
+    return gram if is_independent(_floored(gram), least) else np.diag(values**2), right
 
 
 def _runs(rows: Rows, most: int) -> Iterator[list[np.ndarray]]:
@@ -181,10 +181,15 @@ def _floored(gram: np.ndarray) -> np.ndarray:
     return floored
 
 
-def _is_independent(gram: np.ndarray, least: float) -> bool:
-    """Tell whether all eigenvalues, for a unit diagonal, are above ``least``."""
+def has_squares_in_range(gram: np.ndarray) -> bool:
+    """Tell whether a Gram matrix is finite, and has lost nothing to underflow."""
     squares = gram.diagonal().real
-    if not _SQUARES_RANGE[0] < squares.min() <= squares.max() < _SQUARES_RANGE[1]:
+    return _SQUARES_RANGE[0] < squares.min() <= squares.max() < _SQUARES_RANGE[1]
+
+
+def is_independent(gram: np.ndarray, least: float) -> bool:
+    """Tell whether all eigenvalues, for a unit diagonal, are above ``least``."""
+    if not has_squares_in_range(gram):
         return False
     shifted = gram.copy()
     np.einsum("ii->i", shifted)[...] *= 1 - least

@@ -1,8 +1,9 @@
-"""The QR decomposition of a tall matrix, as a tree of Householder QRs on blocks.
+"""The QR decomposition of a tall matrix, as a tree of decompositions of blocks.
 
 Each level replaces blocks of rows by their triangles, until few rows are left. The
-first rows pass through every level as they are, which gives Q and R the signs that
-LAPACK gives them. Q is never stored: a product with it goes back down the tree.
+first rows pass through every level as they are, and LAPACK decomposes the last rows,
+which gives Q and R the signs that it would give them. Q is never stored: a product with
+it goes back down the tree.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import numpy as np
 
 from contractile.ir import build
 from contractile.ir.linalg import lapack
+from contractile.ir.linalg.block_qr import block_factors, block_r
 from contractile.ir.linalg.lapack import double_dtype, lapack_costs
 from contractile.ir.ops.apply import Output, apply
 from contractile.ir.ops.base import Node
@@ -68,7 +70,7 @@ class Tree:
             blocks = build.reshape(
                 _rows(a, start, rows), (*stack, count, height, columns)
             )
-            self._levels.append(_Level(head, blocks, lapack.triangle(blocks)))
+            self._levels.append(_Level(head, blocks, _triangles(blocks)))
             a = _stacked(head, _unblocked(self._levels[-1].triangles))
         self._top = a
         self.r = lapack.triangle(a)
@@ -77,7 +79,7 @@ class Tree:
     def q_times(self, factor: Node, dtype: np.dtype) -> Node:
         """Make the product of Q and a small matrix."""
         levels, wide = self._levels, double_dtype(self.r, factor)
-        product = _q_times(self._top, self.r, factor, wide if levels else dtype)
+        product = _q_times(self._top, self.r, factor, wide if levels else dtype, True)
         for level in reversed(levels):
             own = dtype if level is levels[0] else wide
             *stack, rows, width = product.shape
@@ -85,24 +87,45 @@ class Tree:
             factors = build.reshape(
                 _rows(product, start, rows), (*stack, *blocked, width)
             )
-            below = _q_times(level.blocks, level.triangles, factors, own)
+            below = _q_times(level.blocks, level.triangles, factors, own, False)
             head = build.cast(_rows(product, 0, start), own)
             product = _stacked(head, _unblocked(below))
         return product
 
 
-def _q_times(a: Node, r: Node, factor: Node, dtype: np.dtype) -> Node:
+def _triangles(blocks: Node) -> Node:
+    output = Output((blocks.shape[-1],) * 2, double_dtype(blocks))
+    return apply(block_triangles, [blocks], [2], [output])[0]
+
+
+@lapack_costs(copies=0.5, buffers=5, flops=2)
+def block_triangles(blocks: np.ndarray) -> np.ndarray:
+    *stack, _, columns = blocks.shape
+    triangles = np.empty((*stack, columns, columns), double_dtype(blocks))
+    for index in np.ndindex(*stack):
+        triangles[index] = block_r(np.ascontiguousarray(blocks[index], triangles.dtype))
+    return triangles
+
+
+def _q_times(a: Node, r: Node, factor: Node, dtype: np.dtype, is_top: bool) -> Node:
+    factor = build.broadcast_to(factor, (*r.shape[:-1], factor.shape[-1]))
     output = Output((a.shape[-2], factor.shape[-1]), dtype)
-    return apply(q_product, [a, r, factor], [2, 2, 2], [output])[0]
+    return apply(q_product, [a, r, factor, is_top], [2, 2, 2], [output])[0]
 
 
-@lapack_costs(copies=3, buffers=2, flops=12)
-def q_product(a: np.ndarray, r: np.ndarray, factor: np.ndarray) -> np.ndarray:
-    """Return ``q @ factor``, where ``q @ r`` is ``a`` and ``q`` is orthonormal."""
-    q, own = np.linalg.qr(a.astype(r.dtype, copy=False))
-    if not np.array_equal(own, r, equal_nan=True):
-        factor = _rotation(r, own) @ factor
-    return q @ factor
+@lapack_costs(copies=1, buffers=6, flops=3)
+def q_product(
+    blocks: np.ndarray, r: np.ndarray, factor: np.ndarray, by_lapack: bool
+) -> np.ndarray:
+    """Return ``q @ factor``, where ``q @ r`` is a block and ``q`` is orthonormal."""
+    product = np.empty((*blocks.shape[:-1], factor.shape[-1]), r.dtype)
+    for index in np.ndindex(blocks.shape[:-2]):
+        own = block_factors(np.ascontiguousarray(blocks[index], r.dtype), by_lapack)
+        small = factor[index]
+        if not np.array_equal(own.r, r[index]):
+            small = _rotation(r[index], own.r) @ small
+        np.matmul(own.basis, np.linalg.solve(own.correction, small), out=product[index])
+    return product
 
 
 def _rotation(source: np.ndarray, target: np.ndarray) -> np.ndarray:
@@ -112,11 +135,11 @@ def _rotation(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     by a rotation, which is far from the identity if its columns are nearly dependent.
     """
     if not (np.isfinite(source).all() and np.isfinite(target).all()):
-        return np.broadcast_to(np.eye(source.shape[-1]), source.shape)
+        return np.eye(len(source))
     left, _, right = np.linalg.svd(source)
-    turned, diagonal = np.linalg.qr(target @ right.conj().mT)
-    phases = np.sign(diagonal.diagonal(axis1=-2, axis2=-1))
-    return turned * np.where(phases, phases, 1)[..., None, :] @ left.conj().mT
+    turned, diagonal = np.linalg.qr(target @ right.conj().T)
+    phases = np.sign(diagonal.diagonal())
+    return turned * np.where(phases, phases, 1) @ left.conj().T
 
 
 def _block_rows(columns: int) -> int:
