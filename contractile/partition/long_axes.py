@@ -43,13 +43,15 @@ _log = logging.getLogger(__name__)
 # after any maps, as it is computed, and as it is written.
 _SCAN_COPIES, _QUANTILE_COPIES, _PANEL_COPIES = 5, 4, 2
 # The passes over its operand that each other form is worth.
-_BLOCKS_PASSES, _SELECTION_PASSES, _COPY_PASSES = 2, 4, 5
+_BLOCKS_PASSES, _COPY_PASSES = 2, 4
+# A pass that counts takes about as long as so many that only read.
+_COUNTING_PASSES = 1.25
 # A block has so many positions, or more if each has only a few values.
 _SHORTEST_BLOCK, _BLOCK_POINTS = 64, 4096
 _SCRATCH_GAP = 2**13
 _FEWEST_BITS, _MOST_BITS = 8, 16
 # The counts of a selection may take this part of a task's memory, or of their rows.
-_COUNTS_PARTS = 8
+_COUNTS_PARTS = 6
 
 
 class LongAxes:
@@ -113,14 +115,15 @@ class LongAxes:
         row_bytes = prod(rows.shape[n] for n in axes) * rows.dtype.itemsize
         # Each quantile has two ranks, and each of those a count for every digit.
         digits = min(self._room, rows.nbytes) / (_COUNTS_PARTS * 2 * 8 * node.size)
-        if row_bytes * _QUANTILE_COPIES <= self._room and (
-            digits < 2**_FEWEST_BITS
-            or self._passes(rows, layout, axes) <= _SELECTION_PASSES
-        ):
-            return None
         width = 8 * rows.dtype.itemsize
         bits = min(_MOST_BITS, int(log2(max(digits, 2**_FEWEST_BITS))))
-        found, stages = by_selection(node, ceil(width / ceil(width / bits)))
+        passes = ceil(width / bits)
+        if row_bytes * _QUANTILE_COPIES <= self._room:
+            whole = self._passes(rows, layout, axes)
+            whole = min(whole, _COPY_PASSES) if self._copying else whole
+            if digits < 2**_FEWEST_BITS or whole <= _COUNTING_PASSES * passes:
+                return None
+        found, stages = by_selection(node, ceil(width / passes))
         self.stages += stages
         return found
 

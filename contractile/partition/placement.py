@@ -19,8 +19,8 @@ from contractile.partition.stage import Keeping, Stage
 # Scratch storage may be slow, small or shared, so it must save far more than it costs.
 _SCRATCH_BYTE = 8 * rates.WRITE_BYTE
 _SCRATCH_PENALTY = 3
-# What a task needs whatever its arrays, for its thread and its kernels.
-_TASK_OVERHEAD = 2**21
+# What a task needs whatever its arrays, for its thread, its reads and its kernels.
+_TASK_OVERHEAD, _LEAST_ROOM = 7 * 2**20, 3 * 2**20
 
 
 class Placement:
@@ -50,7 +50,7 @@ class Placement:
     def task_room(self) -> int:
         """Return about the bytes that one task has for its arrays."""
         share = (self._machine.memory - self._reserved) // self._machine.threads
-        return max(share - _TASK_OVERHEAD, _TASK_OVERHEAD)
+        return max(share - _TASK_OVERHEAD, _LEAST_ROOM)
 
     def operand_room(self) -> int:
         """Return the most bytes of an operand that one op may ask to hold whole. Each

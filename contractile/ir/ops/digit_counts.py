@@ -7,7 +7,7 @@ The counts tell which digit that key has, so a few passes find all of it.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -24,7 +24,10 @@ from contractile.ir.slice_functions import SliceFunction
 # So many values are turned into keys at a time, which then stay in cache.
 _PIECE = 2**15
 # The bytes for each of those: its key, its row, its place and their temporaries.
-_PIECE_BYTES = 72
+_PIECE_BYTES = 88
+_LEAST_TABLE = 2**13
+# It is odd, so its multiples differ in their last bits.
+_ROW_FACTOR = 0x9E3779B1
 _VALUE_SECONDS, _PIECE_SECONDS, _COUNT_SECONDS = 3e-9, 5e-5, 1e-9
 
 
@@ -98,7 +101,8 @@ class _CountDigits(SliceFunction):
     def workspace_bytes(self, shapes: Sequence[Shape]) -> int:
         values, state = shapes[0], shapes[-1]
         piece = min(prod(values), _PIECE) * _PIECE_BYTES
-        return piece + 8 * prod(state) + 48 * prod(state[:-1])
+        wanted = prod(state[:-1])
+        return piece + 8 * (prod(state) + _table_size(wanted) + 12 * wanted)
 
     def seconds(self, shapes: Sequence[Shape]) -> float:
         values, counts = prod(shapes[0]), prod(shapes[-1])
@@ -115,22 +119,22 @@ class _CountDigits(SliceFunction):
         bits, flat = digits.bit_length() - 1, dense.reshape(-1)
         below = 8 * values.itemsize - self.known - bits
         numbers = np.arange(prod(loops)).reshape(loops + (1,) * self.rank)
-        search = _Search(operands[1].reshape(-1, wanted)) if self.known else None
+        search = _Prefixes(operands[1].reshape(-1, wanted)) if self.known else None
         for piece, rows in _pieces(values, numbers):
             keys = keys_of(piece)
             keys >>= below
-            if search is None:
-                places = rows * digits + keys.astype(np.intp)
-                missing = np.isnan(piece) if piece.dtype.kind == "f" else np.False_
-                places = places[~missing] if missing.any() else places.ravel("K")
-            else:
-                places = search.places(keys, rows, bits)
-            np.add.at(flat, places, 1)
+            if search is not None:
+                for places in search.places(keys, rows, bits):
+                    np.add.at(flat, places, 1)
+                continue
+            places = rows * digits + keys.astype(np.intp)
+            missing = np.isnan(piece) if piece.dtype.kind == "f" else np.False_
+            np.add.at(flat, places[~missing] if missing.any() else places.ravel("K"), 1)
         if dense is not counts:
             counts += dense
 
 
-def _pieces(values: np.ndarray, rows: np.ndarray) -> Any:
+def _pieces(values: np.ndarray, rows: np.ndarray) -> Iterator[tuple[Any, Any]]:
     """Yield parts of the values, slowest axis first, with the numbers of their rows."""
     if values.size <= _PIECE:
         yield values, rows
@@ -143,30 +147,45 @@ def _pieces(values: np.ndarray, rows: np.ndarray) -> Any:
         yield from _pieces(values[index], rows[index] if rows.shape[axis] > 1 else rows)
 
 
-class _Search:
-    """Finds which of its row's prefixes a key has, if any."""
+class _Prefixes:
+    """A hash table that tells which of its row's prefixes a key has, if any.
+
+    An entry is the flat position of a prefix among those of all rows. Two rows never
+    give one prefix the same hash, so only the prefixes need be compared.
+    """
 
     def __init__(self, prefixes: np.ndarray) -> None:
-        self._least, self._most = prefixes.min(1), prefixes.max(1)
-        self._distinct, numbers = np.unique(prefixes, return_inverse=True)
-        # A code stands for a row and a prefix together.
-        codes = np.arange(len(prefixes))[:, None] * len(self._distinct)
-        codes = codes + numbers.reshape(prefixes.shape)
-        self._codes, self._firsts = np.unique(codes, return_index=True)
+        self._mask = _table_size(prefixes.size) - 1
+        self._prefixes = prefixes.astype(np.intp).ravel()
+        rows = np.arange(prefixes.size) // prefixes.shape[1]
+        hashes = self._hashes(self._prefixes, rows)
+        entries = np.lexsort((self._prefixes, hashes))
+        pairs = np.stack([hashes[entries], self._prefixes[entries]])
+        entries = entries[np.r_[True, np.diff(pairs).any(0)]]  # The first of its like.
+        is_next = np.diff(hashes[entries]) == 0
+        self._following = np.full(prefixes.size, -1)
+        self._following[entries[:-1][is_next]] = entries[1:][is_next]
+        self._table = np.full(self._mask + 1, -1)
+        firsts = entries[np.r_[True, ~is_next]]
+        self._table[hashes[firsts]] = firsts
 
-    def places(self, keys: np.ndarray, rows: np.ndarray, bits: int) -> np.ndarray:
-        """Return the flat positions of the counts to which these keys add."""
-        least = (self._least[rows] << bits).astype(keys.dtype)
-        most = (((self._most[rows] + 1) << bits) - 1).astype(keys.dtype)
-        near = (keys >= least) & (keys <= most)
+    def _hashes(self, prefixes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        hashes = prefixes + rows * _ROW_FACTOR
+        hashes &= self._mask
+        return hashes  # type: ignore[no-any-return]
+
+    def places(self, keys: np.ndarray, rows: np.ndarray, bits: int) -> Iterator[Any]:
+        """Yield the flat positions of the counts to which these keys add."""
         order = np.argsort(keys.strides)[::-1]
-        near = near.transpose(order)
-        rows = np.broadcast_to(rows, keys.shape).transpose(order)[near]
-        keys = keys.transpose(order)[near].astype(np.uint64)
-        prefixes = keys >> bits
-        numbers = np.searchsorted(self._distinct, prefixes)
-        codes = rows * len(self._distinct) + numbers
-        at = np.searchsorted(self._codes, codes)
-        found = (self._distinct[numbers] == prefixes) & (self._codes[at] == codes)
-        digits = (keys[found] & (2**bits - 1)).astype(np.intp)
-        return (self._firsts[at[found]] << bits) + digits
+        keys, rows = keys.transpose(order), rows.transpose(order)
+        hashes = self._hashes((keys >> bits).astype(np.intp), rows)
+        entries, keys = self._table.take(hashes).ravel(), keys.ravel()
+        while len(hits := np.flatnonzero(entries >= 0)):
+            entries, keys = entries[hits], keys[hits]
+            found = self._prefixes[entries] == (keys >> bits).astype(np.intp)
+            yield ((entries << bits) + (keys.astype(np.intp) & (2**bits - 1)))[found]
+            entries = np.where(found, -1, self._following[entries])
+
+
+def _table_size(entries: int) -> int:
+    return max(_LEAST_TABLE, 8 << entries.bit_length())
