@@ -17,6 +17,7 @@ from contractile.ir.passes.sparse.lowering import lower_sparse
 from contractile.ir.passes.sparse.offsets import carry_offsets
 from contractile.ir.passes.sparse.patterns import Patterns
 from contractile.ir.passes.sparse_products import skip_zeros
+from contractile.ir.passes.symmetrised_sums import add_before_transposing
 from contractile.ir.walking import in_order, transform
 
 _RULES = (
@@ -42,6 +43,7 @@ def rewrite(roots: Sequence[Node]) -> list[Node]:
     roots = _simplified(roots)
     if any(map(top_of_sort, in_order(roots))):  # A slice has come down to a sort.
         roots = _simplified(roots)
+    roots = add_before_transposing(roots)
     if (fewer_zeros := skip_zeros(roots)) != roots:
         roots = _simplified(fewer_zeros)
     return as_gathers(into_pieces(share_windows(roots)))
