@@ -37,6 +37,7 @@ _ROOM_PER_INDEX, _LEAST_BATCH, _MOST_BATCH = 64, 2**13, 2**20
 # Those bytes are a part of what a task has beside the buffers of its files.
 _TASK_PARTS, _BUFFERS_BYTES = 6, 2**22
 _LEAST_CELL, _MOST_BUCKET_BYTES = 2**15, 2**26
+_BUCKET_RANGE, _LONG_RUN = 8, 2**13
 # What a shuffle takes for each index, and for planning and starting its stages.
 _INDEX_SECONDS, _STAGES_SECONDS = 1.2e-7, 0.1
 _MOST_PASSES = 3
@@ -112,10 +113,16 @@ def with_shuffles(
 
 
 def _bucket(node: Gather, layout: Layout, sizes: _Sizes) -> int:
-    """Return how many positions of the table to hold at once."""
-    lookup = replace(node.lookup, cell=sizes.cell(node.dtype.itemsize))
-    shape = node.operands[0].shape
-    return gather_costs.cell_width(shape, layout.chunks, layout.order, lookup)
+    """Return how many positions of the table to hold at once.
+
+    A bucket at the edge of two panels is read twice, so buckets are only as large as it
+    takes for the second gather to read long runs.
+    """
+    (table, indices), most = node.operands, sizes.cell(node.dtype.itemsize)
+    batch_bytes = min(2 * sizes.room, sizes.batch * node.nbytes // indices.size)
+    cell = min(most, max(most // _BUCKET_RANGE, table.size * _LONG_RUN // batch_bytes))
+    lookup = replace(node.lookup, cell=cell)
+    return gather_costs.cell_width(table.shape, layout.chunks, layout.order, lookup)
 
 
 def _pays(node: Gather, layout: Layout, sizes: _Sizes, bucket: int) -> bool:
