@@ -348,6 +348,24 @@ class Array(DeferredArray):
         """As ``np.repeat``."""
         return np.repeat(self, repeats, axis)
 
+    def take(
+        self,
+        indices: Any,
+        axis: int | None = None,
+        out: Any = None,
+        mode: Any = "raise",
+    ) -> Any:
+        """As ``np.take``."""
+        return np.take(self, indices, axis, out=out, mode=mode)
+
+    def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
+        """As ``np.put``."""
+        np.put(self, indices, values, mode)
+
+    def compress(self, condition: Any, axis: int | None = None, out: Any = None) -> Any:
+        """As ``np.compress``."""
+        return np.compress(condition, self, axis, out=out)
+
     def choose(self, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
         """As ``np.choose``."""
         return np.choose(self, choices, out=out, mode=mode)

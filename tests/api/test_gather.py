@@ -51,12 +51,18 @@ CALLS = [
 ]
 
 
-@pytest.fixture(params=["fused", "virtual", "shuffled"])
+FORMS = {
+    "fused": {},
+    "compiled": {"eager": False, "compile_seconds": 0},
+    # With no memory for intermediates, no stage may hold a table either.
+    "virtual": {"materialised_share": 0},
+    "shuffled": {"eager": False, "materialised_share": 0, "shuffle": lambda: (2, 4)},
+}
+
+
+@pytest.fixture(params=FORMS)
 def form(request):
-    """With no memory for intermediates, no stage may hold a table either."""
-    share = 0.4 if request.param == "fused" else 0
-    shuffle = (lambda: (2, 4)) if request.param == "shuffled" else None
-    with forced(materialised_share=share, shuffle=shuffle, eager=not shuffle):
+    with forced(**FORMS[request.param]):
         yield request.param
 
 
@@ -81,6 +87,23 @@ def test_an_index_out_of_range_raises_when_the_job_runs(bad, form):
     lazy = ct.asarray(X)[0, ct.asarray(np.array([0, bad, 1], type(bad)))]
     with pytest.raises(IndexError, match=f"^index {bad} .* axis 1 with size 5"):
         lazy.compute()
+
+
+@pytest.mark.parametrize("dtype", ["?", "f2", "f4", "c16"])
+def test_a_lookup_in_each_row_is_generated_code(dtype):
+    pytest.importorskip("llvmlite")
+    table, k = RNG.integers(0, 3, (900, 10)).astype(dtype), RNG.integers(-10, 10, 900)
+    lazy = ct.asarray(table)[np.arange(900), ct.asarray(k)]
+    bad = ct.asarray(table)[np.arange(900), ct.asarray(np.append(k[1:], -11))]
+
+    def lengths(sizes):  # Most slices are replayed.
+        return sizes, sizes, [min(n, 30) for n in sizes]
+
+    with planning_with(lengths, compile_seconds=0):
+        assert "gather (compiled)" in str(ct.explain(lazy))
+        assert_array_equal(ct.compute(lazy), table[np.arange(900), k], strict=True)
+        with pytest.raises(IndexError, match="index -11 .* axis 1 with size 10"):
+            ct.compute(bad)
 
 
 def test_nothing_can_be_taken_from_an_empty_axis():

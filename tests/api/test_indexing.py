@@ -132,10 +132,10 @@ def test_writing_keeps_the_last_of_repeated_indices(batch, monkeypatch):
 
 CALLS = [
     "np.take(x, k * 9, 1, mode='wrap')",
-    "np.take(x, k - 2, mode='clip')",
+    "x.take(k - 2, mode='clip')",
     "np.choose(k % 3, [x[0], 2.5, x[:, :1]])",
     "np.choose(k[:, None], x, mode='wrap')",
-    "np.compress(k > 1, x, 1)",
+    "x.compress(k > 1, 1)",
     "np.compress(k[:3], x)",
     "np.extract(x % 3, x)",
     "x[np.ix_(k[:3], k > 1)]",
@@ -149,7 +149,7 @@ CALLS = [
     "np.insert(x, [2], x, -1)",
     "np.ravel_multi_index((k, k[::-1] + 3), (5, 6), ('raise', 'wrap'), 'F')",
     "np.unravel_index(k * 5, (2, 3, 4))[1]",
-    "np.put(x, k * 7, [-1, -2], 'wrap') or x",
+    "x.put(k * 7, [-1, -2], 'wrap') or x",
     "np.put_along_axis(x, x.argmax(1, keepdims=True), -1, 1) or x",
     "np.put_along_axis(x, k.reshape(1, 6), -x[:1], 0) or x",
     "np.put_along_axis(x, x[:, :4] % 3, -x[:, :4], 1) or x",

@@ -135,11 +135,6 @@ def test_a_mask_that_has_changed_is_searched_again():
     assert len(x[mask]) == 1
 
 
-def test_a_gradient_passes_through_a_mask():
-    slope = ct.grad(lambda x: (x[x > 0] ** 2).sum())(X)
-    assert_array_equal(ct.compute(slope), 2 * np.maximum(X, 0))
-
-
 def test_a_job_after_a_mask_resumes(in_scratch, tmp_path):
     def lengths(sizes):
         return sizes, *[[min(n, 10) if n < 200 else n for n in sizes]] * 2

@@ -23,6 +23,7 @@ from contractile.kernels.llvm.crosses import CrossLoop
 from contractile.kernels.llvm.executors import Encoder, MixedInterpreter
 from contractile.kernels.llvm.formula_kernel import FusedLoop
 from contractile.kernels.llvm.formula_parts import compiles
+from contractile.kernels.llvm.gathers import GatherLoop
 from contractile.kernels.llvm.loading import compiler
 from contractile.kernels.llvm.pairwise import PairwiseSums
 from contractile.kernels.llvm.product_kernels import (
@@ -63,6 +64,7 @@ class GeneratedBackend(Backend):
         SlidingLoop(),
         SlidingByNumPy(),
         PairwiseSums(),
+        GatherLoop(),
         ScatterLoop(),
         ScatterInBlocks(),
         SparseTimesDenseLoop(),
