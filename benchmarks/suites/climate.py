@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -47,36 +47,53 @@ def rolling(t: xr.DataArray) -> xr.DataArray:
     return t.rolling(time=31, center=True).mean()
 
 
-def quantile(t: xr.DataArray, **options: Any) -> xr.DataArray:
-    return t.quantile(0.95, "time", **options)
+def quantile(t: xr.DataArray) -> xr.DataArray:
+    return t.quantile(0.95, "time")
 
 
-def trend(t: xr.DataArray, **options: Any) -> xr.DataArray:
-    return t.polyfit("time", 1, **options).polyfit_coefficients.sel(degree=1)
+def trend(t: xr.DataArray) -> xr.DataArray:
+    return t.polyfit("time", 1).polyfit_coefficients.sel(degree=1)
 
 
-# The peer's layouts: a chunk for each file, for each year, for each band of latitudes,
-# or one array in memory.
-LAYOUTS: dict[str, Callable[[xr.DataArray], xr.DataArray]] = {
+# Land is missing on every day, so an expert may spare xarray the skipping of NaN.
+def quantile_by_expert(t: xr.DataArray) -> xr.DataArray:
+    return t.quantile(0.95, "time", skipna=False)
+
+
+def trend_by_expert(t: xr.DataArray) -> xr.DataArray:
+    fit = t.fillna(0).polyfit("time", 1, skipna=False).polyfit_coefficients
+    return fit.sel(degree=1).where(t.isel(time=0, drop=True).notnull())
+
+
+LAYOUTS: dict[str, Calculation] = {
     "files": lambda t: t,
-    "years": lambda t: t.chunk(time=xr.groupers.TimeResampler("YS")),
+    "years": lambda t: t.chunk(time=365),
     "bands": lambda t: t.chunk(time=-1, lat=max(1, t.sizes["lat"] // 12)),
     "loaded": lambda t: t.load(),
 }
-BOTTLENECK = {"use_bottleneck": True, "use_numbagg": False}
-NO_FLOX = {"use_flox": False, "use_numbagg": False}
+"""The peer's chunks. "loaded" is one NumPy array."""
+SETTINGS = {
+    "default": {},  # flox and numbagg
+    "bottleneck": {"use_bottleneck": True, "use_numbagg": False},
+    "plain": {"use_flox": False, "use_numbagg": False},
+}
 
-# Each variant is a layout, xarray's options and the calculation's keywords. Land is
-# missing on every day, so an expert may leave out the handling of NaN.
-VARIANTS: dict[Calculation, list[tuple[str, dict[str, Any], dict[str, Any]]]] = {
-    climatology: [(x, {}, {}) for x in LAYOUTS] + [("loaded", NO_FLOX, {})],
-    anomalies: [(x, {}, {}) for x in LAYOUTS] + [("loaded", NO_FLOX, {})],
-    resample: [(x, {}, {}) for x in LAYOUTS] + [("files", NO_FLOX, {})],
-    rolling: [(x, BOTTLENECK, {}) for x in LAYOUTS] + [("loaded", {}, {})],
-    quantile: [
-        (x, {}, y) for x in ("bands", "loaded") for y in ({}, {"skipna": False})
-    ],
-    trend: [(x, {}, {"skipna": False}) for x in ("files", "bands", "loaded")],
+
+class Variant(NamedTuple):
+    layout: str
+    settings: str = "default"
+    rewritten: Calculation | None = None
+
+
+# Those that were far from the fastest are left out, such as flox on the files' chunks
+# for a climatology, and numbagg's quantile and rolling mean.
+VARIANTS: dict[Calculation, list[Variant]] = {
+    climatology: [Variant("bands"), Variant("loaded"), Variant("loaded", "plain")],
+    anomalies: [Variant("bands"), Variant("loaded"), Variant("loaded", "plain")],
+    resample: [Variant("files"), Variant("files", "plain"), Variant("years")],
+    rolling: [Variant(x, "bottleneck") for x in ("years", "bands", "loaded")],
+    quantile: [Variant("bands"), Variant("bands", rewritten=quantile_by_expert)],
+    trend: [Variant("loaded"), Variant("files", rewritten=trend_by_expert)],
 }
 
 
@@ -133,9 +150,12 @@ def _measure(
         return cx.compute(calculation(cx.open(pattern)), memory=budget, progress=False)
 
     peers = [
-        Side("xarray", on_one_blas_thread(partial(_peer, calculation, pattern, *x)))
+        Side("xarray", on_one_blas_thread(partial(_peer, calculation, pattern, x)))
         for x in VARIANTS[calculation]
     ]
+    # numbagg compiles in a variant's first run, which must not get it dropped.
+    for variant in VARIANTS[calculation]:
+        _peer(calculation, pattern.replace("*", "t-2001-0[12]"), variant)
     check = _Agreement()
     timings = race([*chosen(peers, options), ours(run, options)], check, options.rounds)
     mine, theirs = timings["contractile"], timings["xarray"]
@@ -148,23 +168,18 @@ def _measure(
     }
 
 
-def _peer(
-    calculation: Calculation,
-    pattern: str,
-    layout: str,
-    settings: dict[str, Any],
-    keywords: dict[str, Any],
-) -> xr.DataArray:
+def _peer(calculation: Calculation, pattern: str, variant: Variant) -> xr.DataArray:
     # This is the fastest way to open files: it neither orders nor compares them.
     trusting: Any = {"data_vars": "minimal", "coords": "minimal", "compat": "override"}
     with (
-        xr.set_options(**settings),
+        xr.set_options(**SETTINGS[variant.settings]),
         warnings.catch_warnings(action="ignore"),
         xr.open_mfdataset(
             pattern, combine="nested", concat_dim="time", join="override", **trusting
         ) as files,
     ):
-        return calculation(LAYOUTS[layout](files.t), **keywords).compute()
+        t = LAYOUTS[variant.layout](files.t)
+        return (variant.rewritten or calculation)(t).compute()
 
 
 class _Agreement:
