@@ -111,6 +111,13 @@ def assigned(x):
     return y
 
 
+def decomposed(a):
+    u, s, vh = np.linalg.svd(a, full_matrices=False)
+    x, _, _, values = np.linalg.lstsq(a[:, 1:], a[:, :1])
+    others = np.linalg.pinv(a), np.linalg.cond(a), np.linalg.norm(a, "nuc")
+    return u**2, s, vh**2, x, values, *np.linalg.qr(a), np.linalg.qr(a, "r"), *others
+
+
 LABELS = np.array([3, 0, -1, 3, 0, 3])
 HOLES = np.where(normal(6, 6, seed=3) > 0.8, np.nan, 1.0)
 MATRIX = scipy.sparse.random_array((5, 6), density=0.4, rng=0, format="csr")
@@ -167,6 +174,48 @@ PROGRAMS = {
         np.take_along_axis(x, np.concatenate([(x > 0) * 3] * 3), 0) ** 2,
     ),
     "assignment": assigned,
+    "top of a transpose": lambda x: top("topk", x.T, 2, 0),
+    "masks": lambda x: (x[x > 0.3] ** 2, x[x[:, 0] > 0].mean(0)),
+    "index arrays": lambda x: (x[[0, 0, 3], [1, 1, 5]], x[np.argsort(x[0])[:3], ::2]),
+    "scans": lambda x: (np.cumsum(x * x, 0), np.cumprod(x, 1), np.nancumsum(x + HOLES)),
+    "running extremes": lambda x: (
+        np.maximum.accumulate(x, 1),
+        np.nan_to_num(np.fmin.accumulate(x + HOLES)),
+    ),
+    "sorts": lambda x: (np.sort(x, 0) ** 2, np.sort(x)[:, -2:], np.sort(x, None)),
+    "quantiles": lambda x: (
+        np.median(x, 0) ** 2,
+        np.quantile(x, [0.1, 0.77]),
+        np.nanpercentile(x + HOLES, 30, 1, method="hazen"),
+        np.quantile(x, 0.4, 0, method="lower"),
+    ),
+    "interp": lambda x: (
+        np.interp(x, np.sort(x[0]) + 0.01, x[1]),
+        np.interp(x, [-1, 0, 1], x[2, :3], x[3, 3], 2),
+    ),
+    "stencils": lambda x: (np.gradient(x, axis=0), np.convolve(x[0], x[1, :3])),
+    "rearranged": lambda x: (np.pad(x, 2, "reflect"), np.roll(x, 2), np.kron(x, x[0])),
+    "counts": lambda x: (
+        np.bincount(LABELS % 4, x[0] ** 2),
+        np.histogram(x, [-1, 0, 2], weights=x.T)[0],
+    ),
+    "solve": lambda x: (
+        np.linalg.solve(x, x[:, :2] ** 2),
+        np.linalg.solve(x.reshape(4, 3, 3), x[0, :3]),
+        np.linalg.inv(x + 3 * np.eye(6)),
+    ),
+    "determinants": lambda x: (
+        np.linalg.det(x),
+        np.linalg.slogdet(x.reshape(4, 3, 3))[1],
+    ),
+    "cholesky": lambda x: [
+        np.linalg.cholesky(x + 9 * np.eye(6), upper=upper) for upper in (False, True)
+    ],
+    "eigh": lambda x: (np.linalg.eigvalsh(x, "U"), *(y**2 for y in np.linalg.eigh(x))),
+    **{
+        f"decompositions {shape}": lambda x, shape=shape: decomposed(x.reshape(shape))
+        for shape in [(9, 4), (3, 12), (6, 6)]
+    },
     **{
         f"group {how}": lambda x, how=how: (
             groups(x, LABELS, how, axis=len(how) % 2) ** 2
@@ -182,13 +231,18 @@ def test_operations(name):
         check(PROGRAMS[name], normal(6, 6))
 
 
+def test_decompositions_of_a_tall_matrix():
+    rows = normal(17_000, 3)
+    check(lambda w: decomposed(rows @ w), normal(3, 2), second=False)
+    check(lambda w: np.linalg.lstsq(rows[:, 1:] * w, rows[:, 0] * w[0])[1], normal(2))
+
+
 def smooth_program(seed):
     """A random program and inputs, changed to real numbers that do not tie."""
     program, rng = random_program(seed, most_elements=300), np.random.default_rng(seed)
     names = " ".join(name for name, _, _ in program.steps)
     of_users = ("modf", "sort", "mT", "vecdot")
-    unknown_length = ("masked", "argwhere", "nonzero")
-    if any(word in names for word in (*of_users, *unknown_length, "float32")):
+    if any(word in names for word in (*of_users, "float32")):
         return None
     xs = [
         np.nan_to_num(x.real) + rng.uniform(-0.4, 0.4, x.shape) for x in program.inputs
@@ -224,6 +278,15 @@ def test_ties_share_the_gradient():
 def test_a_product_with_a_zero_has_its_hessian():
     row = ct.grad(lambda x: ct.grad(np.prod)(x)[1])(np.array([0.0, 2.0, 5.0]))
     assert row.compute().tolist() == [5, 0, 0]
+
+
+def test_a_running_product_with_zeros_has_its_hessian():
+    def f(x):
+        return ct.grad(lambda x: np.cumprod(x).sum())(x)
+
+    x = np.array([2.0, 0.0, 3.0, 0.0])  # The sum is a + ab + abc + abcd.
+    assert f(x).compute().tolist() == [1, 8, 0, 0]
+    assert ct.grad(lambda x: f(x)[1])(x).compute().tolist() == [4, 0, 2, 6]
 
 
 def test_an_argument_differs_from_the_same_array_as_a_constant():
@@ -270,7 +333,8 @@ def test_a_function_may_branch_on_its_argument():
             "modf",
         ),
         (lambda x: np.abs(x * 1j).sum(), "multiply with a complex"),
-        (lambda x: x.map_blocks(lambda b: b * 2).sum() + x.sum(), "Dask's lambda"),
+        (lambda x: x.map_blocks(lambda b: b * 2).sum() + x.sum(), "Dask .lambda"),
+        (lambda x: np.fft.irfft(np.fft.rfft(x)).sum(), "fourier"),
         (lambda x: np.unwrap(x).sum(), "np.unwrap"),
         (lambda x: x.sum() * float(x[0]), "compute"),
         (lambda x: (x * np.asarray(x)).sum(), "compute"),
@@ -322,7 +386,7 @@ def test_the_shift_of_a_softmax_takes_no_gradient():
 
 
 def test_a_network_and_its_gradients_take_one_pass_and_keep_no_activations(tmp_path):
-    rows = normal(60_000, 40).astype("f4")
+    rows = normal(200_000, 40).astype("f4")
     x = saved(tmp_path / "x.npy", rows)
     y = saved(tmp_path / "y.npy", rows[:, :5].argmax(1))
     weights = [normal(40, 64).astype("f4") / 8, normal(64, 5).astype("f4") / 8]
@@ -334,11 +398,11 @@ def test_a_network_and_its_gradients_take_one_pass_and_keep_no_activations(tmp_p
         ).mean()
 
     value, gradients = ct.value_and_grad(loss)(weights)
-    plan = ct.explain(value, *gradients, memory="8MB")
+    plan = ct.explain(value, *gradients, memory="16MB")
     assert plan.scratch_bytes == 0
     assert plan.bytes_read < 1.1 * (x.nbytes + y.nbytes)
     with reads_of(tmp_path / "x.npy") as sizes:
-        found = ct.compute(value, *gradients, memory="8MB")
+        found = ct.compute(value, *gradients, memory="16MB")
     assert sum(sizes) <= x.size
     hidden = np.tanh(rows @ weights[0])
     errors = (softmax(hidden @ weights[1], 1) - np.eye(5)[y.compute()]) / len(rows)

@@ -6,6 +6,8 @@ it is fused, budgeted and differentiated again like any other.
 """
 
 from contractile.api.gradients import (  # noqa: F401  They fill the table of rules.
+    along_axes,
+    linalg,
     lookups,
     maps,
     products,

@@ -13,9 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from contractile.api.array import as_array
 from contractile.api.gradients.shifts import cancelling_shifts
-from contractile.ir import Node, build
-from contractile.ir.tracing import NoGradientError, varying
+from contractile.dask_interop import as_lazy
+from contractile.dask_interop.inputs import from_node
+from contractile.ir import Apply, Node, build
+from contractile.ir.ops.apply import origin_of
+from contractile.ir.tracing import NoGradientError, variable, varying, without
 
 
 class Cotangent(NamedTuple):
@@ -63,7 +67,7 @@ def pull_back(result: Node, cotangent: Node, variables: Sequence[Node]) -> list[
         if node in ends or node not in terms or not node.size:
             continue
         total = added(terms.pop(node))
-        for position, operand in enumerate(node.operands):
+        for position, operand in enumerate(_producer(node).operands):
             if operand not in moving or not operand.size:
                 continue
             if operand.dtype.kind == "c":
@@ -75,6 +79,26 @@ def pull_back(result: Node, cotangent: Node, variables: Sequence[Node]) -> list[
         added(terms[x]).node if x in terms else build.full(x.shape, 0, x.dtype)
         for x in variables
     ]
+
+
+def through(function: Callable[..., Any], g: Any, *arguments: Any, by: int = 0) -> Any:
+    """Return the cotangent of the lazy argument ``by``, given that of the result.
+
+    With this a rule states its operation again, in operations that have rules.
+    """
+    marked = variable(node_in(arguments[by]))
+    result = node_in(function(*arguments[:by], lazy(marked), *arguments[by + 1 :]))
+    terms = pull_back(result, build.cast(node_in(g), result.dtype), [marked])
+    return lazy(without(terms, {marked})[0])
+
+
+def lazy(node: Node) -> Any:
+    """Wrap a node in an array, on which a rule can call NumPy's functions."""
+    return as_array(from_node(node))
+
+
+def node_in(array: Any) -> Node:
+    return as_lazy(array, "a cotangent").node
 
 
 def added(terms: Sequence[Cotangent]) -> Cotangent:
@@ -90,14 +114,19 @@ def added(terms: Sequence[Cotangent]) -> Cotangent:
 
 def name_of(node: Node) -> str:
     """Name a node's operation for an error."""
-    if (call := node.function_call) is None:
+    if (call := _producer(node).function_call) is None:
         return type(node).__name__.lower()
     name = call.known_name or getattr(call.function, "__name__", repr(call.function))
-    return name.removeprefix("contractile.")
+    return name.removeprefix("contractile.").removeprefix("lapack_")
+
+
+def _producer(node: Node) -> Node:
+    """Return the node that computes this one, perhaps among other results."""
+    return origin_of(node)[0] if isinstance(node, Apply) else node
 
 
 def _term(node: Node, cotangent: Cotangent, position: int) -> Cotangent | None:
-    operand = node.operands[position]
+    operand = _producer(node).operands[position]
     if type(node) not in _RULES:
         raise NoGradientError(name_of(node))
     term = _RULES[type(node)](node, cotangent, position)

@@ -8,6 +8,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.utils import key_split
 
 from contractile.api.array import Array, as_array
 from contractile.api.contractions.arguments import as_integers
@@ -181,8 +182,9 @@ def _refuse_dask(loss: Node, variables: Collection[Node]) -> None:
     for node in in_order([loss]):
         if not (isinstance(node, Load) and isinstance(node.origin, Blocks)):
             continue
-        layers = node.origin.graph.layers.values()
-        beneath = [x.node for x in layers if isinstance(x, LazyLayer)]
+        layers = node.origin.graph.layers
+        beneath = [x.node for x in layers.values() if isinstance(x, LazyLayer)]
         if set(variables).intersection(in_order(beneath)):
-            name = node.origin.name.rpartition("-")[0]
-            raise tracing.NoGradientError(f"Dask's {name}")
+            theirs = (k for k, x in layers.items() if not isinstance(x, LazyLayer))
+            names = ", ".join(dict.fromkeys(map(key_split, theirs)))
+            raise tracing.NoGradientError(f"what is left to Dask ({names})")

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from contractile.api.gradients.backward import Cotangent, pull_back, rule
+from contractile.api.gradients.backward import Cotangent, lazy, node_in, rule, through
 from contractile.dask_interop.operands import load_range
 from contractile.ir import Node, Reduce, Reducer, Scatter, build, tracing
 from contractile.ir.operators import Symbol
-from contractile.ir.ops.gather import gather, gather_along
+from contractile.ir.ops.gather import gather
 from contractile.ir.ops.scatter import scatter
 from contractile.ir.reducers import (
     ArgMax,
     ArgMin,
     ArgTopK,
+    First,
+    Last,
     Max,
+    Mean,
     Min,
     Product,
     Sum,
@@ -31,11 +35,12 @@ from contractile.ir.reducers.by_ufunc import ByUfunc
 class _Parts:
     """The parts of an operand, each of which a node reduces to one value."""
 
-    def __init__(self, node: Any) -> None:
-        self.node = node
+    def __init__(self, node: Any, axes: Sequence[int]) -> None:
+        self.node, self.axes = node, axes
+        self.shape = node.operands[0].shape
         self.values: Any = Symbol(build.cast(node.operands[0], node.dtype))
 
-    def reduced(self, values: Node, reducer: Reducer) -> Node:
+    def reduced(self, values: Node, reducer: Reducer, dtype: DTypeLike) -> Node:
         raise NotImplementedError
 
     def spread(self, result: Node) -> Any:
@@ -44,58 +49,70 @@ class _Parts:
 
     def total(self, values: Any, reducer: Reducer | None = None) -> Any:
         """Give each position the sum, or another reduction, of its part."""
-        full = build.cast(values.node, self.node.dtype)
-        full = build.broadcast_to(full, self.node.operands[0].shape)
-        return self.spread(self.reduced(full, reducer or Sum()))
+        full = build.broadcast_to(build.cast(values.node, self.node.dtype), self.shape)
+        return self.spread(self.reduced(full, reducer or Sum(), full.dtype))
 
-    def extremes(self) -> Any:
-        """Mark the positions that have their part's minimum or maximum."""
-        return self.values == self.spread(self.node)
+    def is_found(self, values: Any, search: Reducer) -> Any:
+        """Mark, in each part, the position that an argmin or an argmax finds."""
+        full = build.broadcast_to(values.node, self.shape)
+        return self.positions == self.spread(self.reduced(full, search, np.intp))
+
+    @property
+    def positions(self) -> Any:
+        """Counts along the reduced axes, in C order."""
+        lengths = tuple(n if a in self.axes else 1 for a, n in enumerate(self.shape))
+        return Symbol(build.reshape(load_range(0, prod(lengths)), lengths))
+
+    @property
+    def present(self) -> Any:
+        """Marks the values that the reducer does not skip."""
+        x, skips = self.values, self.node.reducer.skip_nan
+        return x == x if skips else Symbol(build.full((), True, bool))
 
 
 class _Axes(_Parts):
-    def reduced(self, values: Node, reducer: Reducer) -> Node:
-        return build.reduce(values, self.node.axes, reducer, values.dtype)
+    def reduced(self, values: Node, reducer: Reducer, dtype: DTypeLike) -> Node:
+        return build.reduce(values, self.axes, reducer, dtype)
 
     def spread(self, result: Node) -> Any:
-        return Symbol(build.reshape(result, self._lengths(reduced=False)))
-
-    def extremes(self) -> Any:
-        # An operand that is computed twice may round differently, and then no value
-        # would equal the extreme. Its position is the same for each use.
-        reducer, x = self.node.reducer, self.values
-        search = ArgMax() if isinstance(reducer, Max) else ArgMin()
-        if reducer.skip_nan:
-            x = np.where(np.isnan(x), search.identity(x.dtype)[0], x)
-        found = build.reduce(x.node, self.node.axes, search, np.intp)
-        lengths = self._lengths(reduced=True)
-        positions = Symbol(build.reshape(load_range(0, prod(lengths)), lengths))
-        return super().extremes() | (positions == self.spread(found))
-
-    def _lengths(self, reduced: bool) -> tuple[int, ...]:
-        """Return the operand's shape, with 1 for each kept axis or each reduced one."""
-        shape, axes = self.node.operands[0].shape, self.node.axes
-        return tuple(n if (a in axes) == reduced else 1 for a, n in enumerate(shape))
+        lengths = tuple(1 if a in self.axes else n for a, n in enumerate(self.shape))
+        return Symbol(build.reshape(result, lengths))
 
 
 class _Groups(_Parts):
-    def reduced(self, values: Node, reducer: Reducer) -> Node:
+    def reduced(self, values: Node, reducer: Reducer, dtype: DTypeLike) -> Node:
         axis, labels = self.node.axis, self.node.operands[1]
-        return scatter(
-            values, labels, self.node.shape[axis], axis, reducer, values.dtype
-        )
+        if reducer.needs_indices:  # They count along one axis.
+            merged = (*self.shape[:axis], labels.size, *self.node.shape[axis + 1 :])
+            values = build.reshape(values, merged)
+            labels = build.reshape(labels, (labels.size,))
+        size = self.node.shape[axis]
+        return scatter(values, labels, size, axis, reducer, np.dtype(dtype))
 
     def spread(self, result: Node) -> Any:
         labels = build.cast(self.node.operands[1], np.intp)
-        return Symbol(
-            gather(result, build.elementwise(np.maximum, labels, 0), self.node.axis)
-        )
+        labels = build.elementwise(np.maximum, labels, 0)
+        return Symbol(gather(result, labels, self.node.axis))
 
 
 def _extreme(parts: _Parts, g: Any) -> Any:
     """Share the cotangent equally among the values that tie."""
-    chosen = parts.extremes()
+    x, search = parts.values, ArgMax() if type(parts.node.reducer) is Max else ArgMin()
+    # An operand that is computed twice may round differently, and then no value would
+    # equal the extreme. Its position is the same for each use.
+    filled = np.where(parts.present, x, search.identity(x.dtype)[0])
+    chosen = (x == parts.spread(parts.node)) | parts.is_found(filled, search)
     return np.where(chosen, g / np.maximum(parts.total(chosen), 1), 0)
+
+
+def _end(parts: _Parts, g: Any) -> Any:
+    """Give the cotangent to the first value, or to the last."""
+    order = np.where(parts.present, parts.positions * parts.node.reducer.step, 2**62)
+    return np.where(parts.present & parts.is_found(order, ArgMin()), g, 0)
+
+
+def _mean(parts: _Parts, g: Any) -> Any:
+    return np.where(parts.present, g / parts.total(parts.present), 0)
 
 
 def _product(parts: _Parts, g: Any) -> Any:
@@ -112,10 +129,9 @@ def _product(parts: _Parts, g: Any) -> Any:
 
 
 def _variance(parts: _Parts, g: Any) -> Any:
-    x, reducer = parts.values, parts.node.reducer
-    present = x == x if reducer.skip_nan else Symbol(build.full((), True, bool))
-    count, x = parts.total(present), np.where(present, x, 0)
-    slopes = 2 * g / (count - reducer.ddof)
+    present = parts.present
+    count, x = parts.total(present), np.where(present, parts.values, 0)
+    slopes = 2 * g / (count - parts.node.reducer.ddof)
     return np.where(present, slopes * (x - parts.total(x) / count), 0)
 
 
@@ -135,6 +151,9 @@ _BY_REDUCER: dict[type[Reducer], Callable[[_Parts, Any], Any]] = {
     Sum: lambda parts, g: g,
     Max: _extreme,
     Min: _extreme,
+    Mean: _mean,
+    First: _end,
+    Last: _end,
     Product: _product,
     Variance: _variance,
     ByUfunc: _by_ufunc,
@@ -151,17 +170,22 @@ def _spread_back(parts: _Parts, cotangent: Cotangent) -> Node:
 @rule(Reduce)
 def _reduce(node: Reduce, cotangent: Cotangent, position: int) -> Node:
     if not isinstance(node.reducer, TopK):
-        return _spread_back(_Axes(node), cotangent)
+        return _spread_back(_Axes(node, node.axes), cotangent)
     (x,), (axis,) = node.operands, node.axes
-    best = build.reduce(x, node.axes, ArgTopK(node.reducer.k), np.intp)
-    rows = build.transpose(x, [*range(axis), *range(axis + 1, x.ndim), axis])
-    same = gather_along(rows, best, x.ndim - 1)
-    return pull_back(same, cotangent.node, [x])[0]
+    best = lazy(build.reduce(x, node.axes, ArgTopK(node.reducer.k), np.intp))
+
+    def chosen(x: Any) -> Any:
+        return np.take_along_axis(np.moveaxis(x, axis, -1), best, -1)
+
+    return node_in(through(chosen, lazy(cotangent.node), lazy(x)))
 
 
 @rule(Scatter)
-def _scatter(node: Scatter, cotangent: Cotangent, position: int) -> Cotangent:
+def _scatter(node: Scatter, cotangent: Cotangent, position: int) -> Cotangent | None:
+    if position:  # Labels may be floats, but are whole numbers.
+        return None
     values, labels = node.operands
-    lengths = (labels.size, *[1] * (values.ndim - 1 - node.axis))
-    kept = build.elementwise(np.greater_equal, build.reshape(labels, lengths), 0)
-    return Cotangent(_spread_back(_Groups(node), cotangent), kept)
+    axes = range(node.axis, node.axis + labels.ndim)
+    aligned = build.reshape(labels, (*labels.shape, *[1] * (values.ndim - axes.stop)))
+    kept = build.elementwise(np.greater_equal, aligned, 0)
+    return Cotangent(_spread_back(_Groups(node, axes), cotangent), kept)

@@ -27,6 +27,7 @@ from contractile.dask_interop import Lazy
 from contractile.dask_interop.lazy import least
 from contractile.dask_interop.operands import Blocks
 from contractile.ir import Load, Node, Select, in_order
+from contractile.ir.tracing import is_traced
 
 _LARGE_TABLE_BYTES = 2**22
 _DASKS_GETITEM = dasks_method("__getitem__")
@@ -61,7 +62,8 @@ def _getitem(a: Lazy, index: Any, *, outer: bool = False) -> Node | Shared | Arr
     arrays = [x for x in items if getattr(x, "shape", ())]
     if outer:
         require(len(arrays) <= 1 and not any(map(_is_dasks_mask, items)))
-    if len(items) == 1 and _selects_values(node, items[0]):
+    # A gradient can follow the places of a selection, but not its search for values.
+    if len(items) == 1 and _selects_values(node, items[0]) and not is_traced(node):
         mask = items[0]
         memory = least([a.memory, getattr(mask, "memory", None)])
         search = Select((node.size,), node.dtype, (node_of(mask), node), "values")

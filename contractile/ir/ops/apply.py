@@ -180,6 +180,16 @@ def unpacked(
     return values.reshape(packed.shape[:-1] + shape)
 
 
+def origin_of(node: Apply) -> tuple[Apply, int]:
+    """Return the node that calls a result's function, and the result's number."""
+    if node.call.function is not unpacked:
+        return node, 0
+    (packed,), start = node.operands, node.call.arguments[1]
+    assert isinstance(packed, Apply)
+    starts = accumulate((x.nbytes for x in packed.outputs), initial=0)
+    return packed, list(starts).index(start)
+
+
 def _stored(outputs: Sequence[Output]) -> Output:
     """Return the core shape and the dtype of the node that holds these results."""
     if len(outputs) == 1:
