@@ -275,9 +275,9 @@ class Emitter:
             and self._is_single()
         ):
             lanes = min(lanes, 8)  # Widening is slow, so a few lanes are added first.
-        known: list[_Cells] = []
+        known: list[Cells] = []
         for totals in passes.totals:
-            cells = [_Cells(code, x.dtype, lanes, size) for x in totals]
+            cells = [Cells(code, x.dtype, lanes, size) for x in totals]
             for spot in self._kept(at, length):
                 for each, total in zip(cells, totals, strict=True):
                     each.put(spot, filled(total.identity, each.like))
@@ -309,7 +309,7 @@ class Emitter:
         return self._run(at, length) if self.stripped else iter([Spot(at)])
 
     def _accumulate(
-        self, spot: Spot, cells: _Cells, total: PlainTotal, term: Vector
+        self, spot: Spot, cells: Cells, total: PlainTotal, term: Vector
     ) -> None:
         if spot.tail and self.crosswise:
             term = self.code.where(spot.tail.mask, term, filled(total.identity, term))
@@ -334,7 +334,7 @@ class Emitter:
                 access.store(address, new, spot.tail)
 
 
-class _Cells:
+class Cells:
     """Vectors on the stack. LLVM keeps a single one in registers."""
 
     def __init__(self, code: Code, dtype: np.dtype, lanes: int, size: int) -> None:

@@ -13,8 +13,8 @@ from contractile.contraction import Shape
 from contractile.ir.formula import Formula
 from contractile.kernels import interrupts
 from contractile.kernels.command_buffers import Native, Queue
+from contractile.kernels.llvm import arg_loops, emitting
 from contractile.kernels.llvm.bodies import body_of
-from contractile.kernels.llvm.emitting import assembly
 from contractile.kernels.llvm.loading import compiled
 from contractile.kernels.llvm.nests import Nest, Reduction, arrange
 from contractile.kernels.numpy.pieces import Laid, Walk, extents, layouts, plan_walk
@@ -67,10 +67,12 @@ class Launch:
         first: int = 0,
         fresh: bool = False,
     ) -> None:
-        self._function = function = self._function or compiled(assembly, self._nest)
+        if self._function is None:
+            writer = arg_loops if arg_loops.suits(self._nest) else emitting
+            self._function = compiled(writer.assembly, self._nest)
         origins = [x.ctypes.data for x in arrays]
         given = [fresh, *origins, first, interrupts.current().address, *self._given]
-        queue.call(function, given, origins, counts=True)
+        queue.call(self._function, given, origins, counts=True)
 
 
 plan_launch = lru_cache(maxsize=1024)(Launch)
