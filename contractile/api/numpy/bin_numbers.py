@@ -41,12 +41,16 @@ def bin_numbers(values: Array, edges: np.ndarray, limits: Any = None) -> Array:
 
 @costs(
     workspace=lambda edges, values: edges.nbytes + values.nbytes + 24 * values.size,
-    seconds=lambda edges, values: 4e-9 * values.size * log2(1 + edges.size),
+    seconds=lambda edges, values: 2e-9 * values.size * log2(1 + edges.size),
 )
 def search_bins(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Search for the bins of one slice. Stored digests hold this function's name."""
-    numbers = np.searchsorted(edges[:-1], values, "right") - 1
-    return np.where(values <= edges[-1], numbers, -1)
+    # All values take each step together. ``np.searchsorted`` would branch for each.
+    numbers, span = np.zeros(values.shape, np.intp), len(edges) - 1
+    while half := span // 2:
+        numbers += half * (edges[half:].take(numbers, mode="clip") <= values)
+        span -= half
+    return np.where((values >= edges[0]) & (values <= edges[-1]), numbers, -1)
 
 
 class _EvenBins(NamedTuple):

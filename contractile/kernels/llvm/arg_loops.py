@@ -23,13 +23,13 @@ _NOWHERE = np.iinfo(_PLACE).max
 
 
 def suits(nest: Nest) -> bool:
-    """Tell whether a nest searches numbers along one long loop, its innermost."""
+    """Tell whether a nest searches numbers along its innermost loop alone."""
     return (
         nest.reduction is not None
         and nest.reduction.name in ("argmin", "argmax")
         and nest.dtypes[-2].kind in "iuf"
         and nest.inner[0].reduced
-        and not (nest.is_tile or any(loop.reduced for loop in nest.outer))
+        and sum(loop.reduced for loop in nest.outer + nest.inner) == 1
     )
 
 
@@ -85,7 +85,10 @@ class _ArgEmitter(Emitter):
 
     def _finish(self, at: At, best: Vector, places: Vector) -> None:
         """Merge the best of the lanes, at the first of its places, into the state."""
-        code, lanes, top = self.code, self.lanes, best
+        code, lanes = self.code, 1 << (self.lanes - 1).bit_length()
+        spread = [n % self.lanes for n in range(lanes)]  # Repeats change no result.
+        best, places = code.shuffle(best, spread), code.shuffle(places, spread)
+        top = best
         for step in (lanes >> n for n in range(1, lanes.bit_length())):
             other = code.shuffle(top, [n ^ step for n in range(lanes)])
             top = code.where(self._beats(other, top), other, top)

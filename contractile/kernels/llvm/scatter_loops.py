@@ -36,6 +36,8 @@ class _Subject(NamedTuple):
     """The number of loops around the loop over rows."""
     single: bool
     """Whether the loop over rows is the innermost."""
+    rest: int | None
+    """The columns after the last whole vector, or None if they are not contiguous."""
     repeats: bool
     """Whether the values are the same along the innermost loop."""
 
@@ -71,13 +73,14 @@ def scatter_call(
     packed = steps[0] in (0, values.itemsize) and steps[1:] == [
         x.itemsize for x in tables
     ]
+    rest = length % _LANES if packed else None
     given = [0, *(x.ctypes.data for x in (labels, values, *tables, fault)), first]
     given += [size, len(tables[0]), *rows[:3], *(x.strides[0] for x in tables)]
-    given += [length // _LANES * _LANES if packed else 0, length, *steps]
+    given += [length - (rest or 0), *steps]
     given += [number for loop in (*columns, *outer) for number in loop]
     dtypes = labels.dtype, values.dtype, tuple(x.dtype for x in tables)
     depth = len(columns) + len(outer)
-    subject = _Subject(update, *dtypes, depth, length == 1, not steps[0])
+    subject = _Subject(update, *dtypes, depth, length == 1, rest, not steps[0])
     return compiled(_assembly, subject), given
 
 
@@ -87,7 +90,7 @@ def _assembly(subject: _Subject, processor: Processor) -> str:
     *origins, fault = code.arguments(3 + count, "ptr")
     first, size, groups, rows, label_step, row_step = code.arguments(6)
     group_steps = code.arguments(count)
-    in_vectors, length = code.arguments(2)
+    looped = code.argument()
     steps = code.arguments(1 + count)
 
     def access(dtype: np.dtype, lanes: int, repeats: bool = False) -> Access:
@@ -132,11 +135,11 @@ def _assembly(subject: _Subject, processor: Processor) -> str:
             combine([source, *chosen], 0, 1)
         else:
             with code.when(ours):
-                with code.loop(in_vectors, _LANES) as column:
-                    combine([source, *targets], column, _LANES)
-                with code.loop(code.integer("sub", length, in_vectors)) as rest:
-                    column = code.integer("add", in_vectors, rest)
-                    combine([source, *targets], column, 1)
+                lanes = 1 if subject.rest is None else _LANES
+                with code.loop(looped, lanes) as column:
+                    combine([source, *targets], column, lanes)
+                if subject.rest:
+                    combine([source, *targets], looped, subject.rest)
     return code.text(processor)
 
 
