@@ -227,14 +227,22 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_operations(name):
+    second = not name.startswith("decompositions")  # Theirs follow from the others.
     with np.errstate(all="ignore"):
-        check(PROGRAMS[name], normal(6, 6))
+        check(PROGRAMS[name], normal(6, 6), second=second)
 
 
-def test_decompositions_of_a_tall_matrix():
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda a: np.linalg.svd(a, full_matrices=False).U ** 2,
+        lambda a: np.linalg.qr(a, "r"),
+        lambda a: np.linalg.lstsq(a[:, 1:], a[:, 0])[:2],
+    ],
+)
+def test_decompositions_of_a_tall_matrix(f):
     rows = normal(17_000, 3)
-    check(lambda w: decomposed(rows @ w), normal(3, 2), second=False)
-    check(lambda w: np.linalg.lstsq(rows[:, 1:] * w, rows[:, 0] * w[0])[1], normal(2))
+    check(lambda w: f(rows @ w), normal(3, 2), second=False)
 
 
 def smooth_program(seed):

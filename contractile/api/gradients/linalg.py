@@ -130,7 +130,7 @@ def _qr(use: Use, a: Any, full: bool) -> Any:
     return _over(use.g - q @ _mirrored(use.g.mT @ q), r.mT)
 
 
-@function_rule(lapack.lapack_triangle)
+@function_rule(lapack.lapack_triangle, tsqr.block_triangles)
 def _triangle(use: Use, a: Any) -> Any:
     if a.shape[-1] > a.shape[-2]:
         return through(lambda a: _wide_factors(a)[1], use.g, a)
@@ -139,18 +139,20 @@ def _triangle(use: Use, a: Any) -> Any:
 
 @rule(RowFactor)
 def _row_factor(node: RowFactor, cotangent: Cotangent, position: int) -> Node:
-    a = lazy(node.operands[0])
+    a = np.concatenate([lazy(x) for x in node.operands], -1)
     square = (*a.shape[:-2], a.shape[-1], a.shape[-1])
     g, r = (lazy(x).reshape(square) for x in (cotangent.node, node))
-    return node_in(_from_triangle(g, a, r))
+    start = sum(x.shape[-1] for x in node.operands[:position])
+    stop = start + node.operands[position].shape[-1]
+    return node_in(_from_triangle(g, a, r)[..., start:stop])
 
 
 @function_rule(tsqr.q_product)
-def _q_product(use: Use, *arrays: Any) -> Any:
+def _q_product(use: Use, a: Any, r: Any, factor: Any, by_lapack: bool) -> Any:
     def product(a: Any, r: Any, factor: Any) -> Any:
         return a @ np.linalg.solve(r, factor)
 
-    return through(product, use.g, *arrays, by=use.operand)
+    return through(product, use.g, a, r, factor, by=use.operand)
 
 
 @function_rule(lapack.lapack_pinv)

@@ -16,6 +16,7 @@ from contractile.dask_interop import as_lazy
 from contractile.ir import Node, Reduce, build
 from contractile.ir.ops.scatter import MOST_UNCUT_GROUPS, scatter
 from contractile.ir.reducers import ArgExtreme, Sum
+from contractile.ir.tracing import is_traced
 
 
 def totals(numbers: Array, size: int, weights: Array | None, dtype: Any) -> Array:
@@ -46,14 +47,15 @@ def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Array:
     signed = numbers.astype(np.intp)
     early = np.where(signed < MOST_UNCUT_GROUPS, signed, -1)
     jobs = [signed.min(), signed.max()]
-    if size <= MOST_UNCUT_GROUPS:
+    is_variable = weights is not None and is_traced(as_lazy(weights, "weights").node)
+    if size <= MOST_UNCUT_GROUPS and not is_variable:
         jobs.append(totals(early, MOST_UNCUT_GROUPS, weights, dtype))
     least, greatest, *counts = driver.compute(*jobs)
     if least < 0:
         raise ValueError(
             f"'list' argument must have no negative elements, but it has {least}"
         )
-    if (size := max(size, int(greatest) + 1)) > MOST_UNCUT_GROUPS:
+    if (size := max(size, int(greatest) + 1)) > MOST_UNCUT_GROUPS or not counts:
         return totals(numbers, size, weights, dtype)
     return result_of("bincount", build.load(counts[0][:size].copy()), numbers, weights)
 
