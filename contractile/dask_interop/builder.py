@@ -98,7 +98,7 @@ class Builder:
         """For each result left as blocks, their keys."""
         self.ends: list[str] = []
         """For each stage that writes an output, a task that follows all of its own."""
-        self.buffers: dict[Place, tuple[TaskRef, TaskRef]] = {}
+        self.buffers: dict[Place, tuple[Any, TaskRef]] = {}
         """For each result in memory, its target and the task that follows its tiles."""
         self.seats: dict[Any, int] = {}
         """For the tasks that are given a worker, its number."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import uuid
+import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import product
@@ -19,7 +19,7 @@ _BENEATH: WeakKeyDictionary[Node, tuple[Blocks, ...]] = WeakKeyDictionary()
 
 
 def new_name(operation: str) -> str:
-    return f"{operation}-{uuid.uuid4().hex}"
+    return f"{operation}-{os.urandom(16).hex()}"
 
 
 class LazyLayer(Layer):

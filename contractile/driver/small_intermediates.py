@@ -100,7 +100,7 @@ class SmallIntermediates:
 
 def _readers(pipeline: Pipeline, wanted: set[Node]) -> dict[Node, list[Place]]:
     """List, for each wanted node, the results of the stages that read it."""
-    found = defaultdict(list)
+    found: dict[Node, list[Place]] = defaultdict(list)
     for number, bindings in enumerate(pipeline.bindings if wanted else ()):
         virtual = [x for x in bindings.reads if x.is_virtual_source]
         for node in wanted.intersection(bindings.reads + in_order(virtual, wanted)):

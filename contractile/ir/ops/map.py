@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -82,9 +83,16 @@ def elementwise(function: Callable[..., Any], *arguments: Any, **keywords: Any) 
         if len(shapes) == 1
         else np.broadcast_shapes(*(x.shape for x in operands))
     )
+    trial = _dtype_of_ufunc if isinstance(function, np.ufunc) else _dtype_of
+    return Map(shape, trial(call, *[x.dtype for x in operands]), operands, call)
+
+
+def _dtype_of(call: Call, *dtypes: np.dtype) -> np.dtype:
     with np.errstate(all="ignore"):
-        dtype = call([np.ones(1, x.dtype) for x in operands]).dtype
-    return Map(shape, native(dtype), operands, call)
+        return native(call([np.ones(1, x) for x in dtypes]).dtype)
+
+
+_dtype_of_ufunc = lru_cache(1024)(_dtype_of)
 
 
 def cast(node: Node, dtype: DTypeLike) -> Node:
