@@ -50,13 +50,15 @@ class Drawn:
         """Return a function from a matrix to a matrix, and its second operand."""
         down, across = self.dense(rows, 1), self.dense(columns)
         i, j = self.index(rows), self.index(columns)
-        other = self.source((rows, columns))
+        other, picked = self.source((rows, columns)), self.rng.integers(-rows, rows, 5)
         full = self.dense(rows, columns)
         return self.pick(
             [
                 lambda x, y: x.T,
                 lambda x, y: x[i],
                 lambda x, y: x[:, j],
+                lambda x, y: x[lazily(x, picked)],
+                lambda x, y: x.T[:, lazily(x, picked)],
                 lambda x, y: x * down,
                 lambda x, y: x / across,
                 lambda x, y: across * x / down,
@@ -86,16 +88,19 @@ class Drawn:
         right, left = self.dense(columns, width), self.dense(width, rows)
         cube, labels = self.dense(2, columns, 3), self.rng.integers(-1, 4, rows)
         name = self.pick(
-            ["sum", "mean", "var", "max", "min", "any", "argmax", "nansum"]
+            ["sum", "mean", "var", "max", "min", "any", "argmax", "argmin", "nansum"]
         )
         how = self.pick(["sum", "mean", "var", "max", "count", "nanmean"])
         inexact = lambda x: x * 1.0  # noqa: E731
         # A tie between rounded values may go either way.
-        exact = lambda x: np.round(x.real * 64.0) if name == "argmax" else x  # noqa: E731
+        exact = lambda x: np.round(x.real * 64.0) if "arg" in name else x  # noqa: E731
         return self.pick(
             [
                 lambda x, y: x,
                 lambda x, y: x[0],
+                lambda x, y: x.diagonal(-1),
+                lambda x, y: np.einsum("ij,ji->j", inexact(x), x.T),
+                lambda x, y: np.einsum("ij,ij->i", x, x),
                 lambda x, y: x[:, -1].sum(),
                 lambda x, y: getattr(np, name)(exact(x), axis),
                 lambda x, y: getattr(np, name)(exact(x), axis),
@@ -124,6 +129,10 @@ class Drawn:
             self.text.append(function.__code__.co_firstlineno)
             ours, theirs = function(ours, other), function(theirs, twin)
         return ours, np.asarray(theirs)
+
+
+def lazily(like, indices):
+    return ct.asarray(indices) + 0 if isinstance(like, ct.Array) else indices
 
 
 def grouped(x, labels, how):

@@ -1,6 +1,7 @@
-"""The nodes that only a rewrite makes: maps of a sparse array, and its dense form.
+"""The nodes that only a rewrite makes: maps and gathers of a sparse array, and its
+dense form.
 
-Both are virtual sources, so the only sparse arrays that a stage sees are its inputs.
+All are virtual sources, so the only sparse arrays that a stage sees are its inputs.
 """
 
 from __future__ import annotations
@@ -106,6 +107,33 @@ class SparseMap(Node):
         terms = (tuple(UNIT if x is None else names[x] for x in y) for y in self.places)
         size = dict(zip(names, self.shape, strict=True))
         return Labels(tuple(terms), names, size | {UNIT: 1})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SparseGather(Node):
+    """A matrix's rows or columns at the integers of a vector, the second operand."""
+
+    axis: int
+    named_axis: int
+    """The number by which the user knows ``axis``, for errors."""
+    rising: bool
+    """Whether the indices are expected to ascend."""
+
+    is_sparse = True
+    is_virtual_source = True
+    may_hold_data = False
+
+    def facts(self) -> Hashable:
+        return self.axis, self.named_axis, self.rising
+
+    def digest_facts(self, describe: Describe) -> Any:
+        return "sparse gather", self.axis
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        return np.take(operands[0], operands[1], self.axis)
+
+    def text(self, operands: Sequence[str]) -> str:
+        return f"gather the entries of {operands[0]} at {operands[1]}, axis {self.axis}"
 
 
 def density(node: Node) -> float:

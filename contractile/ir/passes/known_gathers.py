@@ -40,7 +40,7 @@ def _rule(node: Node, operands: tuple[Node, ...]) -> Node:
 
 def _axis_to_gather(node: Node) -> int | None:
     """Find an axis of a plain ``take`` that is long, and is better read by a gather."""
-    if not (isinstance(node, View) and node.may_hold_data):
+    if not (isinstance(node, View) and node.may_hold_data) or node.is_sparse:
         return None
     if node.shape != tuple(len(pick.index) for pick in node.picks):
         return None

@@ -27,6 +27,7 @@ _RULES = (
     rules.casts_first,
     rules.sums_cast_first,
     rules.sum_of_one_term,
+    rules.groups_of_a_constant,
     rules.squares,
     rules.moves_last,
 )

@@ -14,12 +14,17 @@ import numpy as np
 from contractile.contraction import Contraction
 from contractile.ir import build
 from contractile.ir.calls import Call, Slot
+from contractile.ir.formula import in_place, through_moves
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.contract import Contract
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.reduce import Reduce
+from contractile.ir.ops.scatter import Scatter, scatter
 from contractile.ir.ops.view import View
 from contractile.ir.reducers import Sum
+
+# With fewer, it is better that a count can share a stage with its values.
+_MANY_COLUMNS = 2**10
 
 
 def of_nothing(node: Node) -> Node | None:
@@ -89,6 +94,20 @@ def sum_of_one_term(node: Node) -> Node | None:
     if node.dtype.kind not in "fc" or node.operands[0].size != node.size:
         return None
     return build.elementwise(np.add, build.reshape(node.operands[0], node.shape), 0)
+
+
+def groups_of_a_constant(node: Node) -> Node | None:
+    """Count the members of groups once, and not for each of many columns."""
+    if not isinstance(node, Scatter) or node.reducer.needs_indices:
+        return None
+    (values, labels), axis = node.operands, node.axis
+    is_constant = through_moves(*in_place(values))[0].size == 1
+    if not is_constant or values.size < _MANY_COLUMNS * labels.size:
+        return None
+    shape = (1,) * axis + labels.shape + (1,) * (node.ndim - axis - 1)
+    constant = build.take(values, [range(n) for n in shape])
+    once = scatter(constant, labels, node.shape[axis], axis, node.reducer, node.dtype)
+    return build.broadcast_to(once, node.shape)
 
 
 def squares(node: Node) -> Node | None:

@@ -9,12 +9,8 @@ import numpy as np
 from contractile.ir.entries import Entries
 from contractile.kernels.base import Kernel
 from contractile.kernels.llvm import sparse_loops
-from contractile.kernels.numpy.sparse.folds import (
-    Offsets,
-    SparseFold,
-    fold_name,
-    line_offsets,
-)
+from contractile.kernels.numpy.sparse.fold_tables import Offsets, line_offsets
+from contractile.kernels.numpy.sparse.folds import SparseFold, fold_name
 from contractile.kernels.numpy.sparse.matrix_products import (
     SparseTimesDense,
     summing_dtype,

@@ -19,6 +19,7 @@ SYMMETRIC_SHARE = 0.55
 # A plan that gives some of a cluster's threads no task must be this much faster. Where
 # each task is given its worker, the estimate counts the idle ones more exactly.
 _IDLE_WORKERS, _IDLE_SEATS = 0.05, 0.02
+_SPARSE_SHARE = 0.6
 # Tiles and panels usually add this much to the ideal time, so it is no gain to seek.
 _FIXED_SLACK_SECONDS, _SLACK_SHARE, _MOST_SLACK_SECONDS = 0.008, 0.12, 0.5
 
@@ -40,6 +41,9 @@ class SliceObjective:
         nbytes = sliced.memory * machine.threads
         seconds = sliced.seconds * (SYMMETRIC_SHARE if sliced.halved else 1)
         excess = max(1.0, 3 * nbytes / machine.memory)
+        if any(x.layout.sparsity for x in self.model.stage_ir.inputs):
+            # A sparse input has no panels to shrink, so its slices must fit already.
+            seconds *= max(1.0, nbytes / (_SPARSE_SHARE * machine.memory)) ** 3
         return (seconds + nbytes * rates.FRESH_BYTE) * excess**0.2
 
     def cost(self, tiling: Tiling) -> float:

@@ -14,8 +14,8 @@ from contractile.contraction import Region
 from contractile.ir import Concat, Node, View
 from contractile.ir.entries import FILLED_ENTRIES, Entries, Wanted, fill, piece_bytes
 from contractile.ir.formula import Formula, Places
-from contractile.ir.indices import Index, compose
-from contractile.ir.ops.sparse import Densify, SparseMap, density
+from contractile.ir.indices import Index, Positions, as_index, compose, require_inside
+from contractile.ir.ops.sparse import Densify, SparseGather, SparseMap, density
 from contractile.kernels import Backend, Workspace
 from contractile.partition.request import Layout, Sparsity
 from contractile.partition.virtual.base import (
@@ -45,11 +45,18 @@ def sparse_read(node: Node, backend: Backend) -> VirtualRead:
     if isinstance(node, Concat):
         lengths = (x.shape[node.axis] for x in node.operands)
         return EntryJoin(node.axis, tuple(accumulate(lengths, initial=0)))
+    if isinstance(node, SparseGather):
+        (matrix, _), facts = node.operands, (node.axis, node.named_axis, node.rising)
+        return EntryGather(tuple(map(range, matrix.shape)), _count(matrix), *facts)
     assert isinstance(node, View)
     if node.selects:
         (matrix,), indices = node.operands, tuple(pick.index for pick in node.picks)
-        return EntryTake(indices, max(1, round(density(matrix) * matrix.size)))
+        return EntryTake(indices, _count(matrix))
     return EntryTranspose()
+
+
+def _count(matrix: Node) -> int:
+    return max(1, round(density(matrix) * matrix.size))
 
 
 def _sparsity(layout: Layout) -> Sparsity:
@@ -136,12 +143,19 @@ class EntryJoin(_EntryRead):
     ) -> Layout:
         each = list(map(_sparsity, layouts))
         largest = max(layouts, key=lambda x: _sparsity(x).entries)
-        calls = [x.call_seconds for x in each]
+        axis, calls = largest.order[0], [x.call_seconds for x in each]
+        # An operand whose lines run the other way is read whole for any box.
+        crossed = (
+            x.seconds
+            for x, at in zip(each, layouts, strict=True)
+            if at.order[0] != axis
+        )
+        call_seconds = sum(crossed) + (max(calls) if axis == self.axis else sum(calls))
         sparsity = Sparsity(
             entries=sum(x.entries for x in each),
             scanned=sum(x.scanned for x in each),
             seconds=sum(x.seconds for x in each) + sum(calls),
-            call_seconds=max(calls) if largest.order[0] == self.axis else sum(calls),
+            call_seconds=call_seconds,
             stored_bytes=sum(x.stored_bytes for x in each),
             entry_bytes=max(x.entry_bytes for x in each) + 8,
         )
@@ -179,23 +193,24 @@ class EntryTake(_EntryRead):
     def layout(
         self, node: Node, operands: Sequence[Node], layouts: Sequence[Layout]
     ) -> Layout:
-        (operand,), (layout,), theirs = operands, layouts, _sparsity(layouts[0])
-        axis, overhead = layout.order[0], layout.overhead
-        lines = Selection(self.indices[axis])
-        stretches = self._stretches(lines, operand.shape[axis])
-        share = sum(stop - start for start, stop in stretches) / operand.shape[axis]
+        (matrix, *_), (layout, *others) = operands, layouts
+        theirs, selections = _sparsity(layout), self._expected(node)
+        lines, length = selections[layout.order[0]], matrix.shape[layout.order[0]]
+        stretches = self._stretches(lines, length)
+        share = sum(stop - start for start, stop in stretches) / length
         seconds = theirs.seconds * share + len(stretches) * theirs.call_seconds
         entry_bytes, call_seconds = theirs.entry_bytes, theirs.call_seconds
-        for index in self.indices:
-            if not (selection := Selection(index)).is_box:
-                seconds += theirs.scanned * share * _SELECTED_ENTRY
-                entry_bytes = theirs.entry_bytes + piece_bytes(1, node.dtype)
-                overhead += selection.workspace_bytes
+        overhead = layout.overhead + sum(x.overhead for x in others)
+        for selection in (x for x in selections if not x.is_box):
+            seconds += theirs.scanned * share * _SELECTED_ENTRY
+            entry_bytes = theirs.entry_bytes + piece_bytes(1, node.dtype)
+            overhead += selection.workspace_bytes
         if not lines.is_in_order:  # Any slice may want lines from all over the matrix.
-            call_seconds += min(seconds, BATCH * theirs.call_seconds) / 2
+            call_seconds += seconds / 2
+            seconds *= max(1, node.shape[layout.order[0]] / BATCH)
         sparsity = Sparsity(
-            entries=int(theirs.entries * node.size / operand.size),
-            scanned=int(theirs.scanned * max(share, node.size / operand.size)),
+            entries=int(theirs.entries * node.size / matrix.size),
+            scanned=int(theirs.scanned * max(share, node.size / matrix.size)),
             seconds=seconds,
             call_seconds=call_seconds,
             stored_bytes=int(theirs.stored_bytes * share),
@@ -204,19 +219,15 @@ class EntryTake(_EntryRead):
         return replace(layout, overhead=overhead, sparsity=sparsity)
 
     def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
-        yield 0, tuple(x.span for x in self._selections(region))
+        pairs = zip(self.indices, region, strict=True)
+        yield 0, tuple(Selection(compose(x, range(*span))).span for x, span in pairs)
 
     def entries(self, of: Virtual, region: Region, wanted: Wanted) -> Iterator[Entries]:
-        source = of.sources[0]
-        steps = [len(x) if isinstance(x, range) else BATCH for x in self.indices]
-        spans = zip(region, steps, strict=True)
-        batches = ([(n, min(b, n + x)) for n in range(a, b, x)] for (a, b), x in spans)
-        for part in product(*batches):
-            selections = self._selections(part)
-            shifts = [
-                ours[0] - whole[0] for ours, whole in zip(part, region, strict=True)
-            ]
-            box, axis = [x.span for x in selections], source.order[0]
+        source, axis = of.sources[0], of.sources[0].order[0]
+        for part in product(*map(self._batches, range(2), region)):
+            selections = [Selection(self._index(of, *x)) for x in enumerate(part)]
+            shifts = [part[n][0] - region[n][0] for n in range(2)]
+            box = [x.span for x in selections]
             for stretch in self._stretches(selections[axis], source.shape[axis]):
                 box[axis] = stretch
                 for piece in source.entries(tuple(box), wanted):
@@ -226,12 +237,61 @@ class EntryTake(_EntryRead):
                         given = some, box[other][0], shifts[other]
                         yield from selections[other].of_indices(*given)
 
+    def _expected(self, node: Node) -> list[Selection]:
+        """Return the selections that the costs are estimated for."""
+        return list(map(Selection, self.indices))
+
+    def _is_listed(self, axis: int) -> bool:
+        return not isinstance(self.indices[axis], range)
+
+    def _batches(self, axis: int, span: tuple[int, int]) -> list[tuple[int, int]]:
+        if not self._is_listed(axis):
+            return [span]
+        return [(n, min(span[1], n + BATCH)) for n in range(*span, BATCH)]
+
+    def _index(self, of: Virtual, axis: int, span: tuple[int, int]) -> Index:
+        return compose(self.indices[axis], range(*span))
+
     def _stretches(self, lines: Selection, length: int) -> list[tuple[int, int]]:
         return lines.stretches(_CALL_ENTRIES * length / (self.count + length))
 
-    def _selections(self, region: Region) -> list[Selection]:
-        pairs = zip(self.indices, region, strict=True)
-        return [Selection(compose(index, range(*span))) for index, span in pairs]
+
+@dataclass(frozen=True)
+class EntryGather(EntryTake):
+    """Takes one axis at the integers that its second operand holds."""
+
+    axis: int
+    named_axis: int
+    rising: bool
+
+    def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
+        box = list(region)
+        box[self.axis] = 0, len(self.indices[self.axis])
+        yield 0, tuple(box)
+        yield 1, (region[self.axis],)
+
+    def _expected(self, node: Node) -> list[Selection]:
+        """The indices are taken to be spread over the whole axis."""
+        count, length = min(BATCH, node.shape[self.axis]), len(self.indices[self.axis])
+        spread = np.linspace(0, length - 1, count).astype(np.int64)
+        selections = super()._expected(node)
+        selections[self.axis] = Selection(
+            Positions(spread[:: 1 if self.rising else -1])
+        )
+        return selections
+
+    def _is_listed(self, axis: int) -> bool:
+        return axis == self.axis
+
+    def _index(self, of: Virtual, axis: int, span: tuple[int, int]) -> Index:
+        if axis != self.axis:
+            return range(*span)
+        indices, length = (
+            values_of(of.sources[1], (span,), Workspace(), 0),
+            len(self.indices[axis]),
+        )
+        require_inside(indices, self.named_axis, length)
+        return as_index(indices.astype(np.int64) % length)
 
 
 @dataclass(frozen=True)

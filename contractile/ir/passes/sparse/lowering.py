@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from contractile.contraction import Contraction
 from contractile.ir import build
 from contractile.ir.calls import Slot
 from contractile.ir.formula import (
@@ -19,15 +21,18 @@ from contractile.ir.formula import (
 )
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.contract import Contract
+from contractile.ir.ops.gather import Gather
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.scatter import Scatter
-from contractile.ir.ops.sparse import SparseMap, densified, density
+from contractile.ir.ops.sparse import SparseGather, SparseMap, densified, density
+from contractile.ir.ops.view import View
 from contractile.ir.passes.sparse.patterns import Patterns, zeroing_slots
-from contractile.ir.reducers import Max, Mean, Min, Sum, Variance
+from contractile.ir.passes.sparse.products import uncopied
+from contractile.ir.reducers import ArgMax, ArgMin, Max, Mean, Min, Sum, Variance
 from contractile.ir.walking import in_order
 
-_FOLDED = (Sum, Mean, Variance, Min, Max)
+_FOLDED = (Sum, Mean, Variance, Min, Max, ArgMin, ArgMax)
 """The reducers to which the absent entries can be given all at once."""
 
 
@@ -60,6 +65,12 @@ class _Lowering:
             return (
                 self._on_entries(node) if patterns.is_sparse(node) else self._map(node)
             )
+        if patterns.is_sparse(node) and isinstance(node, Gather):
+            given = self.of(node.operands[0]), self.dense(node.operands[1])
+            facts = node.lookup.axis, node.lookup.named_axis, node.lookup.rising
+            return SparseGather(node.shape, node.dtype, given, *facts)
+        if _is_diagonal(node) and patterns.is_matrix(node.operands[0]):
+            return self._diagonal(node)
         if patterns.is_sparse(node):
             return node.with_operands(list(map(self.of, node.operands)))
         if isinstance(node, Contract) and node.contraction.component is None:
@@ -102,10 +113,16 @@ class _Lowering:
                     made = build.elementwise(np.where, stored, made, 0)
         return made
 
+    def _diagonal(self, node: Any) -> Node:
+        sizes = (("i", node.operands[0].shape[0]),)
+        stated = Contraction((("i", "i"),), ("i",), sizes, node.dtype)
+        values = build.contract(stated, [self.of(node.operands[0])], ((),))
+        return build.move(values, [node.picks[0].axis], node.shape)
+
     def _product(self, node: Contract) -> Node:
         """Keep both factors of a matrix product sparse, and otherwise the sparsest."""
         factors = list(map(self.of, node.operands))
-        if _multiplies_matrices(node, pair := list(map(_uncopied, factors))):
+        if _multiplies_matrices(node, pair := list(map(uncopied, factors))):
             return node.with_operands(pair)
         kept = min(
             range(len(factors)),
@@ -116,9 +133,17 @@ class _Lowering:
         )
 
 
+def _is_diagonal(node: Node) -> bool:
+    if not isinstance(node, View) or node.selects or len(node.picks) != 2:
+        return False
+    return node.picks[0].axis is not None and node.picks[0].axis == node.picks[1].axis
+
+
 def _can_fold(node: Node) -> bool:
     if not isinstance(node, Reduce | Scatter) or type(node.reducer) not in _FOLDED:
         return False
+    if node.reducer.needs_indices:
+        return isinstance(node, Reduce) and node.operands[0].dtype.kind != "c"
     return all(x.ndim == 1 and x.size > 1 for x in node.operands[1:])
 
 
@@ -130,20 +155,6 @@ def _with_input_first(formula: Formula, first: int) -> Formula:
         given = (slots.get(x, x) if type(x) is Slot else x for x in call.arguments)
         operations.append(Operation(replace(call, arguments=tuple(given)), dtype))
     return shared_formula(tuple(formula.inputs[n] for n in order), tuple(operations))
-
-
-def _uncopied(node: Node) -> Node:
-    """Return the sparse array of which a contraction is a mere copy, or else the node.
-
-    A product of several sparse operands begins with such a copy.
-    """
-    if not (isinstance(node, Contract) and len(node.operands) == 1):
-        return node
-    stated, (operand,) = node.contraction, node.operands
-    (term,) = stated.inputs
-    if stated.conjugate or sorted(term) != sorted(stated.output):
-        return node
-    return build.transpose(operand, [term.index(x) for x in stated.output])
 
 
 def _multiplies_matrices(node: Contract, factors: Sequence[Node]) -> bool:

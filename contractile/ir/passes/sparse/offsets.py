@@ -26,6 +26,7 @@ from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.scatter import Scatter, scatter
 from contractile.ir.ops.view import View
 from contractile.ir.passes.sparse.patterns import Patterns
+from contractile.ir.passes.sparse.products import as_one_factor
 from contractile.ir.reducers import Mean, Sum, Variance
 from contractile.ir.reducers.base import double_of
 from contractile.ir.walking import transform
@@ -84,9 +85,9 @@ class _Carrying:
     def __call__(self, node: Node, operands: tuple[Node, ...]) -> Node:
         node = node.with_operands(operands)
         if isinstance(node, Contract) and node.contraction.component is None:
-            return self._product(node) or node
+            return self._product(node) or as_one_factor(node, self._patterns) or node
         if isinstance(node, Reduce | Scatter):
-            return self._reduction(node) or _without_repeats(node) or node
+            return self._reduction(node) or node
         self._note(node)
         return node
 
@@ -329,15 +330,3 @@ def _nan_or_zero(outer: Outer, node: Node) -> Node:
     offset = build.elementwise(np.absolute, build.elementwise(np.multiply, *outer))
     zeros = build.elementwise(np.multiply, offset, 0)
     return zeros if node.ndim == 2 else build.reshape(zeros, (zeros.size,)[: node.ndim])
-
-
-def _without_repeats(node: Reduce | Scatter) -> Node | None:
-    """Count the members of groups once, and not for each column of a constant."""
-    values = node.operands[0]
-    if not isinstance(node, Scatter) or through_moves(*in_place(values))[0].size > 1:
-        return None
-    labels, axis = node.operands[1], node.axis
-    shape = (1,) * axis + labels.shape + (1,) * (node.ndim - axis - 1)
-    constant = build.take(values, [range(n) for n in shape])
-    once = scatter(constant, labels, node.shape[axis], axis, node.reducer, node.dtype)
-    return build.broadcast_to(once, node.shape)

@@ -10,6 +10,7 @@ from contractile.ir.calls import Call, Slot
 from contractile.ir.formula import Placed, in_place, operands_of
 from contractile.ir.ops.base import Node
 from contractile.ir.ops.concat import Concat
+from contractile.ir.ops.gather import Gather
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.view import View
 from contractile.ir.walking import in_order
@@ -66,6 +67,11 @@ class Patterns:
         if isinstance(node, View | Concat):
             parts = all(x.ndim == 2 and self.is_matrix(x) for x in node.operands)
             if node.ndim != 2 or not parts:
+                return None
+        elif isinstance(node, Gather):
+            (table, indices), lookup = node.operands, node.lookup
+            is_take = (table.ndim, indices.ndim, node.ndim) == (2, 1, 2)
+            if not (is_take and self.is_matrix(table)) or lookup.shared:
                 return None
         elif node.operands or not node.is_sparse:
             return None

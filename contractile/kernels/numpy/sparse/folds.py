@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import product
+from math import prod
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from contractile.ir.entries import Entries
+from contractile.ir.entries import BATCH_ENTRIES, Entries
 from contractile.ir.grouping import require_below
 from contractile.ir.ops.scatter import GroupUpdate
-from contractile.ir.reducers import Mean, Reducer, Variance
+from contractile.ir.reducers import ArgExtreme, Mean, Variance
 from contractile.ir.reducers.base import INDEX, double_of
 from contractile.kernels.base import Estimate, Kernel, SliceOp
 from contractile.kernels.calls import Call
 from contractile.kernels.numpy import rates
 from contractile.kernels.numpy.pieces import aligned
 from contractile.kernels.numpy.slice_calls import function_for
+from contractile.kernels.numpy.sparse.fold_tables import (
+    Offsets,
+    Table,
+    Target,
+    best,
+    cells_of,
+    combined,
+    line_offsets,
+    moments,
+)
 from contractile.kernels.numpy.sparse.slices import Expected, result_points
 from contractile.kernels.processor import Processor
 from contractile.recipe import Instruction
@@ -25,24 +37,16 @@ from contractile.recipe import Instruction
 if TYPE_CHECKING:
     from contractile.partition.lowering.stage_ir import Op
 
-_POSITION_SECONDS, _DEVIATION_SECONDS = 3e-9, 4e-9
+_POSITION_SECONDS, _LOOKUP_SECONDS = 3e-9, 4e-9
+# How often a reducer goes through the entries, and how many tables it holds at once.
+_PASSES_AND_TABLES = {
+    "sum": (1, 1),
+    "mean": (1, 2),
+    "var": (3, 5),
+    "argmin": (4, 9),
+    "argmax": (4, 9),
+}
 _NOWHERE = -1
-
-Offsets = tuple[np.ndarray | None, ...]
-"""For each axis of a slice, its positions' offsets in a table, or None if reduced."""
-Combine = Callable[[np.ufunc, np.ndarray, Entries], None]
-
-
-class _Target(NamedTuple):
-    """Where the positions along one axis of a slice go in the result."""
-
-    axis: int
-    """The result's axis, if it has one for them."""
-    length: int
-    places: np.ndarray | None
-    """None if all go to one place. A place of ``length`` leaves a position out."""
-    counts: np.ndarray
-    """How many positions go to each place."""
 
 
 class SparseFold(Kernel):
@@ -55,27 +59,21 @@ class SparseFold(Kernel):
         return op.reducer is not None
 
     def estimates(self, work: SliceOp, processor: Processor) -> Iterator[Estimate]:
-        reducer, expected, cells = (
-            work.op.reducer,
-            Expected.of(work),
-            result_points(work),
-        )
+        reducer, expected, op = work.op.reducer, Expected.of(work), work.op
         assert reducer is not None
-        others = [x for x in work.terms[0] if x != expected.axis]
-        by_line = work.op.function is None and all(x >= work.rank for x in others)
-        passes = 3 if isinstance(reducer, Variance) else 1 if reducer.adds else 2
-        each = passes * self.entry_seconds(by_line)
-        each += _DEVIATION_SECONDS * isinstance(reducer, Variance)
-        positions = sum(work.sides[x] for x in work.terms[0])
+        # The axes whose positions each have a place in the result, or a group.
+        placed = [x for x in work.terms[0] if x < work.rank or op.function is not None]
+        positions, cells = sum(work.sides[x] for x in placed), result_points(work)
+        passes, tables = _PASSES_AND_TABLES.get(reducer.name, (2, 3))
+        each = passes * self.entry_seconds(set(placed) <= {expected.axis})
+        each += _LOOKUP_SECONDS * (passes > 2)
         seconds = passes * rates.SPARSE_CALL + expected.entries * each
-        seconds += passes * (
-            positions * _POSITION_SECONDS + cells * rates.STATE_ELEMENT
-        )
-        wide = double_of(work.sparse[0].layout.dtype).itemsize
+        seconds += positions * _POSITION_SECONDS + tables * cells * rates.STATE_ELEMENT
         # A table of groups has a row more, for the positions that are left out.
-        cells += positions * (work.op.function is not None)
-        scratch = cells * wide * (2 if reducer.adds else 12) + positions * 40
-        scratch += expected.piece * (24 + passes * wide)
+        cells += positions * (op.function is not None)
+        wide = double_of(work.sparse[0].layout.dtype).itemsize
+        scratch = cells * wide * tables + positions * 24 + expected.piece * 24
+        scratch += min(BATCH_ENTRIES, cells + expected.piece) * 16 * wide
         yield Estimate(seconds, self, scratch)
 
     def entry_seconds(self, by_line: bool) -> float:
@@ -95,12 +93,20 @@ class SparseFold(Kernel):
             None if down.places is None else down.places * len(across.counts),
             across.places,
         )
-        sizes = np.multiply.outer(down.counts, across.counts)
+        table = Table(matrix, targets, offsets, partial(self.combine, offsets))
         with np.errstate(all="ignore"):
-            combine = partial(self.combine, offsets)
-            own = _state(reducer, matrix, state, sizes.reshape(-1), offsets, combine)
-            own = [x.reshape(sizes.shape)[: down.length, : across.length] for x in own]
-            reducer.merge(state, own)
+            if isinstance(reducer, ArgExtreme):
+                values, found = best(reducer, table, state[0].dtype, _steps(call))
+                own = [values, _in_the_whole(found, call)]
+            elif isinstance(reducer, Mean | Variance):
+                own = moments(reducer, table, state[1].dtype)
+            else:
+                own = [combined(reducer, table, state[0].dtype)]
+            own = [x.reshape(len(down.counts), -1) for x in own]
+            # Merging makes temporary arrays, so it is done a part at a time.
+            spans = _spans(down.length, max(1, BATCH_ENTRIES // across.length))
+            for part in product(spans, _spans(across.length, BATCH_ENTRIES)):
+                reducer.merge([x[part] for x in state], [x[part] for x in own])
 
     def combine(
         self, offsets: Offsets, ufunc: np.ufunc, table: np.ndarray, piece: Entries
@@ -109,13 +115,14 @@ class SparseFold(Kernel):
         for batch in piece.batches():
             if offsets[1 - batch.axis] is None:
                 filled = np.flatnonzero(batch.lengths)
-                starts, cells = (
-                    batch.starts[filled],
-                    line_offsets(offsets, batch)[filled],
-                )
+                starts = batch.starts[filled]
+                cells = line_offsets(offsets, batch)[filled]
                 values = ufunc.reduceat(batch.values, starts, dtype=table.dtype)
             else:
-                cells, values = _cells(offsets, batch), batch.values.astype(table.dtype)
+                cells, values = (
+                    cells_of(offsets, batch),
+                    batch.values.astype(table.dtype),
+                )
             ufunc.at(table, cells, values)
 
     def describe(self, step: Instruction) -> str:
@@ -127,24 +134,12 @@ def fold_name(step: Instruction) -> str:
     return f"sparse {step.function.name if step.function else step.reducer.full_name}"
 
 
-def line_offsets(offsets: Offsets, piece: Entries) -> np.ndarray:
-    along = offsets[piece.axis]
-    return np.zeros(len(piece.lines), INDEX) if along is None else along[piece.lines]
-
-
-def _cells(offsets: Offsets, piece: Entries) -> np.ndarray:
-    cells = line_offsets(offsets, piece).repeat(piece.lengths)
-    if (across := offsets[1 - piece.axis]) is not None:
-        cells += across.take(piece.indices, mode="wrap")
-    return cells
-
-
-def _target(call: Call, place: int | None, length: int) -> _Target:
+def _target(call: Call, place: int | None, length: int) -> Target:
     step, rank = call.step, len(call.step.value.labels)
     if place is not None and place < rank:
-        return _Target(place, length, np.arange(length), np.ones(length, INDEX))
+        return Target(place, length, np.arange(length), np.ones(length, INDEX))
     if place is None or step.function is None:
-        return _Target(_NOWHERE, 1, None, np.array([length]))
+        return Target(_NOWHERE, 1, None, np.array([length]))
     update = function_for(call)
     assert isinstance(update, GroupUpdate)
     labels = np.broadcast_to(call.arrays[1], (length,))
@@ -153,54 +148,26 @@ def _target(call: Call, place: int | None, length: int) -> _Target:
     groups = 1 if axis == _NOWHERE else call.sides[axis]
     places = labels.astype(INDEX) - update.first_group
     places[(places < 0) | (places >= groups)] = groups
-    return _Target(axis, groups, places, np.bincount(places, minlength=groups + 1))
+    return Target(axis, groups, places, np.bincount(places, minlength=groups + 1))
 
 
-def _state(
-    reducer: Reducer,
-    matrix: Iterable[Entries],
-    like: list[np.ndarray],
-    sizes: np.ndarray,
-    offsets: Offsets,
-    combine: Combine,
-) -> list[np.ndarray]:
-    """Return the state for a slice, whose cells stand for ``sizes`` values each."""
+def _spans(length: int, most: int) -> list[slice]:
+    return [slice(n, min(length, n + most)) for n in range(0, length, most)]
 
-    def count(table: np.ndarray, piece: Entries, step: int) -> None:
-        steps = np.full(len(piece.values), step, np.int8)
-        combine(np.add, table, piece._replace(values=steps))
 
-    absent = sizes.copy()
-    if not isinstance(reducer, Mean | Variance):
-        dtype = like[0].dtype
-        ufunc = reducer.ufunc(dtype)
-        assert ufunc is not None
-        dtype = double_of(dtype) if reducer.adds and dtype.kind in "fc" else dtype
-        reducer.reset([total := np.empty(len(sizes), dtype)])
-        for piece in matrix:
-            combine(ufunc, total, piece)
-            if not reducer.adds:
-                count(absent, piece, -1)
-        if not reducer.adds:
-            ufunc(total, dtype.type(0), out=total, where=absent > 0)
-        return [total]
+def _steps(call: Call) -> list[int]:
+    """Return how far each of the matrix's axes moves the slice's flat reduced index."""
+    rank, sides = len(call.step.value.labels), call.sides
+    places = call.arrays[0].places(call, 0)
+    return [0 if x is None or x < rank else prod(sides[x + 1 :]) for x in places]
 
-    def numbers(piece: Entries) -> Entries:
-        skips = reducer.skip_nan and np.isnan(piece.values).any()
-        return piece.only(np.flatnonzero(~np.isnan(piece.values))) if skips else piece
 
-    total = np.zeros(len(sizes), like[1].dtype)
-    for piece in matrix:
-        if (some := numbers(piece)) is not piece:
-            count(sizes, piece.only(np.flatnonzero(np.isnan(piece.values))), -1)
-        combine(np.add, total, some)
-        if isinstance(reducer, Variance):
-            count(absent, piece, -1)
-    if isinstance(reducer, Mean):
-        return [sizes, total]
-    mean = total / np.maximum(sizes, 1)
-    squares = absent * abs(mean) ** 2
-    for piece in (x for each in matrix for x in numbers(each).batches()):
-        deviations = abs(piece.values - mean[_cells(offsets, piece)])
-        combine(np.add, squares, piece._replace(values=np.square(deviations)))
-    return [sizes, mean, squares]
+def _in_the_whole(indices: np.ndarray, call: Call) -> np.ndarray:
+    """Turn flat indices within the slice into those over the whole reduced axes."""
+    found, step = np.zeros_like(indices), 1
+    for label in reversed(call.step.reduced):
+        start, stop = call.here[label]
+        indices, along = np.divmod(indices, stop - start)
+        found += (start + along) * step
+        step *= call.size[label]
+    return found
