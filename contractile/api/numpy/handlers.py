@@ -186,7 +186,7 @@ def as_ours(value: Any) -> Array:
     )
 
 
-def as_planned(value: Any) -> Array:
+def as_planned(value: Any) -> Any:
     """As `as_ours`, and require that the planner knows its shape and can read it."""
     require(lazy_if_possible(ours := as_ours(value)) is not None)
     return ours

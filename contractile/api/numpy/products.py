@@ -181,7 +181,7 @@ def _cross(
         axisa = axisb = axisc = axis
     a, b = np.moveaxis(as_planned(a), axisa, -1), np.moveaxis(as_planned(b), axisb, -1)
     require(a.shape[-1] == b.shape[-1] == 3)  # NumPy is giving up 2-vectors.
-    product = cross(a, b, dtype=np.result_type(a, b))
+    product: Any = cross(a, b, dtype=np.result_type(a, b))
     return np.moveaxis(product, -1, normalize_axis_index(axisc, product.ndim)).copy()
 
 
@@ -205,7 +205,8 @@ def _multi_dot(arrays: Any) -> Any:
     require(all(x.ndim == len(term) for x, term in zip(factors, terms, strict=True)))
     require(all(x.shape[-1] == y.shape[0] for x, y in pairwise(factors)))
     output = terms[0][:-1] + terms[-1][1:]
-    return np.einsum(*chain(*zip(factors, terms, strict=True)), output)
+    arguments: list[Any] = [*chain(*zip(factors, terms, strict=True)), output]
+    return np.einsum(*arguments)
 
 
 @composed(np.linalg.diagonal)
