@@ -14,6 +14,7 @@ from contractile.ir.ops.map import Map
 from contractile.ir.ops.parameter import Parameter
 from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.reshape import Reshape
+from contractile.ir.ops.row_factor import RowFactor
 from contractile.ir.ops.scan import Scan
 from contractile.ir.ops.scatter import Scatter
 from contractile.ir.ops.select import Select
@@ -39,6 +40,7 @@ __all__ = [
     "Reduce",
     "Reducer",
     "Reshape",
+    "RowFactor",
     "Scan",
     "Scatter",
     "Select",

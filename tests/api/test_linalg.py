@@ -1,17 +1,20 @@
 """``np.linalg`` of tall and wide matrices, beside LAPACK on the whole of them."""
 
 import zlib
+from unittest import mock
 
 import dask
 import numpy as np
 import pytest
 from budgeted import Usage, check_call
-from forcing import forced, forced_plans
+from forcing import forced, forced_plans, planning_with
 from nodes import opaque
+from test_resuming import failing_after
 
 import contractile as ct
 from contractile.api.numpy import by_numpy
 from contractile.ir.linalg import running_qr, tsqr
+from contractile.ir.linalg.running_qr import RunningQR
 
 norm = np.linalg.norm
 ROWS, COLUMNS = 1500, 12
@@ -131,15 +134,36 @@ def test_one_pass_gives_lapacks_values_and_fit(kind, dtype, seed, small_blocks):
 
 @pytest.mark.parametrize("kind", ["1e0", "1e12", "repeated columns", "zero columns"])
 def test_most_rows_are_not_reflected(kind, monkeypatch, small_blocks):
-    reflected, reflect = [], running_qr.RunningQR.reflect
+    reflected, reflect = [], RunningQR.reflect
     monkeypatch.setattr(
-        running_qr.RunningQR,
+        RunningQR,
         "reflect",
-        lambda self, rows: reflected.append(len(rows)) or reflect(self, rows),
+        lambda self, rows: reflected.append(len(rows[0])) or reflect(self, rows),
     )
     with dask.config.set(num_workers=1):
         np.linalg.svdvals(ct.asarray(matrix(kind, "f8"))).compute()
     assert sum(reflected) < ROWS / 4
+
+
+def test_a_stopped_factor_goes_on_from_its_checkpoint(tmp_path, small_blocks):
+    a, target = matrix("1e8", "f8"), tmp_path / "values.npy"
+    values = np.linalg.svdvals(ct.asarray(a))
+
+    def in_one_task(sizes):
+        panel = tuple(100 if n == ROWS else n for n in sizes)
+        return sizes, panel, panel
+
+    with planning_with(in_one_task):
+        with failing_after(9), pytest.raises(ZeroDivisionError):
+            ct.store(values, target)
+        with mock.patch.object(
+            RunningQR, "add", autospec=True, side_effect=RunningQR.add
+        ) as add:
+            ct.store(values, target, resume=True)
+    assert 0 < sum(len(call.args[1][0]) for call in add.call_args_list) < ROWS / 2
+    np.testing.assert_allclose(
+        np.load(target), np.linalg.svdvals(a), rtol=0, atol=2e-15
+    )
 
 
 @pytest.mark.parametrize("scale", [1e-250, 1e-120, 1e120, 1e250])

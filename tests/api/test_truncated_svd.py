@@ -152,20 +152,35 @@ def standardised(x):
     return (x - x.mean(0)) / x.std(0)
 
 
-@pytest.mark.parametrize(("columns", "method"), [(20, "gram"), (2500, "product")])
-def test_a_pca_reads_once_for_each_pass_inside_the_budget(
-    columns, method, passes, tmp_path
-):
-    values = samples(tmp_path / "x.npy", 8_000_000 // columns, columns)
+def test_a_pca_reads_once_for_each_pass_inside_the_budget(passes, tmp_path):
+    values = samples(tmp_path / "x.npy", 3200, 2500)
     usage = Usage(24_000_000)
     with usage.measuring():
         u, s, vt = ct.linalg.truncated_svd(standardised(ct.open(tmp_path / "x.npy")), 4)
         squares = (u * u).sum(0).compute()
-    assert set(passes) == {method} and len(passes) <= 3 and usage.peak <= usage.budget
+    assert (
+        set(passes) == {"product"} and len(passes) <= 3 and usage.peak <= usage.budget
+    )
     assert usage.bytes_read <= 1.02 * (len(passes) + 2) * values.nbytes
     scores = standardised(values.astype("f8")) @ vt.compute().T
     np.testing.assert_allclose(np.linalg.norm(scores, axis=0), s.compute(), rtol=1e-4)
     np.testing.assert_allclose(squares, 1, rtol=1e-4)
+
+
+def test_ten_times_the_rows_take_the_same_memory(passes):
+    table = np.random.default_rng(0).random((100_000, 20), "f4")
+
+    def repeated(at):
+        return table[: at[0].stop - at[0].start, at[1]].copy()
+
+    def peak(rows):
+        x = ct.from_function(repeated, (rows, 20), "f4")
+        with (usage := Usage()).measuring():
+            ct.linalg.truncated_svd(x, 1)
+        return usage.peak
+
+    assert peak(1_500_000) <= 1.2 * peak(150_000) <= Usage.budget
+    assert passes == ["gram", "gram"]
 
 
 def test_a_slow_matrix_that_fits_is_made_once(monkeypatch, passes):

@@ -15,8 +15,8 @@ from contractile.ir.linalg import lapack, tsqr
 from contractile.ir.linalg.lapack import real_dtype, result_dtype, transposed
 from contractile.ir.ops.apply import Output, apply
 
-_QRResult = type(np.linalg.qr([[1]]))
-_SVDResult = type(np.linalg.svd([[1]]))
+_QRResult: Any = type(np.linalg.qr([[1]]))
+_SVDResult: Any = type(np.linalg.svd([[1]]))
 _NOT_GIVEN: Any = object()
 
 
@@ -147,12 +147,3 @@ def condition_number(values: np.ndarray, inverted: bool) -> np.ndarray:
     with np.errstate(all="ignore"):
         ratio = smallest / largest if inverted else largest / smallest
     return np.where(largest == 0, np.inf, ratio)
-
-
-def spectral_norm(x: Any, ord: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
-    """Give the norm 2, -2 or ``"nuc"`` of the matrices along two axes."""
-    call = LinalgCall(np.linalg.norm, ITERATIVE_SVD)
-    matrices = call.matrices(np.moveaxis(as_ours(x), axes, (-2, -1)))
-    values = call.array(singular_values(matrices))
-    norm = {2: np.max, -2: np.min, "nuc": np.sum}[ord](values, axis=-1)
-    return np.expand_dims(norm, axes) if keepdims else norm

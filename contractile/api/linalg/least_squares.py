@@ -66,13 +66,14 @@ def _by_joint_factor(call: LinalgCall, a: Node, b: Node, rcond: float) -> Soluti
             call.array(finite).all(0),
         )
     factor = row_factor(a, b)
-    rows, columns = factor.whole_part
+    rows, columns = map(range, factor.shape)
     parts = (columns[: a.shape[1]], columns[a.shape[1] :])
     small, targets = (build.take(factor, [rows, part]) for part in parts)
     x, squares, rank, values = map(call.array, lapack.lstsq(small, targets, rcond))
     if is_finite is None:
         return x, squares, rank, values
-    return *(np.where(is_finite, y, np.nan) for y in (x, squares)), rank, values
+    kept = [np.where(is_finite, y, np.nan) for y in (x, squares)]
+    return kept[0], kept[1], rank, values
 
 
 def _by_svd(call: LinalgCall, a: Node, b: Node, rcond: float) -> Solution:

@@ -21,8 +21,8 @@ from contractile.api.numpy.table import composed, require
 from contractile.ir import build
 from contractile.ir.linalg import lapack
 
-_EighResult = type(np.linalg.eigh([[1]]))
-_SlogdetResult = type(np.linalg.slogdet([[1]]))
+_EighResult: Any = type(np.linalg.eigh([[1]]))
+_SlogdetResult: Any = type(np.linalg.slogdet([[1]]))
 
 
 @composed(np.linalg.solve)

@@ -11,7 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from contractile.ir.linalg.running_qr import has_squares_in_range, is_independent
+from contractile.ir.linalg.running_qr import (
+    has_squares_in_range,
+    householder_r,
+    is_independent,
+)
 
 # A product with an inverse is corrected if its rounding errors may grow by more.
 _MOST_GROWTH = 3
@@ -29,7 +33,7 @@ class Factors(NamedTuple):
 
 def block_r(block: np.ndarray) -> np.ndarray:
     factors = _by_cholesky(block)
-    return np.linalg.qr(block, "r") if factors is None else factors.r
+    return householder_r(block) if factors is None else factors.r
 
 
 def block_factors(block: np.ndarray, by_lapack: bool) -> Factors:

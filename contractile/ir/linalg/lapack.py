@@ -52,9 +52,10 @@ def lapack_costs(copies: float, buffers: float, flops: float) -> Callable[[F], F
     def workspace(*arguments: Any, full: bool = False, **_: Any) -> float:
         given = arrays(arguments)
         *stack, rows, columns = given[0].shape
-        each = max(rows, columns) ** 2 if full else rows * columns
-        size = prod(stack) * each + sum(x.size for x in given[1:])
-        values = copies * size + buffers * each + 80 * (rows + columns) + 256
+        values = copies * sum(x.size for x in given) + buffers * rows * columns
+        values += 80 * (rows + columns) + 256
+        if full and rows != columns:  # The square factor, a cast of it, and a buffer.
+            values += (2 * prod(stack) + 1) * max(rows, columns) ** 2
         return values * double_dtype(*given).itemsize
 
     def seconds(*arguments: Any, **_: Any) -> float:
@@ -154,7 +155,7 @@ def triangle(a: Node) -> Node:
 
 
 @lapack_costs(copies=3, buffers=1, flops=5)
-def lapack_triangle(a: np.ndarray) -> np.ndarray:
+def lapack_triangle(a: np.ndarray) -> Any:
     return np.linalg.qr(a.astype(double_dtype(a), copy=False), "r")
 
 

@@ -41,6 +41,10 @@ class Form(IntEnum):
     the lengths that the columns had."""
 
 
+def householder_r(matrices: np.ndarray) -> np.ndarray:
+    return np.asarray(np.linalg.qr(matrices, "r"))
+
+
 def piece_rows(columns: int) -> int:
     """Return how many rows are multiplied or reflected at a time."""
     return max(2 * columns, _PIECE_VALUES // columns)
@@ -73,7 +77,7 @@ class RunningQR:
         """Take in more rows by Householder's method, which leaves a triangle."""
         factor = self.factor()
         for piece in _runs(rows, 2 * piece_rows(len(self._gram))):
-            factor = np.linalg.qr(np.block([[factor], piece]), "r")
+            factor = householder_r(np.block([[factor], piece]))
         self._form[0], self._basis[...] = Form.FACTOR, factor
 
     def factor(self) -> np.ndarray:

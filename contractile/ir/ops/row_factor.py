@@ -11,7 +11,12 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir.labels import Labels, axis_labels
-from contractile.ir.linalg.running_qr import RunningQR, batch_rows, piece_rows
+from contractile.ir.linalg.running_qr import (
+    RunningQR,
+    batch_rows,
+    householder_r,
+    piece_rows,
+)
 from contractile.ir.ops.base import Describe, Node
 from contractile.ir.ops.reshape import reshape
 from contractile.ir.reducers import Parts, Reducer, State
@@ -159,6 +164,6 @@ class FactorUpdate(SliceFunction):
 
 
 def _triangle(matrices: np.ndarray) -> np.ndarray:
-    factor = np.linalg.qr(matrices, "r")
+    factor = householder_r(matrices)
     diagonal = factor.diagonal(axis1=-2, axis2=-1).real
     return np.where(diagonal[..., None] < 0, -factor, factor)
