@@ -599,9 +599,15 @@ def windowed(draw):
     return f"windows {lengths} {axes}", lambda x: sliding_window_view(x, lengths, axes)
 
 
+def scanned(draw):
+    x = draw.take(lambda x: real(x) and x.ndim and x.size, exact=True)
+    axis, ufunc = draw.axis(x), draw.one([np.add, np.maximum, np.fmin])
+    return f"{ufunc.__name__}.accumulate {axis}", lambda x: ufunc.accumulate(x, axis)
+
+
 KINDS = [
     *(index, view, unary, binary, binary, permuted_use, join, with_parameter),
     *(contraction, contraction, product, product),
     *(reduction, reduction, broadcast_back, best),
-    *(core_function, grouped, gathered, windowed),
+    *(core_function, grouped, gathered, windowed, scanned),
 ]
