@@ -190,6 +190,7 @@ np.cumsum(x, axis=0, out={{y|X|f}}); np.{{fmin|subtract|logical_or|bitwise_xor}}
 np.{{cumulative_sum|cumulative_prod}}({ANY}{AXIS}{{|, dtype="f8"}}{{|, include_initial=True}})
 np.{{sort|argsort}}({ANY}{AXIS}{{, kind="stable"|, stable=True}}); np.sort(h, {{None|2}}{{|, kind="heap"|, kind="x"}})
 np.partition({{x|h|t|z|e}}, {{2|[0, -1]|9|1.5}}{AXIS}).{{shape|dtype}}; np.partition(h, {{2|[2, 4]|-4}})[:, 2]
+{{x|h|x[1:].T}}.{{sort|argsort}}({{-1|0|None}}, kind="stable"); q.argpartition(3)[3, 3]; q[3].partition({{3|9}})
 np.argpartition(q, {{3|[3, 0]|9}}{AXIS})[3, 3]
 np.{{median|nanmedian}}({ANY}{AXIS}{KEEP}); np.median(t, {{(0, 2)|()|(0, 0)}})
 np.{{median|nanmedian}}(x + 0, overwrite_input=True)

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -333,6 +334,28 @@ class Array(DeferredArray):
     ) -> Any:
         """As ``np.cumprod``. Dask's ``method`` is accepted, and changes no value."""
         return np.cumprod(self, axis, dtype, out=out)
+
+    # Sorts
+
+    def argsort(self, axis: int | None = -1, *options: Any, **keywords: Any) -> Any:
+        """As ``np.argsort``."""
+        return np.argsort(self, axis, *options, **keywords)
+
+    def argpartition(
+        self, kth: Any, axis: int | None = -1, *options: Any, **keywords: Any
+    ) -> Any:
+        """As ``np.argpartition``."""
+        return np.argpartition(self, kth, axis, *options, **keywords)
+
+    def sort(self, axis: int = -1, *options: Any, **keywords: Any) -> None:
+        """Sort this array in place, as ``np.ndarray.sort`` does."""
+        self[...] = np.sort(self, operator.index(axis), *options, **keywords)
+
+    def partition(
+        self, kth: Any, axis: int = -1, *options: Any, **keywords: Any
+    ) -> None:
+        """Partition this array in place, as ``np.ndarray.partition`` does."""
+        self[...] = np.partition(self, kth, operator.index(axis), *options, **keywords)
 
     # NumPy's other methods
 
