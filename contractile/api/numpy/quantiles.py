@@ -92,6 +92,7 @@ def _quantiles(
     return build.reshape(found, (*q.shape, *kept))
 
 
+_target: Any
 for _target in (np.median, np.nanmedian):
     function(_target)(partial(_median, _target))
 for _target in (np.quantile, np.nanquantile, np.percentile, np.nanpercentile):

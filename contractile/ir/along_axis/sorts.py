@@ -39,6 +39,7 @@ def argsort(rows: np.ndarray) -> np.ndarray:
         return np.argsort(values, stable=True).reshape(rows.shape)
     keys = keys_of(values)
     del values
+    order: np.ndarray
     if rows.itemsize == 4:
         order = np.arange(length, dtype=np.uint64)
     else:

@@ -87,12 +87,12 @@ class SlidingLoop(SlidingFold):
             call.executor.evaluate(formula, arrays, values)
         ufunc: Any = reducer.ufunc(state.dtype)
         for number, (along, within, step) in enumerate(slides, 1):
-            shape, out = list(values.shape), state
-            shape[along] -= sides[within] - 1
+            lengths, out = list(values.shape), state
+            lengths[along] -= sides[within] - 1
             if number < len(slides) or step > 1 or call.add:
                 name = ("sliding", number)
-                out = call.workspace.take(name, tuple(shape), state.dtype, order)
-            length = (out.size // shape[along],)
+                out = call.workspace.take(name, tuple(lengths), state.dtype, order)
+            length = (out.size // lengths[along],)
             row = call.workspace.take(("sliding row", number), length, running)
             _slide(ufunc, values, along, out, row, call.executor.queue)
             values = out[(*[slice(None)] * along, slice(None, None, step))]
@@ -172,7 +172,7 @@ def _assembly(subject: _Subject, processor: Processor) -> str:
     *origins, row = code.arguments(3, "ptr")
     row_steps = code.arguments(2)
     windows, width, in_vectors, length = code.arguments(4)
-    steps = [*code.arguments(2), subject.running.itemsize]
+    steps: list[Integer] = [*code.arguments(2), subject.running.itemsize]
     dtypes = subject.values, subject.result, subject.running
     row = row if subject.in_rows else code.local("i64")
 
