@@ -108,6 +108,10 @@ class Planner:
         ]
         self._roots = [goal.node for goal in self._outputs]
         placement.stored = set(nodes[count : count + stored])
+        if marked:  # An earlier plan's own nodes may have no place in this one.
+            used = in_order(self._roots)
+            placement.stored.intersection_update(used)
+            self._staged.intersection_update(used)
         weigher.begun = set(nodes[count + stored : given])
         weigher.sinks = {x: request.sinks[n] for x, n in self._outputs if n is not None}
 

@@ -60,6 +60,12 @@ class Lookup(SliceFunction):
         return "gather"
 
     @property
+    def in_shuffle(self) -> bool:
+        """Whether the planner has made it. A resumed job brings such nodes back to the
+        planner, which must then leave them as they are."""
+        return bool(self.bucket or self.runs)
+
+    @property
     def shared(self) -> list[int]:
         """The axes of the indices that the table has too."""
         places = enumerate(self.indices)

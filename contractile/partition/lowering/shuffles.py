@@ -80,7 +80,7 @@ def with_shuffles(
         return layouts.get(node)
 
     def rule(old: Node, operands: tuple[Node, ...]) -> Node:
-        if not isinstance(old, Gather) or old.fused:
+        if not isinstance(old, Gather) or old.fused or old.lookup.in_shuffle:
             return old.with_operands(operands)
         lookup = replace(
             old.lookup,

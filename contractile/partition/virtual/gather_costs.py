@@ -28,7 +28,7 @@ def scans(
     A position of the span has ``stride`` bytes. ``share`` is the positions that would
     be the batch's if all indices were sorted, and None if the batch seems to be.
     """
-    if lookup.bucket or lookup.runs:
+    if lookup.in_shuffle:
         return not lookup.runs
     is_dense = span * stride <= count * _SEEK_BYTES
     return is_dense and (share is None or span <= _MOST_SCANS * share)

@@ -52,6 +52,8 @@ _BAND_BYTES = 2**11
 @lowered.register
 def _(node: Gather, room: int) -> Node:
     """Fuse a gather into its stage if what each index chooses from fits in ``room``."""
+    if node.lookup.in_shuffle:
+        return node
     node = node.without_transpose()
     (table, indices), shared = node.operands, node.lookup.shared
     _, leaves = formula_of(in_place(table), lambda x: x.is_elementwise)
