@@ -30,6 +30,11 @@ class SliceFunction(ABC):
         """What a plan calls this step."""
 
     @property
+    def advice(self) -> str:
+        """What a user can do instead, if the whole labels do not fit the budget."""
+        return ""
+
+    @property
     def reducer(self) -> Reducer | None:
         """The reducer that merges partial states and finishes them.
 

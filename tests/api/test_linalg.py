@@ -322,6 +322,13 @@ def test_a_matrix_that_is_large_both_ways_is_refused_at_its_line(call, words):
         eval(f"np.linalg.{call}", {"np": np}, names)
 
 
+@pytest.mark.parametrize("rows", [2000, 10**6])
+def test_a_job_with_a_smaller_budget_refuses_it_too(rows):
+    values = np.linalg.svdvals(unread((rows, 2000)))
+    with pytest.raises(ValueError, match=r"length .*2,000.*truncated_svd.*memory="):
+        values.compute(memory="30MB")
+
+
 @pytest.fixture(scope="module")
 def tall_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("linalg") / "tall.npy"

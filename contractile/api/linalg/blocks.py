@@ -9,6 +9,7 @@ import numpy as np
 from contractile.api.array import Array
 from contractile.api.linalg.passes import WORTH_PLANNING, Passes
 from contractile.driver import TooLargeError
+from contractile.ir.reducers.base import double_of
 from contractile.partition import amount
 
 # The search's own arrays take up to the first share of the budget if they can, and
@@ -16,7 +17,9 @@ from contractile.partition import amount
 _USUAL_SHARE, _MOST_SHARE = 0.4, 0.8
 # The blocks that a pass and the algebra after it hold beside the basis, in double
 # precision, and the fewest and the most blocks of the basis itself.
-_TEMPORARY_BLOCKS, FEWEST_BLOCKS, MOST_BLOCKS = 5, 3, 8
+_TEMPORARY_BLOCKS, FEWEST_BLOCKS, _MOST_BLOCKS = 5, 3, 8
+# The matrices, square in the basis's columns, that finding Ritz pairs takes.
+_SQUARES = 7
 # A block twice as wide saves about a quarter of the passes. So it is taken if a pass
 # then takes less than so many times as long.
 _WORTH_WIDENING = 1.15
@@ -25,7 +28,7 @@ _WORTH_WIDENING = 1.15
 class Start(NamedTuple):
     block: np.ndarray
     capacity: int
-    """The bytes that the basis may take."""
+    """The most columns that the basis may have."""
     held: int
     """The bytes of all the search's arrays, which the passes cannot use."""
 
@@ -47,7 +50,7 @@ def random_start(matrix: Array, k: int, seed: int, budget: int) -> Start:
 def widened(start: Start, matrix: Array, seed: int, budget: int) -> Start:
     """Double the block's width if a pass is mostly reading or making the matrix."""
     length, width = start.block.shape
-    if 2 * width * MOST_BLOCKS > length or 2 * start.held > _USUAL_SHARE * budget:
+    if 2 * width * _MOST_BLOCKS > length or 2 * start.held > _USUAL_SHARE * budget:
         return start
     seconds = Passes(matrix, budget - start.held, False).product_seconds(start.block)
     if seconds < WORTH_PLANNING:
@@ -58,13 +61,15 @@ def widened(start: Start, matrix: Array, seed: int, budget: int) -> Start:
 
 
 def _start(matrix: Array, width: int, seed: int, budget: int) -> Start:
-    length = matrix.shape[1]
-    shape = length, min(width, length)
-    nbytes = shape[0] * shape[1] * np.promote_types(matrix.dtype, float).itemsize
-    fitting = int(_USUAL_SHARE * budget) // nbytes - _TEMPORARY_BLOCKS
-    count = min(max(fitting, FEWEST_BLOCKS), MOST_BLOCKS, -(-length // shape[1]))
-    held = (count + _TEMPORARY_BLOCKS) * nbytes
+    """Draw a block, and give the basis as many more as fit."""
+    length, itemsize = matrix.shape[1], double_of(matrix.dtype).itemsize
+    width = min(width, length)
+    for count in range(_MOST_BLOCKS, FEWEST_BLOCKS - 1, -1):
+        columns = min(length, count * width)
+        values = length * (columns + _TEMPORARY_BLOCKS * width) + _SQUARES * columns**2
+        if (held := values * itemsize) <= _USUAL_SHARE * budget:
+            break
     # A block that will be refused is not drawn.
-    shape = shape if held <= budget else (0, 0)
+    shape = (length, width) if held <= budget else (0, 0)
     block = np.random.default_rng(seed).standard_normal(shape, np.float32)
-    return Start(block.astype(matrix.dtype, copy=False), count * nbytes, held)
+    return Start(block.astype(matrix.dtype, copy=False), columns, held)

@@ -28,7 +28,7 @@ class Passes:
     """Computes products of a tall matrix ``A``, inside a budget."""
 
     def __init__(self, matrix: Array, memory: int, progress: bool | None) -> None:
-        self.matrix, self._memory, self._progress = matrix, memory, progress
+        self.matrix, self.memory, self._progress = matrix, memory, progress
         self._estimates: dict[Any, float] = {}
 
     def gram(self, dtype: np.dtype) -> np.ndarray:
@@ -39,7 +39,7 @@ class Passes:
 
     def product(self, block: np.ndarray, is_first: bool) -> np.ndarray:
         """Compute ``A^H A @ block``, in the block's dtype."""
-        product = self._computed(gram_times(self.matrix, block), self._memory)
+        product = self._computed(gram_times(self.matrix, block), self.memory)
         _check_range(product, may_vanish=not is_first)
         return product
 
@@ -48,24 +48,24 @@ class Passes:
         sizes: Any = abs(self.matrix.real)
         if self.matrix.dtype.kind == "c":
             sizes = np.maximum(sizes, abs(self.matrix.imag))
-        return float(self._computed(sizes.max(), self._memory))
+        return float(self._computed(sizes.max(), self.memory))
 
     def hold_if_faster(self, block: np.ndarray) -> None:
         """Keep the matrix's values in memory, if they fit and are slow to come by."""
         matrix = self.matrix
-        if matrix.nbytes > _HELD_SHARE * self._memory:
+        if matrix.nbytes > _HELD_SHARE * self.memory:
             return
         if (seconds := self.product_seconds(block)) < WORTH_PLANNING:
             return
         held = asarray(np.empty(matrix.shape, matrix.dtype))  # It is never touched.
-        if _seconds(gram_times(held, block), self._memory) < _WORTH_HOLDING * seconds:
+        if _seconds(gram_times(held, block), self.memory) < _WORTH_HOLDING * seconds:
             del held
-            self.matrix = persist(matrix, memory=self._memory)
+            self.matrix = persist(matrix, memory=self.memory)
             self._estimates.clear()
 
     def gram_seconds(self, dtype: np.dtype) -> float:
         """Estimate the time of ``gram``, which is infinite if it does not fit."""
-        if (room := self._beside_gram(dtype)) < (1 - _GRAM_SHARE) * self._memory:
+        if (room := self._beside_gram(dtype)) < (1 - _GRAM_SHARE) * self.memory:
             return inf
         if dtype not in self._estimates:
             try:
@@ -77,11 +77,11 @@ class Passes:
     def product_seconds(self, block: np.ndarray) -> float:
         if (key := (block.shape, block.dtype)) not in self._estimates:
             product = gram_times(self.matrix, block)
-            self._estimates[key] = _seconds(product, self._memory)
+            self._estimates[key] = _seconds(product, self.memory)
         return self._estimates[key]
 
     def _beside_gram(self, dtype: np.dtype) -> int:
-        return self._memory - self.matrix.shape[1] ** 2 * dtype.itemsize
+        return self.memory - self.matrix.shape[1] ** 2 * dtype.itemsize
 
     def _computed(self, x: Array, memory: int) -> np.ndarray:
         with np.errstate(all="ignore"):

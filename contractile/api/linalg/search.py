@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from contractile.api.linalg.blocks import FEWEST_BLOCKS, MOST_BLOCKS, Start
+from contractile.api.linalg.blocks import FEWEST_BLOCKS, Start
 from contractile.api.linalg.checkpoints import Checkpoint
 from contractile.api.linalg.krylov import ROUNDING_FACTOR, Estimates, KrylovSpace, Ritz
 from contractile.api.linalg.passes import Passes
@@ -31,8 +31,9 @@ _SAFETY = 0.5
 # From the fourth pass on, the estimate of what more passes would change is about so
 # many times the truth or more, on spectra with and without gaps.
 _OVERESTIMATE = 3
-# A Gram matrix with a side of up to so many blocks is decomposed whole.
-_EIGH_BLOCKS = 10
+# A Gram matrix is decomposed whole if so many copies of it fit, and its side is at most
+# so many blocks longer than what Lanczos has multiplied without settling.
+_EIGH_COPIES, _EIGH_BLOCKS = 6, 10
 
 
 class Search:
@@ -137,16 +138,20 @@ class Search:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the roots of a block's worth of eigenvalues, and their vectors."""
         space, width = self._space, self._space.width
-        if len(gram) <= _EIGH_BLOCKS * width:
-            squares, vectors = np.linalg.eigh(gram.astype(double_of(gram.dtype)))
-            values = np.sqrt(np.maximum(squares, eps * squares[-1]))
-            return values[::-1][:width], vectors[:, ::-1][:, :width].astype(gram.dtype)
-        # These products are cheap, so the vectors are made accurate too.
+        wide = double_of(gram.dtype)
+        fits = _EIGH_COPIES * gram.size * wide.itemsize <= self._passes.memory
         for number in count():
+            if fits and len(gram) <= (_EIGH_BLOCKS + number) * width:
+                squares, vectors = np.linalg.eigh(gram.astype(wide, copy=False))
+                values = np.sqrt(np.maximum(squares, eps * squares[-1]))[::-1]
+                return values[:width], vectors[:, ::-1][:, :width].astype(gram.dtype)
             space.extend(gram @ space.block)
             ritz = space.ritz()
+            # These products are cheap, so the vectors are made accurate too.
             goal = self._tol * (1e-2 if number < MOST_PASSES // 3 else _SAFETY)
-            if number and _has_settled(ritz, self._k, goal, eps):
+            if not space.block.size or (
+                number and _has_settled(ritz, self._k, goal, eps)
+            ):
                 break
             if number == 10 * MOST_PASSES:
                 raise np.linalg.LinAlgError(
@@ -176,14 +181,7 @@ class Search:
         self._space, self._errors = self._started(vectors.astype(wider)), []
 
     def _started(self, block: np.ndarray) -> KrylovSpace:
-        return KrylovSpace.starting_from(block, self._columns(block, block.shape[1]))
-
-    def _columns(self, basis: np.ndarray, width: int) -> int:
-        """Return how many columns the basis may have."""
-        room = self._capacity // (len(basis) * basis.itemsize)
-        return min(
-            len(basis), max(FEWEST_BLOCKS * width, min(room, MOST_BLOCKS * width))
-        )
+        return KrylovSpace.starting_from(block, self._capacity)
 
     def _save(self) -> None:
         space = self._space
@@ -196,8 +194,9 @@ class Search:
 
     def _restore(self, saved: dict[str, np.ndarray]) -> None:
         basis, width = saved["basis"], int(saved["width"])
-        columns = self._columns(basis, width)
-        self._space = KrylovSpace(basis, saved["images"], width, columns)
+        # A run with another budget may have chosen another width.
+        self._capacity = max(self._capacity, min(len(basis), FEWEST_BLOCKS * width))
+        self._space = KrylovSpace(basis, saved["images"], width, self._capacity)
         self._count, self._errors = int(saved["passes"]), saved["errors"].tolist()
         self._may_use_gram, self._gram = bool(saved["may_use_gram"]), saved.get("gram")
 

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from contractile.ir import build
+from contractile.ir.linalg import ITERATIVE_CALLS
 from contractile.ir.ops.apply import F, Output, apply, costs
 from contractile.ir.ops.base import Node
 
 _MATRIX_SECONDS, _ELEMENT_SECONDS, _FLOP_SECONDS = 3e-7, 1e-8, 4e-11
-INDEX = np.dtype(np.intp)
 
 
 def result_dtype(*arrays: Any) -> np.dtype:
@@ -64,7 +64,7 @@ def lapack_costs(copies: float, buffers: float, flops: float) -> Callable[[F], F
         each = _ELEMENT_SECONDS + flops * min(rows, columns) * _FLOP_SECONDS
         return prod(stack) * _MATRIX_SECONDS + each * sum(x.size for x in given)
 
-    return costs(workspace=workspace, seconds=seconds)
+    return costs(workspace=workspace, seconds=seconds, advice=ITERATIVE_CALLS)
 
 
 def solve(a: Node, b: Node) -> Node:

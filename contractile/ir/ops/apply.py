@@ -50,6 +50,7 @@ class _Costs(NamedTuple):
     workspace: Callable[..., float]
     seconds: Callable[..., float]
     takes_out: bool
+    advice: str
 
 
 _STATED: dict[Callable[..., Any], _Costs] = {}
@@ -60,17 +61,19 @@ def costs(
     workspace: Callable[..., float],
     seconds: Callable[..., float],
     takes_out: bool = False,
+    advice: str = "",
 ) -> Callable[[F], F]:
     """State the memory and the time that one call of a function of ours takes.
 
     Both are functions of the same arguments as it, with an `Output` in place of each
     array. The workspace is all that the call allocates, in bytes, and so includes the
     arrays that it returns. With ``takes_out``, the function has one result, which it
-    writes into its keyword argument ``out``, of any strides.
+    writes into its keyword argument ``out``, of any strides. ``advice`` says what to
+    do if its core axes do not fit the budget.
     """
 
     def register(function: F) -> F:
-        _STATED[function] = _Costs(workspace, seconds, takes_out)
+        _STATED[function] = _Costs(workspace, seconds, takes_out, advice)
         return function
 
     return register
@@ -213,6 +216,10 @@ class _CoreFunction(SliceFunction):
     def _stated(self) -> _Costs | None:
         # A user's function need not be hashable.
         return _STATED.get(self.call.function) if self.call.known_name else None
+
+    @property
+    def advice(self) -> str:
+        return "" if self._stated is None else self._stated.advice
 
     def workspace_bytes(self, shapes: Sequence[Shape]) -> int:
         slices = list(map(Output, shapes, self.dtypes))

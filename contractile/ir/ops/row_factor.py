@@ -11,6 +11,7 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir.labels import Labels, axis_labels
+from contractile.ir.linalg import ITERATIVE_CALLS
 from contractile.ir.linalg.running_qr import (
     RunningQR,
     batch_rows,
@@ -128,6 +129,10 @@ class FactorUpdate(SliceFunction):
     @property
     def name(self) -> str:
         return "triangular factor"
+
+    @property
+    def advice(self) -> str:
+        return ITERATIVE_CALLS
 
     @property
     def reducer(self) -> Reducer:

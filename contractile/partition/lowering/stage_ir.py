@@ -284,7 +284,9 @@ class StageIR:
             for op in self.ops
             if op.function is not None and op.whole
         ]
-        return f", in which {' and '.join(notes)}" if notes else ""
+        functions = (op.function for op in self.ops if op.function is not None)
+        advice = "".join(dict.fromkeys(f"; {x.advice}" for x in functions if x.advice))
+        return f", in which {' and '.join(notes)}{advice}" if notes else ""
 
     @cached_property
     def flops(self) -> int:
