@@ -45,7 +45,7 @@ def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Array:
     # The values decide the length. The pass that finds it also counts them, which
     # settles the result unless there turn out to be many bins.
     signed = numbers.astype(np.intp)
-    early = np.where(signed < MOST_UNCUT_GROUPS, signed, -1)
+    early: Any = np.where(signed < MOST_UNCUT_GROUPS, signed, -1)
     jobs = [signed.min(), signed.max()]
     is_variable = weights is not None and is_traced(as_lazy(weights, "weights").node)
     if size <= MOST_UNCUT_GROUPS and not is_variable:

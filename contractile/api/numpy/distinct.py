@@ -65,18 +65,19 @@ def _unique_values(x: Any) -> Any:
 @composed(np.unique_counts)
 def _unique_counts(x: Any) -> Any:
     found = _unique(x, return_counts=True, equal_nan=False)
-    return np.unique_counts(0)._make(found)
+    return type(np.unique_counts(0))(*found)
 
 
 @composed(np.unique_inverse)
 def _unique_inverse(x: Any) -> Any:
     found = _unique(x, return_inverse=True, equal_nan=False)
-    return np.unique_inverse(0)._make(found)
+    return type(np.unique_inverse(0))(*found)
 
 
 @composed(np.unique_all)
 def _unique_all(x: Any) -> Any:
-    return np.unique_all(0)._make(_unique(x, True, True, True, equal_nan=False))
+    found = _unique(x, True, True, True, equal_nan=False)
+    return type(np.unique_all(0))(*found)
 
 
 class _Table:

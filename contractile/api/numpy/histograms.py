@@ -42,7 +42,7 @@ def _histogram(
     bins, range = _computed(bins, range)
     edges = _edges_of(sample, bins, range)
     limits = None if np.ndim(bins) or range is None else _widened(*range)
-    numbers = bin_numbers(sample, edges, limits)
+    numbers: Any = bin_numbers(sample, edges, limits)
     if limits is not None and sample.dtype.kind in "iu" and sample.itemsize == 8:
         # NumPy compares with the limits before it rounds such integers.
         inside = (sample >= limits[0]) & (sample <= limits[1])
@@ -181,7 +181,7 @@ def _edges_of_columns(
     counts = list(bins) if np.iterable(bins) else [bins] * len(columns)
     ranges = [None] * len(columns) if limits is None else list(limits)
     require(len(counts) == len(ranges) == len(columns))
-    pairs = list(zip(counts, ranges, strict=True))
+    pairs: list[Any] = list(zip(counts, ranges, strict=True))
     if columns[0].size and any(x is None and not np.ndim(n) for n, x in pairs):
         parts = columns if isinstance(sample, list | tuple) else [_sample(sample)]
         extremes = [find(x, axis=0) for find in (np.min, np.max) for x in parts]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,8 +57,9 @@ def scatter_call(
     from ``first`` on, and then the columns. The loop passes over a row of any other
     group. For a label of ``size`` or more, it writes 1 and the label into ``fault``.
     """
-    corner = (*[0] * labels.ndim, ...)
-    by_row = plan_walk(layouts(labels, values[..., *[0] * (tables[0].ndim - 1)]), ())
+    corner: Any = (*[0] * labels.ndim, ...)
+    column: Any = (..., *[0] * (tables[0].ndim - 1))
+    by_row = plan_walk(layouts(labels, values[column]), ())
     by_column = plan_walk(layouts(values[corner], *(x[0, ...] for x in tables)), ())
     # A loop is its length, and the strides of the labels, the values and the tables.
     still = [0] * len(tables)
