@@ -48,6 +48,7 @@ _BLOCKS_PASSES, _COPY_PASSES = 2, 4
 _COUNTING_PASSES = 1.25
 # A block has so many positions, or more if each has only a few values.
 _SHORTEST_BLOCK, _BLOCK_POINTS = 64, 4096
+# Reading scratch storage crosses gaps of so many bytes.
 _SCRATCH_GAP = 2**13
 _FEWEST_BITS, _MOST_BITS = 8, 16
 # The counts of a selection may take this part of a task's memory, or of their rows.
@@ -140,7 +141,7 @@ class LongAxes:
         # The operand's own order is the quickest to write, and may do without chunks.
         order = list(layout.order)
         plain = Layout("stored", operand.dtype, layout.order, gap=_SCRATCH_GAP)
-        if self._passes(operand, plain, axes) > 1:
+        if self._passes(operand, plain, axes) > _COPY_PASSES:
             order.sort(key=axes.__contains__)
         if order == list(layout.order) and prod(layout.chunks) == 1:
             return node

@@ -126,6 +126,15 @@ def test_blocks_follow_the_chunks_of_storage(tmp_path):
         np.testing.assert_array_equal(ct.compute(found), values.cumsum(0))
 
 
+def test_a_median_across_chunks_of_rows_reads_them_once_into_a_copy(tmp_path):
+    zarr.create_array(
+        tmp_path / "x", shape=(3000, 10**5), dtype="f4", chunks=(2, 10**5)
+    )
+    x = ct.open(tmp_path / "x")
+    plan = ct.explain(np.median(x, 0), memory="100MB")
+    assert plan.scratch_bytes == x.nbytes and plan.bytes_read < 2.1 * x.nbytes
+
+
 @pytest.mark.parametrize(
     ("call", "name"),
     [
