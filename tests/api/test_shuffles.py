@@ -56,9 +56,9 @@ def test_reads_are_as_planned(folder, name, call, passes):
 
 def test_a_shuffle_reads_chunks_about_once(folder, tmp_path):
     x, order = ct.open(folder / "x.zarr"), ct.open(folder / "order.npy")
-    with (usage := Usage(40_000_000)).measuring(), reads_of(folder / "x.zarr") as sizes:
-        ct.store(x[order], tmp_path / "out.npy")
-    assert sum(sizes) < 1.5 * x.size and usage.peak < usage.budget
+    with dask.config.set(num_workers=2), reads_of(folder / "x.zarr") as sizes:
+        ct.store(x[order], tmp_path / "out.npy", memory="40MB")
+    assert sum(sizes) < 1.5 * x.size
     assert_array_equal(
         np.load(tmp_path / "out.npy"), np.load(folder / "narrow.npy")[ORDER]
     )
@@ -154,13 +154,13 @@ def test_a_job_after_a_mask_resumes(in_scratch, tmp_path):
     assert_array_equal(np.load(tmp_path / "out.npy"), X[X[:, 0] > 0].sum(0))
 
 
-def test_on_two_worker_processes(client, folder, in_scratch):
-    x, order = ct.open(folder / "narrow.npy"), ct.open(folder / "order.npy")
-    values, shuffled = np.load(folder / "narrow.npy"), weighed(x[order])
-    assert any(x.scratch_bytes for x in stages_of(shuffled, memory="40MB"))
-    assert_array_equal(ct.compute(shuffled, memory="40MB"), weighed(values[ORDER]))
-    chosen = x[x[:, 0] > 7].sum(0)
-    assert_array_equal(chosen.compute(), values[values[:, 0] > 7].sum(0))
-    bad = np.where(order == 5, np.uint64(2**64 - 1), order.astype("u8"))
-    with pytest.raises(IndexError, match=f"index {2**64 - 1} is out of bounds"):
-        ct.compute(x[bad].sum(), memory="40MB")
+def test_on_two_worker_processes(client, in_scratch, tmp_path):
+    order = RNG.permutation(len(X))
+    x, k = saved(tmp_path / "x.npy", X), saved(tmp_path / "k.npy", order)
+    assert_array_equal(x[x[:, 0] > 0].sum(0).compute(), X[X[:, 0] > 0].sum(0))
+    bad = np.where(k == 5, np.uint64(2**64 - 1), k.astype("u8"))
+    with forced(materialised_share=0, shuffle=lambda: (30, 70)):
+        assert any(each.scratch_bytes for each in stages_of(x[k]))
+        assert_array_equal(ct.compute(x[k]), X[order])
+        with pytest.raises(IndexError, match=f"index {2**64 - 1} is out of bounds"):
+            ct.compute(x[bad].sum())

@@ -67,7 +67,8 @@ def parse(given: Sequence[Any], shape: Shape, outer: bool = False) -> ParsedInde
     spare = _axes_left_over(items, len(shape))
     basic: list[int | slice | None] = []
     arrays, axis, rank = list[IndexArray](), 0, 0  # The rank is that of the view.
-    for item in items if any(x is ... for x in items) else [*items, ...]:
+    spelled: list[Any] = items if any(x is ... for x in items) else [*items, ...]
+    for item in spelled:
         count = spare if item is ... else _axes_used(item)
         if _is_array(item):
             arrays.append(_index_array(item, shape[axis : axis + count], axis, rank))

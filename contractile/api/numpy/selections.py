@@ -121,7 +121,7 @@ class _SettledFile(NpySource):
     def identity(self) -> str:
         """Name it by its values, since a resumed job finds them in another folder."""
         with self.place.open() as file:
-            digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
         return f"the selection {digest.hexdigest()}"
 
 

@@ -85,7 +85,7 @@ def _choose(a: Any, choices: Any, *, mode: Any = "raise") -> Any:
         table = table[(slice(None), *[None] * (len(shape) + 1 - table.ndim))]
         return np.take_along_axis(table, np.broadcast_to(picks, (1, *shape)), 0)[0]
     given = [x if isinstance(x, SCALARS) else as_ours(x) for x in choices]
-    samples = [x if isinstance(x, SCALARS) else np.ones(1, x.dtype) for x in given]
+    samples: Any = [x if isinstance(x, SCALARS) else np.ones(1, x.dtype) for x in given]
     dtype = np.choose([0], samples).dtype
     result = np.zeros((), dtype)
     for number, choice in enumerate(given):

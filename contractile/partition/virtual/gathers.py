@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -301,7 +302,7 @@ class _Reader:
         )
         offsets = positions
         offsets *= stream.strides[lookup.axis]
-        grid = np.indices(positions.shape, sparse=True)
+        grid: Any = np.indices(positions.shape, sparse=True)
         for places, axis in zip(grid, _in_table(lookup), strict=True):
             if axis is not None:
                 offsets += places * stream.strides[axis]
@@ -408,5 +409,5 @@ def _moved(local: Region, region: Region) -> Region:
     return tuple((at + start, at + stop) for (start, stop), (at, _) in pairs)
 
 
-def _index(region: Region) -> tuple[object, ...]:
+def _index(region: Region) -> tuple[Any, ...]:
     return (*(slice(*span) for span in region), ...)
