@@ -17,7 +17,6 @@ from contractile.contraction import Shape
 from contractile.dask_interop.operands import Blocks
 from contractile.extras import can_compile
 from contractile.ir import Load, Node, Parameter
-from contractile.ir.entries import piece_bytes
 from contractile.ir.walking import program_nodes
 from contractile.kernels import backend_for
 from contractile.partition import Layout, Machine, Sink, in_blocks
@@ -109,7 +108,7 @@ def _sparse(source: SparseSource) -> Layout:
         seconds=source.scan_seconds,
         call_seconds=source.request_seconds,
         stored_bytes=source.scan_bytes,
-        entry_bytes=piece_bytes(1, source.dtype),
+        entry_bytes=source.entry_bytes,
     )
     given = source.dtype, source.order, source.chunks
     return Layout("sparse", *given, overhead=source.overhead, sparsity=sparsity)

@@ -11,23 +11,23 @@ from contractile.contraction import Shape
 
 PIECE_ENTRIES = 2**19
 """The most entries that are read at once."""
-FILLED_ENTRIES = 2**16
-"""The same, to fill a dense array."""
+REWORKED_ENTRIES = 2**16
+"""The most that are sorted, selected from or made dense at once."""
 BATCH_ENTRIES = 2**15
 """NumPy works on so many at once, so that its temporary arrays stay in the cache."""
 LEAST_ENTRIES = 2**12
 """So many are read at once even for a slice that should have fewer."""
 
 
-def piece_bytes(entries: int, dtype: np.dtype) -> int:
-    """Return the most memory that reading a piece takes, even if it must be sorted."""
-    return entries * (56 + 4 * dtype.itemsize)
+def reworking_bytes(entries: int, dtype: np.dtype) -> int:
+    """Return the memory for sorting or selecting so many entries, a part at a time."""
+    return min(entries, REWORKED_ENTRIES) * (56 + 4 * dtype.itemsize)
 
 
 class Wanted(NamedTuple):
     """Says in what pieces a region's entries are to be given."""
 
-    most: int = FILLED_ENTRIES
+    most: int = REWORKED_ENTRIES
     """A piece has from 1 to so many entries, and at most as many lines."""
     distinct: bool = True
     """Whether the entries at one position must be added up."""
@@ -99,8 +99,6 @@ class Entries(NamedTuple):
 
     def distinct(self) -> Entries:
         """Return the entries with those at the same position added up."""
-        if self.are_rising():
-            return self
         # Sorting the keys alone is several times as fast as finding their order.
         keys = self._keys()
         keys.sort()

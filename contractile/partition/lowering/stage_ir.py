@@ -16,7 +16,12 @@ import numpy as np
 
 from contractile.contraction import Label, Shape, Term
 from contractile.ir import Reducer
-from contractile.ir.entries import LEAST_ENTRIES, PIECE_ENTRIES
+from contractile.ir.entries import (
+    LEAST_ENTRIES,
+    PIECE_ENTRIES,
+    REWORKED_ENTRIES,
+    reworking_bytes,
+)
 from contractile.ir.formula import Formula, Places
 from contractile.ir.slice_functions import Parts, SliceFunction
 from contractile.kernels import Backend
@@ -60,13 +65,14 @@ class Input(NamedTuple):
         """Return how many entries such a slice may hold. A line counts as two."""
         lines = self.share_of_lines(spans) * self.shape[self.layout.order[0]]
         scanned = self.sparsity.scanned * self.share_of_lines(spans)
-        room = max(_UNEVEN * self.mean_entries(spans), min(scanned, PIECE_ENTRIES / 8))
+        room = max(_UNEVEN * self.mean_entries(spans), min(scanned, REWORKED_ENTRIES))
         return LEAST_ENTRIES + int(min(room, self.sparsity.scanned) + 2 * lines)
 
     def sparse_slice_bytes(self, spans: Sequence[int]) -> int:
         """Return the memory of such a slice: what is kept, and a piece being read."""
         room = self.room_for_entries(spans)
         reading = min(room, PIECE_ENTRIES) * self.sparsity.entry_bytes
+        reading += reworking_bytes(room, self.layout.dtype)
         return room * (8 + self.layout.dtype.itemsize) + reading
 
 

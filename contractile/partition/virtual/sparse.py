@@ -12,7 +12,13 @@ import numpy as np
 
 from contractile.contraction import Region
 from contractile.ir import Concat, Node, View
-from contractile.ir.entries import FILLED_ENTRIES, Entries, Wanted, fill, piece_bytes
+from contractile.ir.entries import (
+    REWORKED_ENTRIES,
+    Entries,
+    Wanted,
+    fill,
+    reworking_bytes,
+)
 from contractile.ir.formula import Formula, Places
 from contractile.ir.indices import Index, Positions, as_index, compose, require_inside
 from contractile.ir.ops.sparse import Densify, SparseGather, SparseMap, density
@@ -101,7 +107,8 @@ class DenseRead(_EntryRead):
     ) -> Layout:
         (layout,), sparsity = layouts, _sparsity(layouts[0])
         seconds = sparsity.seconds + sparsity.entries * _PLACED_ENTRY
-        filling = min(FILLED_ENTRIES, sparsity.scanned) * sparsity.entry_bytes
+        filling = min(REWORKED_ENTRIES, sparsity.scanned) * sparsity.entry_bytes
+        filling += reworking_bytes(sparsity.scanned, node.dtype)
         return replace(
             layout,
             home="stored",
@@ -199,12 +206,12 @@ class EntryTake(_EntryRead):
         stretches = self._stretches(lines, length)
         share = sum(stop - start for start, stop in stretches) / length
         seconds = theirs.seconds * share + len(stretches) * theirs.call_seconds
-        entry_bytes, call_seconds = theirs.entry_bytes, theirs.call_seconds
+        call_seconds = theirs.call_seconds
         overhead = layout.overhead + sum(x.overhead for x in others)
         for selection in (x for x in selections if not x.is_box):
             seconds += theirs.scanned * share * _SELECTED_ENTRY
-            entry_bytes = theirs.entry_bytes + piece_bytes(1, node.dtype)
             overhead += selection.workspace_bytes
+            overhead += reworking_bytes(theirs.scanned, node.dtype) // 2
         if not lines.is_in_order:  # Any slice may want lines from all over the matrix.
             call_seconds += seconds / 2
             seconds *= max(1, node.shape[layout.order[0]] / BATCH)
@@ -214,7 +221,7 @@ class EntryTake(_EntryRead):
             seconds=seconds,
             call_seconds=call_seconds,
             stored_bytes=int(theirs.stored_bytes * share),
-            entry_bytes=entry_bytes,
+            entry_bytes=theirs.entry_bytes + 8,
         )
         return replace(layout, overhead=overhead, sparsity=sparsity)
 
@@ -312,13 +319,14 @@ class EntryMap(_EntryRead):
         )
         vectors = [x for x in operands[1:] if x.size > 1]
         each = backend.element_seconds(self.formula) + len(vectors) * _VECTOR_ENTRY
-        widths = sum(x.dtype.itemsize for x in (node, *vectors))
+        mapped = min(theirs.entries, _MAPPED_ENTRIES)
         sparsity = theirs._replace(
             seconds=theirs.seconds + theirs.entries * each,
             call_seconds=theirs.call_seconds + len(operands) * _CALL_SECONDS,
-            entry_bytes=theirs.entry_bytes + widths,
+            entry_bytes=theirs.entry_bytes + 2 * node.dtype.itemsize,
         )
-        overhead = layout.overhead + backend.formula_bytes(self.formula, theirs.entries)
+        overhead = layout.overhead + backend.formula_bytes(self.formula, mapped)
+        overhead += mapped * sum(8 + x.dtype.itemsize for x in vectors)
         overhead += max((x.overhead for x in others), default=0)
         # A vector that is no array in memory is read for each slice.
         pairs = zip(operands[1:], others, strict=True)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from contractile.ir.entries import Entries
+from contractile.ir.entries import REWORKED_ENTRIES, Entries
 from contractile.ir.indices import Index, Positions, as_array
 
 BATCH = 2**17
@@ -53,11 +53,12 @@ class Selection:
         if self.is_box:
             yield piece._replace(lines=piece.lines + (start - self.span[0] + shift))
             return
-        for chosen, places in self._rounds(piece.lines, start):
-            mask = np.zeros(len(piece.lines), bool)
-            mask[chosen] = True
-            if len((some := piece.of_lines(mask)).values):
-                yield some._replace(lines=places + shift)
+        for part in piece.batches(REWORKED_ENTRIES):
+            for chosen, places in self._rounds(part.lines, start):
+                mask = np.zeros(len(part.lines), bool)
+                mask[chosen] = True
+                if len((some := part.of_lines(mask)).values):
+                    yield some._replace(lines=places + shift)
 
     def of_indices(self, piece: Entries, start: int, shift: int) -> Iterator[Entries]:
         """Do the same for the positions within the lines."""
@@ -69,8 +70,9 @@ class Selection:
                 else piece
             )
             return
-        for chosen, places in self._rounds(piece.indices, start):
-            yield piece.only(chosen)._replace(indices=places + shift)
+        for part in piece.batches(REWORKED_ENTRIES):
+            for chosen, places in self._rounds(part.indices, start):
+                yield part.only(chosen)._replace(indices=places + shift)
 
     def _rounds(
         self, positions: np.ndarray, start: int

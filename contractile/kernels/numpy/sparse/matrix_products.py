@@ -24,7 +24,7 @@ from contractile.kernels.processor import (
     Processor,
     reach,
 )
-from contractile.recipe import WIDER, Axes, Instruction, drifts
+from contractile.recipe import LONGEST_RUNNING_SUM, WIDER, Axes, Instruction, drifts
 
 if TYPE_CHECKING:
     from contractile.partition.lowering.stage_ir import Op
@@ -70,7 +70,10 @@ class SparseTimesDense(Kernel):
         copying = factor * (COPY_BYTE + reach(factor))
         if not _ends_with(work, 1, free):
             copying += sides[summed] * columns * TRANSPOSE_ELEMENT
-        scratch = table + self.scratch_bytes(expected.piece, factor, table, dtype)
+        # SciPy's own results, and its copies of the entries and the factor.
+        scratch = table * (3 if dtype in WIDER and not scatters else 2)
+        scratch += expected.piece * (4 + dtype.itemsize)
+        scratch += 2 * (factor + expected.piece * dtype.itemsize) * (wide != dtype)
         yield Estimate(seconds, self, scratch, None, (0.0, copying), (0, factor))
 
     result_passes = 5
@@ -83,12 +86,6 @@ class SparseTimesDense(Kernel):
     def entry_seconds(self, width: int, dtype: np.dtype, scatters: bool) -> float:
         extra = rates.SPARSE_ROW + width * dtype.itemsize * rates.SPARSE_BYTE
         return rates.SPARSE_ENTRY + (extra if width > 1 else 0)
-
-    def scratch_bytes(
-        self, entries: int, factor: int, table: int, dtype: np.dtype
-    ) -> int:
-        # The values and the factor in double precision, and SciPy's own result.
-        return entries * (8 + 3 * dtype.itemsize) + 3 * factor + 3 * table
 
     def run(self, call: Call) -> None:
         step, (matrix, dense), (out,) = call.step, call.arrays, call.state
@@ -119,13 +116,18 @@ class SparseTimesDense(Kernel):
         self, piece: Entries, factor: np.ndarray, table: np.ndarray, scatters: bool
     ) -> None:
         """Add a piece's product with ``factor`` to ``table``."""
-        dtype = table.dtype if scatters else summing_dtype(piece)
-        matrix = as_csr(piece, len(table if scatters else factor), dtype)
-        lines = as_slice(piece.lines)
+        lines = _as_slice(piece.lines)
         if scatters:
-            table += matrix.T @ factor[lines]
-        else:
-            table[lines] += matrix @ factor
+            table += _as_csr(piece, len(table), table.dtype).T @ factor[lines]
+        elif summing_dtype(piece) == table.dtype:
+            table[lines] += _as_csr(piece, len(factor), table.dtype) @ factor
+        else:  # SciPy keeps a running sum for each row, so long ones are cut.
+            cuts = np.arange(0, len(piece.values), LONGEST_RUNNING_SUM)[1:]
+            runs = piece._replace(starts=np.sort(np.append(piece.starts, cuts)))
+            firsts = np.searchsorted(cuts, piece.starts[:-1], "right")
+            firsts += np.arange(len(firsts))
+            sums = _as_csr(runs, len(factor), table.dtype) @ factor
+            table[lines] += np.add.reduceat(sums, firsts)
 
     def describe(self, step: Instruction) -> str:
         return "sparse matrix product (SciPy)"
@@ -157,14 +159,14 @@ def scipy_sparse() -> Any:
     return require("scipy.sparse", "sparse")
 
 
-def as_csr(piece: Entries, length: int, dtype: np.dtype) -> Any:
+def _as_csr(piece: Entries, length: int, dtype: np.dtype) -> Any:
     """Return a piece as SciPy's array, with a row of this length for each line."""
     starts = piece.starts.astype(piece.indices.dtype, copy=False)
     arrays = piece.values.astype(dtype, copy=False), piece.indices, starts
-    return scipy_sparse().csr_array(arrays, shape=(len(piece.lines), length))
+    return scipy_sparse().csr_array(arrays, shape=(len(starts) - 1, length))
 
 
-def as_slice(lines: np.ndarray) -> slice | np.ndarray:
+def _as_slice(lines: np.ndarray) -> slice | np.ndarray:
     """Return an index for these lines, which is a slice if they follow one another."""
     is_run = (lines[1:] - lines[:-1] == 1).all()
     return slice(int(lines[0]), int(lines[-1]) + 1) if is_run else lines

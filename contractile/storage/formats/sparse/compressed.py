@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.ir.entries import Entries, Wanted, fill
+from contractile.ir.entries import REWORKED_ENTRIES, Entries, Wanted, fill
 from contractile.storage.base import Source, extent
 from contractile.storage.checks import BadFileError
 
@@ -51,6 +51,8 @@ class SparseSource(Source):
         """The time to read all entries once."""
         self.scan_bytes = 0
         """The bytes that then come from storage."""
+        self.entry_bytes = 20 + 2 * dtype.itemsize
+        """The memory for each entry of a piece, as it is stored and as it is given."""
         self.request_seconds = 5e-5
 
     def __str__(self) -> str:
@@ -64,23 +66,12 @@ class SparseSource(Source):
         fill(out, self.entries(region, Wanted()))
 
     def entries(self, region: Region, wanted: Wanted) -> Iterator[Entries]:
-        reader, (first, last) = self.reader(wanted), region[self.axis]
-        line, most = first, wanted.most
-        while line < last:
-            starts = self._offsets(reader, line, min(last, line + most))
-            while len(starts) > 1:
-                count = int(np.searchsorted(starts, starts[0] + most, "right")) - 1
-                lines = np.arange(line - first, line - first + max(1, count))
-                if count:
-                    piece = self._piece(reader, lines, starts[: count + 1])
-                    pieces = iter([piece.distinct() if wanted.distinct else piece])
-                else:
-                    span = int(starts[0]), int(starts[1])
-                    pieces = self._long_line(reader, lines, span, wanted)
-                for piece in pieces:
-                    if len((piece := self._cropped(piece, region)).values):
-                        yield piece
-                line, starts = line + len(lines), starts[len(lines) :]
+        others = [n for n in range(len(region)) if n != self.axis]
+        pieces = self._lines(self.reader(wanted), *region[self.axis], wanted)
+        if any(region[n] != (0, self.shape[n]) for n in others):
+            parts = (x for piece in pieces for x in piece.batches(REWORKED_ENTRIES))
+            pieces = (self._cropped(x, region) for x in parts)
+        return (x for x in pieces if len(x.values))
 
     def held(self) -> HeldSource:
         """Return a copy in memory, to send to workers that cannot read this source."""
@@ -95,6 +86,29 @@ class SparseSource(Source):
     def _names(self) -> tuple[str, str]:
         """What a line is called, and what an index counts."""
         return ("column", "row") if self.axis else ("row", "column")
+
+    def _lines(
+        self, reader: Reader, first: int, last: int, wanted: Wanted
+    ) -> Iterator[Entries]:
+        """Yield the pieces of some whole lines."""
+        line, most, starts = first, wanted.most, np.zeros(1, np.int64)
+        while line < last:
+            if len(starts) == 1:
+                starts = self._offsets(reader, line, min(last, line + most))
+            count = int(starts[1 : most + 1].searchsorted(starts[0] + most, "right"))
+            lines = np.arange(line - first, line - first + max(1, count))
+            if not count:
+                span = int(starts[0]), int(starts[1])
+                yield from self._long_line(reader, lines, span, most, wanted.distinct)
+            else:
+                piece = self._piece(reader, lines, starts[: count + 1])
+                if wanted.distinct and not piece.are_rising():
+                    if len(piece.values) > REWORKED_ENTRIES:  # Sorting takes more room.
+                        most = REWORKED_ENTRIES
+                        continue
+                    piece = piece.distinct()
+                yield piece
+            line, starts = line + len(lines), starts[len(lines) :]
 
     def _offsets(self, reader: Reader, first: int, last: int) -> np.ndarray:
         """Read where some lines start, and where the last of them ends."""
@@ -138,7 +152,8 @@ class SparseSource(Source):
         reader: Reader,
         line: np.ndarray,
         span: tuple[int, int],
-        wanted: Wanted,
+        most: int,
+        distinct: bool,
     ) -> Iterator[Entries]:
         """Yield the pieces of a line that has more than ``most`` entries."""
 
@@ -146,12 +161,11 @@ class SparseSource(Source):
             for at in range(*span, size):
                 yield self._piece(reader, line, np.array([at, min(at + size, span[1])]))
 
-        most = wanted.most
-        if not wanted.distinct or _rise_throughout(parts(most)):
+        if not distinct or _rise_throughout(parts(most)):
             yield from parts(most)
             return
         # Each pass over the line finds the lowest indices that are left.
-        half, least = max(1, most // 2), 0
+        half, least = max(1, min(most, REWORKED_ENTRIES) // 2), 0
         while (piece := _lowest(parts(half), least, half)) is not None:
             yield piece
             least = int(piece.indices[-1]) + 1
@@ -160,8 +174,6 @@ class SparseSource(Source):
         """Keep the entries that lie in the region along the other axes."""
         others = [n for n in range(len(region)) if n != self.axis]
         spans, shape = [region[n] for n in others], [self.shape[n] for n in others]
-        if extent(tuple(spans)) == tuple(shape):
-            return piece
         axes = np.unravel_index(piece.indices, shape) if shape[1:] else [piece.indices]
         inside = np.ones(len(piece.indices), bool)
         for places, (start, stop) in zip(axes, spans, strict=True):

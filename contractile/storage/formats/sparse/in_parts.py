@@ -42,6 +42,8 @@ class MatrixInParts(SparseSource):
             raise self.damaged(
                 f"its last offset is {last}, but it has {self.count} entries"
             )
+        if parts[1].dtype in (np.int32, np.int64) and max(shape) < 2**31:
+            self.entry_bytes = 4 + parts[1].dtype.itemsize + self.dtype.itemsize
         add_costs(self, parts)
 
     def reader(self, wanted: Wanted) -> Reader:
