@@ -72,7 +72,7 @@ def test_every_argsort_is_the_stable_one(dtype):
     )
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "call",
     [

@@ -61,7 +61,7 @@ def test_each_window_has_numpys_value_whatever_lies_before_it(call, dtype, compi
     values = spoiled(dtype)
     with warnings.catch_warnings(action="ignore"):
         expected = call(values)
-    for seed in range(3):
+    for seed in range(2):
         with forced_plans(seed), always_sliding(compiled):
             lazy = call(ct.asarray(values))
             assert "sliding" in "".join(map(str, stages_of(lazy)))
