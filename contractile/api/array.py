@@ -433,12 +433,15 @@ class Array(DeferredArray):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Compute the values, and export them."""
-        if copy is False:
-            raise BufferError(
-                "a lazy array has no memory to share, so copy=False fails"
-            )
-        return np.asarray(self).__dlpack__(
+        """Compute the values, and export them.
+
+        No write to them reaches this array. So with ``copy=False`` they are read-only,
+        unless the consumer's version of DLPack cannot say so.
+        """
+        values = np.asarray(self)
+        if copy is False and max_version is not None and max_version[0] >= 1:
+            values.flags.writeable = False
+        return values.__dlpack__(
             stream=stream, max_version=max_version, dl_device=dl_device
         )
 

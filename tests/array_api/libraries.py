@@ -21,8 +21,8 @@ from sklearn.metrics.pairwise import cosine_similarity, rbf_kernel
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.utils.extmath import randomized_svd
 
-BUDGET = 24_000_000
-ROWS, COLUMNS = 500_000, 24
+BUDGET = 28_000_000
+ROWS, COLUMNS = 560_000, 25
 
 
 def ridge(x):

@@ -204,8 +204,8 @@ def test_asarray_copies_as_it_is_told():
         xp.asarray([1.0], copy=False)
     with pytest.raises(ValueError, match="copy"):
         xp.asarray(made[0], dtype=xp.float32, copy=False)
-    with pytest.raises(BufferError, match="copy=False"):
-        np.from_dlpack(made[0], copy=False)
+    assert np.from_dlpack(made[0]).flags.writeable
+    assert not np.from_dlpack(made[0], copy=False).flags.writeable
 
 
 def test_the_namespace_and_its_device():
