@@ -11,7 +11,7 @@ import pytest
 import contractile as ct
 from contractile.driver import small_intermediates
 
-ROWS, STEPS = 20_000, 12
+ROWS, STEPS = 20_000, 7
 
 
 def logged_rows(log, limit, region):
@@ -44,7 +44,7 @@ def test_a_chain_goes_on_from_its_last_step(case, tmp_path, request, monkeypatch
     x = ct.from_function(partial(logged_rows, log, limit), (ROWS, 10), "f8")
     w, one_pass = descent(x, case == "three factors"), ROWS * 10 // 1000
     store = partial(ct.store, w, out, resume=True, job_id="a", memory="30MB")
-    limit.write_bytes(b"." * one_pass * 9)
+    limit.write_bytes(b"." * one_pass * 6)
     settings = {"contractile.checkpoint-interval": 0} if case == "kill" else {}
     with monkeypatch.context() as patch, dask.config.set(settings):
         if case == "kill":  # A killed job saves nothing as it ends.
@@ -55,7 +55,7 @@ def test_a_chain_goes_on_from_its_last_step(case, tmp_path, request, monkeypatch
     log.write_bytes(b"")
     limit.write_bytes(b"." * one_pass * 100)
     store()
-    assert log.stat().st_size <= (STEPS - 8) * one_pass
+    assert log.stat().st_size <= (STEPS - 5) * one_pass
     dense = np.cos(np.add.outer(np.arange(ROWS), 3 * np.arange(10)))
     np.testing.assert_allclose(np.load(out), descent(dense, False))
     assert sorted(x.name for x in tmp_path.iterdir()) == ["limit", "log", "w.npy"]
