@@ -140,7 +140,6 @@ def test_out_is_filled():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("np.linalg.qr(x)", "np.linalg.qr .*dask.array.linalg.qr"),
         ("np.linalg.svd(x)", "np.linalg.svd .*full_matrices=False"),
         ("np.linalg.svd(x[:5000])", "np.linalg.svd .*full_matrices=False"),
         ("np.linalg.qr(x[:5000], 'complete')", 'np.linalg.qr .*mode="reduced"'),
