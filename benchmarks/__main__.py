@@ -20,6 +20,7 @@ SUITES = [
     "threshold",
     "gil",
     "backward",
+    "sparse",
     "overhead",
     "scaling",
     "xarray",
