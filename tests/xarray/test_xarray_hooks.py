@@ -61,6 +61,7 @@ def test_xarray_may_be_imported_after_an_array_is_made():
         import contractile as ct
         x = ct.asarray([1.0, 2.0, 4.0])
         assert importlib.util.find_spec("xarray") and "xarray" not in sys.modules
+        import flox.xarray  # It is half imported when xarray is.
         import xarray as xr
         from nodes import opaque
         assert type(xr.__loader__).__name__ == "SourceFileLoader"

@@ -1,6 +1,7 @@
 """What the tests of xarray's calls share: the data, and the reference in memory."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import flox.core
@@ -12,7 +13,7 @@ from xarray.groupers import BinGrouper, TimeResampler, UniqueGrouper
 
 import contractile as ct
 
-NAMES = {"np": np, "xr": xr} | {
+NAMES = {"np": np, "xr": xr, "partial": partial} | {
     x.__name__: x for x in (BinGrouper, TimeResampler, UniqueGrouper)
 }
 
@@ -40,7 +41,7 @@ def labelled(values, step="D"):
     """Label an array of time, latitude and longitude."""
     days, rows, columns = values.shape
     coordinates = {
-        "time": xr.date_range("2019-12-20", periods=days, freq=step),
+        "time": xr.date_range("2020-01-01", periods=days, freq=step),
         "lat": ("lat", np.linspace(-60, 60, rows), {"units": "degrees_north"}),
         "lon": np.arange(columns) * 360 / columns,
         "phase": ("time", np.arange(days) ** 2 % 5),

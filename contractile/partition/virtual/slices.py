@@ -50,6 +50,9 @@ class SliceRead(VirtualRead):
             if chunk > 1:
                 waste *= chunk / chunks[-1]
             elif not skips_between(operand.shape, layout.order, axis, node.dtype):
+                if step > 1 and not isinstance(index, range):
+                    widths = _widths(operand, layout, self.indices)
+                    step = max(1, _spanned(index, widths[axis]) / len(index))
                 # Repeated positions are read once if a panel holds all of them.
                 waste *= max(1, step) if axis == layout.order[0] else step
         waste *= _crossed(self.indices, operand, layout)
@@ -85,7 +88,7 @@ class SliceRead(VirtualRead):
                 indices[axis], out = index[::-1], np.flip(out, axis)
         if _is_box(indices):
             return source.read(tuple(map(_span, indices)), out)
-        runs = map(_runs, indices, _widths(source, indices))
+        runs = map(_runs, indices, _widths(source, source, indices))
         for each in product(*runs):
             spans, theirs, ours = zip(*each, strict=True)
             values = values_of(source, spans, room, 0)
@@ -142,18 +145,27 @@ def _span(index: Index) -> tuple[int, int]:
     return int(index.indices.min()), int(index.indices.max()) + 1
 
 
-def _widths(source: Source, indices: Sequence[Index]) -> list[int]:
-    """Choose the sides of the pieces in which the source is read."""
-    widths, room = list(source.chunks), max(1, PIECE_POINTS // prod(source.chunks))
-    for axis in reversed(source.order):
-        (start, stop), chunk = _span(indices[axis]), source.chunks[axis]
+def _widths(
+    of: Node | Source, laid: Layout | Source, indices: Sequence[Index]
+) -> list[int]:
+    """Choose the sides of the pieces in which an array that is so ``laid`` is read."""
+    widths, room = list(laid.chunks), max(1, PIECE_POINTS // prod(laid.chunks))
+    for axis in reversed(laid.order):
+        (start, stop), chunk = _span(indices[axis]), laid.chunks[axis]
         apart = stop - start >= 2 * len(indices[axis]) and chunk == 1
-        if apart and skips_between(source.shape, source.order, axis, source.dtype):
+        if apart and skips_between(of.shape, laid.order, axis, of.dtype):
             continue
         touched = (stop - 1) // chunk - start // chunk + 1
         count = min(room, max(touched, len(indices[axis]) // chunk))
         widths[axis], room = count * chunk, room // count
     return widths
+
+
+def _spanned(index: Index, width: int) -> int:
+    """Count the positions that `_runs` reads along one axis, wanted or not."""
+    positions = np.sort(as_array(index))
+    steps = np.diff(positions)
+    return 1 + int(np.where(np.diff(positions // width), 1, steps).sum())
 
 
 def _runs(index: Index, width: int) -> list[tuple[tuple[int, int], Any, Any]]:

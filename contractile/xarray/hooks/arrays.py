@@ -57,7 +57,7 @@ def checked_weights(weights: np.ndarray) -> np.ndarray:
 @hook("xarray.compat.dask_array_ops", "push")
 def _push(
     original: Function, array: Any, n: int | None, axis: int, method: str = ""
-) -> Array:
+) -> Any:
     """Plan ``ffill`` and ``bfill``. ``method`` only shapes Dask's tree of tasks."""
     require(is_ours(array) and array.size and (n is None or n >= 0))
     if array.dtype.kind not in "fc":
@@ -69,9 +69,7 @@ def _push(
         output = Output((length,), rows.dtype)
         return apply(filled_forward, [rows, limit], [1], [output])[0]
 
-    rows: Any = np.moveaxis(array, axis, -1)
-    filled: Any = np.moveaxis(built("ffill", fill, rows), -1, axis)
-    return filled
+    return np.moveaxis(built("ffill", fill, np.moveaxis(array, axis, -1)), -1, axis)
 
 
 def filled_forward(rows: np.ndarray, limit: int) -> np.ndarray:

@@ -15,6 +15,8 @@ from contractile.xarray.hooks.installing import hook, is_ours
 _NAN_OF_NOTHING = ("mean", "var", "std", "min", "max", "median", "quantile")
 
 
+# ``flox.xarray`` copies the name, which it may do before or after these are installed.
+@hook("flox.core", "groupby_reduce")
 @hook("flox.xarray", "groupby_reduce")
 def _reduce(
     original: Function,

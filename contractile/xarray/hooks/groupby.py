@@ -61,9 +61,9 @@ def _reduce(
 ) -> Any:
     require(axis is None and _involves_ours(groups))
     require(options.keys() <= {"skipna", "ddof", "min_count"})
-    how = getattr(func, "__name__", "").removeprefix("array_")
-    is_xarrays = func is getattr(xr.core.duck_array_ops, func.__name__, None)
-    require(how in REDUCTIONS and is_xarrays)
+    name = getattr(func, "__name__", "")
+    how = name.removeprefix("array_")
+    require(how in REDUCTIONS and func is getattr(xr.core.duck_array_ops, name, None))
 
     def reduce(obj: Any, dims: list[Hashable]) -> Any:
         choice = {"numeric_only": numeric_only} if isinstance(obj, xr.Dataset) else {}
@@ -140,6 +140,7 @@ class _Reduction:
         example = self._reduce(one, self._dims)
         require(self._name not in example.dims)
         coordinates = example.coords.to_dataset().drop_vars(self._name, errors="ignore")
+        result: Any
         if isinstance(obj, xr.DataArray):
             variable = self._variable(obj.variable, example.variable)
             result = xr.DataArray(variable, coordinates.coords, name=obj.name)

@@ -72,7 +72,7 @@ def holds_ours(obj: Any) -> bool:
     return any(is_ours(x._data) for x in variables)  # ``.data`` could read a file.
 
 
-def built(operation: str, make: Callable[..., Node], *operands: Any) -> Array:
+def built(operation: str, make: Callable[..., Node], *operands: Any) -> Any:
     """Make an array from a function of the operands' nodes.
 
     Its chunks are known without planning it, since xarray asks for them as it goes.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from contractile.ir import Node
 from contractile.ir.ops.apply import Output, apply, costs
 from contractile.xarray.hooks.installing import built, hook, is_ours
 
+_MODULE = "xarray.core.missing"
 
-@hook("xarray.core.missing", "interpolate_variable")
+
+@hook(_MODULE, "interpolate_variable")
 def _interpolate(
     original: Function, var: Any, indexes_coords: Any, *, method: str, kwargs: Any
 ) -> Any:
@@ -32,7 +35,7 @@ def _interpolate(
     ((old, new),) = indexes_coords.values()
     require(new.ndim <= 1 and set(new.dims).isdisjoint(var.dims[:-1]))
     require(not is_ours(new._data) and var.dtype.kind != "c")
-    (old,), (new,) = xr.core.missing._floatize_x([old.compute()], [new.compute()])
+    (old,), (new,) = sys.modules[_MODULE]._floatize_x([old.compute()], [new.compute()])
     known, wanted = old.values, np.atleast_1d(new.values)
     require(known.dtype.kind in "if" and wanted.dtype.kind in "if" and wanted.size)
     require((known[:-1] < known[1:]).all())

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from contractile.api.array import Array
 from contractile.api.numpy.table import Function, require
 from contractile.ir import Node, build
 from contractile.ir.ops.apply import Output, apply
@@ -37,7 +36,7 @@ def _least_squares(
         # As in NumPy, a fit that is exact or not unique has no residual.
         return coefficients, residuals if rank == order < length else residuals * np.nan
 
-    def fitted(with_residuals: bool) -> Array:
+    def fitted(with_residuals: bool) -> Any:
         def fit(series: Node) -> Node:
             factors = [build.load(x) for x in (lhs, inverse, left, singular)]
             output = Output((order + with_residuals,), _DOUBLE)

@@ -11,6 +11,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from contractile.api.numpy.table import Function, require
 from contractile.xarray.hooks.installing import hook, is_ours
 
+_SPREAD_NAN = ("sum", "mean", "min", "max", "var", "std", "median")
+_XARRAYS_KEYWORDS = {
+    *("numbagg_move_func", "rolling_agg_func", "keep_attrs", "fillna"),
+    "sliding_window_view_kwargs",
+}
+"""Those that xarray adds to a reduction. Any other is the user's."""
+
 
 @hook("xarray.core.duck_array_ops", "sliding_window_view")
 def _windows(
@@ -36,16 +43,13 @@ def _reduce(
     require(is_ours(rolling.obj.variable._data))
     # The mean is the only reduction that comes without a function of arrays.
     name = "mean" if array_agg_func is None else array_agg_func.__name__
-    is_plain = keywords.keys().isdisjoint(("dim", "skipna", "ddof", "dtype"))
+    is_plain = keywords.keys() <= _XARRAYS_KEYWORDS
     needs_all = rolling.min_periods == prod(rolling.window)
     if name in _SPREAD_NAN and is_plain and needs_all and rolling.obj.dtype.kind == "f":
         return _of_full_windows(rolling, name, keywords["keep_attrs"])
     return original(
         rolling, bottleneck_move_func=None, array_agg_func=array_agg_func, **keywords
     )
-
-
-_SPREAD_NAN = ("sum", "mean", "min", "max", "var", "std", "median")
 
 
 def _of_full_windows(rolling: Any, name: str, keep_attrs: bool) -> Any:
