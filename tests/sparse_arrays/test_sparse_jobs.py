@@ -97,7 +97,7 @@ def test_a_stopped_job_is_described_as_released_versions_describe_it(tmp_path):
     a[a < 2] = 0
     x = np.arange(400 * 3000.0).reshape(400, 3000) % 5
     factors = scipy.sparse.csr_array(a[:20]), scipy.sparse.csc_array(a), x
-    with failing_after(0), pytest.raises(ZeroDivisionError):
+    with smallest_tiles(), failing_after(4), pytest.raises(ZeroDivisionError):
         ct.store(ct.einsum("ij,kj,jl->ikl", *factors), tmp_path / "a.npy", resume=True)
     (record,) = (tmp_path / "a.npy.partial").glob("*.json")
     fingerprint = json.loads(record.read_text())["fingerprint"]
