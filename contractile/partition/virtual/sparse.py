@@ -92,9 +92,6 @@ class _WholeLines:
     shape: tuple[int, ...]
     axis: int
 
-    def values_held(self, sides: Sequence[int]) -> int:
-        return int(np.prod(sides, dtype=object))
-
     def read_factor(self, sides: Sequence[int]) -> float:
         shares = np.divide(self.shape, sides)
         return float(shares.prod() / shares[self.axis])
