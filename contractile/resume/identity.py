@@ -20,7 +20,7 @@ from contractile.partition.lowering.stage_ir import Accumulator
 from contractile.resume.descriptions import TARGET, Description, named_by_job_id
 from contractile.resume.migrations.version1 import Wording, wordings
 from contractile.resume.migrations.version1_work import Legacy, converted
-from contractile.resume.migrations.version2 import FormerTexts
+from contractile.resume.migrations.version2 import FormerTexts, with_recorded_program
 from contractile.storage import Partial, Source, states
 from contractile.storage.input_changes import Inputs
 from contractile.storage.older import Fingerprint, Older, Reading
@@ -70,7 +70,10 @@ class Identity(Older):
         if found.version == 1:
             yield from self._readings_of_version_1(found)
         elif found.version == 2:
-            yield self._reading_of_version_2(job, found)
+            yield (exact := self._reading_of_version_2(job, found))
+            if dask.config.get("contractile.trust-program", False):
+                given = with_recorded_program(exact.fingerprint, found.fingerprint)
+                yield exact._replace(fingerprint=given, input_digests=None)
         else:
             trust = bool(dask.config.get("contractile.trust-times", False))
             entries = {

@@ -14,6 +14,29 @@ from contractile.storage.places import Remote
 from contractile.storage.urls import redacted_url
 
 _ON_THE_WEB = re.compile(r"(?:^|; )\([\d, ]*\) \w+, (https?://.*?)(?=; \(|$)")
+_NO_FILE = re.compile(r"\([\d, ]*\) \w+, (values [0-9a-f]+|number \d+ of those)")
+
+
+def with_recorded_program(ours: Fingerprint, recorded: Fingerprint) -> Fingerprint:
+    """Describe a job as if it were made of the nodes that a record's job was made of.
+
+    Version 2 left many of NumPy's functions to Dask, so its digest of a program that
+    calls them cannot be found again. Only the user can say that the program is the
+    same. The files that the record names must still be inputs, and unchanged.
+    """
+    inputs = {_alone(text) for key, text in ours.items() if key.startswith("input ")}
+    taken = {"the program": recorded["the program"]}
+    for key, text in recorded.items():
+        if key.startswith("input ") and (
+            _NO_FILE.match(text) or _alone(text) in inputs
+        ):
+            taken[key] = text
+    return {key: x for key, x in ours.items() if not key.startswith("input ")} | taken
+
+
+def _alone(text: str) -> str:
+    """Return an input's text without that of the arithmetic on it."""
+    return text.partition(", then arithmetic")[0]
 
 
 class FormerTexts:

@@ -18,6 +18,10 @@ from contractile.storage.urls import redacted
 
 _LAYOUT = "output layout"
 _UNWATCHED = "unwatched-inputs"
+_IF_REPLANNED = (
+    "An earlier release began it, and may have left parts of the program to Dask that "
+    "are now planned: if your program is unchanged, set contractile.trust-program. "
+)
 _KEPT = (
     "The finished work is kept; to discard it, pass overwrite=True (--overwrite) "
     "without resume"
@@ -154,7 +158,7 @@ class Attempt:
         if found.state == "publishing":
             return found
         if found.version > 1:
-            self._require_same(nearest)
+            self._require_same(nearest, _IF_REPLANNED if found.version == 2 else "")
             return found
         raise BadFileError(
             f"cannot resume {self._name}: an earlier release began it, and its record "
@@ -202,11 +206,11 @@ class Attempt:
             )
         return False
 
-    def _require_same(self, changes: list[str]) -> None:
+    def _require_same(self, changes: list[str], remedy: str = "") -> None:
         if changes:
             raise BadFileError(
                 f"cannot resume {self._name}, since it is not the same job: "
-                f"{'; '.join(changes)}. {_KEPT}"
+                f"{'; '.join(changes)}. {remedy}{_KEPT}"
             )
 
     def _continue(self, found: Record) -> None:
