@@ -78,8 +78,11 @@ class SparseFoldLoop(SparseFold):
         if piece.values.dtype.char not in _NUMBERS or table.dtype.char not in _NUMBERS:
             return super().combine(offsets, ufunc, table, piece)
         across = offsets[1 - piece.axis]
+        places = (
+            "listed" if not isinstance(across, int) else "strided" if across else "one"
+        )
         dtypes = piece.indices.dtype, piece.values.dtype, table.dtype
-        subject = sparse_loops.Fold(*dtypes, ufunc.__name__, across is None)
+        subject = sparse_loops.Fold(*dtypes, ufunc.__name__, places)
         sparse_loops.fold(subject, piece, line_offsets(offsets, piece), across, table)
 
     def describe(self, step: Instruction) -> str:

@@ -50,8 +50,8 @@ class Fold(NamedTuple):
     values: np.dtype
     result: np.dtype
     ufunc: str
-    by_line: bool
-    """Whether all entries of a line go to one place."""
+    places: str
+    """Whether a line's entries go to "one" place, or to "strided" or "listed" ones."""
 
 
 def multiply(
@@ -66,11 +66,17 @@ def fold(
     subject: Fold,
     piece: Entries,
     lines: np.ndarray,
-    across: np.ndarray | None,
+    across: np.ndarray | int,
     table: np.ndarray,
 ) -> None:
-    """Combine each entry into the table at ``lines[line] + across[index]``."""
-    addresses = 0 if across is None else across.ctypes.data, table.ctypes.data
+    """Combine each entry into the table at ``lines[line] + across[index]``.
+
+    ``across`` may be a stride instead.
+    """
+    addresses = (
+        across if isinstance(across, int) else across.ctypes.data,
+        table.ctypes.data,
+    )
     compiled(_fold, subject)(array("q", [*_arguments(piece, lines), *addresses]))
 
 
@@ -193,7 +199,8 @@ def _product(subject: Product, processor: Processor) -> str:
 
 def _fold(subject: Fold, processor: Processor) -> str:
     code, dtype = _Code(subject.indices, subject.values), subject.result
-    across, table = code.arguments(2, "ptr")
+    across = code.argument("ptr" if subject.places == "listed" else "i64")
+    table = code.argument("ptr")
 
     def combine(address: str, x: Vector) -> None:
         old = code.vector(address, dtype, x.lanes)
@@ -201,9 +208,13 @@ def _fold(subject: Fold, processor: Processor) -> str:
 
     with code.each_line() as (offset, start, count):
         row = code.along(table, dtype.itemsize, offset)
-        if not subject.by_line:
+        if subject.places != "one":
             with code.each_entry(start, count) as entry:
-                place = code.number(across, code.index(entry))
+                index = code.index(entry)
+                if subject.places == "listed":
+                    place = code.number(across, index)
+                else:
+                    place = code.integer("mul", across, index)
                 combine(
                     code.along(row, dtype.itemsize, place), code.stored(entry, dtype)
                 )

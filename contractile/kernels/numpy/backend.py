@@ -73,7 +73,8 @@ class NumPyBackend(Backend):
                 rest -= arithmetic
                 halves = 2 if stage_ir.mirror else 1
                 seconds += arithmetic * rates.BEST_BLAS / threads / halves
-            best = rates.BEST_LOOPS if op.formula is None else rates.BEST_UFUNCS
+            has_short_calls = op.formula is not None or op.kind == "sparse"
+            best = rates.BEST_UFUNCS if has_short_calls else rates.BEST_LOOPS
             seconds += rest * best + _memory_seconds(stage_ir, work, estimate)
         return seconds
 

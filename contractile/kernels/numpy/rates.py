@@ -7,7 +7,7 @@ BLAS_CALL = 9e-8
 LOCKING_BLAS_CALL = 4e-7
 """Without AVX-512, OpenBLAS takes a buffer under a lock for each product."""
 TINY_MATRIX = 5e-9
-SPARSE_CALL = 1e-4
+SPARSE_CALL = 2e-4
 
 # For each run of an inner loop.
 SHORT_RUN = 8e-9

@@ -17,6 +17,7 @@ _CAPTURING = 2
 _GAPS = 3
 # The time for each entry of a line to leave out those beyond a slice.
 _CROPPED_ENTRY = 3e-9
+_LAST_CACHE_SHARES = 16
 
 
 def panel_seconds(
@@ -81,7 +82,8 @@ def _sparse_seconds(read: SliceRead) -> float:
     if entries < 0.999 * share * sparsity.entries:
         seconds += share * sparsity.scanned * _CROPPED_ENTRY
     nbytes = entries * (4 + source.layout.dtype.itemsize)
-    return seconds + nbytes * reach(nbytes) / 2
+    # They are gone through in order, so only the last cache makes a difference.
+    return seconds + nbytes * reach(nbytes / _LAST_CACHE_SHARES) / 2
 
 
 def _call_seconds(call: SliceCall) -> float:

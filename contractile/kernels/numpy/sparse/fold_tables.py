@@ -15,8 +15,11 @@ from contractile.ir.entries import Entries
 from contractile.ir.reducers import ArgExtreme, Mean, Reducer, Variance
 from contractile.ir.reducers.base import INDEX, NO_INDEX, double_of
 
-Offsets = tuple[np.ndarray | None, ...]
-"""For each axis of a slice, its positions' offsets in a table, or None if reduced."""
+Offsets = tuple[np.ndarray | int, ...]
+"""For each axis of a slice, its positions' offsets in a table, or else their stride.
+
+That is 0 if the axis is reduced.
+"""
 
 
 class Target(NamedTuple):
@@ -25,8 +28,8 @@ class Target(NamedTuple):
     axis: int
     """The result's axis, if it has one for them."""
     length: int
-    places: np.ndarray | None
-    """None if all go to one place. A place of ``length`` leaves a position out."""
+    places: np.ndarray | int
+    """Each position's place, or their stride. One of ``length`` leaves it out."""
     counts: np.ndarray
     """How many positions go to each place."""
 
@@ -58,15 +61,25 @@ class Table(NamedTuple):
 
 
 def line_offsets(offsets: Offsets, piece: Entries) -> np.ndarray:
-    along = offsets[piece.axis]
-    return np.zeros(len(piece.lines), INDEX) if along is None else along[piece.lines]
+    return _at(offsets[piece.axis], piece.lines)
+
+
+def is_by_line(offsets: Offsets, piece: Entries) -> bool:
+    """Tell whether all entries of a line go to one cell."""
+    return isinstance(across := offsets[1 - piece.axis], int) and not across
 
 
 def cells_of(offsets: Offsets, piece: Entries) -> np.ndarray:
     cells = line_offsets(offsets, piece).repeat(piece.lengths)
-    if (across := offsets[1 - piece.axis]) is not None:
-        cells += across.take(piece.indices, mode="wrap")
+    if not is_by_line(offsets, piece):
+        cells += _at(offsets[1 - piece.axis], piece.indices)
     return cells
+
+
+def _at(offsets: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
+    if isinstance(offsets, int):
+        return positions if offsets == 1 else positions * np.int64(offsets)
+    return offsets.take(positions, mode="wrap")
 
 
 def combined(reducer: Reducer, table: Table, dtype: np.dtype) -> np.ndarray:

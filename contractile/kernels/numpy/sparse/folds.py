@@ -27,6 +27,7 @@ from contractile.kernels.numpy.sparse.fold_tables import (
     best,
     cells_of,
     combined,
+    is_by_line,
     line_offsets,
     moments,
 )
@@ -64,20 +65,23 @@ class SparseFold(Kernel):
         # The axes whose positions each have a place in the result, or a group.
         placed = [x for x in work.terms[0] if x < work.rank or op.function is not None]
         positions, cells = sum(work.sides[x] for x in placed), result_points(work)
+        labels = work.sides[-1] * (op.function is not None)
         passes, tables = _PASSES_AND_TABLES.get(reducer.name, (2, 3))
         each = passes * self.entry_seconds(set(placed) <= {expected.axis})
         each += _LOOKUP_SECONDS * (passes > 2)
         seconds = passes * rates.SPARSE_CALL + expected.entries * each
-        seconds += positions * _POSITION_SECONDS + tables * cells * rates.STATE_ELEMENT
+        seconds += (
+            labels + expected.lines
+        ) * _POSITION_SECONDS + tables * cells * rates.STATE_ELEMENT
         # A table of groups has a row more, for the positions that are left out.
-        cells += positions * (op.function is not None)
+        cells += positions - labels if labels else 0
         wide = double_of(work.sparse[0].layout.dtype).itemsize
-        scratch = cells * wide * tables + positions * 24 + expected.piece * 24
+        scratch = cells * wide * tables + labels * 24 + expected.piece * 24
         scratch += min(BATCH_ENTRIES, cells + expected.piece) * 16 * wide
         yield Estimate(seconds, self, scratch)
 
     def entry_seconds(self, by_line: bool) -> float:
-        return rates.SPARSE_ENTRY * (1 if by_line else 5)
+        return rates.SPARSE_ENTRY * (0.5 if by_line else 4)
 
     def run(self, call: Call) -> None:
         reducer, matrix = call.step.reducer, call.arrays[0]
@@ -89,10 +93,7 @@ class SparseFold(Kernel):
         if not call.add:
             reducer.reset(state)
         down, across = targets
-        offsets = (
-            None if down.places is None else down.places * len(across.counts),
-            across.places,
-        )
+        offsets = down.places * len(across.counts), across.places
         table = Table(matrix, targets, offsets, partial(self.combine, offsets))
         with np.errstate(all="ignore"):
             if isinstance(reducer, ArgExtreme):
@@ -112,18 +113,18 @@ class SparseFold(Kernel):
         self, offsets: Offsets, ufunc: np.ufunc, table: np.ndarray, piece: Entries
     ) -> None:
         """Combine each entry of a piece into its place in a flat table."""
-        for batch in piece.batches():
-            if offsets[1 - batch.axis] is None:
+        # NumPy adds a run of floats pairwise, so they need no wider dtype for that.
+        stored = piece.values.dtype
+        dtype = stored if stored.char in "fdFD" else table.dtype
+        by_line = is_by_line(offsets, piece)
+        for batch in [piece] if by_line and dtype == stored else piece.batches():
+            if by_line:
                 filled = np.flatnonzero(batch.lengths)
-                starts = batch.starts[filled]
                 cells = line_offsets(offsets, batch)[filled]
-                values = ufunc.reduceat(batch.values, starts, dtype=table.dtype)
+                values = ufunc.reduceat(batch.values, batch.starts[filled], dtype=dtype)
             else:
-                cells, values = (
-                    cells_of(offsets, batch),
-                    batch.values.astype(table.dtype),
-                )
-            ufunc.at(table, cells, values)
+                cells, values = cells_of(offsets, batch), batch.values
+            ufunc.at(table, cells, values.astype(table.dtype, copy=False))
 
     def describe(self, step: Instruction) -> str:
         return f"{fold_name(step)} (NumPy)"
@@ -137,9 +138,9 @@ def fold_name(step: Instruction) -> str:
 def _target(call: Call, place: int | None, length: int) -> Target:
     step, rank = call.step, len(call.step.value.labels)
     if place is not None and place < rank:
-        return Target(place, length, np.arange(length), np.ones(length, INDEX))
+        return Target(place, length, 1, np.broadcast_to(INDEX.type(1), length))
     if place is None or step.function is None:
-        return Target(_NOWHERE, 1, None, np.array([length]))
+        return Target(_NOWHERE, 1, 0, np.array([length]))
     update = function_for(call)
     assert isinstance(update, GroupUpdate)
     labels = np.broadcast_to(call.arrays[1], (length,))

@@ -118,15 +118,17 @@ class SparseTimesDense(Kernel):
         """Add a piece's product with ``factor`` to ``table``."""
         lines = _as_slice(piece.lines)
         if scatters:
-            table += _as_csr(piece, len(table), table.dtype).T @ factor[lines]
+            table += (
+                _as_scipy(piece, len(table), table.dtype, turned=True) @ factor[lines]
+            )
         elif summing_dtype(piece) == table.dtype:
-            table[lines] += _as_csr(piece, len(factor), table.dtype) @ factor
+            table[lines] += _as_scipy(piece, len(factor), table.dtype) @ factor
         else:  # SciPy keeps a running sum for each row, so long ones are cut.
             cuts = np.arange(0, len(piece.values), LONGEST_RUNNING_SUM)[1:]
             runs = piece._replace(starts=np.sort(np.append(piece.starts, cuts)))
             firsts = np.searchsorted(cuts, piece.starts[:-1], "right")
             firsts += np.arange(len(firsts))
-            sums = _as_csr(runs, len(factor), table.dtype) @ factor
+            sums = _as_scipy(runs, len(factor), table.dtype) @ factor
             table[lines] += np.add.reduceat(sums, firsts)
 
     def describe(self, step: Instruction) -> str:
@@ -159,11 +161,16 @@ def scipy_sparse() -> Any:
     return require("scipy.sparse", "sparse")
 
 
-def _as_csr(piece: Entries, length: int, dtype: np.dtype) -> Any:
-    """Return a piece as SciPy's array, with a row of this length for each line."""
-    starts = piece.starts.astype(piece.indices.dtype, copy=False)
-    arrays = piece.values.astype(dtype, copy=False), piece.indices, starts
-    return scipy_sparse().csr_array(arrays, shape=(len(starts) - 1, length))
+def _as_scipy(
+    piece: Entries, length: int, dtype: np.dtype, turned: bool = False
+) -> Any:
+    """Return a piece as SciPy's array, whose rows are the lines unless it is turned."""
+    shape, sparse = (len(piece.starts) - 1, length), scipy_sparse()
+    matrix = sparse.csc_array(shape[::-1]) if turned else sparse.csr_array(shape)
+    # Given the arrays, the constructor would copy those that are parts of larger ones.
+    matrix.data, matrix.indices = piece.values.astype(dtype, copy=False), piece.indices
+    matrix.indptr = piece.starts.astype(piece.indices.dtype, copy=False)
+    return matrix
 
 
 def _as_slice(lines: np.ndarray) -> slice | np.ndarray:
