@@ -7,7 +7,7 @@ import dask
 import numpy as np
 import pytest
 from budgeted import Usage, check_call
-from forcing import forced, forced_plans, planning_with
+from forcing import all_compiled, forced, forced_plans, planning_with
 from nodes import opaque
 from test_resuming import failing_after
 
@@ -24,8 +24,8 @@ ROWS, COLUMNS = 1500, 12
 def small_blocks(monkeypatch):
     """Give a matrix of this file's size a tree of three levels, and many batches."""
     monkeypatch.setattr(tsqr, "_BLOCK_VALUES", 2**10)
-    monkeypatch.setattr(running_qr, "_PIECE_VALUES", 2**9)
-    monkeypatch.setattr(running_qr, "_BATCH_VALUES", 2**10)
+    monkeypatch.setattr(running_qr, "_PIECE_VALUES", 2**8)
+    monkeypatch.setattr(running_qr, "_BATCH_VALUES", 2**12)
 
 
 def draw(rng, shape, dtype="f8"):
@@ -109,12 +109,13 @@ def test_qr_and_svd_have_lapacks_residual_and_orthogonality(kind, dtype, small_b
 
 
 @cases("f8", "c16", "f8", "f8", "f8", "f8", "f8")
-@pytest.mark.parametrize("seed", [None, 0])
-def test_one_pass_gives_lapacks_values_and_fit(kind, dtype, seed, small_blocks):
+@pytest.mark.parametrize("plan", ["compiled", "random"])
+def test_one_pass_gives_lapacks_values_and_fit(kind, dtype, plan, small_blocks):
     a, rng = matrix(kind, dtype), np.random.default_rng(1)
     b = a @ draw(rng, COLUMNS)  # An exact fit, so that the residual is all error.
     x, y = ct.asarray(a), ct.asarray(b)
-    with forced() if seed is None else forced_plans(zlib.crc32(kind.encode())):
+    seed = zlib.crc32(kind.encode())
+    with all_compiled() if plan == "compiled" else forced_plans(seed):
         solution, _, rank, _ = np.linalg.lstsq(x, y)
         lazies = np.linalg.qr(x, "r"), np.linalg.svdvals(x), solution, rank
         r, values, solution, rank = ct.compute(*lazies)
@@ -164,6 +165,19 @@ def test_a_stopped_factor_goes_on_from_its_checkpoint(tmp_path, small_blocks):
     np.testing.assert_allclose(
         np.load(target), np.linalg.svdvals(a), rtol=0, atol=2e-15
     )
+
+
+def test_many_light_rows_are_not_rounded_away_beside_heavy_ones():
+    a = draw(np.random.default_rng(0), (40_000, 20))
+    a[3000::9000] *= 1e8
+    exact = a.astype(np.longdouble)
+    squares = (exact**2).sum(0)
+
+    def error(r):
+        return abs((np.asarray(r, np.longdouble) ** 2).sum(0) / squares - 1).max()
+
+    ours, theirs = (error(np.linalg.qr(x, "r")) for x in (ct.asarray(a), a))
+    assert_like_lapack(ours, theirs, "f8")
 
 
 @pytest.mark.parametrize("scale", [1e-250, 1e-120, 1e120, 1e250])

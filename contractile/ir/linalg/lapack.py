@@ -213,6 +213,9 @@ def lapack_lstsq(a: np.ndarray, b: np.ndarray, rcond: float) -> Any:
     if not np.isfinite(a).all():  # LAPACK would print a complaint first, or hang.
         raise np.linalg.LinAlgError("SVD did not converge in Linear Least Squares")
     x, residuals, rank, values = np.linalg.lstsq(a, b, rcond)
+    if rank == a.shape[1] and a.diagonal().all() and not np.tril(a, -1).any():
+        # Substitution is more accurate than the SVD for columns of unequal length.
+        x = np.linalg.solve(a[:rank], b[:rank])
     return x, residuals if residuals.size else np.zeros(b.shape[1]), rank, values
 
 

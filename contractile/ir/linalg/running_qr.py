@@ -9,7 +9,7 @@ through Householder's method, whose result gives the next rotation.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -23,10 +23,12 @@ _MOST_GROWTH = 4
 # A column counts as empty below this share of a typical column's length.
 _EMPTY = 2.0**-40
 _SQUARES_RANGE = 1e-200, 1e200
-_PIECE_VALUES, _BATCH_VALUES = 2**15, 2**19
+_PIECE_VALUES, _BATCH_VALUES = 2**15, 2**21
 
 Rows = Sequence[np.ndarray]
 """Some rows of a matrix, as arrays of its columns that lie side by side."""
+GramOf = Callable[[Rows, np.ndarray | None], np.ndarray]
+"""The type of `gram_of`, of which a back end may have a faster form."""
 
 
 class Form(IntEnum):
@@ -55,29 +57,49 @@ def batch_rows(columns: int) -> int:
     return max(8 * columns, _BATCH_VALUES // columns)
 
 
+def gram_of(rows: Rows, turn: np.ndarray | None) -> np.ndarray:
+    """Return the Gram matrix of the rows, or of their product with ``turn``."""
+    columns = sum(x.shape[1] for x in rows)
+    gram = np.zeros((columns, columns), np.promote_types(rows[0].dtype, float))
+    for piece in runs(rows, piece_rows(columns)):
+        values = joined(piece) if turn is None else joined(piece) @ turn
+        gram += values.conj().T @ values
+    return gram
+
+
 class RunningQR:
     """Updates one matrix's state in place. ``form`` is an array of one `Form`."""
 
     def __init__(self, form: np.ndarray, gram: np.ndarray, basis: np.ndarray) -> None:
         self._form, self._gram, self._basis = form, gram, basis
 
-    def add(self, rows: Rows, may_turn: bool) -> None:
+    def add(self, rows: Rows, may_turn: bool, gram_of: GramOf) -> None:
         """Take in more rows. ``may_turn`` says that enough follow to repay an SVD."""
         is_single = rows[0].dtype.char in "fF"
         least = _LEAST_FOR_SINGLE if is_single else _LEAST_EIGENVALUE
         if self._form[0] == Form.FACTOR and not self._basis.any():
             self._form[0], self._gram[...] = Form.GRAM, 0
-        for batch in _runs(rows, batch_rows(len(self._gram))):
-            if self._form[0] == Form.FACTOR or not self._add_to_gram(batch, least):
-                self.reflect(batch)
-                if may_turn:
-                    self._choose_basis(least)
+        for batch in runs(rows, batch_rows(len(self._gram))):
+            if self._add_to_gram(batch, least, gram_of):
+                continue
+            # The first rows may be enough to find a basis that suits the rest.
+            head = 2 * piece_rows(len(self._gram))
+            if may_turn and len(batch[0]) > 3 * head:
+                self.reflect([x[:head] for x in batch])
+                self._choose_basis(least)
+                batch = [x[head:] for x in batch]
+                if self._add_to_gram(batch, least, gram_of):
+                    continue
+            self.reflect(batch)
+            if may_turn:
+                self._choose_basis(least)
 
     def reflect(self, rows: Rows) -> None:
         """Take in more rows by Householder's method, which leaves a triangle."""
         factor = self.factor()
-        for piece in _runs(rows, 2 * piece_rows(len(self._gram))):
-            factor = householder_r(np.block([[factor], piece]))
+        for piece in runs(rows, 2 * piece_rows(len(self._gram))):
+            # Beneath a heavy factor, each of many light rows would be rounded away.
+            factor = householder_r(np.vstack([factor, householder_r(joined(piece))]))
         self._form[0], self._basis[...] = Form.FACTOR, factor
 
     def factor(self) -> np.ndarray:
@@ -90,14 +112,12 @@ class RunningQR:
             return np.linalg.cholesky(self._gram, upper=True)
         return np.linalg.cholesky(_floored(self._gram), upper=True) @ self._basis
 
-    def _add_to_gram(self, rows: Rows, least: float) -> bool:
+    def _add_to_gram(self, rows: Rows, least: float, gram_of: GramOf) -> bool:
         """Add the rows' Gram matrix, unless that would lose accuracy."""
+        if self._form[0] == Form.FACTOR:
+            return False
         turn = self._inverse_basis() if self._form[0] == Form.TURNED else None
-        added = np.zeros_like(self._gram)
-        for piece in _runs(rows, piece_rows(len(self._gram))):
-            values = _joined(piece, added.dtype)
-            values = values if turn is None else values @ turn
-            added += values.conj().T @ values
+        added = gram_of(rows, turn)
         added += self._gram
         if turn is None:
             is_accurate = is_independent(added, least)
@@ -151,7 +171,7 @@ def _turned(factor: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
     return gram if is_independent(_floored(gram), least) else np.diag(values**2), right
 
 
-def _runs(rows: Rows, most: int) -> Iterator[list[np.ndarray]]:
+def runs(rows: Rows, most: int) -> Iterator[list[np.ndarray]]:
     """Cut the rows into runs of nearly equal length."""
     length = len(rows[0])
     count = -(-length // most)
@@ -160,7 +180,9 @@ def _runs(rows: Rows, most: int) -> Iterator[list[np.ndarray]]:
         yield [x[start:stop] for x in rows]
 
 
-def _joined(rows: Rows, dtype: np.dtype) -> np.ndarray:
+def joined(rows: Rows) -> np.ndarray:
+    """Return the rows as one array in double precision."""
+    dtype = np.promote_types(rows[0].dtype, float)
     if len(rows) == 1:
         return rows[0].astype(dtype, copy=False)
     return np.concatenate(rows, 1, dtype=dtype)

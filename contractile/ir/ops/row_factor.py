@@ -13,8 +13,10 @@ from contractile.contraction import Shape
 from contractile.ir.labels import Labels, axis_labels
 from contractile.ir.linalg import ITERATIVE_CALLS
 from contractile.ir.linalg.running_qr import (
+    GramOf,
     RunningQR,
     batch_rows,
+    gram_of,
     householder_r,
     piece_rows,
 )
@@ -158,14 +160,18 @@ class FactorUpdate(SliceFunction):
         return prod(stack) * (checks * check + rows * columns * element)
 
     def run(
-        self, operands: Sequence[np.ndarray], state: Sequence[np.ndarray], add: bool
+        self,
+        operands: Sequence[np.ndarray],
+        state: Sequence[np.ndarray],
+        add: bool,
+        gram_of: GramOf = gram_of,
     ) -> None:
         if not add:
             self.how.reset(state)
         indices = np.ndindex(operands[0].shape[:-2])
         with np.errstate(all="ignore"):
             for index, each in zip(indices, self.how.each(state), strict=True):
-                each.add([x[index] for x in operands], self.may_turn)
+                each.add([x[index] for x in operands], self.may_turn, gram_of)
 
 
 def _triangle(matrices: np.ndarray) -> np.ndarray:

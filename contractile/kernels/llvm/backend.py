@@ -31,6 +31,7 @@ from contractile.kernels.llvm.product_kernels import (
     RegisterTiles,
     SmallProducts,
 )
+from contractile.kernels.llvm.row_factors import FactorByTiles
 from contractile.kernels.llvm.scatters import ScatterInBlocks, ScatterLoop
 from contractile.kernels.llvm.sliding import SlidingByNumPy, SlidingLoop
 from contractile.kernels.llvm.sparse_kernels import SparseFoldLoop, SparseTimesDenseLoop
@@ -65,6 +66,7 @@ class GeneratedBackend(Backend):
         SlidingByNumPy(),
         PairwiseSums(),
         GatherLoop(),
+        FactorByTiles(),
         ScatterLoop(),
         ScatterInBlocks(),
         SparseTimesDenseLoop(),
