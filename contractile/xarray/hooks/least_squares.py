@@ -8,10 +8,12 @@ import numpy as np
 
 from contractile.api.numpy.table import Function, require
 from contractile.ir import Node, build
-from contractile.ir.ops.apply import Output, apply
+from contractile.ir.ops.apply import Output, apply, costs
 from contractile.xarray.hooks.installing import built, hook, is_ours
 
 _DOUBLE = np.dtype(np.float64)
+_PIECE = 2**16
+"""So many values are widened at once, so that they stay in the cache."""
 _WORST_CONDITION = 1e6
 """Normal equations above this condition number would lose too many digits."""
 
@@ -48,6 +50,14 @@ def _least_squares(
     return np.moveaxis(fitted(False), -1, 0), fitted(True)[..., -1]
 
 
+def _fit_bytes(series: Output, design: Output, *_: Any) -> int:
+    """Bound the bytes for the values' doubles and masks, and for small matrices."""
+    length, order = design.shape
+    matrices = series.size // length * 5 * (order + 1) ** 2
+    return 36 * series.size + 4 * design.nbytes + 8 * matrices
+
+
+@costs(workspace=_fit_bytes, seconds=lambda series, *_: 2e-4 + 2e-9 * series.size)
 def fit_skipping_nan(
     series: np.ndarray,
     design: np.ndarray,
@@ -65,8 +75,12 @@ def fit_skipping_nan(
     length, order = design.shape
     # Series often lie across memory, and this keeps them so rather than copy them.
     columns = np.moveaxis(series, -1, 0).reshape(length, -1)
+    coefficients = np.zeros((columns.shape[1], order))
+    step = max(1, _PIECE // columns.shape[1])
     with np.errstate(invalid="ignore"):
-        coefficients = (inverse @ columns).T
+        for start in range(0, length, step):
+            rows = slice(start, start + step)
+            coefficients += (inverse[:, rows] @ columns[rows].astype(_DOUBLE)).T
     spoiled = np.flatnonzero(np.isnan(coefficients[:, 0]))
     has_gaps = spoiled[~np.isnan(np.fmax.reduce(columns, axis=0)[spoiled])]
     is_unique = np.full(len(coefficients), singular[-1] > rcond * singular[0])
