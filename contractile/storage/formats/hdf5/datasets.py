@@ -43,6 +43,7 @@ from contractile.storage.raw import (
 from contractile.storage.regions import intersect, whole, within
 from contractile.storage.strided import Strides
 
+_EXTRAS = {".nc": "netcdf", ".nc4": "netcdf", ".h5ad": "anndata"}
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
@@ -60,7 +61,7 @@ class _Header:
 
 def open_hdf5(address: Address) -> Source:
     place = address.place
-    require("h5py", "netcdf" if address.suffix in (".nc", ".nc4") else "hdf5")
+    require("h5py", _EXTRAS.get(address.suffix, "hdf5"))
     local = isinstance(place, Local)
     with (
         explained(f"read {place}"),
