@@ -2,6 +2,7 @@
 
 import gzip
 import pickle
+import sys
 import warnings
 
 import anndata
@@ -249,3 +250,15 @@ def test_a_damaged_array_in_memory(form):
     (matrix.indices if form == "csr" else matrix.col)[1] = -2
     with pytest.raises(ValueError, match="index:? -2"):
         ct.compute(ct.matmul(matrix, np.ones(3)))
+
+
+@pytest.mark.parametrize(
+    ("name", "package", "extra"),
+    [("a.h5ad", "h5py", "anndata"), ("a.mtx", "scipy", "sparse")],
+)
+def test_a_missing_package_names_its_extra(name, package, extra, tmp_path, monkeypatch):
+    (tmp_path / name).write_bytes(b"\x89HDF\r\n\x1a\n")
+    for module in (package, "scipy.io"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=f"pip install {package}.*'{extra}'"):
+        ct.open(tmp_path / name)
