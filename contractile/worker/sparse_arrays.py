@@ -26,13 +26,18 @@ from contractile.worker.arrays import ArraySource
 
 def scipy_source(matrix: Any) -> ScipySource:
     """Return the source for an array in COO, CSR or CSC format. It copies nothing."""
-    return _Coordinates(matrix) if matrix.format == "coo" else _Compressed(matrix)
+    is_listed = matrix.format == "coo" or matrix.ndim == 1
+    return _Coordinates(matrix) if is_listed else _Compressed(matrix)
 
 
 def arrays_of(matrix: Any) -> tuple[np.ndarray, ...]:
     if matrix.format == "coo":
         return matrix.data, *matrix.coords
     return matrix.data, matrix.indices, matrix.indptr
+
+
+def _indices_of(matrix: Any) -> tuple[np.ndarray, ...]:
+    return matrix.coords if matrix.format == "coo" else (matrix.indices,)
 
 
 class ScipySource(SparseSource):
@@ -55,8 +60,7 @@ class ScipySource(SparseSource):
         if matrix.shape != self.shape:
             raise ValueError(f"{self} has been resized since it became an operand")
         self.count = len(matrix.data)
-        indices = matrix.coords if matrix.format == "coo" else [matrix.indices]
-        if any(len(x) != self.count for x in indices):
+        if any(len(x) != self.count for x in _indices_of(matrix)):
             raise self.damaged(f"its indices do not match its {self.count} values")
 
 
@@ -74,13 +78,13 @@ class _Compressed(ScipySource):
 
 class _Coordinates(ScipySource, CoordinateSource):
     def __init__(self, matrix: Any) -> None:
-        first = (x[:BATCH] for x in matrix.coords)
+        first = (x[:BATCH] for x in _indices_of(matrix))
         super().__init__(matrix, likely_axis(*first) if matrix.ndim == 2 else 0)
         self._sorting, self._checksum = Sorting(), self._digest()
 
     def batches(self) -> Iterator[Batch]:
         self._update()
-        values, *places = arrays_of(self.matrix)
+        values, places = self.matrix.data, _indices_of(self.matrix)
         for at in range(0, len(values), BATCH):
             yield tuple(x[at : at + BATCH] for x in (*places, values))
 

@@ -10,16 +10,16 @@ from sparse_cases import random_dense, untidy, write_group
 
 import contractile as ct
 
-N = 200_000
+N = 100_000
 RNG = np.random.default_rng(0)
 V, LABELS, PICKED = RNG.random(N), RNG.integers(0, 3, N), RNG.integers(0, N, 500)
 
 
 @pytest.fixture(scope="module")
 def crowded(tmp_path_factory):
-    """320 GB if it were dense. Two rows hold most of the entries, out of order."""
+    """80 GB if it were dense. Two rows hold most of the entries, out of order."""
     rng = np.random.default_rng(1)
-    rows = np.sort(np.append(rng.integers(0, N, 50_000), np.repeat([5, 7000], 120_000)))
+    rows = np.sort(np.append(rng.integers(0, N, 30_000), np.repeat([5, 7000], 70_000)))
     arrays = rng.random(len(rows)), rng.integers(0, N, len(rows))
     matrix = scipy.sparse.csr_array(
         (*arrays, np.searchsorted(rows, range(N + 1))), (N, N)
@@ -35,7 +35,7 @@ def deviations(a):
 
 PROGRAMS = {
     "products": (lambda x: x.T @ (x @ V),) * 2,
-    "slices": (lambda x: x[5:150_000:2, ::-3].sum(0),) * 2,
+    "slices": (lambda x: x[5:90_000:2, ::-3].sum(0),) * 2,
     "gathers": (lambda x: x[PICKED][:, PICKED[::-1]].sum(1) + x[:, PICKED].sum(0),) * 2,
     "lazy gather": (lambda x: x[ct.asarray(PICKED)] @ V, lambda a: a[PICKED] @ V),
     "scaling": (lambda x: np.log1p(x * V).sum(1), lambda a: (a * V).log1p().sum(1)),
@@ -59,7 +59,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_crowded_matrix_is_never_dense_and_keeps_the_budget(name, crowded):
     (ours, theirs), (x, matrix) = PROGRAMS[name], crowded
-    usage, result = Usage(50 * 10**6), ours(x)
+    usage, result = Usage(40 * 10**6), ours(x)
     assert ct.explain(result, memory=usage.budget).flops < 50 * (matrix.nnz + N)
     with usage.measuring():
         found = ct.compute(result)

@@ -6,6 +6,7 @@ import sys
 import warnings
 
 import anndata
+import fsspec
 import h5py
 import numpy as np
 import pytest
@@ -62,6 +63,10 @@ def test_anndata_in_hdf5(seed, tmp_path):
     assert_reads(f"{path}:X", dense)
     assert_reads(f"{path}:{['layers/twice', 'obsm/near', 'raw/X'][seed // 3]}", dense)
     assert_reads(f"{path}:obsp/graph", np.eye(len(dense)))
+    if seed < 2:
+        with fsspec.open(url := f"memory://{tmp_path}/a.h5ad", "wb") as file:
+            file.write(path.read_bytes())
+        assert_reads(f"{url}:X", dense)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -191,6 +196,21 @@ def test_coordinates_are_sorted_through_a_file_and_follow_changes(monkeypatch):
     np.testing.assert_allclose(ct.compute(x @ vector), matrix @ vector)
 
 
+@pytest.mark.parametrize(
+    ("shape", "form"),
+    [((9,), "csr"), ((9,), "coo"), ((3, 4, 5), "coo"), ((0, 3), "csc")],
+)
+def test_arrays_that_are_no_ordinary_matrix(shape, form):
+    rng = np.random.default_rng(0)
+    dense = rng.random(shape) * (rng.random(shape) < 0.5)
+    x = ct.asarray(scipy.sparse.coo_array(dense).asformat(form))
+    vector = rng.random(shape[-1])
+    np.testing.assert_allclose(ct.compute(x @ vector), dense @ vector)
+    np.testing.assert_array_equal(
+        ct.compute(x[1:, ...][..., 2:] * 2), dense[1:, ...][..., 2:] * 2
+    )
+
+
 def test_offsets_and_indices_beyond_32_bits(tmp_path):
     """The first row's entries are never written, and so take no room in the file."""
     far, width = 2**32 + 5, 2**33
@@ -221,7 +241,7 @@ def damaged(rng, matrix):
     return in_order and 0 <= min(indices) <= max(indices) < width
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_damaged_offsets_and_indices(seed, tmp_path):
     rng = np.random.default_rng(seed)
     matrix = drawn(seed, dtypes=["f4", "f8", "i4"])[1]

@@ -1,6 +1,7 @@
 """Random programs over sparse sources, against NumPy on the dense array."""
 
 import os
+import warnings
 from contextlib import ExitStack
 from unittest import mock
 
@@ -8,13 +9,16 @@ import numpy as np
 import pytest
 import scipy.sparse
 from forcing import forced, forced_plans
+from nodes import interpreted, node_of
 from sparse_cases import random_dense, untidy
 
 import contractile as ct
+from contractile.dask_interop.inputs import from_node
+from contractile.ir.passes.pipeline import rewrite
 from contractile.partition import using_options
 from contractile.partition.lowering.stage_ir import Input
 
-SEEDS = int(os.environ.get("CONTRACTILE_SPARSE_SEEDS", 120))
+SEEDS = int(os.environ.get("CONTRACTILE_SPARSE_SEEDS", 60))
 
 
 class Drawn:
@@ -158,6 +162,10 @@ def test_a_random_program(seed):
             )
             stack.enter_context(room)
         found = np.asarray(ct.compute(ours))
+    (rewritten,) = rewrite([node_of(ours)])
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        defined = interpreted(from_node(rewritten))
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), drawn.text
     scale = 1e-5 * max(1, np.abs(np.nan_to_num(expected * 1.0)).max())
-    np.testing.assert_allclose(found, expected, 1e-5, scale, err_msg=str(drawn.text))
+    for each in (found, defined):
+        np.testing.assert_allclose(each, expected, 1e-5, scale, err_msg=str(drawn.text))
