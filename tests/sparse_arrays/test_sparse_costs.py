@@ -161,6 +161,15 @@ def test_long_sums_in_single_precision_do_not_drift(form, planning):
     np.testing.assert_allclose(found, [rows.sum(1, "f8")] * 2, 3e-5)
 
 
+@pytest.mark.parametrize("dtype", ["?", "u1", "i1", "f4"])
+def test_zeros_are_counted_by_group_in_any_dtype(dtype, counts):
+    x, dense, labels = counts[0][:50], counts[1][:50], LABELS[:50]
+    found = ct.compute(ct.group_reduce((x == 0).astype(dtype), labels, size=3))
+    np.testing.assert_array_equal(
+        found, [(dense[labels == n] == 0).sum(0) for n in range(3)]
+    )
+
+
 def test_a_lazy_index_out_of_range(counts):
     with pytest.raises(IndexError, match="index 300 is out of bounds for axis 1"):
         ct.compute(counts[0][:, ct.asarray([1, 300]) + 0].sum())

@@ -32,6 +32,8 @@ from contractile.ir.reducers.base import double_of
 from contractile.ir.walking import transform
 
 _MOST_TERMS = 8
+# Half precision would round the parts of a sum, and the others cannot hold -1.
+_TOO_NARROW = "e" + np.typecodes["UnsignedInteger"]
 # These keep a finite value finite, and no larger than their other arguments.
 _BOUNDED = (np.absolute, np.clip, np.minimum, np.maximum)
 
@@ -103,7 +105,7 @@ class _Carrying:
 
     def _of_map(self, node: Map) -> Carried | None:
         call, dtype, first = node.call, node.dtype, node.operands[0]
-        if call.is_cast and first.dtype == bool and dtype != np.float16:
+        if call.is_cast and first.dtype == bool and dtype.char not in _TOO_NARROW:
             pattern = self._patterns.of(first)
             if pattern is None or pattern.absent is None:
                 return None

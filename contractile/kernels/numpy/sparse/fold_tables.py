@@ -55,7 +55,7 @@ class Table(NamedTuple):
         for batch in (x for piece in self.pieces for x in piece.batches()):
             yield batch, cells_of(self.offsets, batch)
 
-    def count(self, counts: np.ndarray, piece: Entries, step: int) -> None:
+    def tally(self, counts: np.ndarray, piece: Entries, step: int) -> None:
         steps = np.full(len(piece.values), step, np.int8)
         self.combine(np.add, counts, piece._replace(values=steps))
 
@@ -92,7 +92,7 @@ def combined(reducer: Reducer, table: Table, dtype: np.dtype) -> np.ndarray:
     for piece in table.pieces:
         table.combine(ufunc, total, piece)
         if absent is not None:
-            table.count(absent, piece, -1)
+            table.tally(absent, piece, -1)
     if absent is not None:
         ufunc(total, dtype.type(0), out=total, where=absent > 0)
     return total
@@ -106,9 +106,9 @@ def moments(
     absent = sizes.copy() if isinstance(reducer, Variance) else None
     for piece in table.pieces:
         if absent is not None:
-            table.count(absent, piece, -1)
+            table.tally(absent, piece, -1)
         if reducer.skip_nan and (is_nan := np.isnan(piece.values)).any():
-            table.count(sizes, piece.only(np.flatnonzero(is_nan)), -1)
+            table.tally(sizes, piece.only(np.flatnonzero(is_nan)), -1)
             piece = piece._replace(values=np.where(is_nan, 0, piece.values))
         table.combine(np.add, total, piece)
     if absent is None:
