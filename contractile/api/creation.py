@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def open_array(
     path: Path | Iterable[Path],
     *,
-    axis: int = 0,
+    axis: int | None = None,
     stack: bool = False,
     decode: bool | None = None,
 ) -> Array:
@@ -34,12 +34,14 @@ def open_array(
     ----------
     path
         ``a.npy``, ``a.npz:name``, ``a.zarr``, ``a.zarr/group/array``,
-        ``a.h5:/dataset``, ``a.nc:variable``, ``a.mat:name`` or ``a.safetensors:name``;
+        ``a.h5:/dataset``, ``a.nc:variable``, ``a.mat:name``, ``a.safetensors:name``,
+        ``a.parquet:column``, ``a.arrow:column``, ``a.bed`` or ``a.csv``;
         or such a URL that fsspec opens. For a container without a name, the error
         lists its arrays. It may also be a list of paths, or a pattern such as
         ``months/*.nc:t``, whose matches come in natural order: 2 before 10.
     axis, stack
         Several files are joined along ``axis`` or, with ``stack``, on a new axis there.
+        By default it is the first axis, but PLINK's files join along their variants.
     decode
         Whether packed and missing values are decoded, as xarray decodes them.
         With False, the array has the stored numbers. By default they are decoded,
@@ -55,7 +57,7 @@ def open_array(
             raise TypeError(
                 f"open: needs a path or a list of paths, not {type(each).__name__}"
             )
-    axis = as_integer(axis, "open: axis")
+    axis = None if axis is None else as_integer(axis, "open: axis")
     return as_array(from_paths(paths, axis, bool(stack), decode))
 
 

@@ -31,7 +31,7 @@ from contractile.dask_interop.snapshots import (
 )
 from contractile.extras import require
 from contractile.ir import Node, build
-from contractile.storage import Source, open_sources, wrap_source
+from contractile.storage import Source, joined_axis, open_sources, wrap_source
 from contractile.worker.sparse_arrays import scipy_source
 
 # An object that can give all its values is asked for them, up to this many bytes.
@@ -74,10 +74,10 @@ def is_paths(value: object) -> bool:
 
 
 def from_paths(
-    paths: Any, axis: int = 0, stack: bool = False, decode: bool | None = None
+    paths: Any, axis: int | None = None, stack: bool = False, decode: bool | None = None
 ) -> Lazy:
     sources = open_sources(paths, axis, stack)
-    axis %= max(1, len(sources[0].shape) + stack)
+    axis = joined_axis(sources[0], axis, stack) % max(1, len(sources[0].shape) + stack)
     node = load_joined(sources, axis, stack, decode)
     rule = partial(joined_chunks, sources, axis, stack)
     return derived("open", node, Chunking(rule, regular=True))

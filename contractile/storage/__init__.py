@@ -5,6 +5,7 @@ from contractile.storage.decoding import Decoding
 from contractile.storage.journal import Journal, Partial
 from contractile.storage.opening import (
     expand_paths,
+    joined_axis,
     open_source,
     open_sources,
     wrap_source,
@@ -28,6 +29,7 @@ __all__ = [
     "expand_paths",
     "extent",
     "intersect",
+    "joined_axis",
     "open_source",
     "open_sources",
     "slices",

@@ -86,6 +86,8 @@ class Source(ABC):
     """The attribute of that name, at least if the address asked for coordinates."""
     coordinates: dict[int, Coordinate] | None = None
     """The labels of each axis that has them, if the address asked for them."""
+    join_axis: int = 0
+    """The axis along which several such files are joined, unless the user says."""
 
     # Where it lies.
     place: Place | None = None
@@ -159,6 +161,10 @@ class Source(ABC):
             return None
         with explained(f"read {self}"):
             return f"{self} {self.place.state()}"
+
+    def labels_differ(self, first: Source, axis: int) -> str | None:
+        """Say how its names along an axis differ from those of a file that it joins."""
+        return None
 
     def identity(self) -> str:
         """Return text that tells this array from any other, in its file or not."""

@@ -175,6 +175,14 @@ def unnamed(
     return BadFileError(message) if name else ContainerError(message, tuple(names))
 
 
+def other_names(ours: Iterable[str], first: Iterable[str]) -> str | None:
+    """Describe the first column whose name is not that in the first file, if any."""
+    for number, (name, expected) in enumerate(zip(ours, first, strict=False), 1):
+        if name != expected:
+            return f"its column {number} is {name!r}, not {expected!r}"
+    return None
+
+
 def needless_name(file: str, name: str) -> BadFileError:
     return BadFileError(f"{file} holds one array, without a name: drop ':{name}'")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -101,12 +101,20 @@ class RawSource(Source):
         """Find the array in the file as it is now."""
 
     def read(self, region: Region, out: np.ndarray) -> None:
+        with self.reading() as read:
+            read(region, out)
+
+    @contextmanager
+    def reading(self) -> Iterator[Callable[[Region, np.ndarray], None]]:
+        """Open the file once, and give a function like ``read`` for many regions."""
         with explained(f"read {self}"), self.place.open() as file:
             layout = self._present_layout(file)
             fill = self.filler(file)
             direct = self.verbatim and isinstance(self.place, Local)
             descriptor = file.fileno() if direct else None
-            strided.read(fill, layout, region, out, self.gap, None, descriptor)
+            yield lambda region, out: strided.read(
+                fill, layout, region, out, self.gap, None, descriptor
+            )
 
     @property
     def streams(self) -> bool:  # type: ignore[override]

@@ -18,9 +18,9 @@ from contractile.storage.formats.sparse.coordinates import (
     BATCH,
     Batch,
     CoordinateSource,
-    Sorting,
     likely_axis,
 )
+from contractile.storage.spools import Once
 from contractile.worker.arrays import ArraySource
 
 
@@ -80,7 +80,7 @@ class _Coordinates(ScipySource, CoordinateSource):
     def __init__(self, matrix: Any) -> None:
         first = (x[:BATCH] for x in _indices_of(matrix))
         super().__init__(matrix, likely_axis(*first) if matrix.ndim == 2 else 0)
-        self._sorting, self._checksum = Sorting(), self._digest()
+        self._sorting, self._checksum = Once[Reader](), self._digest()
 
     def batches(self) -> Iterator[Batch]:
         self._update()
@@ -88,13 +88,13 @@ class _Coordinates(ScipySource, CoordinateSource):
         for at in range(0, len(values), BATCH):
             yield tuple(x[at : at + BATCH] for x in (*places, values))
 
-    def sorting(self) -> Sorting:
+    def sorting(self) -> Once[Reader]:
         return self._sorting
 
     def check(self) -> None:
         """Have the entries sorted again if they have changed since the last job."""
         if (checksum := self._digest()) != self._checksum:
-            self._sorting, self._checksum = Sorting(), checksum
+            self._sorting, self._checksum = Once[Reader](), checksum
 
     def _digest(self) -> bytes:
         digest = xxhash.xxh3_128()

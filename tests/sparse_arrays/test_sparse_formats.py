@@ -18,8 +18,7 @@ from sparse_cases import random_dense, untidy, write_group
 import contractile as ct
 from contractile.cli import main
 from contractile.ir.entries import Wanted, fill
-from contractile.storage import open_source, wrap_source
-from contractile.storage.formats.sparse import coordinates
+from contractile.storage import open_source, spools, wrap_source
 
 DTYPES = ["f4", "f8", "i4", "u2", "i8", "?", "c8"]
 
@@ -186,7 +185,7 @@ def test_bad_text_is_refused(lines, cause, tmp_path):
 
 
 def test_coordinates_are_sorted_through_a_file_and_follow_changes(monkeypatch):
-    monkeypatch.setattr(coordinates, "_IN_MEMORY_BYTES", 2**10)
+    monkeypatch.setattr(spools, "IN_MEMORY_BYTES", 2**10)
     rng = np.random.default_rng(0)
     places = rng.integers(0, 70_000, (2, 150_000))
     matrix = scipy.sparse.coo_array((rng.random(150_000), places), (70_000, 70_000))

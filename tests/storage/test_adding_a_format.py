@@ -91,10 +91,10 @@ def test_bad_files_get_the_usual_refusals():
     os.truncate(save("a.raw", A), 100)
     with pytest.raises(ValueError, match=r"a\.raw is truncated"):
         ct.open("a.raw")
-    with open("a.csv", "w") as file:
+    with open("a.unknown", "w") as file:
         file.write("1,2,3\n")
     with pytest.raises(ValueError, match=r"no supported format: .* raw, "):
-        ct.open("a.csv")
+        ct.open("a.unknown")
 
 
 def test_workers_read_it(client):

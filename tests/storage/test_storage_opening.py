@@ -96,14 +96,14 @@ def test_missing_file(name, tmp_path):
 
 
 def test_what_is_no_array(tmp_path):
-    (tmp_path / "a.csv").write_text("1,2,3\n4,5,6\n")
+    (tmp_path / "a.unknown").write_text("1,2,3\n4,5,6\n")
     os.mkfifo(tmp_path / "pipe.npy")
     np.save(tmp_path / "a.npy", SMALL)
     netCDF4.Dataset(tmp_path / "old.nc", "w", format="NETCDF3_CLASSIC").close()
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["x"] = h5py.Empty("f4")
     for name, message in {
-        "a.csv": "no supported format",
+        "a.unknown": "no supported format",
         "pipe.npy": "not a regular file",
         "": "not a Zarr array",
         "a.npy:x": "drop ':x'",

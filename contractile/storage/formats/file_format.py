@@ -69,6 +69,8 @@ class Format:
     """The same test for a format whose arrays are folders, not files."""
     has_names: bool = False
     """Whether a file may hold several arrays, which are named as in ``a.h5:/x``."""
+    comes_in_parts: bool = False
+    """Whether a folder of files with its ``suffixes`` stands for those files."""
     wrappers: tuple[Wrapper, ...] = ()
     """The open objects of the format's libraries that can be operands."""
 

@@ -19,6 +19,10 @@ FORMATS: list[Format] = [
         "hdf5.datasets:HDF5",  # Its signature may lie within a zip or MATLAB file.
         "sparse.matrix_market:MATRIX_MARKET",
         "sparse.anndata:ANNDATA",
+        "plink.bed:PLINK",
+        "arrow.parquet:PARQUET",
+        "arrow.ipc:ARROW",
+        "text.matrices:TEXT",
         "refused:HDF4",
         "refused:PICKLE",
     )

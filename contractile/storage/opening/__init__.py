@@ -3,7 +3,7 @@
 Nothing in this package knows a particular format: see ``storage.formats.table``.
 """
 
-from contractile.storage.opening.file_series import open_sources
+from contractile.storage.opening.file_series import joined_axis, open_sources
 from contractile.storage.opening.locating import split
 from contractile.storage.opening.path_patterns import Path, expand_paths
 from contractile.storage.opening.sources import open_arrays, open_source, wrap_source
@@ -11,6 +11,7 @@ from contractile.storage.opening.sources import open_arrays, open_source, wrap_s
 __all__ = [
     "Path",
     "expand_paths",
+    "joined_axis",
     "open_arrays",
     "open_source",
     "open_sources",

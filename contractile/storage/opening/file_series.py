@@ -14,7 +14,7 @@ from contractile.storage.opening.sources import source_openers
 
 
 def open_sources(
-    paths: Path | Iterable[Path], axis: int = 0, stack: bool = False
+    paths: Path | Iterable[Path], axis: int | None = None, stack: bool = False
 ) -> list[Source]:
     """Open sources that can be joined along ``axis``, or stacked on a new one there.
 
@@ -26,6 +26,7 @@ def open_sources(
     first = openers[0]({} if len(expanded) > 1 else None)
     if len(expanded) == 1 and not (axis or stack):  # It may have no axis at all.
         return [first]
+    axis = joined_axis(first, axis, stack)
     axis = normalize_axis_index(axis, len(first.shape) + stack, str(first))
     joined = None if stack else axis
     sources = [first]
@@ -44,6 +45,13 @@ def open_sources(
     for source in sources:
         source.coordinates = None  # Each task would carry them.
     return sources
+
+
+def joined_axis(first: Source, axis: int | None, stack: bool) -> int:
+    """Return the axis that the user chose, or else the usual one for the format."""
+    if axis is None:
+        return 0 if stack else first.join_axis
+    return axis
 
 
 def _require_same_units(sources: Sequence[Source]) -> None:
@@ -74,6 +82,8 @@ def _difference(first: Source, other: Source, joined: int | None) -> str | None:
         return f"its shape is {other.shape}, not {first.shape}{rule}"
     ours, theirs = first.coordinates or {}, other.coordinates or {}
     for axis in shared:
+        if labels := other.labels_differ(first, axis):
+            return labels
         if axis not in ours or theirs.get(axis, ours[axis]) is ours[axis]:
             continue
         if joined is None and coordinates.is_time(ours[axis]):

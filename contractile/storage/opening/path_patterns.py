@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from contractile.storage.checks import explained
 from contractile.storage.opening.locating import readings, split
+from contractile.storage.opening.part_folders import parts_of
 from contractile.storage.places import Remote, local_path, place
 from contractile.storage.staging import SUFFIX
 from contractile.storage.urls import is_url, redacted_url
@@ -19,7 +20,7 @@ _WEB_LINK = re.compile(r"(^|::)https?://.*", re.IGNORECASE)
 
 
 def expand_paths(paths: Path | Iterable[Path]) -> list[str]:
-    """Replace each pattern by its matches in natural order, keeping a list's order."""
+    """Replace each pattern, or folder of parts, by its files in natural order."""
     given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
     if not given:
         raise ValueError("the list of paths is empty")
@@ -28,7 +29,7 @@ def expand_paths(paths: Path | Iterable[Path]) -> list[str]:
 
 def _matches(text: str) -> list[str]:
     if not _is_pattern(text) or split(text) is not None:
-        return [text]
+        return sorted(parts_of(text), key=_natural) or [text]
     for pattern, name in readings(text):
         if _is_pattern(pattern) and (found := _glob(pattern)):
             after = f":{name}" if name else ""

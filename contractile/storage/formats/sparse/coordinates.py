@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
-import threading
-import weakref
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator
-from functools import lru_cache
+from collections.abc import Iterator
 from math import prod
 
 import numpy as np
@@ -16,11 +12,10 @@ from contractile.contraction import Shape
 from contractile.ir.entries import Wanted
 from contractile.storage.checks import explained
 from contractile.storage.formats.sparse.compressed import Reader, SparseSource
-from contractile.storage.places import Place
+from contractile.storage.spools import IN_MEMORY_BYTES, Once, Spool
 
 BATCH = 2**16
 """The most entries that are parsed or sorted at once."""
-_IN_MEMORY_BYTES = 2**18
 _DIGIT_BITS = 8
 _ENTRY_SECONDS = 6e-9
 
@@ -37,7 +32,7 @@ class CoordinateSource(SparseSource):
     ) -> None:
         super().__init__(label, shape, dtype, axis, count)
         self.scan_seconds += count * _ENTRY_SECONDS
-        self.overhead = 2 * _IN_MEMORY_BYTES + 8 * shape[axis]
+        self.overhead = 2 * IN_MEMORY_BYTES + 8 * shape[axis]
         self.overhead += min(count, BATCH) * (64 + 4 * dtype.itemsize)
 
     @abstractmethod
@@ -45,21 +40,19 @@ class CoordinateSource(SparseSource):
         """Yield all entries, about ``BATCH`` at a time."""
 
     @abstractmethod
-    def sorting(self) -> Sorting:
+    def sorting(self) -> Once[Reader]:
         """Return where this process keeps the sorted entries."""
 
     def reader(self, wanted: Wanted) -> Reader:
-        sorting = self.sorting()
-        with sorting.lock, explained(f"sort the entries of {self}"):
-            sorting.reader = sorting.reader or self._sorted()
-        return sorting.reader
+        with explained(f"sort the entries of {self}"):
+            return self.sorting().get(self._sorted)
 
     def _sorted(self) -> Reader:
         axis, shape = self.axis, self.shape
         others = [n for n in range(len(shape)) if n != axis]
         width = prod(shape[n] for n in others)
         index = np.int32 if max(shape[axis], width) < 2**31 else np.int64
-        spool = _Spool([("line", index), ("index", index), ("value", self.dtype)])
+        spool = Spool([("line", index), ("index", index), ("value", self.dtype)])
         starts, count = np.zeros(shape[axis] + 1, np.int64), 0
         in_order, last = True, 0
         for *places, values in (x for x in self.batches() if len(x[-1])):
@@ -94,33 +87,6 @@ class CoordinateSource(SparseSource):
                 )
 
 
-class Sorting:
-    """Holds a source's sorted entries, once a thread has made them."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.reader: Reader | None = None
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return Sorting, ()
-
-
-_SHARING = threading.Lock()
-
-
-def sorting_of_file(place: Place, facts: Hashable) -> Sorting:
-    """Return the sorting that a process's tasks share, until the file changes."""
-    with explained(f"read {place}"):
-        history = place.history()
-    with _SHARING:
-        return _shared((place, history, facts))
-
-
-@lru_cache(64)
-def _shared(key: Hashable) -> Sorting:
-    return Sorting()
-
-
 def likely_axis(rows: np.ndarray, columns: np.ndarray) -> int:
     """Guess from its first entries along which axis a matrix needs no sorting."""
     steps = [np.diff(x.astype(np.int64)) for x in (rows, columns)]
@@ -128,38 +94,13 @@ def likely_axis(rows: np.ndarray, columns: np.ndarray) -> int:
     return int(disorder[1] < disorder[0])
 
 
-class _Spool:
-    """Records in a temporary file, which goes with the last reference."""
-
-    def __init__(self, dtype: object) -> None:
-        self.dtype = np.dtype(dtype)  # type: ignore[call-overload]
-        self._file = tempfile.SpooledTemporaryFile(  # noqa: SIM115
-            _IN_MEMORY_BYTES, prefix="contractile-"
-        )
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
-
-    def write(self, at: int, records: np.ndarray) -> None:
-        if (at + len(records)) * self.dtype.itemsize > _IN_MEMORY_BYTES:
-            self._file.rollover()  # A write far ahead would fill the gap in memory.
-        self._file.seek(at * self.dtype.itemsize)
-        self._file.write(records.view(np.uint8).data)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        records = np.empty(stop - start, self.dtype)
-        with self._lock:
-            self._file.seek(start * self.dtype.itemsize)
-            self._file.readinto(records.view(np.uint8).data)
-        return records
-
-
-def _by_digit(spool: _Spool, lengths: np.ndarray, count: int, shift: int) -> _Spool:
+def _by_digit(spool: Spool, lengths: np.ndarray, count: int, shift: int) -> Spool:
     """Do one pass of a radix sort by line. ``lengths`` counts each line's entries."""
     totals = np.zeros(2**_DIGIT_BITS, np.int64)
     for at in range(0, len(lengths), BATCH):
         some = lengths[at : at + BATCH]
         np.add.at(totals, (np.arange(at, at + len(some)) >> shift) % len(totals), some)
-    ends, result = totals.cumsum() - totals, _Spool(spool.dtype)
+    ends, result = totals.cumsum() - totals, Spool(spool.dtype)
     for at in range(0, count, BATCH):
         records = spool.read(at, min(count, at + BATCH))
         digits = (records["line"] >> shift).astype(np.uint8)

@@ -7,31 +7,29 @@ and refuses a number that it cannot read to its end, such as ``1,5``.
 from __future__ import annotations
 
 import contextlib
-import gzip
 import io
-import zlib
 from collections.abc import Iterator
 from itertools import islice
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from contractile.extras import require
 from contractile.storage.base import Address, Source
-from contractile.storage.checks import BadFileError, changed, explained, needless_name
+from contractile.storage.checks import BadFileError, changed, needless_name
 from contractile.storage.formats.file_format import Format, Probe
-from contractile.storage.formats.sparse.compressed import matrix_shape
+from contractile.storage.formats.gzipped import expanded_head, open_expanded
+from contractile.storage.formats.sparse.compressed import Reader, matrix_shape
 from contractile.storage.formats.sparse.coordinates import (
     BATCH,
     Batch,
     CoordinateSource,
-    Sorting,
     likely_axis,
-    sorting_of_file,
 )
 from contractile.storage.places import Place
+from contractile.storage.spools import WHOLE_FILES, Once
 
-_BANNER, _GZIP = b"%%matrixmarket", b"\x1f\x8b"
+_BANNER = b"%%matrixmarket"
 _LONGEST_LINE = 2**16
 _LINE_BYTES = 200
 """The memory for one line of a batch, as text and as numbers."""
@@ -83,8 +81,8 @@ class MatrixMarketSource(CoordinateSource):
         self.add_network_costs()
         self.note = f"each process parses {self} once, into a temporary file"
 
-    def sorting(self) -> Sorting:
-        return sorting_of_file(self.place, (self._header, self.axis))
+    def sorting(self) -> Once[Reader]:
+        return WHOLE_FILES.of(self.place, (self._header, self.axis))
 
     def check(self) -> None:
         with _lines(self.place) as lines:
@@ -194,15 +192,12 @@ def _in_columns(header: _Header, numbers: np.ndarray) -> Batch:
 
 @contextlib.contextmanager
 def _lines(place: Place) -> Iterator[Lines]:
-    with explained(f"read {place}"), place.open() as file:
-        stream: IO[bytes] = file
-        is_gzipped = file.read(2) == _GZIP
-        file.seek(0)
-        if is_gzipped:
-            stream = gzip.GzipFile(fileobj=file)  # type: ignore[assignment]
-        with io.TextIOWrapper(stream, "utf-8-sig", "replace") as text:
-            numbered = enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1)
-            yield (x for x in numbered if not x[1].isspace())
+    with (
+        open_expanded(place) as stream,
+        io.TextIOWrapper(stream, "utf-8-sig", "replace") as text,
+    ):
+        numbered = enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1)
+        yield (x for x in numbered if not x[1].isspace())
 
 
 def _open(address: Address) -> Source:
@@ -212,12 +207,7 @@ def _open(address: Address) -> Source:
 
 
 def _recognises(probe: Probe) -> bool:
-    head = probe.head
-    if head.startswith(_GZIP):
-        probe.stream.seek(0)
-        with contextlib.suppress(OSError, EOFError, zlib.error):
-            head = gzip.GzipFile(fileobj=probe.stream).read(32)
-    return _BANNER in head[:32].lower()
+    return _BANNER in expanded_head(probe)[:32].lower()
 
 
 MATRIX_MARKET = Format(

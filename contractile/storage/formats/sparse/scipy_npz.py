@@ -9,14 +9,12 @@ import numpy as np
 from contractile.storage.base import Address, Source
 from contractile.storage.checks import BadFileError, explained
 from contractile.storage.formats.numpy.npz import open_npz
-from contractile.storage.formats.sparse.compressed import matrix_shape
+from contractile.storage.formats.sparse.compressed import Reader, matrix_shape
 from contractile.storage.formats.sparse.coordinates import (
     BATCH,
     Batch,
     CoordinateSource,
-    Sorting,
     likely_axis,
-    sorting_of_file,
 )
 from contractile.storage.formats.sparse.in_parts import (
     PARTS,
@@ -26,6 +24,7 @@ from contractile.storage.formats.sparse.in_parts import (
 )
 from contractile.storage.formats.zip.archives import Archive
 from contractile.storage.places import Place
+from contractile.storage.spools import WHOLE_FILES, Once
 
 _COORDINATES = ("row", "col", "data")
 _MOST_HEADER_BYTES = 2**12
@@ -84,8 +83,8 @@ class _Coordinates(CoordinateSource):
         for at in range(0, self.count, BATCH):
             yield tuple(x(at, min(self.count, at + BATCH)) for x in vectors)
 
-    def sorting(self) -> Sorting:
-        return sorting_of_file(self.place, (self.shape, self.dtype, self.axis))
+    def sorting(self) -> Once[Reader]:
+        return WHOLE_FILES.of(self.place, (self.shape, self.dtype, self.axis))
 
     def check(self) -> None:
         for part in self._parts:

@@ -1,0 +1,1 @@
+"""Matrices in text files: CSV, TSV and the like."""
