@@ -39,18 +39,26 @@ def cuts_between_passes(
     by_row = [x for x in reductions if rows in x.shape]
     cuts = set(reductions) - set(by_row)
     over_rows = {x for x in cuts if _has_rows(x.operands, rows)}
-    if len(by_row) < 2 or all(uses[x] < 2 for x in by_row):
-        reached = Counter(
-            y for x in over_rows for y in in_order([x], cuts | set(inputs))
-        )
-        if all(reached[x] < 2 for x in by_row):
-            return None
+    is_shared = len(by_row) > 1 and any(uses[x] > 1 for x in by_row)
+    if not (is_shared or _meet_unlike_sums(by_row, over_rows, cuts.union(inputs))):
+        return None
     for root in roots:  # A result's own sum needs no stage before the result's.
         leaves = formula_of(in_place(root), lambda x: x not in ends)[1]
         sums = [x for x, _ in leaves if x in over_rows]
         if len(sums) == 1 and uses[sums[0]] == 1 and sums[0].size == root.size:
             cuts.remove(sums[0])
     return cuts.union(required)
+
+
+def _meet_unlike_sums(
+    steps: Sequence[Node], sums: Collection[Node], ends: Collection[Node]
+) -> bool:
+    """Tell whether one of the steps lies beneath sums of several shapes.
+
+    Sums of one shape can be the accumulators of one result, and need no cuts for that.
+    """
+    shapes = {(y, x.shape) for x in sums for y in in_order([x], ends)}
+    return any(n > 1 and x in steps for x, n in Counter(y for y, _ in shapes).items())
 
 
 def _has_rows(nodes: Sequence[Node], rows: int) -> bool:
