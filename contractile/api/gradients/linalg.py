@@ -66,7 +66,7 @@ def _cholesky(use: Use, a: Any, upper: bool) -> Any:
 
 
 @function_rule(lapack.lapack_eigh, lapack.lapack_eigvalsh)
-def _eigh(use: Use, a: Any, triangle: str) -> Any:
+def _eigh(use: Use, a: Any, triangle: Any) -> Any:
     values, vectors = np.linalg.eigh(a, triangle)
     if use.result:
         turned = vectors @ _over_gaps(vectors.mT @ use.g, values)

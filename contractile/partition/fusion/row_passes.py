@@ -42,11 +42,11 @@ def cuts_between_passes(
     is_shared = len(by_row) > 1 and any(uses[x] > 1 for x in by_row)
     if not (is_shared or _meet_unlike_sums(by_row, over_rows, cuts.union(inputs))):
         return None
-    for root in roots:  # A result's own sum needs no stage before the result's.
+    for root in roots:  # A result's own sums need no stage before the result's.
         leaves = formula_of(in_place(root), lambda x: x not in ends)[1]
         sums = [x for x, _ in leaves if x in over_rows]
-        if len(sums) == 1 and uses[sums[0]] == 1 and sums[0].size == root.size:
-            cuts.remove(sums[0])
+        if all(uses[x] == 1 and x.size == root.size for x in sums):
+            cuts.difference_update(sums)
     return cuts.union(required)
 
 
