@@ -270,7 +270,26 @@ def _add_output(parser: ArgumentParser) -> None:
     add(
         "-o",
         "--output",
-        help="a .zarr, .npy or .nc path, c.nc:variable or group.zarr/variable",
+        help="a .zarr, .npy, .nc or .h5 path, c.nc:variable, c.h5:/dataset or "
+        "group.zarr/variable",
+    )
+    add(
+        "--chunks",
+        type=values.sides,
+        metavar="SIDES",
+        help="the output's chunks, such as 512 or 100,-1, where -1 is a whole axis",
+    )
+    add(
+        "--shards",
+        type=values.sides,
+        metavar="SIDES",
+        help="what each file of a Zarr array holds: a multiple of the chunks",
+    )
+    add(
+        "--compression",
+        default="auto",
+        metavar="NAME",
+        help="zstd, gzip, blosc, lz4 or none, with a level if you like: zstd:9",
     )
     add("--overwrite", action="store_true", help="replace an existing output")
     add("--resume", action="store_true", help="continue a stopped job, if there is one")

@@ -92,6 +92,9 @@ class _Contraction:
         leading = [args.subscripts] if args.operation == "einsum" else []
         operation = getattr(ct, args.operation)
         self._args = args
+        self._layout = {
+            x: getattr(args, x) for x in ("chunks", "shards", "compression")
+        }
         self._result = operation(*leading, *operands, dtype=args.dtype, **args.keywords)
 
     def plan(self) -> ct.Plan:
@@ -103,6 +106,7 @@ class _Contraction:
             memory=args.memory,
             overwrite=args.overwrite,
             resume=args.resume,
+            **self._layout,
         )
 
     def run(self) -> None:
@@ -115,6 +119,7 @@ class _Contraction:
             resume=args.resume,
             job_id=args.job_id,
             progress=not args.quiet,
+            **self._layout,
         )
 
 

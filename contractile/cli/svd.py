@@ -98,7 +98,8 @@ class SvdCommand:
         return TruncatedSvd(self._matrix, *settings)
 
     def _flags(self) -> dict[str, Any]:
-        return {x: getattr(self._args, x) for x in ("memory", "overwrite", "resume")}
+        names = "memory", "overwrite", "resume", "chunks", "shards", "compression"
+        return {x: getattr(self._args, x) for x in names}
 
     def _outputs(self, factors: dict[str, Any], mark: str) -> tuple[list, list]:
         """Return the arrays to store, and their targets."""

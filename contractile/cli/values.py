@@ -39,6 +39,21 @@ def axis_list(text: str) -> list[int]:
         ) from None
 
 
+def sides(text: str) -> int | list[int]:
+    """Read the sides of a chunk: one length for all axes, or one for each.
+
+    >>> sides("512"), sides("100,-1"), sides("64x32")
+    (512, [100, -1], [64, 32])
+    """
+    try:
+        lengths = axis_list(text.replace("x", ","))
+    except ArgumentTypeError:
+        raise ArgumentTypeError(
+            f"expected lengths such as 512 or 100,-1, not {text!r}"
+        ) from None
+    return lengths[0] if len(lengths) == 1 else lengths
+
+
 def axis_pairs(text: str) -> int | list[list[int]]:
     """Read tensordot's ``axes``: a count, or the axes of each input.
 

@@ -35,6 +35,18 @@ def cells_of(chunks: Chunks) -> Shape | None:
     return tuple(axis[0] for axis in chunks) if regular else None
 
 
+def was_rechunked(array: da.Array) -> bool:
+    """Tell whether a plain Dask array has the chunks that ``rechunk`` gave it, or that
+    xarray's ``chunk`` cut it into."""
+    prefixes = ("rechunk-merge-", "rechunk-p2p-")
+    is_cut = array.npartitions > 1  # A bare ``chunk()`` only makes an array lazy.
+    return any(
+        (name.startswith(prefixes) or (is_cut and name.startswith("xarray-")))
+        and (layer.collection_annotations or {}).get("chunks") == array.chunks
+        for name, layer in getattr(array.dask, "layers", {}).items()
+    )
+
+
 def regular_chunks(chunks: Chunks) -> Chunks:
     """Cut each axis evenly at the length of its longest chunk, as Zarr requires.
 

@@ -15,7 +15,7 @@ from dask.task_spec import Task
 
 from contractile.contraction import Chunks, Shape
 from contractile.dask_interop.checksums import checksums_of, verify
-from contractile.dask_interop.chunking import auto_chunks, regular_chunks
+from contractile.dask_interop.chunking import auto_chunks, regular_chunks, was_rechunked
 from contractile.dask_interop.layers import LazyGraph, LazyLayer, new_name
 from contractile.dask_interop.operands import Blocks
 from contractile.dask_interop.own_graph import (
@@ -36,12 +36,18 @@ class Chunking:
     """Chunks that are worked out when they are first asked for.
 
     ``regular`` chunks have one length along each axis, which ``to_zarr`` requires.
-    By default they are regular if those of any input are.
+    By default they are regular if those of any input are. ``asked`` chunks come from
+    the user's ``rechunk``, and so an output gets them.
     """
 
     def __init__(
-        self, rule: Rule, inputs: Sequence[Chunking] = (), regular: bool | None = None
+        self,
+        rule: Rule,
+        inputs: Sequence[Chunking] = (),
+        regular: bool | None = None,
+        asked: bool = False,
     ) -> None:
+        self.asked = asked
         self.regular: bool = (
             any(x.regular for x in inputs) if regular is None else regular
         )
@@ -101,7 +107,7 @@ class _Theirs:
 
     @property
     def chunking(self) -> Chunking:
-        return Chunking(lambda: self.array.chunks)
+        return Chunking(lambda: self.array.chunks, asked=was_rechunked(self.array))
 
 
 Settle = Callable[[Node, int | None], Node]

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,24 +17,32 @@ from contractile.dask_interop.program import source_of
 from contractile.driver.continuing import continuing
 from contractile.driver.executable import Executable
 from contractile.driver.job import Job, scratch_folder
+from contractile.driver.output_layouts import warn_unused, with_own_chunks
 from contractile.driver.searches import with_selections_found
 from contractile.driver.tiled import run_tiles
 from contractile.driver.tiled_plans import TiledPlan
-from contractile.partition import Plan, Sink
+from contractile.partition import Plan, Sink, amount
 from contractile.resume.identity import Identity
 from contractile.scheduler_config.signals import stopping_on_signals
 from contractile.storage import Output, Scratch
 from contractile.storage.input_changes import Inputs
 from contractile.storage.older import Fingerprint
+from contractile.storage.outputs.layouts import RECHUNKED, OutputLayout
 from contractile.storage.outputs.output_labels import LabelledPath
 from contractile.storage.outputs.publishing import check_targets, publishing
 from contractile.storage.places import Local, place
+
+# Chunks up to this share of the budget are taken without a trial plan.
+_SURELY_FITTING_SHARE = 1 / 64
 
 
 def store(
     x: Any,
     target: Any,
     *,
+    chunks: int | Sequence[int | None] | None = None,
+    shards: int | Sequence[int | None] | None = None,
+    compression: Any = "auto",
     memory: int | str | None = None,
     overwrite: bool = False,
     resume: bool = False,
@@ -47,9 +56,18 @@ def store(
     x
         A result or any other Dask array, or a list of them.
     target
-        A ``.zarr``, ``.npy`` or ``.nc`` path, a variable as in ``group.zarr/name`` or
-        ``file.nc:name``, the URL of a ``.zarr`` on an object store, or an existing
-        Zarr array; a list if ``x`` is one.
+        A ``.zarr``, ``.npy``, ``.nc`` or ``.h5`` path, a variable as in
+        ``group.zarr/name``, ``file.nc:name`` or ``file.h5:/name``, the URL of a
+        ``.zarr`` on an object store, or an existing Zarr array; a list if ``x`` is one.
+    chunks
+        A length, or one for each axis, where -1 is the whole axis. By default the
+        chunks that ``x.rechunk`` gave, if it was called.
+    shards
+        Likewise, what each file of a Zarr array holds: a multiple of the chunks.
+    compression
+        ``"zstd"``, ``"gzip"``, ``"blosc"`` or ``"lz4"``, with a level if you like, as
+        in ``"zstd:9"``; a codec of Zarr's, or a list of them; or None. By default only
+        integers and booleans in Zarr are compressed.
     memory, progress
         As for ``compute``.
     overwrite
@@ -71,6 +89,7 @@ def store(
     job, targets = _job(x, target, memory)
     if not targets:
         return
+    options = _Options(overwrite, resume, chunks, shards, compression)
     job.check_sources()
     inputs = Inputs(job.sources, job.read_by_dask)
     identity = Identity(
@@ -79,18 +98,35 @@ def store(
     resumption = _Resumption(identity, identity.fingerprints(), inputs)
     with (
         stopping_on_signals(),
-        _selected(job, targets, overwrite, resume, progress) as job,
+        _selected(job, targets, options, progress) as job,
     ):
-        destination = _InFiles(_files(job, targets, overwrite, resume), resumption)
+        destination = _InFiles(_files(job, targets, options), resumption)
         Executable(job).run((), destination, progress)
 
 
 def explain_store(
-    x: Any, target: Any, *, memory: int | str | None, overwrite: bool, resume: bool
+    x: Any,
+    target: Any,
+    *,
+    memory: int | str | None,
+    overwrite: bool,
+    resume: bool,
+    **layout: Any,
 ) -> Plan:
     """Return the plan that ``store`` would run from the start, after its checks."""
     job, targets = _job(x, target, memory)
-    return Executable(job).explain(_InFiles(_files(job, targets, overwrite, resume)))
+    files = _files(job, targets, _Options(overwrite, resume, **layout))
+    return Executable(job).explain(_InFiles(files))
+
+
+class _Options(NamedTuple):
+    """The arguments of ``store`` that bear on each output."""
+
+    overwrite: bool
+    resume: bool
+    chunks: Any = None
+    shards: Any = None
+    compression: Any = "auto"
 
 
 class _Resumption(NamedTuple):
@@ -145,22 +181,57 @@ def _job(x: Any, target: Any, memory: int | str | None) -> tuple[Job, Sequence[A
     return Job("store", x if several else [x], memory), target if several else [target]
 
 
-def _files(
-    job: Job, targets: Sequence[Any], overwrite: bool, resume: bool
+def _files(job: Job, targets: Sequence[Any], options: _Options) -> list[Output]:
+    """Check the outputs, and give them the arrays' own chunks wherever that can be."""
+    given = options.chunks, options.shards, options.compression
+    stated, layouts = [], []
+    for lazy, target in zip(job.lazies, targets, strict=True):
+        own = target.layout if isinstance(target, LabelledPath) else None
+        stated.append(layout := own or OutputLayout.of(lazy.node.shape, *given))
+        is_appended = isinstance(target, LabelledPath) and target.append_dim is not None
+        layouts.append(layout if is_appended else with_own_chunks(layout, lazy, target))
+    files = _outputs(job, targets, layouts, options)
+    chosen = [x for x, y in zip(files, layouts, strict=True) if y.is_rechunked]
+    if chosen and (why := _why_not_rechunked(job, files, chosen, options.resume)):
+        warn_unused(why)
+        return _outputs(job, targets, stated, options)
+    return files
+
+
+def _why_not_rechunked(
+    job: Job, files: list[Output], chosen: Sequence[Output], resume: bool
+) -> str | None:
+    """Say why the ``chosen`` outputs cannot have their arrays' chunks, if so."""
+    begun = (x.staged_layout() for x in chosen) if resume else ()
+    if any(x is not None and RECHUNKED not in x for x in begun):
+        return "the stopped job began without them"
+    nbytes = max(prod(x.cells) * x.dtype.itemsize for x in chosen)
+    if nbytes > _SURELY_FITTING_SHARE * job.budget:
+        try:
+            Executable(job).explain(_InFiles(files))
+        except ValueError:
+            return f"one has {amount(nbytes, 'B')}, which is too much for the budget"
+    return None
+
+
+def _outputs(
+    job: Job, targets: Sequence[Any], layouts: Sequence[OutputLayout], options: _Options
 ) -> list[Output]:
     files = [
         Output(
             each,
             lazy.node.shape,
             lazy.node.dtype,
-            overwrite=overwrite,
-            resume=resume,
+            overwrite=options.overwrite,
+            resume=options.resume,
             several_hosts=job.several_hosts,
             chunks=lazy.cells,
             hidden_inputs=bool(job.computed) or any(x.is_opaque for x in job.sources),
             labels=each.labels if isinstance(each, LabelledPath) else None,
+            layout=layout,
+            append_dim=each.append_dim if isinstance(each, LabelledPath) else None,
         )
-        for lazy, each in zip(job.lazies, targets, strict=True)
+        for lazy, each, layout in zip(job.lazies, targets, layouts, strict=True)
     ]
     check_targets(files, job.sources + job.read_by_dask)
     return files
@@ -170,8 +241,7 @@ def _files(
 def _selected(
     job: Job,
     targets: Sequence[Any],
-    overwrite: bool,
-    resume: bool,
+    options: _Options,
     progress: bool | None,
 ) -> Iterator[Job]:
     """Run the job's selections first, since an output needs a length, and yield the
@@ -181,7 +251,7 @@ def _selected(
         return
     paths = [x for x in targets if isinstance(x, str | os.PathLike)]
     if len(paths) == len(targets):  # Refuse a bad target before the search.
-        _files(job, targets, overwrite, resume)
+        _files(job, targets, options)
     first = place(paths[0]) if paths else None
     beside = first.parent.path if isinstance(first, Local) else None
     scratch = Scratch(scratch_folder(beside), uuid.uuid4().hex)

@@ -117,8 +117,9 @@ def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
     for n, node in enumerate(bindings.results):
         if stage.keepings[n] == "scratch":
             key = _array_key(state, node, identity) if identity else f"{number} {n}"
-            target, source, marks = state.scratch.array(
-                key, node.shape, node.dtype, state.job.several_hosts
+            cells = stage.stage_ir.results[n].sink.cells
+            target, source, marks = state.scratch.in_cells(
+                key, node.shape, node.dtype, state.job.several_hosts, cells
             )
             kept = marks if identity else None
             state.written[number, n] = Outlet(target, kept, source)

@@ -19,12 +19,8 @@ from math import ceil, log2, prod
 
 from contractile.ir import (
     Apply,
-    Call,
-    Map,
     Node,
     Scan,
-    Slot,
-    astype,
     build,
     in_order,
     transform,
@@ -35,6 +31,7 @@ from contractile.ir.along_axis.quantiles import quantile
 from contractile.ir.along_axis.selection import by_selection
 from contractile.kernels import Backend
 from contractile.partition.lowering.virtual_inputs import layout_of, needing_stages
+from contractile.partition.rechunking import copy_of
 from contractile.partition.request import Layout, in_memory
 from contractile.partition.virtual.base import read_unit
 
@@ -82,7 +79,7 @@ class LongAxes:
         largest = max(range(len(operands)), key=lambda n: operands[n].nbytes)
         if operands[largest].nbytes * _SCAN_COPIES <= self._room:
             return node
-        layout = self._layout(old.operands[largest])
+        layout = self.layout(old.operands[largest])
         if isinstance(node, Scan) and has_blocks(node):
             new = self._scan(node, layout)
         elif isinstance(node, Apply) and not largest:
@@ -146,8 +143,7 @@ class LongAxes:
         if order == list(layout.order) and prod(layout.chunks) == 1:
             return node
         laid = build.transpose(operand, order)
-        copy = Map(laid.shape, laid.dtype, (laid,), Call(astype, (Slot(0), laid.dtype)))
-        self.stages.append(copy)
+        self.stages.append(copy := copy_of(laid))
         operands = list(node.operands)
         operands[number] = build.transpose(
             copy, list(map(order.index, range(len(order))))
@@ -163,7 +159,7 @@ class LongAxes:
         )
         return prod(strip) * operand.dtype.itemsize * _PANEL_COPIES / self._room
 
-    def _layout(self, node: Node) -> Layout:
+    def layout(self, node: Node) -> Layout:
         """Return where a node of the given program lies, or its largest source."""
 
         def known(x: Node) -> Layout | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from contractile.contraction import Shape
 from contractile.ir import Node
 from contractile.partition.cost import rates
 from contractile.partition.request import (
@@ -38,6 +39,8 @@ class Placement:
         """The bytes of intermediates that a worker may hold in memory."""
         self.stored: set[Node] = set()
         """Intermediates that an earlier run has begun to put in scratch storage."""
+        self.cells: dict[Node, Shape] = {}
+        """Intermediates that go to scratch storage as chunks of these shapes."""
         self.pairwise: set[Node] = set()
         """The steps within contractions of many operands. Users expect these to be
         materialised, so scratch storage carries no penalty for them."""
@@ -61,6 +64,9 @@ class Placement:
         """Choose where an intermediate goes, beside so many bytes of others."""
         if self._driver is None:
             return "blocks", Sink("blocks")
+        if node in self.cells:
+            plain = self._driver.scratch(node.shape, node.dtype)
+            return "scratch", replace(plain, cells=self.cells[node], contiguous=False)
         if node in self.stored or not self._fits(node, held):
             return "scratch", self._driver.scratch(node.shape, node.dtype)
         if self._machine.distributed:

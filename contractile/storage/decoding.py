@@ -24,7 +24,7 @@ _AMBIGUOUS_RANGE = (
     "units. Open it with decode=True to decode it without that range, as xarray does, "
     "or with decode=False for the stored numbers"
 )
-_DEFAULT_FILLS = {
+DEFAULT_FILLS = {
     "i1": -127,
     "u1": 255,
     "i2": -32767,
@@ -208,7 +208,7 @@ def _decoding_of(
 
 def default_fill(stored: np.dtype) -> Any:
     """Return what NetCDF puts where nothing was written, if it has this dtype."""
-    return _DEFAULT_FILLS.get(stored.str[1:])
+    return DEFAULT_FILLS.get(stored.str[1:])
 
 
 def text(value: Any) -> str | None:

@@ -97,3 +97,12 @@ def batches(region: Region, cells: Shape, limit: int) -> Iterator[Region]:
                 corner, steps, cells, region, strict=True
             )
         )
+
+
+def largest_divisor(length: int, most: int) -> int:
+    """Return the longest side, up to ``most``, that cuts a length into equal parts.
+
+    >>> largest_divisor(360, 100), largest_divisor(360, 1000)
+    (90, 360)
+    """
+    return next(side for side in range(min(length, most), 0, -1) if not length % side)

@@ -83,6 +83,15 @@ class Scratch:
                 folder.flush()
         return target, source, Journal(marks, target=target)
 
+    def in_cells(
+        self, key: str, shape: Shape, dtype: np.dtype, several_hosts: bool, cells: Shape
+    ) -> tuple[Target, Source, Journal]:
+        """Open an array that has these cells. Unless they are those of ``layout``, it
+        has a file for each, and only a run with the same cells takes up its work."""
+        if cells == self.layout(shape, dtype, several_hosts)[0]:
+            return self.array(key, shape, dtype, several_hosts)
+        return self.array(f"{key} in {cells}", shape, dtype, True, cells)
+
     def begun(self, several_hosts: bool) -> Callable[..., Journal | None]:
         """Return a function that finds the journal of an array that has work."""
         names = set(self.folder.names())

@@ -6,6 +6,7 @@ xarray's own arithmetic, indexing and reductions on them are planned as one prog
 
 from contractile.xarray.opening import open_labelled as open
 from contractile.xarray.products import cross, dot, weighted_mean
-from contractile.xarray.results import compute, store
+from contractile.xarray.results import compute
+from contractile.xarray.storing import store
 
 __all__ = ["compute", "cross", "dot", "open", "store", "weighted_mean"]

@@ -29,6 +29,8 @@ class Labelled:
     attributes: dict[Any, Any]
     packing: dict[str, Any]
     """The decoding attributes, which xarray has moved into ``encoding``."""
+    storage: dict[str, Any]
+    """The rest of its ``encoding``."""
     is_skimmed: bool = False
     """Whether its attributes, and those of its coordinates, are another file's."""
 
@@ -51,6 +53,7 @@ class Labelled:
             coordinates,
             dict(array.attrs),
             {k: x for k, x in array.encoding.items() if k in ATTRIBUTES},
+            {k: x for k, x in array.encoding.items() if k not in ATTRIBUTES},
         )
 
     def sharing(self, first: Labelled) -> Labelled:

@@ -22,6 +22,7 @@ from contractile.storage.opening import Path, split
 from contractile.storage.opening.detection import format_of, suffix_of
 from contractile.storage.places import Local, Place, place
 from contractile.storage.urls import is_url, redacted, redacted_url
+from contractile.xarray.encodings import shared_compression, shared_packing
 from contractile.xarray.joining import Labelled, common_packing, joined, ordered
 from contractile.xarray.skimming import Skimmer
 from contractile.xarray.variables import xr
@@ -142,10 +143,12 @@ def _array(
         data = open_array(paths, axis=dims.index(dim), stack=stack, decode=decode)
     data = data.astype(bool) if all(x.is_boolean for x in parts) else data
     array = xr.DataArray(data, coordinates, dims, first.name, parts[0].attributes)
+    array.encoding |= shared_compression(parts[0].storage)
     if decode is not None and not decode:
         array.attrs |= common_packing(parts)
         array.encoding["dtype"] = data.dtype  # So that storing keeps the packing.
     elif data.dtype.kind == "f":
+        array.encoding |= shared_packing(data, parts[0].storage.get("dtype"))
         # Results inherit attributes, and other programs would mask a result such as an
         # anomaly by the input's valid range.
         for key in array.attrs.keys() & valid_ranges.ATTRIBUTES:

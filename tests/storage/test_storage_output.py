@@ -123,7 +123,7 @@ def test_default_chunk_grid(shape, dtype, cells, tmp_path):
 
 def test_bad_targets_are_refused_before_anything_is_made(tmp_path):
     for target, options, error, message in [
-        (tmp_path / "a.h5", {}, ValueError, "must end in .npy or .zarr"),
+        (tmp_path / "a.txt", {}, ValueError, "must end in .npy or .zarr"),
         (tmp_path / "no" / "a.npy", {}, FileNotFoundError, "does not exist"),
         (tmp_path / "a.zarr", {"chunks": (2,)}, ValueError, "do not fit"),
         (np.empty(NEW.shape), {}, TypeError, "not ndarray"),

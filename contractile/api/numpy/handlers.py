@@ -43,6 +43,7 @@ Handler = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
 
 SCALARS = (bool, int, float, complex, np.number, np.bool)
+_TRANSPOSES = ("transpose", "T", "swapaxes", "moveaxis")
 _ALIASES = {"amin": "min", "amax": "max"}
 
 
@@ -89,7 +90,12 @@ class Operation:
         else:
             rule = partial(_replay, self.in_dask, node, arguments, keywords)
         regular = False if self.name == "rechunk" else None  # The user's chunks stand.
-        chunking = Chunking(rule, [x.chunking for x in inputs], regular)
+        keeps_chunks = self.in_dask is None or self.name in _TRANSPOSES
+        asked = self.name == "rechunk" or (
+            keeps_chunks
+            and any(x.chunking.asked and x.node.size == node.size for x in inputs)
+        )
+        chunking = Chunking(rule, [x.chunking for x in inputs], regular, asked)
         memory = least(x.memory for x in inputs)
         return as_array(derived(self.name, node, chunking, memory))
 

@@ -16,7 +16,7 @@ from contractile.storage.places import Local, Place, digest
 from contractile.storage.staging import SUFFIX, VERSION, Record, Staging
 from contractile.storage.urls import redacted
 
-_LAYOUT = "output layout"
+LAYOUT = "output layout"
 _UNWATCHED = "unwatched-inputs"
 _IF_REPLANNED = (
     "An earlier release began it, and may have left parts of the program to Dask that "
@@ -73,17 +73,18 @@ class Attempt:
 
         ``kinds`` are the ways to build the output, by layout, the preferred first.
         """
-        jobs = {x: {**fingerprint, _LAYOUT: x} for x in kinds}
+        jobs = {x: {**fingerprint, LAYOUT: x} for x in kinds}
         found = self._load()
         # An attempt goes on as it began, in place or staged.
-        layout = found.fingerprint.get(_LAYOUT, "") if found else ""
+        layout = found.fingerprint.get(LAYOUT, "") if found else ""
         kind, job = kinds.get(layout), jobs.get(layout, next(iter(jobs.values())))
         if found is not None and self._resume:
             found = self._taken_up(found, job, older, unwatched)
         if found is not None and self._finish_publishing(found, kind):
             # Nothing else would tell which job has written an array of the user's.
             theirs = isinstance(self.kind.direct, ExistingZarr)
-            self.complete = theirs and self._resume and found.fingerprint == job
+            is_final = (theirs and self._resume) or not self.kind.is_repeatable
+            self.complete = is_final and found.fingerprint == job
             found = None
         if found is not None and self._can_continue(found, kind, job, unwatched):
             self.kind = kind or self.kind
@@ -141,7 +142,7 @@ class Attempt:
             return found
         nearest: list[str] = []
         for each in older.stopped(job, found):
-            worded = {**each.fingerprint, _LAYOUT: job[_LAYOUT]}
+            worded = {**each.fingerprint, LAYOUT: job[LAYOUT]}
             if changes := _changes(found.fingerprint, worded):
                 nearest = min(nearest or changes, changes, key=len)
                 continue
@@ -223,7 +224,7 @@ class Attempt:
         if any(self.kind.holds(_job(x)) for x in jobs):
             return True
         return self.kind.exists() and any(
-            self.kind.holds(_job({**each, _LAYOUT: job[_LAYOUT]}))
+            self.kind.holds(_job({**each, LAYOUT: job[LAYOUT]}))
             for each in older.finished(jobs[0])
             for job in jobs
         )

@@ -13,9 +13,14 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.storage import disk
 from contractile.storage.base import Target
-from contractile.storage.formats.zarr.marks import JOB_ATTRIBUTE
+from contractile.storage.formats.zarr.marks import (
+    JOB_ATTRIBUTE,
+    JOB_FILE,
+    has_usual_codecs,
+)
 from contractile.storage.journal import DONE, Journal
 from contractile.storage.outputs import inherited_permissions, replacing, targets
+from contractile.storage.outputs.layouts import OutputLayout
 from contractile.storage.places import DRAFT, Local, Place
 from contractile.storage.regions import whole
 
@@ -35,6 +40,8 @@ class Destination(ABC):
     contiguous = False
     in_place = False
     """Whether tasks write over what is there."""
+    is_repeatable = True
+    """Whether a job that has just been published may be done again without harm."""
     marks = DONE
     """How this run's entries in the journal are named."""
 
@@ -133,16 +140,24 @@ def stored_metadata(folder: Place) -> dict[str, Any]:
 class NewZarr(Destination):
     place: Place
 
-    def __init__(self, place: Place, shape: Shape, dtype: np.dtype, cells: Shape):
+    def __init__(
+        self, place: Place, shape: Shape, dtype: np.dtype, layout: OutputLayout
+    ) -> None:
+        """The ``layout`` must have its chunks."""
+        assert layout.chunks is not None
         if dtype.kind in "fc" and np.finfo(dtype).bits > 64:
             raise TypeError(
                 f"cannot write {place}: Zarr has no dtype {dtype}. Write a .npy file, "
                 "or cast the result with astype"
             )
-        self.place, self.shape, self.dtype, self.cells = place, shape, dtype, cells
+        self.place, self.shape, self.dtype, self.layout = place, shape, dtype, layout
+        self.cells = layout.shards or layout.chunks
         # Sums of floats hardly compress, and trying costs as much as a fast kernel.
         self.compressed = dtype.kind in "biu"
         self.overhead = targets.writing_overhead(place, self.metadata())
+
+    def identity(self) -> str:
+        return super().identity() + self.layout.identity()
 
     def check_replaceable(self) -> None:
         is_array = stored_metadata(self.place).get("node_type") == "array"
@@ -170,8 +185,18 @@ class NewZarr(Destination):
     def metadata(self, job: str | None = None) -> bytes:
         attributes = {JOB_ATTRIBUTE: job} if job else None
         return targets.zarr_metadata(
-            self.shape, self.dtype, self.cells, self.compressed, attributes
+            self.shape,
+            self.dtype,
+            self.cells,
+            self.compressed,
+            attributes,
+            None,
+            self.layout,
         )
+
+    def needs_job_file(self) -> bool:
+        """Tell whether the attribute alone would not show that all chunks exist."""
+        return not has_usual_codecs(json.loads(self.metadata()))
 
 
 class ZarrFolder(NewZarr):
@@ -200,6 +225,8 @@ class ZarrFolder(NewZarr):
 
     def describe(self, work: Place, job: str) -> None:
         """Write the metadata, without which nothing opens the chunks."""
+        if self.needs_job_file():
+            (work / "data" / JOB_FILE).write(job.encode())
         (work / "data" / "zarr.json").write(self.metadata(job))
 
     def publish(self, work: Place) -> None:
@@ -240,8 +267,12 @@ class ZarrObjects(NewZarr):
 
     def seal(self, work: Place, job: str) -> None:
         # A later job, of another shape, may be the one that has to publish this.
+        if self.needs_job_file():
+            (work / JOB_FILE).write(job.encode())
         (work / "zarr.json").write(self.metadata(job))
 
     def publish(self, work: Place) -> None:
         if (metadata := (work / "zarr.json").read()) is not None:
             (self.place / "zarr.json").write(metadata)
+        if (job := (work / JOB_FILE).read()) is not None:
+            (self.place / JOB_FILE).write(job)

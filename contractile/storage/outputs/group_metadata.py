@@ -22,6 +22,7 @@ from contractile.storage.outputs.output_labels import (
     Variable,
     plain,
 )
+from contractile.storage.outputs.targets import zarr_keywords
 from contractile.storage.places import Place
 
 _CONSOLIDATED = "consolidated_metadata"
@@ -107,11 +108,12 @@ def _files(coordinate: StoredCoordinate) -> Mapping[str, str]:
     import zarr
 
     values, files = coordinate.values, dict[str, Any]()
+    whole = tuple(max(1, length) for length in values.shape)
     zarr.create_array(
         files,
         shape=values.shape,
         dtype=str if values.dtype.kind == "O" else values.dtype,
-        chunks=tuple(max(1, length) for length in values.shape),
+        **{"chunks": whole} | zarr_keywords(coordinate.layout),
         chunk_key_encoding={"name": "default", "separator": "."},
         dimension_names=coordinate.dims,
         attributes=encoded(coordinate.attributes, values.dtype),

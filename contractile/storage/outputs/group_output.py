@@ -6,7 +6,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from contractile.contraction import Shape
 from contractile.storage.checks import BadFileError, listed
 from contractile.storage.formats.zarr.marks import JOB_FILE
 from contractile.storage.outputs import group_metadata, replacing, targets
@@ -18,6 +17,7 @@ from contractile.storage.outputs.destinations import (
     ZarrObjects,
     stored_metadata,
 )
+from contractile.storage.outputs.layouts import OutputLayout
 from contractile.storage.outputs.output_labels import Shared, Variable
 from contractile.storage.places import Local, Place
 from contractile.storage.places.lock_files import LockFile
@@ -31,9 +31,9 @@ _LOCK = ".contractile-lock"
 class _Labelled(NewZarr):
     """Its job is named in a file, since xarray would show an attribute to the user."""
 
-    def __init__(self, place: Place, variable: Variable, cells: Shape) -> None:
+    def __init__(self, place: Place, variable: Variable, layout: OutputLayout) -> None:
         self.variable = variable
-        super().__init__(place, variable.shape, variable.dtype, cells)
+        super().__init__(place, variable.shape, variable.dtype, layout)
 
     def identity(self) -> str:
         return f"{super().identity()}, {self.variable.identity()}"
@@ -47,7 +47,11 @@ class _Labelled(NewZarr):
             self.compressed,
             attributes,
             self.variable.dims,
+            self.layout,
         )
+
+    def needs_job_file(self) -> bool:
+        return True
 
     def _is_whole(self, folder: Place, job: str) -> bool:
         if (folder / JOB_FILE).read() != job.encode() or not stored_metadata(folder):
@@ -59,8 +63,8 @@ class _Labelled(NewZarr):
 class NewGroup(_Labelled, ZarrFolder):
     """One variable. The first of a group makes and publishes it for all."""
 
-    def __init__(self, place: Local, variable: Variable, cells: Shape) -> None:
-        super().__init__(place, variable, cells)
+    def __init__(self, place: Local, variable: Variable, layout: OutputLayout) -> None:
+        super().__init__(place, variable, layout)
         self._members = [self]
 
     def admit(self, other: Destination) -> bool:
@@ -135,8 +139,8 @@ class NewGroup(_Labelled, ZarrFolder):
 class _Member(_Labelled):
     """The group's other arrays stay as they are."""
 
-    def __init__(self, group: Place, variable: Variable, cells: Shape) -> None:
-        super().__init__(group / variable.name, variable, cells)
+    def __init__(self, group: Place, variable: Variable, layout: OutputLayout) -> None:
+        super().__init__(group / variable.name, variable, layout)
         self.group, self._is_new = group, not group.exists()
 
     def admit(self, other: Destination) -> bool:
@@ -180,7 +184,7 @@ class _Member(_Labelled):
         super().seal(work, job)
 
     def publish(self, work: Place) -> None:
-        with _taking_turns(self.group):
+        with taking_turns(self.group):
             if (additions := (work / _ADDITIONS).read()) is not None:
                 group_metadata.add(self.group, additions)
             # The old array's metadata must never describe the new one's chunks.
@@ -190,9 +194,7 @@ class _Member(_Labelled):
 
 
 class MemberFolder(_Member, ZarrFolder):
-    def describe(self, work: Place, job: str) -> None:
-        (work / "data" / JOB_FILE).write(job.encode())
-        super().describe(work, job)
+    """A variable of a group on a file system."""
 
 
 class MemberObjects(_Member, ZarrObjects):
@@ -205,18 +207,9 @@ class MemberObjects(_Member, ZarrObjects):
             group_metadata.consolidate(self.group)
             raise
 
-    def seal(self, work: Place, job: str) -> None:
-        (work / JOB_FILE).write(job.encode())
-        super().seal(work, job)
-
-    def publish(self, work: Place) -> None:
-        super().publish(work)
-        if (job := (work / JOB_FILE).read()) is not None:
-            (self.place / JOB_FILE).write(job)
-
 
 @contextlib.contextmanager
-def _taking_turns(group: Place) -> Iterator[None]:
+def taking_turns(group: Place) -> Iterator[None]:
     """Lock the group, since jobs that add any variable all rewrite its metadata."""
     if not isinstance(group, Local):
         yield

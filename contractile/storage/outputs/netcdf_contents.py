@@ -10,6 +10,7 @@ import numpy as np
 
 from contractile.extras import require
 from contractile.storage.formats.netcdf.classic import classic_data_names
+from contractile.storage.outputs.hdf5_chunks import Chunked
 from contractile.storage.outputs.output_labels import Attributes, StoredCoordinate
 from contractile.storage.places import Local, Place
 
@@ -42,6 +43,13 @@ def dataset_of(hdf5: Any, name: str) -> Any:
     # NetCDF renames a variable that is named like a dimension but is not one.
     renamed = f"_nc4_non_coord_{name}"
     return hdf5[renamed if renamed in hdf5 else name]
+
+
+def detach_scales(dataset: Any) -> None:
+    """Make the dimension scales forget a dataset that is about to be deleted."""
+    for axis in dataset.dims:
+        for scale in axis.values():
+            axis.detach_scale(scale)
 
 
 def coordinate_names(file: Any) -> set[str]:
@@ -96,7 +104,15 @@ def read_coordinate(variable: Any) -> StoredCoordinate:
 
 def create_coordinate(file: Any, name: str, coordinate: StoredCoordinate) -> None:
     values = coordinate.values
-    stored = create(file, name, coordinate.dims, values.dtype, coordinate.attributes)
+    # Text is stored outside its dataset, so no filter applies to it.
+    is_text = values.dtype.kind == "O"
+    chunked = (
+        None if is_text else Chunked.of(coordinate.layout, values.shape, values.dtype)
+    )
+    options = chunked.creation() if chunked else {}
+    stored = create(
+        file, name, coordinate.dims, values.dtype, coordinate.attributes, **options
+    )
     if values.size:
         stored[...] = values.astype("i1") if values.dtype == bool else values
 

@@ -5,7 +5,6 @@ The old file is never written to. The variables go into a copy of it.
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +15,12 @@ from contractile.extras import require
 from contractile.storage.base import slices
 from contractile.storage.checks import BadFileError
 from contractile.storage.outputs import netcdf_contents as contents
+from contractile.storage.outputs.dataset_files import check_closed
+from contractile.storage.outputs.hdf5_chunks import copy_chunks, creation_of
 from contractile.storage.outputs.output_labels import Shared
 from contractile.storage.places import Local
 from contractile.storage.regions import batches, whole
 from contractile.storage.strided import BUFFER_BYTES
-from contractile.system.shared_locks import is_locked_for_writing
 
 _DIMENSION_NUMBER = "_Netcdf4Dimid"
 _CLASSIC_DTYPES = ("b1", "i1", "i2", "i4", "f4", "f8")
@@ -55,21 +55,15 @@ def check_fits(old: Local, addition: Addition) -> None:
             f"cannot write a variable into {old}: it is not a NetCDF file. Remove it, "
             "or choose another file"
         )
-    if is_locked_for_writing(old.path):
-        raise BlockingIOError(
-            f"cannot write a variable into {old}: it is open for writing, and what is "
-            "written there would be lost. Close it, and pass resume=True (--resume)"
-        )
+    check_closed(old)
     with contents.reading(old) as file:
         _obsolete(old, file, addition)
 
 
 def merge(old: Local, staged: Local, names: Sequence[str], merged: Local) -> None:
-    """Make ``merged`` a copy of ``old`` that has the named variables of ``staged``."""
+    """Put the named variables of ``staged`` into ``merged``, a copy of ``old``."""
     h5py, h5netcdf = require("h5py", "netcdf"), require("h5netcdf", "netcdf")
-    before = old.stamp()
-    shutil.copyfile(old.path, merged.path)
-    with contents.reading(staged) as new:
+    with contents.reading(staged) as new, h5py.File(staged.path, locking=False) as raw:
         addition = _addition_in(new, names)
         check_fits(old, addition)
         with contents.reading(merged) as file:
@@ -80,13 +74,8 @@ def merge(old: Local, staged: Local, names: Sequence[str], merged: Local) -> Non
             with h5netcdf.File(hdf5, "r+") as file:
                 _add_shared(file, addition.shared)
                 for name in names:
-                    _copy(new.variables[name], file, name)
-    if old.stamp() != before:
-        raise OSError(
-            "it was changed while it was being copied. Pass resume=True (--resume) to "
-            "add the finished variable again"
-        )
-    merged.flush()
+                    dataset = contents.dataset_of(raw, name)
+                    _copy(new.variables[name], dataset, file, hdf5, name)
 
 
 def _addition_in(staged: Any, names: Sequence[str]) -> Addition:
@@ -182,9 +171,7 @@ def _delete(hdf5: Any, obsolete: _Obsolete) -> None:
     """Delete with h5py what NetCDF itself has no way to delete."""
     datasets = [contents.dataset_of(hdf5, name) for name in obsolete.variables]
     for dataset in datasets:
-        for axis in dataset.dims:
-            for scale in axis.values():
-                axis.detach_scale(scale)
+        contents.detach_scales(dataset)
     for name in {x.name.lstrip("/") for x in datasets} | obsolete.dimensions:
         del hdf5[name]
     if obsolete.dimensions:
@@ -220,9 +207,17 @@ def _add_shared(file: Any, shared: Shared) -> None:
             file.attrs[key] = value
 
 
-def _copy(variable: Any, file: Any, name: str) -> None:
+def _copy(variable: Any, dataset: Any, file: Any, hdf5: Any, name: str) -> None:
+    """Copy a variable into a file. ``dataset`` and ``hdf5`` are the two in h5py."""
     dims, dtype, shape = variable.dimensions, variable.dtype, variable.shape
-    stored = contents.create(file, name, dims, dtype, variable.attrs, fill_time="never")
+    options = {"fill_time": "never", **creation_of(dataset)}
+    stored = contents.create(file, name, dims, dtype, variable.attrs, **options)
+    if dataset.chunks is not None:
+        copy = contents.dataset_of(hdf5, name)
+        if copy.shape != shape:  # It has an unlimited dimension.
+            copy.resize(shape)
+        copy_chunks(dataset, copy)
+        return
     count = BUFFER_BYTES // dtype.itemsize
     for part in batches(whole(shape), (1,) * len(shape), count):
         stored[slices(part)] = variable[slices(part)]

@@ -17,14 +17,15 @@ from contractile.storage.formats.zarr import transfers
 from contractile.storage.journal import Journal
 from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs import choosing
-from contractile.storage.outputs.attempts import Attempt, check_free
+from contractile.storage.outputs.attempts import LAYOUT, Attempt, check_free
 from contractile.storage.outputs.copied_in import CopiedIn
 from contractile.storage.outputs.inherited_permissions import Readers
+from contractile.storage.outputs.layouts import OutputLayout
 from contractile.storage.outputs.output_labels import Labels
 from contractile.storage.places import Local, lies_in
 from contractile.storage.regions import subtract, whole
 from contractile.storage.scratch import Scratch
-from contractile.storage.staging import SCRATCH, SUFFIX
+from contractile.storage.staging import SCRATCH, SUFFIX, Staging
 
 if TYPE_CHECKING:
     import zarr
@@ -36,6 +37,7 @@ class Output:
     ``hidden_inputs`` says that the job may read more than its sources tell, as a Dask
     operand may. What would be written in place is then staged, and copied in last.
     With ``labels``, a ``.zarr`` target is a group that holds the result as a variable.
+    ``chunks`` are those of a new Zarr array whose ``layout`` states none.
     """
 
     target: Target
@@ -65,7 +67,10 @@ class Output:
         chunks: Shape | None = None,
         hidden_inputs: bool = False,
         labels: Labels | None = None,
+        layout: OutputLayout | None = None,
+        append_dim: str | None = None,
     ) -> None:
+        layout = layout or OutputLayout()
         self.shape = tuple(int(length) for length in shape)
         self.dtype = numeric(np.dtype(dtype), "the result")
         self._overwrite, self._resume = overwrite, resume
@@ -75,13 +80,20 @@ class Output:
         if isinstance(target, str | os.PathLike):
             text = os.fsdecode(target)
             kind = choosing.at_path(
-                text, self.shape, self.dtype, several_hosts, chunks, labels
+                text,
+                self.shape,
+                self.dtype,
+                several_hosts,
+                chunks,
+                labels,
+                layout,
+                append_dim,
             )
             self._name = str(kind.place)
             self.portable = kind.place is not None and kind.place.portable
             staged = hidden_inputs and kind.in_place and kind.exists()
         else:
-            kind = choosing.in_array(target, self.shape, self.dtype, labels)
+            kind = choosing.in_array(target, self.shape, self.dtype, labels, layout)
             self._name, staged = transfers.location_of(target), hidden_inputs
             private = staged and kind.place is None  # Staged in a temporary folder.
             self.portable = transfers.is_portable(target) and not private
@@ -103,6 +115,14 @@ class Output:
 
     def __str__(self) -> str:
         return self._name
+
+    def staged_layout(self) -> str | None:
+        """Return the layout in the record of a job that was stopped here, if any."""
+        if self._kind.place is None:
+            return None
+        with explained(f"write {self}"):
+            record = Staging(self._kind.place.suffixed(SUFFIX)).load()
+        return None if record is None else record.fingerprint.get(LAYOUT, "")
 
     def touches(self, source: Source) -> bool:
         """Whether writing this output would change what ``source`` reads."""

@@ -12,10 +12,12 @@ import numpy as np
 from contractile.contraction import Shape
 from contractile.escaping import printable
 from contractile.storage.checks import BadDtypeError, BadFileError
+from contractile.storage.outputs.layouts import OutputLayout
 from contractile.storage.places import digest
 
 Attributes = Mapping[str, Any]
-_MEANING = ("units", "calendar", "scale_factor", "add_offset")
+MEANING = ("units", "calendar", "scale_factor", "add_offset")
+"""The attributes that say what stored numbers stand for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,16 +27,19 @@ class StoredCoordinate:
     dims: tuple[str, ...]
     values: np.ndarray
     attributes: Attributes = field(default_factory=dict)
+    layout: OutputLayout = field(default_factory=OutputLayout)
 
     def identity(self) -> str:
         values = hashlib.sha256(repr(self.values.tolist()).encode()).hexdigest()
+        if not self.layout.is_default:
+            values += f"{self.layout.chunks}{self.layout.identity()}"
         return digest(tuple(self.dims), values, sorted(plain(self.attributes).items()))
 
     def agrees_with(self, other: StoredCoordinate) -> bool:
         """Tell whether both have the same dimensions, values and units."""
         floats = self.values.dtype.kind == other.values.dtype.kind == "f"
         ours, theirs = (
-            plain({key: x.attributes.get(key) for key in _MEANING})
+            plain({key: x.attributes.get(key) for key in MEANING})
             for x in (self, other)
         )
         return (
@@ -63,6 +68,10 @@ class LabelledPath:
 
     path: str
     labels: Labels
+    layout: OutputLayout | None = None
+    """In place of the one that ``store``'s arguments give."""
+    append_dim: str | None = None
+    """The dimension along which the values go after those that the group has."""
 
     def __fspath__(self) -> str:
         return self.path

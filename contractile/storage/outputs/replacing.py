@@ -7,6 +7,7 @@ import re
 
 from contractile.storage.checks import listed
 from contractile.storage.formats.zarr.marks import (
+    APPENDED_FILE,
     COPIED_FILE,
     JOB_FILE,
     UNFINISHED_FILE,
@@ -14,7 +15,7 @@ from contractile.storage.formats.zarr.marks import (
 from contractile.storage.places import DRAFT, Place, Remote
 
 _METADATA = ("zarr.json", ".zarray", ".zattrs", ".zmetadata")
-_MARKS = (JOB_FILE, UNFINISHED_FILE, COPIED_FILE)
+_MARKS = (JOB_FILE, UNFINISHED_FILE, COPIED_FILE, APPENDED_FILE)
 _CHUNK = r"c|(c[./])?\d+([./]\d+)*"
 _LEFT_BY_WRITERS = rf"{DRAFT.pattern}|.*\.[0-9a-f]{{32}}\.partial|\.attempt-[0-9a-f]+"
 _LEFT_BY_SYSTEMS = r"\.DS_Store|\._.*|\.nfs[0-9a-f]+|"  # S3 marks a folder by no name.

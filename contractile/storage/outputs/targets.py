@@ -19,6 +19,7 @@ from contractile.storage.formats.zarr import transfers
 from contractile.storage.formats.zarr.chunk_names import ChunkNames, folders_of
 from contractile.storage.formats.zarr.local_chunks import ChunkFiles, chunk_files
 from contractile.storage.journal import BlockFile, write_block
+from contractile.storage.outputs.layouts import OutputLayout
 from contractile.storage.places import Local, Place, digest
 from contractile.storage.raw import RAW_OVERHEAD, RawTarget
 from contractile.storage.regions import batches, cut, whole
@@ -49,6 +50,12 @@ def default_cells(shape: Shape, dtype: np.dtype) -> Shape:
     return tuple(cells)
 
 
+def zarr_keywords(layout: OutputLayout) -> dict[str, Any]:
+    """Return the keywords of ``zarr.create_array`` that a layout states."""
+    given = {x: getattr(layout, x) for x in ("chunks", "shards", "compressors")}
+    return {key: x for key, x in given.items() if x is not None} | dict(layout.options)
+
+
 def zarr_metadata(
     shape: Shape,
     dtype: np.dtype,
@@ -56,18 +63,22 @@ def zarr_metadata(
     compressed: bool,
     attributes: dict[str, Any] | None = None,
     dims: Sequence[str] | None = None,
+    layout: OutputLayout | None = None,
 ) -> bytes:
-    """Make the contents of ``zarr.json`` for a new array."""
+    """Make the contents of ``zarr.json`` for a new array.
+
+    What the ``layout`` states goes before ``cells`` and ``compressed``.
+    """
     import zarr
     from zarr.buffer import default_buffer_prototype
     from zarr.codecs import ZstdCodec
 
+    usual = {"chunks": cells, "compressors": ZstdCodec(level=1) if compressed else None}
     array = zarr.create_array(
         {},
         shape=shape,
         dtype=dtype,
-        chunks=cells,
-        compressors=ZstdCodec(level=1) if compressed else None,
+        **usual | zarr_keywords(layout or OutputLayout()),
         attributes=attributes,
         dimension_names=dims,
         zarr_format=3,
@@ -91,8 +102,15 @@ def _unlisted_array(folder: Place, metadata: bytes) -> Any:
     return zarr.Array(zarr.AsyncArray(json.loads(metadata), path, config))
 
 
+def _is_plain(array: Any) -> bool:
+    """Tell whether each file holds the bytes of one chunk, and nothing else."""
+    if array.compressors or array.filters or array.shards:
+        return False
+    return array.serializer is None or array.serializer.to_dict()["name"] == "bytes"
+
+
 def _plain_files(array: Any, folder: Place) -> ChunkFiles | None:
-    return None if array.compressors else chunk_files(array, folder)
+    return chunk_files(array, folder) if _is_plain(array) else None
 
 
 def writing_overhead(folder: Place, metadata: bytes) -> int:
@@ -100,7 +118,8 @@ def writing_overhead(folder: Place, metadata: bytes) -> int:
     array = _unlisted_array(folder, metadata)
     if (files := _plain_files(array, folder)) is not None:
         return files.overhead
-    return transfers.overhead(array.chunks, array.dtype, isinstance(folder, Local))
+    cells = array.shards or array.chunks
+    return transfers.overhead(cells, array.dtype, isinstance(folder, Local))
 
 
 def require_guard(guard: Place, name: object) -> None:
@@ -141,7 +160,8 @@ class NewZarrTarget(Target):
     def __init__(self, folder: Place, metadata: bytes, guard: Place) -> None:
         self.folder, self.metadata, self.guard = folder, metadata, guard
         array = _unlisted_array(folder, metadata)
-        self.shape, self.dtype, self.cells = array.shape, array.dtype, array.chunks
+        self.shape, self.dtype = array.shape, array.dtype
+        self.cells = array.shards or array.chunks
         self.overhead = writing_overhead(folder, metadata)
 
     def write(self, region: Region, values: np.ndarray) -> None:
@@ -173,7 +193,7 @@ class NewZarrTarget(Target):
     def survey(self) -> Callable[[Region], bool]:
         """Return a test of whether a region's chunks exist. If not, Zarr reads 0."""
         array, sizes = _unlisted_array(self.folder, self.metadata), self.folder.sizes()
-        least = 1 if array.compressors else math.prod(self.cells) * self.dtype.itemsize
+        least = math.prod(self.cells) * self.dtype.itemsize if _is_plain(array) else 1
 
         def stored(cell: Region) -> bool:
             chunk = chunk_file(array, self.folder, cell, self.cells)

@@ -19,6 +19,8 @@ UNFINISHED_FILE = ".contractile-unfinished"
 """The file that an existing array holds while a job has written only a part of it."""
 COPIED_FILE = ".contractile-copied"
 """The file that names the job whose staged result an existing array holds."""
+APPENDED_FILE = ".contractile-appended"
+"""The file that names the jobs which have appended to an array."""
 
 _ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
 _Read = Callable[[str], bytes | None]
@@ -44,11 +46,17 @@ def stores_every_chunk(read: _Read, metadata: Mapping[str, Any]) -> bool:
     ``metadata`` has the fields of the array's ``zarr.json`` or ``.zarray``.
     """
     # Attributes get copied to other arrays, which seldom have just these codecs too.
+    attributes = metadata.get("attributes") or {}
+    if has_usual_codecs(metadata) and JOB_ATTRIBUTE in attributes:
+        return True
+    return "codecs" in metadata and bool(read(JOB_FILE))
+
+
+def has_usual_codecs(metadata: Mapping[str, Any]) -> bool:
+    """Tell whether an array has the codecs that jobs use by default."""
     codecs = metadata.get("codecs") or [{}]
     first = codecs[0] if isinstance(codecs[0], dict) else {}
-    if first.get("name") != "bytes" or list(codecs[1:]) not in ([], [_ZSTD]):
-        return False
-    return JOB_ATTRIBUTE in (metadata.get("attributes") or {}) or bool(read(JOB_FILE))
+    return first.get("name") == "bytes" and list(codecs[1:]) in ([], [_ZSTD])
 
 
 def lost_chunk(name: str, chunk: str) -> OSError:

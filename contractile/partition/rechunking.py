@@ -1,0 +1,71 @@
+"""An intermediate for an output whose chunks lie across those of its source.
+
+A tile must hold whole chunks of the output, and storage delivers whole chunks of the
+source. If a map at each time is to become a time series at each place, no tile that
+fits has both, and each reads nearly all of the source. Two stages avoid that. The first
+has tiles of whole source chunks, and writes them to scratch storage in cells that are
+small both ways. The second gathers those cells into whole chunks of the output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from contractile.contraction import Shape
+from contractile.ir import Call, Map, Node, Slot, astype
+from contractile.partition.request import Layout
+from contractile.partition.stage import Stage
+from contractile.partition.virtual.base import read_unit
+from contractile.storage.regions import largest_divisor
+
+_MOST_PASSES = 2
+# Smaller tiles would make very many files, and save little memory.
+_LEAST_ROOM = 2**22
+# A task holds its tile as it is read, after any maps, and as it is written.
+_TILE_COPIES = 4
+
+
+def rereads(stage: Stage) -> bool:
+    """Tell whether a stage reads more than it would with an intermediate."""
+    layouts = ((x.shape, x.layout) for x in stage.stage_ir.inputs)
+    once = sum(
+        prod(shape) * x.dtype.itemsize * x.spread
+        for shape, x in layouts
+        if x.home == "stored"
+    )
+    return stage.bytes_read > _MOST_PASSES * once
+
+
+def copy_of(node: Node) -> Node:
+    """Return another node with the same values, which a stage of its own can store."""
+    return Map(node.shape, node.dtype, (node,), Call(astype, (Slot(0), node.dtype)))
+
+
+def intermediate_cells(node: Node, source: Layout, target: Shape, room: int) -> Shape:
+    """Choose cells that divide both stages' tiles, if those have ``room`` bytes."""
+    itemsize = max(node.dtype.itemsize, source.dtype.itemsize)
+    points = max(room, _LEAST_ROOM) // (_TILE_COPIES * itemsize)
+    reads = tuple(map(min, read_unit(node, source, {}, source.gap), node.shape))
+    writes = tuple(map(min, target, node.shape))
+    first, second = _grown(reads, writes, points), _grown(writes, reads, points)
+    cells = []
+    for length, read, write, a, b in zip(
+        node.shape, reads, writes, first, second, strict=True
+    ):
+        # The first stage's tiles are whole cells, and must not cut a source chunk.
+        if read > write and read < length:
+            divisor = largest_divisor(read, b)
+            b = divisor if 4 * divisor >= b else b
+        cells.append(min(a, b))
+    return tuple(cells)
+
+
+def _grown(unit: Shape, goal: Sequence[int], points: int) -> list[int]:
+    """Repeat a box until it covers the goal or has so many points, last axes first."""
+    sides = list(unit)
+    for axis in reversed(range(len(sides))):
+        wanted = -(-goal[axis] // unit[axis])
+        steps = -(-wanted // max(1, points // prod(sides)))
+        sides[axis] *= -(-wanted // steps)
+    return sides
