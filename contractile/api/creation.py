@@ -35,7 +35,8 @@ def open_array(
     path
         ``a.npy``, ``a.npz:name``, ``a.zarr``, ``a.zarr/group/array``,
         ``a.h5:/dataset``, ``a.nc:variable``, ``a.mat:name``, ``a.safetensors:name``,
-        ``a.parquet:column``, ``a.arrow:column``, ``a.bed`` or ``a.csv``;
+        ``a.parquet:column``, ``a.arrow:column``, ``a.bed`` or ``a.csv``; a sparse
+        matrix, as in ``a.h5ad:X``, ``a.npz`` or ``a.mtx``;
         or such a URL that fsspec opens. For a container without a name, the error
         lists its arrays. It may also be a list of paths, or a pattern such as
         ``months/*.nc:t``, whose matches come in natural order: 2 before 10.

@@ -170,6 +170,12 @@ def test_zeros_are_counted_by_group_in_any_dtype(dtype, counts):
     )
 
 
+def test_reductions_of_a_single_entry(counts):
+    x, dense = counts[0][:1, :1], counts[1][:1, :1]
+    for name in ("sum", "max", "var", "argmin"):
+        assert ct.compute(getattr(x, name)()) == getattr(dense, name)()
+
+
 def test_a_lazy_index_out_of_range(counts):
     with pytest.raises(IndexError, match="index 300 is out of bounds for axis 1"):
         ct.compute(counts[0][:, ct.asarray([1, 300]) + 0].sum())

@@ -65,7 +65,7 @@ class SparseFold(Kernel):
         # The axes whose positions each have a place in the result, or a group.
         placed = [x for x in work.terms[0] if x < work.rank or op.function is not None]
         positions, cells = sum(work.sides[x] for x in placed), result_points(work)
-        labels = work.sides[-1] * (op.function is not None)
+        labels = 0 if op.function is None else work.sides[-1]
         passes, tables = _PASSES_AND_TABLES.get(reducer.name, (2, 3))
         each = passes * self.entry_seconds(set(placed) <= {expected.axis})
         each += _LOOKUP_SECONDS * (passes > 2)
