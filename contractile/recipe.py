@@ -91,6 +91,8 @@ class Panel(NamedTuple):
     term: tuple[Label | None, ...]
     """The label of each axis, or None for an axis that the panel covers whole."""
     order: Axes
+    shared: int
+    """Panels with the same number and term are made from one read."""
 
 
 class Slide(NamedTuple):

@@ -23,6 +23,7 @@ from contractile.partition.fusion.rounds import between_rounds
 from contractile.partition.fusion.row_passes import cuts_between_passes
 from contractile.partition.fusion.weighing import Weigher
 from contractile.partition.long_axes import LongAxes
+from contractile.partition.lowering.fused_joins import with_fused_joins
 from contractile.partition.lowering.loop_nest import TangledError
 from contractile.partition.lowering.shuffles import with_shuffles
 from contractile.partition.lowering.stage_ir import StageIR
@@ -92,7 +93,9 @@ class Planner:
             machine.options.whole_axes_room or placement.task_room(),
             copying=driver is not None,
         )
-        nodes = [*fitted.roots, *fitted.stages]
+        nodes = with_fused_joins(
+            [*fitted.roots, *fitted.stages], request.layouts, machine.backend.fallback
+        )
         nodes, given = (
             with_fused_forms(nodes, placement.operand_room()),
             len(fitted.roots),

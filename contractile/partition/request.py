@@ -127,6 +127,8 @@ class Layout:
     """The back end that must be loaded to make it as it is read, if any."""
     streams: int = 0
     """If native code can read it straight from a file, the elements of each run."""
+    repeats: tuple[int, ...] = ()
+    """If it is a map, the axes along which its largest operand repeats."""
     scaling: Scaling | None = None
     halo: Halo | None = None
 

@@ -69,7 +69,8 @@ class Panels:
         """Read the panels for a part of the iteration space, unless they are held."""
         self._held = []
         first: dict[Hashable, int] = {}
-        for number, (slot, term, order) in enumerate(self._recipe.panels):
+        compacts: dict[Hashable, np.ndarray] = {}
+        for number, (slot, term, order, shared) in enumerate(self._recipe.panels):
             source = self._sources[slot]
             pairs = zip(term, source.shape, strict=True)
             region = tuple([(0, n) if x is None else box[x] for x, n in pairs])
@@ -79,7 +80,13 @@ class Panels:
                 continue
             if number not in self._own or self._own[number][0] != region:
                 self._own.pop(number, None)
-                self._own[number] = region, self._panel(number, source, region, order)
+                if isinstance(source, VirtualSource) and (of := source.compact(region)):
+                    if (key := (shared, term)) not in compacts:
+                        compacts[key] = self._panel(number, *of[:2], of.source.order)
+                    values = of.expand(compacts[key])
+                else:
+                    values = self._panel(number, source, region, order)
+                self._own[number] = region, values
             self._held.append(self._own[number])
 
     def fetch(self, room: Workspace, read: Read, here: Box) -> Any:

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from contractile.api.array import Array
 from contractile.api.numpy.axes import is_index
 from contractile.api.numpy.by_dask import is_concrete
+from contractile.api.numpy.constructors import arange
 from contractile.api.numpy.handlers import as_ours
 from contractile.api.numpy.table import composed, leaves, require
 
@@ -32,11 +33,10 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> A
             "Shape of array too small to calculate a numerical gradient, "
             "at least (edge_order + 1) elements are required."
         )
-    found = []
-    for n, spacing in zip(axes, varargs, strict=True):
-        slopes = _slopes(np.moveaxis(f, n, -1), _steps(spacing, f.shape[n]), edge_order)
-        parts = [np.moveaxis(x.astype(f.dtype), -1, n) for x in slopes]
-        found.append(np.concatenate(parts, n))
+    found = [
+        _slopes(f, n, _steps(spacing, f.shape[n]), edge_order)
+        for n, spacing in zip(axes, varargs, strict=True)
+    ]
     return found[0] if len(found) == 1 else tuple(found)
 
 
@@ -57,25 +57,34 @@ def _steps(spacing: Any, length: int) -> Any:
     return steps[0] if is_concrete(steps) and (steps == steps[0]).all() else steps
 
 
-def _slopes(f: Any, steps: Any, edge_order: int) -> list[Any]:
-    """Differentiate the last axis at its first point, the inner ones, and its last."""
-    before, after = f[..., :-2], f[..., 2:]
+def _slopes(f: Any, axis: int, steps: Any, edge_order: int) -> Any:
+    """Differentiate along an axis, with a formula for each end and one for the rest.
+
+    All three are maps of the same few shifted slices, so a file is read once.
+    """
+    length, spread = f.shape[axis], (..., *[None] * (f.ndim - 1 - axis))
+    padded = np.pad(f, [(edge_order * (n == axis),) * 2 for n in range(f.ndim)])
+
+    def shifted(by: int) -> Any:
+        start = edge_order + by
+        return padded[(slice(None),) * axis + (slice(start, start + length),)]
+
     if np.ndim(steps):
-        left, right = steps[:-1], steps[1:]
+        around = np.pad(steps, 1, "edge")
+        left, right = around[:-1][spread], around[1:][spread]
         inner = (
-            -right / (left * (left + right)) * before
-            + (right - left) / (left * right) * f[..., 1:-1]
-            + left / (right * (left + right)) * after
+            -right / (left * (left + right)) * shifted(-1)
+            + (right - left) / (left * right) * shifted(0)
+            + left / (right * (left + right)) * shifted(1)
         )
     else:
-        inner, steps = (after - before) / (2.0 * steps), [steps] * 2
-    first = [f[..., n, None] for n in range(edge_order + 1)]
-    last = [f[..., ~n, None] for n in range(edge_order + 1)]
-    return [
-        _one_sided(first, [steps[n] for n in range(edge_order)]),
-        inner,
-        -_one_sided(last, [steps[~n] for n in range(edge_order)]),
-    ]
+        inner, steps = (shifted(1) - shifted(-1)) / (2.0 * steps), [steps] * 2
+    near = range(edge_order + 1)
+    first = _one_sided([shifted(n) for n in near], [steps[n] for n in near[:-1]])
+    last = -_one_sided([shifted(-n) for n in near], [steps[~n] for n in near[:-1]])
+    first, inner, last = (x.astype(f.dtype) for x in (first, inner, last))
+    place = arange(length)[spread]
+    return np.where(place == 0, first, np.where(place == length - 1, last, inner))
 
 
 def _one_sided(f: list[Any], steps: list[Any]) -> Any:

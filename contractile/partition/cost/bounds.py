@@ -27,7 +27,7 @@ _ROUGH_TRIFLE_SECONDS = 0.02
 
 def least_seconds(stage_ir: StageIR) -> float:
     """Return one thread's time for the arithmetic and one pass over each array."""
-    dense = (x for x in stage_ir.inputs if x.layout.home != "sparse")
+    dense = (x for x in stage_ir.distinct_inputs if x.layout.home != "sparse")
     sizes = [x.nbytes for x in dense]
     sizes += [prod(stage_ir.shape(x)) * x.dtype.itemsize for x in stage_ir.results]
     seconds = sum(x * processor.reach(x) for x in sizes)
@@ -48,7 +48,7 @@ def least_seconds(stage_ir: StageIR) -> float:
 
 def reading_seconds(stage_ir: StageIR) -> float:
     """Return one thread's time to read each stored input once."""
-    stored = (x for x in stage_ir.inputs if x.layout.home == "stored")
+    stored = (x for x in stage_ir.distinct_inputs if x.layout.home == "stored")
     return sum(x.nbytes / x.layout.read_rate for x in stored)
 
 

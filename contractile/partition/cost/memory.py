@@ -184,7 +184,9 @@ def _input_bytes(inputs: TaskInputs) -> int:
     for read in inputs.stored:
         layout = read.source.layout
         if read.is_panel:
-            nbytes += layout.values_held(read.sides) * layout.dtype.itemsize
+            panel = layout.values_held(read.sides) * layout.dtype.itemsize
+            copies = read.source.share.copies if read.source.share else 0
+            nbytes += panel + ceil(copies * panel)
         if layout.fetched:  # A virtual source is made from Dask's blocks.
             held = layout.fetched * layout.values_held(read.spans)
             nbytes += int(held * layout.dtype.itemsize)

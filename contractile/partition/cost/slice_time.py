@@ -52,7 +52,7 @@ def _read_seconds(read: SliceRead) -> float:
     if layout.home == "sparse":
         return _sparse_seconds(read)
     held = count
-    if layout.halo:  # Overlapping windows bring each value once.
+    if layout.halo and not read.source.share:  # Windows bring each value once.
         lengths = dict(zip(read.source.axes, item.places, strict=True))
         axes = range(len(read.source.shape))
         held = layout.values_held(

@@ -74,10 +74,11 @@ def inputs_of(
             streamed = times if index in sliced.streamed else 0
             count *= times * model.team
             found.stored.append(StoredRead(each, sides, spans, count, False, streamed))
-        elif (held := panel_of(model, item, panel)) not in seen:
-            seen.add(held)
+        elif ((held := panel_of(model, item, panel)).shared, held.term) not in seen:
+            seen.add((held.shared, held.term))
             cuts = zip(held.term, each.shape, strict=True)
             sides = [panel[x] if x else n for x, n in cuts]
+            spans = list(map(max, spans, sides)) if each.share else spans
             labels = {x for x in held.term if x}
             # A short last panel reads less only of the inputs that have its label.
             saving = {held.term[axis] for axis in _not_read_across(each)}
@@ -104,7 +105,8 @@ def touched(length: int, step: int, chunk: int, size: int) -> int:
     of ``step`` along an axis of length ``size``."""
     if length >= size:
         return size
-    return min(size, max(chunk, length + chunk - gcd(step, chunk)))
+    grain = gcd(step, chunk)
+    return min(size, max(chunk, ceil(length / grain) * grain + chunk - grain))
 
 
 def _received(each: Input, spans: list[int]) -> Received:

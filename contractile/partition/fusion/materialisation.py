@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 # Materialising an array of fewer bytes costs less than weighing the choice, as long as
 # all such arrays of a stage have few bytes together.
 _WORTH_FUSING, _FEW_BYTES = 2**20, 2**23
+# An array is small beside one that is so many times larger.
+_ASIDE = 8
 # Less work than this is fused whole, since planning a stage would take longer.
 _SMALL_POINTS = 10**6
 # The candidates fuse so many levels of reductions.
@@ -190,7 +192,7 @@ class Fusion:
         if own is not None and own is not root and self._is_reduced_again(own):
             return [frozenset([own])]
         met = [x for x, _ in self._cone(root, own, depths[0], lambda _: False)]
-        light = {x for x in met if self._peak[x] < _WORTH_FUSING}
+        light = {x for x in met if self._is_light(x, root)}
         light = light if sum(x.nbytes for x in light) < _FEW_BYTES else set()
         sizes = sorted({x.nbytes for x in met if x not in light})[:-1]
         found = [(depth, 0) for depth in depths]
@@ -203,6 +205,12 @@ class Fusion:
             return frozenset(node for node, cut in cone if cut)
 
         return list(dict.fromkeys(cuts(*each) for each in found))
+
+    def _is_light(self, node: Node, root: Node) -> bool:
+        """Tell whether a node is made from small arrays, or is a total of arrays that
+        are small beside the root's, as the sum of a mean's weights is."""
+        is_aside = node.size == 1 and self._peak[node] * _ASIDE <= self._peak[root]
+        return is_aside or self._peak[node] < _WORTH_FUSING
 
     def _is_small(self, node: Node) -> bool:
         return self.points[node] < _SMALL_POINTS and self._peak[node] < _WORTH_FUSING

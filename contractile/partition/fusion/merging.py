@@ -85,7 +85,9 @@ def merged(
         ours = max((level[x] for x in read), default=_Level()).after(arrays)
         if goal.output is None:
             level[goal.node] = ours
-        places = [(ours, x) for x in arrays]
+        # Slices of one array may share their reads.
+        sliced = (x.operands[0] for x in arrays if x.is_view)
+        places = [(ours, x) for x in dict.fromkeys((*arrays, *sliced))]
         others = dict.fromkeys(n for place in places for n in holding[place][-2:])
         for number in others:
             theirs = groups[number][1]

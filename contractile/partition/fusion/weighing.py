@@ -12,6 +12,7 @@ from contractile.partition.cost.bounds import is_near, least_for_products
 from contractile.partition.fusion.materialisation import Cuts, Fusion, Weights
 from contractile.partition.fusion.merging import Goal, Group, ends_of, needs
 from contractile.partition.lowering.loop_nest import TangledError
+from contractile.partition.lowering.shared_reads import with_shared_reads
 from contractile.partition.lowering.stage_builder import Bindings, state
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.lowering.virtual_inputs import (
@@ -107,7 +108,8 @@ class Weigher:
 
         layout = partial(layout_of, known=known, backend=self._input_backend)
         ends = ends_of(group, materialised)
-        stage_ir, bindings = state(roots, ends, layout, self.begun)
+        lowered = state(roots, ends, layout, self.begun)
+        stage_ir, bindings = with_shared_reads(*lowered, layout)
         stage_ir = replace(stage_ir, ragged=True) if self._request.ragged else stage_ir
         return self._lowered.setdefault(key, (stage_ir, bindings))
 

@@ -100,5 +100,7 @@ def panel_of(model: SliceModel, item: LoopOp, panel: Named) -> Panel:
         )
         if label in nest_builder.box and panel[label] < nest_builder.size[label]
     }
-    term = tuple(cut.get(axis) for axis in range(len(each.shape)))
-    return Panel(item.slot, term, each.layout.order)
+    axes = range(len(each.shape))
+    first, along = each.share[:2] if each.share else (item.slot, axes)
+    term = tuple(cut.get(axis) if axis in along else None for axis in axes)
+    return Panel(item.slot, term, each.layout.order, first)

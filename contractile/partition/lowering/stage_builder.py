@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 from contractile.contraction import Label, Term
-from contractile.ir import Node, in_order
+from contractile.ir import Node, View, in_order
 from contractile.ir.formula import Placed, formula_of, in_place, through_moves
 from contractile.ir.labels import UNIT, axis_labels
 from contractile.partition.fusion.symmetry import mirrored_axes
@@ -118,7 +118,7 @@ class _StageBuilder:
         ]
         self._op_builder = OpBuilder(nodes, ends, first)
         self._size: dict[Label, int] = {UNIT: 1}
-        self._seen: dict[tuple[int, int], Label] = {}
+        self._seen: dict[Hashable, Label] = {}
         self._accumulators: dict[Node, Accumulator] = {}
         self._finals: dict[Node, Term] = {}
         self._several = len(nodes) > 1
@@ -283,13 +283,15 @@ class _StageBuilder:
         )
         return next(x for x in choices if x not in self._size)
 
-    def _reach(self, slot: int, axis: int) -> Iterator[tuple[int, int]]:
-        """Yield the slots and axes beneath an op that run along one of its labels."""
+    def _reach(self, slot: int, axis: int) -> Iterator[Hashable]:
+        """Yield the axes of the arrays beneath an op that run along a label of it."""
         waiting = [(slot, axis)]
         done: set[tuple[int, int]] = set()
         while waiting:
             yield (place := waiting.pop())
-            if place[0] >= len(self._op_builder.inputs):
+            if place[0] < len(self._op_builder.inputs):
+                yield _origin(self._op_builder.inputs[place[0]], place[1])
+            else:
                 op = self._op(place[0])
                 found = {
                     (operand, n)
@@ -299,3 +301,11 @@ class _StageBuilder:
                 }
                 waiting += sorted(found - done)
                 done |= found
+
+
+def _origin(node: Node, number: int) -> Hashable:
+    """Name one of an input's long axes alike in all slices that take the same of it."""
+    axis = bare(in_place(node)[1])[number]
+    if isinstance(node, View):
+        return node.operands[0], axis, node.picks[axis].index
+    return node, axis, node.whole_part[axis]

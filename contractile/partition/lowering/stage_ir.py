@@ -32,9 +32,21 @@ from contractile.recipe import Axes, Slide, slice_shapes
 _UNEVEN = 1.4
 
 
+class Share(NamedTuple):
+    """What some inputs have in common whose panels are views of one read."""
+
+    first: int
+    """The slot of the first of them, which stands for all."""
+    along: Axes
+    """The axes along which they move together. A panel has all of the others."""
+    copies: float
+    """The size of the panels that cannot be views, as a share of that read's."""
+
+
 class Input(NamedTuple):
     shape: Shape
     layout: Layout
+    share: Share | None = None
 
     @property
     def nbytes(self) -> int:
@@ -188,6 +200,12 @@ class StageIR:
     @cached_property
     def size(self) -> dict[Label, int]:
         return dict(self.sizes)
+
+    @property
+    def distinct_inputs(self) -> list[Input]:
+        """The inputs, with only the first of those that share their reads."""
+        numbered = enumerate(self.inputs)
+        return [x for n, x in numbered if x.share is None or x.share.first == n]
 
     @cached_property
     def swap(self) -> dict[Label, Label]:

@@ -11,8 +11,9 @@ from contractile.partition.virtual import (
     reshapes,
     runs,
     scans,
+    shared_slices,
     slices,
     windows,
 )
 
-__all__ = ["gathers", "joins", "reshapes", "runs", "scans", "slices", "windows"]
+__all__ = ["gathers", "joins", "reshapes", "runs", "scans", "shared_slices", "slices", "windows"]

@@ -161,6 +161,7 @@ class GatherRead(VirtualRead):
             order=(*(n for n in range(node.ndim) if n not in order), *order),
             chunks=tuple(chunks),
             pieces=(),
+            repeats=(),
             streams=0,
             overhead=overhead,
             read_rate=1 / seconds,

@@ -69,6 +69,7 @@ class MapRead(VirtualRead):
             largest,
             dtype=node.dtype,
             order=(*(n for n in range(node.ndim) if n not in met), *met),
+            repeats=tuple(n for n in range(node.ndim) if n not in met),
             streams=0,
             chunks=tuple(chunks),
             pieces=tuple(along.get(n, 1) for n in range(node.ndim)),

@@ -40,6 +40,27 @@ class _Group(NamedTuple):
     part: Region
 
 
+class _Repeat(NamedTuple):
+    """Values that come so many ``times``, a ``period`` apart along some new axes."""
+
+    times: int
+    period: int
+    axes: range
+
+
+@dataclass(frozen=True)
+class _Repeats:
+    """Only the repeats that lie within one box share a read, as in ``np.kron``."""
+
+    repeats: tuple[_Repeat, ...]
+
+    def read_factor(self, sides: Sequence[int]) -> float:
+        return prod(
+            times / min(times, max(1, prod(sides[n] for n in axes) / period))
+            for times, period, axes in self.repeats
+        )
+
+
 @virtual_read.register
 def _(node: Reshape) -> VirtualRead:
     return ReshapeRead(node.operands[0].shape, node.shape)
@@ -63,6 +84,12 @@ class ReshapeRead(VirtualRead):
             for axis in reversed(new):
                 chunks[axis] = max(1, min(node.shape[axis], run))
                 run //= chunks[axis]
+        apart = tuple(
+            _Repeat(self.before[axis], prod(self.before[axis + 1 : old.stop]), new)
+            for old, new in groups(self.before, self.after)
+            for axis in old[:-1]
+            if axis in layout.repeats and self.before[axis] > 1
+        )
         is_c = layout.order == tuple(range(len(self.before)))
         return replace(
             layout,
@@ -70,6 +97,8 @@ class ReshapeRead(VirtualRead):
             streams=node.size if is_c and layout.streams == node.size else 0,
             chunks=tuple(chunks),
             pieces=(),
+            repeats=(),
+            scaling=_Repeats(apart) if apart else None,
             overhead=layout.overhead
             + piece_bytes(node, replace(layout, chunks=()), self._piece_points),
             read_rate=layout.read_rate if is_c else min(layout.read_rate, 1e9),

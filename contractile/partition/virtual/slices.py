@@ -52,7 +52,7 @@ class SliceRead(VirtualRead):
             elif not skips_between(operand.shape, layout.order, axis, node.dtype):
                 if step > 1 and not isinstance(index, range):
                     widths = _widths(operand, layout, self.indices)
-                    step = max(1, _spanned(index, widths[axis]) / len(index))
+                    step = max(1, _spanned(index, widths[axis], chunk) / len(index))
                 # Repeated positions are read once if a panel holds all of them.
                 waste *= max(1, step) if axis == layout.order[0] else step
         waste *= _crossed(self.indices, operand, layout)
@@ -77,7 +77,7 @@ class SliceRead(VirtualRead):
         )
 
     def needs(self, region: Region) -> Iterator[tuple[int, Region]]:
-        yield 0, tuple(map(_span, self._within(region)))
+        yield 0, tuple(map(span_of, self._within(region)))
 
     def read(
         self, of: Virtual, region: Region, out: np.ndarray, room: Workspace
@@ -87,8 +87,8 @@ class SliceRead(VirtualRead):
             if isinstance(index, range) and index.step < 0:
                 indices[axis], out = index[::-1], np.flip(out, axis)
         if _is_box(indices):
-            return source.read(tuple(map(_span, indices)), out)
-        runs = map(_runs, indices, _widths(source, source, indices))
+            return source.read(tuple(map(span_of, indices)), out)
+        runs = map(_runs, indices, _widths(source, source, indices), source.chunks)
         for each in product(*runs):
             spans, theirs, ours = zip(*each, strict=True)
             values = values_of(source, spans, room, 0)
@@ -104,7 +104,7 @@ class SliceRead(VirtualRead):
             return None
         corner = zip(self.indices, whole.strides, strict=True)
         return whole._replace(
-            offset=whole.offset + sum(_span(x)[0] * n for x, n in corner)
+            offset=whole.offset + sum(span_of(x)[0] * n for x, n in corner)
         )
 
     def _within(self, region: Region) -> list[Index]:
@@ -128,8 +128,11 @@ def _crossed(indices: Sequence[Index], operand: Node, layout: Layout) -> float:
             if step * stride - run > layout.gap:
                 break
             factor = stride / spanned
-            run += (_span(index)[1] - _span(index)[0] - 1) * stride
-        spanned *= len(index) * abs(index.step) if isinstance(index, range) else length
+            run += (span_of(index)[1] - span_of(index)[0] - 1) * stride
+        if isinstance(index, range):
+            spanned *= len(index) * abs(index.step)
+        else:
+            spanned *= min(length, max(len(index), len(range(*span_of(index)))))
         stride *= length
     return max(1.0, factor)
 
@@ -138,7 +141,7 @@ def _is_box(indices: Sequence[Index]) -> bool:
     return all(isinstance(x, range) and x.step == 1 for x in indices)
 
 
-def _span(index: Index) -> tuple[int, int]:
+def span_of(index: Index) -> tuple[int, int]:
     """Return the start and stop of the shortest span that holds all the positions."""
     if isinstance(index, range):
         return min(index[0], index[-1]), max(index[0], index[-1]) + 1
@@ -151,7 +154,7 @@ def _widths(
     """Choose the sides of the pieces in which an array that is so ``laid`` is read."""
     widths, room = list(laid.chunks), max(1, PIECE_POINTS // prod(laid.chunks))
     for axis in reversed(laid.order):
-        (start, stop), chunk = _span(indices[axis]), laid.chunks[axis]
+        (start, stop), chunk = span_of(indices[axis]), laid.chunks[axis]
         apart = stop - start >= 2 * len(indices[axis]) and chunk == 1
         if apart and skips_between(of.shape, laid.order, axis, of.dtype):
             continue
@@ -161,14 +164,19 @@ def _widths(
     return widths
 
 
-def _spanned(index: Index, width: int) -> int:
+def _spanned(index: Index, width: int, chunk: int) -> int:
     """Count the positions that `_runs` reads along one axis, wanted or not."""
     positions = np.sort(as_array(index))
-    steps = np.diff(positions)
-    return 1 + int(np.where(np.diff(positions // width), 1, steps).sum())
+    is_new = np.diff(_piece_numbers(positions, width, chunk))
+    return 1 + int(np.where(is_new, 1, np.diff(positions)).sum())
 
 
-def _runs(index: Index, width: int) -> list[tuple[tuple[int, int], Any, Any]]:
+def _piece_numbers(rising: np.ndarray, width: int, chunk: int) -> np.ndarray:
+    """Number the pieces that positions fall in, from the chunk of the first of them."""
+    return (rising - rising[0] // chunk * chunk) // width  # type: ignore[no-any-return]
+
+
+def _runs(index: Index, width: int, chunk: int) -> list[tuple[tuple[int, int], Any, Any]]:
     """List the pieces along one axis. Each has its span in the source, the index that
     selects from that span, and the index of its place in the result."""
     found: list[tuple[tuple[int, int], Any, Any]] = []
@@ -178,13 +186,14 @@ def _runs(index: Index, width: int) -> list[tuple[tuple[int, int], Any, Any]]:
             count = len(range(index[at], index[at] + width, index.step))
             part = index[at : at + count]
             found.append(
-                (_span(part), slice(None, None, index.step), slice(at, at + count))
+                (span_of(part), slice(None, None, index.step), slice(at, at + count))
             )
             at += count
         return found
     positions = as_array(index)
     order = np.argsort(positions, kind="stable")
-    for same in np.split(order, np.flatnonzero(np.diff(positions[order] // width)) + 1):
+    numbers = _piece_numbers(positions[order], width, chunk)
+    for same in np.split(order, np.flatnonzero(np.diff(numbers)) + 1):
         for at in range(0, len(same), width):
             places = same[at : at + width]
             first, last = positions[places[[0, -1]]].tolist()
