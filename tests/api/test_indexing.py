@@ -110,7 +110,7 @@ def test_reading(batch, tmp_path):
 @pytest.mark.parametrize("batch", range(4))
 def test_writing_keeps_the_last_of_repeated_indices(batch, monkeypatch):
     if batch == 3:  # Take the routes of long axes.
-        monkeypatch.setattr(last_writes, "_MOST_GROUPS", 3)
+        monkeypatch.setattr(last_writes, "_SEARCHED_AXIS", 3)
         monkeypatch.setattr(last_writes, "LONGEST_ROW", 4)
     for seed in range(1000 + 60 * batch, 1060 + 60 * batch):
         rng, values, index, ours = case(seed)

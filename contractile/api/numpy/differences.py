@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from itertools import pairwise
 from typing import Any
 
 import dask.array as da
@@ -11,58 +10,22 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from contractile.api.numpy.handlers import SCALARS, Operation, Shared, function, node_of
-from contractile.api.numpy.rearranging import along, reads_storage
+from contractile.api.numpy.rearranging import along
 from contractile.api.numpy.table import composed, require
-from contractile.ir import Node, build, in_order
-from contractile.ir.ops.apply import Output, apply, costs
-from contractile.ir.ops.window import window
-from contractile.ir.tracing import is_traced
+from contractile.ir import Node, build
 
 _ABSENT: Any = object()
-# A reduction is small if the array that is differenced is this many times larger.
-_SMALL = 16
-
-
-@costs(
-    workspace=lambda windows, _: 2 * windows.nbytes * (windows.shape[-1] > 2),
-    seconds=lambda windows, _: 3e-10 * windows.size * windows.shape[-1],
-    takes_out=True,
-)
-def combined_neighbours(windows: np.ndarray, name: str, *, out: np.ndarray) -> None:
-    """Combine each value of a window with the one before, until one value is left."""
-    ufunc = getattr(np, name)
-    terms = [windows[..., n] for n in range(windows.shape[-1])]
-    while len(terms) > 2:
-        terms = [ufunc(later, earlier) for earlier, later in pairwise(terms)]
-    ufunc(terms[1], terms[0], out=out)
 
 
 def _combined(ufunc: np.ufunc, node: Node, axis: int, times: int = 1) -> Node:
     """Make ``ufunc(x[1:], x[:-1])`` along an axis, so many times over."""
     if times >= node.shape[axis] or not node.size:
         return along(node, axis, range(max(0, node.shape[axis] - times)))
-    if _suits_windows(node):
-        windows, output = window(node, [times + 1], [axis]), Output((), node.dtype)
-        return apply(combined_neighbours, [windows, ufunc.__name__], [1], [output])[0]
     for _ in range(times):
         whole = range(node.shape[axis])
         later, earlier = along(node, axis, whole[1:]), along(node, axis, whole[:-1])
         node = build.elementwise(ufunc, later, earlier)
     return node
-
-
-def _suits_windows(node: Node) -> bool:
-    """Choose windows, which read a file once, over two slices, which each read it.
-
-    But a large product beneath windows would go to scratch storage, where slices
-    compute it twice. And only the slices have a gradient.
-    """
-    reductions = (x for x in in_order([node]) if x.reduces)
-    return (
-        reads_storage(node)
-        and all(x.size * _SMALL <= node.size for x in reductions)
-        and not is_traced(node)
-    )
 
 
 @function(np.diff)

@@ -19,9 +19,7 @@ from contractile.api.numpy.bin_numbers import bin_numbers
 from contractile.api.numpy.counting import totals
 from contractile.api.numpy.handlers import as_planned, result_of
 from contractile.api.numpy.table import composed, leaves, replaced, require
-from contractile.dask_interop import as_lazy
 from contractile.ir import build
-from contractile.ir.ops.apply import Output, apply, costs
 
 
 @composed(np.histogram_bin_edges)
@@ -152,26 +150,10 @@ def _columns(sample: Any) -> list[Array]:
     else:
         matrix = _sample(sample)
         require(matrix.ndim in (1, 2))
-        columns = _taken_apart(matrix) if matrix.ndim == 2 else [matrix]
+        columns = list(matrix.T) if matrix.ndim == 2 else [matrix]
     require(columns and all(x.shape == (columns[0].size,) for x in columns))
     dtype = np.result_type(*columns)
     return [x.astype(dtype) for x in columns]
-
-
-def _taken_apart(matrix: Array) -> list[Array]:
-    """Return the columns as steps on whole rows. Slices would each read the matrix."""
-    node, output = as_lazy(matrix, "sample").node, Output((), matrix.dtype)
-    columns = (apply(column, [node, n], [1], [output]) for n in range(node.shape[1]))
-    return [result_of("column", each, matrix) for (each,) in columns]
-
-
-@costs(
-    workspace=lambda rows, number: 0,
-    seconds=lambda rows, number: 1e-9 * rows.size / rows.shape[-1],
-)
-def column(rows: np.ndarray, number: int) -> np.ndarray:
-    """Take one column of a slice. Stored digests hold this function's name."""
-    return rows[..., number]
 
 
 def _edges_of_columns(

@@ -13,8 +13,8 @@ from contractile.worker.ranges import PiecewiseSource
 
 LONGEST_ROW = 2**15
 """The most positions that one call of a function may have to hold."""
-_MOST_GROUPS = 2**18
-"""The most positions that one scatter holds. A longer axis takes several."""
+_SEARCHED_AXIS = 2**18
+"""Along a longer axis a few positions are searched, so that no array of it is held."""
 _INDEX = np.dtype(np.intp)
 
 
@@ -33,13 +33,12 @@ def last_writes(positions: np.ndarray | Node, length: int) -> Node:
     if positions.ndim > 1:
         row = Output((length,), _INDEX)
         return apply(invert_rows, [positions, length], [1], [row])[0]
-    if count <= LONGEST_ROW and length > _MOST_GROUPS:
+    if count <= LONGEST_ROW and length > _SEARCHED_AXIS:
         order = apply(stable_order, [positions], [1], [Output((count,), _INDEX)])[0]
         given = [places, positions, order]
         return apply(search_last, given, [0, 1, 1], [Output((), _INDEX)])[0]
-    starts = range(0, length, _MOST_GROUPS)
-    parts = [_scattered(positions, x, min(_MOST_GROUPS, length - x)) for x in starts]
-    return build.concat(parts, 0) if len(parts) > 1 else parts[0]
+    last = scatter(load_range(0, count), positions, length, 0, Max(), _INDEX)
+    return build.elementwise(np.maximum, last, -1)
 
 
 def _of_known(positions: np.ndarray, length: int) -> Node:
@@ -51,15 +50,6 @@ def _of_known(positions: np.ndarray, length: int) -> Node:
     values[1::2] = len(positions) - 1 - from_end
     source = PiecewiseSource(starts, values, 0, length)
     return build.load(source.values() if length <= LONGEST_ROW else source)
-
-
-def _scattered(positions: Node, start: int, size: int) -> Node:
-    labels = build.elementwise(np.subtract, positions, start)
-    labels = build.elementwise(
-        np.where, build.elementwise(np.less, labels, size), labels, -1
-    )
-    last = scatter(load_range(0, positions.size), labels, size, 0, Max(), _INDEX)
-    return build.elementwise(np.maximum, last, -1)
 
 
 # Stored digests hold the names of the functions below.

@@ -29,6 +29,8 @@ def _workspace(rows: Output, name: str, n: int, norm: Any) -> int:
     count = rows.size // rows.shape[-1]
     width = np.promote_types(rows.dtype, np.complex128).itemsize
     tables = _TABLES_OF_A_CONVOLUTION if _has_large_factor(n) else _TABLES
+    if name in ("rfft", "ihfft") and tables == _TABLES:
+        width //= 2  # The rows and tables are real, and the result is half as long.
     # NumPy may widen the rows and the result, and conjugates them for ``hfft``.
     return width * (2 * rows.size + n * (count + tables * min(count, _LANES)))
 

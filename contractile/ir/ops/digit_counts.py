@@ -16,6 +16,7 @@ import numpy as np
 
 from contractile.contraction import Shape
 from contractile.ir.along_axis.keys import keys_of
+from contractile.ir.along_axis.rows import row_pieces
 from contractile.ir.labels import Labels, axis_labels
 from contractile.ir.ops.base import Describe, Node
 from contractile.ir.reducers import Reducer, Sum
@@ -120,7 +121,8 @@ class _CountDigits(SliceFunction):
         below = 8 * values.itemsize - self.known - bits
         numbers = np.arange(prod(loops)).reshape(loops + (1,) * self.rank)
         search = _Prefixes(operands[1].reshape(-1, wanted)) if self.known else None
-        for piece, rows in _pieces(values, numbers):
+        for box in row_pieces(values, _PIECE):
+            piece, rows = values[box], numbers[box[: len(loops)]]
             keys = keys_of(piece)
             keys >>= below
             if search is not None:
@@ -132,19 +134,6 @@ class _CountDigits(SliceFunction):
             np.add.at(flat, places[~missing] if missing.any() else places.ravel("K"), 1)
         if dense is not counts:
             counts += dense
-
-
-def _pieces(values: np.ndarray, rows: np.ndarray) -> Iterator[tuple[Any, Any]]:
-    """Yield parts of the values, slowest axis first, with the numbers of their rows."""
-    if values.size <= _PIECE:
-        yield values, rows
-        return
-    long = (n for n in range(values.ndim) if values.shape[n] > 1)
-    axis = max(long, key=lambda n: abs(values.strides[n]))
-    step = max(1, values.shape[axis] * _PIECE // values.size)
-    for start in range(0, values.shape[axis], step):
-        index = (*[slice(None)] * axis, slice(start, start + step))
-        yield from _pieces(values[index], rows[index] if rows.shape[axis] > 1 else rows)
 
 
 class _Prefixes:

@@ -16,4 +16,13 @@ from contractile.partition.virtual import (
     windows,
 )
 
-__all__ = ["gathers", "joins", "reshapes", "runs", "scans", "shared_slices", "slices", "windows"]
+__all__ = [
+    "gathers",
+    "joins",
+    "reshapes",
+    "runs",
+    "scans",
+    "shared_slices",
+    "slices",
+    "windows",
+]

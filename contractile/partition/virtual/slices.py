@@ -176,7 +176,9 @@ def _piece_numbers(rising: np.ndarray, width: int, chunk: int) -> np.ndarray:
     return (rising - rising[0] // chunk * chunk) // width  # type: ignore[no-any-return]
 
 
-def _runs(index: Index, width: int, chunk: int) -> list[tuple[tuple[int, int], Any, Any]]:
+def _runs(
+    index: Index, width: int, chunk: int
+) -> list[tuple[tuple[int, int], Any, Any]]:
     """List the pieces along one axis. Each has its span in the source, the index that
     selects from that span, and the index of its place in the result."""
     found: list[tuple[tuple[int, int], Any, Any]] = []
