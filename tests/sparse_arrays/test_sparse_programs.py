@@ -166,6 +166,6 @@ def test_a_random_program(seed):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         defined = interpreted(from_node(rewritten))
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), drawn.text
-    scale = 1e-5 * max(1, np.abs(np.nan_to_num(expected * 1.0)).max())
+    scale = 1e-5 * np.abs(np.nan_to_num(expected * 1.0)).max(initial=1)
     for each in (found, defined):
         np.testing.assert_allclose(each, expected, 1e-5, scale, err_msg=str(drawn.text))
