@@ -7,6 +7,9 @@ its values, as it does for a few columns of a file of rows.
     A scan        is made in blocks, from their carries: two passes
     A quantile    is found by a radix selection: a pass for each 8 to 16 bits
     Any other     reads a copy of its operand, laid out to suit it, if strips fit at all
+
+Likewise a function's result goes through scratch storage if its strips would be written
+to an output a few bytes at a time.
 """
 
 from __future__ import annotations
@@ -29,10 +32,12 @@ from contractile.ir.along_axis.block_scans import has_blocks, in_blocks
 from contractile.ir.along_axis.keys import has_keys
 from contractile.ir.along_axis.quantiles import quantile
 from contractile.ir.along_axis.selection import by_selection
+from contractile.ir.formula import formula_of, in_place
 from contractile.kernels import Backend
 from contractile.partition.lowering.virtual_inputs import layout_of, needing_stages
+from contractile.partition.placement import read_back
 from contractile.partition.rechunking import copy_of
-from contractile.partition.request import Layout, in_memory
+from contractile.partition.request import Layout, Sink, in_memory
 from contractile.partition.virtual.base import read_unit
 
 _log = logging.getLogger(__name__)
@@ -71,6 +76,20 @@ class LongAxes:
         self.stages: list[Node] = []
         """The new nodes that must each be computed by a stage of its own."""
         self.roots = transform(roots, self._rewritten)
+
+    def stage_narrow_writes(self, root: Node, sink: Sink) -> None:
+        """Give a stage to each function whose strips do not suit this result's sink."""
+        if not (self._copying and root.has_known_shape):
+            return
+        for node, places in formula_of(in_place(root), lambda x: x.is_elementwise)[1]:
+            if isinstance(node, Apply) and node.size == root.size:
+                labels = node.labels()
+                pairs = zip(labels.output, places, strict=True)
+                axes = [n for x, n in pairs if x in labels.whole and n is not None]
+                is_last = sorted(axes) == list(range(root.ndim - len(axes), root.ndim))
+                passes = self._passes(root, read_back(root, sink), axes)
+                if passes > _COPY_PASSES and not is_last:
+                    self.stages.append(node)
 
     def _rewritten(self, old: Node, operands: tuple[Node, ...]) -> Node:
         node = old if operands == old.operands else replace(old, operands=operands)

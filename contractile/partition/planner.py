@@ -93,6 +93,8 @@ class Planner:
             machine.options.whole_axes_room or placement.task_room(),
             copying=driver is not None,
         )
+        for root, sink in zip(fitted.roots, request.sinks, strict=False):
+            fitted.stage_narrow_writes(root, sink)
         nodes = with_fused_joins(
             [*fitted.roots, *fitted.stages], request.layouts, machine.backend.fallback
         )
