@@ -20,7 +20,7 @@ from contractile.storage.formats.text.cells import (
 )
 from contractile.storage.formats.text.records import Record
 
-_MOST_TITLES = 10_000
+_MOST_TITLES = 1000
 _ROWS_SEEN = 3
 _UNNAMED = ("", "Unnamed: 0")
 _NUMBER_IN_NAME = re.compile(r"[;\t|]\s*[-+]?\d+$")
@@ -38,7 +38,7 @@ class Heading:
     header: Record | None = None
     """It has a cell for each of a row's, the first of which may be empty."""
     may_be_a_title: bool = False
-    """Whether the header may be a sentence of one word less than a row has cells."""
+    """Whether the header may be a title, with one word less than a row has cells."""
     has_row_names: bool = False
     empty_rows: int = 0
 
@@ -109,9 +109,8 @@ class _HeadingReader:
             return False
         below = self.rows[1].cells
         if not corner.strip() and len(below) == len(rest) + 1:
-            if is_name(below[0]) or (len(rest) > 1 and _counts_from_zero(rest)):
-                return True
-            if any(map(is_name, rest)):
+            is_of_pandas = _counts_from_zero(rest) and (rest[1:] or below[0] == "0")
+            if is_of_pandas or is_name(below[0]) or any(map(is_name, rest)):
                 return True
         cells = (
             rest if value_of(corner) is None or not corner.strip() else [corner, *rest]
@@ -164,10 +163,11 @@ class _HeadingReader:
             )
             heading.titles.append(title.line)
         if at < len(above):
+            self._require_one_header(above[: at + 1])
             line, cells = above[at]
             heading.header = Record(line, [""] * (heading.width - len(cells)) + cells)
-            heading.may_be_a_title = (
-                self.separator == " " and len(cells) < heading.width
+            heading.may_be_a_title = len(cells) < heading.width and (
+                self.separator == " " or len(cells) == 1
             )
         return above[at + 1 :]
 
@@ -179,12 +179,28 @@ class _HeadingReader:
         is_short = len(cells) == width - 1 and all(map(str.strip, cells))
         if self.heading.has_row_names:
             return is_short and (len(cells) > 1 or record.line == self.rows[0].line - 1)
-        return is_short and len(cells) > 1 and self.separator != ","
+        first = [row.cells[0] for row in self.rows]
+        are_counted = _counts_from_zero(first) or _counts_from_zero(["0", *first])
+        return is_short and (len(cells) > 1 or are_counted) and self.separator != ","
+
+    def _require_one_header(self, lines: list[Record]) -> None:
+        """Refuse a header that may be a row whose values are marks, such as n.d."""
+        (line, cells), width = lines[-1], self.heading.width
+        has_cells = self.separator != " " or width == 1  # Any sentence has words.
+        before = [x for x in lines[-2:-1] if has_cells and x.line == line - 1]
+        is_second = any(_filled(x) == width for x in before)
+        if is_second or (len(cells) > 1 and len(set(cells)) == 1):
+            cause = f"{', '.join(cells[:4])} may be a header, or a row without numbers"
+            advice = "Keep one line of distinct names, and write missing values as NA"
+            raise refusal(self.file, line, f"{cause}. {advice}")
 
     def _require_a_title(self, record: Record, is_last: bool) -> None:
         (line, cells), width = record, self.heading.width
-        if len(cells) == width and any(map(is_number, cells)):
-            raise refusal(self.file, line, "it has both names and numbers")
+        may_be_a_row = len(cells) == width or (is_last and self.heading.has_row_names)
+        if may_be_a_row and any(map(is_number, cells)):
+            raise refusal(
+                self.file, line, "it may be a title, or a row with text in it"
+            )
         if not is_last:
             return
         if self.heading.has_row_names and len(cells) == width:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ BATCH = 2**13
 """About how many numbers are held before they go to the spool."""
 _FLOAT = np.dtype(np.float64)
 _SHARE_OF_NUMERIC_NAMES = 0.1
+_SUMMARY = re.compile(r"\W*((grand )?totals?|sum|mean|average)\W*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ def parse(place: Place) -> Parsed:
 class _Marks:
     """The evidence on whether a file's points and commas are decimal ones."""
 
-    def __init__(self, file: str, separator: str) -> None:
-        self._file = file
+    def __init__(self, file: str, separator: str, width: int) -> None:
+        self._file, self._is_one_column = file, width == 1
         self._first: dict[str, tuple[int, str]] = {}
         """For each mark, the line and the cell that first had it."""
         # Semicolons come from countries where a point may separate thousands.
@@ -71,6 +73,9 @@ class _Marks:
         if len(self._first) == 2:
             (line, comma), (other, point) = self._first[","], self._first["."]
             cause = f"{comma!r} has a comma, but {point!r} on line {other} has a point"
+        elif self._is_one_column and "," in self._first:
+            line, cell = self._first[","]
+            cause = f"{cell!r} may be one number, or two"
         elif doubted := self._in_doubt.intersection(self._first):
             line, cell = self._first[doubted.pop()]
             cause = f"{cell!r} may have decimals, or a separator of thousands"
@@ -85,7 +90,7 @@ class _Marks:
 class _Parser:
     def __init__(self, file: str, separator: str, heading: Heading) -> None:
         self._file, self._heading = file, heading
-        self._marks = _Marks(file, separator)
+        self._marks = _Marks(file, separator, heading.width)
         self._spool, self._rows, self._empty_rows = Spool(_FLOAT), 0, heading.empty_rows
         self._first = int(heading.has_row_names)
         """The first column that is spooled."""
@@ -107,12 +112,15 @@ class _Parser:
                 self._empty_rows += 1
                 continue
             values.extend(self._row(record))
-            self._rows += 1
+            self._rows, last = self._rows + 1, record
             if len(values) >= BATCH:
                 self._spool.write(written, np.frombuffer(values))
                 values, written = array("d"), written + len(values)
         self._spool.write(written, np.array(values))
         self._marks.require_one_meaning()
+        if self._first and _SUMMARY.fullmatch(last.cells[0]):
+            cause = f"the last row, {last.cells[0]!r}, may be a summary of the others"
+            raise refusal(self._file, last.line, f"{cause}. Delete it, or rename it")
         return self._result()
 
     def _row(self, record: Record) -> list[float]:
