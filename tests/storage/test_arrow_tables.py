@@ -160,3 +160,19 @@ def test_one_large_group_is_decoded_once_and_in_pieces(kind):
         assert_array_equal(ct.compute(x.max(1)), values.max(1))
     assert sum(rows) == len(values)
     assert usage.peak + max(held) < usage.budget
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_damaged_bytes_give_values_or_an_error_that_names_the_file(kind):
+    rng, refused = np.random.default_rng(0), 0
+    whole = Path(write(f"a.{kind}", {"x": [[1, 2], None, [5, 6]] * 3}, 5)).read_bytes()
+    for number in range(60):
+        damaged = bytearray(whole)
+        damaged[rng.integers(len(whole))] = rng.choice([0, 3, 127, 255])
+        (path := Path(f"{number}.{kind}")).write_bytes(damaged)
+        try:
+            ct.compute(ct.open(path))
+        except (ValueError, OSError) as error:
+            assert path.name in str(error)
+            refused += 1
+    assert refused > 5

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,7 @@ def first_width(lists: Any) -> int | None:
 
 def has_nulls(column: Any) -> bool:
     column = _storage(column)
+    column.validate(full=True)
     inner = _is_list(column.type) and column.flatten().null_count
     return bool(column.null_count or inner)
 
@@ -108,6 +110,12 @@ def matrix(lists: Any, width: int, dtype: np.dtype, label: str, row: int) -> np.
     rows = np.full((len(lists), width), dtype.type(np.nan))
     rows[lists.is_valid().to_numpy(zero_copy_only=False)] = values
     return rows
+
+
+@cache
+def load_conversions() -> None:
+    """Have pyarrow import what converting needs, before a job's memory is counted."""
+    matrix(pyarrow().array([[0.0], None]), 1, np.dtype(float), "", 0)
 
 
 def common_dtype(dtypes: Sequence[np.dtype], with_nulls: Sequence[bool]) -> np.dtype:

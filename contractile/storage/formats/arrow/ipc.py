@@ -100,7 +100,8 @@ class ArrowSource(TableSource):
         # Stored bytes are both mapped and copied. A remote batch may be fetched whole.
         if isinstance(self.place, Local):
             stored = min(stored, max(column, _HELD_BYTES))
-        return max(column, _HELD_BYTES) + 2 * stored
+        # The values before are still in use when the next are expanded.
+        return 2 * max(column, _HELD_BYTES) + 2 * stored
 
     def arrays(
         self, table: _Table, group: int, name: str, rows: Span, step: int
@@ -123,6 +124,7 @@ class ArrowSource(TableSource):
         if not is_held or table.touched > _HELD_BYTES:
             table.group, table.batch, table.touched = -1, None, 0
             table.group, table.batch = group, self._read_batch(table, group, name)
+            table.batch.validate()  # Its buffers are as long as its lengths say.
         return table.batch.column(name)
 
     def _read_batch(self, table: _Table, group: int, name: str) -> Any:
@@ -133,11 +135,16 @@ class ArrowSource(TableSource):
             names = self.selection.names[self.selection.names.index(name) :]
             count = max(1, _HELD_BYTES // (8 * max(1, message.rows)))
             fields = sorted(map(table.schema.get_field_index, names[:count]))
-        options = ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+        options = {
+            "options": ipc.IpcReadOptions(use_threads=False, included_fields=fields),
+            # pyarrow reserves room for all columns. The system's allocator leaves that
+            # untouched, and unlike pyarrow's own gives it back at once.
+            "memory_pool": columns.pyarrow().system_memory_pool(),
+        }
         with _open(self.place) as file:
             if not table.is_stream:
-                return ipc.open_file(file, options=options).get_batch(group)
-            reader = ipc.open_stream(file, options=options)
+                return ipc.open_file(file, **options).get_batch(group)
+            reader = ipc.open_stream(file, **options)
             if self._has_dictionaries:
                 reader.read_next_batch()  # They come before the first batch.
             file.seek(message.offset)

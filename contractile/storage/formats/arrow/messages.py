@@ -85,9 +85,10 @@ def _message(file: BinaryIO, offset: int, size: int) -> Message | None:
     message = Message(offset, end, table.scalar("B", 1))
     if not message.is_batch or (batch := table.child(2)) is None:
         return message
-    return message._replace(
-        rows=batch.scalar("Q", 0), is_compressed=bool(batch.find(3))
-    )
+    rows, nodes = batch.scalar("Q", 0), batch.child(1)
+    if nodes is None or nodes.number("q", nodes.at + 4) != rows:
+        raise ValueError(f"its batch at byte {offset} and its columns differ in length")
+    return message._replace(rows=rows, is_compressed=bool(batch.find(3)))
 
 
 def _root(buffer: bytes) -> _FlatTable:

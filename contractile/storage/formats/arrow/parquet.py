@@ -41,6 +41,8 @@ class ParquetSource(TableSource):
 
     def survey(self, table: Any) -> list[int]:
         groups = _groups(table)
+        if sum(x.num_rows for x in groups) != table.metadata.num_rows:
+            raise ValueError("its row groups do not add up to its number of rows")
         self._largest = max((x.total_byte_size for x in groups), default=0)
         self._footer_bytes = table.metadata.serialized_size
         return [x.num_rows for x in groups]

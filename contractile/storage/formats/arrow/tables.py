@@ -45,6 +45,7 @@ class TableSource(Source):
     def __init__(self, address: Address) -> None:
         self.place, self.portable = address.place, address.place.portable
         self._label = str(address)
+        columns.load_conversions()
         with explained(f"read {self}"), self.opened() as table:
             schema = self.schema(table)
             self.selection = selection = columns.select(schema, address)
@@ -163,6 +164,7 @@ class TableSource(Source):
                     _copy(piece, (rows, wanted), target)
 
     def check(self) -> None:
+        columns.load_conversions()
         with explained(f"read {self}"), self._unchanged():
             pass
 
