@@ -176,3 +176,10 @@ def test_damaged_bytes_give_values_or_an_error_that_names_the_file(kind):
             assert path.name in str(error)
             refused += 1
     assert refused > 5
+
+
+def test_streams_that_were_joined_as_bytes_are_refused():
+    path = Path(write("a.arrows", {"x": [1, 2]}))
+    path.write_bytes(2 * path.read_bytes())
+    with pytest.raises(OSError, match="goes on after its stream ends"):
+        ct.open(path)

@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 MAGIC = b"ARROW1"
 _DICTIONARY, _RECORD_BATCH = 2, 3
+_END_BYTES = 8
 
 
 class Message(NamedTuple):
@@ -60,8 +61,14 @@ def messages_of(file: BinaryIO) -> Iterator[Message]:
     if _read(file, 0, len(MAGIC)) != MAGIC:
         offset = 0
         while offset < size and (message := _message(file, offset, size)):
+            if offset and not (message.is_batch or message.is_dictionary):
+                raise ValueError(
+                    f"it has something other than a batch at byte {offset}"
+                )
             yield message
             offset = message.end
+        if size - offset > _END_BYTES:
+            raise ValueError(f"it goes on after its stream ends, at byte {offset}")
         return
     length = int.from_bytes(_read(file, size - 10, 4), "little")
     if blocks := _root(_read(file, size - 10 - length, length)).child(3):
