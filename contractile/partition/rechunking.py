@@ -14,14 +14,14 @@ from math import prod
 
 from contractile.contraction import Shape
 from contractile.ir import Call, Map, Node, Slot, astype
-from contractile.partition.request import Layout
+from contractile.partition.request import Layout, Sink
 from contractile.partition.stage import Stage
 from contractile.partition.virtual.base import read_unit
 from contractile.storage.regions import largest_divisor
 
 _MOST_PASSES = 2
-# Smaller tiles would make very many files, and save little memory.
-_LEAST_ROOM = 2**22
+# Smaller tiles would make very many cells, and save little memory.
+_LEAST_ROOM = 2**21
 # A task holds its tile as it is read, after any maps, and as it is written.
 _TILE_COPIES = 4
 
@@ -42,13 +42,17 @@ def copy_of(node: Node) -> Node:
     return Map(node.shape, node.dtype, (node,), Call(astype, (Slot(0), node.dtype)))
 
 
-def intermediate_cells(node: Node, source: Layout, target: Shape, room: int) -> Shape:
-    """Choose cells that divide both stages' tiles, if those have ``room`` bytes."""
+def intermediate_cells(node: Node, source: Layout, sink: Sink, room: int) -> Shape:
+    """Choose cells that divide both stages' tiles, if a task has ``room`` bytes."""
     itemsize = max(node.dtype.itemsize, source.dtype.itemsize)
-    points = max(room, _LEAST_ROOM) // (_TILE_COPIES * itemsize)
+
+    def points(overhead: int) -> int:
+        return max(room - overhead, _LEAST_ROOM) // (_TILE_COPIES * itemsize)
+
     reads = tuple(map(min, read_unit(node, source, {}, source.gap), node.shape))
-    writes = tuple(map(min, target, node.shape))
-    first, second = _grown(reads, writes, points), _grown(writes, reads, points)
+    writes = tuple(map(min, sink.cells, node.shape))
+    first = _grown(reads, writes, points(source.overhead))
+    second = _grown(writes, reads, points(sink.overhead))
     cells = []
     for length, read, write, a, b in zip(
         node.shape, reads, writes, first, second, strict=True

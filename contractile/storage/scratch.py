@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from contractile.contraction import Shape
 from contractile.storage.base import Address, Source, Target
+from contractile.storage.blocked import BlockedSource, BlockedTarget, Blocks
 from contractile.storage.checks import explained
 from contractile.storage.formats.zarr.zarr_source import open_zarr
 from contractile.storage.journal import Journal
@@ -86,11 +87,19 @@ class Scratch:
     def in_cells(
         self, key: str, shape: Shape, dtype: np.dtype, several_hosts: bool, cells: Shape
     ) -> tuple[Target, Source, Journal]:
-        """Open an array that has these cells. Unless they are those of ``layout``, it
-        has a file for each, and only a run with the same cells takes up its work."""
+        """Open an array that has these cells. Unless they are those of ``layout``,
+        only a run with the same cells takes up its work."""
         if cells == self.layout(shape, dtype, several_hosts)[0]:
             return self.array(key, shape, dtype, several_hosts)
-        return self.array(f"{key} in {cells}", shape, dtype, True, cells)
+        key = f"{key} in {cells}"
+        if several_hosts:
+            return self.array(key, shape, dtype, several_hosts, cells)
+        blocks = Blocks(shape, dtype, cells)
+        file, _, journal = self.array(key, blocks.counts + cells, dtype, several_hosts)
+        assert isinstance(file, RawTarget)
+        target = BlockedTarget(file.place, blocks)
+        marks = Journal(journal.folder, target=target)
+        return target, BlockedSource(file.place, blocks), marks
 
     def begun(self, several_hosts: bool) -> Callable[..., Journal | None]:
         """Return a function that finds the journal of an array that has work."""
