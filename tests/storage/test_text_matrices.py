@@ -114,6 +114,7 @@ def test_what_may_be_data_is_kept(text, expected):
         (",a\n7,1\n3,2\n", "the first column has numbers but no name"),
         ("a b\n1 5 6\n2 7 8\n", "the first column has numbers but no name"),
         ("0,1,2\n5,3,4\n1,1,1\n", "line 1: 0, 1, 2 may be data or a header"),
+        ("0,1\n5,3\n1,1\n", "line 1: 0, 1 may be data or a header"),
         ("land,1990,2000,2010\nx,1.5,2.5,3.5\n", "may be data or a header"),
         ("x,,\ny,1,2\n", "'x' may be a title, or the name of a row"),
         ('g,a\n"x,1\ny,2\nz",3\n', "line 2: a quote stays open"),

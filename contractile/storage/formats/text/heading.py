@@ -128,8 +128,11 @@ class _HeadingReader:
         if has_empty_corner and len(cells) > 1 and all(map(is_integer, cells)):
             return True
         below = [row.cells[-len(cells) :] for row in self.rows[1:]]
-        if _counts_from_zero(cells) and len(cells) > 2:
-            return not all(map(_ascends, below))
+        if _counts_from_zero(cells) and len(cells) > 1:  # As pandas writes them.
+            if not all(map(_ascends, below)):
+                return True
+            if len(cells) > 2:
+                return False
         if not all(map(is_integer, cells)) or not (
             _counts_from_zero(cells) or len(cells) > 2
         ):
