@@ -25,6 +25,7 @@ SUITES = [
     "scaling",
     "xarray",
     "climate",
+    "remote",
     "out_of_core",
 ]
 

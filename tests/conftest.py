@@ -4,6 +4,7 @@ import pytest
 from forcing import forced, smallest_tiles
 
 import contractile as ct
+from contractile.storage.places import retries
 
 pytest_plugins = ["s3_fixture"]
 
@@ -12,6 +13,12 @@ def pytest_configure(config):
     """Let the scripts that tests start import the same helpers as the tests."""
     folders = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+
+
+@pytest.fixture(autouse=True)
+def short_backoff(monkeypatch):
+    """Requests that a test makes fail are tried again with next to no wait."""
+    monkeypatch.setattr(retries, "FIRST_WAIT", 1e-5)
 
 
 @pytest.fixture

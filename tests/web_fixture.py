@@ -5,6 +5,7 @@ import contextlib
 import functools
 import http.server
 import re
+import sys
 import threading
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -14,6 +15,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
         site = self.server
         site.requests.append(self.path)
+        site.ranges.append((self.path, self.headers["Range"]))
         if status := site.status_for(self):
             return self.send_error(status)
         path = Path(self.translate_path(self.path))
@@ -35,7 +37,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             with contextlib.suppress(ConnectionError):
-                self.wfile.write(data)
+                self.wfile.write(data[: len(data) // 2] if site.cuts(self) else data)
 
     do_HEAD = do_GET
 
@@ -48,17 +50,27 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         pass
 
 
+class Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 256  # A client that is kept out tries again only after 1 s.
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):  # as from a cancelled read
+            super().handle_error(request, client_address)
+
+
 @contextlib.contextmanager
 def serving(folder):
     """Yield the server. ``a.npy?id=1`` gives the file ``a1.npy``.
 
     Its ``status_for`` gives the status with which a request fails, if any, ``missing``
     is the status for a file that it lacks, and ``requests`` lists what was asked for.
+    ``ranges`` pairs those with their ranges. ``cuts`` says whether to send half a body.
     """
     handler = functools.partial(Handler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
+    with Server(("127.0.0.1", 0), handler) as site:
         site.host = f"127.0.0.1:{site.server_port}"
         site.requests, site.missing = [], 404
+        site.ranges, site.cuts = [], lambda request: False
         site.status_for = lambda request: None
         site.etag = lambda path: path.stat().st_mtime_ns
         threading.Thread(target=site.serve_forever, args=(0.01,)).start()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from contractile.dask_interop import as_lazy
 from contractile.dask_interop.chunking import asked_chunks
 from contractile.dask_interop.functions import FunctionSource
 from contractile.dask_interop.inputs import check_dtype, from_paths, from_source
+from contractile.storage.places import using_options
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -27,6 +28,7 @@ def open_array(
     axis: int | None = None,
     stack: bool = False,
     decode: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Array:
     """A lazy array over one file or many, which tasks read themselves.
 
@@ -47,6 +49,8 @@ def open_array(
         Whether packed and missing values are decoded, as xarray decodes them.
         With False, the array has the stored numbers. By default they are decoded,
         but a file whose attributes can mean two things is refused until you choose.
+    storage_options
+        For URLs, the arguments of fsspec's file system, such as ``{"anon": True}``.
     """
     paths = (
         list(path)
@@ -59,7 +63,8 @@ def open_array(
                 f"open: needs a path or a list of paths, not {type(each).__name__}"
             )
     axis = None if axis is None else as_integer(axis, "open: axis")
-    return as_array(from_paths(paths, axis, bool(stack), decode))
+    with using_options(storage_options, paths, "open"):
+        return as_array(from_paths(paths, axis, bool(stack), decode))
 
 
 def asarray(x: Any) -> Array:

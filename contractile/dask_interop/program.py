@@ -95,6 +95,7 @@ def layout_of(load: Load) -> Layout:
         overhead=origin.overhead,
         read_rate=origin.read_rate,
         request_seconds=origin.request_seconds,
+        concurrent=origin.is_concurrent,
         gap=origin.gap,
         spread=float(bool(origin.locations())),
         streams=load.size * origin.streams,

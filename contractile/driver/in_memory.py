@@ -56,7 +56,7 @@ class InMemory:
     ) -> list[np.ndarray]:
         given = self._direct_outs(job)
         _require_room(job, [x for n, x in enumerate(job.goals) if n not in given])
-        job.check_sources()
+        job.check_sources(stores=False)
         scratch = Scratch(scratch_folder(), uuid.uuid4().hex)
         targets: list[Any] = []
         for number, goal in enumerate(job.goals):

@@ -53,6 +53,7 @@ from contractile.partition import (
 from contractile.scheduler_config import Resources, active_client, find_resources
 from contractile.scheduler_config.resources import chosen_budget
 from contractile.storage import Source
+from contractile.storage.at_once import for_each
 from contractile.storage.formats.numpy.memory_maps import memmap_beneath
 from contractile.storage.pinning import pinned
 
@@ -104,6 +105,8 @@ class Job:
         self.set_aside(
             "persisted arrays", held_memory.held_bytes(self.budget, self.given)
         )
+        self.default_scratch: str | None = None
+        """The folder for scratch storage that its outputs offer, if any."""
         self.stand_ins: dict[Node, Node] = {}
         """The loads that replace some of the given ones."""
         self._choose_stand_ins()
@@ -189,14 +192,19 @@ class Job:
     def read_by_dask(self) -> list[Source]:
         return [x for blocks in self.computed for x in sources_beneath(blocks.graph)]
 
-    def check_sources(self) -> None:
+    def check_sources(self, stores: bool = True) -> None:
         """Raise unless every process that will read a source is able to, and hold
-        the tasks to the files as they are now."""
+        the tasks to the files as they are now.
+
+        A job that ``stores`` nothing loses little by failing later, so it saves the
+        round trip to a source whose reads make the same check.
+        """
         verify(*checksums_of(self.given))
         files = [x for x in self.loads if isinstance(x.origin, Source)]
         whole = self._read_whole() if files else set()
+        checked = (x.origin for x in files if stores or not x.origin.reads_check)
+        for_each(lambda source: source.check(), checked)
         for load in files:
-            load.origin.check()
             if (source := pinned(load.origin)) is not load.origin:
                 self.pinned[load] = direct_handle(source)
             if load in whole:

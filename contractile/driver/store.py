@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -30,7 +30,7 @@ from contractile.storage.older import Fingerprint
 from contractile.storage.outputs.layouts import RECHUNKED, OutputLayout
 from contractile.storage.outputs.output_labels import LabelledPath
 from contractile.storage.outputs.publishing import check_targets, publishing
-from contractile.storage.places import Local, place
+from contractile.storage.places import Local, place, using_options
 
 # Chunks up to this share of the budget are taken without a trial plan.
 _SURELY_FITTING_SHARE = 1 / 64
@@ -48,6 +48,7 @@ def store(
     resume: bool = False,
     job_id: str | None = None,
     progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Compute a lazy array into a file, inside a memory budget.
 
@@ -78,6 +79,8 @@ def store(
     job_id
         Stands for the inputs whose state cannot be derived, such as Dask arrays that
         are computed on the fly. Change it whenever they change.
+    storage_options
+        For a target that is a URL, as for ``open``.
 
     Raises
     ------
@@ -90,10 +93,27 @@ def store(
     if not targets:
         return
     options = _Options(overwrite, resume, chunks, shards, compression)
+    with using_options(storage_options, targets, "store"):
+        _run(job, targets, options, job_id, progress)
+
+
+def _run(
+    job: Job,
+    targets: Sequence[Any],
+    options: _Options,
+    job_id: str | None,
+    progress: bool | None,
+) -> None:
     job.check_sources()
     inputs = Inputs(job.sources, job.read_by_dask)
     identity = Identity(
-        job.results, inputs, source_of, job.describe, job.stand_ins, job_id, resume
+        job.results,
+        inputs,
+        source_of,
+        job.describe,
+        job.stand_ins,
+        job_id,
+        options.resume,
     )
     resumption = _Resumption(identity, identity.fingerprints(), inputs)
     with (
@@ -234,6 +254,7 @@ def _outputs(
         for lazy, each, layout in zip(job.lazies, targets, layouts, strict=True)
     ]
     check_targets(files, job.sources + job.read_by_dask)
+    job.default_scratch = files[0].default_scratch if files else None
     return files
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from contractile.dask_interop.program import layout_of, machine_of, scratch_sink
-from contractile.driver.job import Job, chosen_scratch
+from contractile.driver.job import Job, chosen_scratch, scratch_folder
 from contractile.driver.shipping import Shipping
 from contractile.ir import Node
 from contractile.ir.signatures import Signature
@@ -76,6 +78,9 @@ class _Planning:
         self.shares_scratch = (
             offers_scratch or not job.several_hosts or bool(chosen_scratch())
         )
+        self._copy_room = 0
+        if self.shares_scratch and any(x.concurrent for x in self._here.values()):
+            self._copy_room = _room_for_copies(scratch_folder(job.default_scratch))
 
     def placement(
         self, budget: int, frugal: bool
@@ -91,7 +96,9 @@ class _Planning:
         def placed(budget: int, frugal: bool) -> tuple[Request, Driver]:
             shipping, layouts = self.placement(budget, frugal)
             request = Request(tuple(roots), self._sinks, layouts, **self._earlier)
-            driver = Driver(scratch, shipping.resident, self.shares_scratch, frugal)
+            driver = Driver(
+                scratch, shipping.resident, self.shares_scratch, frugal, self._copy_room
+            )
             return request, driver
 
         try:
@@ -106,5 +113,13 @@ class _Planning:
         for frugal in (False, True) if self._machine.distributed else (False,):
             shipping, layouts = self.placement(self._machine.memory, frugal)
             placements.append((shipping.resident, *map(layouts.get, signature.loads)))
-        scratch = self.shares_scratch, self._job.several_hosts
+        scratch = self.shares_scratch, self._job.several_hosts, self._copy_room
         return signature.key, *placements, self._sinks, self._machine, scratch
+
+
+def _room_for_copies(folder: str) -> int:
+    """Return a quarter to a half of the free space, as a figure that seldom changes."""
+    folder = os.path.abspath(os.path.expanduser(folder))
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return 1 << max(0, shutil.disk_usage(folder).free.bit_length() - 2)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 
+from contractile.ir.copies import is_copy
 from contractile.ir.ops.base import Describe, Node
 from contractile.ir.walking import in_order
 
@@ -26,7 +27,9 @@ class Digests:
 
     def of(self, root: Node) -> str:
         for node in () if root in self._known else in_order([root], self._known):
-            if node not in self._known:
+            if is_copy(node):  # Saved work must suit plans with and without it.
+                self._known[node] = self._known[node.operands[0]]
+            elif node not in self._known:
                 below = [self._known[x] for x in node.operands]
                 facts = node.digest_facts(self._describe)
                 parts = VERSION, node.shape, node.dtype.name, facts, below

@@ -15,6 +15,7 @@ from math import ceil
 
 from contractile.ir import Node, in_order, transform
 from contractile.kernels.matrix_layouts import stackings
+from contractile.partition import local_copies
 from contractile.partition.cost import rates
 from contractile.partition.cost.bounds import least_seconds, reading_seconds
 from contractile.partition.fusion.materialisation import Fusion
@@ -44,6 +45,8 @@ _log = logging.getLogger(__name__)
 # Rough estimates have misled the fusion if the plan takes so many times as long as
 # they said, and longer by more than it costs to plan again.
 _MISLED_FACTOR, _PLANNING_SECONDS = 1.6, 0.1
+_COPY_GAIN = 0.9
+"""Copies of slow inputs must cut a plan's time to this share."""
 
 Stages = dict[tuple[StageIR, Machine], tuple[int, Stage]]
 """The stages that were tiled for one job, each after the bytes that it was allowed. A
@@ -121,10 +124,54 @@ class Planner:
         weigher.sinks = {x: request.sinks[n] for x, n in self._outputs if n is not None}
 
     def plan(self) -> Pipeline:
-        """Return the faster of a plan in passes over rows and a weighed one.
+        """Return the fastest plan found, or raise OverBudgetError if none fits."""
+        plan = self._plan()
+        options = self._machine.options
+        is_forced = options.tiling or options.materialise or self._weigher.begun
+        if is_forced or self._probing or self._driver is None:
+            return plan
+        if not (again := local_copies.read_again(plan)):
+            return plan
+        room = max(self._driver.copy_room, self._placement.allowance)
+        if sum(x.nbytes for x in again) > room:
+            _log.debug("do not copy %s: there are only %d bytes", list(again), room)
+            return plan
+        self._read_through_copies(again, plan)
+        try:
+            other = self._plan()
+        except OverBudgetError:
+            _log.debug("do not copy %s: no such plan fits", list(again))
+            return plan
+        added = other.scratch_bytes - plan.scratch_bytes
+        writing = added * rates.WRITE_BYTE / self._weigher.slots
+        seconds = other.seconds + writing, plan.seconds
+        _log.debug("keep the faster: %.3g s with local copies, or %.3g s", *seconds)
+        gains = seconds[0] < _COPY_GAIN * seconds[1]
+        return other if gains and added <= self._driver.copy_room else plan
 
-        Raises OverBudgetError if no plan fits.
+    def _read_through_copies(self, inputs: set[Node], plan: Pipeline) -> None:
+        """Change the program so that stages of their own copy these slow inputs.
+
+        What the ``plan`` without copies has materialised stays so.
         """
+        placement, weigher = self._placement, self._weigher
+        new = local_copies.with_copies(self._roots, inputs)
+
+        def moved(nodes: Collection[Node]) -> set[Node]:
+            return {new.get(x, x) for x in nodes}
+
+        self._outputs = [Goal(new[x], n) for x, n in self._outputs]
+        self._roots = [goal.node for goal in self._outputs]
+        self._marked = tuple((x, new.get(y, y)) for x, y in self._marked)
+        made = (zip(x.results, x.outputs, strict=True) for x in plan.bindings)
+        cuts = {node for each in made for node, output in each if output is None}
+        self._staged = moved(self._staged | inputs | cuts)
+        placement.stored = moved(placement.stored)
+        placement.pairwise = moved(placement.pairwise)
+        weigher.sinks = {new[x]: sink for x, sink in weigher.sinks.items()}
+
+    def _plan(self) -> Pipeline:
+        """Return the faster of a plan in passes over rows and a weighed one."""
         required = needing_stages(self._roots) | self._placement.stored | self._staged
         in_passes = self._in_passes(required)
         if in_passes is None:

@@ -111,6 +111,8 @@ class Layout:
     overhead: int = 0
     read_rate: float = 2e9
     request_seconds: float = 2e-6
+    concurrent: bool = False
+    """Whether its storage is slow to answer, but takes many requests at once."""
     sparsity: Sparsity | None = None
     copies: int = 0
     """Of blocks on a cluster, the most bytes that a worker could fetch and that the
@@ -168,6 +170,8 @@ class Driver:
     """Whether all workers can be expected to see the scratch storage."""
     frugal: bool = False
     """Whether a cluster's workers keep no intermediate, so that none is fetched."""
+    copy_room: int = 0
+    """The bytes of scratch storage that copies of slow inputs may take."""
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ class Stage:
     """If partial sums go round a ring, the length of its parts along one label."""
     seated: bool
     """Whether each task is given its worker."""
+    reads_ahead: bool
+    """Whether a task fetches its next panels while it works on the present ones."""
     keepings: tuple[Keeping, ...] = ()
     """Where each result goes."""
 
@@ -143,6 +145,7 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         model.slices.team_parts(panel),
         estimate.band,
         model.machine.seated,
+        model.reads_ahead,
     )
 
 

@@ -18,7 +18,9 @@ from contractile.storage.places import Place, Remote
 REMOTE_OVERHEAD = 16 * 2**20
 """The bytes that an HTTP client holds of requests in flight."""
 REMOTE_RATE = 1e8
-REMOTE_SECONDS = 2e-2
+CONCURRENT_RATE = 4e8
+"""The bytes per second that one thread gets with many requests in flight."""
+REMOTE_SECONDS = 5e-2
 
 Encoding = Literal["dense", "compressed rows", "compressed columns"]
 
@@ -96,6 +98,8 @@ class Source(ABC):
     """Whether checking it for changes means listing as many files as it has chunks."""
     is_opaque: bool = False
     """Whether it reads through the user's code, which may read even the output."""
+    reads_check: bool = False
+    """Whether every ``read`` raises wherever ``check`` would."""
     portable: bool = True
     """Whether a worker process can read it from a small pickle."""
 
@@ -116,6 +120,8 @@ class Source(ABC):
     """Rough bytes per second that one thread decodes."""
     request_seconds: float = 2e-6
     """Rough cost of each chunk or, without chunks, each contiguous run that is read."""
+    is_concurrent: bool = False
+    """Whether a read has many requests in flight, so that their costs overlap."""
     gap: int = 0
     """Without chunks, the longest run of unwanted bytes that ``read`` reads across."""
     note: str | None = None
@@ -127,6 +133,11 @@ class Source(ABC):
 
         Any strides work; an array contiguous in ``order`` is the fastest.
         """
+
+    def expect(self, region: Region) -> None:
+        """Send for the bytes of a region whose parts are about to be read, if it
+        ``is_concurrent`` and the read that asks has room for them."""
+        return
 
     def entries(self, region: Region, wanted: Wanted) -> Iterator[Entries]:
         """Yield a region's stored entries, unless the ``encoding`` is dense."""
@@ -174,7 +185,9 @@ class Source(ABC):
         """Turn the costs of reading a local file into those of its place, if remote."""
         if isinstance(self.place, Remote):
             self.overhead += REMOTE_OVERHEAD
-            self.read_rate, self.request_seconds = REMOTE_RATE, REMOTE_SECONDS
+            rate = CONCURRENT_RATE if self.is_concurrent else REMOTE_RATE
+            self.read_rate = min(self.read_rate, rate)
+            self.request_seconds = REMOTE_SECONDS
 
 
 class Target(ABC):

@@ -6,7 +6,9 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 
+from contractile.storage.at_once import for_each
 from contractile.storage.base import Source
 from contractile.storage.checks import explained
 from contractile.storage.pinning import can_pin
@@ -29,7 +31,8 @@ class Inputs:
         direct, indirect = list(direct), list(indirect)
         self.sources = direct + indirect
         self._hashed = set(filter(_may_change_unseen, self.sources))
-        self._then = {x: self._history(x) for x in dict.fromkeys(self.sources)}
+        distinct = list(dict.fromkeys(self.sources))
+        self._then = dict(zip(distinct, for_each(self._history, distinct), strict=True))
         unwatched = [x for x in direct if not can_pin(x) or x in self._hashed]
         self._unwatched = unwatched + indirect
 
@@ -54,12 +57,15 @@ class Inputs:
 
     def spoilt(self) -> Source | None:
         """Find a source whose change may have gone into work that counts as done."""
-        return next(filter(self._has_changed, self._unwatched), None)
+        return self._first_changed(self._unwatched)
 
     def changed(self) -> Source | None:
         """Find a source that has changed, among those that the tasks check."""
         others = self._then.keys() - set(self._unwatched)
-        return next(filter(self._has_changed, others), None)
+        return self._first_changed(list(others))
+
+    def _first_changed(self, sources: list[Source]) -> Source | None:
+        return next(compress(sources, for_each(self._has_changed, sources)), None)
 
     def _has_changed(self, source: Source) -> bool:
         try:
@@ -92,18 +98,23 @@ def unchanged(direct: Iterable[Source], indirect: Iterable[Source]) -> Iterator[
     This serves a job that stores nothing. The arguments are as for ``Inputs``.
     """
     unpinned = (x for x in direct if not can_pin(x) or _may_change_unseen(x))
-    watched = []
-    for source in filter(_is_quick_to_check, dict.fromkeys([*unpinned, *indirect])):
-        # It may be readable but not listable. If it is gone, reading will say so.
-        with contextlib.suppress(PermissionError, FileNotFoundError):
-            watched.append(Inputs([], [source]))
+    sources = list(filter(_is_quick_to_check, dict.fromkeys([*unpinned, *indirect])))
+    pairs = zip(sources, for_each(_watch, sources), strict=True)
+    watched = {source: inputs for source, inputs in pairs if inputs is not None}
     yield
-    for inputs in watched:
-        if (changed := inputs.spoilt()) is not None:
+    for changed in for_each(lambda source: watched[source].spoilt(), watched):
+        if changed is not None:
             raise OSError(
                 f"{changed} has changed during the job, so the result may mix old and "
                 "new values"
             )
+
+
+def _watch(source: Source) -> Inputs | None:
+    # It may be readable but not listable. If it is gone, reading will say so.
+    with contextlib.suppress(PermissionError, FileNotFoundError):
+        return Inputs([], [source])
+    return None
 
 
 def _is_quick_to_check(source: Source) -> bool:

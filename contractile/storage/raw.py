@@ -6,16 +6,19 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import BinaryIO, NamedTuple
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 
 from contractile.contraction import Region, Shape
 from contractile.storage import strided
-from contractile.storage.base import Source, Stream, Target
+from contractile.storage.base import Source, Stream, Target, extent
 from contractile.storage.checks import BadFileError, changed, explained, truncated
-from contractile.storage.places import Local, Place
+from contractile.storage.places import Local, Place, Remote, memo, prefetching
+from contractile.storage.places.ranges import Span, read_spans, requests_for
+from contractile.storage.places.remote_file import HEAD, RemoteFile
 from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
 from contractile.system.positioned import read_at
 
@@ -23,7 +26,7 @@ RAW_OVERHEAD = 2 * BUFFER_BYTES + 2**19
 LOCAL_GAP = 2**13
 _SETTLED_SECONDS = 2
 
-Stamp = tuple[int, ...] | None
+Stamp = tuple[object, ...] | None
 
 
 class Found(NamedTuple):
@@ -53,10 +56,12 @@ def filler(place: Place, file: BinaryIO) -> Fill:
 
 
 def settled_stamp(place: Place, file: BinaryIO | None) -> Stamp:
-    """Return facts about a local file that any later write would change.
+    """Return facts about a file that any later write would change.
 
     A file that was just written has none: another write could get the same times.
     """
+    if isinstance(file, RemoteFile):
+        return file.version if file.version.etag else None
     if not isinstance(place, Local):
         return None
     stat = os.stat(place.path if file is None else file.fileno())
@@ -91,6 +96,8 @@ class RawSource(Source):
         self.portable = place.portable
         self.overhead = RAW_OVERHEAD
         self.gap = LOCAL_GAP if isinstance(place, Local) else BUFFER_BYTES
+        if isinstance(place, Remote):
+            self.is_concurrent = self.verbatim and place.is_concurrent
         self.add_network_costs()
 
     def __str__(self) -> str:
@@ -109,12 +116,33 @@ class RawSource(Source):
         """Open the file once, and give a function like ``read`` for many regions."""
         with explained(f"read {self}"), self.place.open() as file:
             layout = self._present_layout(file)
+            if self.is_concurrent:
+                yield partial(self._read_concurrently, cast(RemoteFile, file), layout)
+                return
             fill = self.filler(file)
             direct = self.verbatim and isinstance(self.place, Local)
             descriptor = file.fileno() if direct else None
             yield lambda region, out: strided.read(
                 fill, layout, region, out, self.gap, None, descriptor
             )
+
+    def _read_concurrently(
+        self, file: RemoteFile, layout: Strides, region: Region, out: np.ndarray
+    ) -> None:
+        spans = (Span(*x, None) for x in strided.runs(layout, region, out, self.gap))
+        with closing(read_spans(file.place, file.version, spans)) as runs:
+
+            def fill(buffer: memoryview, offset: int) -> None:
+                buffer[:] = next(runs)[1]
+
+            strided.read(fill, layout, region, out, self.gap)
+
+    def expect(self, region: Region) -> None:
+        if self.is_concurrent and isinstance(self.place, Remote):
+            memo.expect(self.place, HEAD)
+            like = np.broadcast_to(np.empty((), self.dtype), extent(region))
+            runs = strided.runs(self.layout, region, like, self.gap)
+            prefetching.send(requests_for(self.place, (Span(*x, None) for x in runs)))
 
     @property
     def streams(self) -> bool:  # type: ignore[override]

@@ -149,6 +149,14 @@ def read(
             piece.values[...] = picked
 
 
+def runs(
+    layout: Strides, region: Region, out: np.ndarray, gap: int
+) -> Iterator[tuple[int, int]]:
+    """Yield the start and stop of each run that ``read`` would ask its ``fill`` for."""
+    for piece in _pieces(layout, region, out, gap):
+        yield from ((offset, offset + piece.run_bytes) for offset in piece.offsets)
+
+
 class Rows:
     """Reads equal boxes of a local file, each with these sides and strides in bytes."""
 

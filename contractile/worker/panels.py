@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +19,19 @@ from contractile.recipe import Box, Read, Recipe
 from contractile.storage import Source, Stream, extent
 from contractile.storage.regions import within
 from contractile.worker.arrays import bare_view
+from contractile.worker.read_ahead import Readers, readers
 from contractile.worker.virtual_sources import VirtualSource
 
 
 def region_of(term: Sequence[Label | None], box: Box) -> Region:
     return tuple([box.get(label, (0, 1)) for label in term])  # type: ignore[arg-type]
+
+
+class _Arriving(NamedTuple):
+    """The panels for a box, and the reads that must end before they are used."""
+
+    panels: list[tuple[Region, np.ndarray]]
+    reads: list[Future[None]]
 
 
 class Panels:
@@ -43,6 +52,11 @@ class Panels:
         self._own: dict[int, tuple[Region, np.ndarray]] = {}
         self._held: list[tuple[Region, np.ndarray]] = []
         self._streams: dict[int, tuple[Stream, array[int]]] = {}
+        self._readers: Readers | None = None
+        self._buffers = [0] * len(recipe.panels)
+        """Which of its two buffers each panel was last read into."""
+        self._reads: list[Future[None]] = []
+        self._next: _Arriving | None = None
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
@@ -65,9 +79,30 @@ class Panels:
                     "device has failed"
                 )
 
-    def move_to(self, box: Box) -> None:
-        """Read the panels for a part of the iteration space, unless they are held."""
+    @contextmanager
+    def reading_ahead(self, wanted: bool) -> Iterator[None]:
+        """If ``wanted``, let other threads fill the panels during this block."""
+        count = 2 * len(self._recipe.panels) * self._threads
+        with readers(count) if wanted and count else nullcontext() as self._readers:
+            yield
+
+    def move_to(self, box: Box, following: Box | None = None) -> None:
+        """Read the panels for a part of the iteration space, unless they are held.
+
+        If it reads ahead, the next call must be for ``following``, which is begun now.
+        """
         self._held = []
+        held, reads = self._next or self._begin(box)
+        self._next = None
+        if self._readers is not None and following is not None:
+            self._next = self._begin(following)
+        for read in reads:
+            read.result()
+        self._held = held
+
+    def _begin(self, box: Box) -> _Arriving:
+        """Read the panels that a box lacks, or with readers only begin to."""
+        arriving = _Arriving([], [])
         first: dict[Hashable, int] = {}
         compacts: dict[Hashable, np.ndarray] = {}
         for number, (slot, term, order, shared) in enumerate(self._recipe.panels):
@@ -76,7 +111,7 @@ class Panels:
             region = tuple([(0, n) if x is None else box[x] for x, n in pairs])
             twin = first.setdefault((slot, region), number)
             if twin != number and self._recipe.symmetric:
-                self._held.append(self._held[twin])
+                arriving.panels.append(arriving.panels[twin])
                 continue
             if number not in self._own or self._own[number][0] != region:
                 self._own.pop(number, None)
@@ -87,7 +122,10 @@ class Panels:
                 else:
                     values = self._panel(number, source, region, order)
                 self._own[number] = region, values
-            self._held.append(self._own[number])
+            arriving.panels.append(self._own[number])
+        arriving.reads.extend(self._reads)
+        self._reads.clear()
+        return arriving
 
     def fetch(self, room: Workspace, read: Read, here: Box) -> Any:
         """Return an input's slice. ``room`` is the calling thread's workspace."""
@@ -117,12 +155,16 @@ class Panels:
         if isinstance(source, VirtualSource) and (compact := source.compact(region)):
             source, region, expand = compact
             return expand(self._panel(number, source, region, source.order))
-        name = ("panel", number)
+        if self._readers is not None:  # The other buffer may still be in use.
+            self._buffers[number] ^= 1
+        name = ("panel", number, self._buffers[number])
         values = self._workspace.take(name, extent(region), source.dtype, order)
         parts = _between_chunks(source, region, self._threads)
-        self._together(
-            [partial(source.read, x, values[within(x, region)]) for x in parts]
-        )
+        views = [(x, values[within(x, region)]) for x in parts]
+        if self._readers is None:
+            self._together([partial(source.read, *x) for x in views])
+        else:
+            self._reads += [self._readers.start(source, *x) for x in views]
         return values
 
 

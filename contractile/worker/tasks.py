@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import product
+from itertools import chain, pairwise, product
 from math import prod
 from typing import Any
 
@@ -207,12 +207,14 @@ def _accumulate(
     )
     boxes = (dict(zip(labels, piece, strict=True)) for piece in pieces)
     with team_for(stage, sources) as team:
-        for panel in (x for each in boxes for x in _panels(stage, each)):
+        panels = (x for each in boxes for x in _panels(stage, each))
+        for panel, following in pairwise(chain(panels, [None])):
+            assert panel is not None
             progress.between_panels()
             later = any(panel[x][0] > box[x][0] for x in stage_ir.summed)
             if returned and not later:  # before another thread can count its pages
                 watch.advance(0, volume(region_of(stage_ir.parallel, panel)) * returned)
-            team.panels.move_to(panel)
+            team.panels.move_to(panel, following)
             first = not (later or holes)
             for part in progress.parts_of(panel, first):
                 progress.between_panels()

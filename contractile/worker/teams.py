@@ -59,7 +59,7 @@ def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
         read_runs_with(read_runs)
     if stage.threads == 1:
         team = Team(stage, sources, lambda calls: calls[0]())
-        with team.panels.streaming():
+        with team.panels.streaming(), team.panels.reading_ahead(stage.reads_ahead):
             yield team
         return
     interrupt = interrupts.current()
@@ -71,7 +71,9 @@ def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
             for future in futures:
                 future.result()
 
-        yield Team(stage, sources, together)
+        team = Team(stage, sources, together)
+        with team.panels.reading_ahead(stage.reads_ahead):
+            yield team
 
 
 def _as_in_a_task(

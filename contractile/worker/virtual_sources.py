@@ -36,6 +36,10 @@ class VirtualSource(Source):
         """Read a region, with buffers from a workspace that the caller reuses."""
         self._how.read(self, region, out, room)
 
+    def expect(self, region: Region) -> None:
+        for number, box in self._how.needs(region):
+            self.sources[number].expect(box)
+
     def entries(self, region: Region, wanted: Wanted) -> Iterator[Entries]:
         return self._how.entries(self, region, wanted)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, overload
@@ -20,7 +20,8 @@ from contractile.storage.formats.zarr import transfers
 from contractile.storage.formats.zarr.zarr_source import group_format, is_zarr
 from contractile.storage.opening import Path, split
 from contractile.storage.opening.detection import format_of, suffix_of
-from contractile.storage.places import Local, Place, place
+from contractile.storage.opening.round_trips import opening
+from contractile.storage.places import Local, Place, place, using_options
 from contractile.storage.urls import is_url, redacted, redacted_url
 from contractile.xarray.encodings import shared_compression, shared_packing
 from contractile.xarray.joining import Labelled, common_packing, joined, ordered
@@ -40,6 +41,7 @@ def open_labelled(
     *,
     concat_dim: str | None = None,
     decode: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> xr.DataArray: ...
 @overload
 def open_labelled(
@@ -48,6 +50,7 @@ def open_labelled(
     *,
     concat_dim: str | None = None,
     decode: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> xr.Dataset: ...
 def open_labelled(
     paths: Path | Iterable[Path],
@@ -55,6 +58,7 @@ def open_labelled(
     *,
     concat_dim: str | None = None,
     decode: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> xr.DataArray | xr.Dataset:
     """A variable of NetCDF files or Zarr groups, with its coordinates and attributes.
 
@@ -74,25 +78,41 @@ def open_labelled(
     decode
         As for `contractile.open`. With False, the attributes say how the stored
         numbers are packed. Coordinates are always decoded.
+    storage_options
+        As for `contractile.open`.
     """
     several = isinstance(variable, list | tuple)
     names: Any = list(variable or ()) if several else [variable]
     if not names:
         raise ValueError("open: the list of variables is empty")
-    first, *others = [_located(path, names) for path in expand_paths(paths)]
+    given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
+    with using_options(storage_options, given, "open"):
+        expanded = expand_paths(given)
+        with opening(expanded):
+            arrays, attributes = _open(expanded, names, concat_dim, decode)
+    return (
+        xr.Dataset({x.name: x for x in arrays}, attrs=attributes)
+        if several
+        else arrays[0]
+    )
+
+
+def _open(
+    paths: list[str], names: list[Any], concat_dim: str | None, decode: bool | None
+) -> tuple[list[xr.DataArray], dict[Any, Any]]:
+    """Return each variable, and the attributes of the first file."""
+    first, *others = [_located(path, names) for path in paths]
     files = [_read(first, None)]
     skimmer = None
     # Undecoded numbers need every file's packing, which only xarray's reading gives.
-    if others and first.is_local_hdf5 and (decode or decode is None):
-        skimmer = Skimmer(place(first.file).path, first.group, files[0].variables)
+    if others and first.is_hdf5 and (decode or decode is None):
+        skimmer = Skimmer(place(first.file), first.group, files[0].variables)
     files += [_skim(x, files[0], skimmer) or _read(x, files[0]) for x in others]
     arrays = [
         _array([x.variables[n] for x in files], concat_dim, decode)
         for n in range(len(names))
     ]
-    if several:
-        return xr.Dataset({x.name: x for x in arrays}, attrs=files[0].attributes)
-    return arrays[0]
+    return arrays, files[0].attributes
 
 
 @dataclass(frozen=True)
@@ -112,11 +132,9 @@ class _Location:
     is_zarr: bool
 
     @property
-    def is_local_hdf5(self) -> bool:
+    def is_hdf5(self) -> bool:
         where = place(self.file)
-        if self.is_zarr or not isinstance(where, Local):
-            return False
-        return format_of(where, suffix_of(where), False) is HDF5
+        return not self.is_zarr and format_of(where, suffix_of(where), False) is HDF5
 
     def path_of(self, variable: Hashable) -> str:
         name = posixpath.join(self.group, str(variable))
@@ -196,11 +214,11 @@ def _read(at: _Location, first: _File | None) -> _File:
 def _skim(at: _Location, first: _File, skimmer: Skimmer | None) -> _File | None:
     """Read a file's labels without xarray, if it is enough like the first."""
     where, pairs = place(at.file), zip(at.names, first.variables, strict=True)
-    if skimmer is None or not isinstance(where, Local):
+    if skimmer is None:
         return None
     if any(name not in ("", x.name) for name, x in pairs):
         return None
-    if (found := skimmer.read(where.path, at.group)) is None:
+    if (found := skimmer.read(where, at.group)) is None:
         return None
     variables = [replace(x, path=at.path_of(x.name)) for x in found]
     return _File(list(map(Labelled.sharing, variables, first.variables)), {})

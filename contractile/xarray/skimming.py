@@ -16,6 +16,7 @@ import numpy as np
 from contractile.storage.decoding import ATTRIBUTES, text
 from contractile.storage.formats.hdf5.objects import Node, library
 from contractile.storage.formats.netcdf import netcdf4
+from contractile.storage.places import Local, Place
 from contractile.xarray.joining import Labelled
 from contractile.xarray.variables import xr
 
@@ -48,19 +49,19 @@ class _UnlikeError(Exception):
 class Skimmer:
     """Reads the labels of files by their differences from a first file."""
 
-    def __init__(self, path: str, group: str, variables: Sequence[Labelled]) -> None:
+    def __init__(self, file: Place, group: str, variables: Sequence[Labelled]) -> None:
         self._group, self._variables = group, variables
         self._coordinates = {k: x for v in variables for k, x in v.coordinates.items()}
-        self._first = self._contents(path)
+        self._first = self._contents(file)
 
-    def read(self, path: str, group: str) -> list[Labelled] | None:
+    def read(self, file: Place, group: str) -> list[Labelled] | None:
         """Return the first file's variables with this file's sizes and coordinates.
 
         Their other attributes stay the first file's. None means that xarray must read.
         """
         if self._first is None or group != self._group:
             return None
-        contents = self._contents(path)
+        contents = self._contents(file)
         if contents is None or contents.layout != self._first.layout:
             return None
         first, own = self._first.stored, contents.stored
@@ -76,18 +77,24 @@ class Skimmer:
         except _UnlikeError:
             return None
 
-    def _contents(self, path: str) -> _Contents | None:
+    def _contents(self, file: Place) -> _Contents | None:
         h5py = library()
         try:
-            file = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY)
-            group = h5py.h5g.open(file, f"/{self._group}".encode())
-            names: list[bytes] = []
-            group.links.iterate(names.append)
-            listed = Node(group).some_attributes(frozenset([b"coordinates"]))
-            stored = {x.name: _stored(group, x.name, False) for x in self._variables}
-            stored |= {x: _stored(group, x, True) for x in self._coordinates}
+            if isinstance(file, Local):
+                path = os.fsencode(file.path)
+                return self._contents_of(h5py.h5f.open(path, h5py.h5f.ACC_RDONLY))
+            with file.open() as stream, h5py.File(stream, "r") as opened:
+                return self._contents_of(opened.id)
         except (OSError, KeyError, TypeError, ValueError, _UnlikeError):
             return None  # xarray either manages, or says what is wrong.
+
+    def _contents_of(self, file: Any) -> _Contents:
+        group = library().h5g.open(file, f"/{self._group}".encode())
+        names: list[bytes] = []
+        group.links.iterate(names.append)
+        listed = Node(group).some_attributes(frozenset([b"coordinates"]))
+        stored = {x.name: _stored(group, x.name, False) for x in self._variables}
+        stored |= {x: _stored(group, x, True) for x in self._coordinates}
         return _Contents((frozenset(names), text(listed.get("coordinates"))), stored)
 
 

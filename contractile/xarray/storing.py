@@ -22,6 +22,7 @@ from contractile.storage.decoding import ATTRIBUTES, DEFAULT_FILLS
 from contractile.storage.outputs import choosing
 from contractile.storage.outputs.layouts import OutputLayout
 from contractile.storage.outputs.output_labels import LabelledPath
+from contractile.storage.places import using_options
 from contractile.xarray.appending import Group
 from contractile.xarray.encodings import Encoding, encodings_of, layout_of
 from contractile.xarray.packing import Packing
@@ -46,6 +47,7 @@ def store(
     resume: bool = False,
     job_id: str | None = None,
     progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """`contractile.store` for a DataArray or a Dataset, with all its labels.
 
@@ -65,7 +67,7 @@ def store(
     chunks, shards, compression
         As for `contractile.store`, for every data variable and before its encoding.
         Lengths may be given by dimension, as in ``{"lat": 10}``, and others are whole.
-    memory, overwrite, resume, job_id, progress
+    memory, overwrite, resume, job_id, progress, storage_options
         As for `contractile.store`.
     """
     require_labelled("store", obj)
@@ -74,35 +76,38 @@ def store(
             f"store: needs a .zarr or .nc path, not {type(target).__name__}"
         )
     path = os.fsdecode(target)
-    place, suffix, named = choosing.split(path)
-    # No format has a place for a MultiIndex, but its levels are plain coordinates.
-    stacked = [x for x in obj.dims if x in obj.xindexes and obj.xindexes.is_multi(x)]
-    obj = obj.reset_index(stacked)
-    arguments = _layout_arguments(obj, chunks, shards, compression)
-    given = dict(encoding or {})
-    if isinstance(obj, xr.DataArray):
-        name = named or ("result" if obj.name is None else obj.name)
-        given = {name if key == obj.name else key: x for key, x in given.items()}
-        data, attributes = {name: obj.variable}, {}
-    else:
-        data = {name: x.variable for name, x in obj.data_vars.items()}
-        attributes = dict(obj.attrs)
-    group = None
-    if append_dim is not None:
-        _check_append(suffix, bool(given or arguments))
-        group = Group(place, str(append_dim))
-    coordinates = dict(obj.coords.variables)
-    outputs = _Outputs(data, coordinates, given, suffix == ".zarr", group, memory)
-    arrays, targets = outputs.at(path, attributes, arguments)
-    driver.store(
-        arrays,
-        targets,
-        memory=memory,
-        overwrite=overwrite,
-        resume=resume,
-        job_id=job_id,
-        progress=progress,
-    )
+    with using_options(storage_options, [path], "store"):
+        place, suffix, named = choosing.split(path)
+        # No format has a place for a MultiIndex, but its levels are plain coordinates.
+        stacked = [
+            x for x in obj.dims if x in obj.xindexes and obj.xindexes.is_multi(x)
+        ]
+        obj = obj.reset_index(stacked)
+        arguments = _layout_arguments(obj, chunks, shards, compression)
+        given = dict(encoding or {})
+        if isinstance(obj, xr.DataArray):
+            name = named or ("result" if obj.name is None else obj.name)
+            given = {name if key == obj.name else key: x for key, x in given.items()}
+            data, attributes = {name: obj.variable}, {}
+        else:
+            data = {name: x.variable for name, x in obj.data_vars.items()}
+            attributes = dict(obj.attrs)
+        group = None
+        if append_dim is not None:
+            _check_append(suffix, bool(given or arguments))
+            group = Group(place, str(append_dim))
+        coordinates = dict(obj.coords.variables)
+        outputs = _Outputs(data, coordinates, given, suffix == ".zarr", group, memory)
+        arrays, targets = outputs.at(path, attributes, arguments)
+        driver.store(
+            arrays,
+            targets,
+            memory=memory,
+            overwrite=overwrite,
+            resume=resume,
+            job_id=job_id,
+            progress=progress,
+        )
 
 
 def _layout_arguments(obj: Any, chunks: Any, shards: Any, compression: Any) -> Encoding:

@@ -6,8 +6,13 @@ from collections.abc import Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
-from contractile.partition.cost import rates
-from contractile.partition.cost.task_inputs import Received, TaskInputs, touched
+from contractile.partition.cost import rates, read_ahead
+from contractile.partition.cost.task_inputs import (
+    Received,
+    StoredRead,
+    TaskInputs,
+    touched,
+)
 from contractile.partition.lowering.stage_ir import Input
 from contractile.partition.request import Machine
 
@@ -27,14 +32,17 @@ class Traffic(NamedTuple):
     """The bytes that kernels read by themselves in the course of one panel."""
 
 
-def traffic_of(inputs: TaskInputs, machine: Machine, team: int, tasks: int) -> Traffic:
-    """Return the traffic of one of ``tasks``, whose ``team`` shares its reads."""
+def traffic_of(
+    inputs: TaskInputs, machine: Machine, team: int, tasks: int, ahead: bool = False
+) -> Traffic:
+    """Return the traffic of one of ``tasks``, whose ``team`` shares its reads.
+
+    ``ahead`` says that it reads its panels ahead.
+    """
     seconds = read = sent = streamed = 0.0
     for each in inputs.stored:
         source = each.source
-        once, nbytes = _reading(
-            source, each.sides, each.spans, machine, bool(each.streamed)
-        )
+        once, nbytes = _reading(each, machine, ahead)
         # The last tile along each axis may be shorter.
         spans = zip(each.spans, source.shape, strict=True)
         mean = prod(size / (-(-size // n) * n) for n, size in spans)
@@ -47,14 +55,10 @@ def traffic_of(inputs: TaskInputs, machine: Machine, team: int, tasks: int) -> T
     return Traffic(seconds, read, sent, streamed)
 
 
-def _reading(
-    each: Input,
-    sides: Sequence[int],
-    spans: Sequence[int],
-    machine: Machine,
-    streamed: bool,
-) -> tuple[float, float]:
-    """Return the seconds and bytes of one read of a box, out of a tile's ``spans``."""
+def _reading(read: StoredRead, machine: Machine, ahead: bool) -> tuple[float, float]:
+    """Return the seconds and bytes of one of a task's reads of an input."""
+    each, spans = read.source, read.spans
+    sides: Sequence[int] = read.sides
     steps = [
         0 if side == size else gcd(side, span) if side < span < size else side
         for side, span, size in zip(sides, spans, each.shape, strict=True)
@@ -77,11 +81,15 @@ def _reading(
         nbytes, requests = _runs_of(each, sides)
     factor = layout.read_factor(sides)
     nbytes, requests = nbytes * factor, requests * factor
-    seconds = nbytes / layout.read_rate + requests * layout.request_seconds
+    seconds = nbytes / layout.read_rate
+    if layout.concurrent:
+        seconds += read_ahead.waiting_seconds(read, nbytes, requests, ahead)
+    else:
+        seconds += requests * layout.request_seconds
     if machine.distributed and machine.workers > 1:
         # A worker's threads share its link to the storage.
         seconds += nbytes * rates.NETWORK_BYTE * (machine.threads * machine.team - 1)
-    if streamed:
+    if read.streamed:
         return seconds, nbytes
     along = zip(layout.pieces, sides, each.shape, strict=False)
     met = prod([max(1, count * side / size) for count, side, size in along])

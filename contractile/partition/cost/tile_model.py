@@ -12,7 +12,7 @@ from math import ceil, inf, prod
 from typing import NamedTuple
 
 from contractile.contraction import Label, Shape
-from contractile.partition.cost import memory, rates, time
+from contractile.partition.cost import memory, rates, read_ahead, time
 from contractile.partition.cost.io import traffic_of
 from contractile.partition.cost.memory import LoopUse
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel
@@ -70,6 +70,7 @@ class TileModel:
             SliceModel(x.epilogue, replace(machine, team=1)) if x.epilogue else None
             for x in stage_ir.results
         ]
+        self.reads_ahead = read_ahead.reads_ahead(stage_ir, machine)
         self._sliced: dict[object, Sliced] = {}
         self.estimates: dict[Tiling, Estimate] = {}
 
@@ -131,13 +132,17 @@ class TileModel:
         task = memory.footprint(
             stage_ir, machine, spans, loops, epilogues, grid.tiles, grid.partials
         )
+        if ahead := self.reads_ahead:
+            reading = read_ahead.ahead_bytes(loops.inputs.stored, machine.team)
+            task = task._replace(overhead=max(task.overhead, reading))
 
-        traffic = traffic_of(loops.inputs, machine, machine.team, grid.tasks)
+        traffic = traffic_of(loops.inputs, machine, machine.team, grid.tasks, ahead)
         after = [traffic_of(x.inputs, machine, 1, grid.tiles) for x in epilogues]
         panel_seconds = self._panel_seconds(sliced, tile, panel, grid)
-        seconds = time.task_seconds(
-            panel_seconds, [tile[x] / panel[x] for x in grid.parts]
-        )
+        panels = [tile[x] / panel[x] for x in grid.parts]
+        seconds = time.task_seconds(panel_seconds, panels)
+        if ahead:
+            seconds -= read_ahead.hidden_seconds(seconds, traffic.seconds, prod(panels))
         touched = task.slices + task.panels if stage_ir.selects else task.working
         seconds += traffic.seconds + touched / machine.team * rates.FRESH_BYTE
         writing, written = self._writing(spans)

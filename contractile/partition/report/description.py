@@ -176,6 +176,7 @@ def _rows(stage: Stage) -> dict[str, str]:
         "schedule": schedule,
         "tile": lengths(stage.tile, stage_ir.size) or "the whole",
         "panel": lengths(stage.panel, stage.tile),
+        "reading": "ahead, with many requests at once" * stage.reads_ahead,
         "unroll": lengths(slices, recipe.size | stage.panel),
         "kernels": "; ".join(dict.fromkeys(kernels(stage))),
         "result": "; ".join(_result(stage, n) for n in range(len(stage_ir.results))),

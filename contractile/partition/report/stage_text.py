@@ -26,6 +26,8 @@ def stage_text(stage: Stage) -> str:
     lines.append(f"  tile {_lengths(stage.tile)}; panel {_lengths(stage.panel)}")
     schedule = f"  tasks: {stage.tasks}, threads in each: {stage.threads}"
     schedule += f", partial sums of each tile: {stage.shares}"
+    if stage.reads_ahead:
+        schedule += ", reading ahead"
     if stage.band:
         schedule += f", added in a ring by {_lengths(stage.band)}"
     megabytes = stage.task_memory / 1e6

@@ -42,6 +42,7 @@ class JoinRead(VirtualRead):
             largest,
             pieces=along,
             streams=0,
+            concurrent=any(x.concurrent for x in layouts),
             overhead=max(x.overhead for x in layouts),
             read_rate=1 / (calls + sum(share / x.read_rate for share, x in pairs)),
             spread=sum(share * x.spread for share, x in pairs),

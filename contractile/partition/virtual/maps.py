@@ -71,6 +71,7 @@ class MapRead(VirtualRead):
             order=(*(n for n in range(node.ndim) if n not in met), *met),
             repeats=tuple(n for n in range(node.ndim) if n not in met),
             streams=0,
+            concurrent=any(x.concurrent for x in layouts),
             chunks=tuple(chunks),
             pieces=tuple(along.get(n, 1) for n in range(node.ndim)),
             overhead=overhead + max(x.overhead for x in layouts),

@@ -10,6 +10,7 @@ from contractile.storage import coordinates
 from contractile.storage.base import Source
 from contractile.storage.checks import BadFileError
 from contractile.storage.opening.path_patterns import Path, expand_paths
+from contractile.storage.opening.round_trips import opening
 from contractile.storage.opening.sources import source_openers
 
 
@@ -21,6 +22,11 @@ def open_sources(
     Their dtypes, packings and chunks may differ. No file is left open.
     """
     expanded = expand_paths(paths)
+    with opening(expanded):
+        return _open_each(expanded, axis, stack)
+
+
+def _open_each(expanded: Sequence[str], axis: int | None, stack: bool) -> list[Source]:
     # All are found first, so that each loop's code stays in the processor's cache.
     openers = source_openers(expanded)
     first = openers[0]({} if len(expanded) > 1 else None)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import unquote
 
@@ -27,9 +30,41 @@ __all__ = [
     "local_path",
     "place",
     "place_on",
+    "using_options",
 ]
 
 _FILE_URL = re.compile(r"file://(localhost(?=/))?|file:(?=/)")
+_CLIENTS = {
+    **dict.fromkeys(("http", "https"), ("aiohttp", "http")),
+    **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
+    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
+}
+"""For each scheme, the module that it needs and the extra that has it."""
+_S3_CONNECTIONS = 100
+"""As many as aiohttp allows by default. The default for S3 is 10."""
+_OPTIONS: ContextVar[Mapping[str, Any] | None] = ContextVar("options", default=None)
+
+
+@contextmanager
+def using_options(
+    options: Mapping[str, Any] | None, paths: Sequence[Any], caller: str
+) -> Iterator[None]:
+    """Give a user's ``storage_options`` to the file system of each URL in a block.
+
+    A place keeps its file system, so the options go wherever the place goes.
+    """
+    if options is not None and not isinstance(options, Mapping):
+        kind = type(options).__name__
+        raise TypeError(f"{caller}: storage_options must be a dict, not {kind}")
+    texts = (os.fsdecode(x) for x in paths if isinstance(x, str | bytes | os.PathLike))
+    if options and not any(map(is_url, texts)):
+        raise ValueError(f"{caller}: storage_options are for URLs, but none is given")
+    token = _OPTIONS.set(options or _OPTIONS.get())
+    try:
+        yield
+    finally:
+        _OPTIONS.reset(token)
 
 
 def place(path: str | os.PathLike[str]) -> Place:
@@ -42,10 +77,8 @@ def place(path: str | os.PathLike[str]) -> Place:
     scheme, mark, rest = text.partition("://")
     links = f"{scheme.lower()}{mark}{rest}".split("::")
     schemes = {link.partition("://")[0] for link in links}
-    if schemes & {"s3", "s3a"}:
-        require("s3fs", "s3")
-    if schemes & {"http", "https"}:
-        require("aiohttp", "http")
+    for scheme in sorted(schemes & _CLIENTS.keys()):
+        require(*_CLIENTS[scheme])
     text = "::".join(links)
     if "?" not in text:
         text = text.rstrip("/")
@@ -76,19 +109,25 @@ def _web_file_system() -> Any:
     """Return fsspec's, as the user has set it up, but following redirects as given."""
     import fsspec
 
-    options = fsspec.filesystem("http").client_kwargs
-    options = {"requote_redirect_url": False, **options}
-    return fsspec.filesystem("http", client_kwargs=options)
+    given = dict(_OPTIONS.get() or {})
+    client = fsspec.filesystem("http", **given).client_kwargs
+    given["client_kwargs"] = {"requote_redirect_url": False, **client}
+    return fsspec.filesystem("http", **given)
 
 
 def _file_system(url: str, schemes: set[str]) -> tuple[Any, str]:
+    from fsspec.config import conf
     from fsspec.core import get_filesystem_class, url_to_fs
 
     get_filesystem_class(url.partition(":")[0])  # Its errors name the scheme alone.
     urls.redact_fsspec_logs()
-    options: dict[str, Any] = {}
-    if "%" in url:
-        options = {x: {"encoded": True} for x in schemes & {"http", "https"}}
+    options = dict(_OPTIONS.get() or {})
+    for scheme in schemes & {"http", "https"} if "%" in url else ():
+        options[scheme] = {"encoded": True, **options.get(scheme, {})}
+    if schemes <= {"s3", "s3a"}:
+        configured = conf.get("s3", {}) | conf.get("s3a", {}) | options
+        pool = {"max_pool_connections": _S3_CONNECTIONS}
+        options["config_kwargs"] = pool | (configured.get("config_kwargs") or {})
     if "reference" in schemes:  # A cached instance has the references as they were.
         options["skip_instance_cache"] = True
     with explained(f"read {urls.redacted_url(url)}"):

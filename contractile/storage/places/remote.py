@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, Self, cast
 
 from contractile.storage import urls
-from contractile.storage.checks import BadFileError
-from contractile.storage.places import web
+from contractile.storage.checks import BadFileError, explained
+from contractile.storage.places import memo, object_stores, web
+from contractile.storage.places.answers import WHOLE, Answer, Version, Wanted
 from contractile.storage.places.local import Local, Place, digest
+from contractile.storage.places.ranges import answers
+from contractile.storage.places.remote_file import HEAD, RemoteFile
+from contractile.storage.places.retries import retried
 
 _UPLOAD_BYTES = 5 * 2**20
 _OBJECT_FACTS = ("size", "ETag", "etag", "generation", "mtime", "created")
@@ -78,6 +85,11 @@ class Remote(Place):
     def name(self) -> str:
         return self._split_query()[0].rstrip("/").rpartition("/")[2]
 
+    @property
+    def stem(self) -> str:
+        """Its path without any query."""
+        return self._split_query()[0]
+
     def _split_query(self) -> tuple[str, str]:
         if not self.is_on_the_web:
             return self.path, ""
@@ -129,7 +141,35 @@ class Remote(Place):
     def portable(self) -> bool:
         return "memory://" not in str(self)
 
+    @property
+    def is_concurrent(self) -> bool:
+        """Whether it takes ``request``: its client is asynchronous and no wrapper."""
+        is_wrapper = {"dir", *_CACHES, *_ARCHIVES}.intersection(_protocols(self.fs))
+        return self.fs.async_impl and not (is_wrapper or self.fs.asynchronous)
+
+    def request(self, part: slice = WHOLE) -> Future[Answer]:
+        """Start to get the object, or a range whose start may count from the end."""
+        return asyncio.run_coroutine_threadsafe(self._get(part), self.fs.loop)
+
+    async def _get(self, part: slice) -> Answer:
+        get: Callable[..., Awaitable[Answer]] = object_stores.get
+        if isinstance(self, Web):
+            get = web.get
+        elif "s3" in _protocols(self.fs):
+            get = object_stores.get_from_s3
+        try:
+            return await retried(functools.partial(get, self.fs, self.path, part))
+        except Exception:
+            with explained(f"read {self}"):
+                raise
+
+    def version(self) -> Version:
+        """Ask a concurrent place for the version of its object."""
+        return memo.ask(self, HEAD).result().version
+
     def open(self) -> BinaryIO:
+        if self.is_concurrent:
+            return cast(BinaryIO, RemoteFile(self))
         self._require_same_archive()
         self.fs.invalidate_cache()
         return self.fs.open(self.path, "rb", cache_type="none")
@@ -137,19 +177,22 @@ class Remote(Place):
     def read(self) -> bytes | None:
         self._require_same_archive()
         try:
+            if self.is_concurrent:
+                return memo.ask(self, WHOLE).result().body
             return self.fs.cat_file(self.path)
         except FileNotFoundError:
             return None
 
     def read_each(self, names: Sequence[str]) -> dict[str, bytes]:
-        paths = [(self / name).path for name in names]
-        whole = [None] * len(paths)
-        results = self.fs.cat_ranges(paths, whole, whole) if paths else []
-        for result in results:
-            if not isinstance(result, bytes | FileNotFoundError):
-                raise result
-        pairs = zip(names, results, strict=True)
-        return {name: data for name, data in pairs if isinstance(data, bytes)}
+        if not self.is_concurrent:
+            return super().read_each(names)
+        found = {}
+        wanted = (Wanted(self / name, WHOLE, 0, name) for name in names)
+        with contextlib.closing(answers(wanted)) as answered:
+            for name, future in answered:
+                with contextlib.suppress(FileNotFoundError):
+                    found[name] = future.result().body
+        return found
 
     def write(self, data: bytes) -> None:
         self.fs.pipe_file(self.path, data)
@@ -172,6 +215,11 @@ class Remote(Place):
             except OSError:
                 if not self.fs.exists(self.path):  # The cache lacks it too.
                     raise
+        if self.is_concurrent and memo.is_remembering():
+            # The first bytes will be wanted next, and may have been sent for already.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                self.version()
+                return True
         self.fs.invalidate_cache()
         return self.fs.exists(self.path)
 
@@ -237,21 +285,14 @@ class Web(Remote):
     It counts as missing only if the server answers 404. Any other failure is raised.
     """
 
-    def open(self) -> BinaryIO:
-        return cast(BinaryIO, web.WebFile(self.fs, self.path))
-
-    def read(self) -> bytes | None:
-        try:
-            return self.read_part(slice(None))
-        except FileNotFoundError:
-            return None
-
     def read_part(self, part: slice) -> bytes:
         """Get a range of bytes, whose start may count from the end."""
-        return web.fetch(self.fs, self.path, part).body
+        return self.request(part).result().body
 
-    def version(self) -> web.Version:
-        return web.version_of(self.fs, self.path)
+    def version(self) -> Version:
+        if (version := super().version()).size is None:
+            return memo.ask(self, web.HEADERS_ONLY).result().version
+        return version
 
     def exists(self) -> bool:
         try:

@@ -7,65 +7,47 @@ query, and put the whole URL into errors and logs.
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import re
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
-from contractile.storage.checks import explained, status_error
+from contractile.storage.checks import status_error
+from contractile.storage.places import retries
+from contractile.storage.places.answers import WHOLE, Answer, Version, range_header
 from contractile.storage.urls import redacted_url
 
 _LEGAL_IN_A_URL = "%/:?#[]@!$&'()*+,;="
 _RANGE_NOT_SATISFIABLE = 416
-_NOTHING = slice(0, 0)
-"""Stands for a request for the whole file, of which only the headers are read."""
+_SILENT_SECONDS = 30
+"""A request is given up if the server sends nothing for so long."""
+HEADERS_ONLY = slice(0, 0)
+"""Stands for a GET of the whole file, since a signature is good for one method."""
 
 
-class Version(NamedTuple):
-    """What a server says of a whole file, in every answer about it."""
-
-    size: int | None
-    etag: str | None
-    modified: str | None
-
-
-class Answer(NamedTuple):
-    version: Version
-    body: bytes
-
-
-def fetch(fs: Any, url: str, part: slice = slice(None)) -> Answer:
+async def get(fs: Any, url: str, part: slice) -> Answer:
     """Get a file, or the bytes in ``part``, whose start may count from the end.
 
     Only the status 404 raises FileNotFoundError. 401 and 403 raise PermissionError.
     """
-    from fsspec.asyn import sync
+    from aiohttp import ClientTimeout
 
-    with explained(f"read {redacted_url(url)}"):
-        return sync(fs.loop, _fetch, fs, url, part)
-
-
-def version_of(fs: Any, url: str) -> Version:
-    """Ask with GET, since a signature is good for one method alone."""
-    version = fetch(fs, url, slice(0, 1)).version
-    return fetch(fs, url, _NOTHING).version if version.size is None else version
-
-
-async def _fetch(fs: Any, url: str, part: slice) -> Answer:
     options = dict(fs.kwargs)
     headers = dict(options.pop("headers", {}))
-    if is_part := part != slice(None):
+    if is_part := part != WHOLE:
         headers["Accept-Encoding"] = "identity"
-    if is_part and part != _NOTHING:
-        headers["Range"] = _range(part)
+    if is_part and part != HEADERS_ONLY:
+        headers["Range"] = range_header(part)
+    if "timeout" not in fs.client_kwargs:
+        limit = ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+        options.setdefault("timeout", limit)
     session = await fs.set_session()
     async with session.get(_as_given(url), headers=headers, **options) as response:
         status, version = response.status, _version(response)
         if status == _RANGE_NOT_SATISFIABLE:
             return Answer(version, b"")
         if status >= 300:
-            raise status_error(status, f"read {redacted_url(url)}")
+            raise _failure(response, url)
         if not is_part or status == 206 or "Content-Range" in response.headers:
             return Answer(version, await response.read())
         if part.start:
@@ -79,11 +61,14 @@ async def _fetch(fs: Any, url: str, part: slice) -> Answer:
         return Answer(version, body[part])
 
 
-def _range(part: slice) -> str:
-    start = part.start or 0
-    if start < 0:
-        return f"bytes={start}"
-    return f"bytes={start}-{'' if part.stop is None else part.stop - 1}"
+def _failure(response: Any, url: str) -> OSError:
+    error = status_error(response.status, f"read {redacted_url(url)}")
+    if not retries.may_pass(response.status):
+        return error
+    busy = retries.BusyError(str(error))
+    if (asked := response.headers.get("Retry-After", "")).isdecimal():
+        busy.wait = float(asked)
+    return busy
 
 
 def _as_given(url: str) -> Any:
@@ -110,48 +95,3 @@ def _version(response: Any) -> Version:
         headers.get("ETag"),
         headers.get("Last-Modified"),
     )
-
-
-class WebFile(io.RawIOBase):
-    """A file on a web server that makes one range request for each read."""
-
-    def __init__(self, fs: Any, url: str) -> None:
-        self._fs, self._url, self._position = fs, url, 0
-        self.version = version_of(fs, url)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if whence == os.SEEK_CUR:
-            offset += self._position
-        elif whence == os.SEEK_END:
-            if self.version.size is None:
-                raise OSError("the server does not tell the size of the file")
-            offset += self.version.size
-        if offset < 0:
-            raise OSError("the file is too short")
-        self._position = offset
-        return offset
-
-    def readall(self) -> bytes:
-        return self._read_up_to(self.version.size)
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        data = self._read_up_to(self._position + len(view))
-        view[: len(data)] = data
-        return len(data)
-
-    def _read_up_to(self, stop: int | None) -> bytes:
-        size = self.version.size
-        if stop is not None and size is not None:
-            stop = min(stop, size)
-        if stop is not None and stop <= self._position:
-            return b""
-        body = fetch(self._fs, self._url, slice(self._position, stop)).body
-        self._position += len(body)
-        return body

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
@@ -30,10 +30,12 @@ from contractile.storage.formats.hdf5.chunked_vectors import (
 )
 from contractile.storage.formats.hdf5.library_source import BATCH_BYTES, LibrarySource
 from contractile.storage.formats.hdf5.objects import Node, library
+from contractile.storage.formats.hdf5.remote_chunks import ChunkIndex, chunk_index
 from contractile.storage.formats.netcdf import netcdf4 as netcdf
 from contractile.storage.formats.sparse import groups
 from contractile.storage.formats.sparse.in_parts import PARTS
-from contractile.storage.places import Local
+from contractile.storage.places import Local, Remote
+from contractile.storage.places.remote_file import RemoteFile
 from contractile.storage.raw import (
     Found,
     RawSource,
@@ -70,7 +72,7 @@ def open_hdf5(address: Address) -> Source:
         stamp = settled_stamp(place, stream)
         file = _open(address, stream)
         try:
-            source = _source(file, address, stamp)
+            source = _source(file, address, stamp, stream)
         except BaseException:
             library().File(file).close()
             raise
@@ -81,15 +83,21 @@ def open_hdf5(address: Address) -> Source:
     return source
 
 
-def _source(file: Any, address: Address, stamp: Stamp) -> Source:
+def _source(
+    file: Any, address: Address, stamp: Stamp, stream: BinaryIO | None
+) -> Source:
     if (group := _matrix_at(file, address)) is not None:
-        return _matrix(file, group, address, stamp)
+        return _matrix(file, group, address, stamp, stream)
     node = _find(file, address)
     header, scales = _describe(node, str(address), address.suffix)
     kept = Address(address.place, address.name, address.link, address.suffix)
     source: Source
     if (layout := _plain_layout(file, node, header)) is None:
-        source = DatasetSource(node, header, kept, _other_files(file, node, address))
+        others = _other_files(file, node, address)
+        if (index := _index_of(node, header, stream)) is None:
+            source = DatasetSource(node, header, kept, others)
+        else:
+            source = IndexedSource(node, header, kept, index)
     else:
         source = ContiguousSource(header, kept, Found(stamp, layout))
     if (expected := address.coordinates) is not None:
@@ -114,11 +122,13 @@ def _matrix_at(file: Any, address: Address) -> Any:
     return group if groups.is_matrix((group := h5py.Group(item)).attrs, group) else None
 
 
-def _matrix(file: Any, group: Any, address: Address, stamp: Stamp) -> Source:
+def _matrix(
+    file: Any, group: Any, address: Address, stamp: Stamp, stream: BinaryIO | None
+) -> Source:
     def member(name: str) -> Source:
         path = f"{address.name or ''}/{name}"
         inner = Address(address.place, path, address.link, address.suffix)
-        source, node = _source(file, inner, stamp), _find(file, inner)
+        source, node = _source(file, inner, stamp, stream), _find(file, inner)
         is_here = isinstance(inner.place, Local) and len(source.locations()) == 1
         if not (is_here and is_chunked_vector(node)):
             return source
@@ -291,6 +301,13 @@ def _other_files(file: Any, node: Node, address: Address) -> list[str] | None:
     return list(dict.fromkeys(others)) if others or is_virtual else None
 
 
+def _index_of(node: Node, header: _Header, stream: Any) -> ChunkIndex | None:
+    """Read the index of a remote dataset whose chunks can be read without HDF5."""
+    if not isinstance(stream, RemoteFile) or header.shape != node.shape:
+        return None
+    return chunk_index(node, stream)
+
+
 def _plain_layout(file: Any, node: Node, header: _Header) -> Strides | None:
     """Return the layout, if this very file holds the dataset just as NumPy would."""
     h5py, identifier = library(), node.id
@@ -382,6 +399,39 @@ class DatasetSource(_DatasetSource):
 
     def fingerprint(self) -> str | None:
         return super().fingerprint() if self._others is None else None
+
+
+class IndexedSource(DatasetSource):
+    """A remote dataset whose chunks are fetched many at a time, by a kept index."""
+
+    place: Remote
+    is_concurrent = True
+
+    def __init__(
+        self, node: Node, header: _Header, address: Address, index: ChunkIndex
+    ) -> None:
+        super().__init__(node, header, address, None)
+        self._index = index
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        with explained(f"read {self}"):
+            self._index.read(self.place, region, out)
+
+    def expect(self, region: Region) -> None:
+        self._index.expect(self.place, region)
+
+    def check(self) -> None:
+        """Read the index again, unless the file is known to be the same."""
+        with explained(f"read {self}"), self.place.open() as stream:
+            version = self._index.version
+            if version.etag and cast(RemoteFile, stream).version == version:
+                return
+            with _open_file(self._address, stream) as file:
+                node = _find(file.id, self._address)
+                index = _index_of(node, self._verify(node.dataset), stream)
+        if index is None or index.chunks != self.chunks:
+            raise checks.changed(self.label)
+        self._index = index
 
 
 class HeldDatasetSource(_DatasetSource):

@@ -22,6 +22,7 @@ from contractile.buffers import allocate
 from contractile.contraction import Region
 from contractile.storage import strided
 from contractile.storage.base import slices
+from contractile.storage.cells import cell_of
 from contractile.storage.places import Local, Place
 from contractile.storage.raw import LOCAL_GAP, RAW_OVERHEAD, filler
 from contractile.storage.regions import cut, within
@@ -153,19 +154,23 @@ class ChunkFiles:
         """Yield each chunk's file, its part in the region, and that part's values."""
         sides = self.layout.shape
         for piece in cut(region, sides):
-            spans = list(zip(piece, sides, strict=True))
-            key = self.metadata.encode_chunk_key(tuple(a // n for (a, _), n in spans))
-            part = tuple((a % n, a % n + b - a) for (a, b), n in spans)
+            index, part = cell_of(piece, sides)
+            key = self.metadata.encode_chunk_key(index)
             yield self.folder / key, part, values[within(piece, region)]
 
 
 def chunk_files(array: Any, place: Place) -> ChunkFiles | None:
-    """Describe the chunk files, or return None for an array that is left to Zarr.
-
-    That is one with shards, filters or other codecs, or in another store.
-    """
-    if not isinstance(place, Local):
+    """Describe the chunk files, if they are local and in a common encoding."""
+    if not isinstance(place, Local) or (encoding := chunk_encoding(array)) is None:
         return None
+    return ChunkFiles(place, array.metadata, *encoding)
+
+
+def chunk_encoding(array: Any) -> tuple[Strides, _Decode | None] | None:
+    """Return the layout of a decoded chunk, and what decompresses it, if anything.
+
+    An array with shards, filters or other codecs gives None, and is left to Zarr.
+    """
     metadata, fortran = array.metadata, False
     if metadata.zarr_format == 2:
         if metadata.filters:
@@ -181,7 +186,7 @@ def chunk_files(array: Any, place: Place) -> ChunkFiles | None:
     if len(names) > 1 or not set(names) <= set(_DECODERS):
         return None
     layout = Strides.dense(0, array.chunks, stored, fortran)
-    return ChunkFiles(place, metadata, layout, _DECODERS[names[0]] if names else None)
+    return layout, _DECODERS[names[0]] if names else None
 
 
 def compressor_names(array: Any) -> list[str]:

@@ -45,6 +45,7 @@ class Opened:
     path_decoding: Decoding | None
     """The same, but a fill value of 0 that xarray would mask puts it in doubt."""
     dimensions: tuple[str, ...] | None
+    documents: Documents
 
 
 def documents(read: Read, zarr_format: int | None = None) -> Documents | None:
@@ -104,7 +105,7 @@ def opened(found: Documents, store_path: Any, label: str) -> Opened:
         metadata |= {key: bits, "fill_value": _bits(metadata.get("fill_value"))}
     array = zarr.Array(zarr.AsyncArray(metadata, store_path))
     if array.dtype.kind not in "biufc":  # It can serve only as a coordinate.
-        return Opened(array, False, array.dtype, metadata, {}, None, None, None)
+        return Opened(array, False, array.dtype, metadata, {}, None, None, None, found)
     dtype = np.dtype("f4") if bfloat16 else checks.numeric(array.dtype, label)
     attributes = dict(array.attrs)
     names: Any = attributes.get("_ARRAY_DIMENSIONS")
@@ -130,6 +131,7 @@ def opened(found: Documents, store_path: Any, label: str) -> Opened:
         decoding,
         path_decoding,
         dimensions,
+        found,
     )
 
 

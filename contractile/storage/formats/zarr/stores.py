@@ -6,6 +6,7 @@ import asyncio
 import threading
 import zipfile
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any, NoReturn
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
@@ -14,6 +15,7 @@ from contractile.storage.checks import explained
 from contractile.storage.formats.zarr.local_chunks import OnAbsent, require_whole_blosc
 from contractile.storage.formats.zip.archives import Archive
 from contractile.storage.places import Local, Remote, Web
+from contractile.storage.places.retries import retried
 from contractile.storage.raw import filler
 
 _CACHE_LOCK = threading.Lock()
@@ -56,8 +58,10 @@ class StrictStore(ReadingStore):
         self._blosc, self._on_absent = blosc, on_absent
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        get = partial((self._array / key).get, prototype, byte_range)
         with explained(f"read {self._label}"):
-            data = await (self._array / key).get(prototype, byte_range)
+            is_ours = isinstance(self._array.store, ReadingStore)  # It retries itself.
+            data = await (get() if is_ours else retried(get))
         if data is None:
             if self._on_absent is not None:
                 self._on_absent(key)
@@ -106,6 +110,16 @@ class RemoteStore(ReadingStore):
         folder = self._place / prefix if prefix else self._place
         for name in await asyncio.to_thread(folder.names):
             yield name
+
+
+class OneChunkStore(ReadingStore):
+    """Gives the same ``data`` for any key, so that Zarr decodes what is fetched."""
+
+    local = True
+    data: Any = b""
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        return prototype.buffer.from_bytes(self.data[_as_slice(byte_range)])
 
 
 class ArchiveStore(ReadingStore):

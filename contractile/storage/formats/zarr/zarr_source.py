@@ -16,6 +16,8 @@ import numpy as np
 from contractile.contraction import Region
 from contractile.storage import checks
 from contractile.storage.base import (
+    CONCURRENT_RATE,
+    REMOTE_OVERHEAD,
     REMOTE_RATE,
     REMOTE_SECONDS,
     Address,
@@ -31,7 +33,7 @@ from contractile.storage.formats.file_format import (
 )
 from contractile.storage.formats.sparse import groups
 from contractile.storage.formats.sparse.in_parts import PARTS
-from contractile.storage.formats.zarr import marks, transfers
+from contractile.storage.formats.zarr import marks, remote_chunks, transfers
 from contractile.storage.formats.zarr.local_chunks import chunk_files
 from contractile.storage.formats.zarr.metadata import (
     MARKS,
@@ -41,9 +43,12 @@ from contractile.storage.formats.zarr.metadata import (
     opened,
     optional,
 )
-from contractile.storage.places import Local, Place, Remote, Web
+from contractile.storage.places import Local, Place, Remote, Web, memo
+from contractile.storage.places.answers import WHOLE
+from contractile.storage.places.remote_file import HEAD
 from contractile.storage.regions import whole
 
+_SHARD_ENTRY_BYTES = 1536
 _REFUSED_CHUNK = (
     "A store that may not be listed answers so for an absent chunk too. If this array "
     "leaves out chunks, reading it needs the right to list"
@@ -66,10 +71,30 @@ def open_zarr(address: Address) -> Source:
             raise _unnamed(place, name)
         if name:
             raise checks.needless_name(str(place), name)
-        source = StoredZarrSource(found, place)
+        source = _source_at(place, found)
         if address.coordinates is not None:
             source.coordinates = source.read_coordinates()
     return source
+
+
+def _source_at(place: Place, found: Opened) -> StoredZarrSource:
+    is_concurrent = isinstance(place, Remote) and place.is_concurrent
+    if is_concurrent and remote_chunks.can_read(found.array):
+        return RemoteZarrSource(found, place)
+    return StoredZarrSource(found, place)
+
+
+def expect_marks(place: Remote) -> None:
+    """Send at once for what ``is_zarr`` asks."""
+    for name in MARKS:
+        memo.expect(place / name, HEAD)
+
+
+def expect_metadata(place: Remote) -> None:
+    """Send at once for the small files that opening an array asks for one by one."""
+    expect_marks(place)
+    for name in (*MARKS, ".zattrs", marks.UNFINISHED_FILE, marks.JOB_FILE):
+        memo.expect(place / name, WHOLE)
 
 
 def _matrix_at(group: Place) -> Source | None:
@@ -77,7 +102,7 @@ def _matrix_at(group: Place) -> Source | None:
     if not groups.is_matrix(attributes := _attributes_of(group), ()):
         return None
     found = {name: _open_stored(group / name) for name in PARTS}
-    parts = {name: StoredZarrSource(x, group / name) for name, x in found.items() if x}
+    parts = {name: _source_at(group / name, x) for name, x in found.items() if x}
     return groups.open_matrix(str(group), group, attributes, parts, parts.__getitem__)
 
 
@@ -99,6 +124,8 @@ def wrap_zarr_group(group: Any) -> Source | None:
 
 def is_zarr(place: Place) -> bool:
     """Tell whether a folder is an array or a group, unless its store refuses to say."""
+    if isinstance(place, Remote) and place.is_concurrent:
+        expect_marks(place)
     refusals = []
     for mark in MARKS:
         try:
@@ -236,13 +263,16 @@ class ZarrSource(Source):
         found = self._verified()
         if self._was_unfinished:
             self._require_finished()
+        self._read_as(found, region, out)
+        self._verified()  # Had it gone meanwhile, its chunks would read as absent.
+
+    def _read_as(self, found: Opened, region: Region, out: np.ndarray) -> None:
         with self._explaining_chunks():
             if found.bfloat16:
                 self._read(found.array, region, bits := out.view(np.uint32))
                 bits <<= 16
             else:
                 self._read(found.array, region, out)
-        self._verified()  # Had it gone meanwhile, its chunks would read as absent.
 
     def _read(self, array: Any, region: Region, out: np.ndarray) -> None:
         transfers.read(array, region, out, self.location, self._on_absent)
@@ -362,6 +392,71 @@ class StoredZarrSource(ZarrSource):
 
     def sibling(self, name: str) -> Opened | None:
         return _open_stored(self.place.parent / name, self.format)
+
+
+class RemoteZarrSource(StoredZarrSource):
+    """An array on a store that takes many requests at once.
+
+    A read asks for the metadata beside its chunks, and so waits no longer for it.
+    """
+
+    place: Remote
+    is_concurrent = reads_check = True
+
+    def __init__(self, found: Opened, place: Place) -> None:
+        super().__init__(found, place)
+        self._documents, array = found.documents, found.array
+        self.overhead = transfers.overhead(self.chunks, self.dtype, local=True)
+        self.overhead += REMOTE_OVERHEAD
+        self.read_rate = CONCURRENT_RATE
+        if array.shards:  # The indexes in flight, and the ranges that one gives.
+            entries = math.prod(array.shards) // math.prod(self.chunks)
+            self.overhead += _SHARD_ENTRY_BYTES * entries
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        held = self._documents
+        with memo.remembering():
+            self._expect_documents()
+            try:
+                self._read_as(_parsed(self.place, held), region, out)
+            except (OSError, BadFileError):
+                self.check()
+                if self._documents == held:
+                    raise
+            else:
+                self.check()
+        if self._documents != held:  # It may have been rewritten with other codecs.
+            self._read_as(_parsed(self.place, self._documents), region, out)
+
+    def _read(self, array: Any, region: Region, out: np.ndarray) -> None:
+        if not remote_chunks.can_read(array):
+            raise checks.changed(self.location)
+        absent = []
+
+        def on_absent(key: str) -> None:
+            self._on_absent(key)
+            absent.append(key)
+
+        remote_chunks.ChunkReader(array, self.place, region, out).read(on_absent)
+        if absent:  # The whole array may have gone since its metadata was asked for.
+            with memo.afresh():
+                self._verified()
+
+    def expect(self, region: Region) -> None:
+        self._expect_documents()
+        array = _parsed(self.place, self._documents).array
+        remote_chunks.expect(array, self.place, region)
+
+    def check(self) -> None:
+        with memo.remembering():
+            self._expect_documents()
+            super().check()
+            self._documents = self._verified().documents
+
+    def _expect_documents(self) -> None:
+        names = ["zarr.json"] if self.format == 3 else [".zarray", ".zattrs"]
+        for name in (*names, marks.UNFINISHED_FILE):
+            memo.expect(self.place / name, WHOLE)
 
 
 def _documents(place: Place, zarr_format: int | None = None) -> Documents | None:

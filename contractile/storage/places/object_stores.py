@@ -1,0 +1,67 @@
+"""One request to an object store, through the asynchronous calls of its file system."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from contractile.storage.places.answers import WHOLE, Answer, Version, range_header
+
+_UNKNOWN = Version(None, None, None)
+
+
+async def get_from_s3(fs: Any, path: str, part: slice) -> Answer:
+    """Make one GET. ``cat_file`` would send a HEAD first, and would drop the ETag."""
+    bucket, key, version_id = fs.split_path(path)
+    if not key:
+        raise FileNotFoundError("it is a bucket")
+    options = dict(fs.req_kw, Bucket=bucket, Key=key)
+    if version_id:
+        options["VersionId"] = version_id
+    if part != WHOLE:
+        options["Range"] = range_header(part)
+    try:
+        response = await fs._call_s3("get_object", **options)
+    except OSError as error:
+        refusal = getattr(error.__cause__, "response", None) or {}
+        if refusal.get("Error", {}).get("Code") != "InvalidRange":
+            raise
+        return Answer(_UNKNOWN if part.start else Version(0, None, None), b"")
+    try:
+        body = await response["Body"].read()
+    finally:
+        response["Body"].close()
+    size = response.get("ContentRange", "").rpartition("/")[2] or len(body)
+    return Answer(Version(int(size), response.get("ETag"), None), body)
+
+
+async def get(fs: Any, path: str, part: slice) -> Answer:
+    """Get bytes from a store whose client does not say which version they are of.
+
+    The version of a part is asked for after its bytes, so it shows any change that they
+    may have. The first or last bytes, with which readers begin, need it before too.
+    """
+    if part == WHOLE:
+        return Answer(_UNKNOWN, await fs._cat_file(path))
+    if part.start > 0:
+        body = await fs._cat_file(path, start=part.start, end=part.stop)
+        return Answer(await _version(fs, path), body)
+    version = await _version(fs, path)
+    wanted = range(version.size or 0)[part]
+    if not wanted:
+        return Answer(version, b"")
+    body = await fs._cat_file(path, start=wanted.start, end=wanted.stop)
+    if version.differs_from(await _version(fs, path)):
+        raise OSError("it has changed while it was read")
+    return Answer(version, body)
+
+
+async def _version(fs: Any, path: str) -> Version:
+    fs.invalidate_cache()
+    facts = await fs._info(path)
+    if facts["type"] == "directory":
+        raise FileNotFoundError("it is a folder")
+    tag, modified = (
+        next((str(facts[key]) for key in keys if facts.get(key)), None)
+        for keys in (("generation", "etag", "ETag"), ("mtime", "last_modified"))
+    )
+    return Version(facts["size"], tag, modified)
