@@ -97,7 +97,7 @@ def packed(
     """
     values = np.asarray(values)
 
-    def refuse(where: np.ndarray, why: str) -> None:
+    def refuse(where: Any, why: str) -> None:
         if where.any():
             value = values[where][0]
             raise ValueError(f"store: cannot pack the value {value!s} of {name}: {why}")

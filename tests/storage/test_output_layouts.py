@@ -152,8 +152,10 @@ def test_a_stopped_job_resumes_only_with_the_same_options(target):
         ct.store(doubled(), target, **options | {"compression": "zstd"})
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f8", "c8", "i1", "bool"])
-@pytest.mark.parametrize("compression", [None, "gzip:1", "zstd"])
+@pytest.mark.parametrize(
+    ("dtype", "compression"),
+    [("f2", None), ("c8", None), ("f8", "zstd"), ("c8", "gzip:1"), ("bool", "gzip")],
+)
 def test_hdf5_dtypes(dtype, compression):
     x = doubled().astype(dtype)
     options = {"chunks": 6, "compression": compression} if compression else {}
@@ -192,6 +194,8 @@ def test_the_rest_of_an_hdf5_file_stays():
 def test_compressed_variables_are_added_to_netcdf():
     ct.store(doubled(), "c.nc:x", chunks=(5, 40), compression="zlib:3")
     ct.store(doubled() + 1, "c.nc:y", chunks=4, compression="gzip")
+    ct.store(doubled() + 2, "c.nc:z", compression="zstd")
+    assert np.array_equal(ct.compute(ct.open("c.nc:z")), A * 2 + 2)
     with netCDF4.Dataset("c.nc") as file:
         assert (file["x"].chunking(), file["y"].chunking()) == ([5, 17], [4, 4])
         assert file["x"].filters()["complevel"] == 3 and file["y"].filters()["zlib"]

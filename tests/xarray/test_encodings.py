@@ -252,3 +252,24 @@ def test_an_append_that_is_killed_at_any_write(labelled):
         assert loaded(path, consolidated=False).equals(both)
         assert os.listdir(copy) == ["a.zarr"]
     assert lengths == {7, 11}
+
+
+def test_on_worker_processes():
+    np.save("a.npy", values := field(days=12).t.values)
+    data = field(days=12).copy(data={"t": ct.open("a.npy")})
+    first, packed = data.isel(time=slice(7)), {"t": PACKING}
+    with ct.cluster(workers=2, threads=1):
+        ct.store(
+            [data.t.data] * 2, ["a.h5:/x", "a.h5:/y"], chunks=3, compression="gzip"
+        )
+        ct.store(data.t.data, "a.h5:/z")
+        cx.store(first, "a.nc", encoding=packed, compression="gzip")
+        cx.store(first, "a.zarr", encoding=packed, chunks=2, shards=4)
+        cx.store(data.isel(time=slice(7, None)), "a.zarr", append_dim="time")
+    for name in "xyz":
+        assert np.array_equal(
+            ct.compute(ct.open(f"a.h5:/{name}")), values, equal_nan=True
+        )
+    expected = loaded(written(field(days=12), "b.nc", encoding=packed))
+    assert loaded("a.zarr").equals(expected)
+    assert loaded("a.nc").equals(expected.isel(time=slice(7)))

@@ -14,7 +14,7 @@ import os
 import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class DatasetFile(OneFile):
     ) -> None:
         super().__init__(place, shape, dtype, tiled)
         self.name, self._layout = name, layout
-        self.members: list[Self] = [self]
+        self.members: list[Any] = [self]
         self._ledger = Note(place, "jobs")
         self._chunked = chunked = Chunked.of(layout, shape, dtype)
         if chunked is not None:

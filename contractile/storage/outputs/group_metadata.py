@@ -108,12 +108,12 @@ def _files(coordinate: StoredCoordinate) -> Mapping[str, str]:
     import zarr
 
     values, files = coordinate.values, dict[str, Any]()
-    whole = tuple(max(1, length) for length in values.shape)
+    usual: dict[str, Any] = {"chunks": tuple(max(1, n) for n in values.shape)}
     zarr.create_array(
         files,
         shape=values.shape,
         dtype=str if values.dtype.kind == "O" else values.dtype,
-        **{"chunks": whole} | zarr_keywords(coordinate.layout),
+        **usual | zarr_keywords(coordinate.layout),
         chunk_key_encoding={"name": "default", "separator": "."},
         dimension_names=coordinate.dims,
         attributes=encoded(coordinate.attributes, values.dtype),

@@ -73,7 +73,10 @@ def zarr_metadata(
     from zarr.buffer import default_buffer_prototype
     from zarr.codecs import ZstdCodec
 
-    usual = {"chunks": cells, "compressors": ZstdCodec(level=1) if compressed else None}
+    usual: dict[str, Any] = {
+        "chunks": cells,
+        "compressors": ZstdCodec(level=1) if compressed else None,
+    }
     array = zarr.create_array(
         {},
         shape=shape,

@@ -208,10 +208,10 @@ def _write_past_the_end(old: StoredArray, axis: int, count: int, read: _Read) ->
     encoder = old.in_memory(files, shape)
     for cell in cut(touched, old.cells) if count else ():
         values = np.empty(extent(cell), old.dtype)
-        if cell[axis][0] < start:
-            kept = intersect(cell, before)
+        if kept := intersect(cell, before):
             values[within(kept, cell)] = old.array[slices(kept)]
         added = intersect(cell, new)
+        assert added is not None
         shifted = tuple(
             (a - x, b - x) for (a, b), (x, _) in zip(added, new, strict=True)
         )
