@@ -15,7 +15,7 @@ export PATH := $(BIN):$(PATH)
 # Modules are compiled as they are first used, and once for the tests' many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-slow lint test-system test-install test-lowest test-newest bench fuzz
+.PHONY: demo test test-quick test-slow test-numbagg lint test-system test-install test-lowest test-newest bench fuzz
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo_inputs.py demo
@@ -28,6 +28,12 @@ test: $(VENV)/.has-dev
 # For daily work: no worker processes, signals or measured memory.
 test-quick: $(VENV)/.has-dev
 	$(BIN)/python -m pytest $(ORDINARY) $(QUICK)
+
+# Where numbagg is installed, importing Dask loads Numba, in each process that a test starts.
+# So it lies apart.
+test-numbagg: $(VENV)/.has-dev
+	$(BIN)/uv pip install --quiet --no-deps --python $(BIN)/python --target $(VENV)/apart numbagg
+	PYTHONPATH=$(VENV)/apart $(BIN)/python -m pytest $(ORDINARY) tests/xarray/test_xarray_calls.py
 
 # All the calls on files four times the budget, of which `test` runs a sample.
 test-slow: $(VENV)/.has-dev

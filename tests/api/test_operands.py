@@ -68,10 +68,10 @@ def test_what_is_planned_and_what_is_left_to_dask(tmp_path):
     g = ct.open(tmp_path / "g.npy").rechunk(3)
     for x in (g, g[1:, ::-2].T, g[2], (g - g.mean(0)) / 2, ct.matmul(g, g.T) / 8):
         assert not opaque(x)
-    for x in (g[[0, 2, 3]], g.reshape(2, 4, 6)):
+    for x in (g[[0, 2, 3]], g.reshape(2, 4, 6), g.cumsum(0) + 1):
         assert not opaque(x)
         assert_same(ct.compute(x), x.compute(scheduler="sync"))
-    for x in (g.cumsum(0) + 1, g.map_blocks(np.sort)):
+    for x in (da.cumsum(g, 0) + 1, g.map_blocks(np.sort)):
         assert opaque(x)
         assert_same(ct.compute(x), x.compute())
 

@@ -120,7 +120,8 @@ def test_skipping_nan(compiled, layout):
 def test_a_small_job_imports_neither_the_compiler_nor_distributed():
     code = (
         "import sys\n"
-        "sys.modules['sparse'] = None\n"  # Or Dask imports it, and it imports Numba.
+        # Or Dask imports these, and they import Numba.
+        "sys.modules['sparse'] = sys.modules['numbagg'] = None\n"
         "import numpy as np, contractile as ct\n"
         "ct.compute(ct.cross(np.ones((1000, 3)), np.ones(3)))\n"
         "print(sorted({'llvmlite', 'distributed'} & set(sys.modules)))"
