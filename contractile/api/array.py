@@ -174,7 +174,7 @@ class Array(DeferredArray):
         return METHODS["view"](self, dtype, order)
 
     def rechunk(self, *arguments: Any, **keywords: Any) -> Array:
-        """As in Dask. Only Dask sees the chunks: they never say how work is cut."""
+        """As in Dask. An output gets these chunks; they never say how work is cut."""
         return METHODS["rechunk"](self, *arguments, **keywords)
 
     # Elementwise

@@ -179,6 +179,7 @@ class _Outputs:
             str(k): set(x.dims) for k, x in self._coordinates.items() if x.dims != (k,)
         }
         group, arrays, targets, unlisted = self._group, [], [], dict(others)
+        dim = None if group is None else group.dim
         for name in self._numeric:
             x = self._variables[name]
             array, own = self._packed(name)
@@ -194,7 +195,7 @@ class _Outputs:
             labels = Labels(str(name), _dims(x), own, shared, attributes)
             layout = self._layout(name, arguments)
             arrays.append(array)
-            targets.append(LabelledPath(path, labels, layout, group and group.dim))
+            targets.append(LabelledPath(path, labels, layout, dim))
         if group is not None and not arrays:
             raise ValueError(
                 f"store: no variable of numbers has the dimension {group.dim}"

@@ -254,6 +254,7 @@ def test_an_append_that_is_killed_at_any_write(labelled):
     assert lengths == {7, 11}
 
 
+@pytest.mark.slow
 def test_on_worker_processes():
     np.save("a.npy", values := field(days=12).t.values)
     data = field(days=12).copy(data={"t": ct.open("a.npy")})
