@@ -9,9 +9,10 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from math import ceil
+from math import ceil, prod
 
 from contractile.ir import Node, in_order, transform
 from contractile.kernels.matrix_layouts import stackings
@@ -37,6 +38,7 @@ from contractile.partition.order.selection import OrderSelection
 from contractile.partition.pipeline import Pipeline
 from contractile.partition.placement import Placement
 from contractile.partition.plan_cache import REPEATED
+from contractile.partition.rechunking import copy_of, intermediate_cells, rereads
 from contractile.partition.request import Driver, Layout, Machine, Request, Sink
 from contractile.partition.stage import Keeping, Stage
 from contractile.partition.tiling.stage_costs import best_stage, forget_stages
@@ -96,6 +98,7 @@ class Planner:
             machine.options.whole_axes_room or placement.task_room(),
             copying=driver is not None,
         )
+        self._layout_of = fitted.layout
         for root, sink in zip(fitted.roots, request.sinks, strict=False):
             fitted.stage_narrow_writes(root, sink)
         nodes = with_fused_joins(
@@ -125,7 +128,7 @@ class Planner:
 
     def plan(self) -> Pipeline:
         """Return the fastest plan found, or raise OverBudgetError if none fits."""
-        plan = self._plan()
+        plan = self._rechunked(self._plan())
         options = self._machine.options
         is_forced = options.tiling or options.materialise or self._weigher.begun
         if is_forced or self._probing or self._driver is None:
@@ -149,6 +152,40 @@ class Planner:
         gains = seconds[0] < _COPY_GAIN * seconds[1]
         return other if gains and added <= self._driver.copy_room else plan
 
+    def _rechunked(self, plan: Pipeline) -> Pipeline:
+        """Give an intermediate to each output that is rechunked, if that reads less."""
+        if self._probing or not (copies := self._output_copies(plan)):
+            return plan
+        before = self._outputs, self._roots, self._staged
+        self._outputs = [Goal(copies.get(n, x), n) for x, n in self._outputs]
+        self._roots = [goal.node for goal in self._outputs]
+        self._staged = self._staged.union(copies.values())
+        with suppress(OverBudgetError):
+            other = self._plan()
+            read = other.bytes_read, plan.bytes_read
+            _log.debug("rechunk in two stages if %d bytes are fewer than %d", *read)
+            if other.bytes_read < plan.bytes_read:
+                return other
+        self._outputs, self._roots, self._staged = before
+        return plan
+
+    def _output_copies(self, plan: Pipeline) -> dict[int | None, Node]:
+        """Make a copy of each output whose chunks have its source read many times."""
+        copies: dict[int | None, Node] = {}
+        for node, number in self._outputs if self._driver is not None else ():
+            assert number is not None
+            sink, (stage, _) = self._request.sinks[number], plan.places[number]
+            if prod(sink.cells) == 1 or not rereads(plan.stages[stage]):
+                continue
+            source = self._layout_of(self._request.roots[number])
+            if source.home == "stored" and source.spread:
+                copies[number] = copy = copy_of(node)
+                cells = intermediate_cells(
+                    node, source, sink, self._placement.task_room()
+                )
+                self._placement.cells[copy] = cells
+        return copies
+
     def _read_through_copies(self, inputs: set[Node], plan: Pipeline) -> None:
         """Change the program so that stages of their own copy these slow inputs.
 
@@ -168,6 +205,7 @@ class Planner:
         self._staged = moved(self._staged | inputs | cuts)
         placement.stored = moved(placement.stored)
         placement.pairwise = moved(placement.pairwise)
+        placement.cells = {new.get(x, x): y for x, y in placement.cells.items()}
         weigher.sinks = {new[x]: sink for x, sink in weigher.sinks.items()}
 
     def _plan(self) -> Pipeline:
