@@ -379,3 +379,26 @@ def test_memory_does_not_grow_with_the_rows(call):
     for rows in 10**7, 10**8, 10**9:
         result = eval(f"np.linalg.{call}", {"np": np, "x": unread((rows, 50))})
         assert ct.explain(result, memory="40MB").peak_memory <= 40e6
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_columns_of_zeros_add_no_rank_beside_far_larger_targets(rank):
+    rng = np.random.default_rng(0)
+    a, b = np.zeros((40_000, 3)), 1e40 * rng.random((40_000, 4))
+    a[:, :rank] = rng.random((40_000, rank))
+    x, residuals, found, values = map(np.asarray, np.linalg.lstsq(ct.asarray(a), b))
+    assert (found, residuals.size) == (rank, 0) and not values[rank:].any()
+    np.testing.assert_allclose(x, np.linalg.lstsq(a, b)[0], atol=1e28)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 1e3, 1e9])
+def test_a_column_may_be_zero_in_all_the_first_rows(size):
+    half = 8 * running_qr.piece_rows(6)
+    a = np.random.default_rng(0).standard_normal((2 * half, 6))
+    a[:half, 1], a[half:, 1] = 0, size
+    state = RunningQR(np.zeros(1, int), np.zeros((6, 6)), np.zeros((6, 6)))
+    for rows in a[:half], a[half:]:
+        state.add([rows], True, running_qr.gram_of)
+    lengths = np.linalg.norm(a, axis=0)
+    found, expected = (np.linalg.svdvals(x / lengths) for x in (state.factor(), a))
+    np.testing.assert_allclose(found, expected, rtol=1e-12)

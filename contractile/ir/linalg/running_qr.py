@@ -110,7 +110,11 @@ class RunningQR:
             return self._gram
         if self._form[0] == Form.GRAM:
             return np.linalg.cholesky(self._gram, upper=True)
-        return np.linalg.cholesky(_floored(self._gram), upper=True) @ self._basis
+        factor = np.linalg.cholesky(_floored(self._gram), upper=True) @ self._basis
+        # A column of zeros has only the floor, which would count towards the rank.
+        floor = _EPS * np.sqrt(self._gram.trace().real) * _lengths(self._basis)
+        factor[:, _lengths(factor) <= _MOST_GROWTH * floor] = 0
+        return factor
 
     def _add_to_gram(self, rows: Rows, least: float, gram_of: GramOf) -> bool:
         """Add the rows' Gram matrix, unless that would lose accuracy."""
@@ -137,6 +141,9 @@ class RunningQR:
         scales = _lengths(self._basis)
         weights = abs(self._basis / scales) ** 2
         squares = gram.diagonal().real @ weights
+        # Those that had values began at 1. `_floored` gives each a share of them all.
+        if squares.mean() > _MOST_GROWTH**2 * squares[squares > 0.5].min():
+            return False
         errors = weights @ squares @ weights
         lengths = np.sqrt(squares) * scales
         allowed = _MOST_GROWTH * lengths + 2**10 * _EMPTY * np.median(lengths)
