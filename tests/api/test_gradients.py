@@ -429,3 +429,12 @@ def test_differences_averages_and_reductions_by_ufuncs(tmp_path):
     check(differences, weights)
     check(lambda x, w: (np.average(x, 0, w), np.cov(x.T, aweights=w)), x, weights)
     check(lambda x: [f.reduce(x) for f in (np.hypot, np.logaddexp, np.logaddexp2)], x)
+
+
+def test_a_singular_matrix_has_a_gradient_of_its_determinant():
+    stack = np.array([[[1.0, 2], [2, 4]], [[0, 0], [0, 0]], [[1, 2], [3, 4]]])
+    expected = stack[:, ::-1, ::-1] * [[1, -1], [-1, 1]]
+    found = ct.grad(lambda a: np.linalg.det(a).sum())(stack)
+    np.testing.assert_allclose(found.compute(), expected, atol=1e-14)
+    alone = ct.grad(np.linalg.det)(stack[0])
+    np.testing.assert_allclose(alone.compute(), expected[0], atol=1e-14)

@@ -15,6 +15,7 @@ from contractile.api.gradients.backward import Cotangent, lazy, node_in, rule, t
 from contractile.api.linalg.decompositions import condition_number
 from contractile.ir import Node
 from contractile.ir.linalg import lapack, tsqr
+from contractile.ir.ops.apply import Output, apply
 from contractile.ir.ops.row_factor import RowFactor
 from contractile.ir.tracing import NoGradientError
 
@@ -49,7 +50,34 @@ def _inv(use: Use, a: Any) -> Any:
 
 @function_rule(lapack.lapack_det)
 def _det(use: Use, a: Any) -> Any:
-    return (use.g * use.value)[..., None, None] * np.linalg.inv(a).mT
+    matrices = node_in(a)
+    output = Output(matrices.shape[-2:], matrices.dtype)
+    return use.g[..., None, None] * lazy(apply(cofactors, [matrices], [2], [output])[0])
+
+
+@lapack.lapack_costs(copies=7, buffers=7, flops=25)
+def cofactors(a: np.ndarray) -> np.ndarray:
+    """Return ``det(a) * inv(a).T``, which a singular matrix has too."""
+    is_finite = np.isfinite(a).all((-2, -1), keepdims=True)
+    found = np.empty(a.shape, a.dtype)
+    a = np.where(is_finite, a, 0).astype(float)
+    signs = np.linalg.slogdet(a).sign
+    # Unlike the SVD, elimination stays accurate for rows of very unequal size.
+    regular = a[signs != 0]
+    inverses = np.linalg.inv(regular).mT
+    found[signs != 0] = np.linalg.det(regular)[:, None, None] * inverses
+    u, s, vh = np.linalg.svd(a[signs == 0])
+    others = np.where(np.eye(a.shape[-1]), 1, s[:, None, :]).prod(-1)
+    found[signs == 0] = u * (np.linalg.det(u @ vh)[:, None] * others)[:, None, :] @ vh
+    return np.where(is_finite, found, np.nan)
+
+
+@function_rule(cofactors)
+def _cofactors(use: Use, a: Any) -> Any:
+    def by_inverse(a: Any) -> Any:
+        return np.linalg.det(a)[..., None, None] * np.linalg.inv(a).mT
+
+    return through(by_inverse, use.g, a)
 
 
 @function_rule(lapack.lapack_slogdet)
