@@ -15,6 +15,7 @@ from xarray_calls import accelerators, labelled, with_and_without_accelerators
 
 import contractile as ct
 from contractile.dask_interop.layers import LazyLayer
+from contractile.xarray.hooks import groupby
 from contractile.xarray.hooks.installing import HOOKS
 from contractile.xarray.hooks.least_squares import fit_skipping_nan
 
@@ -98,3 +99,25 @@ def test_a_fit_of_a_few_close_values_is_as_accurate_as_numpys():
         kept = ~np.isnan(row)
         expected = np.linalg.lstsq(design[kept], row[kept], 1e-13)[0]
         np.testing.assert_allclose(coefficients, expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, ct.asarray])
+def test_a_release_without_a_private_name_runs_its_own_code(wrap, monkeypatch):
+    def in_another_release(groups):
+        return groups._renamed_since
+
+    monkeypatch.setattr(groupby, "_involves_ours", in_another_release)
+    with accelerators(False):
+        means = labelled(wrap(VALUES)).groupby("phase").mean()
+        monkeypatch.undo()
+        expected = labelled(VALUES).groupby("phase").mean()
+    xr.testing.assert_allclose(means.compute(), expected)
+
+
+@pytest.mark.parametrize("how", ["any", "all"])
+def test_an_empty_bin_of_flags_is_nan(how):
+    days = np.array([0, 1, 4, 5], "M8[D]").astype("M8[ns]")
+    flags = xr.DataArray(ct.asarray([True, False, True, True]), {"time": days})
+    found = getattr(flags.resample(time="2D"), how)()
+    assert isinstance(found.data, ct.Array)
+    np.testing.assert_array_equal(found.values, [how == "any", np.nan, 1])

@@ -47,18 +47,22 @@ def _reduce(
     kept = array.shape[-by[0].ndim : -len(axis)]
     if min_count is None:
         min_count = 1 if kept or fill_value is not None else 0
-    # A tiny call shows the dtype, and what an empty group gets.
-    sample, _ = original(
-        np.ones(1, array.dtype),
-        np.zeros(1, int),
-        func=func,
-        expected_groups=np.arange(2),
-        fill_value=np.nan if fill_value is None and min_count else fill_value,
-        min_count=min(min_count, 1),
-        dtype=dtype,
-        finalize_kwargs=finalize_kwargs,
-        engine="flox" if how == "quantile" else "numpy",
-    )
+    if fill_value is None and min_count:
+        fill_value = np.nan
+    if how in ("any", "all") and fill_value != fill_value:
+        sample = np.array([np.nan])  # Of flox's engines, only numbagg takes this.
+    else:  # A tiny call shows the dtype, and what an empty group gets.
+        sample, _ = original(
+            np.ones(1, array.dtype),
+            np.zeros(1, int),
+            func=func,
+            expected_groups=np.arange(2),
+            fill_value=fill_value,
+            min_count=min(min_count, 1),
+            dtype=dtype,
+            finalize_kwargs=finalize_kwargs,
+            engine="flox" if how == "quantile" else "numpy",
+        )
     fill = sample.ravel()[-1]
 
     groups = Groups(_combined(by, sizes, kept), prod(kept) * prod(sizes))

@@ -34,6 +34,7 @@ def hook(module: str, name: str) -> Callable[[F], F]:
 
     The handler takes the original function, and then the call's arguments. If it
     raises `Unsupported`, or lacks a parameter that the call uses, the original runs.
+    So it does if the handler meets a release that lacks one of the names it relies on.
     """
 
     def register(handler: F) -> F:
@@ -53,7 +54,7 @@ def _install(hook: Hook) -> None:
 
     @wraps(original)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        with suppress(Unsupported):
+        with suppress(Unsupported, AttributeError):
             return call_if_it_fits(hook.handler, (original, *arguments), keywords)
         return original(*arguments, **keywords)
 
