@@ -5,6 +5,7 @@ A process parses or decompresses such values once, and its tasks share the resul
 
 from __future__ import annotations
 
+import os
 import tempfile
 import threading
 import weakref
@@ -12,6 +13,7 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
+import dask
 import numpy as np
 import numpy.typing as npt
 
@@ -26,12 +28,17 @@ T = TypeVar("T")
 
 
 class Spool:
-    """Records in a temporary file, which goes with the last reference."""
+    """Records in a temporary file, which goes with the last reference.
+
+    It lies in the scratch folder if one is chosen, since ``TMPDIR`` is often in memory.
+    """
 
     def __init__(self, dtype: npt.DTypeLike) -> None:
         self.dtype = np.dtype(dtype)
+        if folder := dask.config.get("contractile.scratch", None) or None:
+            os.makedirs(folder, exist_ok=True)
         self._file = tempfile.SpooledTemporaryFile(  # noqa: SIM115
-            IN_MEMORY_BYTES, prefix="contractile-"
+            IN_MEMORY_BYTES, prefix="contractile-", dir=folder
         )
         self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)

@@ -1,5 +1,7 @@
 """Sparse programs cost what their entries cost, and absent entries never meet NaN."""
 
+import tempfile
+
 import dask
 import numpy as np
 import pytest
@@ -179,3 +181,70 @@ def test_reductions_of_a_single_entry(counts):
 def test_a_lazy_index_out_of_range(counts):
     with pytest.raises(IndexError, match="index 300 is out of bounds for axis 1"):
         ct.compute(counts[0][:, ct.asarray([1, 300]) + 0].sum())
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "?"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, y, v: x @ y @ v[:, 0],
+        lambda x, y, v: x @ y @ v.astype(x.dtype),
+        lambda x, y, v: v.T.astype(x.dtype) @ (y.T @ y),
+        lambda x, y, v: np.einsum("ij,ik->kj", (x @ y).T.copy(), v),
+    ],
+)
+def test_a_chain_of_two_sparse_factors_gives_numpys_values(program, dtype):
+    rng = np.random.default_rng(0)
+    x, y = (
+        (rng.integers(1, 99, shape) * (rng.random(shape) < 0.05)).astype(dtype)
+        for shape in [(40, 30), (30, 50)]
+    )
+    v = rng.random((50, 3)) * 9
+    found = program(*(ct.asarray(scipy.sparse.csr_array(a)) for a in (x, y)), v)
+    np.testing.assert_allclose(found.compute(), program(x, y, v), 1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, v: x.T @ x @ v,
+        lambda x, v: x @ x @ v.astype("f4"),
+        lambda x, v: np.nan_to_num((x - x.mean(0)) / x.std(0)) @ v,
+    ],
+)
+def test_a_usual_spelling_costs_what_the_entries_cost(program):
+    x = scipy.sparse.random_array((9000, 9000), density=1e-3, dtype="f4", rng=0)
+    plan = ct.explain(program(ct.asarray(x.tocsr()), np.ones(9000)))
+    assert plan.flops < 50 * x.nnz
+
+
+@pytest.mark.parametrize("function", [np.nan_to_num, lambda z: np.clip(z, -2, 2)])
+def test_columns_without_variance_are_scaled_as_by_numpy(function):
+    x = scipy.sparse.random_array((64, 5), density=0.3, rng=0).toarray()
+    x[:, 1], x[:, 3] = 0, 2
+    weights = np.arange(64.0)
+
+    def program(a, mean):
+        return weights @ function((a - mean) / x.std(0))
+
+    means = [x.mean(0)] + [x.mean(0) + 1] * (function is not np.nan_to_num)
+    for mean in means:
+        with np.errstate(all="ignore"):
+            found = program(ct.asarray(scipy.sparse.csr_array(x)), mean).compute()
+            np.testing.assert_allclose(found, program(x, mean), atol=1e-9)
+
+
+def test_unordered_entries_are_sorted_in_the_scratch_folder(tmp_path, monkeypatch):
+    x = scipy.sparse.random_array((500, 500), density=0.2, rng=0, format="coo")
+    scipy.sparse.save_npz(tmp_path / "x.npz", x)
+    folders, make = set(), tempfile.TemporaryFile
+
+    def noted(**options):
+        folders.add(options["dir"])
+        return make(**options)
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", noted)
+    with dask.config.set({"contractile.scratch": str(tmp_path / "scratch")}):
+        sums = ct.open(tmp_path / "x.npz").sum(0).compute()
+    np.testing.assert_allclose(sums, x.sum(0))
+    assert folders == {str(tmp_path / "scratch")}

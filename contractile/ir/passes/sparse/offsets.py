@@ -26,8 +26,8 @@ from contractile.ir.ops.reduce import Reduce
 from contractile.ir.ops.scatter import Scatter, scatter
 from contractile.ir.ops.view import View
 from contractile.ir.passes.sparse.patterns import Patterns
-from contractile.ir.passes.sparse.products import as_one_factor
-from contractile.ir.reducers import Mean, Sum, Variance
+from contractile.ir.passes.sparse.products import as_one_factor, reassociated
+from contractile.ir.reducers import Mean, Min, Sum, Variance
 from contractile.ir.reducers.base import double_of
 from contractile.ir.walking import transform
 
@@ -35,7 +35,7 @@ _MOST_TERMS = 8
 # Half precision would round the parts of a sum, and the others cannot hold -1.
 _TOO_NARROW = "e" + np.typecodes["UnsignedInteger"]
 # These keep a finite value finite, and no larger than their other arguments.
-_BOUNDED = (np.absolute, np.clip, np.minimum, np.maximum)
+_BOUNDED = (np.absolute, np.clip, np.minimum, np.maximum, np.nan_to_num)
 
 Outer = tuple[Node, Node]
 """A column and a row, which are multiplied. Either may have the shape (1, 1)."""
@@ -87,7 +87,12 @@ class _Carrying:
     def __call__(self, node: Node, operands: tuple[Node, ...]) -> Node:
         node = node.with_operands(operands)
         if isinstance(node, Contract) and node.contraction.component is None:
-            return self._product(node) or as_one_factor(node, self._patterns) or node
+            return (
+                self._product(node)
+                or as_one_factor(node, self._patterns)
+                or reassociated(node, self._patterns)
+                or node
+            )
         if isinstance(node, Reduce | Scatter):
             return self._reduction(node) or node
         self._note(node)
@@ -113,7 +118,9 @@ class _Carrying:
             one = build.full((1, 1), 1, dtype)
             less_one = build.elementwise(np.subtract, node, 1)
             return Carried(dtype, (less_one,), ((one, one),))
-        if dtype.char not in "fdFD" or call.keywords:
+        if dtype.char not in "fdFD":
+            return None
+        if call.keywords and call.function is not np.nan_to_num:
             return None
         if not any(map(self._has_entries, node.operands)):
             return None
@@ -194,9 +201,18 @@ class _Carrying:
         def mapped(x: Node) -> Node:
             return Map(x.shape, below.dtype, (x,), node.call)
 
-        shifted = mapped(build.elementwise(np.add, matrix, offset))
-        change = build.elementwise(np.subtract, shifted, offset := mapped(offset))
-        stored = build.elementwise(np.not_equal, matrix, 0)
+        if _squares(node):
+            shifted = mapped(build.elementwise(np.add, matrix, offset))
+        else:  # As it was written, since ``x / 0 - m / 0`` is not ``(x - m) / 0``.
+            shifted = build.cast(node, below.dtype)
+        stored, offset = build.elementwise(np.not_equal, matrix, 0), mapped(offset)
+        if node.call.function is np.nan_to_num:
+            # A constant column's offset becomes huge, and no absent entry needs it.
+            axes = [n for n in range(2) if offset.shape[n] == 1]
+            is_full = build.reduce(stored, axes, Min(), bool)
+            is_full = build.reshape(is_full, offset.shape)
+            offset = build.elementwise(np.where, is_full, 0, offset)
+        change = build.elementwise(np.subtract, shifted, offset)
         one = build.full((1, 1), 1, below.dtype)
         outer = (offset, one) if offset.shape[0] > 1 else (one, offset)
         sparse = build.elementwise(np.where, stored, change, 0)
