@@ -70,3 +70,24 @@ def test_slices_that_do_not_move_together_are_read_apart(text, tmp_path):
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f8", (60, 1000))
     (stage,) = stages_of(eval(text, {"x": ct.open(tmp_path / "x.npy")}))
     assert not any(x.share for x in stage.stage_ir.inputs)
+
+
+def padded_round(u):
+    p = np.pad(u, 1)
+    return p[2:, 1:-1] + p[:-2, 1:-1] - p[1:-1, 2:] - p[1:-1, :-2]
+
+
+def assigned_round(u):
+    u = u.copy()
+    u[1:-1, 1:-1] = u[2:, 1:-1] + u[:-2, 1:-1] - u[1:-1, 2:] - u[1:-1, :-2]
+    return u
+
+
+@pytest.mark.parametrize("step", [padded_round, assigned_round])
+def test_each_round_of_a_stencil_takes_about_a_pass(step, files, tmp_path):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f8", (5000, 8000))
+    large, small, expected = ct.open(tmp_path / "x.npy"), files[0], X
+    for _ in range(4):
+        large, small, expected = map(step, (large, small, expected))
+    assert ct.explain(large.max(), memory="80MB").bytes_read < 10 * large.nbytes
+    assert_array_equal(ct.compute(small), expected)

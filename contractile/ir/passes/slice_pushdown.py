@@ -15,7 +15,7 @@ from contractile.ir.ops.load import Load
 from contractile.ir.walking import in_order
 
 # Parts that add up to so many times the whole must overlap much.
-_OVERLAPPING = 1.5
+OVERLAPPING = 1.5
 
 
 def push_slices(roots: Sequence[Node]) -> list[Node]:
@@ -55,13 +55,13 @@ def _computes_separately(node: Node, parts: Sequence[Part]) -> bool:
     if not all(part == whole or node.can_compute_part(part) for part in parts):
         return False
     total = sum(prod(map(len, part)) for part in parts)
-    if total > _OVERLAPPING * node.size and _is_sliced_join(node, parts):
+    if total > OVERLAPPING * node.size and _is_sliced_join(node, parts):
         return False
     return not total or total <= node.recompute_limit * node.size
 
 
 def _is_sliced_join(node: Node, parts: Sequence[Part]) -> bool:
-    """Tell whether the parts are slices of a join that needs no stage of its own.
+    """Tell whether the parts are plain slices of a dense join.
 
     Overlapping slices of one join, as in a stencil on a padded array, share their
     reads. Joins of slices would each be read alone.
@@ -69,7 +69,7 @@ def _is_sliced_join(node: Node, parts: Sequence[Part]) -> bool:
     return (
         isinstance(node, Concat)
         and all(isinstance(index, range) for part in parts for index in part)
-        and not any(x.reduces or x.is_sparse for x in in_order([node]))
+        and not node.is_sparse
     )
 
 

@@ -7,12 +7,14 @@ materialised by an earlier stage. ``partition.virtual`` says how each kind is re
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from contractile.ir import Node, in_order
+from contractile.ir import Concat, Node, in_order
 from contractile.ir.formula import formula_of, in_place
 from contractile.ir.ops.sparse import SparseMap, density
+from contractile.ir.passes.slice_pushdown import OVERLAPPING
 from contractile.kernels import Backend
 from contractile.partition.request import Layout
 from contractile.partition.virtual.base import (
@@ -69,9 +71,17 @@ def needing_stages(roots: Sequence[Node]) -> set[Node]:
         sizes = (x.size for x in node.operands if x in reductions)
         if node.reduces or (node.is_elementwise and node.size in sizes):
             reductions.add(node)
+    sliced: Counter[Node] = Counter()  # How many values its slices take of each node.
     for node in reversed(nodes):
+        if node.is_view and node.is_virtual_source:
+            sliced[node.operands[0]] += max(node.size, sliced[node])
+        elif isinstance(node, Concat):
+            for piece in node.operands:
+                sliced[piece] += sliced[node] * piece.size // node.size
         if node in beneath and node in reductions:
             reasons[node] = "a virtual source cannot compute a reduction"
+        elif sliced[node] > OVERLAPPING * node.size and _is_stencil(node):
+            reasons[node] = "each overlapping slice of it would read several others"
         elif _is_slice_of_map(node):
             # Slices go beneath a map unless they would repeat too much of its work.
             reasons[node.operands[0]] = "too many slices of it are wanted"
@@ -93,6 +103,15 @@ def needing_stages(roots: Sequence[Node]) -> set[Node]:
 
 def _is_slice_of_map(node: Node) -> bool:
     return node.is_view and node.is_virtual_source and node.operands[0].is_elementwise
+
+
+def _is_stencil(node: Node) -> bool:
+    """Tell whether a node is a map of several slices."""
+    if not node.is_elementwise:
+        return False
+    leaves = formula_of(in_place(node), lambda x: x.is_elementwise)[1]
+    large = (x for x, _ in leaves if x.size == node.size)
+    return sum(x.is_view and x.is_virtual_source for x in large) > 1
 
 
 def repays_compiling(roots: Sequence[Node]) -> bool:
