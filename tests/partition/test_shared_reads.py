@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import zarr
 from allocations import saved
-from forcing import forced_plans, stages_of
+from forcing import forced, forced_plans, stages_of
 from numpy.testing import assert_array_equal
 
 import contractile as ct
@@ -91,3 +91,16 @@ def test_each_round_of_a_stencil_takes_about_a_pass(step, files, tmp_path):
         large, small, expected = map(step, (large, small, expected))
     assert ct.explain(large.max(), memory="80MB").bytes_read < 10 * large.nbytes
     assert_array_equal(ct.compute(small), expected)
+
+
+def test_on_two_worker_processes(client, files, tmp_path):
+    def call(x):
+        return np.gradient(x, axis=0)[:, [0, 5, 7]] * x[:, 3:6]
+
+    with forced(eager=False):
+        assert_array_equal(ct.compute(call(files[3])), call(X))
+    values = np.random.default_rng(0).standard_normal(100_003)
+    with forced(whole_axes_room=2**19):
+        median = np.median(saved(tmp_path / "v.npy", values))
+        assert any("between limits" in str(x) for x in stages_of(median))
+        assert ct.compute(median) == np.median(values)

@@ -145,7 +145,7 @@ class _Collect(SliceFunction):
         axes = tuple(range(len(loops), values.ndim))
         for box in row_pieces(values, _PIECE):
             piece, rows = values[box], box[: len(loops)]
-            lists, counts, pairs = (x[(*rows, ...)] for x in (*state, limits))
+            lists, counts, pairs = (x[rows] for x in (*state, limits))
             if (missing := np.isnan(piece)).any():
                 counts[..., 1] += _count(missing, axes)[..., None]
             for n in range(pairs.shape[-2]):
