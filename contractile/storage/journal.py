@@ -122,7 +122,7 @@ class Journal:
     def drop_partials(self, key: str, tasks: Sequence[str]) -> None:
         with explained(f"write to {self.folder}"):
             for task in tasks:
-                self._sum(key, task).remove()
+                self._sum(key, task).remove_file()
 
     def _mark(self, regions: Sequence[Region]) -> tuple[Place, bytes]:
         text = json.dumps(list(regions), default=int)

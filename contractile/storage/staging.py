@@ -138,10 +138,12 @@ class Staging:
     def clear(self) -> None:
         """Remove the record first, so that nothing half removed is ever resumed."""
         if (self.folder / RECORD).exists():
-            (self.folder / RECORD).remove()
+            (self.folder / RECORD).remove_file()
             self.folder.flush()
         self.use_scratch(None)
         local = isinstance(self.folder, Local)
         for name in os.listdir(self.folder.path) if local else self.folder.names():
-            if _OURS.fullmatch(name):
+            if name == _POINTER:
+                (self.folder / name).remove_file()
+            elif _OURS.fullmatch(name):
                 (self.folder / name).remove()

@@ -1,5 +1,6 @@
 """Requests that fail, objects that change, and the options of stores."""
 
+import asyncio
 import itertools
 import logging
 import socket
@@ -126,8 +127,6 @@ def test_a_refusal_is_not_retried(site, status):
 
 
 def test_waits_grow_and_heed_the_server(monkeypatch):
-    import asyncio
-
     waits, asked = [], iter([0, 0, 0, 9, 1000, 0, 0])
 
     async def sleep(seconds):
@@ -218,6 +217,32 @@ def test_s3_is_read_by_get_alone(on_s3, s3_calls):
         s3_calls.clear()
         np.testing.assert_array_equal(read(source), X)
         assert {method for method, _ in s3_calls} == {"get_object"}
+
+
+def test_chunks_are_written_at_once_and_again_after_a_failure(s3_bucket, monkeypatch):
+    from s3fs import S3FileSystem
+
+    put, begun, together = S3FileSystem._pipe_file, set(), asyncio.Event()
+
+    async def failing_once(fs, path, data):
+        if "/c/" in path and path not in begun:
+            begun.add(path)
+            if len(begun) == 12:  # Zarr would send ten.
+                together.set()
+            await asyncio.wait_for(together.wait(), 20)
+            raise ConnectionResetError
+        assert together.is_set() or "/c/" not in path
+        await put(fs, path, data)
+
+    monkeypatch.setattr(S3FileSystem, "_pipe_file", failing_once)
+    url = f"{s3_bucket}/{uuid.uuid4().hex}.zarr"
+    ct.store(ct.asarray(X), url, chunks=(128, 48))
+    np.testing.assert_array_equal(zarr.open_array(url, mode="r")[...], X)
+
+
+def test_the_requests_of_a_small_output(s3_bucket, s3_calls):
+    ct.store(ct.asarray(X), f"{s3_bucket}/{uuid.uuid4().hex}.zarr")
+    assert len(s3_calls) <= 54
 
 
 def test_an_object_on_s3_that_changes_while_it_is_open_is_an_error(on_s3):

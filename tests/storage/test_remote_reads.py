@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 
+import dask
 import numpy as np
 import pytest
 import zarr
@@ -17,6 +18,7 @@ from contractile.ir.digests import Digests
 from contractile.storage import open_source
 from contractile.storage.places import prefetching, ranges
 from contractile.storage.places.remote import Remote
+from contractile.worker.teams import Team
 
 h5py = pytest.importorskip("h5py")
 pytest.importorskip("aiohttp")
@@ -310,16 +312,29 @@ def test_an_input_that_is_read_again_is_copied_if_there_is_room(tall, monkeypatc
     assert ct.explain(in_passes(tall), memory="400MB").scratch_bytes == 0
 
 
-def test_a_copied_input_is_fetched_once(site, tmp_path):
-    values = np.random.default_rng(0).random((6000, 256))
-    zarr.create_array(
-        tmp_path / "a.zarr", data=values, chunks=(1000, 256), compressors=None
-    )
-    lazy = in_passes(ct.open(f"{site.url}/a.zarr"))
-    with forced(materialised_share=0.0):
-        ct.store(lazy, tmp_path / "out.npy", memory="1GB")
-    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), in_passes(values))
-    assert sum("/c/" in path for path in site.requests) == 6
+def test_a_copied_input_is_fetched_once_even_if_the_job_stops(
+    site, tmp_path, monkeypatch
+):
+    values = np.zeros((40_000, 256))
+    values[::9000] = np.random.default_rng(0).random((5, 256))
+    zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(1000, 256))
+    lazy, out = in_passes(ct.open(f"{site.url}/a.zarr")), tmp_path / "out.npy"
+    run = Team.run
+
+    def only_copying(team, *args):
+        if not any(x.layout.concurrent for x in team._stage.stage_ir.inputs):
+            raise ZeroDivisionError
+        run(team, *args)
+
+    with dask.config.set(num_workers=1):
+        assert ct.explain(lazy, memory="70MB").scratch_bytes == values.nbytes
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(Team, "run", only_copying)
+            ct.store(lazy, out, memory="70MB", job_id="same")
+        fetched = sum("/c/" in path for path in site.requests)
+        ct.store(lazy, out, memory="70MB", job_id="same", resume=True)
+    np.testing.assert_allclose(np.load(out), in_passes(values))
+    assert sum("/c/" in path for path in site.requests) == fetched == 40
 
 
 def test_a_copy_changes_no_digest(tall):

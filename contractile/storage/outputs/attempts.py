@@ -96,7 +96,7 @@ class Attempt:
 
     def vouch(self) -> None:
         if self.record is not None:
-            (self.work / _UNWATCHED).remove()
+            (self.work / _UNWATCHED).remove_file()
 
     def check(self) -> None:
         """Raise if the output can no longer be published."""
@@ -252,7 +252,7 @@ class Attempt:
 
 
 def _publish(kind: Destination, work: Place) -> None:
-    (work / GUARD).remove()
+    (work / GUARD).remove_file()
     kind.publish(work)
 
 

@@ -15,12 +15,12 @@ from contractile.contraction import Region, Shape
 from contractile.storage import disk
 from contractile.storage.base import Target, extent
 from contractile.storage.checks import explained
-from contractile.storage.formats.zarr import transfers
+from contractile.storage.formats.zarr import remote_chunks, transfers
 from contractile.storage.formats.zarr.chunk_names import ChunkNames, folders_of
 from contractile.storage.formats.zarr.local_chunks import ChunkFiles, chunk_files
 from contractile.storage.journal import BlockFile, write_block
 from contractile.storage.outputs.layouts import OutputLayout
-from contractile.storage.places import Local, Place, digest
+from contractile.storage.places import Local, Place, Remote, digest
 from contractile.storage.raw import RAW_OVERHEAD, RawTarget
 from contractile.storage.regions import batches, cut, whole
 from contractile.storage.strided import BUFFER_BYTES
@@ -171,10 +171,13 @@ class NewZarrTarget(Target):
         self.check()
         with explained(f"write {self.folder}"):
             array = _unlisted_array(self.folder, self.metadata)
-            if (files := _plain_files(array, self.folder)) is None:
-                transfers.write(array, region, values)
-            else:
+            folder, is_plain = self.folder, _is_plain(array)
+            if (files := _plain_files(array, folder)) is not None:
                 files.write(region, values)
+            elif is_plain and isinstance(folder, Remote) and folder.is_concurrent:
+                remote_chunks.write_plain(array, folder, region, values)
+            else:
+                transfers.write(array, region, values)
             if not isinstance(self.folder, Local) and is_taken_over(self.guard):
                 # The chunks may have landed on those of the job that has taken over.
                 # A missing chunk is noticed, and a wrong one is not.

@@ -94,6 +94,10 @@ class Place(ABC):
         with self.create() as file:
             file.write(data)
 
+    def remove_file(self) -> None:
+        """Do as ``remove`` for what is no folder, which may take fewer requests."""
+        self.remove()
+
     @abstractmethod
     def open(self) -> BinaryIO:
         """Open for reading, with no buffer."""

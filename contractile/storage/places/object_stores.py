@@ -1,4 +1,4 @@
-"""One request to an object store, through the asynchronous calls of its file system."""
+"""Requests to an object store, through the asynchronous calls of its file system."""
 
 from __future__ import annotations
 
@@ -32,6 +32,17 @@ async def get_from_s3(fs: Any, path: str, part: slice) -> Answer:
         response["Body"].close()
     size = response.get("ContentRange", "").rpartition("/")[2] or len(body)
     return Answer(Version(int(size), response.get("ETag"), None), body)
+
+
+def list_s3(fs: Any, path: str, recursive: bool) -> list[dict[str, Any]]:
+    """List a folder. Where it is empty, ``ls`` and ``find`` would ask twice more."""
+    from fsspec.asyn import sync
+
+    delimiter = "" if recursive else "/"
+    try:
+        return list(sync(fs.loop, fs._lsdir, path, refresh=True, delimiter=delimiter))
+    except FileNotFoundError:
+        return []
 
 
 async def get(fs: Any, path: str, part: slice) -> Answer:

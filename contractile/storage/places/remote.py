@@ -147,6 +147,15 @@ class Remote(Place):
         is_wrapper = {"dir", *_CACHES, *_ARCHIVES}.intersection(_protocols(self.fs))
         return self.fs.async_impl and not (is_wrapper or self.fs.asynchronous)
 
+    @property
+    def _is_on_s3(self) -> bool:
+        return "s3" in _protocols(self.fs) and self.is_concurrent
+
+    def send(self, data: bytes) -> Future[None]:
+        """Start to write the object of a concurrent place."""
+        put = retried(functools.partial(self.fs._pipe_file, self.path, data))
+        return asyncio.run_coroutine_threadsafe(put, self.fs.loop)
+
     def request(self, part: slice = WHOLE) -> Future[Answer]:
         """Start to get the object, or a range whose start may count from the end."""
         return asyncio.run_coroutine_threadsafe(self._get(part), self.fs.loop)
@@ -155,7 +164,7 @@ class Remote(Place):
         get: Callable[..., Awaitable[Answer]] = object_stores.get
         if isinstance(self, Web):
             get = web.get
-        elif "s3" in _protocols(self.fs):
+        elif self._is_on_s3:
             get = object_stores.get_from_s3
         try:
             return await retried(functools.partial(get, self.fs, self.path, part))
@@ -195,7 +204,10 @@ class Remote(Place):
         return found
 
     def write(self, data: bytes) -> None:
-        self.fs.pipe_file(self.path, data)
+        if self.is_concurrent:
+            self.send(data).result()
+        else:
+            self.fs.pipe_file(self.path, data)
 
     @contextlib.contextmanager
     def create(self) -> Iterator[BinaryIO]:
@@ -229,13 +241,20 @@ class Remote(Place):
     def names(self) -> list[str]:
         self.fs.invalidate_cache()
         try:
-            paths = self.fs.ls(self.path, detail=False)
+            if self._is_on_s3:
+                listed = object_stores.list_s3(self.fs, self.path, recursive=False)
+                paths = [x["name"] for x in listed]
+            else:
+                paths = self.fs.ls(self.path, detail=False)
         except FileNotFoundError:
             return []
         inside = (path.rstrip("/") for path in paths)
         return sorted(path.rpartition("/")[2] for path in inside if path != self.path)
 
     def sizes(self) -> dict[str, int]:
+        if self._is_on_s3:
+            listed = object_stores.list_s3(self.fs, self.path, recursive=True)
+            return {x["name"]: x["size"] for x in listed}
         self.fs.invalidate_cache()
         files = self.fs.find(self.path, detail=True)
         return {path: facts["size"] for path, facts in files.items()}
@@ -249,8 +268,16 @@ class Remote(Place):
             if not set(self.path) & set("*?["):
                 self.fs.rm(self.path, recursive=True)
             else:  # ``rm`` would take it for a pattern, and remove what that matches.
-                for path in self.sizes():
+                for path in self.fs.find(self.path):
                     self.fs.rm_file(path)
+
+    def remove_file(self) -> None:
+        if not self._is_on_s3:
+            self.remove()
+            return
+        # The bulk request of ``remove`` does not report a refusal either.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            self.fs.rm_file(self.path)
 
     def state(self) -> str:
         return self._listed(_OBJECT_FACTS)

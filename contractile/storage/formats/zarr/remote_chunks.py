@@ -1,4 +1,4 @@
-"""Read the chunks of a remote Zarr array, with many requests in flight.
+"""Read and write the chunks of a remote Zarr array, with many requests in flight.
 
 Each chunk is decoded in the calling thread while later ones arrive. Zarr would wait for
 ten chunks at a time, and would ask for those of a shard one after another.
@@ -7,7 +7,9 @@ ten chunks at a time, and would ask for those of a shard one after another.
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import closing
 from typing import Any
 
@@ -15,13 +17,13 @@ import numpy as np
 
 from contractile.buffers import allocate
 from contractile.contraction import Region, Shape
-from contractile.storage.base import slices
+from contractile.storage.base import extent, slices
 from contractile.storage.cells import cell_of
 from contractile.storage.formats.zarr import transfers
 from contractile.storage.formats.zarr.local_chunks import OnAbsent, chunk_encoding
 from contractile.storage.places import Remote, prefetching
 from contractile.storage.places.answers import WHOLE, Answer, Version, Wanted
-from contractile.storage.places.ranges import Span, answers, read_files
+from contractile.storage.places.ranges import MOST_REQUESTS, Span, answers, read_files
 from contractile.storage.regions import cut, whole, within
 
 _ABSENT = 2**64 - 1
@@ -114,6 +116,33 @@ class ChunkReader:
     def _fill(self, piece: Region) -> None:
         fill = self._array.metadata.fill_value
         self._out[within(piece, self._region)] = 0 if fill is None else fill
+
+
+def write_plain(array: Any, folder: Remote, region: Region, values: np.ndarray) -> None:
+    """Write whole chunks of an array that has no codec but ``bytes``.
+
+    Nothing is still under way when this returns or raises.
+    """
+    encoding = chunk_encoding(array)
+    assert encoding is not None
+    layout, fill = encoding[0], array.metadata.fill_value
+    most = transfers.upload_bytes(array.chunks, array.dtype) // layout.end
+    sent: deque[Future[None]] = deque()
+    try:
+        for piece in cut(region, array.chunks):
+            if len(sent) >= min(most, MOST_REQUESTS):
+                sent.popleft().result()
+            stored = bytearray(layout.end)
+            chunk = np.ndarray(layout.shape, layout.stored, stored, 0, layout.strides)
+            if extent(piece) != layout.shape:  # A chunk at an edge is stored whole.
+                chunk[...] = 0 if fill is None else fill
+            part = slices(cell_of(piece, layout.shape)[1])
+            chunk[part] = values[within(piece, region)]
+            sent.append((folder / _key(array, piece, layout.shape)).send(bytes(stored)))
+        while sent:
+            sent.popleft().result()
+    finally:
+        wait(sent)
 
 
 def expect(array: Any, folder: Remote, region: Region) -> None:

@@ -122,6 +122,11 @@ def overhead(chunks: Shape, dtype: np.dtype, local: bool) -> int:
     return REMOTE_OVERHEAD + 8 * batch
 
 
+def upload_bytes(chunks: Shape, dtype: np.dtype) -> int:
+    """Return the bytes of plain chunks in flight that a remote ``overhead`` covers."""
+    return 4 * max(_REMOTE_BATCH_BYTES, math.prod(chunks) * dtype.itemsize)
+
+
 def read(
     array: Any,
     region: Region,
