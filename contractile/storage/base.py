@@ -139,6 +139,13 @@ class Source(ABC):
         ``is_concurrent`` and the read that asks has room for them."""
         return
 
+    def advise(self, region: Region) -> None:
+        """Have the system bring a region of a local file into its cache meanwhile.
+
+        It is a hint, which raises nothing.
+        """
+        return
+
     def entries(self, region: Region, wanted: Wanted) -> Iterator[Entries]:
         """Yield a region's stored entries, unless the ``encoding`` is dense."""
         raise NotImplementedError(f"{self} is not sparse")

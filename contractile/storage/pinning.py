@@ -133,6 +133,9 @@ class _Pinned(Source):
         self._source.read(region, out)
         self._check(region)
 
+    def advise(self, region: Region) -> None:
+        self._source.advise(region)
+
     def entries(self, region: Region, wanted: Wanted) -> Iterator[Entries]:
         yield from self._source.entries(region, wanted)
         self._check(region)

@@ -6,7 +6,7 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple, cast
 
@@ -20,6 +20,7 @@ from contractile.storage.places import Local, Place, Remote, memo, prefetching
 from contractile.storage.places.ranges import Span, read_spans, requests_for
 from contractile.storage.places.remote_file import HEAD, RemoteFile
 from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
+from contractile.system import page_cache
 from contractile.system.positioned import read_at
 
 RAW_OVERHEAD = 2 * BUFFER_BYTES + 2**19
@@ -140,9 +141,18 @@ class RawSource(Source):
     def expect(self, region: Region) -> None:
         if self.is_concurrent and isinstance(self.place, Remote):
             memo.expect(self.place, HEAD)
-            like = np.broadcast_to(np.empty((), self.dtype), extent(region))
-            runs = strided.runs(self.layout, region, like, self.gap)
-            prefetching.send(requests_for(self.place, (Span(*x, None) for x in runs)))
+            spans = (Span(*x, None) for x in self._runs(region))
+            prefetching.send(requests_for(self.place, spans))
+
+    def advise(self, region: Region) -> None:
+        if self.verbatim and isinstance(self.place, Local):
+            with suppress(OSError), self.place.open() as file:
+                for start, stop in self._runs(region):
+                    page_cache.will_need(file.fileno(), start, stop)
+
+    def _runs(self, region: Region) -> Iterator[tuple[int, int]]:
+        like = np.broadcast_to(np.empty((), self.dtype), extent(region))
+        return strided.runs(self.layout, region, like, self.gap)
 
     @property
     def streams(self) -> bool:  # type: ignore[override]

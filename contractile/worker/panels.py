@@ -18,6 +18,7 @@ from contractile.kernels.numpy.sparse.slices import SparseSlice
 from contractile.recipe import Box, Read, Recipe
 from contractile.storage import Source, Stream, extent
 from contractile.storage.regions import within
+from contractile.system import page_cache
 from contractile.worker.arrays import bare_view
 from contractile.worker.read_ahead import Readers, readers
 from contractile.worker.virtual_sources import VirtualSource
@@ -57,6 +58,7 @@ class Panels:
         """Which of its two buffers each panel was last read into."""
         self._reads: list[Future[None]] = []
         self._next: _Arriving | None = None
+        self._advised_at: int | None = None
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
@@ -91,14 +93,31 @@ class Panels:
 
         If it reads ahead, the next call must be for ``following``, which is begun now.
         """
-        self._held = []
+        self._held, blocks = [], page_cache.blocks_read()
         held, reads = self._next or self._begin(box)
         self._next = None
         if self._readers is not None and following is not None:
             self._next = self._begin(following)
+        elif following is not None and self._was_cold(blocks):
+            self._advise(following)
         for read in reads:
             read.result()
         self._held = held
+
+    def _was_cold(self, blocks: int) -> bool:
+        """Tell whether a device has been read since the last panels were advised, or
+        else since there were so many ``blocks``."""
+        before = blocks if self._advised_at is None else self._advised_at
+        now = page_cache.blocks_read()
+        self._advised_at = now if now > before else None
+        return now > before
+
+    def _advise(self, box: Box) -> None:
+        """Let a slow disk fetch the panels that a box lacks while the kernels run."""
+        for number, (slot, term, *_) in enumerate(self._recipe.panels):
+            region = _panel_region(self._sources[slot], term, box)
+            if number in self._own and self._own[number][0] != region:
+                self._sources[slot].advise(region)
 
     def _begin(self, box: Box) -> _Arriving:
         """Read the panels that a box lacks, or with readers only begin to."""
@@ -107,8 +126,7 @@ class Panels:
         compacts: dict[Hashable, np.ndarray] = {}
         for number, (slot, term, order, shared) in enumerate(self._recipe.panels):
             source = self._sources[slot]
-            pairs = zip(term, source.shape, strict=True)
-            region = tuple([(0, n) if x is None else box[x] for x, n in pairs])
+            region = _panel_region(source, term, box)
             twin = first.setdefault((slot, region), number)
             if twin != number and self._recipe.symmetric:
                 arriving.panels.append(arriving.panels[twin])
@@ -166,6 +184,11 @@ class Panels:
         else:
             self._reads += [self._readers.start(source, *x) for x in views]
         return values
+
+
+def _panel_region(source: Source, term: Sequence[Label | None], box: Box) -> Region:
+    pairs = zip(term, source.shape, strict=True)
+    return tuple([(0, n) if x is None else box[x] for x, n in pairs])
 
 
 def _place(stream: Stream, failed: array[int], read: Read, region: Region) -> InFile:

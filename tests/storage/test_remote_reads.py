@@ -1,5 +1,6 @@
 """Reading from slow stores: many requests at once, few round trips, local copies."""
 
+import itertools
 import threading
 from collections import Counter
 
@@ -18,6 +19,7 @@ from contractile.ir.digests import Digests
 from contractile.storage import open_source
 from contractile.storage.places import prefetching, ranges
 from contractile.storage.places.remote import Remote
+from contractile.system import page_cache
 from contractile.worker.teams import Team
 
 h5py = pytest.importorskip("h5py")
@@ -260,6 +262,29 @@ def test_the_next_panel_is_fetched_before_this_one_is_used(site, tmp_path):
         assert "ahead" in str(ct.explain(total, memory="4GB"))
         np.testing.assert_array_equal(ct.compute(total, memory="4GB"), X.sum(0))
     assert passed.is_set()
+
+
+@pytest.mark.parametrize("suffix", ["npy", "zarr"])
+@pytest.mark.parametrize("is_cold", [True, False])
+def test_a_disk_is_told_of_the_next_panel_only_if_it_is_being_read(
+    tmp_path, monkeypatch, suffix, is_cold
+):
+    np.save(tmp_path / "a.npy", X)
+    zarr.create_array(tmp_path / "a.zarr", data=X, chunks=(10, 37), compressors=None)
+    advised, will_need = [], page_cache.will_need
+
+    def noting(descriptor, start, stop):
+        advised.append(stop - start)
+        will_need(descriptor, start, stop)
+
+    monkeypatch.setattr(page_cache, "will_need", noting)
+    monkeypatch.setattr(
+        page_cache, "blocks_read", itertools.count(step=int(is_cold)).__next__
+    )
+    with in_panels_of(10):
+        found = ct.compute(ct.open(tmp_path / f"a.{suffix}").sum(0))
+    np.testing.assert_array_equal(found, X.sum(0))
+    assert advised == [X[:10].nbytes] * 4 * is_cold
 
 
 @pytest.fixture

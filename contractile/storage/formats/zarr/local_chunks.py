@@ -13,6 +13,7 @@ import os
 import struct
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -21,12 +22,13 @@ import numpy as np
 from contractile.buffers import allocate
 from contractile.contraction import Region
 from contractile.storage import strided
-from contractile.storage.base import slices
+from contractile.storage.base import extent, slices
 from contractile.storage.cells import cell_of
 from contractile.storage.places import Local, Place
 from contractile.storage.raw import LOCAL_GAP, RAW_OVERHEAD, filler
 from contractile.storage.regions import cut, within
 from contractile.storage.strided import Strides
+from contractile.system import page_cache
 
 # A codec's own buffers, and the rounding of ours to huge pages.
 _CODEC_BYTES = 4 * 2**20
@@ -108,6 +110,17 @@ class ChunkFiles:
             with file:
                 if not read_part(file, os.fstat(file.fileno()).st_size, part, values):
                     raise OSError(f"{place} does not hold one whole chunk")
+
+    def advise(self, region: Region) -> None:
+        sides = self.layout.shape
+        for piece in cut(region, sides):
+            if self.decode is None and extent(piece) != sides:
+                continue  # Only a part of its file will be read.
+            place = self.folder / self.metadata.encode_chunk_key(
+                cell_of(piece, sides)[0]
+            )
+            with suppress(OSError), place.open() as file:
+                page_cache.will_need(file.fileno(), 0, os.fstat(file.fileno()).st_size)
 
     def write(self, region: Region, values: np.ndarray) -> None:
         """Write whole chunks of an uncompressed array whose fill value is zero."""

@@ -384,6 +384,12 @@ class StoredZarrSource(ZarrSource):
         else:
             files.read(region, out, self._on_absent)
 
+    def advise(self, region: Region) -> None:
+        if isinstance(self.place, Local):
+            with contextlib.suppress(OSError, BadFileError):
+                if files := chunk_files(self._verified().array, self.place):
+                    files.advise(region)
+
     def read_file(self, name: str) -> bytes | None:
         return (self.place / name).read()
 
