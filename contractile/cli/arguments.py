@@ -21,7 +21,8 @@ examples:
 
 inputs:
   a.npy  a.zarr  a.zarr/group/array  a.h5:/dataset  a.npz:name  a.safetensors:name
-  a.nc:variable  a.mat:name  'months/*.nc:variable' (joined along the first axis)
+  a.nc:variable  a.mat:name  a.h5ad:X  a.mtx  a.bed  a.parquet:column  a.csv
+  'months/*.nc:variable' (joined along the first axis; .bed files, by variants)
 
 outputs:
   c.npy  c.zarr  c.nc  c.nc:variable  group.zarr/variable
@@ -254,8 +255,8 @@ def _add_operation(parser: ArgumentParser, name: str, command: Subcommand) -> No
         nargs="+",
         metavar="INPUT",
         help="a.npy, a.zarr, a.zarr/group/array, a.h5:/dataset, a.nc:variable, "
-        "a.mat:name, a.npz:name or a.safetensors:name; a pattern in quotes joins its "
-        "files along the first axis",
+        "a.mat:name, a.npz:name, a.safetensors:name, a.h5ad:X, a.mtx, a.bed, "
+        "a.parquet:column or a.csv; a pattern in quotes joins its files",
     )
     for flag, spec in command.flags.items():
         dashes = "--" if len(flag) > 1 else "-"
