@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.special
+import xarray as xr
 from allocations import reads_of, saved
 from forcing import forced_plans
 from numpy.lib.stride_tricks import sliding_window_view
@@ -438,3 +439,34 @@ def test_a_singular_matrix_has_a_gradient_of_its_determinant():
     np.testing.assert_allclose(found.compute(), expected, atol=1e-14)
     alone = ct.grad(np.linalg.det)(stack[0])
     np.testing.assert_allclose(alone.compute(), expected[0], atol=1e-14)
+
+
+def along_time(x):
+    return xr.DataArray(x, {"g": ("t", np.arange(len(x)) % 3)}, ("t", "c"))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x: np.nanmean(x**2),
+        lambda x: np.nanstd(x, axis=0).sum() + np.nanmax(x),
+        lambda x: np.nansum(np.concatenate([x.T, x.T]).ravel()[::2] ** 2),
+        lambda x: np.nansum(x.std(1)),
+        lambda x: np.nansum(ct.group_reduce(x, np.arange(12) // 3, "var", size=4)),
+        lambda x: ct.group_reduce(x, np.arange(12) % 3, "nanmean", size=3).prod(),
+        lambda x: along_time(x).rolling(t=3).std().mean().data,
+        lambda x: (along_time(x).rolling(t=3, min_periods=1).mean() ** 2).sum().data,
+        lambda x: along_time(x).groupby("g").std().sum().data,
+    ],
+)
+def test_a_skipped_nan_stays_out_of_the_gradient(loss):
+    data = np.random.default_rng(0).random((12, 3))
+    data[4, 1] = np.nan
+
+    def f(w):
+        return loss(np.sin(ct.asarray(data) * w))
+
+    w = np.array([1.0, 2, 3])
+    expected = [float(f(w + step) - f(w - step)) / 2e-6 for step in 1e-6 * np.eye(3)]
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(ct.grad(f)(w).compute(), expected, 1e-5, 1e-8)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from contractile.api.gradients.backward import Cotangent, lazy, node_in, rule, through
 from contractile.dask_interop.operands import load_range
-from contractile.ir import Node, Reduce, Reducer, Scatter, build, tracing
+from contractile.ir import Contract, Node, Reduce, Reducer, Scatter, build, tracing
 from contractile.ir.operators import Symbol
 from contractile.ir.ops.gather import gather
 from contractile.ir.ops.scatter import scatter
@@ -160,15 +161,25 @@ _BY_REDUCER: dict[type[Reducer], Callable[[_Parts, Any], Any]] = {
 }
 
 
-def _spread_back(parts: _Parts, cotangent: Cotangent) -> Node:
+def _spread_back(parts: _Parts, cotangent: Cotangent, *masks: Node) -> Cotangent:
+    """Return the operand's cotangent, masked where its part is or it is skipped."""
     reducer = parts.node.reducer
     if type(reducer) not in _BY_REDUCER:
         raise tracing.NoGradientError(reducer.full_name)
-    return _BY_REDUCER[type(reducer)](parts, parts.spread(cotangent.node)).node
+    values = _BY_REDUCER[type(reducer)](parts, parts.spread(cotangent.node)).node
+    if reducer.skip_nan:
+        masks += (parts.present.node,)
+    # Above a product, a sum's zeros need no mask, which would hide that they repeat.
+    ends = type(reducer) is Sum and isinstance(parts.node.operands[0], Contract)
+    if cotangent.mask is not None and not ends:
+        whole = build.broadcast_to(cotangent.mask, parts.node.shape)
+        masks += (parts.spread(whole).node,)
+    both = partial(build.elementwise, np.logical_and)
+    return Cotangent(values, reduce(both, masks) if masks else None)
 
 
 @rule(Reduce)
-def _reduce(node: Reduce, cotangent: Cotangent, position: int) -> Node:
+def _reduce(node: Reduce, cotangent: Cotangent, position: int) -> Node | Cotangent:
     if not isinstance(node.reducer, TopK):
         return _spread_back(_Axes(node, node.axes), cotangent)
     (x,), (axis,) = node.operands, node.axes
@@ -188,4 +199,4 @@ def _scatter(node: Scatter, cotangent: Cotangent, position: int) -> Cotangent | 
     axes = range(node.axis, node.axis + labels.ndim)
     aligned = build.reshape(labels, (*labels.shape, *[1] * (values.ndim - axes.stop)))
     kept = build.elementwise(np.greater_equal, aligned, 0)
-    return Cotangent(_spread_back(_Groups(node, axes), cotangent), kept)
+    return _spread_back(_Groups(node, axes), cotangent, kept)

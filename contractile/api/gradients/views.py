@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
-from contractile.api.gradients.backward import Cotangent, rule
+from contractile.api.gradients.backward import Cotangent, Rule, rule
 from contractile.contraction import Shape
 from contractile.dask_interop.operands import load_range
-from contractile.ir import Concat, Node, Positions, Reshape, View, Window, build
+from contractile.ir import (
+    Concat,
+    Contract,
+    Node,
+    Positions,
+    Reshape,
+    View,
+    Window,
+    build,
+)
 from contractile.ir.indices import Index
 from contractile.ir.ops.scatter import scatter
 from contractile.ir.ops.window import window
@@ -95,7 +105,22 @@ def _placed(cotangent: Node, axis: int, index: Index, length: int) -> Node:
     return padded(cotangent, axis, index[0], length - 1 - index[-1])
 
 
+def _with_mask(move: Callable[[Any, Cotangent, int], Node]) -> Rule:
+    """Let a rule that only moves and adds values take their mask along."""
+
+    def masked(node: Node, cotangent: Cotangent, position: int) -> Node | Cotangent:
+        values = move(node, cotangent, position)
+        if cotangent.mask is None or isinstance(node.operands[position], Contract):
+            return values
+        uses = build.broadcast_to(build.cast(cotangent.mask, np.float32), node.shape)
+        mask = build.cast(move(node, Cotangent(uses), position), bool)
+        return Cotangent(values, mask)
+
+    return masked
+
+
 @rule(View)
+@_with_mask
 def _view(node: View, cotangent: Cotangent, position: int) -> Node:
     places, indices = zip(*node.picks, strict=True) if node.picks else ((), ())
     result = unmoved(cotangent.node, places, tuple(map(len, indices)))
@@ -106,17 +131,20 @@ def _view(node: View, cotangent: Cotangent, position: int) -> Node:
 
 
 @rule(Reshape)
+@_with_mask
 def _reshape(node: Reshape, cotangent: Cotangent, position: int) -> Node:
     return build.reshape(cotangent.node, node.operands[0].shape)
 
 
 @rule(Concat)
+@_with_mask
 def _concat(node: Concat, cotangent: Cotangent, position: int) -> Node:
     start, stop = node.edges[position : position + 2]
     return along(cotangent.node, node.axis, range(start, stop))
 
 
 @rule(Window)
+@_with_mask
 def _window(node: Window, cotangent: Cotangent, position: int) -> Node:
     """Sum, for each position, what the windows that cover it have there."""
     result, starts = cotangent.node, list(node.operands[0].shape)
