@@ -91,7 +91,8 @@ def _quantile(use: Use, rows: Any, q: Any, rank: int, *options: Any) -> Any:
         a, b = (np.take_along_axis(rows.reshape(shape), x, -1) for x in (low, high))
         return a + (b - a) * (places % 1)
 
-    return through(between, use.g, rows)
+    term, skips_nan = through(between, use.g, rows), options[1]
+    return Cotangent(node_in(term), node_in(rows == rows)) if skips_nan else term
 
 
 @function_rule(interp)

@@ -27,7 +27,8 @@ class Use(NamedTuple):
 
 FunctionRule = Callable[..., Any]
 """Takes a `Use` and the function's arguments, with lazy arrays for its nodes. It
-returns a lazy array to which the operand broadcasts, or None for zero."""
+returns a lazy array to which the operand broadcasts, a `Cotangent` of the operand's
+shape, or None for zero."""
 F = TypeVar("F", bound=FunctionRule)
 
 _RULES: dict[Callable[..., Any], FunctionRule] = {}
@@ -44,7 +45,7 @@ def function_rule(*functions: Callable[..., Any]) -> Callable[[F], F]:
 
 
 @rule(Apply)
-def _apply(node: Apply, cotangent: Cotangent, position: int) -> Node | None:
+def _apply(node: Apply, cotangent: Cotangent, position: int) -> Node | Cotangent | None:
     applied, number = origin_of(node)
     call, operands = applied.call, applied.operands
     if call.function not in _RULES:
@@ -52,4 +53,6 @@ def _apply(node: Apply, cotangent: Cotangent, position: int) -> Node | None:
     use = Use(lazy(cotangent.node), lazy(node), number, position)
     arguments = [lazy(operands[x]) if type(x) is Slot else x for x in call.arguments]
     term = _RULES[call.function](use, *arguments, **dict(call.keywords))
-    return None if term is None else summed_to(node_in(term), operands[position].shape)
+    if term is None or isinstance(term, Cotangent):
+        return term
+    return summed_to(node_in(term), operands[position].shape)

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from contractile.api.gradients.backward import Cotangent, rule
-from contractile.api.gradients.views import positions_along, unmoved
+from contractile.api.gradients.views import positions_along, unmoved, with_mask
 from contractile.dask_interop.operands import load_range
 from contractile.ir import Gather, Node, build
 from contractile.ir.ops.gather import gather
@@ -20,7 +20,8 @@ That keeps the rows apart, so that the gradient is fused with what follows."""
 
 
 @rule(Gather)
-def gathered_back(node: Gather, cotangent: Cotangent, position: int = 0) -> Node:
+@with_mask
+def _gather(node: Gather, cotangent: Cotangent, position: int) -> Node:
     """Add each value of the cotangent to the place in the table that it came from."""
     lookup, (table, indices) = node.lookup, node.operands
     length = table.shape[lookup.axis]

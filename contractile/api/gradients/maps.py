@@ -31,9 +31,9 @@ def _special(name: str, *arguments: Any) -> Any:
 
 def _log(x: Any) -> Any:
     """Return the logarithm, but 0 at 0. That of a Python scalar stays one."""
-    if isinstance(x, Symbol):
-        return np.log(np.where(x == 0, 1, x))
-    return float(np.log(x or 1))
+    if not isinstance(x, Symbol):
+        return float(np.log(x or 1))
+    return np.log(x + (x == 0))
 
 
 def _power(g: Any, y: Any, x: Any, p: Any) -> Any:

@@ -105,7 +105,7 @@ def _placed(cotangent: Node, axis: int, index: Index, length: int) -> Node:
     return padded(cotangent, axis, index[0], length - 1 - index[-1])
 
 
-def _with_mask(move: Callable[[Any, Cotangent, int], Node]) -> Rule:
+def with_mask(move: Callable[[Any, Cotangent, int], Node]) -> Rule:
     """Let a rule that only moves and adds values take their mask along."""
 
     def masked(node: Node, cotangent: Cotangent, position: int) -> Node | Cotangent:
@@ -120,7 +120,7 @@ def _with_mask(move: Callable[[Any, Cotangent, int], Node]) -> Rule:
 
 
 @rule(View)
-@_with_mask
+@with_mask
 def _view(node: View, cotangent: Cotangent, position: int) -> Node:
     places, indices = zip(*node.picks, strict=True) if node.picks else ((), ())
     result = unmoved(cotangent.node, places, tuple(map(len, indices)))
@@ -131,20 +131,20 @@ def _view(node: View, cotangent: Cotangent, position: int) -> Node:
 
 
 @rule(Reshape)
-@_with_mask
+@with_mask
 def _reshape(node: Reshape, cotangent: Cotangent, position: int) -> Node:
     return build.reshape(cotangent.node, node.operands[0].shape)
 
 
 @rule(Concat)
-@_with_mask
+@with_mask
 def _concat(node: Concat, cotangent: Cotangent, position: int) -> Node:
     start, stop = node.edges[position : position + 2]
     return along(cotangent.node, node.axis, range(start, stop))
 
 
 @rule(Window)
-@_with_mask
+@with_mask
 def _window(node: Window, cotangent: Cotangent, position: int) -> Node:
     """Sum, for each position, what the windows that cover it have there."""
     result, starts = cotangent.node, list(node.operands[0].shape)
