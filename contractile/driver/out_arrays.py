@@ -13,6 +13,7 @@ import numpy as np
 from contractile.storage import Source
 from contractile.storage.formats.numpy.memory_maps import memmap_beneath
 from contractile.worker.arrays import BlockSource
+from contractile.worker.ranges import PiecewiseSource, RangeSource
 
 
 def outs_for(out: Any, count: int) -> list[Any]:
@@ -62,6 +63,8 @@ def is_apart(out: np.ndarray, origins: Iterable[Any]) -> bool:
     Functions and Dask's tasks could read anything.
     """
     for origin in origins:
+        if isinstance(origin, RangeSource | PiecewiseSource):
+            continue
         if isinstance(origin, np.ndarray | BlockSource):
             arrays = [origin] if isinstance(origin, np.ndarray) else origin.arrays
             if any(np.may_share_memory(out, x) for x in arrays):

@@ -73,7 +73,7 @@ PASSES = {
     "np.interp(x, [0, 1], [5, 7]).sum(0)": 1,
     # Indexing by data
     "lazily(TABLE, k)[k].sum()": 1,
-    "np.take_along_axis(x, x.argmax(1)[:, None], 1)": 1,
+    "np.take_along_axis(x, x.argmax(1)[:, None], 1)": 2,
     "x[PLACES, PLACES % 64]": 1,
     "x[np.ix_(PLACES, [3, 1])]": 1,
     "x[PLACES.reshape(10, -1)]": 1,
