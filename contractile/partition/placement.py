@@ -20,6 +20,8 @@ from contractile.partition.stage import Keeping, Stage
 # Scratch storage may be slow, small or shared, so it must save far more than it costs.
 _SCRATCH_BYTE = 8 * rates.WRITE_BYTE
 _SCRATCH_PENALTY = 3
+# Fetching an input again costs more than smaller tiles do.
+_SHARE_WITH_COPIES = 0.6
 # What a task needs whatever its arrays, for its thread, its reads and its kernels.
 _TASK_OVERHEAD, _LEAST_ROOM = 7 * 2**20, 3 * 2**20
 
@@ -49,6 +51,12 @@ class Placement:
         """Return the machine as a stage sees it, beside so many bytes that are held."""
         room = max(1, self._machine.memory - self._reserved - held)
         return replace(self._machine, memory=room)
+
+    def make_room_for_copies(self, nbytes: int) -> None:
+        """Enlarge the allowance, if that keeps copies of slow inputs in memory."""
+        most = int(_SHARE_WITH_COPIES * (self._machine.memory - self._reserved))
+        if self.allowance and not self._machine.distributed and nbytes <= most:
+            self.allowance = max(self.allowance, min(most, self.allowance + nbytes))
 
     def task_room(self) -> int:
         """Return about the bytes that one task has for its arrays."""

@@ -47,8 +47,6 @@ _log = logging.getLogger(__name__)
 # Rough estimates have misled the fusion if the plan takes so many times as long as
 # they said, and longer by more than it costs to plan again.
 _MISLED_FACTOR, _PLANNING_SECONDS = 1.6, 0.1
-_COPY_GAIN = 0.9
-"""Copies of slow inputs must cut a plan's time to this share."""
 
 Stages = dict[tuple[StageIR, Machine], tuple[int, Stage]]
 """The stages that were tiled for one job, each after the bytes that it was allowed. A
@@ -135,8 +133,8 @@ class Planner:
             return plan
         if not (again := local_copies.read_again(plan)):
             return plan
-        room = max(self._driver.copy_room, self._placement.allowance)
-        if sum(x.nbytes for x in again) > room:
+        self._placement.make_room_for_copies(nbytes := sum(x.nbytes for x in again))
+        if nbytes > (room := max(self._driver.copy_room, self._placement.allowance)):
             _log.debug("do not copy %s: there are only %d bytes", list(again), room)
             return plan
         self._read_through_copies(again, plan)
@@ -149,7 +147,7 @@ class Planner:
         writing = added * rates.WRITE_BYTE / self._weigher.slots
         seconds = other.seconds + writing, plan.seconds
         _log.debug("keep the faster: %.3g s with local copies, or %.3g s", *seconds)
-        gains = seconds[0] < _COPY_GAIN * seconds[1]
+        gains = seconds[0] < seconds[1]
         return other if gains and added <= self._driver.copy_room else plan
 
     def _rechunked(self, plan: Pipeline) -> Pipeline:

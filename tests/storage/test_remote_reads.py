@@ -330,6 +330,8 @@ def test_an_input_that_is_read_again_is_copied_if_there_is_room(tall, monkeypatc
         return sum(x.layout.concurrent for x in inputs)
 
     assert remote_reads(covariance(tall), "4GB") == 1
+    assert remote_reads(in_passes(tall), "900MB") == 1  # It has over 40% of that.
+    assert ct.explain(in_passes(tall), memory="900MB").scratch_bytes == 0
     assert ct.explain(covariance(tall), memory="4GB").scratch_bytes == 0
     assert ct.explain(in_passes(tall), memory="400MB").scratch_bytes == tall.nbytes
     assert ct.explain(tall.sum(0), memory="400MB").scratch_bytes == 0
