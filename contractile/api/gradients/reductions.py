@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from contractile.api.gradients.backward import Cotangent, lazy, node_in, rule, through
+from contractile.api.gradients.views import needs_mask
 from contractile.dask_interop.operands import load_range
-from contractile.ir import Contract, Node, Reduce, Reducer, Scatter, build, tracing
+from contractile.ir import Node, Reduce, Reducer, Scatter, build, tracing
 from contractile.ir.operators import Symbol
 from contractile.ir.ops.gather import gather
 from contractile.ir.ops.scatter import scatter
@@ -169,8 +170,8 @@ def _spread_back(parts: _Parts, cotangent: Cotangent, *masks: Node) -> Cotangent
     values = _BY_REDUCER[type(reducer)](parts, parts.spread(cotangent.node)).node
     if reducer.skip_nan:
         masks += (parts.present.node,)
-    # Above a product, a sum's zeros need no mask, which would hide that they repeat.
-    ends = type(reducer) is Sum and isinstance(parts.node.operands[0], Contract)
+    # A sum's zeros are exact, and a mask would hide that they repeat.
+    ends = type(reducer) is Sum and not needs_mask(parts.node.operands[0])
     if cotangent.mask is not None and not ends:
         whole = build.broadcast_to(cotangent.mask, parts.node.shape)
         masks += (parts.spread(whole).node,)

@@ -14,6 +14,8 @@ from contractile.dask_interop.operands import load_range
 from contractile.ir import (
     Concat,
     Contract,
+    Gather,
+    Map,
     Node,
     Positions,
     Reshape,
@@ -25,6 +27,7 @@ from contractile.ir.indices import Index
 from contractile.ir.ops.scatter import scatter
 from contractile.ir.ops.window import window
 from contractile.ir.reducers import Sum
+from contractile.ir.tracing import traced
 
 
 def summed(node: Node, axes: Sequence[int]) -> Node:
@@ -105,16 +108,35 @@ def _placed(cotangent: Node, axis: int, index: Index, length: int) -> Node:
     return padded(cotangent, axis, index[0], length - 1 - index[-1])
 
 
+def needs_mask(node: Node) -> bool:
+    """Tell whether a derivative beneath the node could turn a zero into NaN, short of
+    a product, where no mask helps."""
+    while node.is_view:
+        node = node.operands[0]
+    is_variable = isinstance(node, Map) and node.call.function is traced
+    return not (is_variable or isinstance(node, Contract))
+
+
+def _filters(node: Node) -> bool:
+    """Tell whether the node may come from indexing by a mask."""
+    if isinstance(node, View):
+        return node.selects  # Evenly spaced positions have become a slice.
+    return isinstance(node, Gather) and node.lookup.rising
+
+
 def with_mask(move: Callable[[Any, Cotangent, int], Node]) -> Rule:
     """Let a rule that only moves and adds values take their mask along."""
 
     def masked(node: Node, cotangent: Cotangent, position: int) -> Node | Cotangent:
         values = move(node, cotangent, position)
-        if cotangent.mask is None or isinstance(node.operands[position], Contract):
+        mask, operand = cotangent.mask, node.operands[position]
+        if mask is None and _filters(node):
+            mask = build.full((), True, bool)
+        if mask is None or not needs_mask(operand):
             return values
-        uses = build.broadcast_to(build.cast(cotangent.mask, np.float32), node.shape)
-        mask = build.cast(move(node, Cotangent(uses), position), bool)
-        return Cotangent(values, mask)
+        uses = build.broadcast_to(build.cast(mask, np.float32), node.shape)
+        uses = move(node, Cotangent(uses), position)
+        return Cotangent(values, build.cast(uses, bool))
 
     return masked
 
