@@ -383,7 +383,7 @@ class Array(DeferredArray):
 
     def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
         """As ``np.put``."""
-        np.put(self, indices, values, mode)
+        np.put(self, indices, values, mode)  # type: ignore[arg-type]
 
     def compress(self, condition: Any, axis: int | None = None, out: Any = None) -> Any:
         """As ``np.compress``."""

@@ -11,10 +11,11 @@ from math import ceil
 from typing import NamedTuple
 
 from contractile.kernels import processor
+from contractile.partition.assembly import OverBudgetError, Stages
 from contractile.partition.cost.memory import process_bytes
 from contractile.partition.lowering.virtual_inputs import repays_compiling
 from contractile.partition.pipeline import Pipeline
-from contractile.partition.planner import OverBudgetError, Planner, Stages
+from contractile.partition.planner import Planner
 from contractile.partition.request import Driver, Machine, Request
 
 _log = logging.getLogger(__name__)

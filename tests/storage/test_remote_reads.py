@@ -93,7 +93,6 @@ def in_panels_of(rows):
         {"shards": (32, 32), "compressors": zarr.codecs.GzipCodec()},
         {"shards": {"shape": (16, 48), "index_location": "start"}},
     ],
-    ids=str,
 )
 def test_zarr_in_every_encoding_with_absent_chunks(site, tmp_path, options):
     values = X.copy()

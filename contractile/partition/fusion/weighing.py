@@ -38,7 +38,7 @@ class Weigher:
     def __init__(
         self, request: Request, machine: Machine, placement: Placement
     ) -> None:
-        self._request, self._machine, self._placement = request, machine, placement
+        self._request, self._machine, self.placement = request, machine, placement
         self.slots = machine.workers * machine.threads
         self.begun: Collection[Node] = ()
         """The products of which an earlier run has left partial sums."""
@@ -56,7 +56,7 @@ class Weigher:
         """Prepare the choice of which other nodes to materialise."""
         weigh: Callable[[Group, Collection[Node]], float]
         weigh, scale = (self._roughly, 1) if rough else (self._fully, self.slots)
-        layouts, placement = self._request.layouts, self._placement
+        layouts, placement = self._request.layouts, self.placement
 
         def stage(node: Node, cuts: Cuts) -> float:
             try:
@@ -119,10 +119,10 @@ class Weigher:
 
         sinks = [Sink("memory")] * len(group)
         stage_ir, _ = self.lower(group, sinks, materialised, made)
-        return rough_seconds(stage_ir, self._placement.machine_beside(0))
+        return rough_seconds(stage_ir, self.placement.machine_beside(0))
 
     def _fully(self, group: Group, materialised: Collection[Node]) -> float:
-        placement = self._placement
+        placement = self.placement
 
         def made(node: Node) -> Layout | None:
             if node not in materialised:
