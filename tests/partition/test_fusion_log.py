@@ -19,7 +19,7 @@ A = np.broadcast_to(1.0, (3000, 3000))
         (lambda a: [a.sum(0), a.max(0)], "fusion.merging", r"^merge .* s apart$"),
         (lambda a: [ct.einsum("ij,jk,kl", a, a, a)], "order.selection", "chose the"),
         (lambda a: [a.sum(0).reshape(-1, 3)], "lowering.virtual_inputs", "cannot"),
-        (lambda a: [a.sum(0).reshape(-1, 3)], "planner", r"^place .* in memory: "),
+        (lambda a: [a.sum(0).reshape(-1, 3)], "assembly", r"^place .* in memory: "),
         (lambda a: [a[a.argmax()]], "virtual.gathers", "^do not fuse"),
     ],
 )
