@@ -10,8 +10,10 @@ array([[11]])
 from importlib import import_module as _import_module
 from importlib.metadata import version as _version
 
-from contractile import array_api, linalg
 from contractile import system as _system  # noqa: F401 (It refuses Windows.)
+
+# isort: split
+from contractile import array_api, linalg
 from contractile.api import (
     apply_gufunc,
     batch_dot,

@@ -143,7 +143,7 @@ def test_a_crash_at_any_step(name, tmp_path):
         ("npy", "Staging.save"),
         ("npy", "OneFile.seal"),
         ("npy", "OneFile.publish"),
-        ("netcdf variable", "NetcdfFile.publish"),
+        ("netcdf variable", "DatasetFile.publish"),
         ("zarr", "flush_together"),
         ("zarr", "ZarrFolder.describe"),
         ("zarr", "swap_in"),
