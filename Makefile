@@ -35,7 +35,7 @@ test-numbagg: $(VENV)/.has-dev
 	$(BIN)/uv pip install --quiet --no-deps --python $(BIN)/python --target $(VENV)/apart numbagg
 	PYTHONPATH=$(VENV)/apart $(BIN)/python -m pytest $(ORDINARY) tests/xarray/test_xarray_calls.py
 
-# All the calls on files four times the budget, of which `test` runs a sample.
+# The costly cases, such as calls on files several times the budget. `test` runs a sample.
 test-slow: $(VENV)/.has-dev
 	$(BIN)/python -m pytest $(ORDINARY) -m slow
 

@@ -11,6 +11,7 @@ from budgeted import Usage
 from forcing import forced, forced_plans, planning_with, stages_of
 from nodes import interpreted, opaque
 from numpy.testing import assert_allclose, assert_array_equal
+from sampling import one_in
 from test_resuming import failing_after
 
 import contractile as ct
@@ -70,7 +71,7 @@ def called(text, x, k, m):
     return eval(text, {"np": np, "X": X, "x": x, "k": k, "m": m})
 
 
-@pytest.mark.parametrize("text", CALLS)
+@pytest.mark.parametrize("text", one_in(2, CALLS))
 def test_values_are_numpys_under_any_plan(text, form, tmp_path):
     expected = called(text, X, K, M)
     for seed, x in enumerate([ct.asarray(X), saved(tmp_path / "x.npy", X)]):

@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 from distributed import get_task_stream
 from forcing import forced_plans, stages_of
+from sampling import one_in
 from strategies import assert_same, every_operation
 
 import contractile as ct
@@ -18,7 +19,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", one_in(2, FORMS))
 def test_every_operation(client, form):
     for seed, (build, expected) in enumerate(every_operation(FORMS[form]).values()):
         assert_same(ct.compute(build()), expected)

@@ -21,6 +21,7 @@ from budgeted import Usage
 from distributed import wait
 from forcing import pipeline_behind
 from measured import JOBS, reset_peak, run_tiny_job, status
+from sampling import one_in, slow
 from strategies import assert_same
 
 import contractile as ct
@@ -89,9 +90,9 @@ def saved(array, form, path):
     ("name", "form"),
     [
         *(
-            (name, form)
-            for name in FROM_EVERY_FORM
-            for form in ("c", "fortran", "zarr")
+            (name, form) if (n + m) % 3 == 2 else slow((name, form))
+            for n, name in enumerate(FROM_EVERY_FORM)
+            for m, form in enumerate(("c", "fortran", "zarr"))
         ),
         *((name, "c") for name in CASES if name not in FROM_EVERY_FORM),
         ("transform", "memory"),
@@ -133,8 +134,8 @@ def watch_workers(client, output):
 @pytest.mark.parametrize(
     ("name", "form"),
     [
-        *(("product", "zarr"), ("gram", "fortran"), ("transform", "c")),
-        *(("narrow", "zarr"), ("chained", "c"), ("bilinear", "memory")),
+        *(("product", "zarr"), ("gram", "fortran"), slow(("transform", "c"))),
+        *(slow(("narrow", "zarr")), ("chained", "c"), ("bilinear", "memory")),
     ],
 )
 def test_workers_stay_inside_the_budget(client, name, form, tmp_path):
@@ -153,7 +154,7 @@ def test_workers_stay_inside_the_budget(client, name, form, tmp_path):
 
 
 @linux_only
-@pytest.mark.parametrize(("threads", "symmetric"), [(1, False), (2, True)])
+@pytest.mark.parametrize(("threads", "symmetric"), one_in(2, [(2, True), (1, False)]))
 def test_tiles_do_not_pile_up_on_workers_for_a_slow_driver(
     threads, symmetric, tmp_path, monkeypatch
 ):

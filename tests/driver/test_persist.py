@@ -1,6 +1,7 @@
 """``ct.persist``, on threads and on worker processes."""
 
 import gc
+import time
 import weakref
 
 import dask
@@ -30,6 +31,14 @@ def counted(shape, reads):
     return ct.from_function(values, shape, "f8")
 
 
+def soon(condition):
+    """A thread lets go of its last task only after it has reported the result."""
+    deadline = time.monotonic() + 5
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return condition()
+
+
 def expected(shape):
     return np.add.outer(np.arange(shape[0]), np.arange(shape[1]) / 2)
 
@@ -46,7 +55,7 @@ def test_values_are_made_once_and_go_with_the_last_reference(rows, scratch):
         assert (total.compute() == 2 * expected((rows, 100)).sum(0)).all()
     assert sum(reads) == rows * 100
     del total
-    assert not scratch()
+    assert soon(lambda: not scratch())
 
 
 def test_an_array_beyond_the_budget_is_persisted_inside_it():
@@ -67,7 +76,7 @@ def test_the_smallest_stay_in_memory_and_later_jobs_count_them(scratch):
     second = ct.persist(small + 1, memory="42MB")
     assert len(scratch()) == 2
     del small, second
-    assert "persisted" not in str(ct.explain(other, memory="42MB"))
+    assert soon(lambda: "persisted" not in str(ct.explain(other, memory="42MB")))
 
 
 def test_it_lets_go_of_its_inputs_and_keeps_its_chunks():

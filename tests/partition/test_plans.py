@@ -15,6 +15,7 @@ import pytest
 from dask.core import flatten
 from dask.optimization import cull
 from forcing import pipeline_behind, stages_of
+from sampling import slow
 from strategies import assert_same
 
 import contractile as ct
@@ -270,7 +271,7 @@ def test_a_corner_of_a_result_computes_only_itself(tmp_path):
 
 @pytest.mark.parametrize(
     ("side", "workers", "threads", "memories"),
-    [(500, 1000, 16, ["2GB", "8GB", "64GB"]), (150, 16, 8, ["1GB", "4GB"])],
+    [slow((500, 1000, 16, ["2GB", "8GB", "64GB"])), (150, 16, 8, ["1GB", "4GB"])],
 )
 def test_more_memory_never_makes_a_plan_far_worse(side, workers, threads, memories):
     job = ["pqrs,pi,qj,rk,sl->ijkl", (side,) * 4, *[(side, side)] * 4]

@@ -12,6 +12,7 @@ import pytest
 import zarr
 from forcing import all_compiled, forced_plans
 from programs import random_program
+from sampling import one_in
 from strategies import assert_same
 
 import contractile as ct
@@ -76,7 +77,7 @@ def test_a_plan_serves_again_with_another_parameter():
     assert reused > 10
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", one_in(3, range(12)))
 def test_larger_programs_under_the_tightest_budget(seed, tmp_path):
     program = random_program(seed, lengths=[3, 40, 97, 300], most_elements=10**6)
     rng = random.Random(seed)

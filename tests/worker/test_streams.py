@@ -1,5 +1,6 @@
 """Inputs that compiled code reads from their files, a slice at a time."""
 
+import gc
 import os
 import random
 import threading
@@ -68,6 +69,7 @@ def open_files():
 def test_only_bytes_that_are_the_values_are_streamed(form, tmp_path):
     streams, write = FORMS[form]
     x = ct.asarray(write(tmp_path / "x", VALUES))
+    gc.collect()  # Or an earlier test's map may close meanwhile.
     before = open_files()
     with counted() as reads:
         assert_same(ct.compute((x * x).sum(1)), (VALUES * VALUES).sum(1))
