@@ -9,7 +9,7 @@ import numpy as np
 
 from contractile.contraction import Shape
 
-PIECE_ENTRIES = 2**19
+PIECE_ENTRIES = 2**20
 """The most entries that are read at once."""
 REWORKED_ENTRIES = 2**16
 """The most that are sorted, selected from or made dense at once."""

@@ -24,7 +24,7 @@ _LINE = 64
 # One call does at most so many bytes of each row, whose sums must stay in registers.
 _MOST_ROW_BYTES = 256
 # The seconds for an entry, and for each cache line of the row that it reads or updates.
-_ENTRY_SECONDS, _GATHERED_LINE, _SCATTERED_LINE = 2.5e-10, 3e-10, 5e-10
+_ENTRY_SECONDS, _GATHERED_LINE, _SCATTERED_LINE = 2.5e-10, 7e-10, 1e-9
 _FOLDED_ENTRY, _FOLDED_IN_LINE = 7e-10, 2e-10
 _NUMBERS = "bBhHiIlLfd"
 

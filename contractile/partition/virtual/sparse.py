@@ -39,7 +39,7 @@ _ZERO_BYTE, _PLACED_ENTRY = 3e-11, 2e-9
 # The seconds for each entry to select it, and to look a vector's value up for it.
 _SELECTED_ENTRY, _VECTOR_ENTRY = 8e-9, 6e-10
 _CALL_SECONDS = 6e-5
-_MAPPED_ENTRIES = 2**17
+_MAPPED_ENTRIES = 2**18
 # Reading so many entries that are not wanted costs about as much as one more call.
 _CALL_ENTRIES = 2**15
 
