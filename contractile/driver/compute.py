@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
+from dask.base import unpack_collections
 
 from contractile.dask_interop import as_lazy
 from contractile.dask_interop.internals import meta_of, record_of
@@ -37,6 +38,7 @@ def compute(
     ----------
     *xs
         Results, or any other Dask arrays. Several share their work and the budget.
+        Tuples, lists and dictionaries of them come back in the same form.
     out
         A NumPy array of the result's shape and dtype to write into, or for several
         results a tuple, which may hold None. It may have any strides, and may overlap
@@ -59,6 +61,11 @@ def compute(
     >>> ct.compute(ct.matmul([[1.0, 2.0]], [3.0, 4.0]) / 2)
     array([5.5])
     """
+    if out is None and any(map(_holds_lazy_arrays, xs)):
+        arrays, repack = unpack_collections(*xs)
+        values = compute(*arrays, memory=memory, progress=progress)
+        nested = repack(values if len(arrays) > 1 else [values])
+        return nested[0] if len(xs) == 1 else tuple(nested)
     outs = outs_for(out, len(xs))
     ours = {
         n: as_lazy(x, f"compute: array {n}", selections=True)
@@ -80,6 +87,14 @@ def compute(
             copy(np.asarray(array), results[n])
             results[n] = array
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _holds_lazy_arrays(x: Any) -> bool:
+    """Tell whether a value is a container with a lazy array in it, at any depth."""
+    if not isinstance(x, tuple | list | dict):
+        return False
+    items = x.values() if isinstance(x, dict) else x
+    return any(isinstance(y, da.Array) or _holds_lazy_arrays(y) for y in items)
 
 
 def _check_outs(outs: Sequence[Any], results: Sequence[Any]) -> None:

@@ -1,5 +1,7 @@
 """Gradients, held to finite differences of the same function on NumPy's arrays."""
 
+from unittest import mock
+
 import dask
 import dask.array as da
 import numpy as np
@@ -14,6 +16,7 @@ from programs import by_groups, random_program, top
 
 import contractile as ct
 from contractile.api.gradients.maps import DERIVATIVES
+from contractile.driver.executable import Executable
 from contractile.ir import Reduce, in_order
 from contractile.ir.reducers import ArgMax
 
@@ -324,6 +327,19 @@ def test_nested_arguments_dtypes_and_further_results():
         g["rest"][0].compute(), np.full(3, 40, "f2"), strict=True
     )
     assert float(g["rest"][1]) == 0
+
+
+def test_nested_results_are_computed_together(tmp_path):
+    x = saved(tmp_path / "x.npy", np.ones((50, 3)))
+    both = ct.value_and_grad(lambda p, c: (x @ p["w"] + c).sum(), (0, 1))
+    with mock.patch.object(
+        Executable, "run", autospec=True, side_effect=Executable.run
+    ) as run:
+        value, (by_p, by_c) = ct.compute(*both({"w": np.ones(3)}, 2.0))
+    assert (value, by_p["w"].tolist(), by_c) == (250, [50, 50, 50], 50)
+    assert type(by_p["w"]) is np.ndarray and run.call_count == 1
+    assert ct.compute(np.linalg.slogdet(x[:1, :1])).sign == 1
+    assert ct.compute([x.sum(), "text"]) == [150, "text"]
 
 
 def test_a_function_may_branch_on_its_argument():
