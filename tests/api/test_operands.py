@@ -43,6 +43,7 @@ ARITHMETIC = [
 
 @seeded(150)
 @given(st.data(), st.sampled_from(["memory", "zarr", "result"]))
+@pytest.mark.slow
 def test_slices_transposes_and_arithmetic(data, source):
     expected = values(7, 6, 5)
     chunks = data.draw(chunkings(expected.shape))

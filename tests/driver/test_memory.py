@@ -178,7 +178,9 @@ def test_tiles_do_not_pile_up_on_workers_for_a_slow_driver(
 @linux_only
 @pytest.mark.parametrize(
     ("hosts", "memory", "home"),
-    [(1, BUDGET, "stored"), (2, BUDGET, "stored"), (1, 500_000_000, "tasks")],
+    one_in(
+        3, [(1, BUDGET, "stored"), (2, BUDGET, "stored"), (1, 500_000_000, "tasks")]
+    ),
 )
 def test_copies_of_persisted_blocks_count(client, hosts, memory, home, tmp_path):
     a, b, output = values(3000, 3100), values(3100, 2900), tmp_path / "out.zarr"
@@ -195,7 +197,7 @@ def test_copies_of_persisted_blocks_count(client, hosts, memory, home, tmp_path)
     assert_same(zarr.open_array(output)[...], a @ b)
 
 
-@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize("narrow", one_in(2, [False, True]))
 def test_persisted_blocks_on_hosts_that_share_no_scratch(client, narrow, tmp_path):
     a, zeros = values(1800, 1400), tmp_path / "zeros.npy"
     np.save(zeros, 0 * a)

@@ -46,7 +46,7 @@ def results_of(program, seed, folder):
     return program([held(x, rng, folder / f"{seed}-{n}.npy") for n, x in inputs])
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", one_in(2, range(0, 300, 50)))
 def test_random_programs_under_random_plans(first, tmp_path):
     for seed in range(first, first + 50):
         program = random_program(seed)

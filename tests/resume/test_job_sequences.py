@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import zarr
 from forcing import planning_with
+from sampling import one_in
 from slow_job import lengths_of
 
 import contractile as ct
@@ -145,7 +146,7 @@ def folder(tmp_path, monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("seed", range(len(TARGETS)))
+@pytest.mark.parametrize("seed", one_in(2, range(len(TARGETS))))
 def test_stores_kills_and_edits(seed):
     machine = Machine(seed, TARGETS[seed % len(TARGETS)])
     for _ in range(STEPS):

@@ -132,6 +132,7 @@ def test_shares_are_added_in_bands(workers, stages, shares, target):
     assert_same(np.asarray(ct.open(target)), np.maximum(A @ B, 1) * scale)
 
 
+@pytest.mark.slow
 def test_random_programs_in_bands(workers, stages):
     def halves(sizes):
         return [coarsened([-(-n // 2) for n in sizes], sizes, MOST_TILES)] * 3

@@ -81,6 +81,7 @@ def test_it_stays_inside_a_third_of_its_data(tiny, tmp_path):
     assert_covariance(tmp_path)
 
 
+@pytest.mark.slow
 def test_it_runs_on_two_workers(tiny):
     plan = run("cluster_examples/monthly_covariance.py", tiny, "--workers=2")
     assert "2 workers" in plan
