@@ -14,7 +14,7 @@ from contractile.contraction import Shape
 from contractile.storage.base import Address, Source, Target
 from contractile.storage.blocked import BlockedSource, BlockedTarget, Blocks
 from contractile.storage.checks import explained
-from contractile.storage.formats.zarr.zarr_source import open_zarr
+from contractile.storage.formats.zarr.opening import open_zarr
 from contractile.storage.journal import Journal
 from contractile.storage.outputs.targets import (
     NewZarrTarget,

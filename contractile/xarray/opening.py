@@ -15,9 +15,9 @@ import numpy as np
 from contractile.api.creation import open_array
 from contractile.storage import expand_paths, valid_ranges
 from contractile.storage.checks import BadFileError, ContainerError, explained
-from contractile.storage.formats.hdf5.datasets import HDF5
+from contractile.storage.formats.hdf5.opening import HDF5
 from contractile.storage.formats.zarr import transfers
-from contractile.storage.formats.zarr.zarr_source import group_format, is_zarr
+from contractile.storage.formats.zarr.opening import group_format, is_zarr
 from contractile.storage.opening import Path, split
 from contractile.storage.opening.detection import format_of, suffix_of
 from contractile.storage.opening.round_trips import opening

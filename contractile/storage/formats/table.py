@@ -13,10 +13,10 @@ FORMATS: list[Format] = [
         "safetensors.tensors:SAFETENSORS",  # Its first bytes may equal any signature.
         "numpy.npy:NPY",
         "zip.contents:ZIP",
-        "zarr.zarr_source:ZARR",
+        "zarr.opening:ZARR",
         "netcdf.open_variables:NETCDF",
         "matlab.versions:MATLAB",
-        "hdf5.datasets:HDF5",  # Its signature may lie within a zip or MATLAB file.
+        "hdf5.opening:HDF5",  # Its signature may lie within a zip or MATLAB file.
         "sparse.matrix_market:MATRIX_MARKET",
         "sparse.anndata:ANNDATA",
         "plink.bed:PLINK",

@@ -6,11 +6,7 @@ import contextlib
 import posixpath
 from collections.abc import Iterator, Sequence
 
-from contractile.storage.formats.zarr.zarr_source import (
-    ZARR,
-    expect_marks,
-    expect_metadata,
-)
+from contractile.storage.formats.zarr.opening import ZARR, expect_marks, expect_metadata
 from contractile.storage.opening.detection import format_with_suffix, suffix_of
 from contractile.storage.opening.locating import readings
 from contractile.storage.places import Remote, is_url, memo, place

@@ -13,21 +13,11 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.extras import require
 from contractile.storage import checks
-from contractile.storage.base import Address, Source, slices
+from contractile.storage.base import Address, slices
 from contractile.storage.checks import BadFileError, explained
-from contractile.storage.decoding import Decoding, decoding_of, text
-from contractile.storage.formats.file_format import (
-    Format,
-    Probe,
-    Wrapper,
-)
+from contractile.storage.decoding import Decoding, decoding_of
 from contractile.storage.formats.hdf5 import links
-from contractile.storage.formats.hdf5.chunked_vectors import (
-    ChunkedVector,
-    is_chunked_vector,
-)
 from contractile.storage.formats.hdf5.library_source import BATCH_BYTES, LibrarySource
 from contractile.storage.formats.hdf5.objects import Node, library
 from contractile.storage.formats.hdf5.remote_chunks import ChunkIndex, chunk_index
@@ -39,14 +29,9 @@ from contractile.storage.places.remote_file import RemoteFile
 from contractile.storage.raw import (
     Found,
     RawSource,
-    Stamp,
-    settled_stamp,
 )
 from contractile.storage.regions import intersect, whole, within
 from contractile.storage.strided import Strides
-
-_EXTRAS = {".nc": "netcdf", ".nc4": "netcdf", ".h5ad": "anndata"}
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 @dataclass(frozen=True)
@@ -61,126 +46,12 @@ class _Header:
     """The number beyond the dataset's own end, if ``shape`` reaches there."""
 
 
-def open_hdf5(address: Address) -> Source:
-    place = address.place
-    require("h5py", _EXTRAS.get(address.suffix, "hdf5"))
-    local = isinstance(place, Local)
-    with (
-        explained(f"read {place}"),
-        contextlib.nullcontext() if local else place.open() as stream,
-    ):
-        stamp = settled_stamp(place, stream)
-        file = _open(address, stream)
-        try:
-            source = _source(file, address, stamp, stream)
-        except BaseException:
-            library().File(file).close()
-            raise
-        # Closing looks for the objects that are still open, and none is: a local file
-        # closes sooner as its last reference goes.
-        if not local:
-            library().File(file).close()
-    return source
-
-
-def _source(
-    file: Any, address: Address, stamp: Stamp, stream: BinaryIO | None
-) -> Source:
-    if (group := _matrix_at(file, address)) is not None:
-        return _matrix(file, group, address, stamp, stream)
-    node = _find(file, address)
-    header, scales = _describe(node, str(address), address.suffix)
-    kept = Address(address.place, address.name, address.link, address.suffix)
-    source: Source
-    if (layout := _plain_layout(file, node, header)) is None:
-        others = _other_files(file, node, address)
-        if (index := _index_of(node, header, stream)) is None:
-            source = DatasetSource(node, header, kept, others)
-        else:
-            source = IndexedSource(node, header, kept, index)
-    else:
-        source = ContiguousSource(header, kept, Found(stamp, layout))
-    if (expected := address.coordinates) is not None:
-        source.coordinates = netcdf.coordinates_of(scales, str(address.place), expected)
-        source.units = text(node.attribute(b"units"))
-    return source
-
-
-def _matrix_at(file: Any, address: Address) -> Any:
-    """Return the ``h5py.Group`` that the address names, if it is a sparse matrix."""
-    h5py, name = library(), address.name or "/"
-    if not isinstance(address.place, Local) and links.external_link(
-        h5py.File(file), name
-    ):
-        return None
-    try:
-        item = h5py.h5o.open(file, name.encode(errors="surrogateescape"))
-    except KeyError:
-        return None
-    if not isinstance(item, h5py.h5g.GroupID):
-        return None
-    return group if groups.is_matrix((group := h5py.Group(item)).attrs, group) else None
-
-
-def _matrix(
-    file: Any, group: Any, address: Address, stamp: Stamp, stream: BinaryIO | None
-) -> Source:
-    def member(name: str) -> Source:
-        path = f"{address.name or ''}/{name}"
-        inner = Address(address.place, path, address.link, address.suffix)
-        source, node = _source(file, inner, stamp, stream), _find(file, inner)
-        is_here = isinstance(inner.place, Local) and len(source.locations()) == 1
-        if not (is_here and is_chunked_vector(node)):
-            return source
-        return ChunkedVector(source, functools.partial(_open_dataset, inner), node)
-
-    return groups.open_matrix(str(address), address.place, group.attrs, group, member)
-
-
-def wrap_group(group: Any) -> Source | None:
-    """Return the source of an ``h5py.Group`` that is a sparse matrix."""
-    if not group.id.valid:
-        raise ValueError("the file of this h5py group is closed")
-    if not groups.is_matrix(group.attrs, group):
-        return None
-    if (address := _address_of(group, None)) is not None:
-        return open_hdf5(address)
-    label = f"{group.file.filename}:{group.name}"
-    return groups.open_matrix(
-        label, None, group.attrs, group, lambda name: wrap_dataset(group[name])
-    )
-
-
-def wrap_dataset(dataset: Any, suffix: str | None = None) -> Source:
-    if not dataset.id.valid:
-        raise ValueError("the file of this h5py dataset is closed")
-    if (address := _address_of(dataset, suffix)) is not None:
-        return open_hdf5(address)
-    return HeldDatasetSource(dataset, suffix or _suffix_of(dataset))
-
-
-def _address_of(item: Any, suffix: str | None) -> Address | None:
-    """Return where an open dataset or group lies, if any process can open it there."""
-    file = item.file
-    if item.name and file.mode == "r" and file.driver == "sec2":
-        place = Local(os.path.realpath(file.filename))
-        opened = os.fstat(file.id.get_vfd_handle())
-        if place.exists() and os.path.samestat(opened, os.stat(place.path)):
-            link = os.path.join(os.getcwd(), file.filename)
-            return Address(place, item.name, link, suffix or _suffix_of(item))
-    return None
-
-
-def _suffix_of(item: Any) -> str:
-    return str(os.path.splitext(item.file.filename)[1].lower())
-
-
 def _open_file(address: Address, stream: BinaryIO) -> Any:
     """Open an ``h5py.File``. If it is not local, h5py reads it through ``stream``."""
-    return library().File(_open(address, stream))
+    return library().File(open_handle(address, stream))
 
 
-def _open(address: Address, stream: BinaryIO | None) -> Any:
+def open_handle(address: Address, stream: BinaryIO | None) -> Any:
     """Open the file, and return HDF5's identifier of it."""
     h5py, place = library(), address.place
     try:
@@ -221,12 +92,12 @@ def reading(address: Address) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _open_dataset(address: Address) -> Iterator[Any]:
+def open_dataset(address: Address) -> Iterator[Any]:
     with reading(address) as file:
-        yield _find(file.id, address).dataset
+        yield find_dataset(file.id, address).dataset
 
 
-def _find(identifier: Any, address: Address) -> Node:
+def find_dataset(identifier: Any, address: Address) -> Node:
     name = address.name or "/"
     remote = not isinstance(address.place, Local)
     if not remote and (node := _array_at(identifier, name)) is not None:
@@ -266,7 +137,9 @@ def _array_names(file: Any, remote: bool) -> Iterator[str]:
             yield name.replace(netcdf.RENAMED, "")
 
 
-def _describe(node: Node, label: str, suffix: str) -> tuple[_Header, netcdf.Scales]:
+def describe_dataset(
+    node: Node, label: str, suffix: str
+) -> tuple[_Header, netcdf.Scales]:
     """Read a dataset's header, and find the dimension scale of each axis."""
     if (shape := node.shape) is None:
         raise BadFileError(f"{label} has a null dataspace: it holds no array")
@@ -292,7 +165,7 @@ def _describe(node: Node, label: str, suffix: str) -> tuple[_Header, netcdf.Scal
     return header, scales
 
 
-def _other_files(file: Any, node: Node, address: Address) -> list[str] | None:
+def other_files_of(file: Any, node: Node, address: Address) -> list[str] | None:
     """List the other files that hold values. None means neither linked nor virtual."""
     others = links.other_files(node, str(address))
     if node.id.fileno != file.fileno:
@@ -301,14 +174,14 @@ def _other_files(file: Any, node: Node, address: Address) -> list[str] | None:
     return list(dict.fromkeys(others)) if others or is_virtual else None
 
 
-def _index_of(node: Node, header: _Header, stream: Any) -> ChunkIndex | None:
+def remote_index_of(node: Node, header: _Header, stream: Any) -> ChunkIndex | None:
     """Read the index of a remote dataset whose chunks can be read without HDF5."""
     if not isinstance(stream, RemoteFile) or header.shape != node.shape:
         return None
     return chunk_index(node, stream)
 
 
-def _plain_layout(file: Any, node: Node, header: _Header) -> Strides | None:
+def plain_layout_of(file: Any, node: Node, header: _Header) -> Strides | None:
     """Return the layout, if this very file holds the dataset just as NumPy would."""
     h5py, identifier = library(), node.id
     if (offset := identifier.get_offset()) is None or header.shape != node.shape:
@@ -338,9 +211,9 @@ class ContiguousSource(RawSource):
     def locate(self, file: BinaryIO) -> Strides:
         address = self._address
         with _open_file(address, file) as opened:
-            node = _find(opened.id, address)
-            header, _ = _describe(node, str(self), address.suffix)
-            layout = _plain_layout(opened.id, node, header)
+            node = find_dataset(opened.id, address)
+            header, _ = describe_dataset(node, str(self), address.suffix)
+            layout = plain_layout_of(opened.id, node, header)
         if layout is None or header != self._header:
             raise checks.changed(str(self))
         return layout
@@ -369,7 +242,7 @@ class _DatasetSource(LibrarySource):
             out[within(part, region)] = values[(..., *slices(part[rank:]))]
 
     def _verify(self, dataset: Any, region: Region | None = None) -> _Header:
-        header, _ = _describe(node := Node(dataset.id), self.label, self._suffix)
+        header, _ = describe_dataset(node := Node(dataset.id), self.label, self._suffix)
         if header != self._header:
             raise checks.changed(self.label)
         links.other_files(node, self.label, region)
@@ -387,14 +260,14 @@ class DatasetSource(_DatasetSource):
         super().__init__(node, header, str(address), address.suffix)
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        with _open_dataset(self._address) as dataset:
+        with open_dataset(self._address) as dataset:
             self._copy(dataset, region, out)
 
     def locations(self) -> tuple[str, ...]:
         return (str(self._address.place), *(self._others or ()))
 
     def check(self) -> None:
-        with _open_dataset(self._address) as dataset:
+        with open_dataset(self._address) as dataset:
             self._verify(dataset)
 
     def fingerprint(self) -> str | None:
@@ -427,8 +300,8 @@ class IndexedSource(DatasetSource):
             if version.etag and cast(RemoteFile, stream).version == version:
                 return
             with _open_file(self._address, stream) as file:
-                node = _find(file.id, self._address)
-                index = _index_of(node, self._verify(node.dataset), stream)
+                node = find_dataset(file.id, self._address)
+                index = remote_index_of(node, self._verify(node.dataset), stream)
         if index is None or index.chunks != self.chunks:
             raise checks.changed(self.label)
         self._index = index
@@ -441,7 +314,7 @@ class HeldDatasetSource(_DatasetSource):
 
     def __init__(self, dataset: Any, suffix: str) -> None:
         label = f"{dataset.file.filename}:{dataset.name}"
-        header, _ = _describe(node := Node(dataset.id), label, suffix)
+        header, _ = describe_dataset(node := Node(dataset.id), label, suffix)
         links.other_files(node, label)
         super().__init__(node, header, label, suffix)
         self.dataset = dataset
@@ -458,29 +331,3 @@ class HeldDatasetSource(_DatasetSource):
     def _require_open(self) -> None:
         if not self.dataset.id.valid:
             raise ValueError(f"{self} was closed before the result was computed")
-
-
-def _recognises(probe: Probe) -> bool:
-    """Look for the signature at the start, at 512 bytes, and at each double of that."""
-    if probe.head.startswith(_SIGNATURE):
-        return True
-    size, offset = probe.stream.seek(0, os.SEEK_END), 512
-    while offset < size:
-        probe.stream.seek(offset)
-        if probe.stream.read(len(_SIGNATURE)) == _SIGNATURE:
-            return True
-        offset *= 2
-    return False
-
-
-HDF5 = Format(
-    "HDF5",
-    open_hdf5,
-    likely_suffixes=(".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4"),
-    recognises=_recognises,
-    has_names=True,
-    wrappers=(
-        Wrapper("h5py", "Dataset", wrap_dataset),
-        Wrapper("h5py", "Group", wrap_group),
-    ),
-)

@@ -19,11 +19,8 @@ from contractile.storage.formats.file_format import (
     Wrapper,
     starts_with,
 )
-from contractile.storage.formats.hdf5.datasets import (
-    open_hdf5,
-    wrap_dataset,
-)
 from contractile.storage.formats.hdf5.library_source import LibrarySource
+from contractile.storage.formats.hdf5.opening import open_hdf5, wrap_dataset
 from contractile.storage.formats.netcdf.classic import open_netcdf3
 from contractile.storage.places import Local
 from contractile.storage.regions import within

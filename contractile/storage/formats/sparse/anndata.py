@@ -6,12 +6,8 @@ from typing import Any
 
 from contractile.storage.base import Source
 from contractile.storage.formats.file_format import Format, Wrapper
-from contractile.storage.formats.hdf5.datasets import (
-    open_hdf5,
-    wrap_dataset,
-    wrap_group,
-)
-from contractile.storage.formats.zarr.zarr_source import wrap_zarr_group
+from contractile.storage.formats.hdf5.opening import open_hdf5, wrap_dataset, wrap_group
+from contractile.storage.formats.zarr.opening import wrap_zarr_group
 
 
 def _wrap_backed(matrix: Any) -> Source | None:

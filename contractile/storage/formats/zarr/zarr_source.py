@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import math
-import posixpath
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -20,23 +18,15 @@ from contractile.storage.base import (
     REMOTE_OVERHEAD,
     REMOTE_RATE,
     REMOTE_SECONDS,
-    Address,
     Coordinate,
     Source,
 )
 from contractile.storage.checks import BadFileError, explained
 from contractile.storage.coordinates import coordinate, text_coordinate
 from contractile.storage.decoding import Decoding, text
-from contractile.storage.formats.file_format import (
-    Format,
-    Wrapper,
-)
-from contractile.storage.formats.sparse import groups
-from contractile.storage.formats.sparse.in_parts import PARTS
 from contractile.storage.formats.zarr import marks, remote_chunks, transfers
 from contractile.storage.formats.zarr.local_chunks import chunk_files
 from contractile.storage.formats.zarr.metadata import (
-    MARKS,
     Documents,
     Opened,
     documents,
@@ -45,7 +35,6 @@ from contractile.storage.formats.zarr.metadata import (
 )
 from contractile.storage.places import Local, Place, Remote, Web, memo
 from contractile.storage.places.answers import WHOLE
-from contractile.storage.places.remote_file import HEAD
 from contractile.storage.regions import whole
 
 _SHARD_ENTRY_BYTES = 1536
@@ -55,151 +44,10 @@ _REFUSED_CHUNK = (
 )
 
 
-def open_zarr(address: Address) -> Source:
-    place, name = address.place, address.name
-    with explained(f"read {place}"):
-        if name and is_zarr(inner := place / name.strip("/")):
-            place, name = inner, None
-        if (found := _open_stored(place)) is None:
-            if not is_zarr(place):
-                raise BadFileError(
-                    f"{place} is not a Zarr array or group: it has no zarr.json, "
-                    ".zarray or .zgroup"
-                )
-            if not name and (matrix := _matrix_at(place)) is not None:
-                return matrix
-            raise _unnamed(place, name)
-        if name:
-            raise checks.needless_name(str(place), name)
-        source = _source_at(place, found)
-        if address.coordinates is not None:
-            source.coordinates = source.read_coordinates()
-    return source
-
-
-def _source_at(place: Place, found: Opened) -> StoredZarrSource:
-    is_concurrent = isinstance(place, Remote) and place.is_concurrent
-    if is_concurrent and remote_chunks.can_read(found.array):
-        return RemoteZarrSource(found, place)
-    return StoredZarrSource(found, place)
-
-
-def expect_marks(place: Remote) -> None:
-    """Send at once for what ``is_zarr`` asks."""
-    for name in MARKS:
-        memo.expect(place / name, HEAD)
-
-
-def expect_metadata(place: Remote) -> None:
-    """Send at once for the small files that opening an array asks for one by one."""
-    expect_marks(place)
-    for name in (*MARKS, ".zattrs", marks.UNFINISHED_FILE, marks.JOB_FILE):
-        memo.expect(place / name, WHOLE)
-
-
-def _matrix_at(group: Place) -> Source | None:
-    """Open a group if its attributes say that it is a sparse matrix."""
-    if not groups.is_matrix(attributes := _attributes_of(group), ()):
-        return None
-    found = {name: _open_stored(group / name) for name in PARTS}
-    parts = {name: _source_at(group / name, x) for name, x in found.items() if x}
-    return groups.open_matrix(str(group), group, attributes, parts, parts.__getitem__)
-
-
-def _attributes_of(group: Place) -> dict[str, Any]:
-    read = optional(lambda name: (group / name).read())
-    newer = json.loads(read("zarr.json") or "{}").get("attributes")
-    return dict(newer or json.loads(read(".zattrs") or "{}"))
-
-
-def wrap_zarr_group(group: Any) -> Source | None:
-    """Return the source of a ``zarr.Group`` that is a sparse matrix."""
-    if not groups.is_matrix(group.attrs, ()):
-        return None
-    label, place = transfers.location_of(group), transfers.place_of(group)
-    return groups.open_matrix(
-        str(place or label), place, group.attrs, group, lambda x: wrap_zarr(group[x])
-    )
-
-
-def is_zarr(place: Place) -> bool:
-    """Tell whether a folder is an array or a group, unless its store refuses to say."""
-    if isinstance(place, Remote) and place.is_concurrent:
-        expect_marks(place)
-    refusals = []
-    for mark in MARKS:
-        try:
-            if (place / mark).exists():
-                return True
-        except PermissionError as error:  # It may be the answer for any absent file.
-            refusals.append(error)
-    if len(refusals) == len(MARKS):
-        raise refusals[0]
-    return False
-
-
-def group_format(place: Place) -> int | None:
-    """Return the version of Zarr that a group has, or None if there is no group."""
-    read = optional(lambda name: (place / name).read())
-    if (metadata := read("zarr.json")) is not None:
-        return 3 if json.loads(metadata).get("node_type") == "group" else None
-    return None if read(".zgroup") is None else 2
-
-
-def wrap_zarr(array: Any) -> Source:
-    from zarr.storage import FsspecStore, LocalStore
-
-    place, config = transfers.place_of(array), array.async_array.config
-    # As from da.from_zarr. Our own way of reading a folder needs less memory.
-    if isinstance(place, Local) and type(array.store) in (FsspecStore, LocalStore):
-        with explained(f"read {place}"):
-            return StoredZarrSource(_existing(_open_stored(place)), place, config)
-    return HeldZarrSource(transfers.anchored(array), place)
-
-
-def _existing(found: Opened | None) -> Opened:
+def require_existing(found: Opened | None) -> Opened:
     if found is None:
         raise FileNotFoundError("there is no such Zarr array")
     return found
-
-
-def _unnamed(group: Place, name: str | None) -> BadFileError:
-    names = list(_consolidated(group)) if isinstance(group, Web) else []
-    names = names or list(_array_names(group))
-    if isinstance(group, Web) and not names:
-        return BadFileError(
-            f"{group} is a group, and its server lists no arrays in it. Name one, as "
-            f"in '{group / 'name'}'"
-        )
-    has_query = isinstance(group, Web) and "?" in group.path
-    return checks.unnamed(str(group), name, names, ":" if has_query else "/")
-
-
-def _array_names(group: Place, prefix: str = "") -> Iterator[str]:
-    for name in group.names():
-        if name in (*MARKS, ".zattrs", ".zmetadata", "..") or "?" in name:
-            continue
-        child = group / name
-        if _documents(child) or (
-            is_zarr(child) and groups.is_matrix(_attributes_of(child), ())
-        ):
-            yield prefix + name
-        elif is_zarr(child):
-            yield from _array_names(child, f"{prefix}{name}/")
-
-
-def _consolidated(group: Place) -> Iterator[str]:
-    """Yield the arrays that a group's consolidated metadata lists."""
-    read = optional(lambda name: (group / name).read())
-    newer = json.loads(read("zarr.json") or "{}")
-    for key, x in (
-        (newer.get("consolidated_metadata") or {}).get("metadata", {}).items()
-    ):
-        if x.get("node_type") == "array":
-            yield key
-    for key in json.loads(read(".zmetadata") or "{}").get("metadata", ()):
-        if key.endswith("/.zarray"):
-            yield posixpath.dirname(key)
 
 
 class ZarrSource(Source):
@@ -346,7 +194,7 @@ class ZarrSource(Source):
 
     def _verified(self) -> Opened:
         with explained(f"read {self}"):
-            found = _existing(self.present())
+            found = require_existing(self.present())
         array = found.array
         now = (array.shape, array.chunks, found.dtype, self._decoding_of(found))
         if now != (self.shape, self.chunks, self.dtype, self.decoding):
@@ -394,10 +242,10 @@ class StoredZarrSource(ZarrSource):
         return (self.place / name).read()
 
     def present(self) -> Opened | None:
-        return _open_stored(self.place, self.format)
+        return open_stored(self.place, self.format)
 
     def sibling(self, name: str) -> Opened | None:
-        return _open_stored(self.place.parent / name, self.format)
+        return open_stored(self.place.parent / name, self.format)
 
 
 class RemoteZarrSource(StoredZarrSource):
@@ -465,12 +313,12 @@ class RemoteZarrSource(StoredZarrSource):
             memo.expect(self.place / name, WHOLE)
 
 
-def _documents(place: Place, zarr_format: int | None = None) -> Documents | None:
+def stored_documents(place: Place, zarr_format: int | None = None) -> Documents | None:
     return documents(lambda name: (place / name).read(), zarr_format)
 
 
-def _open_stored(place: Place, zarr_format: int | None = None) -> Opened | None:
-    found = _documents(place, zarr_format)
+def open_stored(place: Place, zarr_format: int | None = None) -> Opened | None:
+    found = stored_documents(place, zarr_format)
     return None if found is None else _parsed(place, found)
 
 
@@ -490,7 +338,7 @@ class HeldZarrSource(ZarrSource):
         self._path, self.format = array.store_path, array.metadata.zarr_format
         self.location = str(place) if place else transfers.location_of(array)
         with explained(f"read {self}"):
-            found = _existing(self.present())
+            found = require_existing(self.present())
             super().__init__(found, self.location, place, array.async_array.config)
         self.portable = transfers.is_portable(array)
 
@@ -503,16 +351,3 @@ class HeldZarrSource(ZarrSource):
     def present(self) -> Opened | None:
         found = documents(self.read_file, self.format)
         return None if found is None else opened(found, self._path, self.location)
-
-
-ZARR = Format(
-    "Zarr",
-    open_zarr,
-    likely_suffixes=(".zarr",),
-    recognises_folder=is_zarr,
-    has_names=True,
-    wrappers=(
-        Wrapper("zarr", "Array", wrap_zarr),
-        Wrapper("zarr", "Group", wrap_zarr_group),
-    ),
-)
