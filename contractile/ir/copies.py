@@ -13,7 +13,8 @@ def local_copy(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def copy_of(node: Node) -> Node:
+def local_copy_of(node: Node) -> Node:
+    """Make a copy of a slow input, which `is_copy` tells from any other map."""
     return Map(node.shape, node.dtype, (node,), Call(local_copy, (Slot(0),)))
 
 

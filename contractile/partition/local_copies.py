@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from contractile.ir import Node, in_order
-from contractile.ir.copies import copy_of
+from contractile.ir.copies import local_copy_of
 from contractile.partition.pipeline import Pipeline
 
 _AGAIN = 1.4
@@ -33,7 +33,9 @@ def with_copies(roots: Sequence[Node], inputs: Collection[Node]) -> dict[Node, N
     new: dict[Node, Node] = {}
     for node in in_order(roots):
         operands = [new[x] for x in node.operands]
-        new[node] = copy_of(node) if node in inputs else node.with_operands(operands)
+        new[node] = (
+            local_copy_of(node) if node in inputs else node.with_operands(operands)
+        )
     return new
 
 

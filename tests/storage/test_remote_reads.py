@@ -14,7 +14,7 @@ from web_fixture import serving
 import contractile as ct
 from contractile.driver.executable import Executable
 from contractile.driver.job import Job
-from contractile.ir.copies import copy_of
+from contractile.ir.copies import local_copy_of
 from contractile.ir.digests import Digests
 from contractile.storage import open_source
 from contractile.storage.places import prefetching, ranges
@@ -367,7 +367,7 @@ def test_a_copy_changes_no_digest(tall):
     from contractile.dask_interop import as_lazy
 
     node, digests = as_lazy(tall, "x").node, Digests(lambda node: "x")
-    assert digests.of(copy_of(node)) == digests.of(node)
+    assert digests.of(local_copy_of(node)) == digests.of(node)
 
 
 def test_ranges_are_merged_only_up_to_a_length():

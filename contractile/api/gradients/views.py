@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from contractile.api.gradients.backward import Cotangent, Rule, rule
+from contractile.api.numpy.rearranging import along
 from contractile.contraction import Shape
 from contractile.dask_interop.operands import load_range
 from contractile.ir import (
@@ -69,13 +70,6 @@ def unmoved(cotangent: Node, places: Sequence[int | None], shape: Shape) -> Node
         return spread
     on_diagonal = reduce(partial(build.elementwise, np.logical_and), tests)
     return Cotangent(spread, on_diagonal).node
-
-
-def along(node: Node, axis: int, index: Index) -> Node:
-    """Index one axis."""
-    return build.take(
-        node, [*node.whole_part[:axis], index, *node.whole_part[axis + 1 :]]
-    )
 
 
 def flipped(node: Node, axis: int) -> Node:

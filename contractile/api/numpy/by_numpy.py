@@ -42,9 +42,10 @@ def call(
     """
     found = {id(x): x for x in leaves((arguments, keywords)) if isinstance(x, da.Array)}
     lazies = list(found.values())
-    records = (lazy_if_possible(x, selections=True) for x in lazies)
-    computable([x.node for x in records if x], name)  # Its error names the function.
-    _require_room(name, lazies)
+    records = list(filter(None, (lazy_if_possible(x, selections=True) for x in lazies)))
+    # Under ct.grad the job would refuse these operands too, but not name the function.
+    computable([x.node for x in records], name)
+    _require_room(name, lazies, least(x.memory for x in records))
     computed = (
         driver.compute(*lazies) if len(lazies) != 1 else [driver.compute(*lazies)]
     )
@@ -130,9 +131,8 @@ def _digest(array: Any) -> bytes | None:
     return digest_of_array(np.asarray(array)) if plain_values else None
 
 
-def _require_room(name: str, lazies: Sequence[da.Array]) -> None:
-    records = filter(None, (lazy_if_possible(x, selections=True) for x in lazies))
-    budget = find_resources(least(x.memory for x in records)).memory
+def _require_room(name: str, lazies: Sequence[da.Array], memory: int | None) -> None:
+    budget = find_resources(memory).memory
     operand_bytes = sum(map(_nbytes, lazies))
     if operand_bytes > budget:
         raise TooLargeError(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from contractile.api.numpy.axes import tiny
 from contractile.api.numpy.handlers import SCALARS, function, node_of
 from contractile.api.numpy.table import require
 from contractile.ir import Node, build
@@ -44,13 +45,8 @@ def _option(value: Any) -> Any:
 
 def _checked_dtype(x: Node, xp: Node, fp: Node, options: list[Any]) -> np.dtype:
     """Call NumPy on tiny stand-ins, to raise its errors now and to learn its dtype."""
-    points, values = _stand_in(xp), _stand_in(fp)
+    points, values = tiny(xp), tiny(fp)
     if xp.ndim == fp.ndim == 1 and xp.size != fp.size and fp.size:
         values = np.ones(2, fp.dtype)
-    given = [_stand_in(v) if isinstance(v, Node) else v for v in options]
-    return np.asarray(interp(_stand_in(x), points, values, *given)).dtype
-
-
-def _stand_in(node: Node) -> np.ndarray:
-    """Make an array of the node's rank and dtype, with one value unless it has none."""
-    return np.ones([min(length, 1) for length in node.shape], node.dtype)
+    given = [tiny(v) if isinstance(v, Node) else v for v in options]
+    return np.asarray(interp(tiny(x), points, values, *given)).dtype
