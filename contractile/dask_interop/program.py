@@ -20,8 +20,9 @@ from contractile.ir import Load, Node, Parameter
 from contractile.ir.walking import program_nodes
 from contractile.kernels import backend_for
 from contractile.partition import Layout, Machine, Sink, in_blocks
-from contractile.partition.request import Sparsity
+from contractile.partition.request import DEFAULT_LINK_RATE, Sparsity
 from contractile.scheduler_config import Resources
+from contractile.scheduler_config.resources import chosen_link_rate
 from contractile.storage import Scratch
 from contractile.storage.formats.sparse.compressed import SparseSource
 from contractile.storage.raw import LOCAL_GAP
@@ -45,6 +46,7 @@ def machine_of(resources: Resources) -> Machine:
         resources.distributed,
         backend,
         resources.on_demand,
+        link_rate=chosen_link_rate() or DEFAULT_LINK_RATE,
     )
 
 

@@ -55,6 +55,10 @@ class Pipeline:
         return sum(stage.bytes_moved for stage in self.stages)
 
     @property
+    def bytes_sent(self) -> int:
+        return sum(stage.bytes_sent for stage in self.stages)
+
+    @property
     def scratch_bytes(self) -> int:
         return sum(stage.scratch_bytes for stage in self.stages)
 
@@ -78,5 +82,7 @@ class Pipeline:
             self.peak_memory,
             self.bytes_read,
             self.scratch_bytes,
+            self.seconds,
+            self.bytes_sent,
             details_of(self.stages, self.machine, files, notes),
         )

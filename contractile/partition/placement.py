@@ -98,7 +98,7 @@ class Placement:
         if not self._fits(node, 0):
             byte = 2 * rates.WRITE_BYTE if node in self.pairwise else _SCRATCH_BYTE
         elif self._machine.workers > 1:
-            byte = rates.FRESH_BYTE + rates.NETWORK_BYTE / 2
+            byte = rates.FRESH_BYTE + 0.5 / self._machine.link_rate
         else:
             byte = rates.FRESH_BYTE
         return node.nbytes * byte + rates.LOCAL_TASK

@@ -30,6 +30,10 @@ class Plan:
         Bytes read from storage, as they are once decompressed.
     scratch_bytes
         Bytes of intermediates that are written to scratch storage.
+    seconds
+        The expected time of the job, by the planner's model.
+    bytes_sent
+        Bytes that go from one worker to another.
     """
 
     flops: int
@@ -38,6 +42,8 @@ class Plan:
     peak_memory: int
     bytes_read: int
     scratch_bytes: int
+    seconds: float
+    bytes_sent: int
     _details: Details
     """The rest of its text. It holds only words and numbers."""
 
@@ -68,6 +74,6 @@ class Plan:
     def _description(self) -> Description:
         return describe(self._figures(), self._details)
 
-    def _figures(self) -> dict[str, int]:
+    def _figures(self) -> dict[str, Any]:
         names = (x.name for x in fields(self) if not x.name.startswith("_"))
         return {name: getattr(self, name) for name in names}

@@ -15,6 +15,8 @@ from contractile.ir import Node
 from contractile.kernels import Backend, backend_for
 from contractile.partition.options import Options, current_options
 
+DEFAULT_LINK_RATE = 5e8
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -33,6 +35,9 @@ class Machine:
     seated: bool = False
     """Whether each task is given its worker, and no other stage need run beside it."""
     options: Options = field(default_factory=current_options)
+    link_rate: float = DEFAULT_LINK_RATE
+    """The bytes a second that a worker can receive from the others and from remote
+    storage, and can send to them at the same time. Its threads share both."""
 
     @property
     def slots(self) -> int:

@@ -11,6 +11,7 @@ from contractile.kernels import Backend
 from contractile.partition.cost.memory import selection_bytes
 from contractile.partition.cost.slice_model import Sliced
 from contractile.partition.cost.tile_model import TileModel
+from contractile.partition.cost.time import Times
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.report.stage_text import stage_text
 from contractile.partition.tiling.tile_shapes import Tiling
@@ -37,6 +38,10 @@ class Stage:
     """Bytes that one worker's tasks hold at once."""
     bytes_read: int
     bytes_moved: int
+    bytes_sent: int
+    """The bytes that go from one worker to another."""
+    times: Times
+    """What its ``seconds`` are spent on."""
     repetition: float
     """The arithmetic that its tasks do, over that with each value computed once."""
     room: int
@@ -133,6 +138,8 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         estimate.memory,
         estimate.bytes_read,
         estimate.bytes_moved,
+        estimate.bytes_sent,
+        estimate.times,
         _repetition(model, estimate.sliced, panel),
         selection_bytes(stage_ir, model.machine),
         frozenset(

@@ -88,6 +88,18 @@ def chosen_budget(memory: int | str | None) -> int | None:
         ) from None
 
 
+def chosen_link_rate() -> int | None:
+    """Return the bytes a second of a worker's link, if Dask's configuration has it."""
+    setting = dask.config.get("contractile.link-rate", None)
+    try:
+        return None if setting is None else parse_memory(setting)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "contractile.link-rate in Dask's configuration must be a positive number "
+            f"of bytes a second, such as '100MB' or 1.25e9, not {setting!r}"
+        ) from None
+
+
 def _local_threads() -> int:
     scheduler = dask.config.get("scheduler", None)
     if scheduler is dask.get or str(scheduler).lower() in _SYNCHRONOUS:

@@ -50,7 +50,7 @@ def traffic_of(
         read += each.times * nbytes * mean * source.layout.spread
         streamed += each.streamed * nbytes
     for received in inputs.received:
-        waiting, nbytes = _receiving(received, machine.workers, tasks)
+        waiting, nbytes = _receiving(received, machine, tasks)
         seconds, sent = seconds + waiting, sent + nbytes
     return Traffic(seconds, read, sent, streamed)
 
@@ -88,7 +88,7 @@ def _reading(read: StoredRead, machine: Machine, ahead: bool) -> tuple[float, fl
         seconds += requests * layout.request_seconds
     if machine.distributed and machine.workers > 1:
         # A worker's threads share its link to the storage.
-        seconds += nbytes * rates.NETWORK_BYTE * (machine.threads * machine.team - 1)
+        seconds += nbytes / machine.link_rate * (machine.threads * machine.team - 1)
     if read.streamed:
         return seconds, nbytes
     along = zip(layout.pieces, sides, each.shape, strict=False)
@@ -109,11 +109,12 @@ def _runs_of(each: Input, sides: Sequence[int]) -> tuple[float, float]:
     return run * runs, runs
 
 
-def _receiving(each: Received, workers: int, tasks: int) -> tuple[float, float]:
+def _receiving(each: Received, machine: Machine, tasks: int) -> tuple[float, float]:
     """Return the seconds and bytes for the blocks that one task gets from Dask."""
+    workers = machine.workers
     # A task goes to one of its blocks, and a worker keeps what it has fetched.
     sent = (each.nbytes - each.block_bytes) * (workers - 1) / workers
     sent = min(sent, each.source.nbytes * (workers - 1) / tasks)
     seconds = each.blocks * rates.PYTHON * max(1, each.blocks / _MOST_DEPENDENCIES) ** 4
-    seconds += sent * rates.NETWORK_BYTE + min(1, sent / each.block_bytes) * rates.FETCH
+    seconds += sent / machine.link_rate + min(1, sent / each.block_bytes) * rates.FETCH
     return seconds, sent

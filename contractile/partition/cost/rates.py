@@ -16,7 +16,6 @@ WRITE_BYTE = 1e-9
 WRITE_RUN = 3e-6
 WRITE_CALL = 3e-4
 READ_CALL = 1.5e-4
-NETWORK_BYTE = 2e-9
 FETCH = 1e-2
 """What a task waits for another worker's blocks, however small they are."""
 STORAGE_BYTE = 1 / 1.5e11

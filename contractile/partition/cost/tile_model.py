@@ -35,6 +35,9 @@ class Estimate(NamedTuple):
     tasks: int
     bytes_read: int
     bytes_moved: int
+    bytes_sent: int
+    """The bytes that go from one worker to another."""
+    times: time.Times
     panel_seconds: float
     """For how long a task may be unable to stop."""
     idle_seconds: float
@@ -133,8 +136,8 @@ class TileModel:
             stage_ir, machine, spans, loops, epilogues, grid.tiles, grid.partials
         )
         if ahead := self.reads_ahead:
-            reading = read_ahead.ahead_bytes(loops.inputs.stored, machine.team)
-            task = task._replace(overhead=max(task.overhead, reading))
+            buffers = read_ahead.ahead_bytes(loops.inputs.stored, machine.team)
+            task = task._replace(overhead=max(task.overhead, buffers))
 
         traffic = traffic_of(loops.inputs, machine, machine.team, grid.tasks, ahead)
         after = [traffic_of(x.inputs, machine, 1, grid.tiles) for x in epilogues]
@@ -172,27 +175,29 @@ class TileModel:
         slots, sums = machine.slots, grid.tasks - grid.tiles
         if band:
             (parts,) = (-(-tile[x] // length) for x, length in band.items())
-            total = time.ring_seconds(slots, *times, parts)
+            total = time.ring_seconds(machine, *times, parts)
             slots, adding_tasks = slots - slots % grid.partials, parts * grid.tasks
         else:
             total, adding_tasks = time.stage_seconds(machine, *times), sums
         waves = ceil(grid.tasks / slots)
         idle = (waves - max(1, grid.filled * grid.tasks / slots)) * seconds
         read = traffic.read * grid.tasks + sum(x.read for x in after) * grid.tiles
-        sent = (
-            traffic.sent * grid.tasks
-            + (sum(x.sent for x in after) + written) * grid.tiles
-        )
-        moved = (
-            read + sent * grid.filled + (sums * states if machine.workers > 1 else 0)
-        )
+        sent = traffic.sent * grid.tasks + sum(x.sent for x in after) * grid.tiles
+        sent = sent * grid.filled + (sums * states if machine.workers > 1 else 0)
+        moved = read + sent + written * grid.tiles * grid.filled
         stage_seconds = time.with_storage(total, read)
+        reading = waves * min(seconds, traffic.seconds) + stage_seconds - total
+        sending = sent / machine.workers / machine.link_rate
+        writing *= ceil(grid.tiles / slots)
+        computing = max(0.0, stage_seconds - reading - sending - writing)
         return Estimate(
             seconds=stage_seconds,
             memory=nbytes + memory.virtual_source_bytes(stage_ir),
             tasks=grid.tasks + adding_tasks,
             bytes_read=int(read),
             bytes_moved=int(moved),
+            bytes_sent=int(sent),
+            times=time.Times(reading, computing, sending, writing),
             panel_seconds=panel_seconds + traffic.streamed * rates.SLOW_STORAGE_BYTE,
             idle_seconds=stage_seconds - time.with_storage(total - idle, read),
             sliced=sliced,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import ceil, log2, prod
+from typing import NamedTuple
 
 from contractile.kernels import processor
 from contractile.partition.cost import rates
@@ -18,6 +19,22 @@ _PANEL_SECONDS = 5e-4
 _TEAM_PANEL_SECONDS = 2e-4
 # The share of a product's time that BLAS saves on a matrix times its transpose.
 _SYMMETRY_SAVING = 0.45
+
+
+class Times(NamedTuple):
+    """A stage's expected seconds, by what they are spent on. They add up to its time.
+
+    Reading that is hidden behind the kernels does not count.
+    """
+
+    reading: float
+    """Waiting for inputs from storage."""
+    computing: float
+    """Kernels, and starting and scheduling the tasks."""
+    sending: float
+    """Waiting for blocks and partial sums from other workers."""
+    writing: float
+    """Delivering results to memory, storage or the client."""
 
 
 def task_seconds(panel_seconds: float, panels: Sequence[float]) -> float:
@@ -66,7 +83,7 @@ def stage_seconds(
     if sums:
         byte = _adding_byte(total_bytes)
         if machine.workers > 1:
-            byte += 2 * rates.NETWORK_BYTE * machine.threads  # in and out
+            byte += 2 * machine.threads / machine.link_rate  # in and out
         in_turn = ceil(log2(partials)) + sums / slots
         seconds += in_turn * (total_bytes * byte + starting)
     scheduling = rates.SCHEDULER_TASK if machine.distributed else rates.LOCAL_TASK / 2
@@ -74,7 +91,7 @@ def stage_seconds(
 
 
 def ring_seconds(
-    workers: int,
+    machine: Machine,
     task: float,
     writing: float,
     tiles: int,
@@ -83,7 +100,8 @@ def ring_seconds(
     parts: int,
 ) -> float:
     """Return a stage's time if a tile's workers add its sums in a ring, in parts."""
-    byte = _adding_byte(total_bytes // parts) + rates.NETWORK_BYTE
+    workers = machine.slots
+    byte = _adding_byte(total_bytes // parts) + 1 / machine.link_rate
     passing = total_bytes * byte + parts * rates.FETCH
     ending = passing * (1 + (partials - 2) / parts) + writing
     waves = ceil(tiles / (workers // partials))
