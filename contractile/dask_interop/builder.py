@@ -175,9 +175,15 @@ class Builder:
         return TaskRef(key)
 
     def _name(self, number: int, role: str, result: int = 0) -> str:
+        """Name a group of tasks, such as ``stage2-matmul-tile-...``.
+
+        Dask's dashboard shows a key up to the first word after its first that has
+        anything but letters.
+        """
         bindings = self._pipeline.bindings[number]
         named = (x.operation for x in bindings.accumulators if isinstance(x, Contract))
-        return f"{next(named, 'program')}-{role}-{self._token}{number:04x}{result:02x}"
+        operation = next(named, "program").replace("_", "-").replace(".", "-")
+        return f"stage{number + 1}-{operation}-{role}-{self._token}{result:02x}"
 
     def _stage(
         self, number: int, earlier: Earlier, previous: list[TaskRef]

@@ -94,7 +94,8 @@ def test_tasks_have_names_for_the_dashboard():
     with smallest_tiles():
         keys = dict(ct.matmul(values(2, 4), values(4, 2)).dask)
     names = {dask.utils.key_split(key) for key in keys}
-    assert names == {"operand", "matmul", "matmul-partial", "matmul-sum", "matmul-tile"}
+    roles = {f"stage1-matmul-{x}" for x in ("partial", "sum", "tile")}
+    assert names == {"operand", "matmul", *roles}
 
 
 @pytest.fixture
