@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from benchmarks import report
-from benchmarks.options import PEERS, Options
+from benchmarks.options import PEERS, WORKERS, Options
 
 SUITES = [
     "analyses",
@@ -26,12 +26,17 @@ SUITES = [
     "xarray",
     "climate",
     "remote",
+    "network",
     "out_of_core",
 ]
 
 
 def names(text: str) -> tuple[str, ...]:
     return tuple(name for name in text.split(",") if name)
+
+
+def counts(text: str) -> tuple[int, ...]:
+    return tuple(map(int, names(text)))
 
 
 def parse() -> argparse.Namespace:
@@ -46,6 +51,7 @@ def parse() -> argparse.Namespace:
     add("--cached-plans", action="store_true", help="keep plans between rounds")
     add("--cold", action="store_true", help="programs: start with no compiled loops")
     add("--against", metavar="PYTHON", help="against: the other installation's Python")
+    add("--workers", type=counts, default=WORKERS, help="network: such as 1,4,16")
     add("--save", action="store_true", help="save the rows of a partial run too")
     args = parser.parse_args()
     if unknown := set(args.peers) - set(PEERS):
@@ -89,6 +95,7 @@ def main() -> None:
             cached_plans=args.cached_plans,
             cold=args.cold,
             against=args.against,
+            workers=args.workers,
         )
         run(args.suite, options, args.save)
 

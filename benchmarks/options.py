@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 # "plain" is contractile itself without the compiled kernels of the extra `fast`.
 PEERS = ("numpy", "torch", "jax", "tblis", "dask", "plain", "xarray", "cubed")
+WORKERS = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Options:
     cached_plans: bool = False
     cold: bool = False
     against: str | None = None
+    workers: tuple[int, ...] = WORKERS
 
     def wants(self, name: str) -> bool:
         return not self.only or name in self.only

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from hosts import Host, join, wait_until
+
+from benchmarks.hosts import network, wait_until
 
 PROGRAMS = [
     "unshare",
@@ -68,16 +69,7 @@ def examples():
 @pytest.fixture
 def make_hosts(tmp_path):
     with ExitStack() as stack:
-
-        def make(*names):
-            hosts = []
-            for number, name in enumerate(names, start=1):
-                hosts.append(Host(name, f"10.77.0.{number}", tmp_path))
-                stack.callback(hosts[-1].power_off)
-            join(hosts, tmp_path)
-            return hosts
-
-        yield make
+        yield lambda *names: stack.enter_context(network(names, tmp_path))
     for log in sorted(tmp_path.glob("*.log")):  # pytest shows this after a failure.
         print(f"---- {log.name}\n{log.read_text()[-6000:]}")
 

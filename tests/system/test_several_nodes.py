@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from hosts import Host, wait_until
+
+from benchmarks.hosts import Host, wait_until
 
 pytestmark = pytest.mark.timeout(600)
 

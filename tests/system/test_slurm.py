@@ -5,8 +5,8 @@ import re
 import sys
 
 import pytest
-from hosts import wait_until
 
+from benchmarks.hosts import wait_until
 from contractile.system.processor import has_avx512
 
 pytestmark = pytest.mark.timeout(600)

@@ -2,7 +2,7 @@
 
 Each has its own network, name and processes, and all share the file system, as the
 nodes of a cluster do. Nothing is named or routed outside them, and they vanish with
-the test, even if it is killed.
+the benchmark or the system test that made them, even if it is killed.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-# A host's first process reaps orphans and lives until the test closes its input. The
+# A host's first process reaps orphans and lives until its maker closes its input. The
 # kernel then kills every other process of the host.
 INIT = (
     "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN);"
@@ -49,6 +49,8 @@ table inet cut {
     chain output { type filter hook output priority 0; oifname "eth0" drop; }
 }
 """
+# An Ethernet frame, and what TCP can carry in it.
+_FRAME_BYTES, _PAYLOAD_BYTES = 1514, 1448
 
 
 def wait_until(
@@ -147,7 +149,47 @@ class Host:
         return [*enter, f"--wdns={self.folder}", "--", *map(str, command)]
 
 
-def join(hosts: list[Host], folder: Path) -> None:
+@contextmanager
+def network(names: Sequence[str], folder: Path) -> Iterator[list[Host]]:
+    """Make hosts that reach each other. The first has the switch."""
+    with ExitStack() as stack:
+        hosts = []
+        for number, name in enumerate(names, start=1):
+            hosts.append(Host(name, f"10.77.0.{number}", folder))
+            stack.callback(hosts[-1].power_off)
+        _join(hosts, folder)
+        yield hosts
+
+
+def limit_link(hub: Host, host: Host, rate: float) -> None:
+    """Let TCP carry ``rate`` bytes a second to a host, and as many from it."""
+    frames = f"{round(rate * _FRAME_BYTES / _PAYLOAD_BYTES)}bps"
+    bucket = ["tbf", "rate", frames, "burst", "32kb", "latency", "1s"]
+    for end, device in [(hub, f"to-{host.name}"), (host, "eth0")]:
+        end.run("tc", "qdisc", "add", "dev", device, "root", *bucket)
+
+
+def use_object_store(hosts: Sequence[Host], endpoint: str) -> None:
+    """Point the hosts' programs at an S3 server, and at no account or proxy."""
+    settings = {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing-only",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+    for host in hosts:
+        host.environment = settings | {
+            name: value
+            for name, value in host.environment.items()
+            if not name.startswith(("AWS_", "FSSPEC_S3", "MINIO_"))
+            and not name.lower().endswith("_proxy")
+        }
+
+
+def _join(hosts: list[Host], folder: Path) -> None:
     """Plug the hosts into a bridge in the first, and teach them each other's names."""
     hub = hosts[0]
     # Without a MAC address of its own, a bridge borrows its lowest port's, and losing

@@ -1,0 +1,1 @@
+"""Jobs on workers behind slow links, with their data on an object store."""
