@@ -41,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = partial(_show_warning, typed)
             _run(parse(typed))
     except KeyboardInterrupt:
+        # The signal may have come between Zarr's making a coroutine and running it.
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited")
         _say("stopped; run the same command with --resume to continue")
         return RESUMABLE
     except ClusterLostError as error:
