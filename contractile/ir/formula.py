@@ -88,26 +88,9 @@ def formula_of(
     top: Placed, inlined: Callable[[Node], bool]
 ) -> tuple[Formula, list[Placed]]:
     """Return the formula of a node and the ``inlined`` maps below, and its inputs."""
-    leaves: list[Placed] = []
-    steps: list[tuple[Map, list[int]]] = []
-    known: dict[Placed, int] = {}
-
-    def visit(placed: Placed) -> Recursion[int]:
-        """Return a node's slot. Inputs are -1, -2, ... until all are counted."""
-        if placed not in known:
-            node, places = placed
-            if isinstance(node, Map) and inlined(node):
-                given = []
-                for operand in operands_of(node, places):
-                    given.append((yield visit(operand)))
-                known[placed] = len(steps)
-                steps.append((node, given))
-            else:
-                leaves.append(placed)
-                known[placed] = -len(leaves)
-        return known[placed]
-
-    unwind(visit(through_moves(*top)))
+    walk = _Walk(inlined, [], [], {})
+    unwind(walk.visit(through_moves(*top)))
+    leaves, steps = walk.leaves, walk.steps
     operations = []
     for node, given in steps:
         slots = [Slot(~n if n < 0 else len(leaves) + n) for n in given]
@@ -115,3 +98,27 @@ def formula_of(
         call = replace(node.call, arguments=tuple(arguments))
         operations.append(Operation(call, node.dtype))
     return shared_formula(tuple(x.dtype for x, _ in leaves), tuple(operations)), leaves
+
+
+class _Walk(NamedTuple):
+    """The maps of a formula and its inputs, as far as they have been found."""
+
+    inlined: Callable[[Node], bool]
+    leaves: list[Placed]
+    steps: list[tuple[Map, list[int]]]
+    slots: dict[Placed, int]
+
+    def visit(self, placed: Placed) -> Recursion[int]:
+        """Return a node's slot. Inputs are -1, -2, ... until all are counted."""
+        if placed not in self.slots:
+            node, places = placed
+            if isinstance(node, Map) and self.inlined(node):
+                given = []
+                for operand in operands_of(node, places):
+                    given.append((yield self.visit(operand)))
+                self.slots[placed] = len(self.steps)
+                self.steps.append((node, given))
+            else:
+                self.leaves.append(placed)
+                self.slots[placed] = -len(self.leaves)
+        return self.slots[placed]

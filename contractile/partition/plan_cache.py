@@ -132,26 +132,29 @@ def _variable_parts(pipeline: object) -> tuple[list[Node], list[Formula], _Rebui
     """
     nodes: dict[Node, None] = {}
     formulas: dict[Formula, None] = {}
-
-    def visit(value: Any) -> _Rebuild | None:
-        """Return None for a value that is the same in every run."""
-        if isinstance(value, Node):
-            nodes[value] = None
-        elif not isinstance(value, Formula):
-            parts = {
-                n: found
-                for n, x in _parts(value)
-                if type(x) not in _NEVER_VARIABLE and (found := visit(x))
-            }
-            return partial(_rebuilt, value, parts) if parts else None
-        elif any(isinstance(x.call, ParameterCall) for x in value.operations):
-            formulas[value] = None
-        else:
-            return None
-        return lambda new: new.get(value, value)
-
-    rebuild = visit(pipeline) or (lambda new: pipeline)
+    rebuild = _rebuilder(pipeline, nodes, formulas) or (lambda new: pipeline)
     return list(nodes), list(formulas), rebuild
+
+
+def _rebuilder(
+    value: Any, nodes: dict[Node, None], formulas: dict[Formula, None]
+) -> _Rebuild | None:
+    """Add a value's nodes and formulas to those found. Return None if it has none."""
+    if isinstance(value, Node):
+        nodes[value] = None
+    elif not isinstance(value, Formula):
+        parts = {
+            n: found
+            for n, x in _parts(value)
+            if type(x) not in _NEVER_VARIABLE
+            and (found := _rebuilder(x, nodes, formulas))
+        }
+        return partial(_rebuilt, value, parts) if parts else None
+    elif any(isinstance(x.call, ParameterCall) for x in value.operations):
+        formulas[value] = None
+    else:
+        return None
+    return lambda new: new.get(value, value)
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:

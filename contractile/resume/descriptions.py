@@ -27,18 +27,15 @@ class Description:
         unknown: Callable[[Node, int], str],
         stand_ins: Mapping[Node, Node],
     ) -> None:
-        self._results, self._text, self._unknown = results, text, unknown
-        self._stand_ins = stand_ins
-        self._originals = {y: x for x, y in stand_ins.items()}
-        self._states: dict[object, str] = {}
-        self._unknown_count: int | None = 0
+        self._results, self._stand_ins = results, stand_ins
+        self._state_of = _StateTexts(text, unknown, stand_ins)
         self.digests = Digests(self._state_of)
         self._program = " ".join(self.digests.of(result) for result in results)
         self._arithmetic = self._arithmetic_on_loads()
         inputs = {self._state_of(x) + more: x for x, more in self._arithmetic.items()}
         self.inputs = list(inputs.items())
         """The text of each input, and one of the loads that read it."""
-        self._unknown_count = None
+        self._state_of.stop_counting()
 
     @property
     def loads(self) -> list[Load]:
@@ -73,7 +70,26 @@ class Description:
                     found[load] = f", then arithmetic {self.digests.of(node)}"
         return found
 
-    def _state_of(self, node: Node) -> str:
+
+class _StateTexts:
+    """Gives each load, and each call of a user's function, one lasting text."""
+
+    def __init__(
+        self,
+        text: Callable[[Load], str | None],
+        unknown: Callable[[Node, int], str],
+        stand_ins: Mapping[Node, Node],
+    ) -> None:
+        self._text, self._unknown = text, unknown
+        self._originals = {y: x for x, y in stand_ins.items()}
+        self._states: dict[object, str] = {}
+        self._unknown_count: int | None = 0
+
+    def stop_counting(self) -> None:
+        """Take any node that has not been seen yet for one that the planner made."""
+        self._unknown_count = None
+
+    def __call__(self, node: Node) -> str:
         if (call := node.function_call) is not None:
             function = call.function  # Rewrites make other nodes that call it.
             if function not in self._states:
@@ -92,10 +108,6 @@ class Description:
             return uuid.uuid4().hex
         self._unknown_count += 1
         return self._unknown(node, self._unknown_count)
-
-
-def named_by_job_id(number: int) -> str:
-    return f"number {number} of those that job_id names"
 
 
 class _DigestsGiven(Digests):

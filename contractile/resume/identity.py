@@ -7,24 +7,22 @@ renewed, or when an input is shown to be unchanged by other evidence than last t
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import dask
 
-from contractile.ir import Load, Node, in_order
+from contractile.ir import Load, Node
 from contractile.partition import Bindings, Stage
 from contractile.partition.lowering.stage_ir import Accumulator
-from contractile.resume.descriptions import TARGET, Description, named_by_job_id
+from contractile.resume.descriptions import TARGET, Description
+from contractile.resume.input_names import InputNames, named_by_job_id, only_in_this_run
 from contractile.resume.migrations.version1 import Wording, wordings
 from contractile.resume.migrations.version1_work import Legacy, converted
 from contractile.resume.migrations.version2 import FormerTexts, with_recorded_program
 from contractile.storage import Partial, Source, states
 from contractile.storage.input_changes import Inputs
 from contractile.storage.older import Fingerprint, Older, Reading
-from contractile.storage.places import Remote
 from contractile.storage.staging import Record
 from contractile.storage.urls import redacted_values
 
@@ -47,13 +45,10 @@ class Identity(Older):
         resume: bool,
     ) -> None:
         self._results, self._inputs, self._stand_ins = results, inputs, stand_ins
-        self._source_of, self._describe = source_of, describe
-        self._job_id, self._resume = job_id, resume
-        loads = [x for x in in_order(results) if isinstance(x, Load)]
-        self._files = {x: y for x in loads if _is_in_files(y := source_of(x))}
-        self._states = states.States(self._files.values())
-        self._fingerprint = cache(self._fingerprint_of)
-        self._description = Description(results, self._name, self._unknown, stand_ins)
+        self._source_of, self._job_id, self._resume = source_of, job_id, resume
+        self._names = names = InputNames(results, source_of, describe, job_id, resume)
+        self._files, self._states = names.files, names.states
+        self._description = Description(results, names.known, names.unknown, stand_ins)
         self._digests = self._description.digests
         self._legacies: Mapping[Node, Legacy] = {}
 
@@ -139,18 +134,6 @@ class Identity(Older):
         ]
         return f"{accumulators} along {stage_ir.parallel}"
 
-    def _fingerprint_of(self, load: Load) -> str | None:
-        if load in self._files:
-            return self._states.fingerprint(self._files[load])
-        source = self._source_of(load)
-        return source.fingerprint() if hasattr(source, "fingerprint") else None
-
-    def _name(self, load: Load) -> str | None:
-        """Name a file, or give the hash of an array in memory."""
-        if (source := self._files.get(load)) is None:
-            return self._fingerprint(load)
-        return source.identity() if self._states.is_known(source) else None
-
     def _state_keys(self) -> dict[str, Source]:
         return {
             f"the state of input {number}": self._files[load]
@@ -161,52 +144,28 @@ class Identity(Older):
     def _state_entries(self, known: Mapping[Source, str]) -> Fingerprint:
         return {key: known[source] for key, source in self._state_keys().items()}
 
-    def _unknown(self, node: Node, number: int) -> str:
-        source = self._files.get(node) if isinstance(node, Load) else None
-        is_remote = isinstance(getattr(source, "place", None), Remote)
-        if self._job_id:
-            return (f"{source}, " if is_remote else "") + named_by_job_id(number)
-        if not self._resume:
-            return _only_in_this_run()
-        if (call := node.function_call) is not None:
-            name = getattr(call.function, "__name__", "")
-            what = f"the function {name} is not NumPy's or SciPy's"
-        elif is_remote:
-            what = f"{source} lies where no version or time is given for its values"
-        else:
-            what = (
-                f"{self._describe(node)} is computed by Dask or by a function, may be "
-                "written to, or is a large array in memory"
-            )
-        raise ValueError(
-            f"store: {what}, so nothing shows whether it has changed between runs: "
-            "pass job_id=, a name that you change whenever it does"
-        )
-
     def _former_text(self, recorded: Fingerprint) -> Callable[[Load], str | None]:
         texts = FormerTexts(recorded)
-        return lambda load: texts.of(self._source_of(load), self._fingerprint(load))
+        return lambda load: texts.of(
+            self._source_of(load), self._names.fingerprint(load)
+        )
 
     def _former_unwatched(self, recorded: Fingerprint) -> str:
         texts = FormerTexts(recorded)
         return self._inputs.formerly_unwatched(lambda x: texts.of(x, x.fingerprint()))
 
-    def _has_lost_a_state(self) -> bool:
-        """Tell whether an input needs a job_id today that needed none before."""
-        return any(self._fingerprint(x) and not self._name(x) for x in self._files)
-
     def _as_in_version_2(
         self, recorded: Fingerprint, job_id: str | None
     ) -> Description:
         def unknown(_: Node, number: int) -> str:
-            return named_by_job_id(number) if job_id else _only_in_this_run()
+            return named_by_job_id(number) if job_id else only_in_this_run()
 
         text = self._former_text(recorded)
         return Description(self._results, text, unknown, self._stand_ins)
 
     def _reading_of_version_2(self, job: Fingerprint, found: Record) -> Reading:
         recorded, job_id = found.fingerprint, self._job_id
-        if not recorded.get("job_id") and self._has_lost_a_state():
+        if not recorded.get("job_id") and self._names.has_lost_a_state():
             job_id = None
         former, today = self._as_in_version_2(recorded, job_id), self._description
         return Reading(
@@ -225,7 +184,8 @@ class Identity(Older):
     def _wordings(
         self, results: Sequence[Node], recorded: Fingerprint, stopped: bool
     ) -> Iterator[Wording]:
-        text, has_lost_a_state = self._former_text(recorded), self._has_lost_a_state()
+        text = self._former_text(recorded)
+        has_lost_a_state = self._names.has_lost_a_state()
         for wording in wordings(results, text, self._job_id, stopped):
             yield wording
             if stopped and has_lost_a_state:
@@ -235,14 +195,6 @@ class Identity(Older):
 def _hashing_budgets() -> tuple[int, int]:
     """Return the bytes that a run hashes with ``resume=True``, and without."""
     return states.RESUMABLE_HASHED_BYTES, states.ALWAYS_HASHED_BYTES
-
-
-def _is_in_files(source: object) -> bool:
-    return isinstance(source, Source) and bool(source.locations())
-
-
-def _only_in_this_run() -> str:
-    return f"unknown, in the run {uuid.uuid4().hex[:8]} without a job_id"
 
 
 def _parts(accumulator: Accumulator) -> list[tuple[str, tuple[int, ...]]]:

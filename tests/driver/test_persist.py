@@ -22,6 +22,14 @@ def scratch(tmp_path):
         yield lambda: list(tmp_path.glob("scratch/*"))
 
 
+@pytest.fixture
+def without_collector():
+    """A reference cycle would keep a large array until the collector happens to run."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 def counted(shape, reads):
     def values(region):
         i, j = np.ogrid[region]
@@ -43,6 +51,7 @@ def expected(shape):
     return np.add.outer(np.arange(shape[0]), np.arange(shape[1]) / 2)
 
 
+@pytest.mark.usefixtures("without_collector")
 @pytest.mark.parametrize("rows", [1000, 20_000])
 def test_values_are_made_once_and_go_with_the_last_reference(rows, scratch):
     reads = []
@@ -56,6 +65,27 @@ def test_values_are_made_once_and_go_with_the_last_reference(rows, scratch):
     assert sum(reads) == rows * 100
     del total
     assert soon(lambda: not scratch())
+
+
+USES = {
+    "product": lambda x: ct.compute(x.T @ x, (x - x.mean(0)).std(0)),
+    "gradient": lambda x: ct.grad(lambda w: np.tanh(x @ w).sum())(np.ones(9)).compute(),
+    "views": lambda x: ct.compute(np.cumsum(x, 0)[::7], np.concatenate([x, x]).max(1)),
+    "selection": lambda x: x[x > 1].compute(),
+    "store": lambda x: ct.store(x @ x[:5].T, "y.zarr", resume=True, job_id="y"),
+    "explain": lambda x: ct.explain(x.T @ x),
+}
+
+
+@pytest.mark.usefixtures("without_collector")
+@pytest.mark.parametrize("use", USES)
+def test_no_job_leaves_a_cycle_that_holds_its_operand(use, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    values = expected((60_000 + len(use), 9))
+    alive = weakref.ref(values)
+    USES[use](ct.asarray(values) * 2)
+    del values
+    assert soon(lambda: alive() is None)
 
 
 def test_an_array_beyond_the_budget_is_persisted_inside_it():
