@@ -10,11 +10,12 @@ from contractile.ir import Contract, Node, in_order
 from contractile.ir.ops.sparse import density
 from contractile.kernels import processor
 from contractile.kernels.backends import least_element_seconds
+from contractile.partition.cost import link
 from contractile.partition.cost.slice_model import repeats
 from contractile.partition.lowering.loop_nest import LoopNestBuilder
 from contractile.partition.lowering.op_builder import Ends
 from contractile.partition.lowering.stage_ir import StageIR
-from contractile.partition.request import Layout
+from contractile.partition.request import Layout, Machine
 from contractile.recipe import slice_shapes
 
 # A plan is near its bound within this share of it, or these seconds if they are less.
@@ -46,10 +47,18 @@ def least_seconds(stage_ir: StageIR) -> float:
     return seconds
 
 
-def reading_seconds(stage_ir: StageIR) -> float:
-    """Return one thread's time to read each stored input once."""
+def reading_seconds(stage_ir: StageIR, machine: Machine) -> float:
+    """Return one thread's time to read each stored input once, with its share of its
+    worker's link."""
+    link_byte = machine.team * link.byte_seconds(machine, machine.slots)
     stored = (x for x in stage_ir.distinct_inputs if x.layout.home == "stored")
-    return sum(x.nbytes / x.layout.read_rate for x in stored)
+    return sum(
+        max(
+            x.nbytes / x.layout.read_rate,
+            x.nbytes * link.read_share(x.layout, machine) * link_byte,
+        )
+        for x in stored
+    )
 
 
 def repeated_seconds(nest_builder: LoopNestBuilder, slices: Shape) -> float:

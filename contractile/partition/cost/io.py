@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
-from contractile.partition.cost import rates, read_ahead
+from contractile.partition.cost import link, rates, read_ahead
 from contractile.partition.cost.task_inputs import (
     Received,
     StoredRead,
@@ -23,7 +23,10 @@ _MOST_DEPENDENCIES = 512
 class Traffic(NamedTuple):
     """The input of one task. The bytes are a mean over all tasks."""
 
-    seconds: float
+    reading: float
+    """The seconds to read from storage."""
+    receiving: float
+    """The seconds to get blocks from Dask."""
     read: float
     """The bytes that come from storage."""
     sent: float
@@ -39,24 +42,28 @@ def traffic_of(
 
     ``ahead`` says that it reads its panels ahead.
     """
-    seconds = read = sent = streamed = 0.0
+    reading = receiving = read = sent = streamed = 0.0
+    link_byte = link.byte_seconds(machine, tasks)
     for each in inputs.stored:
         source = each.source
-        once, nbytes = _reading(each, machine, ahead)
+        # Each thread of a team reads a part, but together they have only one link.
+        crossing = link.read_share(source.layout, machine) * link_byte * team
+        once, nbytes = _reading(each, crossing, ahead)
         # The last tile along each axis may be shorter.
         spans = zip(each.spans, source.shape, strict=True)
         mean = prod(size / (-(-size // n) * n) for n, size in spans)
-        seconds += each.times * once / team
+        reading += each.times * once / team
         read += each.times * nbytes * mean * source.layout.spread
         streamed += each.streamed * nbytes
     for received in inputs.received:
         waiting, nbytes = _receiving(received, machine, tasks)
-        seconds, sent = seconds + waiting, sent + nbytes
-    return Traffic(seconds, read, sent, streamed)
+        receiving, sent = receiving + waiting, sent + nbytes
+    return Traffic(reading, receiving, read, sent, streamed)
 
 
-def _reading(read: StoredRead, machine: Machine, ahead: bool) -> tuple[float, float]:
-    """Return the seconds and bytes of one of a task's reads of an input."""
+def _reading(read: StoredRead, link_byte: float, ahead: bool) -> tuple[float, float]:
+    """Return the seconds and bytes of one of a task's reads of an input, of which each
+    byte takes ``link_byte`` seconds on the link."""
     each, spans = read.source, read.spans
     sides: Sequence[int] = read.sides
     steps = [
@@ -69,7 +76,8 @@ def _reading(read: StoredRead, machine: Machine, ahead: bool) -> tuple[float, fl
     layout = each.layout
     if layout.home == "sparse":  # The time is counted with the slice's.
         share = each.share_of_lines([sides[axis] for axis in each.axes])
-        return 0.0, share * each.sparsity.stored_bytes
+        nbytes = share * each.sparsity.stored_bytes
+        return max(0.0, nbytes * link_byte - share * each.sparsity.seconds), nbytes
     nbytes, requests = float(layout.dtype.itemsize), 1.0
     if prod(layout.chunks) > 1:
         for side, step, chunk, size in zip(
@@ -86,9 +94,9 @@ def _reading(read: StoredRead, machine: Machine, ahead: bool) -> tuple[float, fl
         seconds += read_ahead.waiting_seconds(read, nbytes, requests, ahead)
     else:
         seconds += requests * layout.request_seconds
-    if machine.distributed and machine.workers > 1:
-        # A worker's threads share its link to the storage.
-        seconds += nbytes / machine.link_rate * (machine.threads * machine.team - 1)
+    # Decoding and later requests go on while the link is busy, but the first does not.
+    first_request = 0.0 if ahead else layout.request_seconds
+    seconds = max(seconds, nbytes * link_byte + first_request * bool(link_byte))
     if read.streamed:
         return seconds, nbytes
     along = zip(layout.pieces, sides, each.shape, strict=False)
@@ -116,5 +124,5 @@ def _receiving(each: Received, machine: Machine, tasks: int) -> tuple[float, flo
     sent = (each.nbytes - each.block_bytes) * (workers - 1) / workers
     sent = min(sent, each.source.nbytes * (workers - 1) / tasks)
     seconds = each.blocks * rates.PYTHON * max(1, each.blocks / _MOST_DEPENDENCIES) ** 4
-    seconds += sent / machine.link_rate + min(1, sent / each.block_bytes) * rates.FETCH
-    return seconds, sent
+    seconds += min(1, sent / each.block_bytes) * rates.FETCH
+    return seconds + sent * link.byte_seconds(machine, tasks), sent

@@ -12,7 +12,7 @@ from math import ceil, inf, prod
 from typing import NamedTuple
 
 from contractile.contraction import Label, Shape
-from contractile.partition.cost import memory, rates, read_ahead, time
+from contractile.partition.cost import link, memory, rates, read_ahead, time
 from contractile.partition.cost.io import traffic_of
 from contractile.partition.cost.memory import LoopUse
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel
@@ -38,6 +38,8 @@ class Estimate(NamedTuple):
     bytes_sent: int
     """The bytes that go from one worker to another."""
     times: time.Times
+    hidden_reading: float
+    """The seconds of reading that go on beside the kernels, and so add no time."""
     panel_seconds: float
     """For how long a task may be unable to stop."""
     idle_seconds: float
@@ -74,6 +76,11 @@ class TileModel:
             for x in stage_ir.results
         ]
         self.reads_ahead = read_ahead.reads_ahead(stage_ir, machine)
+        self._fetched_bytes = sum(
+            prod(stage_ir.shape(x)) * x.dtype.itemsize // (2 if stage_ir.mirror else 1)
+            for x in stage_ir.results
+            if x.sink.kind == "driver" and not stage_ir.selects
+        )
         self._sliced: dict[object, Sliced] = {}
         self.estimates: dict[Tiling, Estimate] = {}
 
@@ -143,13 +150,16 @@ class TileModel:
         after = [traffic_of(x.inputs, machine, 1, grid.tiles) for x in epilogues]
         panel_seconds = self._panel_seconds(sliced, tile, panel, grid)
         panels = [tile[x] / panel[x] for x in grid.parts]
-        seconds = time.task_seconds(panel_seconds, panels)
+        computing = time.task_seconds(panel_seconds, panels)
+        hidden = 0.0
         if ahead:
-            seconds -= read_ahead.hidden_seconds(seconds, traffic.seconds, prod(panels))
+            hidden = read_ahead.hidden_seconds(computing, traffic.reading, prod(panels))
+        reading = traffic.reading - hidden
         touched = task.slices + task.panels if stage_ir.selects else task.working
-        seconds += traffic.seconds + touched / machine.team * rates.FRESH_BYTE
-        writing, written = self._writing(spans)
-        writing += epilogue_seconds + sum(x.seconds for x in after)
+        computing += touched / machine.team * rates.FRESH_BYTE
+        seconds = reading + computing + traffic.receiving
+        writing, written = self._writing(spans, grid.tiles)
+        writing += epilogue_seconds + sum(x.reading + x.receiving for x in after)
 
         # A long task counts as if all threads ran one. Otherwise the search would meet
         # a tight budget with one task that does everything.
@@ -165,31 +175,30 @@ class TileModel:
         band, nbytes = self._ring(tile, task, grid.partials, nbytes)
 
         states = memory.state_bytes(stage_ir, machine, spans)
-        times = (
-            seconds,
-            writing,
-            grid.tiles,
-            grid.partials,
-            0 if stage_ir.selects else states,
-        )
+        each = time.Times(reading, computing, traffic.receiving, writing)
+        counts = grid.tiles, grid.partials, 0 if stage_ir.selects else states
         slots, sums = machine.slots, grid.tasks - grid.tiles
         if band:
             (parts,) = (-(-tile[x] // length) for x, length in band.items())
-            total = time.ring_seconds(machine, *times, parts)
+            times = time.ring_times(machine, each, *counts, parts)
             slots, adding_tasks = slots - slots % grid.partials, parts * grid.tasks
         else:
-            total, adding_tasks = time.stage_seconds(machine, *times), sums
+            times, adding_tasks = time.tree_times(machine, each, *counts), sums
         waves = ceil(grid.tasks / slots)
         idle = (waves - max(1, grid.filled * grid.tasks / slots)) * seconds
         read = traffic.read * grid.tasks + sum(x.read for x in after) * grid.tiles
         sent = traffic.sent * grid.tasks + sum(x.sent for x in after) * grid.tiles
         sent = sent * grid.filled + (sums * states if machine.workers > 1 else 0)
         moved = read + sent + written * grid.tiles * grid.filled
+        fetching = link.fetching_seconds(
+            machine, self._fetched_bytes, sum(times), ceil(grid.tiles / slots)
+        )
+        total = sum(times) + fetching
         stage_seconds = time.with_storage(total, read)
-        reading = waves * min(seconds, traffic.seconds) + stage_seconds - total
-        sending = sent / machine.workers / machine.link_rate
-        writing *= ceil(grid.tiles / slots)
-        computing = max(0.0, stage_seconds - reading - sending - writing)
+        times = times._replace(
+            reading=times.reading + max(0.0, stage_seconds - total),
+            writing=times.writing + fetching,
+        )
         return Estimate(
             seconds=stage_seconds,
             memory=nbytes + memory.virtual_source_bytes(stage_ir),
@@ -197,7 +206,8 @@ class TileModel:
             bytes_read=int(read),
             bytes_moved=int(moved),
             bytes_sent=int(sent),
-            times=time.Times(reading, computing, sending, writing),
+            times=times,
+            hidden_reading=waves * hidden,
             panel_seconds=panel_seconds + traffic.streamed * rates.SLOW_STORAGE_BYTE,
             idle_seconds=stage_seconds - time.with_storage(total - idle, read),
             sliced=sliced,
@@ -248,7 +258,7 @@ class TileModel:
                 found, to_beat = ({label: length}, nbytes), nbytes
         return found
 
-    def _writing(self, spans: Named) -> tuple[float, int]:
+    def _writing(self, spans: Named, tiles: int) -> tuple[float, int]:
         """Return the seconds to write one tile's results, and the bytes that leave."""
         stage_ir, seconds, written = self.stage_ir, 0.0, 0
         mirrored = any(spans[x] < stage_ir.size[x] for x in stage_ir.swap)
@@ -256,8 +266,8 @@ class TileModel:
             nbytes = prod([spans[x] for x in result.output]) * result.dtype.itemsize
             if mirrored and result.sink.kind != "driver":
                 nbytes *= 2
-            runs = self._runs(result, spans)
-            seconds += time.writing_seconds(result.sink, nbytes, runs)
+            runs, sink = self._runs(result, spans), result.sink
+            seconds += time.writing_seconds(sink, nbytes, runs, self.machine, tiles)
             if result.sink.kind in ("stored", "driver"):
                 written += nbytes
         return seconds, written

@@ -7,7 +7,7 @@ from math import ceil, log2, prod
 from typing import NamedTuple
 
 from contractile.kernels import processor
-from contractile.partition.cost import rates
+from contractile.partition.cost import link, rates
 from contractile.partition.request import Machine, Sink
 
 # The slowest of many threads finishes this many tasks' time after the mean.
@@ -22,7 +22,8 @@ _SYMMETRY_SAVING = 0.45
 
 
 class Times(NamedTuple):
-    """A stage's expected seconds, by what they are spent on. They add up to its time.
+    """The expected seconds of a stage or a task, by what they are spent on. They add up
+    to its time.
 
     Reading that is hidden behind the kernels does not count.
     """
@@ -59,54 +60,73 @@ def symmetric_share(side: int) -> float:
     return 1 - _SYMMETRY_SAVING * 2 / (side + 1) * (1 if side == 1 else 0.5)
 
 
-def writing_seconds(sink: Sink, nbytes: int, runs: int) -> float:
+def writing_seconds(
+    sink: Sink, nbytes: int, runs: int, machine: Machine, tiles: int
+) -> float:
+    """Return the time to deliver one of a result's ``tiles``."""
     if sink.kind != "stored":
         return nbytes * rates.FRESH_BYTE
-    runs = runs if sink.contiguous else 1
-    return nbytes * rates.WRITE_BYTE + runs * rates.WRITE_RUN + rates.WRITE_CALL
+    runs, byte = runs if sink.contiguous else 1, rates.WRITE_BYTE
+    if link.carries_writes(sink, machine):
+        byte = max(byte, link.byte_seconds(machine, tiles))
+    return nbytes * byte + runs * rates.WRITE_RUN + rates.WRITE_CALL
 
 
-def stage_seconds(
-    machine: Machine,
-    task: float,
-    writing: float,
-    tiles: int,
-    partials: int,
-    total_bytes: int,
-) -> float:
-    """Return a stage's time if each tile's ``partials`` are added in a tree."""
-    slots, tasks = machine.workers * machine.threads, tiles * partials
+def tree_times(
+    machine: Machine, task: Times, tiles: int, partials: int, total_bytes: int
+) -> Times:
+    """Return a stage's times if each tile's ``partials`` are added in a tree.
+
+    Of a tile's tasks, only the last spends the ``task``'s time for writing.
+    """
+    slots, tasks = machine.slots, tiles * partials
     starting = rates.CLUSTER_TASK if machine.distributed else rates.LOCAL_TASK
-    waves = ceil(tasks / slots) + _straggling(slots)
-    seconds = waves * (task + starting) + ceil(tiles / slots) * writing
-    sums = tiles * (partials - 1)
-    if sums:
-        byte = _adding_byte(total_bytes)
-        if machine.workers > 1:
-            byte += 2 * machine.threads / machine.link_rate  # in and out
-        in_turn = ceil(log2(partials)) + sums / slots
-        seconds += in_turn * (total_bytes * byte + starting)
     scheduling = rates.SCHEDULER_TASK if machine.distributed else rates.LOCAL_TASK / 2
-    return seconds + (tasks + sums) * scheduling
+    waves, sums = ceil(tasks / slots) + _straggling(slots), tasks - tiles
+    computing = waves * (task.computing + starting) + (tasks + sums) * scheduling
+    sending = waves * task.sending
+    if sums:
+        in_turn = ceil(log2(partials)) + sums / slots
+        computing += in_turn * (total_bytes * _adding_byte(total_bytes) + starting)
+        sending += _tree_sending(machine, tiles, partials, total_bytes)
+    writing = ceil(tiles / slots) * task.writing
+    return Times(waves * task.reading, computing, sending, writing)
 
 
-def ring_seconds(
+def _tree_sending(machine: Machine, tiles: int, partials: int, nbytes: int) -> float:
+    """Return the time for which the levels of a tree wait for partials of ``nbytes``.
+
+    Each sum is made where one of its terms lies, and fetches the other.
+    """
+    seconds = 0.0
+    while machine.workers > 1 and partials > 1:
+        on_a_worker = ceil(tiles * (partials // 2) / machine.workers)
+        seconds += on_a_worker * nbytes / machine.link_rate + rates.FETCH
+        partials -= partials // 2
+    return seconds
+
+
+def ring_times(
     machine: Machine,
-    task: float,
-    writing: float,
+    task: Times,
     tiles: int,
     partials: int,
     total_bytes: int,
     parts: int,
-) -> float:
-    """Return a stage's time if a tile's workers add its sums in a ring, in parts."""
-    workers = machine.slots
-    byte = _adding_byte(total_bytes // parts) + 1 / machine.link_rate
-    passing = total_bytes * byte + parts * rates.FETCH
-    ending = passing * (1 + (partials - 2) / parts) + writing
-    waves = ceil(tiles / (workers // partials))
+) -> Times:
+    """Return a stage's times if a tile's workers add its sums in a ring, in parts."""
+    waves = ceil(tiles / (machine.slots // partials))
+    working = waves + _straggling(machine.slots)
+    passes = waves * (1 + (partials - 2) / parts)
+    adding = total_bytes * _adding_byte(total_bytes // parts)
+    passing = total_bytes / machine.link_rate + parts * rates.FETCH
     scheduling = tiles * partials * (parts + 1) * rates.SCHEDULER_TASK
-    return (waves + _straggling(workers)) * task + waves * ending + scheduling
+    return Times(
+        working * task.reading,
+        working * task.computing + passes * adding + scheduling,
+        working * task.sending + passes * passing,
+        waves * task.writing,
+    )
 
 
 def _straggling(slots: int) -> float:

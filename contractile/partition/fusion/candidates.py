@@ -80,7 +80,7 @@ class FusionCandidates:
     def _is_one_good_pass(self, plan: Pipeline) -> bool:
         """Tell whether one stage does nearly all the work, and near its lower bound."""
         stage_ir = max(plan.stages, key=lambda x: x.seconds).stage_ir
-        least = least_seconds(stage_ir) + reading_seconds(stage_ir)
+        least = least_seconds(stage_ir) + reading_seconds(stage_ir, plan.machine)
         return plan.seconds < _MISLED_FACTOR * least / self._weigher.slots
 
     def _goals(self, cuts: Collection[Node]) -> list[Goal]:

@@ -81,7 +81,7 @@ class _Search:
         model, machine = self._model, self._model.machine
         objective = SliceObjective(model, self._least, rough=True)
         best = self._descent(objective).run(self._slice_candidates(objective))
-        seconds = reading_seconds(self._stage_ir) + objective.seconds(best)
+        seconds = reading_seconds(self._stage_ir, machine) + objective.seconds(best)
         fits = (
             model.slices.least_panel_bytes(model.sliced(best)) * machine.threads
             <= machine.memory
@@ -200,13 +200,13 @@ class _Search:
     def _ideal_seconds(self, start: Tiling) -> float:
         """Return one thread's time to compute with these slices, and to read and write
         everything once."""
-        stage_ir = self._stage_ir
+        stage_ir, machine = self._stage_ir, self._model.machine
         seconds = self._model.sliced(start).seconds
         seconds *= SYMMETRIC_SHARE if stage_ir.mirror else 1
         for result in stage_ir.results:
             nbytes = prod(stage_ir.shape(result)) * result.dtype.itemsize
-            seconds += writing_seconds(result.sink, nbytes, 1)
-        return seconds + reading_seconds(stage_ir)
+            seconds += writing_seconds(result.sink, nbytes, 1, machine, machine.slots)
+        return seconds + reading_seconds(stage_ir, machine) / machine.team
 
     def _rereads(self, tiling: Tiling) -> bool:
         stored = (x for x in self._stage_ir.inputs if x.layout.home == "stored")
