@@ -28,6 +28,8 @@ _SAMPLE_SECONDS = 0.2
 _GRACE_SECONDS = 0.3
 # Those that would lose their totals by an interrupt have this long.
 _FINISHING_SECONDS = 1.5
+# Idle slice loops fit in what every plan allows each thread beside its buffers.
+_IDLE_BYTES_PER_THREAD = 2**20
 
 
 class Report(NamedTuple):
@@ -98,6 +100,12 @@ class JobWatch(Watch):
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave the state behind, since each process has its own."""
         return JobWatch, tuple(getattr(self, each.name) for each in fields(self))
+
+    @property
+    def idle_bytes(self) -> int:
+        if self.distributed:  # Each task arrives with a recipe of its own.
+            return 0
+        return self.threads * min(_IDLE_BYTES_PER_THREAD, self.spare_bytes // 2)
 
     def report(self, stop: bool = False) -> Report:
         """Report on the job's tasks in this process, or tell them to ``stop``."""

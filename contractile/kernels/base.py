@@ -35,11 +35,11 @@ RunReader = Callable[[int, int, int, Sequence[int]], int]
 class InFile(NamedTuple):
     """Where a slice lies in an open file, in bytes."""
 
-    descriptor: int
+    file: array[int]
+    """Two words: the descriptor, and one that is set if some bytes could not be read,
+    which ends all reading."""
     offset: int
     strides: Sequence[int]
-    failed: array[int]
-    """Its one word is set if some bytes could not be read, and ends all reading."""
 
 
 class SliceOp(NamedTuple):

@@ -49,6 +49,24 @@ class Interrupt:
                 self._deferred, self._flag[0] = False, self._requested
 
     @contextmanager
+    def through(self, flag: array[int]) -> Iterator[None]:
+        """Pass requests through another byte in this block.
+
+        Command buffers that serve several tasks have that byte's address in them.
+        """
+        own = self._flag
+        self._move_to(flag)
+        try:
+            yield
+        finally:
+            self._move_to(own)
+
+    def _move_to(self, flag: array[int]) -> None:
+        with self._lock:
+            flag[0] = self._flag[0]
+            self._flag, self.address = flag, flag.buffer_info()[0]
+
+    @contextmanager
     def heeded(self) -> Iterator[None]:
         """Make this the interrupt that kernels heed, in the current context."""
         token = _CURRENT.set(self)

@@ -7,7 +7,9 @@ and invalidates its captures, so no kernel has to remember to do so.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -49,10 +51,11 @@ class TileState(NamedTuple):
 
 
 class SliceLoop:
-    """Runs a recipe for one task, keeping its buffers from one panel to the next."""
+    """Runs a recipe on one thread, keeping its buffers from one panel to the next."""
 
     def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
-        self._recipe, self._workspace = recipe, workspace
+        self._recipe, self.workspace = recipe, workspace
+        self._interrupt_flag = array("b", [0])
         self._keys: list[Region | None] = []
         self._values: list[Any] = []
         self._here: Box = {label: (0, n) for label, n in recipe.size.items()}
@@ -80,6 +83,19 @@ class SliceLoop:
             for slot, step in enumerate(recipe.steps)
             if isinstance(step, Instruction) and step.accumulator is not None
         }
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether some whole panel has been captured."""
+        return bool(self._recorder.saved)
+
+    @contextmanager
+    def for_one_task(self) -> Iterator[None]:
+        """Run a task's panels in this block, so that later tasks can replay them."""
+        with interrupts.current().through(self._interrupt_flag):
+            yield
+        self._values = []
+        self._derived.clear()
 
     def run(
         self, fetch: Fetch, box: Box, out: Sequence[TileState], *, add: bool
@@ -144,7 +160,7 @@ class SliceLoop:
         reducer = step.reducer or _SUM
         shape = room.shape[: room.ndim - (reducer.extra > (1,))]
         state = tuple(
-            self._workspace.take(("state", slot, n), shape + extra, dtype)
+            self.workspace.take(("state", slot, n), shape + extra, dtype)
             for n, (dtype, extra) in enumerate(step.parts)
         )
         self._into(slot, fetch, state)
@@ -167,11 +183,16 @@ class SliceLoop:
         self._streamed.add(slot)
         self._values[slot] = room = self._room(slot)
         self._recipe.backend.read_slice(found, room, commands := Commands())
-        self._recorder.submit(commands, {}, self._in_file(slot, found)[1])
+        (address, file), (_, offset) = self._in_file(slot, found)
+        self._recorder.submit(commands, {address: file}, offset)
 
-    def _in_file(self, slot: int, place: InFile) -> tuple[int, Moving]:
+    def _in_file(self, slot: int, place: InFile) -> list[tuple[int, Moving]]:
+        """Return the two words of a read that move: its file's, and its offset."""
         strides = zip(self._recipe.steps[slot].value.labels, place.strides, strict=True)
-        return place.offset, Moving((slot + 1) * _REGISTERS, dict(strides))
+        return [
+            (place.file.buffer_info()[0], Moving(slot * _REGISTERS + 1, {})),
+            (place.offset, Moving((slot + 1) * _REGISTERS, dict(strides))),
+        ]
 
     def _is_like(self, slot: int, twin: int) -> bool:
         steps, here = self._recipe.steps, self._here
@@ -182,7 +203,7 @@ class SliceLoop:
         value, here = self._recipe.steps[slot].value, self._here
         shape = tuple([here[x][1] - here[x][0] for x in value.labels])
         name = ("value", value.buffer)
-        return self._workspace.take(name, shape, value.dtype, value.order)
+        return self.workspace.take(name, shape, value.dtype, value.order)
 
     def _into(self, slot: int, fetch: Fetch, state: State) -> None:
         """Run all of a step, with its own loops, overwriting the state."""
@@ -228,10 +249,10 @@ class SliceLoop:
         backend = self._recipe.backend
         if not kernel.replayable:
             backend = backend.fallback
-        elif (commands := backend.encode(work, self._workspace)) is not None:
+        elif (commands := backend.encode(work, self.workspace)) is not None:
             return commands
         self._recorder.invalidate()
-        work(backend.executor(self._workspace))
+        work(backend.executor(self.workspace))
         return None
 
     def _movements(
@@ -244,19 +265,17 @@ class SliceLoop:
         arrays = [(n, 0, self._values[n]) for n in step.slots]
         arrays += [(slot, n, part) for n, part in enumerate(state)]
         found: dict[int, Moving | None] = {}
-        for owner, number, array in arrays:
+        for owner, number, values in arrays:
             if steps[owner].value.buffer is None:
-                address, moving = self._moving(owner, number, array)
+                address, moving = self._moving(owner, number, values)
                 found[address] = (
                     moving if found.get(address, moving) == moving else None
                 )
         return found, self._index(slot, step)
 
-    def _moving(self, slot: int, number: int, array: np.ndarray) -> tuple[int, Moving]:
-        strides = zip(
-            self._recipe.steps[slot].value.labels, array.strides, strict=False
-        )
-        return array.ctypes.data, Moving(slot * _REGISTERS + number + 1, dict(strides))
+    def _moving(self, slot: int, number: int, view: np.ndarray) -> tuple[int, Moving]:
+        strides = zip(self._recipe.steps[slot].value.labels, view.strides, strict=False)
+        return view.ctypes.data, Moving(slot * _REGISTERS + number + 1, dict(strides))
 
     def _index(self, slot: int, step: Instruction) -> Moving | None:
         if step.function is not None:
@@ -286,7 +305,7 @@ class SliceLoop:
                     found.append(self._moving(slot, 0, view))
                 # If a capture is valid, this fetch gives an InFile.
                 elif step.streamed:
-                    found.append(self._in_file(slot, fetch(step, box)))
+                    found += self._in_file(slot, fetch(step, box))
                 continue
             if step.accumulator is not None:
                 state = _part(out[step.accumulator], step, box)

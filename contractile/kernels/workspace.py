@@ -38,6 +38,11 @@ class Workspace:
         self.before_freeing: list[Callable[[], None]] = []
         """What to call before a buffer is replaced by a larger one."""
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the named buffers."""
+        return sum(map(len, self._spans.values()))
+
     def take(
         self,
         name: Hashable,

@@ -61,21 +61,25 @@ class Panels:
         self._advised_at: int | None = None
 
     @contextmanager
-    def streaming(self) -> Iterator[None]:
-        """Hold the streamed inputs' files open, so slices can be places in them."""
+    def streaming(self) -> Iterator[tuple[int, ...]]:
+        """Hold the streamed inputs' files open, so slices can be places in them.
+
+        Give the numbers of the inputs for which that is so.
+        """
         reads = [x for x in self._recipe.steps if isinstance(x, Read) and x.streamed]
         with ExitStack() as opened:
             for read in reads if reads and self._recipe.backend.run_reader() else ():
                 if stream := self._sources[read.source].stream():
                     opened.enter_context(stream.file)
-                    self._streams[read.source] = stream, array("q", [0])
-            yield
+                    file = array("q", [stream.file.fileno(), 0])
+                    self._streams[read.source] = stream, file
+            yield tuple(self._streams)
 
     def check(self) -> None:
         """Raise if any read from a stream has failed, or cannot be trusted."""
-        for stream, failed in self._streams.values():
+        for stream, (_, failed) in self._streams.values():
             stream.check()
-            if failed[0]:
+            if failed:
                 raise OSError(
                     f"cannot read {stream.file.name}: it has been cut short, or its "
                     "device has failed"
@@ -191,13 +195,13 @@ def _panel_region(source: Source, term: Sequence[Label | None], box: Box) -> Reg
     return tuple([(0, n) if x is None else box[x] for x, n in pairs])
 
 
-def _place(stream: Stream, failed: array[int], read: Read, region: Region) -> InFile:
+def _place(stream: Stream, file: array[int], read: Read, region: Region) -> InFile:
     pairs = zip(region, stream.strides, strict=True)
     offset = stream.offset + sum([start * stride for (start, _), stride in pairs])
     strides = [
         n for n, x in zip(stream.strides, read.term, strict=True) if x is not None
     ]
-    return InFile(stream.file.fileno(), offset, strides, failed)
+    return InFile(file, offset, strides)
 
 
 def _between_chunks(source: Source, region: Region, count: int) -> list[Region]:

@@ -206,7 +206,7 @@ def _accumulate(
         direct and stage.keepings[0] == "output"
     )
     boxes = (dict(zip(labels, piece, strict=True)) for piece in pieces)
-    with team_for(stage, sources) as team:
+    with team_for(stage, sources, watch.idle_bytes) as team:
         panels = (x for each in boxes for x in _panels(stage, each))
         for panel, following in pairwise(chain(panels, [None])):
             assert panel is not None

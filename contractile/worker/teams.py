@@ -17,6 +17,7 @@ from contractile.recipe import Box
 from contractile.scheduler_config import single_threaded_blas
 from contractile.scheduler_config.pools import borrowed_pool
 from contractile.storage.strided import read_runs_with
+from contractile.worker.idle_loops import borrowed_loop
 from contractile.worker.panels import Panels
 
 Calls = Sequence[Callable[[], None]]
@@ -29,12 +30,14 @@ class Team:
     """
 
     def __init__(
-        self, stage: Stage, sources: Sequence[Any], together: Callable[[Calls], None]
+        self,
+        stage: Stage,
+        panels: Panels,
+        loops: Sequence[SliceLoop],
+        together: Callable[[Calls], None],
     ) -> None:
         self._stage, self._together = stage, together
-        workspaces = [Workspace() for _ in range(stage.threads)]
-        self._members = [(SliceLoop(stage.recipe, x), x) for x in workspaces]
-        self.panels = Panels(stage.recipe, sources, stage.threads, together)
+        self.panels, self._loops = panels, loops
 
     def run(self, panel: Box, out: Sequence[TileState], add: bool) -> None:
         """Run the kernels on the panel that has been read, or on a part of it.
@@ -44,23 +47,29 @@ class Team:
         counts = self._stage.team_parts
         spans = product(*(_divided(panel[x], count) for x, count in counts.items()))
         parts = (panel | dict(zip(counts, each, strict=True)) for each in spans)
+        fetch = self.panels.fetch
         self._together(
             [
-                partial(loop.run, partial(self.panels.fetch, room), part, out, add=add)
-                for (loop, room), part in zip(self._members, parts, strict=False)
+                partial(loop.run, partial(fetch, loop.workspace), part, out, add=add)
+                for loop, part in zip(self._loops, parts, strict=False)
             ]
         )
         self.panels.check()
 
 
 @contextmanager
-def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
+def team_for(stage: Stage, sources: Sequence[Any], idle_bytes: int) -> Iterator[Team]:
+    """Give a task's team. Slice loops of ``idle_bytes`` may outlast their tasks."""
     if (read_runs := stage.backend.run_reader()) is not None:
         read_runs_with(read_runs)
     if stage.threads == 1:
-        team = Team(stage, sources, lambda calls: calls[0]())
-        with team.panels.streaming(), team.panels.reading_ahead(stage.reads_ahead):
-            yield team
+        panels = Panels(stage.recipe, sources)
+        with (
+            panels.streaming() as streams,
+            borrowed_loop(stage.recipe, streams, idle_bytes) as loop,
+            panels.reading_ahead(stage.reads_ahead),
+        ):
+            yield Team(stage, panels, [loop], lambda calls: calls[0]())
         return
     interrupt = interrupts.current()
     with borrowed_pool(stage.threads) as pool:
@@ -71,9 +80,10 @@ def team_for(stage: Stage, sources: Sequence[Any]) -> Iterator[Team]:
             for future in futures:
                 future.result()
 
-        team = Team(stage, sources, together)
-        with team.panels.reading_ahead(stage.reads_ahead):
-            yield team
+        panels = Panels(stage.recipe, sources, stage.threads, together)
+        loops = [SliceLoop(stage.recipe, Workspace()) for _ in range(stage.threads)]
+        with panels.reading_ahead(stage.reads_ahead):
+            yield Team(stage, panels, loops, together)
 
 
 def _as_in_a_task(

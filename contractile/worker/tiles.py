@@ -27,6 +27,11 @@ class Watch:
     all_threads: int = 1
     """The threads of all workers that the plan counts on."""
 
+    @property
+    def idle_bytes(self) -> int:
+        """The bytes of slice loops that the process may keep between tasks."""
+        return 0
+
     def running(self, threads: int) -> AbstractContextManager[object]:
         """Wait until so many of the worker's threads are free, and hold them.
 

@@ -28,7 +28,7 @@ def read_runs(descriptor: int, address: int, size: int, offsets: Sequence[int]) 
 
 
 def read_slice(place: InFile, out: np.ndarray, queue: Queue) -> None:
-    """Fill a dense array, by a call that can be replayed at other offsets."""
+    """Fill a dense array, by a call that can be replayed for other places."""
     axes = [n for n in memory_order(out) if out.shape[n] > 1]
     size = out.itemsize
     while axes and place.strides[axes[-1]] == size:
@@ -36,10 +36,9 @@ def read_slice(place: InFile, out: np.ndarray, queue: Queue) -> None:
     loops = stacked(
         *([x[n] for n in axes] for x in (out.shape, out.strides, place.strides))
     )
-    address, failed = out.ctypes.data, place.failed.buffer_info()[0]
-    pread = pread_address()
-    given = [0, address, place.offset, pread, place.descriptor, size, failed, *loops]
-    queue.call(compiled(_slice_assembly, len(axes)), given, [address], counts=True)
+    origins = [out.ctypes.data, place.file.buffer_info()[0]]
+    given = [0, *origins, place.offset, pread_address(), size, *loops]
+    queue.call(compiled(_slice_assembly, len(axes)), given, origins, counts=True)
 
 
 def _assembly(subject: None, processor: Processor) -> str:
@@ -64,9 +63,9 @@ def _assembly(subject: None, processor: Processor) -> str:
 def _slice_assembly(depth: int, processor: Processor) -> str:
     code = Frame()
     code.argument()
-    memory, offset, pread = code.arguments(3, "ptr")
-    descriptor = code.value(f"trunc i64 {code.argument()} to i32")
-    size, failed = code.argument(), code.argument("ptr")
+    memory, file, offset, pread = code.arguments(4, "ptr")
+    descriptor = code.value(f"trunc i64 {code.load('i64', file)} to i32")
+    size, failed = code.argument(), code.at(file, 8)
     done, misses, going = code.local("i64"), code.local("i64"), code.local("i1")
     with code.stack([memory, offset], depth) as (run, start):
         code.store("i64", 0, done)
