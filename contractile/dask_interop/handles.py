@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,22 +15,29 @@ from contractile.ir import Node
 from contractile.partition import Layout
 from contractile.partition.virtual.base import VirtualRead
 from contractile.storage import Source
-from contractile.worker.arrays import Grid, delivered
+from contractile.worker.arrays import Grid, Index, delivered
 from contractile.worker.virtual_sources import VirtualSource
 
 Handle = Callable[[Sequence[Region]], Any]
 """Gives the task argument that becomes a source holding at least these regions."""
 
 
-def blocks_handle(grid: Grid, dtype: np.dtype, key: Callable[[Any], Any]) -> Handle:
-    def handle(regions: Sequence[Region]) -> Task:
-        indices = tuple(
-            dict.fromkeys(x for each in regions for x in grid.touching(each))
-        )
-        blocks = (TaskRef(key(index)) for index in indices)
-        return Task(None, delivered, grid, dtype, indices, *blocks)
+@dataclass(frozen=True)
+class BlocksHandle:
+    """The handle of an array in Dask's blocks. ``key`` gives each block's key."""
 
-    return handle
+    grid: Grid
+    dtype: np.dtype
+    key: Callable[[Index], Any]
+
+    def __call__(self, regions: Sequence[Region]) -> Task:
+        touched = (x for each in regions for x in self.grid.touching(each))
+        indices = tuple(dict.fromkeys(touched))
+        blocks = (TaskRef(self.key(index)) for index in indices)
+        return Task(None, delivered, self.grid, self.dtype, indices, *blocks)
+
+
+blocks_handle = BlocksHandle
 
 
 def held_handle(key: Any) -> Handle:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 ASTYPE = chunk.astype
 SQRT = reductions._sqrt
 GETITEMS = (chunk.getitem, operator.getitem)
+NEVER_STOLEN = "rechunk-split"
+"""A cluster's scheduler leaves a task whose name begins so beside its input."""
 
 
 def meta_of(array: da.Array) -> Any:

@@ -47,6 +47,8 @@ class Options:
     materialised_share: float = 0.4
     """The share of the budget that may hold intermediates between stages. Those that
     do not fit go to scratch storage."""
+    saved_by_a_piece: int = 2**16
+    """The bytes of traffic that repay a task which cuts a piece out of a block."""
     whole_axes_room: int | None = None
     """Replaces a task's share of the budget where that decides whether a scan or a
     quantile holds whole axes, and whether a function of whole axes reads a copy."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from contractile.contraction import Region
+from contractile.contraction import Region, Shape
 from contractile.kernels import copy
 from contractile.kernels.workspace import memory_order
 from contractile.storage import Source, Target, extent, intersect, slices
@@ -136,44 +136,52 @@ class BlockSource(Viewable):
 
     def view(self, region: Region) -> np.ndarray | None:
         index: list[int] = []
-        local: list[Any] = []
         for marks, (start, stop) in zip(self.grid.marks, region, strict=True):
             n = bisect_right(marks, start) - 1
             if stop > marks[n + 1]:
                 return None
             index.append(n)
-            local.append(slice(start - marks[n], stop - marks[n]))
-        return self._blocks[tuple(index)][(*local, ...)]
+        return self._part_of(tuple(index), region)
 
     def read(self, region: Region, out: np.ndarray) -> None:
         for index in self.grid.touching(region):
-            held = self.grid.region(index)
-            if (part := intersect(held, region)) is not None:
-                copy(out[within(part, region)], self._blocks[index][within(part, held)])
+            if (part := intersect(self.grid.region(index), region)) is not None:
+                copy(out[within(part, region)], self._part_of(index, part))
+
+    def _part_of(self, index: Index, part: Region) -> np.ndarray:
+        """View a region that lies in this block."""
+        axes = zip(self.grid.marks, index, part, strict=True)
+        local = [slice(start - x[n], stop - x[n]) for x, n, (start, stop) in axes]
+        return self._blocks[index][(*local, ...)]
 
 
 def delivered(
     grid: Grid, dtype: np.dtype, indices: Sequence[Index], *blocks: Any
 ) -> BlockSource:
     """Make a source of blocks from Dask, checking that they are as their array says."""
-    checked = {}
-    for index, block in zip(indices, blocks, strict=True):
-        plain = isinstance(block, np.ndarray | np.generic | int | float | complex)
-        if not plain or isinstance(block, np.ma.MaskedArray):
-            kind = (
-                "masked"
-                if plain
-                else f"{type(block).__module__}.{type(block).__name__}"
-            )
-            raise TypeError(f"an operand has {kind} blocks, which are not supported")
-        require_dtype(np.result_type(np.asarray(block)), dtype)
-        checked[index] = np.asarray(block, dtype.newbyteorder("="))
-        if checked[index].shape != (expected := extent(grid.region(index))):
-            raise ValueError(
-                f"block {index} of a Dask operand has shape {checked[index].shape}, "
-                f"but its chunks say {expected}"
-            )
+    checked = {
+        index: checked_block(block, index, extent(grid.region(index)), dtype)
+        for index, block in zip(indices, blocks, strict=True)
+    }
     return BlockSource(grid, dtype, checked)
+
+
+def checked_block(
+    block: Any, index: Index, shape: Shape, dtype: np.dtype
+) -> np.ndarray:
+    """Return a block from Dask as an array, or raise unless it is such an array."""
+    plain = isinstance(block, np.ndarray | np.generic | int | float | complex)
+    if not plain or isinstance(block, np.ma.MaskedArray):
+        kind = "masked" if plain else f"{type(block).__module__}.{type(block).__name__}"
+        raise TypeError(f"an operand has {kind} blocks, which are not supported")
+    require_dtype(np.result_type(np.asarray(block)), dtype)
+    array = np.asarray(block, dtype.newbyteorder("="))
+    if array.shape != shape:
+        raise ValueError(
+            f"block {index} of a Dask operand has shape {array.shape}, "
+            f"but its chunks say {shape}"
+        )
+    return array
 
 
 def require_dtype(found: np.dtype, claimed: np.dtype) -> None:

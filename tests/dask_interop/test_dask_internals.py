@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 import zarr
 from dask.highlevelgraph import HighLevelGraph
+from dask.utils import key_split
 
 import contractile as ct
 from contractile.dask_interop import internals
@@ -96,3 +97,10 @@ def test_tasks_are_made_without_the_event_loop_of_a_client(client):
         client.loop.add_callback(client._inc_ref, "unused")
         future = client.compute(doubled)
     assert future.result().tolist() == [2] * 4
+
+
+def test_the_scheduler_never_steals_the_tasks_that_cut_pieces():
+    from distributed.stealing import fast_tasks
+
+    key = f"{internals.NEVER_STOLEN}-{'0f' * 17}", 0
+    assert key_split(key) in fast_tasks

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import ceil, gcd, prod
 from typing import NamedTuple
 
 from contractile.partition.cost import link, rates, read_ahead
@@ -18,6 +18,9 @@ from contractile.partition.request import Machine
 
 # Dask's scheduler is slow with tasks that depend on more blocks than this.
 _MOST_DEPENDENCIES = 512
+# The scheduler hears of a piece when it is cut, and again when it has moved.
+_PIECE = 2 * rates.SCHEDULER_TASK
+_CUT_BYTE = 2 * rates.FRESH_BYTE
 
 
 class Traffic(NamedTuple):
@@ -120,9 +123,14 @@ def _runs_of(each: Input, sides: Sequence[int]) -> tuple[float, float]:
 def _receiving(each: Received, machine: Machine, tasks: int) -> tuple[float, float]:
     """Return the seconds and bytes for the blocks that one task gets from Dask."""
     workers = machine.workers
-    # A task goes to one of its blocks, and a worker keeps what it has fetched.
-    sent = (each.nbytes - each.block_bytes) * (workers - 1) / workers
-    sent = min(sent, each.source.nbytes * (workers - 1) / tasks)
+    # A task goes to one of its blocks, unless too few workers have any.
+    holders = prod(map(len, each.source.layout.edges)) / min(workers, tasks)
+    local = max(each.block_bytes * min(1, holders), each.nbytes / workers)
+    # A worker keeps what it has fetched.
+    sent = min(each.nbytes - local, each.source.nbytes * (workers - 1) / tasks)
     seconds = each.blocks * rates.PYTHON * max(1, each.blocks / _MOST_DEPENDENCIES) ** 4
     seconds += min(1, sent / each.block_bytes) * rates.FETCH
+    if each.pieces:  # All waves together wait for them once.
+        copying = each.source.nbytes * _CUT_BYTE / min(machine.slots, each.pieces)
+        seconds += (each.pieces * _PIECE + copying) / ceil(tasks / machine.slots)
     return seconds + sent * link.byte_seconds(machine, tasks), sent

@@ -238,7 +238,8 @@ def virtual_source_bytes(stage_ir: StageIR) -> int:
 def _lingering_bytes(
     received: Sequence[Received], workers: int, busy: int, tasks: int
 ) -> int:
-    """Return the blocks that Dask still keeps on a worker for its finished tasks."""
+    """Return the blocks that Dask keeps on a worker for tasks that are not running,
+    and the pieces that are cut from its own blocks."""
     count = ceil(min(tasks, _IMBALANCE * tasks / workers))
     # A task goes to one block of its largest input.
     largest = max(received, key=lambda x: x.nbytes, default=None)
@@ -247,4 +248,5 @@ def _lingering_bytes(
         fetched = each.nbytes - (each.block_bytes if each is largest else 0)
         running = busy * (each.nbytes - each.block_bytes)
         total += max(0, min(each.source.layout.copies, count * fetched) - running)
+        total += each.source.nbytes // workers if each.pieces else 0
     return total

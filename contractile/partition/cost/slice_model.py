@@ -49,7 +49,7 @@ class SliceModel:
 
     def __init__(self, stage_ir: StageIR, machine: Machine) -> None:
         self.stage_ir, self.nest_builder = stage_ir, LoopNestBuilder(stage_ir)
-        self.team = machine.team
+        self.machine, self.team = machine, machine.team
         self.steps = StepModel(stage_ir, machine)
         self._blocked: dict[int, list[tuple[Label, int, tuple[int, ...]]]] = {}
         """For each input in blocks: the knob, longest block and edges of its axes."""

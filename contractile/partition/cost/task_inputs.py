@@ -5,14 +5,16 @@
 
 from __future__ import annotations
 
-from math import ceil, gcd, prod
+from math import ceil, gcd, lcm, prod
 from typing import NamedTuple
 
 from contractile.contraction import Label
+from contractile.partition.cost.pieces import is_worth_cutting
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel, repeats
 from contractile.partition.lowering.loop_nest import LoopOp
 from contractile.partition.lowering.recipe_builder import panel_of
 from contractile.partition.lowering.stage_ir import Input
+from contractile.partition.request import Machine
 
 
 class StoredRead(NamedTuple):
@@ -31,12 +33,14 @@ class StoredRead(NamedTuple):
 
 
 class Received(NamedTuple):
-    """The Dask blocks of one input that a task depends on."""
+    """The Dask blocks of one input that a task depends on, or its pieces of them."""
 
     source: Input
     nbytes: int
     block_bytes: int
     blocks: float
+    pieces: int
+    """How many pieces are cut for all of the stage's tasks; 0 if blocks move whole."""
 
 
 class TaskInputs(NamedTuple):
@@ -66,7 +70,7 @@ def inputs_of(
             key = item.slot, *(x if n < m and e[1:] else None for x, n, m, e in axes)
             if key not in seen:
                 seen.add(key)
-                found.received.append(_received(each, spans))
+                found.received.append(_received(each, spans, model.machine))
         elif index in sliced.buffering.buffers or each.layout.home == "sparse":
             sides = [sliced.lengths[x] if x else 1 for x in knobs]
             times = sliced.times[index]
@@ -109,14 +113,20 @@ def touched(length: int, step: int, chunk: int, size: int) -> int:
     return min(size, max(chunk, ceil(length / grain) * grain + chunk - grain))
 
 
-def _received(each: Input, spans: list[int]) -> Received:
-    nbytes = block_bytes = each.layout.dtype.itemsize
-    blocks = 1.0
+def _received(each: Input, spans: list[int], machine: Machine) -> Received:
+    nbytes = block_bytes = wanted = each.layout.dtype.itemsize
+    blocks, pieces = 1.0, 1
     for span, chunk, size in zip(spans, each.layout.chunks, each.shape, strict=True):
         length = touched(span, span, chunk, size)
         nbytes, block_bytes = nbytes * length, block_bytes * chunk
         blocks *= max(1, length / chunk)
-    return Received(each, max(nbytes, block_bytes), block_bytes, blocks)
+        wanted *= min(span, size)
+        # A piece begins wherever a tile or a block does.
+        tiles, chunks, both = (-(-size // n) for n in (span, chunk, lcm(span, chunk)))
+        pieces *= tiles + chunks - both
+    if is_worth_cutting(machine, blocks, block_bytes, wanted / blocks):
+        return Received(each, wanted, ceil(wanted / blocks), blocks, pieces)
+    return Received(each, max(nbytes, block_bytes), block_bytes, blocks, 0)
 
 
 def _unborrowed(item: LoopOp, model: SliceModel, tile: Named, panel: Named) -> float:
