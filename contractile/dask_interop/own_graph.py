@@ -47,7 +47,7 @@ def planned_chunks(node: Node, memory: int | None) -> Chunks:
 
 
 def _planned_chunks(node: Node, resources: Resources) -> Chunks:
-    for driver in (None, Driver(partial(scratch_sink, False))):
+    for driver in (None, Driver(partial(scratch_sink, "file"))):
         with suppress(ValueError):  # Scratch storage may yet make it fit.
             _, plan = _plan(node, resources, Sink("blocks"), driver)
             number, result = plan.places[0]

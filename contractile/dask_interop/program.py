@@ -26,6 +26,7 @@ from contractile.scheduler_config.resources import chosen_link_rate
 from contractile.storage import Scratch
 from contractile.storage.formats.sparse.compressed import SparseSource
 from contractile.storage.raw import LOCAL_GAP
+from contractile.storage.scratch import Form
 from contractile.worker.arrays import ArraySource, BlockSource
 
 
@@ -46,13 +47,15 @@ def machine_of(resources: Resources) -> Machine:
         resources.distributed,
         backend,
         resources.on_demand,
+        several_hosts=resources.hosts > 1,
         link_rate=chosen_link_rate() or DEFAULT_LINK_RATE,
     )
 
 
-def scratch_sink(several_hosts: bool, shape: Shape, dtype: np.dtype) -> Sink:
-    cells, overhead = Scratch.layout(shape, dtype, several_hosts)
-    return Sink("stored", cells, overhead, not several_hosts, LOCAL_GAP)
+def scratch_sink(form: Form, shape: Shape, dtype: np.dtype) -> Sink:
+    cells, overhead = Scratch.layout(shape, dtype, form)
+    is_file, is_remote = form == "file", form == "objects"
+    return Sink("stored", cells, overhead, is_file, LOCAL_GAP, remote=is_remote)
 
 
 def loads_of(roots: Sequence[Node]) -> list[Load]:

@@ -36,7 +36,8 @@ def require_visible(client: Client, places: Sequence[Source | Target]) -> None:
                 raise FileNotFoundError(
                     f"the worker {worker} cannot see a path: {problem}. "
                     "Inputs, outputs and contractile.scratch (--scratch) must be on "
-                    "storage that all workers share, under the same path"
+                    "storage that all workers share, under the same path, or on an "
+                    "object store"
                 )
 
 

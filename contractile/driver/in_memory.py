@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from contractile.dask_interop.builder import Outlet
 from contractile.driver import selection_results
-from contractile.driver.job import Job, scratch_folder
+from contractile.driver.job import Job
 from contractile.driver.out_arrays import is_apart, is_dense
 from contractile.driver.tiled import run_tiles
 from contractile.driver.tiled_plans import TiledPlan
@@ -57,7 +56,7 @@ class InMemory:
         given = self._direct_outs(job)
         _require_room(job, [x for n, x in enumerate(job.goals) if n not in given])
         job.check_sources(stores=False)
-        scratch = Scratch(scratch_folder(), uuid.uuid4().hex)
+        scratch = Scratch.new(job.scratch_folder)
         targets: list[Any] = []
         for number, goal in enumerate(job.goals):
             if not goal.has_known_shape:

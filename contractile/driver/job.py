@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import pickle
-import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -12,7 +10,6 @@ from dataclasses import replace
 from math import ceil
 from typing import Any
 
-import dask
 import numpy as np
 
 from contractile.callers import callers_level
@@ -56,6 +53,9 @@ from contractile.storage import Source
 from contractile.storage.at_once import for_each
 from contractile.storage.formats.numpy.memory_maps import memmap_beneath
 from contractile.storage.pinning import pinned
+from contractile.storage.places import Place
+from contractile.storage.scratch import Form, form_of
+from contractile.storage.scratch_folders import is_scratch_remote, scratch_folder
 
 # Dask is left to compute an array once and hold it, up to this share of the budget.
 _HELD_SHARE = 0.2
@@ -105,7 +105,7 @@ class Job:
         self.set_aside(
             "persisted arrays", held_memory.held_bytes(self.budget, self.given)
         )
-        self.default_scratch: str | None = None
+        self.default_scratch: Place | None = None
         """The folder for scratch storage that its outputs offer, if any."""
         self.stand_ins: dict[Node, Node] = {}
         """The loads that replace some of the given ones."""
@@ -171,6 +171,15 @@ class Job:
             elif not origin.held and load.nbytes > _HELD_SHARE * budget:
                 source = inlined(origin, int(_INLINED_SHARE * budget))
                 self.stand_ins |= {load: build.load(source)} if source else {}
+
+    @property
+    def scratch_folder(self) -> Place:
+        return scratch_folder(self.default_scratch, self.several_hosts)
+
+    @property
+    def scratch_form(self) -> Form:
+        is_remote = is_scratch_remote(self.default_scratch, self.several_hosts)
+        return form_of(is_remote, self.several_hosts)
 
     def selections(self, goal: int) -> list[Select]:
         """Return the results that are taken from one search."""
@@ -295,15 +304,3 @@ def _why_unbounded(load: Load, uncounted: Collection[Node]) -> str | None:
     if isinstance(origin, np.ndarray) and memmap_beneath(origin) is not None:
         return "its memory map may differ from the file, so its pages are read"
     return None
-
-
-def chosen_scratch() -> Any:
-    return dask.config.get("contractile.scratch", None)
-
-
-def scratch_folder(default: str | None = None) -> str:
-    chosen = chosen_scratch() or default
-    chosen = (
-        chosen or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
-    )
-    return os.fspath(chosen) if isinstance(chosen, os.PathLike) else str(chosen)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,7 +14,7 @@ from contractile.driver import held_memory
 from contractile.driver.executable import Executable
 from contractile.driver.history import note_computed
 from contractile.driver.in_memory import InMemory
-from contractile.driver.job import Job, chosen_scratch, scratch_folder
+from contractile.driver.job import Job
 from contractile.driver.lasting_scratch import lasting_array
 from contractile.driver.searches import with_selections_found
 from contractile.driver.tiled import run_tiles
@@ -25,6 +24,7 @@ from contractile.partition import Sink
 from contractile.scheduler_config import find_resources
 from contractile.storage import Scratch
 from contractile.storage.input_changes import unchanged
+from contractile.storage.scratch_folders import chosen_scratch
 from contractile.worker.arrays import ArrayTarget
 
 
@@ -47,9 +47,9 @@ def persisted(
     note_computed(caller, job.nodes)
     if all(x.has_known_shape for x in job.results):
         return _persisted(job, progress)
-    scratch = Scratch(scratch_folder(), uuid.uuid4().hex)
+    scratch = Scratch.new(job.scratch_folder)
     try:
-        found = with_selections_found(job, scratch, False, progress)
+        found = with_selections_found(job, scratch, progress)
         return _persisted(Job(caller, found, job.budget), progress)
     finally:
         scratch.remove()
@@ -89,7 +89,7 @@ class _Persisted:
         sinks = InMemory().sinks(job)
         for n in self.spilled:
             goal = job.goals[n]
-            sinks[n] = scratch_sink(job.several_hosts, goal.shape, goal.dtype)
+            sinks[n] = scratch_sink(job.scratch_form, goal.shape, goal.dtype)
         return sinks
 
     def fill(
@@ -97,12 +97,12 @@ class _Persisted:
     ) -> list[np.ndarray]:
         job.check_sources()
         outlets = [
-            _in_scratch(goal, job.several_hosts)
+            _in_scratch(goal, job)
             if number in self.spilled
             else Outlet(ArrayTarget(np.empty(goal.shape, goal.dtype)))
             for number, goal in enumerate(job.goals)
         ]
-        scratch = Scratch(scratch_folder(), uuid.uuid4().hex)
+        scratch = Scratch.new(job.scratch_folder)
         try:
             with unchanged(job.sources, job.read_by_dask):
                 run_tiles(job, plan, outlets, scratch, progress)
@@ -117,6 +117,7 @@ class _Persisted:
         return []
 
 
-def _in_scratch(goal: Node, several_hosts: bool) -> Outlet:
-    target, source = lasting_array(goal.shape, goal.dtype, several_hosts)
+def _in_scratch(goal: Node, job: Job) -> Outlet:
+    folder = job.scratch_folder
+    target, source = lasting_array(folder, goal.shape, goal.dtype, job.several_hosts)
     return Outlet(target, source=source)

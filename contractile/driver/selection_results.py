@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -40,14 +40,14 @@ def searches(results: Sequence[Node]) -> tuple[list[Node], list[int]]:
 def overflow(scratch: Scratch, nodes: Sequence[Select], budget: int | None) -> Overflow:
     """Return where a search spills. Its results, ``nodes``, must fit any ``budget``."""
     if budget is None:
-        return Overflow(scratch.folder.path)
+        return Overflow(scratch.use())
     most = budget // sum(node.nbytes // max(1, node.shape[0]) or 1 for node in nodes)
     refusal = (
         f"compute: the selection has more than {most:,} values, which outgrow the "
         f"memory budget of {amount(budget, 'B')}: write it to a file with "
         "contractile.store, raise the budget, or select less"
     )
-    return Overflow(scratch.folder.path, most, refusal)
+    return Overflow(scratch.use(), most, refusal)
 
 
 def shape_of(node: Select, found: Found | None) -> Shape:
@@ -55,7 +55,26 @@ def shape_of(node: Select, found: Found | None) -> Shape:
 
 
 def write_selection(node: Select, found: Found | None, target: Target) -> None:
-    done, shape = 0, node.operands[0].shape
+    done = 0
+    for piece in _in_multiples(_pieces(node, found), target.cells[0]):
+        target.write(((done, done + len(piece)), *whole(node.shape[1:])), piece)
+        done += len(piece)
+
+
+def _in_multiples(pieces: Iterator[np.ndarray], rows: int) -> Iterator[np.ndarray]:
+    """Cut arrays anew, so that all but the last have a multiple of so many rows."""
+    rest = None
+    for piece in pieces:
+        rest = piece if rest is None else np.concatenate([rest, piece])
+        if count := len(rest) // rows * rows:
+            yield rest[:count]
+            rest = rest[count:] if count < len(rest) else None
+    if rest is not None:
+        yield rest
+
+
+def _pieces(node: Select, found: Found | None) -> Iterator[np.ndarray]:
+    shape = node.operands[0].shape
     for index, *values in found.in_order() if found else ():
         if node.form == "values":
             (piece,) = values
@@ -67,5 +86,4 @@ def write_selection(node: Select, found: Found | None, target: Target) -> None:
                 piece = np.array(places, node.dtype).reshape(len(shape), len(index)).T
             else:
                 piece = places[node.form]
-        target.write(((done, done + len(piece)), *whole(node.shape[1:])), piece)
-        done += len(piece)
+        yield piece

@@ -71,7 +71,7 @@ def plan(
             resources = replace(resources, workers=count, hosts=count, distributed=True)
         count = parse_count("threads", threads) or resources.threads
         resources = replace(resources, threads=count)
-        stored = partial(scratch_sink, resources.hosts > 1)
+        stored = partial(scratch_sink, "chunks" if resources.hosts > 1 else "file")
         kind = build.native(kind)
         layouts: dict[Node, Layout] = {
             Load(shape, kind, (), object()): Layout(

@@ -29,10 +29,13 @@ from contractile.driver.lasting_scratch import lasting_array
 from contractile.driver.sent_operands import Sent
 from contractile.ir import Load, Node
 from contractile.partition import Layout, in_blocks
+from contractile.partition.placement import read_back
 from contractile.scheduler_config import Resources
 from contractile.storage import Scratch, Source, Target
 from contractile.storage.formats.sparse.compressed import SparseSource
 from contractile.storage.regions import batches, whole
+from contractile.storage.scratch import Form
+from contractile.storage.scratch_folders import chosen_scratch, scratch_folder
 from contractile.worker.arrays import ArraySource, Grid, read_block
 
 if TYPE_CHECKING:
@@ -57,13 +60,14 @@ class Shipping:
         resources: Resources,
         frugal: bool,
         shared: bool,
+        scratch_form: Form,
     ) -> None:
         self._held: dict[Load, int] = {}
         self.layouts: dict[Load, Layout] = {}
         """Where the loads will lie that the workers cannot read as they are."""
         self.uncounted: set[Load] = set()
         """Persisted operands whose copies on the workers the plan leaves out."""
-        self._frugal = frugal
+        self._frugal, self._scratch_form = frugal, scratch_form
         self._several_hosts = resources.hosts > 1
         self._workers = max(1, resources.workers - resources.on_demand)
         self._chunks: dict[Load, Chunks] = {}
@@ -103,7 +107,7 @@ class Shipping:
             load: version
             for load, layout in self.layouts.items()
             # Any other's copy in scratch storage goes with the job.
-            if (layout.home != "stored" or load.key is PERSISTED)
+            if (layout.home != "stored" or self._lasts(load))
             and (version := sent_operands.version_of(client, load, layout))
         }
         found = ((x, sent_operands.find(version)) for x, version in versions.items())
@@ -133,6 +137,14 @@ class Shipping:
         """The bytes of operands that each worker is given."""
         return sum(self._held.values())
 
+    def _lasts(self, operand: Load) -> bool:
+        """Tell whether an operand's copy in scratch storage may serve later jobs.
+
+        It cannot lie beside an output, which may be the only place that all hosts see.
+        """
+        is_shared = bool(chosen_scratch()) or not self._several_hosts
+        return operand.key is PERSISTED and is_shared
+
     def _place(self, operand: Load, budget: int) -> Layout:
         shape, dtype = operand.shape, operand.dtype
         nbytes, room = (
@@ -154,11 +166,8 @@ class Shipping:
 
     def _in_scratch(self, operand: Load) -> Layout:
         shape, dtype = operand.shape, operand.dtype
-        sink = scratch_sink(self._several_hosts, shape, dtype)
-        order = tuple(range(len(shape)))
-        return Layout(
-            "stored", dtype, order, sink.cells, overhead=sink.overhead, gap=sink.gap
-        )
+        sink = scratch_sink(self._scratch_form, shape, dtype)
+        return replace(read_back(operand, sink), streams=0)
 
     def _spread(self, operand: Load, client: Client) -> Sent:
         source = source_of(operand)
@@ -178,8 +187,9 @@ class Shipping:
         origin = source_of(operand)
         cells = tuple(map(max, origin.chunks)) if isinstance(origin, Blocks) else None
         shape, dtype, several_hosts = operand.shape, operand.dtype, self._several_hosts
-        if operand.key is PERSISTED:
-            target, source = lasting_array(shape, dtype, several_hosts)
+        if self._lasts(operand):
+            folder = scratch.folder.parent if chosen_scratch() else scratch_folder()
+            target, source = lasting_array(folder, shape, dtype, several_hosts)
         else:
             target, source, _ = scratch.array(key, shape, dtype, several_hosts, cells)
         if isinstance(origin, Blocks):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from contractile.dask_interop.builder import Outlet
 from contractile.dask_interop.program import source_of
 from contractile.driver.continuing import continuing
 from contractile.driver.executable import Executable
-from contractile.driver.job import Job, scratch_folder
+from contractile.driver.job import Job
 from contractile.driver.output_layouts import warn_unused, with_own_chunks
 from contractile.driver.searches import with_selections_found
 from contractile.driver.tiled import run_tiles
@@ -30,7 +29,7 @@ from contractile.storage.older import Fingerprint
 from contractile.storage.outputs.layouts import RECHUNKED, OutputLayout
 from contractile.storage.outputs.output_labels import LabelledPath
 from contractile.storage.outputs.publishing import check_targets, publishing
-from contractile.storage.places import Local, place, using_options
+from contractile.storage.places import place, using_options
 
 # Chunks up to this share of the budget are taken without a trial plan.
 _SURELY_FITTING_SHARE = 1 / 64
@@ -172,7 +171,13 @@ class _InFiles:
 
     def sinks(self, job: Job) -> list[Sink]:
         return [
-            Sink("stored", file.cells, file.overhead, file.contiguous)
+            Sink(
+                "stored",
+                file.cells,
+                file.overhead,
+                file.contiguous,
+                remote=file.is_remote,
+            )
             if file.portable or job.client is None
             else Sink("driver", file.cells)
             for file in self.files
@@ -184,7 +189,7 @@ class _InFiles:
         assert self.resumption is not None
         files, (identity, fingerprints, inputs) = self.files, self.resumption
         with publishing(
-            files, fingerprints, inputs, scratch_folder, identity
+            files, fingerprints, inputs, job.scratch_folder, identity
         ) as scratch:
             for file in files:
                 identity.keep_keys(file.input_digests)
@@ -274,10 +279,10 @@ def _selected(
     if len(paths) == len(targets):  # Refuse a bad target before the search.
         _files(job, targets, options)
     first = place(paths[0]) if paths else None
-    beside = first.parent.path if isinstance(first, Local) else None
-    scratch = Scratch(scratch_folder(beside), uuid.uuid4().hex)
+    job.default_scratch = first.parent if first and first.portable else None
+    scratch = Scratch.new(job.scratch_folder)
     try:
-        lazies = with_selections_found(job, scratch, beside is not None, progress)
+        lazies = with_selections_found(job, scratch, progress)
         rest = Job("store", lazies, job.budget)
         rest.check_sources()
         yield rest

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from contractile.dask_interop.program import layout_of, machine_of, scratch_sink
-from contractile.driver.job import Job, chosen_scratch, scratch_folder
+from contractile.driver.job import Job
 from contractile.driver.shipping import Shipping
 from contractile.ir import Node
 from contractile.ir.signatures import Signature
@@ -23,6 +23,10 @@ from contractile.partition import (
     plan_for_budget,
 )
 from contractile.partition.plan_cache import Recent, Template, Timing, cache_for
+from contractile.storage.places import Local, Place
+from contractile.storage.scratch_folders import chosen_scratch
+
+_ROOM_ON_A_STORE = 2**60
 
 
 class TiledPlan(NamedTuple):
@@ -78,20 +82,22 @@ class _Planning:
         self.shares_scratch = (
             offers_scratch or not job.several_hosts or bool(chosen_scratch())
         )
-        self._copy_room = 0
+        self._scratch_form, self._copy_room = job.scratch_form, 0
         if self.shares_scratch and any(x.concurrent for x in self._here.values()):
-            self._copy_room = _room_for_copies(scratch_folder(job.default_scratch))
+            self._copy_room = _room_for_copies(job.scratch_folder)
 
     def placement(
         self, budget: int, frugal: bool
     ) -> tuple[Shipping, dict[Node, Layout]]:
         """Decide how operands reach the workers, and return where each then lies."""
         resources = replace(self._job.resources, memory=budget)
-        shipping = Shipping(self._here, resources, frugal, self.shares_scratch)
+        shipping = Shipping(
+            self._here, resources, frugal, self.shares_scratch, self._scratch_form
+        )
         return shipping, dict([*self._here.items(), *shipping.layouts.items()])
 
     def pipeline(self, roots: Sequence[Node]) -> Pipeline:
-        scratch = partial(scratch_sink, self._job.several_hosts)
+        scratch = partial(scratch_sink, self._scratch_form)
 
         def placed(budget: int, frugal: bool) -> tuple[Request, Driver]:
             shipping, layouts = self.placement(budget, frugal)
@@ -113,13 +119,15 @@ class _Planning:
         for frugal in (False, True) if self._machine.distributed else (False,):
             shipping, layouts = self.placement(self._machine.memory, frugal)
             placements.append((shipping.resident, *map(layouts.get, signature.loads)))
-        scratch = self.shares_scratch, self._job.several_hosts, self._copy_room
+        scratch = self.shares_scratch, self._scratch_form, self._copy_room
         return signature.key, *placements, self._sinks, self._machine, scratch
 
 
-def _room_for_copies(folder: str) -> int:
+def _room_for_copies(scratch: Place) -> int:
     """Return a quarter to a half of the free space, as a figure that seldom changes."""
-    folder = os.path.abspath(os.path.expanduser(folder))
+    if not isinstance(scratch, Local):
+        return _ROOM_ON_A_STORE
+    folder = scratch.path
     while not os.path.exists(folder):
         folder = os.path.dirname(folder)
     return 1 << max(0, shutil.disk_usage(folder).free.bit_length() - 2)

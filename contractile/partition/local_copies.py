@@ -25,6 +25,8 @@ def read_again(plan: Pipeline) -> set[Node]:
             if each.layout.concurrent and each.layout.home == "stored":
                 passes[node] += 1 + rereads
     found = {x for x, count in passes.items() if count > 1 and not _is_inflated(x)}
+    if on_a_store := _in_remote_scratch(plan):  # Their copies would lie there too.
+        found = {x for x in found if on_a_store.isdisjoint(in_order([x]))}
     return found - set(in_order([x for node in found for x in node.operands]))
 
 
@@ -37,6 +39,15 @@ def with_copies(roots: Sequence[Node], inputs: Collection[Node]) -> dict[Node, N
             local_copy_of(node) if node in inputs else node.with_operands(operands)
         )
     return new
+
+
+def _in_remote_scratch(plan: Pipeline) -> set[Node]:
+    return {
+        node
+        for stage, bindings in zip(plan.stages, plan.bindings, strict=True)
+        for n, node in enumerate(bindings.results)
+        if stage.keepings[n] == "scratch" and stage.stage_ir.results[n].sink.remote
+    }
 
 
 def _is_inflated(node: Node) -> bool:

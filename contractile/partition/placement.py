@@ -16,6 +16,7 @@ from contractile.partition.request import (
     in_memory,
 )
 from contractile.partition.stage import Keeping, Stage
+from contractile.storage.base import CONCURRENT_RATE, REMOTE_SECONDS
 
 # Scratch storage may be slow, small or shared, so it must save far more than it costs.
 _SCRATCH_BYTE = 8 * rates.WRITE_BYTE
@@ -125,6 +126,13 @@ def read_back(node: Node, sink: Sink) -> Layout:
     layout = in_memory(node.ndim, node.dtype)
     if sink.kind != "stored":
         return layout
+    if sink.remote:
+        layout = replace(
+            layout,
+            read_rate=CONCURRENT_RATE,
+            request_seconds=REMOTE_SECONDS,
+            concurrent=True,
+        )
     return replace(
         layout,
         home="stored",

@@ -30,6 +30,8 @@ class Machine:
     """The best back end that every worker can run."""
     on_demand: int = 0
     """How many of the workers exist only if the cluster grows."""
+    several_hosts: bool = False
+    """Whether the workers reach even files over their links."""
     team: int = 1
     """The threads of each task, of which a worker runs ``threads`` at once."""
     seated: bool = False
@@ -162,6 +164,8 @@ class Sink:
     """As in ``Layout``, for reading it back."""
     largest: Shape = ()
     """The longest sides that a tile may have; empty for any."""
+    remote: bool = False
+    """Whether the storage is an object store, which is reached over the link."""
 
 
 @dataclass(frozen=True)

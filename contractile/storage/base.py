@@ -100,6 +100,9 @@ class Source(ABC):
     """Whether it reads through the user's code, which may read even the output."""
     reads_check: bool = False
     """Whether every ``read`` raises wherever ``check`` would."""
+    values_digest: str | None = None
+    """If it is scratch storage that a resumed job makes anew elsewhere, a hash of its
+    values, which then names it in records."""
     portable: bool = True
     """Whether a worker process can read it from a small pickle."""
 
@@ -186,7 +189,7 @@ class Source(ABC):
 
     def identity(self) -> str:
         """Return text that tells this array from any other, in its file or not."""
-        return str(self)
+        return self.values_digest or str(self)
 
     def add_network_costs(self) -> None:
         """Turn the costs of reading a local file into those of its place, if remote."""

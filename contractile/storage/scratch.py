@@ -4,40 +4,71 @@ from __future__ import annotations
 
 import os
 import stat
-import weakref
+import uuid
+import warnings
 from collections.abc import Callable
+from typing import Literal, Self
 
 import numpy as np
 import numpy.typing as npt
 
 from contractile.contraction import Shape
+from contractile.storage import object_arrays
 from contractile.storage.base import Address, Source, Target
 from contractile.storage.blocked import BlockedSource, BlockedTarget, Blocks
 from contractile.storage.checks import explained
 from contractile.storage.formats.zarr.opening import open_zarr
 from contractile.storage.journal import Journal
+from contractile.storage.object_arrays import Objects, ObjectSource, ObjectTarget
 from contractile.storage.outputs.targets import (
     NewZarrTarget,
     default_cells,
     zarr_metadata,
 )
-from contractile.storage.places import Local, Place, digest, place
+from contractile.storage.places import Local, Place, Remote, digest, place
 from contractile.storage.raw import RAW_OVERHEAD, PlainSource, RawTarget
 
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
+_GUARD = "alive"
+"""An object that tasks look for after they write, as no folder could be missing."""
+
+Form = Literal["file", "chunks", "objects"]
+"""How an array lies: in one file, in a file for each cell, or on an object store."""
+
+
+def form_of(is_remote: bool, several_hosts: bool) -> Form:
+    if is_remote:
+        return "objects"
+    return "chunks" if several_hosts else "file"
 
 
 class Scratch:
-    """The private folder ``folder/contractile-<name>``, made on first use."""
+    """The private folder ``folder/contractile-<name>``, made on first use.
 
-    def __init__(self, folder: str, name: str) -> None:
-        parent = place(folder)
-        if not isinstance(parent, Local):
-            raise ValueError(f"scratch storage must be a folder, not the URL {folder}")
+    If it ``is_new``, no earlier run has used it, which saves asking the storage.
+    """
+
+    def __init__(self, folder: str | Place, name: str, is_new: bool = False) -> None:
+        parent = place(folder) if isinstance(folder, str) else folder
+        if isinstance(parent, Remote) and not parent.is_object_store:
+            raise ValueError(
+                f"scratch storage must be a folder or on an object store, not {parent}"
+            )
         self.folder = parent / f"contractile-{name}"
+        self._is_new = self._is_empty = is_new
+        self._is_made = False
+        self.before_use: Callable[[], None] = lambda: None
+        """Is called before anything is put in a folder that is known to be empty."""
+
+    @classmethod
+    def new(cls, folder: Place) -> Self:
+        """Return scratch storage that no later run will look for."""
+        return cls(folder, uuid.uuid4().hex, is_new=True)
 
     def check(self) -> None:
         """Raise if a file stands where the folder would have to be made."""
+        if not isinstance(self.folder, Local):
+            return
         found = self.folder.parent
         while not os.path.lexists(found.path):
             found = found.parent
@@ -48,13 +79,15 @@ class Scratch:
             )
 
     @staticmethod
-    def layout(
-        shape: Shape, dtype: npt.DTypeLike, several_hosts: bool
-    ) -> tuple[Shape, int]:
+    def layout(shape: Shape, dtype: npt.DTypeLike, form: Form) -> tuple[Shape, int]:
         """Return the cells and the overhead that ``array`` would give."""
-        if not several_hosts:
+        if form == "file":
             return (1,) * len(shape), RAW_OVERHEAD
-        return default_cells(shape, np.dtype(dtype)), RAW_OVERHEAD
+        overhead = object_arrays.OVERHEAD if form == "objects" else RAW_OVERHEAD
+        return default_cells(shape, np.dtype(dtype)), overhead
+
+    def form(self, several_hosts: bool) -> Form:
+        return form_of(isinstance(self.folder, Remote), several_hosts)
 
     def array(
         self,
@@ -66,20 +99,25 @@ class Scratch:
     ) -> tuple[Target, Source, Journal]:
         """Open an uncompressed array, with what an earlier run has put in it.
 
-        ``cells`` are what its writers on several hosts would like to own.
+        ``cells`` are what its writers would like to own, unless it is one file.
         """
         shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
-        home = self.folder / digest(key, shape, dtype.str, several_hosts)
+        home = self.folder / self._name(key, shape, dtype, several_hosts)
+        cells = cells or default_cells(shape, dtype)
         with explained(f"write scratch storage in {self.folder}"):
             self._make()
             home.make_folder()
             marks = home / "journal"
             marks.make_folder()
-            if several_hosts:
-                cells = cells or default_cells(shape, dtype)
-                target, source = _chunks(home / "data", marks, shape, dtype, cells)
+            if isinstance(data := home / "data", Remote):
+                target, source = self._objects(
+                    Objects(data, shape, dtype, cells), marks
+                )
+            elif several_hosts:
+                target, source = _chunks(data, marks, shape, dtype, cells)
             else:
-                target, source = _one_file(home / "data", marks, shape, dtype)
+                assert isinstance(data, Local)
+                target, source = _one_file(data, marks, shape, dtype)
             for folder in (home, self.folder, self.folder.parent):
                 folder.flush()
         return target, source, Journal(marks, target=target)
@@ -89,10 +127,11 @@ class Scratch:
     ) -> tuple[Target, Source, Journal]:
         """Open an array that has these cells. Unless they are those of ``layout``,
         only a run with the same cells takes up its work."""
-        if cells == self.layout(shape, dtype, several_hosts)[0]:
+        form = self.form(several_hosts)
+        if cells == self.layout(shape, dtype, form)[0]:
             return self.array(key, shape, dtype, several_hosts)
         key = f"{key} in {cells}"
-        if several_hosts:
+        if form != "file":
             return self.array(key, shape, dtype, several_hosts, cells)
         blocks = Blocks(shape, dtype, cells)
         file, _, journal = self.array(key, blocks.counts + cells, dtype, several_hosts)
@@ -103,10 +142,10 @@ class Scratch:
 
     def begun(self, several_hosts: bool) -> Callable[..., Journal | None]:
         """Return a function that finds the journal of an array that has work."""
-        names = set(self.folder.names())
+        names = set() if self._is_empty else set(self.folder.names())
 
         def find(key: str, shape: Shape, dtype: np.dtype) -> Journal | None:
-            if (name := digest(key, shape, dtype.str, several_hosts)) not in names:
+            if (name := self._name(key, shape, dtype, several_hosts)) not in names:
                 return None
             journal = Journal(self.folder / name / "journal")
             return journal if journal.has_work() else None
@@ -121,26 +160,30 @@ class Scratch:
                 self._make()
                 home.make_folder()
                 (home / "journal").make_folder()
-        return Journal(home / "journal") if (home / "journal").exists() else None
+        elif self._is_empty or not (home / "journal").exists():
+            return None
+        return Journal(home / "journal")
+
+    def use(self) -> Place:
+        """Return the folder, in which tasks may then put files of their own."""
+        if self._is_empty:
+            self.before_use()
+            self._is_empty = False
+        return self.folder
 
     def has_work(self) -> bool:
-        return holds_work(self.folder)
+        return not self._is_empty and holds_work(self.folder)
 
     def remove(self) -> None:
-        self.folder.remove()
-
-    def remove_with(self, owner: object) -> None:
-        """Remove the folder when ``owner`` is freed, or else when this process ends."""
-        weakref.finalize(owner, self._remove_in, os.getpid())
-
-    def _remove_in(self, process: int) -> None:
-        if os.getpid() == process:  # A forked child has only a copy of the owner.
-            self.remove()
+        """Remove the folder. A failure to do so is only warned of."""
+        if not self._is_empty:
+            remove_scratch(self.folder)
+        self._is_empty, self._is_made = True, False
 
     def check_private(self) -> None:
         """Raise if someone else has made the folder, in a place such as ``/tmp``."""
         path = self.folder.path
-        if not os.path.lexists(path):
+        if not (isinstance(self.folder, Local) and os.path.lexists(path)):
             return
         found, parent = os.lstat(path), os.stat(self.folder.parent.path)
         is_ours = found.st_uid == os.geteuid() and not found.st_mode & _OTHERS_WRITE
@@ -151,12 +194,31 @@ class Scratch:
             )
 
     def _make(self) -> None:
-        os.makedirs(self.folder.path, mode=0o700, exist_ok=True)
-        self.check_private()
+        self.use()
+        if isinstance(self.folder, Local):
+            os.makedirs(self.folder.path, mode=0o700, exist_ok=True)
+            self.check_private()
+        elif not self._is_made:
+            (self.folder / _GUARD).write(b"")
+        self._is_made = True
+
+    def _name(
+        self, key: str, shape: Shape, dtype: np.dtype, several_hosts: bool
+    ) -> str:
+        """Name an array's folder. On an object store any hosts can continue it."""
+        has_cells = self.form(several_hosts) != "file"
+        return digest(key, shape, dtype.str, has_cells)
+
+    def _objects(self, objects: Objects, marks: Place) -> tuple[Target, Source]:
+        guard = objects.folder.parent.parent / _GUARD
+        target = ObjectTarget(objects, guard)
+        if not self._is_new:
+            Journal(marks).forget_lost(target.survey())
+        return target, ObjectSource(objects, guard)
 
 
 def _one_file(
-    data: Local, marks: Local, shape: Shape, dtype: np.dtype
+    data: Local, marks: Place, shape: Shape, dtype: np.dtype
 ) -> tuple[Target, Source]:
     raw = RawTarget(data, 0, shape, dtype)
     if not raw.is_allocated():
@@ -166,7 +228,7 @@ def _one_file(
 
 
 def _chunks(
-    data: Local, marks: Local, shape: Shape, dtype: np.dtype, cells: Shape
+    data: Place, marks: Place, shape: Shape, dtype: np.dtype, cells: Shape
 ) -> tuple[Target, Source]:
     metadata = zarr_metadata(shape, dtype, cells, False)
     data.make_folder()
@@ -174,6 +236,23 @@ def _chunks(
     target = NewZarrTarget(data, metadata, guard=data / "zarr.json")
     Journal(marks).forget_lost(target.survey())
     return target, open_zarr(Address(data))
+
+
+def remove_scratch(folder: Place) -> None:
+    """Remove the folder of a ``Scratch``, or warn that a store has kept it.
+
+    A job's result, or its own error, matters more than what it leaves behind.
+    """
+    if not isinstance(folder, Remote):
+        folder.remove()
+        return
+    try:
+        with explained(f"remove the scratch storage {folder}"):
+            # Tasks that still run then remove what the listing has missed.
+            folder.remove_objects([folder / _GUARD])
+            folder.remove_objects(folder.contents())
+    except OSError as error:
+        warnings.warn(f"{error}. Remove it by hand", RuntimeWarning, stacklevel=1)
 
 
 def holds_work(folder: Place) -> bool:

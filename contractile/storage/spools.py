@@ -13,15 +13,15 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
-import dask
 import numpy as np
 import numpy.typing as npt
 
 from contractile.contraction import Region
 from contractile.storage import strided
 from contractile.storage.checks import explained
-from contractile.storage.places import Place
+from contractile.storage.places import Place, is_url, local_path
 from contractile.storage.raw import LOCAL_GAP
+from contractile.storage.scratch_folders import chosen_scratch
 
 IN_MEMORY_BYTES = 2**18
 T = TypeVar("T")
@@ -30,13 +30,15 @@ T = TypeVar("T")
 class Spool:
     """Records in a temporary file, which goes with the last reference.
 
-    It lies in the scratch folder if one is chosen, since ``TMPDIR`` is often in memory.
+    It lies in the scratch folder if one on a file system is chosen, since ``TMPDIR`` is
+    often in memory.
     """
 
     def __init__(self, dtype: npt.DTypeLike) -> None:
         self.dtype = np.dtype(dtype)
-        if folder := dask.config.get("contractile.scratch", None) or None:
-            os.makedirs(folder, exist_ok=True)
+        folder = None
+        if (chosen := chosen_scratch()) and not is_url(chosen):
+            os.makedirs(folder := local_path(chosen), exist_ok=True)
         self._file = tempfile.SpooledTemporaryFile(  # noqa: SIM115
             IN_MEMORY_BYTES, prefix="contractile-", dir=folder
         )

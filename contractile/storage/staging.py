@@ -13,7 +13,8 @@ from contractile.storage.checks import BadFileError
 from contractile.storage.journal import DONE, Journal
 from contractile.storage.places import DRAFT, Local, Place
 from contractile.storage.places.lock_files import LockFile
-from contractile.storage.scratch import holds_work
+from contractile.storage.scratch import holds_work, remove_scratch
+from contractile.storage.scratch_folders import scratch_place
 
 SUFFIX = ".partial"
 RECORD = "contractile-record.json"
@@ -21,6 +22,7 @@ SCRATCH = "contractile-scratch"
 VERSION = 3
 _LOCK = "contractile-lock"
 _POINTER = "contractile-scratch-at"
+_SCRATCH_FOLDER = re.compile(r"(/|(?!http)\w+://).*/contractile-[0-9a-f]{16}", re.S)
 _OURS = re.compile(rf"attempt-[0-9a-f]{{16}}|{SCRATCH}|{_POINTER}|{DRAFT.pattern}")
 
 
@@ -125,13 +127,16 @@ class Staging:
             holds_work(scratch / name) for name in scratch.names()
         )
 
-    def use_scratch(self, folder: Local | None) -> None:
+    def use_scratch(self, folder: Place | None) -> None:
         """Note the attempt's scratch folder, and remove another that it used before."""
         before = (self.folder / _POINTER).read() or b""
-        now = b"" if folder is None else os.fsencode(folder.path)
+        now = b"" if folder is None else os.fsencode(str(folder))
         if before != now:
-            if re.fullmatch(rb"/.*/contractile-[0-9a-f]{16}", before, re.S):
-                Local(os.fsdecode(before)).remove()
+            if _SCRATCH_FOLDER.fullmatch(path := os.fsdecode(before)):
+                is_local = path.startswith("/")
+                remove_scratch(
+                    Local(path) if is_local else scratch_place(path, self.folder)
+                )
             if now:
                 (self.folder / _POINTER).write(now)
 

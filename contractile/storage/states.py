@@ -101,6 +101,8 @@ class States:
 
     def _state(self, source: Source, hashed: bool) -> str:
         where = self._places[source]
+        if source.values_digest:
+            return _HASHED + source.values_digest
         if where in self._remote:
             return self._remote[where] or ""
         files = self._local[where]

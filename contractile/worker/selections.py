@@ -16,6 +16,8 @@ import numpy as np
 from contractile.contraction import Region, Shape
 from contractile.kernels.numpy.selecting import picked
 from contractile.storage.checks import explained
+from contractile.storage.places import Local, Place
+from contractile.storage.raw import filler
 
 _SAMPLED = 256
 """A run in a file keeps one in this many of its indices in memory."""
@@ -33,7 +35,7 @@ class SelectionTooLargeError(ValueError, MemoryError):
 class Overflow:
     """What becomes of the values that a task has no room for."""
 
-    folder: str
+    folder: Place
     most: int | None = None
     """The job fails if it finds more values than this."""
     refusal: str = ""
@@ -43,7 +45,7 @@ class Overflow:
 class _Spilled:
     """A sorted run in a file, one column after another."""
 
-    path: str
+    file: Place
     dtypes: tuple[np.dtype, ...]
     count: int
     samples: np.ndarray
@@ -53,13 +55,15 @@ class _Spilled:
         first, last = np.searchsorted(self.samples, (low, high)).tolist()
         start, stop = max(0, first - 1) * _SAMPLED, min(self.count, last * _SAMPLED)
         columns, offset = [], 0
-        with explained(f"read scratch storage in {self.path}"):
+        with (
+            explained(f"read scratch storage in {self.file}"),
+            self.file.open() as file,
+        ):
+            fill = filler(self.file, file)
             for dtype in self.dtypes:
-                at = offset + start * dtype.itemsize
-                columns.append(np.fromfile(self.path, dtype, stop - start, offset=at))
+                columns.append(column := np.empty(stop - start, dtype))
+                fill(column.view(np.uint8).data, offset + start * dtype.itemsize)
                 offset += self.count * dtype.itemsize
-            if len(columns[-1]) < stop - start:
-                raise OSError("it has been cut short")
         return _between(tuple(columns), low, high)
 
 
@@ -120,11 +124,12 @@ def _between(columns: Columns, low: int, high: int) -> Columns:
     return tuple(column[start:stop] for column in columns)
 
 
-def _spill(columns: Columns, folder: str) -> _Spilled:
-    path = os.path.join(folder, f"selected-{uuid.uuid4().hex}")
+def _spill(columns: Columns, folder: Place) -> _Spilled:
+    path = folder / f"selected-{uuid.uuid4().hex}"
     with explained(f"write scratch storage in {folder}"):
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        with open(path, "wb") as file:
+        if isinstance(path, Local):
+            os.makedirs(folder.path, mode=0o700, exist_ok=True)
+        with path.create(True) if isinstance(path, Local) else path.create() as file:
             for column in columns:
                 file.write(column.view(np.uint8).data)
     dtypes = tuple(column.dtype for column in columns)

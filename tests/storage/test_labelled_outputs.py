@@ -15,6 +15,7 @@ from contractile.storage import Labels, Output, StoredCoordinate, slices
 from contractile.storage.input_changes import Inputs
 from contractile.storage.outputs.publishing import check_targets, publishing
 from contractile.storage.regions import cut, whole
+from contractile.storage.scratch_folders import scratch_folder
 
 A, B = (np.arange(n * 17.0).reshape(n, 17) % 7 - 3 for n in (23, 11))
 VALUES = np.arange(30.0).reshape(5, 6)
@@ -63,7 +64,9 @@ def store(variables, stop_after=None, overwrite=False, resume=False, **options):
     ]
     check_targets(outputs, [])
     written, jobs = 0, [{"job": "one"}] * len(outputs)
-    with publishing(outputs, jobs, Inputs([]), lambda x: x or "."):
+    with publishing(
+        outputs, jobs, Inputs([]), scratch_folder(outputs[0].default_scratch)
+    ):
         # The last variable goes first, so that a stop may leave work of it alone.
         for output, (*_, x) in list(zip(outputs, variables, strict=True))[::-1]:
             tiles = (

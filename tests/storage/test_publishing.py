@@ -263,7 +263,7 @@ def test_scratch_storage_may_not_lie_in_an_input_or_an_output(scratch):
     assert os.listdir() == ["a.zarr"]
 
 
-@pytest.mark.parametrize("scratch", ["file", "file/inner", "memory://x"])
+@pytest.mark.parametrize("scratch", ["file", "file/inner", "http://127.0.0.1:9/x"])
 def test_scratch_storage_that_cannot_be_made_leaves_nothing_behind(scratch, capsys):
     np.save("a.npy", SQUARE)
     open("file", "w").close()

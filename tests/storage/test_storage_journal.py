@@ -103,7 +103,9 @@ def test_scratch_array_lasts_until_removed(several_hosts, shape, tmp_path):
     values, scratch = sample(shape), Scratch(str(tmp_path), "job")
     assert os.listdir(tmp_path) == []
     target, source, journal = scratch.array("t", shape, "f8", several_hosts)
-    assert (target.cells, target.overhead) == Scratch.layout(shape, "f8", several_hosts)
+    assert (target.cells, target.overhead) == Scratch.layout(
+        shape, "f8", scratch.form(several_hosts)
+    )
     assert stat.S_IMODE((tmp_path / "contractile-job").stat().st_mode) == 0o700
     copied(target).write(whole(shape), values)
     journal.mark([whole(shape)])
@@ -141,7 +143,7 @@ def test_purged_scratch_is_not_vouched_for(several_hosts, lost, purge, tmp_path)
 
 def test_scratch_must_be_a_folder(tmp_path):
     with pytest.raises(ValueError, match="must be a folder"):
-        Scratch("memory://scratch", "job")
+        Scratch("http://127.0.0.1:9/scratch", "job")
     (tmp_path / "file").touch()
     with pytest.raises(OSError, match="cannot write scratch storage"):
         Scratch(str(tmp_path / "file"), "job").array("t", (2,), "f8", False)

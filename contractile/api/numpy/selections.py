@@ -27,13 +27,14 @@ from contractile.api.numpy.table import require
 from contractile.dask_interop import Lazy, as_lazy
 from contractile.dask_interop.inputs import from_node
 from contractile.dask_interop.lazy import unsettled
-from contractile.driver.job import chosen_scratch, scratch_folder
+from contractile.driver.searches import lasting_selection
 from contractile.ir import Load, Node, Select, build, in_order
 from contractile.scheduler_config import find_resources
 from contractile.scheduler_config.resources import chosen_budget
 from contractile.storage import Source
 from contractile.storage.formats.numpy.npy import NpySource
 from contractile.storage.places import Local
+from contractile.storage.scratch_folders import chosen_scratch, scratch_folder
 
 T = TypeVar("T")
 
@@ -101,8 +102,10 @@ def _found(node: Select, memory: int | None) -> np.ndarray | Node:
         return computed_now(search)
     if find_resources(memory).hosts > 1 and not chosen_scratch():
         return driver.compute(search)  # The workers might not see the file.
-    os.makedirs(parent := scratch_folder(), exist_ok=True)
-    folder = tempfile.mkdtemp(prefix="contractile-selection-", dir=parent)
+    if not isinstance(parent := scratch_folder(), Local):
+        return _in_objects(node, memory)
+    os.makedirs(parent.path, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix="contractile-selection-", dir=parent.path)
     path = os.path.join(folder, "values.npy")
     remove = partial(_remove, folder, os.getpid())
     try:
@@ -115,6 +118,16 @@ def _found(node: Select, memory: int | None) -> np.ndarray | Node:
     weakref.finalize(source, remove)
     load = build.load(source)
     return np.load(path) if load.nbytes <= _HELD_BYTES else load
+
+
+def _in_objects(node: Select, memory: int | None) -> np.ndarray | Node:
+    """Run a search, whose result goes to an object store unless it is small."""
+    search = partial(lasting_selection, selection(node, memory), _HELD_BYTES)
+    values = _within_budget(search, memory)
+    if isinstance(values, np.ndarray):
+        return values
+    values.ascends = node.form == "flat"
+    return build.load(values)
 
 
 class _SettledFile(NpySource):

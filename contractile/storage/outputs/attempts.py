@@ -41,6 +41,8 @@ class Attempt:
     id: str
     complete = False
     """Whether this job's output is in place."""
+    is_new = True
+    """Whether this run has begun it, so that no other has left any work."""
 
     def __init__(
         self, name: str, kind: Destination, overwrite: bool, resume: bool
@@ -218,7 +220,7 @@ class Attempt:
         record = replace(found, overwrite=found.overwrite or self._overwrite)
         self._check_may_replace(allowed=record.overwrite)
         self.staging.save(record)
-        self.id, self.record = record.attempt, record
+        self.id, self.record, self.is_new = record.attempt, record, False
 
     def _is_finished(self, jobs: list[dict[str, str]], older: Older) -> bool:
         if any(self.kind.holds(_job(x)) for x in jobs):

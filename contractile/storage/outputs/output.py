@@ -22,9 +22,8 @@ from contractile.storage.outputs.copied_in import CopiedIn
 from contractile.storage.outputs.inherited_permissions import Readers
 from contractile.storage.outputs.layouts import OutputLayout
 from contractile.storage.outputs.output_labels import Labels
-from contractile.storage.places import Local, lies_in
+from contractile.storage.places import Place, Remote, lies_in
 from contractile.storage.regions import subtract, whole
-from contractile.storage.scratch import Scratch
 from contractile.storage.staging import SCRATCH, SUFFIX, Staging
 
 if TYPE_CHECKING:
@@ -44,6 +43,8 @@ class Output:
     journal: Journal
     attempt: str
     """Names the staged work; it stays the same when the job is resumed."""
+    is_new = True
+    """Whether this run has begun the attempt."""
     assemble: Callable[[], None] | None = None
     """What one task must run after all writes, before ``commit``."""
     readers: Readers | None = None
@@ -106,9 +107,10 @@ class Output:
         self.cells, self.overhead = kind.cells, kind.overhead
         self.contiguous = kind.contiguous
         self.location = None if kind.place is None else str(kind.place)
-        self.default_scratch: str | None = None
-        if isinstance(kind.place, Local):
-            self.default_scratch = (kind.place.suffixed(SUFFIX) / SCRATCH).path
+        self.is_remote = isinstance(kind.place, Remote)
+        self.default_scratch: Place | None = None
+        if kind.place is not None and kind.place.portable:
+            self.default_scratch = kind.place.suffixed(SUFFIX) / SCRATCH
         with explained(f"write {self}"):
             kind.check_replaceable()
             check_free(kind, self._name, overwrite or resume, resume)
@@ -178,11 +180,11 @@ class Output:
             with explained(f"write {self}"):
                 readers.restrict(self._attempt.staging.folder, is_own=False)
 
-    def use_scratch(self, scratch: Scratch) -> None:
-        """Have ``scratch`` removed if the staged work is ever discarded."""
+    def use_scratch(self, folder: Place) -> None:
+        """Have this scratch storage removed if the staged work is ever discarded."""
         if self._attempt is not None and self._attempt.is_writing:
             with explained(f"write {self}"):
-                self._attempt.staging.use_scratch(scratch.folder)
+                self._attempt.staging.use_scratch(folder)
 
     def vouch(self) -> None:
         """Note that no input has changed unnoticed since ``open``."""
@@ -267,6 +269,7 @@ class Output:
     def _attach(self, attempt: Attempt) -> None:
         kind, work = self._kind, attempt.work
         self.attempt, self.complete = attempt.id, attempt.complete
+        self.is_new = attempt.is_new
         self.taken_up = attempt.record.taken_up if attempt.record else None
         self.input_digests = attempt.record.input_digests if attempt.record else None
         self.target = kind.target(work)

@@ -7,13 +7,14 @@ on the way nothing is overwritten that the job reads or that another target hold
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from contractile.storage.base import Source
 from contractile.storage.input_changes import Inputs
 from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs.output import Output
-from contractile.storage.places import lies_in
+from contractile.storage.places import Place, lies_in
 from contractile.storage.scratch import Scratch
 
 
@@ -45,16 +46,15 @@ def publishing(
     outputs: Sequence[Output],
     fingerprints: Sequence[dict[str, str]],
     inputs: Inputs,
-    scratch_folder: Callable[[str | None], str],
+    scratch_folder: Place,
     older: Older = NO_OTHERS,
 ) -> Iterator[Scratch]:
     """Open the outputs, for the body to write all that their journals lack.
 
-    ``scratch_folder`` chooses one, given the folder beside the output if there is one.
+    The body gets scratch storage in ``scratch_folder``, which lasts as the work does.
     """
     first = outputs[0]
-    folder = scratch_folder(first.default_scratch)
-    _check_scratch(Scratch(folder, "any"), outputs, inputs)
+    _check_scratch(Scratch(scratch_folder, "any"), outputs, inputs)
     with contextlib.ExitStack() as stack:
         for output, fingerprint in zip(outputs, fingerprints, strict=True):
             output.open(fingerprint, inputs.unwatched(), older)
@@ -63,9 +63,11 @@ def publishing(
         for readers in {x.readers for x in outputs if x.readers is not None}:
             for output in outputs:
                 output.restrict(readers)
-        scratch = Scratch(folder, first.attempt)
+        scratch = Scratch(scratch_folder, first.attempt, first.is_new)
         scratch.check_private()
-        first.use_scratch(scratch)
+        scratch.before_use = partial(first.use_scratch, scratch.folder)
+        if not first.is_new:
+            scratch.before_use()
         try:
             yield scratch
         except BaseException:
@@ -92,7 +94,7 @@ def publishing(
 def _check_scratch(scratch: Scratch, outputs: Sequence[Output], inputs: Inputs) -> None:
     read = [location for x in inputs.sources for location in x.locations()]
     for location in (*read, *map(str, outputs)):
-        if lies_in(scratch.folder.path, location):
+        if lies_in(str(scratch.folder), location):
             raise ValueError(
                 f"store: scratch storage cannot lie in {location}, which the job "
                 "reads or writes"

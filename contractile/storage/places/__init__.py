@@ -30,6 +30,7 @@ __all__ = [
     "local_path",
     "place",
     "place_on",
+    "place_with",
     "using_options",
 ]
 
@@ -90,6 +91,15 @@ def place(path: str | os.PathLike[str]) -> Place:
             "store does not take: set them in the environment or fsspec's configuration"
         )
     return place_on(*_file_system(text, schemes))
+
+
+def place_with(path: str, options: Mapping[str, Any] | None) -> Place:
+    """Return a place that has just these options, whatever ``using_options`` says."""
+    token = _OPTIONS.set(options)
+    try:
+        return place(path)
+    finally:
+        _OPTIONS.reset(token)
 
 
 def local_path(text: str) -> str:

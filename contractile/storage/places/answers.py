@@ -26,6 +26,10 @@ class Version(NamedTuple):
         return any(a != b for a, b in pairs if a is not None and b is not None)
 
 
+UNKNOWN = Version(None, None, None)
+"""It differs from no other version."""
+
+
 class Answer(NamedTuple):
     version: Version
     body: bytes

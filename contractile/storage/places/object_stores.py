@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from contractile.storage.places.answers import WHOLE, Answer, Version, range_header
+from contractile.storage.places.answers import (
+    UNKNOWN,
+    WHOLE,
+    Answer,
+    Version,
+    range_header,
+)
+from contractile.storage.places.retries import BusyError, retried
 
-_UNKNOWN = Version(None, None, None)
+_KEYS_IN_A_REQUEST = 1000
+"""The most that S3 deletes at once."""
+_REMOVALS_AT_ONCE = 64
 
 
 async def get_from_s3(fs: Any, path: str, part: slice) -> Answer:
@@ -25,7 +38,7 @@ async def get_from_s3(fs: Any, path: str, part: slice) -> Answer:
         refusal = getattr(error.__cause__, "response", None) or {}
         if refusal.get("Error", {}).get("Code") != "InvalidRange":
             raise
-        return Answer(_UNKNOWN if part.start else Version(0, None, None), b"")
+        return Answer(UNKNOWN if part.start else Version(0, None, None), b"")
     try:
         body = await response["Body"].read()
     finally:
@@ -45,6 +58,37 @@ def list_s3(fs: Any, path: str, recursive: bool) -> list[dict[str, Any]]:
         return []
 
 
+async def remove_from_s3(fs: Any, paths: Sequence[str]) -> None:
+    """Delete objects of one bucket. ``rm`` would list them, and ignore refusals."""
+
+    async def delete(batch: Sequence[str]) -> None:
+        keys = [{"Key": fs.split_path(path)[1]} for path in batch]
+        bucket, what = fs.split_path(batch[0])[0], {"Objects": keys, "Quiet": True}
+        answer = await fs._call_s3(
+            "delete_objects", **fs.req_kw, Bucket=bucket, Delete=what
+        )
+        codes = {x.get("Code") for x in answer.get("Errors", ())} - {"NoSuchKey"}
+        if codes - {"InternalError", "SlowDown"}:
+            raise PermissionError(f"the store refuses to delete ({codes.pop()})")
+        if codes:
+            raise BusyError(f"the store has failed to delete ({codes.pop()})")
+
+    for start in range(0, len(paths), _KEYS_IN_A_REQUEST):
+        with contextlib.suppress(FileNotFoundError):  # There is no such bucket.
+            await retried(partial(delete, paths[start : start + _KEYS_IN_A_REQUEST]))
+
+
+async def remove(fs: Any, paths: Sequence[str]) -> None:
+    """Delete objects, each by a request of its own."""
+
+    async def delete(path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            await retried(partial(fs._rm_file, path))
+
+    for start in range(0, len(paths), _REMOVALS_AT_ONCE):
+        await asyncio.gather(*map(delete, paths[start : start + _REMOVALS_AT_ONCE]))
+
+
 async def get(fs: Any, path: str, part: slice) -> Answer:
     """Get bytes from a store whose client does not say which version they are of.
 
@@ -52,7 +96,7 @@ async def get(fs: Any, path: str, part: slice) -> Answer:
     may have. The first or last bytes, with which readers begin, need it before too.
     """
     if part == WHOLE:
-        return Answer(_UNKNOWN, await fs._cat_file(path))
+        return Answer(UNKNOWN, await fs._cat_file(path))
     if part.start > 0:
         body = await fs._cat_file(path, start=part.start, end=part.stop)
         return Answer(await _version(fs, path), body)

@@ -148,6 +148,15 @@ class Remote(Place):
         return self.fs.async_impl and not (is_wrapper or self.fs.asynchronous)
 
     @property
+    def is_object_store(self) -> bool:
+        """Whether it may be written: it is no web server, cache or archive."""
+        is_wrapper = {*_CACHES, *_ARCHIVES}.intersection(_protocols(self.fs))
+        return not (self.is_on_the_web or is_wrapper)
+
+    def has_scheme_of(self, url: str) -> bool:
+        return url.partition("://")[0].lower() in _protocols(self.fs)
+
+    @property
     def _is_on_s3(self) -> bool:
         return "s3" in _protocols(self.fs) and self.is_concurrent
 
@@ -278,6 +287,25 @@ class Remote(Place):
         # The bulk request of ``remove`` does not report a refusal either.
         with contextlib.suppress(FileNotFoundError, PermissionError):
             self.fs.rm_file(self.path)
+
+    def contents(self) -> list[Self]:
+        """List every object beneath the folder."""
+        return [replace(self, path=path) for path in self.sizes()]
+
+    def remove_objects(self, objects: Sequence[Remote]) -> None:
+        """Remove those of this store's objects that exist, or raise."""
+        paths = [x.path for x in objects]
+        if self.is_concurrent:
+            remove = (
+                object_stores.remove_from_s3 if self._is_on_s3 else object_stores.remove
+            )
+            asyncio.run_coroutine_threadsafe(
+                remove(self.fs, paths), self.fs.loop
+            ).result()
+            return
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                self.fs.rm_file(path)
 
     def state(self) -> str:
         return self._listed(_OBJECT_FACTS)

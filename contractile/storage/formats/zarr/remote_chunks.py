@@ -7,9 +7,7 @@ ten chunks at a time, and would ask for those of a shard one after another.
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from contextlib import closing
 from typing import Any
 
@@ -23,7 +21,8 @@ from contractile.storage.formats.zarr import transfers
 from contractile.storage.formats.zarr.local_chunks import OnAbsent, chunk_encoding
 from contractile.storage.places import Remote, prefetching
 from contractile.storage.places.answers import WHOLE, Answer, Version, Wanted
-from contractile.storage.places.ranges import MOST_REQUESTS, Span, answers, read_files
+from contractile.storage.places.ranges import Span, answers, read_files
+from contractile.storage.places.uploads import upload
 from contractile.storage.regions import cut, whole, within
 
 _ABSENT = 2**64 - 1
@@ -126,23 +125,17 @@ def write_plain(array: Any, folder: Remote, region: Region, values: np.ndarray) 
     encoding = chunk_encoding(array)
     assert encoding is not None
     layout, fill = encoding[0], array.metadata.fill_value
-    most = transfers.upload_bytes(array.chunks, array.dtype) // layout.end
-    sent: deque[Future[None]] = deque()
-    try:
-        for piece in cut(region, array.chunks):
-            if len(sent) >= min(most, MOST_REQUESTS):
-                sent.popleft().result()
-            stored = bytearray(layout.end)
-            chunk = np.ndarray(layout.shape, layout.stored, stored, 0, layout.strides)
-            if extent(piece) != layout.shape:  # A chunk at an edge is stored whole.
-                chunk[...] = 0 if fill is None else fill
-            part = slices(cell_of(piece, layout.shape)[1])
-            chunk[part] = values[within(piece, region)]
-            sent.append((folder / _key(array, piece, layout.shape)).send(bytes(stored)))
-        while sent:
-            sent.popleft().result()
-    finally:
-        wait(sent)
+
+    def encoded(piece: Region) -> tuple[Remote, bytes]:
+        stored = bytearray(layout.end)
+        chunk = np.ndarray(layout.shape, layout.stored, stored, 0, layout.strides)
+        if extent(piece) != layout.shape:  # A chunk at an edge is stored whole.
+            chunk[...] = 0 if fill is None else fill
+        chunk[slices(cell_of(piece, layout.shape)[1])] = values[within(piece, region)]
+        return folder / _key(array, piece, layout.shape), bytes(stored)
+
+    room = transfers.upload_bytes(array.chunks, array.dtype)
+    upload(map(encoded, cut(region, array.chunks)), room)
 
 
 def expect(array: Any, folder: Remote, region: Region) -> None:
