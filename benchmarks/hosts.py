@@ -49,8 +49,11 @@ table inet cut {
     chain output { type filter hook output priority 0; oifname "eth0" drop; }
 }
 """
+# On a slow link each packet wakes its reader, and small ones would keep the cores busy.
+# A fast link's driver merges them to about this size.
+_MTU = 32_000
 # An Ethernet frame, and what TCP can carry in it.
-_FRAME_BYTES, _PAYLOAD_BYTES = 1514, 1448
+_FRAME_BYTES, _PAYLOAD_BYTES = _MTU + 14, _MTU - 52
 
 
 def wait_until(
@@ -164,7 +167,7 @@ def network(names: Sequence[str], folder: Path) -> Iterator[list[Host]]:
 def limit_link(hub: Host, host: Host, rate: float) -> None:
     """Let TCP carry ``rate`` bytes a second to a host, and as many from it."""
     frames = f"{round(rate * _FRAME_BYTES / _PAYLOAD_BYTES)}bps"
-    bucket = ["tbf", "rate", frames, "burst", "32kb", "latency", "1s"]
+    bucket = ["tbf", "rate", frames, "burst", "64kb", "latency", "2s"]
     for end, device in [(hub, f"to-{host.name}"), (host, "eth0")]:
         end.run("tc", "qdisc", "add", "dev", device, "root", *bucket)
 
@@ -201,8 +204,8 @@ def _join(hosts: list[Host], folder: Path) -> None:
     names.write_text("".join(["127.0.0.1 localhost\n", *rows]))
     for host in hosts:
         # From outside, where the process ids that name the two ends are valid.
-        near = [f"to-{host.name}", "netns", str(hub.pid)]
-        far = ["eth0", "netns", str(host.pid)]
+        near = [f"to-{host.name}", "mtu", str(_MTU), "netns", str(hub.pid)]
+        far = ["eth0", "mtu", str(_MTU), "netns", str(host.pid)]
         subprocess.run(
             ["ip", "link", "add", *near, "type", "veth", "peer", "name", *far],
             check=True,

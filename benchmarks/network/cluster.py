@@ -14,17 +14,20 @@ from typing import Any, NamedTuple
 
 from benchmarks.hosts import Host, limit_link, network, use_object_store, wait_until
 
-LINK_RATE = 4e6
+LINK_RATE = 2e6
 """The bytes a second that each worker can receive, and send."""
 _STORE_PORT, _SCHEDULER_PORT = 9000, 8786
 _SETTINGS = {
     "PYTHONPATH": str(Path(__file__).parents[2]),
     "OPENBLAS_NUM_THREADS": "1",
     "DASK_CONTRACTILE__LINK_RATE": str(round(LINK_RATE)),
+    "DASK_DISTRIBUTED__SCHEDULER__BANDWIDTH": str(round(LINK_RATE)),
     "DASK_CONTRACTILE__SCRATCH": "s3://benchmark/scratch",
     # What idle workers do adds up, where sixteen share a few cores.
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
-    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
+    "DASK_DISTRIBUTED__WORKER__MEMORY__MONITOR_INTERVAL": "1s",
 }
 _MINIO = {
     "MINIO_UPDATE": "off",

@@ -17,11 +17,11 @@ import numpy as np
 import contractile as ct
 from benchmarks.cases import random
 
-_ROWS, _COLUMNS, _CHUNK_ROWS = 400_000, 128, 2500
+_ROWS, _COLUMNS, _CHUNK_ROWS = 240_000, 128, 1500
 _QUERIES, _NEIGHBOURS = 100, 10
-_SIDE, _CHUNKS_A_SIDE = 4096, 8
+_SIDE, _CHUNKS_A_SIDE = 2560, 8
 _ORBITALS = 64
-_SVD_ROWS, _SVD_COLUMNS, _SVD_CHUNK_ROWS, _COMPONENTS = 48_000, 1024, 300, 10
+_SVD_ROWS, _SVD_COLUMNS, _SVD_CHUNK_ROWS, _COMPONENTS = 32_000, 1024, 200, 10
 _TOLERANCE = 1e-4
 
 Inputs = dict[str, np.ndarray]
