@@ -25,8 +25,10 @@ def callers_line() -> str:
 
 def calling_module() -> str:
     """Give the name of the module whose code called into contractile."""
-    outside = (frame for frame in _frames() if _package(frame) != "contractile")
-    return next(map(_module, outside), "")
+    frame = inspect.currentframe()
+    while frame is not None and _package(frame) == "contractile":
+        frame = frame.f_back
+    return "" if frame is None else _module(frame)
 
 
 def _frames() -> Iterator[FrameType]:

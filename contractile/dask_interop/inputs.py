@@ -32,6 +32,7 @@ from contractile.dask_interop.snapshots import (
 from contractile.extras import require
 from contractile.ir import Node, build
 from contractile.storage import Source, joined_axis, open_sources, wrap_source
+from contractile.storage.formats.numpy.memory_maps import memmap_beneath
 from contractile.worker.sparse_arrays import scipy_source
 
 # An object that can give all its values is asked for them, up to this many bytes.
@@ -54,6 +55,8 @@ def as_lazy(
         value = internals.record_of(value) or _from_dask(value, what)
     if isinstance(value, Lazy):
         return value.settled(run=not selections)
+    if type(value) is np.ndarray and memmap_beneath(value) is None:
+        return from_node(_load_array(value, what, check))
     if is_paths(value):
         return from_paths(value)
     if (source := wrap_source(value)) is not None:
@@ -159,10 +162,12 @@ def _own(value: object) -> dict[str, Any]:
     return getattr(value, "__dict__", {})
 
 
-def _in_memory(value: Any, what: str, check: Check | None) -> Node:
-    def load(array: np.ndarray) -> Node:
-        return snapshot_of_array(array, check, what) if check else build.load(array)
+def _load_array(array: np.ndarray, what: str, check: Check | None) -> Node:
+    check_dtype(array.dtype, what)
+    return snapshot_of_array(array, check, what) if check else build.load(array)
 
+
+def _in_memory(value: Any, what: str, check: Check | None) -> Node:
     if package_of(value) == "sparse" and hasattr(value, "asformat"):
         value = _to_scipy(value, what)
     if is_scipy_sparse(value):
@@ -174,15 +179,14 @@ def _in_memory(value: Any, what: str, check: Check | None) -> Node:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         value = value.detach().resolve_conj().resolve_neg()
         if value.dtype == torch.bfloat16:
-            bits = load(value.view(torch.uint16).numpy())
+            bits = _load_array(value.view(torch.uint16).numpy(), what, check)
             return build.elementwise(widen_bfloat16, bits)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{what} is not an array: {error}") from None
-    check_dtype(array.dtype, what)
     # The array of a list is a copy already.
-    return build.load(array) if isinstance(value, list | tuple) else load(array)
+    return _load_array(array, what, None if isinstance(value, list | tuple) else check)
 
 
 def widen_bfloat16(bits: np.ndarray) -> np.ndarray:

@@ -69,10 +69,13 @@ class Call:
 
     @cached_property
     def _key(self) -> Hashable:
-        return self.function, _exact_key(self.arguments), _exact_key(self.keywords)
+        arguments = [x if type(x) is Slot else _exact_key(x) for x in self.arguments]
+        return self.function, self.keywords and _exact_key(self.keywords), *arguments
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Call) and self._key == other._key
+        if not isinstance(other, Call) or self.function != other.function:
+            return False
+        return self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)

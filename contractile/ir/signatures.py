@@ -12,7 +12,7 @@ from contractile.ir.ops.base import Node
 from contractile.ir.ops.load import Load
 from contractile.ir.ops.map import Map
 from contractile.ir.ops.parameter import ParameterCall, parameter, varying_scalars
-from contractile.ir.walking import program_nodes, transform
+from contractile.ir.walking import in_order, program_nodes, transform
 
 
 class Signature(NamedTuple):
@@ -20,6 +20,8 @@ class Signature(NamedTuple):
 
     key: Hashable
     """Equal for programs that differ only in their loads' origins and their scalars."""
+    nodes: list[Node]
+    """In an order that is the same for programs with equal keys."""
     loads: list[Load]
     scalars: list[Any]
     calls: dict[Node, ParameterCall]
@@ -42,16 +44,27 @@ class Signature(NamedTuple):
         """Return the parameter that stands for each load."""
         return {x: parameter(n, x.shape, x.dtype) for n, x in enumerate(self.loads)}
 
-    def bound(self, roots: Sequence[Node]) -> list[Node]:
-        """Give this program's loads and scalars to the parameters of some nodes."""
-        loads = {x: load for load, x in self.load_parameters().items()}
+    def template(self) -> list[Node]:
+        """Return ``nodes`` with parameters for both the loads and the scalars."""
+        marked = self.with_scalar_parameters(self.nodes)
+        return exchanged(marked, self.load_parameters())
 
-        def rule(node: Node, operands: tuple[Node, ...]) -> Node:
+    def bound(self, roots: Sequence[Node], template: Sequence[Node]) -> list[Node]:
+        """Give this program's loads and scalars to the parameters of some nodes.
+
+        They are built on the ``template`` of any program with this key.
+        """
+        new = dict(zip(template, self.nodes, strict=True))
+        for node in in_order([x for x in roots if x not in new], new):
+            if node in new:
+                continue
+            operands = tuple([new[x] for x in node.operands])
             if isinstance(call := node.function_call, ParameterCall):
-                return Map(node.shape, node.dtype, operands, call.bound(self.scalars))
-            return loads.get(node) or _on(node, operands)
-
-        return transform(roots, rule)
+                call = call.bound(self.scalars)
+                new[node] = Map(node.shape, node.dtype, operands, call)
+            else:
+                new[node] = _on(node, operands)
+        return [new[x] for x in roots]
 
 
 def signature_of(roots: Sequence[Node]) -> Signature:
@@ -78,7 +91,7 @@ def signature_of(roots: Sequence[Node]) -> Signature:
         operands = [number[x] for x in node.operands]
         key.append((type(node), node.shape, node.dtype, facts, *operands))
     whole_key = _Key((*key, *[number[x] for x in roots]))
-    return Signature(whole_key, loads, scalars.values, calls, holds_data)
+    return Signature(whole_key, list(number), loads, scalars.values, calls, holds_data)
 
 
 class _Key(tuple):

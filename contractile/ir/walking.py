@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 from contractile import limits
 from contractile.ir.ops.base import Node
 
+# A job walks its program some twenty times, so the root of a short one keeps its order.
+_MOST_REMEMBERED = 64
+
 T = TypeVar("T")
 Recursion = Generator[Any, Any, T]
 """A recursive function written as a generator, which yields the calls it makes."""
@@ -35,6 +38,11 @@ def in_order(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
     """
     done: dict[Node, None] = {}
     for root in roots:
+        if not ends and (beneath := vars(root).get("beneath")) is not None:
+            done.update(beneath)
+            done[root] = None
+            continue
+        is_first = not done
         path = [] if root in done else [(root, iter(root.operands))]
         while path:
             for operand in path[-1][1]:
@@ -46,6 +54,9 @@ def in_order(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
                 done[operand] = None
             else:
                 done[path.pop()[0]] = None
+        if is_first and not ends and len(done) <= _MOST_REMEMBERED:
+            vars(root)["beneath"] = beneath = done.copy()
+            del beneath[root]
     return list(done)
 
 

@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from math import inf
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from contractile.ir.signatures import Signature, exchanged
 from contractile.partition.pipeline import Pipeline
 from contractile.partition.request import Machine, Sink
 from contractile.partition.stage import Stage
-from contractile.recipe import Cut, Read, Value
+from contractile.recipe import Cut, Read, Recipe, Value
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ class Template:
     """
 
     def __init__(self, pipeline: Pipeline, signature: Signature) -> None:
-        self.timing = Timing()
+        self.timing, self._program = Timing(), signature.template()
         _, self._formulas, self._rebuild_stages = _variable_parts(pipeline.stages)
         self._latest: tuple[list[Formula], tuple[Stage, ...]] = [], pipeline.stages
         """The formulas and stages of the last run, which a loop often has again."""
@@ -110,7 +110,8 @@ class Template:
                 dict(zip(self._formulas, formulas, strict=True))
             )
             self._latest = formulas, stages
-        nodes = dict(zip(self._nodes, signature.bound(self._nodes), strict=True))
+        bound = signature.bound(self._nodes, self._program)
+        nodes = dict(zip(self._nodes, bound, strict=True))
         return replace(self._rebuild(nodes), stages=stages)  # type: ignore[no-any-return]
 
 
@@ -142,19 +143,40 @@ def _rebuilder(
     """Add a value's nodes and formulas to those found. Return None if it has none."""
     if isinstance(value, Node):
         nodes[value] = None
+    elif isinstance(value, Recipe):
+        own: dict[Formula, None] = {}
+        rebuild = _rebuilder_of_parts(value, nodes, own)
+        formulas.update(own)
+        return rebuild and _remembering(rebuild, list(own))
     elif not isinstance(value, Formula):
-        parts = {
-            n: found
-            for n, x in _parts(value)
-            if type(x) not in _NEVER_VARIABLE
-            and (found := _rebuilder(x, nodes, formulas))
-        }
-        return partial(_rebuilt, value, parts) if parts else None
+        return _rebuilder_of_parts(value, nodes, formulas)
     elif any(isinstance(x.call, ParameterCall) for x in value.operations):
         formulas[value] = None
     else:
         return None
     return lambda new: new.get(value, value)
+
+
+def _rebuilder_of_parts(
+    value: Any, nodes: dict[Node, None], formulas: dict[Formula, None]
+) -> _Rebuild | None:
+    parts = {
+        n: found
+        for n, x in _parts(value)
+        if type(x) not in _NEVER_VARIABLE and (found := _rebuilder(x, nodes, formulas))
+    }
+    return partial(_rebuilt, value, parts) if parts else None
+
+
+def _remembering(rebuild: _Rebuild, formulas: Sequence[Formula]) -> _Rebuild:
+    """Give the same recipe again while its own scalars stay, whatever others do, so
+    that tasks find the slice loops of the last round."""
+
+    @lru_cache(1)
+    def latest(*bound: Formula) -> Any:
+        return rebuild(dict(zip(formulas, bound, strict=True)))
+
+    return lambda new: latest(*[new[x] for x in formulas])
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:

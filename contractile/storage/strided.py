@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import BinaryIO
 
@@ -44,6 +45,11 @@ class Strides:
     bfloat16: bool = False
     """Whether the stored 16-bit integers are the upper halves of float32 values."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Leave out what is cached, so that equal layouts have equal pickles."""
+        given = self.offset, self.shape, self.strides, self.stored, self.bfloat16
+        return Strides, given
+
     @classmethod
     def dense(
         cls, offset: int, shape: Shape, stored: np.dtype, fortran: bool = False
@@ -54,17 +60,17 @@ class Strides:
         )
         return cls(offset, shape, strides, stored)
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         native = np.dtype(self.stored.newbyteorder("=").str)
         return np.dtype("float32") if self.bfloat16 else native
 
-    @property
+    @cached_property
     def order(self) -> tuple[int, ...]:
         axes = range(len(self.shape))
         return tuple(sorted(axes, key=lambda axis: -abs(self.strides[axis])))
 
-    @property
+    @cached_property
     def is_like_memory(self) -> bool:
         """Whether the bytes are those of a dense array of ``dtype``."""
         step = self.stored.itemsize

@@ -149,7 +149,13 @@ def test_binding_a_template_gives_back_the_program():
         if not (signature := signature_of(roots := rewrite(job.results))).holds_data:
             marked = signature.with_scalar_parameters(roots)
             template = exchanged(marked, signature.load_parameters())
-            assert signature.bound(template) == roots
+            assert signature.bound(template, signature.template()) == roots
+            # A node that only the planner has made is bound anew.
+            if roots[0].dtype.kind != "b":
+                above = [
+                    build.elementwise(np.negative, x[0]) for x in (template, roots)
+                ]
+                assert signature.bound(above[:1], signature.template()) == above[1:]
 
 
 def test_an_unbound_parameter_has_no_values_and_no_digest():

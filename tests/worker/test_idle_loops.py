@@ -62,6 +62,14 @@ def test_a_round_sees_its_own_scalars(tmp_path):
         assert_same(ct.compute(abs(x - scalar).sum(0)), abs(X - scalar).sum(0))
 
 
+def test_a_scalar_that_changes_in_the_epilogue_leaves_the_loop_as_it_is(tmp_path):
+    x, w = saved(tmp_path / "x.npy", X), np.ones(48)
+    ct.compute(gradient(x, w) * 2.0)
+    (before,) = idle_loops._IDLE
+    assert_same(ct.compute(gradient(x, w) * 3.0), gradient(X, w) * 3)
+    assert [idle.loop for idle in idle_loops._IDLE] == [before.loop]
+
+
 @pytest.mark.parametrize("order", "CF")
 def test_a_file_that_is_written_anew_between_rounds(order, tmp_path):
     x, w = saved(tmp_path / "x.npy", X), np.ones(48)

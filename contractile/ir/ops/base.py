@@ -5,9 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -35,6 +34,7 @@ class _Interned(type):
 
     def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
         node = super().__call__(*arguments, **keywords)
+        vars(node)["size"] = prod(node.shape)
         key = (cls, node.shape, node.dtype, *map(id, node.operands), node.facts())
         with _LOCK:
             return _NODES.setdefault(key, node)
@@ -61,14 +61,12 @@ class Node(metaclass=_Interned):
     shape: Shape
     dtype: np.dtype
     operands: tuple[Node, ...]
+    size: ClassVar[int]
+    """The number of values, which each node is given when it is made."""
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @cached_property
-    def size(self) -> int:
-        return prod(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -25,6 +25,8 @@ from contractile.ir.reducers import Sum
 
 # With fewer, it is better that a count can share a stage with its values.
 _MANY_COLUMNS = 2**10
+_SECOND_POWER = Call(np.power, (Slot(0), 2))
+_MULTIPLY = Call(np.multiply, (Slot(0), Slot(1)))
 
 
 def of_nothing(node: Node) -> Node | None:
@@ -112,7 +114,7 @@ def groups_of_a_constant(node: Node) -> Node | None:
 
 def squares(node: Node) -> Node | None:
     """Rewrite ``x ** 2`` as a square, since ``power`` is several times slower."""
-    if not isinstance(node, Map) or node.call != Call(np.power, (Slot(0), 2)):
+    if not isinstance(node, Map) or node.call != _SECOND_POWER:
         return None
     (operand,) = node.operands
     if operand.dtype != node.dtype or node.dtype.kind == "c":
@@ -130,7 +132,7 @@ def sum_of_product(node: Node) -> Node | None:
     (product,) = node.operands
     if (
         not isinstance(product, Map)
-        or product.call != Call(np.multiply, (Slot(0), Slot(1)))
+        or product.call != _MULTIPLY
         or product.dtype != node.dtype
         or node.dtype.char not in "fdFD"
         or all(x.size == product.size for x in product.operands)
