@@ -27,6 +27,7 @@ from contractile.dask_interop.inlining import GraphSource
 from contractile.dask_interop.operands import Blocks
 from contractile.dask_interop.partial_sums import Adder, Seats, bands_of
 from contractile.dask_interop.program import source_of
+from contractile.dask_interop.queuing import queued
 from contractile.ir import Contract, Load, Node, in_order
 from contractile.partition import Layout, Pipeline, Stage
 from contractile.partition.lowering.virtual_inputs import layout_of, read_of
@@ -299,6 +300,8 @@ class Builder:
                     self.seats[name] = seat + n
             else:
                 adder.in_a_tree(parts)
+        if stage.queued:
+            self.tasks |= {x.key: queued(self.tasks[x.key]) for x in parts}
         if stage.seated:
             self.seats |= {x.key: n for n, x in enumerate(parts, seat)}
 

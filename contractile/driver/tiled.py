@@ -17,6 +17,7 @@ from dask.task_spec import Task
 from contractile.contraction import Region
 from contractile.dask_interop.builder import Builder, Outlet, Place
 from contractile.dask_interop.operands import Blocks
+from contractile.driver.admission import admitted
 from contractile.driver.cluster_runs import (
     ClusterLostError,
     ask_workers,
@@ -102,7 +103,10 @@ def run_tiles(
         state.small = SmallIntermediates(
             pipeline, scratch, job.several_hosts, identity.of_array, _interval()
         )
-    with state.small.saved_at_a_stop() if state.small else nullcontext():
+    with (
+        admitted(job.client, pipeline.peak_memory, pipeline.machine.memory),
+        state.small.saved_at_a_stop() if state.small else nullcontext(),
+    ):
         if job.client is None:
             _on_threads(state)
         else:
@@ -137,6 +141,10 @@ def _prepare(state: _Run, number: int, identity: Identity | None) -> None:
             *identity.inherited(stage, bindings),
             *_totals_of_version_2(state, number, identity, journal),
         ]
+        # An earlier plan may have made the output as an intermediate first.
+        if stage.stage_ir.ragged and "output" in stage.keepings:
+            other = state.scratch.journal(key, make=False)
+            state.inherited[number] += other.partials(key) if other else []
 
 
 def _array_key(state: _Run, node: Node, identity: Identity) -> str:

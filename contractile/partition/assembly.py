@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from math import ceil
 
 from contractile.ir import Node
@@ -14,6 +16,11 @@ from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.pipeline import Pipeline
 from contractile.partition.request import Driver, Layout, Machine, Sink
 from contractile.partition.stage import Keeping, Stage
+from contractile.partition.tiling.refining import (
+    for_uneven_workers,
+    is_affordable,
+    is_long,
+)
 from contractile.partition.tiling.stage_costs import best_stage
 
 _log = logging.getLogger(__name__)
@@ -45,11 +52,32 @@ class Assembler:
         self._sinks, self._weigher, self._stages = sinks, weigher, stages
         self._machine, self._driver, self._reserved = machine, driver, reserved
         self._placement = weigher.placement
+        self._refines = machine.distributed and driver is not None
+        self._finer = cache(for_uneven_workers)
 
     def pipeline(
         self, groups: Sequence[Group], materialised: Collection[Node]
     ) -> Pipeline:
-        """Place the results of each stage in turn, and tile it in the room left."""
+        """Place the results of each stage in turn, and tile it in the room left.
+
+        On a cluster, stages are cut finer for uneven workers. Finer blocks change the
+        stages that read them, so they are kept only if the whole plan can afford them.
+        """
+        plan = self._assembled(groups, materialised, keeps_blocks=True)
+        if self._refines and any(
+            "blocks" in x.keepings and is_long(x) for x in plan.stages
+        ):
+            with suppress(OverBudgetError):
+                finer = self._assembled(groups, materialised, keeps_blocks=False)
+                return finer if is_affordable(finer, plan) else plan
+        return plan
+
+    def _assembled(
+        self,
+        groups: Sequence[Group],
+        materialised: Collection[Node],
+        keeps_blocks: bool,
+    ) -> Pipeline:
         machine, driver, placement = self._machine, self._driver, self._placement
         last_use = {
             x: n for n, group in enumerate(groups) for x in needs(group, materialised)
@@ -68,7 +96,11 @@ class Assembler:
             )
             alone &= all(sink.kind == "stored" for sink in sinks)
             stage = self._tiled(stage_ir, held, alone, number, len(groups))
-            stage = replace(stage, keepings=tuple(x for x, _ in places))
+            keepings = tuple(x for x, _ in places)
+            if self._refines:
+                keeps_tiles = keeps_blocks and "blocks" in keepings
+                stage = self._finer(stage, placement.machine_beside(held), keeps_tiles)
+            stage = replace(stage, keepings=keepings, held_bytes=sum(alive.values()))
             stages.append(stage)
             all_bindings.append(bindings._replace(outputs=tuple(x for _, x in group)))
             peak = max(peak, held + stage.task_memory)

@@ -34,6 +34,7 @@ from contractile.partition.placement import Placement
 from contractile.partition.plan_cache import REPEATED
 from contractile.partition.rechunking import copy_of, intermediate_cells, rereads
 from contractile.partition.request import Driver, Machine, Request
+from contractile.partition.tiling.refining import is_better_shared, is_capped
 from contractile.partition.tiling.stage_costs import forget_stages
 
 _log = logging.getLogger(__name__)
@@ -113,6 +114,7 @@ class Planner:
         is_forced = options.tiling or options.materialise or self._weigher.begun
         if is_forced or self._probing or self._driver is None:
             return plan
+        plan = self._uncapped(plan)
         if not (again := local_copies.read_again(plan)):
             return plan
         self._placement.make_room_for_copies(nbytes := sum(x.nbytes for x in again))
@@ -131,6 +133,34 @@ class Planner:
         _log.debug("keep the faster: %.3g s with local copies, or %.3g s", *seconds)
         gains = seconds[0] < seconds[1]
         return other if gains and added <= self._driver.copy_room else plan
+
+    def _uncapped(self, plan: Pipeline) -> Pipeline:
+        """Give an intermediate to each output whose chunks are too few to share out.
+
+        One task must write a whole chunk. The intermediate's tiles may be smaller, and
+        a short last stage gathers them.
+        """
+        capped = {
+            node
+            for node, number in self._outputs
+            if number is not None
+            and prod(self._request.sinks[number].cells) > 1
+            and is_capped(plan.stages[plan.places[number][0]], self._machine)
+        }
+        if self._request.ragged or not capped - self._staged:
+            return plan
+        before, self._staged = self._staged, self._staged | capped
+        with suppress(OverBudgetError):
+            other = self._plan()
+            gains = is_better_shared(other, plan)
+            _log.debug(
+                "%s tiles smaller than the output's chunks: %.3g s, against %.3g s",
+                *("chose" if gains else "refused", other.seconds, plan.seconds),
+            )
+            if gains:
+                return other
+        self._staged = before
+        return plan
 
     def _rechunked(self, plan: Pipeline) -> Pipeline:
         """Give an intermediate to each output that is rechunked, if that reads less."""

@@ -55,11 +55,19 @@ class Stage:
     band: dict[Label, int]
     """If partial sums go round a ring, the length of its parts along one label."""
     seated: bool
-    """Whether each task is given its worker."""
+    """Whether each task is given its worker: in a ring, or in one wave of teams."""
     reads_ahead: bool
     """Whether a task fetches its next panels while it works on the present ones."""
+    tiling: Tiling
+    """What the search chose, of which ``tile`` and ``panel`` are parts."""
     keepings: tuple[Keeping, ...] = ()
     """Where each result goes."""
+    held_bytes: int = 0
+    """The intermediates in a worker's memory while it runs, with its own results."""
+    queued: bool = False
+    """Whether a cluster's scheduler gives each task to whichever worker has room."""
+    refinement: float = 1.0
+    """How many tasks it has for each that even workers would need."""
 
     def __str__(self) -> str:
         return stage_text(self)
@@ -151,8 +159,10 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         model.machine.team,
         model.slices.team_parts(panel),
         estimate.band,
-        model.machine.seated,
+        model.machine.seated
+        and (bool(estimate.band) or model.tile_count(tiling) <= model.machine.slots),
         model.reads_ahead,
+        tiling,
     )
 
 

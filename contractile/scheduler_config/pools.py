@@ -7,10 +7,12 @@ which is a fifth of a short job.
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+_PREFIX = "contractile"
 _IDLE: dict[int, ThreadPoolExecutor] = {}
 """The idle pools, by their number of threads."""
 os.register_at_fork(after_in_child=_IDLE.clear)
@@ -23,7 +25,7 @@ def borrowed_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
     The caller must wait for the calls that it submits. After an error, the pool is shut
     down and waits for them, so that none is still writing.
     """
-    pool = _IDLE.pop(threads, None) or ThreadPoolExecutor(threads, "contractile")
+    pool = _IDLE.pop(threads, None) or ThreadPoolExecutor(threads, _PREFIX)
     try:
         yield pool
     except BaseException:
@@ -31,3 +33,8 @@ def borrowed_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
         raise
     if _IDLE.setdefault(threads, pool) is not pool:
         pool.shutdown()
+
+
+def in_a_pool() -> bool:
+    """Tell whether the calling thread belongs to one of these pools."""
+    return threading.current_thread().name.startswith(f"{_PREFIX}_")

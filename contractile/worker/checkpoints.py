@@ -167,9 +167,11 @@ class Checkpointer:
     def end(self, alone: bool) -> None:
         """Save a slow task's finished totals, if only memory would hold them.
 
-        That is so for a partial sum of a tile, and for a tile of an intermediate.
+        That is so for a partial sum of a tile, and for a tile of an intermediate. A
+        task that was cut finer for uneven workers counts as the one it was cut from.
         """
-        tile, seconds = self._tile, time.monotonic() - self._began
+        tile = self._tile
+        seconds = (time.monotonic() - self._began) * tile.stage.refinement
         if None in tile.journals:
             seconds = max(seconds, tile.stage.seconds)
         if (None in tile.journals or not alone) and seconds > tile.watch.interval / 30:

@@ -31,7 +31,7 @@ class Neighbours:
             factors += [2, 1 / max(self._model.machine.slots, 2)]
         for level in levels:
             for n in self._rules.open(tiling, level):
-                yield from self._scaled((level, n), factors, tiling)
+                yield from self.scaled((level, n), factors, tiling)
 
     def slice_moves(self, tiling: Tiling) -> Iterator[Moves]:
         """Yield a set of moves for each loop: its slices are halved, doubled, or made
@@ -39,7 +39,7 @@ class Neighbours:
 
         def moves(n: int, tiling: Tiling) -> list[Tiling]:
             ends = (self._rules.set(tiling, SLICE, n, x) for x in (1, self._sizes[n]))
-            return [*self._scaled((SLICE, n), (0.5, 2), tiling), *ends]
+            return [*self.scaled((SLICE, n), (0.5, 2), tiling), *ends]
 
         for n in self._rules.open(tiling, SLICE):
             yield partial(moves, n)
@@ -51,8 +51,8 @@ class Neighbours:
         def trade(
             grown: Knob, shrunk: Knob, factor: float, tiling: Tiling
         ) -> Iterator[Tiling]:
-            for first in self._scaled(grown, (factor,), tiling):
-                yield from self._scaled(shrunk, (1 / factor,), first)
+            for first in self.scaled(grown, (factor,), tiling):
+                yield from self.scaled(shrunk, (1 / factor,), first)
 
         levels = TILE, PANEL, SLICE
         knobs = [(x, n) for x in levels for n in self._rules.open(tiling, x)]
@@ -61,7 +61,7 @@ class Neighbours:
             for grown, shrunk in pairs:
                 yield partial(trade, grown, shrunk, factor)
             for knob in knobs:
-                yield partial(self._scaled, knob, (factor**0.4, factor**-0.4))
+                yield partial(self.scaled, knob, (factor**0.4, factor**-0.4))
 
     def recounts(self, tiling: Tiling) -> Iterator[Tiling]:
         """Cut a few more tiles along one loop, which may fill the last wave."""
@@ -71,7 +71,7 @@ class Neighbours:
             for parts in range(count + 1, count + more):
                 yield self._rules.set(tiling, TILE, n, -(-self._sizes[n] // parts))
 
-    def _scaled(
+    def scaled(
         self, knob: Knob, factors: Iterable[float], tiling: Tiling
     ) -> Iterator[Tiling]:
         """Multiply one length by about each factor. When it grows, the levels beneath

@@ -1,0 +1,182 @@
+"""Cuts a stage's tiles finer, so that Dask can share them out on a cluster.
+
+The search finds the tiling that is fastest on even workers, which has about one task
+for each thread. A slow worker would then hold up the whole stage, and one that joins
+would get nothing. Finer tasks insure against both, at the price of reading inputs again
+or of adding more partial sums. The time model gives that price, and a few percent is
+the most that is paid.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from math import ceil, inf, log, prod
+
+from contractile.partition.cost.slice_model import SliceModel
+from contractile.partition.cost.tile_model import Estimate, TileModel
+from contractile.partition.lowering.stage_ir import StageIR
+from contractile.partition.pipeline import Pipeline
+from contractile.partition.request import Machine
+from contractile.partition.stage import Stage, stage_of
+from contractile.partition.tiling.descent import Descent, Moves
+from contractile.partition.tiling.moves import Neighbours
+from contractile.partition.tiling.tile_shapes import PANEL, TILE, Rules, Tiling
+
+_log = logging.getLogger(__name__)
+
+# This share of the time on even workers may be given up for finer tasks.
+_MOST_DELAY = 0.06
+# Dask gives a thread its next task early, so a worker at a quarter of the speed may
+# still have eight tasks' time to go when the others run out.
+_ENOUGH_WAVES = 20
+# On average over even and uneven clusters, a stage is taken to end so many tasks late.
+_LATE_TASKS = 1.0
+# The model knows less well what starting a task costs, so none is cut shorter.
+_LEAST_TASK_SECONDS = 0.05
+_WORTH_A_STAGE = 0.9
+_MOST_TRIALS, _EFFORT = 120, 0.5
+# Blocks may travel this much more, and by this share of all that is read or written.
+_MORE_SENT, _TRIFLE_OF_MOVED = 1.1, 0.01
+# A task need not run beside blocks that have up to this share of the bytes it reads.
+_LIGHT_BLOCKS = 1 / 16
+
+Costs = Estimate | Pipeline
+
+
+def for_uneven_workers(stage: Stage, machine: Machine, keeps_tiles: bool) -> Stage:
+    """Return the stage with more tasks if that costs little, and queued if it can be.
+
+    With ``keeps_tiles``, only summed loops are cut, so the results keep their blocks.
+    """
+    blocks = _block_bytes(stage.stage_ir)
+    is_light = blocks <= _LIGHT_BLOCKS * stage.bytes_read
+    queued = (
+        is_light and not stage.band and stage.task_memory + blocks <= machine.memory
+    )
+    # Queued tasks run anywhere, so each worker may come to hold all of their blocks.
+    copies = blocks if queued else 0
+    if stage.threads > 1:
+        machine = replace(machine, threads=1, team=stage.threads)
+    machine = replace(machine, memory=machine.memory - copies)
+    if is_long(stage) and not (stage.band or machine.options.tiling):
+        stage = _refined(stage, machine, keeps_tiles, queued)
+    return replace(stage, queued=queued, task_memory=stage.task_memory + copies)
+
+
+def is_long(stage: Stage) -> bool:
+    """Tell whether a stage has time for more than one task on each thread."""
+    return stage.seconds >= 2 * _LEAST_TASK_SECONDS
+
+
+def is_affordable(fine: Costs, coarse: Costs) -> bool:
+    """Tell whether a finer plan takes little more time, and sends little more."""
+    most = _MORE_SENT * coarse.bytes_sent + _TRIFLE_OF_MOVED * coarse.bytes_moved
+    return _is_quick(fine, coarse) and fine.bytes_sent <= most
+
+
+def is_capped(stage: Stage, machine: Machine) -> bool:
+    """Tell whether a stage lacks tasks, and its results have too few cells for more."""
+    stage_ir = stage.stage_ir
+    wanted = _enough_tasks(stage.seconds, machine)
+    cells = prod(ceil(stage_ir.size[x] / stage_ir.cell(x)) for x in stage_ir.parallel)
+    return is_long(stage) and 2 * max(cells, _tile_count(stage)) <= wanted
+
+
+def is_better_shared(plan: Pipeline, capped: Pipeline) -> bool:
+    """Tell whether a plan's further tasks are worth a further stage."""
+    gains = _late_seconds(plan) < _WORTH_A_STAGE * _late_seconds(capped)
+    return gains and _is_quick(plan, capped)
+
+
+def _enough_tasks(seconds: float, machine: Machine) -> int:
+    """Return the number of tasks beyond which a stage of this time gains nothing."""
+    waves = min(_ENOUGH_WAVES, int(seconds / _LEAST_TASK_SECONDS))
+    return machine.slots * (max(1, waves) if machine.distributed else 1)
+
+
+def _late_seconds(plan: Pipeline) -> float:
+    """Return a plan's time, with the allowance for a cluster's uneven workers."""
+    seconds = plan.seconds
+    for stage in plan.stages if plan.machine.distributed else ():
+        waves = max(1, _tile_count(stage) * stage.threads / plan.machine.slots)
+        seconds += _LATE_TASKS * stage.seconds / waves
+    return seconds
+
+
+def _tile_count(stage: Stage) -> int:
+    return prod(map(stage.parts, stage.tile))
+
+
+def _is_quick(fine: Costs, coarse: Costs) -> bool:
+    return fine.seconds <= (1 + _MOST_DELAY) * coarse.seconds
+
+
+def _block_bytes(stage_ir: StageIR) -> int:
+    """Return the bytes of the Dask blocks that a stage's tasks depend on."""
+    epilogues = (x.epilogue for x in stage_ir.results if x.epilogue is not None)
+    return sum(
+        x.nbytes if x.layout.home == "tasks" else ceil(x.nbytes * x.layout.fetched)
+        for each in (stage_ir, *epilogues)
+        for x in each.inputs
+    )
+
+
+def _refined(stage: Stage, machine: Machine, keeps_tiles: bool, queued: bool) -> Stage:
+    model = TileModel(SliceModel(stage.stage_ir, machine), machine)
+    goal, start = _Refinement(model, stage.tiling, keeps_tiles, queued), stage.tiling
+    best = Descent(goal, _EFFORT, _MOST_TRIALS).run([start], goal.moves)
+    refinement = model.tile_count(best) / model.tile_count(start)
+    if refinement <= 1:
+        _log.debug("refused finer tasks for uneven workers: they would gain too little")
+        return stage
+    _log.debug("chose finer tasks for uneven workers: %s", model.describe(best))
+    return replace(stage_of(model, best), refinement=refinement)
+
+
+class _Refinement:
+    """The objective and the moves of the descent."""
+
+    def __init__(
+        self, model: TileModel, start: Tiling, keeps_tiles: bool, queued: bool
+    ) -> None:
+        self._model, self._queued = model, queued
+        self._rules = rules = Rules(model.nest_builder)
+        self._neighbours = Neighbours(model, rules)
+        self._coarse = model.estimate(start)
+        self._enough = _enough_tasks(self._coarse.seconds, model.machine)
+        knobs, summed = model.nest_builder.knobs, model.stage_ir.summed
+        self._loops = {n for n in rules.tiled if not keeps_tiles or knobs[n] in summed}
+
+    def cost(self, tiling: Tiling) -> float:
+        estimate, coarse = self._model.estimate(tiling), self._coarse
+        # Tasks that are not queued go to large blocks, which must not travel more.
+        check = _is_quick if self._queued else is_affordable
+        affordable = self._model.fits(tiling) and check(estimate, coarse)
+        late = _LATE_TASKS / self._waves(self._tasks(tiling))
+        return log(estimate.seconds * (1 + late)) if affordable else inf
+
+    def possible_gain(self, tiling: Tiling) -> float:
+        now, least = 1 / self._waves(self._tasks(tiling)), 1 / self._waves(self._enough)
+        delay = self._model.estimate(tiling).seconds - self._coarse.seconds
+        return _LATE_TASKS * (now - least) * self._coarse.seconds + max(0.0, delay)
+
+    def moves(self, tiling: Tiling) -> Iterator[Moves]:
+        yield self._cuts
+        yield partial(self._neighbours.steps, [PANEL])
+
+    def _cuts(self, tiling: Tiling) -> Iterator[Tiling]:
+        """Cut one loop into enough tiles at once, or into somewhat more than it has."""
+        lacking = ceil(self._enough / self._tasks(tiling))
+        loops = [n for n in self._rules.open(tiling, TILE) if n in self._loops]
+        for factor in (lacking, 4, 2, 1.5, 1.3, 1.2):
+            for n in loops if 1 < lacking >= factor else ():
+                yield from self._neighbours.scaled((TILE, n), [1 / factor], tiling)
+
+    def _tasks(self, tiling: Tiling) -> int:
+        return self._model.tile_count(tiling)
+
+    def _waves(self, tasks: int) -> float:
+        return min(tasks, self._enough) / self._model.machine.slots
