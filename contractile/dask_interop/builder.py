@@ -17,8 +17,8 @@ from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 from contractile.buffers import allocate
 from contractile.contraction import Chunks, Region, Shape
 from contractile.dask_interop.handles import (
+    BlocksHandle,
     Handle,
-    blocks_handle,
     direct_handle,
     held_handle,
     reader_handle,
@@ -26,6 +26,7 @@ from contractile.dask_interop.handles import (
 from contractile.dask_interop.inlining import GraphSource
 from contractile.dask_interop.operands import Blocks
 from contractile.dask_interop.partial_sums import Adder, Seats, bands_of
+from contractile.dask_interop.pieces import Cutter
 from contractile.dask_interop.program import source_of
 from contractile.dask_interop.queuing import queued
 from contractile.ir import Contract, Load, Node, in_order
@@ -61,7 +62,7 @@ def writing_graph(blocks: Blocks, target: Target) -> tuple[dict[Any, Any], list[
     if max(target.cells, default=1) > 1:  # Blocks of uneven lengths are regrouped.
         chunks = normalize_chunks(target.cells, blocks.shape)
     grid, name = Grid(chunks), f"stage-{uuid.uuid4().hex}"
-    handle, writes = blocks_handle(blocks.grid, blocks.dtype, blocks.key), {}
+    handle, writes = BlocksHandle(blocks.grid, blocks.dtype, blocks.key), {}
     for index in grid:
         key, region = (name, *index), grid.region(index)
         writes[key] = Task(key, tasks.write_blocks, handle([region]), target, region)
@@ -92,6 +93,7 @@ class Builder:
         self._token = uuid.uuid4().hex
         loaded = filter(None, (x.stage_ir.input_backend for x in pipeline.stages))
         self._input_backend = next(loaded, pipeline.machine.backend.fallback)
+        self._cutter = Cutter(pipeline.machine, self._add)
         self._upstream: list[Blocks] = []
         self._made: dict[Place, Handle] = {}
         self.tasks: dict[Any, Any] = {}
@@ -134,12 +136,13 @@ class Builder:
         """Give the blocks of the only output these keys and chunks."""
         place, grid = self._pipeline.places[0], Grid(chunks)
         same = {region: key for key, region in self.blocks[place].items()}
+        handle = self._cutter.cutting(self._made[place])
         for index in grid:
             key, region = (name, *index), grid.region(index)
             if region in same:
                 self.tasks[key] = Alias(cast(Any, key), same[region])
             else:
-                self._add(key, read_block, self._made[place]([region]), region)
+                self._add(key, read_block, handle([region]), region)
 
     def _earlier(self, number: int) -> Earlier:
         stage, finished = self._pipeline.stages[number], []
@@ -202,6 +205,7 @@ class Builder:
                 )
         journals = tuple(outlet.journal if outlet else None for outlet in outlets)
         tiles: dict[Any, Box] = {}
+        self._cutter.begin_stage()
         seats = Seats(stage, self._pipeline.machine.workers)
         for index, box in _boxes(stage, stage_ir.parallel):
             if stage_ir.mirror and not _comes_first(stage, box):
@@ -258,7 +262,7 @@ class Builder:
                 keys[self._add(name, mirror_block, stage, TaskRef(key)).key] = image
         self.blocks[place] = keys
         at = {region: key for key, region in keys.items()}
-        return blocks_handle(grid, result.dtype, lambda index: at[grid.region(index)])
+        return BlocksHandle(grid, result.dtype, lambda index: at[grid.region(index)])
 
     def _tile(
         self,
@@ -329,13 +333,13 @@ class Builder:
                 layout = layout_of(node, known.get, backend)
                 handles = list(map(self._handle, operands))
                 self._handles[node] = reader_handle(node, layout, reader, handles)
-        return self._handles[node]
+        return self._cutter.cutting(self._handles[node])
 
     def _load(self, load: Load) -> Handle:
         source = source_of(load)
         if isinstance(source, Blocks):
             self._upstream.append(source)
-            return blocks_handle(source.grid, source.dtype, source.key)
+            return BlocksHandle(source.grid, source.dtype, source.key)
         if isinstance(source, GraphSource):
             return source.part
         if isinstance(source, Source) and source.portable and source.locations():

@@ -133,4 +133,5 @@ def _receiving(each: Received, machine: Machine, tasks: int) -> tuple[float, flo
     if each.pieces:  # All waves together wait for them once.
         copying = each.source.nbytes * _CUT_BYTE / min(machine.slots, each.pieces)
         seconds += (each.pieces * _PIECE + copying) / ceil(tasks / machine.slots)
-    return seconds + sent * link.byte_seconds(machine, tasks), sent
+    # If fewer workers have the blocks than want them, their links are the limit.
+    return seconds + sent * link.byte_seconds(machine, tasks) / min(1, holders), sent

@@ -20,6 +20,8 @@ _log = logging.getLogger(__name__)
 # Products usually take so many times their least time. Once an order is within that,
 # another seldom repays its planning.
 _USUAL_EXCESS = 1.4
+# Tiling each order's stages takes about so many seconds.
+_WORTH_TILING = 0.5
 
 
 class OrderSelection:
@@ -67,11 +69,12 @@ class OrderSelection:
     def _fastest(self, node: Contract, candidates: Iterator[tuple[str, Node]]) -> Node:
         made = {x for x in in_order(node.operands) if x.reduces}
         tried: list[tuple[float, str, Node]] = []
+        rough = not self._depends_on_traffic(node)
         for name, top in candidates:
             if not tried:
                 least = least_for_products(top, node.operands, self._layouts)
-            fusion = self._weigher.fusion([top], made | needing_stages([top]), True)
-            seconds = fusion.seconds(top)
+            fusion = self._weigher.fusion([top], made | needing_stages([top]), rough)
+            seconds = fusion.seconds(top) * (1 if rough else self._weigher.slots)
             tried.append((seconds, name, top))
             _log.debug("order %s: %s would take %.3g s", node, name, seconds)
             if is_near(seconds, least * _USUAL_EXCESS, self._weigher.slots, True):
@@ -80,6 +83,17 @@ class OrderSelection:
         _, name, top = min(tried, key=lambda each: each[0])
         _log.debug("order %s: chose %s, the fastest of %d", node, name, len(tried))
         return top
+
+    def _depends_on_traffic(self, node: Contract) -> bool:
+        """Tell whether orders must be compared as they would be tiled on the cluster.
+
+        One that first sums along the axis by which an operand is stored in chunks has
+        each worker read all of it, which the time of one thread does not show.
+        """
+        machine, operands = self._machine, node.operands
+        if machine.workers == 1 or len(node.paths) == 1:
+            return False
+        return max(x.nbytes for x in operands) / machine.link_rate > _WORTH_TILING
 
     def _storage_order(self, node: Node) -> Sequence[int]:
         """Return the axes of an array that is read, from slowest to fastest."""
