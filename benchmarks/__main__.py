@@ -27,6 +27,7 @@ SUITES = [
     "climate",
     "remote",
     "network",
+    "balance",
     "out_of_core",
 ]
 

@@ -31,6 +31,15 @@ def meta_of(array: da.Array) -> Any:
     return array._meta
 
 
+def queued(task: Task) -> Task:
+    """Mark a task, so that a cluster's scheduler keeps it until a worker has room.
+
+    Otherwise it would go at once to the worker that has its dependency, even if that
+    only says that an earlier stage is done. Dask marks its own readers of files so.
+    """
+    return Task(task.key, task.func, *task.args, _data_producer=True)
+
+
 def takes_blocks_in_order(layer: Blockwise) -> bool:
     """Return whether a layer's task is one call, with an argument for each of its
     indices."""

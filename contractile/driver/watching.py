@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
 import psutil
@@ -28,6 +28,9 @@ _SAMPLE_SECONDS = 0.2
 _GRACE_SECONDS = 0.3
 # Those that would lose their totals by an interrupt have this long.
 _FINISHING_SECONDS = 1.5
+# A task waits so long for its worker's threads before it looks for another worker. On a
+# large cluster that is longer, so that the scheduler sees at most 200 of them a second.
+_LEAST_PATIENCE, _PATIENCE_PER_THREAD = 0.25, 0.005
 # Idle slice loops fit in what every plan allows each thread beside its buffers.
 _IDLE_BYTES_PER_THREAD = 2**20
 
@@ -112,10 +115,15 @@ class JobWatch(Watch):
         return _report(self._state, stop)
 
     @contextmanager
-    def running(self, threads: int) -> Iterator[None]:
+    def running(self, threads: int, movable: bool = False) -> Iterator[None]:
         state, worker, interrupt = self._state, self._worker(), Interrupt()
+        patience = max(_LEAST_PATIENCE, _PATIENCE_PER_THREAD * self.all_threads)
         with state.lock:
-            state.lock.wait_for(lambda: state.busy[worker] + threads <= self.threads)
+            if not state.lock.wait_for(
+                lambda: state.busy[worker] + threads <= self.threads,
+                patience if movable and self.distributed else None,
+            ):
+                self._give_back()
             state.busy[worker] += threads
             state.interrupts.add(interrupt)
             if self.measuring and state.idle is None:
@@ -128,6 +136,19 @@ class JobWatch(Watch):
                 state.busy[worker] -= threads
                 state.interrupts.remove(interrupt)
                 state.lock.notify_all()
+
+    def _give_back(self) -> NoReturn:
+        """Have the scheduler give this task to the worker that is now least busy.
+
+        Dask starts a task on each of a worker's threads, though a team needs them all,
+        and no other worker can steal a task that has started.
+        """
+        from distributed import Reschedule, get_worker
+
+        worker = get_worker()
+        held = self._state.unfetched.get(worker.address, set())
+        held.discard(worker.get_current_task())
+        raise Reschedule
 
     @contextmanager
     def finishing(self) -> Iterator[None]:

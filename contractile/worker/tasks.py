@@ -54,7 +54,7 @@ def whole_tile(
     if tile.is_written():
         return None
     # Its buffers must be gone before the next task gets its threads.
-    with _running(tile, last=True):
+    with _running(tile, last=True, reads=True):
         return _whole_tile(tile, targets, after, sources)
 
 
@@ -93,7 +93,7 @@ def partial_totals(
     """
     if last.is_written():
         return None
-    with _running(tile, last=False):
+    with _running(tile, last=False, reads=True):
         states = _new_states(tile, targets, False)
         _accumulate(tile, box, sources, states, False, alone=False)
         return states
@@ -138,11 +138,12 @@ def one_of(values: Sequence[Any], number: int, watch: Watch | None) -> Any:
 
 
 @contextmanager
-def _running(tile: Tile, last: bool) -> Iterator[None]:
+def _running(tile: Tile, last: bool, reads: bool = False) -> Iterator[None]:
+    """Hold the threads for a task that ``reads`` inputs or finishes a tile ``last``."""
     results = tile.stage.stage_ir.results
     if last and any(x.sink.kind == "driver" for x in results):
         tile.watch.await_room(hold=len(results) == 1)
-    running = tile.watch.running(tile.stage.threads)
+    running = tile.watch.running(tile.stage.threads, reads and tile.stage.queued)
     with running, single_threaded_blas(), np.errstate(all="ignore"):
         _stop_if_asked(tile)
         yield

@@ -32,10 +32,13 @@ class Watch:
         """The bytes of slice loops that the process may keep between tasks."""
         return 0
 
-    def running(self, threads: int) -> AbstractContextManager[object]:
+    def running(
+        self, threads: int, movable: bool = False
+    ) -> AbstractContextManager[object]:
         """Wait until so many of the worker's threads are free, and hold them.
 
-        Meanwhile the task's kernels are interrupted if the job is stopped.
+        Meanwhile the task's kernels are interrupted if the job is stopped. A task that
+        is ``movable`` may leave for another worker instead of waiting long.
         """
         return nullcontext()
 

@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 import zarr
 from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
 from dask.utils import key_split
 
 import contractile as ct
@@ -104,3 +105,15 @@ def test_the_scheduler_never_steals_the_tasks_that_cut_pieces():
 
     key = f"{internals.NEVER_STOLEN}-{'0f' * 17}", 0
     assert key_split(key) in fast_tasks
+
+
+def test_a_marked_task_is_queued_whatever_it_depends_on(client):
+    def is_rootish(key, dask_scheduler):
+        return dask_scheduler.is_rootish(dask_scheduler.tasks[key])
+
+    graph = {x: Task(x, abs, TaskRef("first")) for x in ("plain", "marked")}
+    graph |= {"first": Task("first", int), "marked": internals.queued(graph["marked"])}
+    futures = client.get(graph, ["plain", "marked"], sync=False)
+    assert client.gather(futures) == [0, 0]
+    found = [client.run_on_scheduler(is_rootish, x.key) for x in futures]
+    assert found == [False, True]
