@@ -10,12 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import dask
-import dask.threaded
 import dask.utils
 from dask.task_spec import Task
 
 from contractile.contraction import Region
 from contractile.dask_interop.builder import Builder, Outlet, Place
+from contractile.dask_interop.local_tasks import run_tasks
 from contractile.dask_interop.operands import Blocks
 from contractile.driver.admission import admitted
 from contractile.driver.cluster_runs import (
@@ -191,7 +191,9 @@ def _on_threads(state: _Run) -> None:
         borrowed_pool(pipeline.machine.threads) as pool,
     ):
         try:
-            values = dask.threaded.get(builder.graph(), keys, pool=pool)
+            graph, threads = builder.graph(), pipeline.machine.threads
+            is_ours = graph is builder.tasks
+            values = run_tasks(graph, keys, pool, threads, is_ours=is_ours)
         except BaseException:
             watch.report(stop=True)
             raise
