@@ -24,11 +24,11 @@ from contractile.dask_interop.handles import (
     reader_handle,
 )
 from contractile.dask_interop.inlining import GraphSource
+from contractile.dask_interop.internals import queued
 from contractile.dask_interop.operands import Blocks
 from contractile.dask_interop.partial_sums import Adder, Seats, bands_of
 from contractile.dask_interop.pieces import Cutter
 from contractile.dask_interop.program import source_of
-from contractile.dask_interop.queuing import queued
 from contractile.ir import Contract, Load, Node, in_order
 from contractile.partition import Layout, Pipeline, Stage
 from contractile.partition.lowering.virtual_inputs import layout_of, read_of
