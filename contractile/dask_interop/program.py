@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import dask
@@ -40,6 +40,8 @@ def machine_of(resources: Resources) -> Machine:
         cache=os.path.abspath(os.path.expanduser(str(cache))) if cache else None,
         has_library=not resources.distributed and "llvmlite.binding" in sys.modules,
     )
+    # Threads here have only remote storage behind their link, which has its own rates.
+    assumed_rate = DEFAULT_LINK_RATE if resources.distributed else inf
     return Machine(
         resources.workers,
         resources.threads,
@@ -48,7 +50,7 @@ def machine_of(resources: Resources) -> Machine:
         backend,
         resources.on_demand,
         several_hosts=resources.hosts > 1,
-        link_rate=chosen_link_rate() or DEFAULT_LINK_RATE,
+        link_rate=chosen_link_rate() or assumed_rate,
     )
 
 

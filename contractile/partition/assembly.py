@@ -89,7 +89,7 @@ class Assembler:
             places = [self._place(goal, alive) for goal in group]
             held = sum(alive.values())
             if machine.distributed and driver is not None:
-                held = placement.allowance if materialised else 0
+                held = placement.held_on_a_worker(materialised)
             sinks = [sink for _, sink in places]
             stage_ir, bindings = self._weigher.lower(
                 group, sinks, materialised, layouts.get

@@ -19,6 +19,8 @@ from contractile.partition.planner import Planner
 from contractile.partition.request import Driver, Machine, Request
 
 _log = logging.getLogger(__name__)
+# A plan would gain nothing from this share more of its budget.
+_TRIFLING_SHARE = 0.02
 
 Placed = Callable[[int, bool], tuple[Request, Driver | None]]
 """Returns a job with its operands placed to suit a budget, frugally or not."""
@@ -221,8 +223,9 @@ class _Fitting:
 
         # A job that surely loads it is planned beside it first, which often suffices.
         if backend.load_bytes and repays_compiling(request.roots):
+            is_trifle = backend.load_bytes < _TRIFLING_SHARE * machine.memory
             with suppress(OverBudgetError):
-                if _reads_once(beside := planned(backend.load_bytes)):
+                if _reads_once(beside := planned(backend.load_bytes)) or is_trifle:
                     return _Outcome(beside)
         roomy = planned(0)
         if not any(stage.backend.load_bytes for stage in roomy.stages):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from contractile.contraction import Shape
@@ -93,6 +94,10 @@ class Placement:
         """Return the most bytes of an intermediate in memory that one worker holds."""
         present = max(1, self._machine.workers - self._machine.on_demand)
         return min(node.nbytes, 2 * node.nbytes // present)
+
+    def held_on_a_worker(self, materialised: Collection[Node]) -> int:
+        """Return the bytes to set aside on a cluster, where stages overlap."""
+        return min(self.allowance, sum(x.nbytes for x in materialised))
 
     def seconds(self, node: Node) -> float:
         """Estimate what materialising a node adds to one thread's time."""

@@ -10,6 +10,7 @@ from contractile.contraction import Chunks, Label, equation
 from contractile.kernels import Backend
 from contractile.partition.cost.memory import selection_bytes
 from contractile.partition.cost.slice_model import Sliced
+from contractile.partition.cost.teams import team_parts
 from contractile.partition.cost.tile_model import TileModel
 from contractile.partition.cost.time import Times
 from contractile.partition.lowering.stage_ir import StageIR
@@ -42,6 +43,8 @@ class Stage:
     """The bytes that go from one worker to another."""
     times: Times
     """What its ``seconds`` are spent on."""
+    hidden_reading: float
+    """The seconds of reading that go on beside the kernels, and so add no time."""
     repetition: float
     """The arithmetic that its tasks do, over that with each value computed once."""
     room: int
@@ -148,6 +151,7 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         estimate.bytes_moved,
         estimate.bytes_sent,
         estimate.times,
+        estimate.hidden_reading,
         _repetition(model, estimate.sliced, panel),
         selection_bytes(stage_ir, model.machine),
         frozenset(
@@ -157,7 +161,7 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
             or (length >= stage_ir.size[label] and not stage_ir.ragged)
         ),
         model.machine.team,
-        model.slices.team_parts(panel),
+        team_parts(nest_builder, model.machine.team, panel, model.named(tiling.slice)),
         estimate.band,
         model.machine.seated
         and (bool(estimate.band) or model.tile_count(tiling) <= model.machine.slots),

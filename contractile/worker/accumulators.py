@@ -91,6 +91,26 @@ def added(
     return states
 
 
+def blank_like(stage_ir: StageIR, states: Sequence[State]) -> list[State]:
+    """Allocate states that are laid out like these, and that hold nothing yet."""
+    blanks = [tuple(map(np.zeros_like, state)) for state in states]
+    reset(stage_ir, blanks)
+    return blanks
+
+
+def add_into(
+    stage_ir: StageIR, states: Sequence[State], others: Sequence[State]
+) -> None:
+    """Merge a partial into the states."""
+    for accumulator, state, other in zip(
+        stage_ir.accumulators, states, others, strict=True
+    ):
+        if accumulator.reducer is None:
+            copy(state[0], other[0], add=True)
+        else:
+            reducer_states.merge(accumulator.reducer, state, other)
+
+
 def part_of(
     stage_ir: StageIR, states: Sequence[State], box: Box, part: Box
 ) -> list[State]:

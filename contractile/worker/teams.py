@@ -17,6 +17,7 @@ from contractile.recipe import Box
 from contractile.scheduler_config import single_threaded_blas
 from contractile.scheduler_config.pools import borrowed_pool
 from contractile.storage.strided import read_runs_with
+from contractile.worker import accumulators
 from contractile.worker.idle_loops import borrowed_loop
 from contractile.worker.panels import Panels
 
@@ -42,18 +43,29 @@ class Team:
     def run(self, panel: Box, out: Sequence[TileState], add: bool) -> None:
         """Run the kernels on the panel that has been read, or on a part of it.
 
-        The threads divide it along the kept labels.
+        The threads divide it. If they do so along summed labels, all but the first
+        work on totals of their own, which are then added to ``out``.
         """
-        counts = self._stage.team_parts
+        stage_ir, counts = self._stage.stage_ir, self._stage.team_parts
         spans = product(*(_divided(panel[x], count) for x, count in counts.items()))
-        parts = (panel | dict(zip(counts, each, strict=True)) for each in spans)
+        parts = [panel | dict(zip(counts, each, strict=True)) for each in spans]
+        totals, own = [(out, add)] * len(parts), []
+        if len(parts) > 1 and counts.keys().isdisjoint(stage_ir.parallel):
+            states = [x.state for x in out]
+            own = [accumulators.blank_like(stage_ir, states) for _ in parts[1:]]
+            origins = [x.origin for x in out]
+            totals[1:] = [(list(map(TileState, x, origins)), True) for x in own]
         fetch = self.panels.fetch
         self._together(
             [
-                partial(loop.run, partial(fetch, loop.workspace), part, out, add=add)
-                for loop, part in zip(self._loops, parts, strict=False)
+                partial(loop.run, partial(fetch, loop.workspace), part, to, add=adds)
+                for loop, part, (to, adds) in zip(
+                    self._loops, parts, totals, strict=False
+                )
             ]
         )
+        for partial_states in own:
+            accumulators.add_into(stage_ir, states, partial_states)
         self.panels.check()
 
 

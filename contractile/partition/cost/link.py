@@ -24,12 +24,12 @@ def byte_seconds(machine: Machine, tasks: int) -> float:
 
 def read_share(layout: Layout, machine: Machine) -> float:
     """Return the bytes that cross the link for each byte that is read of an input."""
-    return layout.spread if layout.concurrent or machine.workers > 1 else 0.0
+    return layout.spread if layout.concurrent or machine.several_hosts else 0.0
 
 
 def carries_writes(sink: Sink, machine: Machine) -> bool:
     """Tell whether a task waits for the link when it delivers a tile to this sink."""
-    return sink.kind == "stored" and machine.workers > 1
+    return sink.kind == "stored" and (sink.remote or machine.several_hosts)
 
 
 def fetching_seconds(machine: Machine, nbytes: int, stage: float, waves: int) -> float:

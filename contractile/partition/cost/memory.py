@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from contractile.contraction import Label
 from contractile.partition.cost.slice_steps import SliceCall, SliceRead
+from contractile.partition.cost.teams import has_own_totals
 from contractile.partition.lowering.buffer_assignment import Buffering
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.request import Driver, Machine
@@ -130,6 +131,8 @@ def footprint(
     finishing = sum(x.slice_bytes for x in epilogues)
     if stage_ir.is_packed:  # A checkpoint packs the states into one array.
         finishing += states
+    if has_own_totals(stage_ir, machine.team):
+        finishing += (machine.team - 1) * states
     if stage_ir.selects:  # What was selected is joined into one array.
         finishing += states
     unfetched = 0

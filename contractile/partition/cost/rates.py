@@ -15,6 +15,8 @@ FRESH_BYTE = 3e-10
 WRITE_BYTE = 1e-9
 WRITE_RUN = 3e-6
 WRITE_CALL = 3e-4
+REMOTE_WRITE_CALL = 0.1
+"""Two round trips to an object store: a tile, and its mark in the journal."""
 READ_CALL = 1.5e-4
 FETCH = 1e-2
 """What a task waits for another worker's blocks, however small they are."""

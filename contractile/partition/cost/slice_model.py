@@ -13,6 +13,7 @@ from contractile.kernels.slice_layouts import Lying, lying
 from contractile.partition.cost import memory, slice_time
 from contractile.partition.cost.slice_steps import SliceCall, SliceRead
 from contractile.partition.cost.step_model import StepModel
+from contractile.partition.cost.teams import team_parts
 from contractile.partition.lowering.buffer_assignment import Buffering
 from contractile.partition.lowering.loop_nest import LoopNest, LoopNestBuilder, LoopOp
 from contractile.partition.lowering.stage_ir import StageIR
@@ -76,7 +77,8 @@ class SliceModel:
         stage_ir, size = self.stage_ir, self.nest_builder.size
         part = panel
         if self.team > 1:
-            share = {x: -(-panel[x] // n) for x, n in self.team_parts(panel).items()}
+            parts = team_parts(self.nest_builder, self.team, panel, wanted)
+            share = {x: -(-panel[x] // n) for x, n in parts.items()}
             part = {**panel, **share}
             wanted = {x: min(n, share.get(x, n)) for x, n in wanted.items()}
         # The inputs in blocks whose slices each lie in one block, and so are views.
@@ -135,7 +137,8 @@ class SliceModel:
             lengths,
             times,
             counts,
-            bool(stage_ir.mirror) and all(counts[x] == 1 for x in stage_ir.swap),
+            bool(stage_ir.mirror)
+            and all(counts[x] == 1 and part[x] == panel[x] for x in stage_ir.swap),
             streamed,
         )
 
@@ -149,15 +152,6 @@ class SliceModel:
                     itemsize = inputs[item.slot].layout.dtype.itemsize
                     nbytes += prod(sliced.lengths[x] for x in knobs) * itemsize
         return nbytes
-
-    def team_parts(self, panel: Named) -> dict[Label, int]:
-        """Return into how many parts a task's threads divide each side of a panel."""
-        parts = {
-            x: 1 for x in self.stage_ir.parallel if x not in self.nest_builder.whole
-        }
-        for factor in _prime_factors(self.team) if parts else ():
-            parts[max(parts, key=lambda x: panel[x] / parts[x])] *= factor
-        return parts
 
     def _python_share(
         self, counts: Mapping[Label, float], panel: Named, viewed: tuple[int, ...]
@@ -329,14 +323,6 @@ def _as_operand(read: SliceRead) -> Lying:
     if layout.home != "sparse" and (layout.strided or diagonal):
         return Lying(tuple((x,) for run in read.origin.runs for x in run), False)
     return read.origin
-
-
-def _prime_factors(number: int) -> list[int]:
-    """Return the prime factors, the largest first."""
-    if number == 1:
-        return []
-    least = next(n for n in range(2, number + 1) if number % n == 0)
-    return [*_prime_factors(number // least), least]
 
 
 def keeps_copy(nest: LoopNest, item: LoopOp, operand: int) -> bool:

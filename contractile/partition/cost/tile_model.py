@@ -243,7 +243,7 @@ class TileModel:
         """
         stage_ir, machine = self.stage_ir, self.machine
         found = dict[Label, int](), nbytes
-        if not (machine.seated and 1 < partials <= machine.slots):
+        if stage_ir.mirror or not (machine.seated and 1 < partials <= machine.slots):
             return found
         free = (x for x in stage_ir.parallel if x not in self.nest_builder.whole)
         cells = {x: stage_ir.cell(x) for x in free}

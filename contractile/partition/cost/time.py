@@ -69,7 +69,8 @@ def writing_seconds(
     runs, byte = runs if sink.contiguous else 1, rates.WRITE_BYTE
     if link.carries_writes(sink, machine):
         byte = max(byte, link.byte_seconds(machine, tiles))
-    return nbytes * byte + runs * rates.WRITE_RUN + rates.WRITE_CALL
+    call = rates.REMOTE_WRITE_CALL if sink.remote else rates.WRITE_CALL
+    return nbytes * byte + runs * rates.WRITE_RUN + call
 
 
 def tree_times(

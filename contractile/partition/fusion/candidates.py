@@ -27,6 +27,8 @@ _log = logging.getLogger(__name__)
 # Rough estimates have misled the fusion if the plan takes so many times as long as
 # they said, and longer by more than it costs to plan again.
 _MISLED_FACTOR, _PLANNING_SECONDS = 1.6, 0.1
+# A job that is long beside any planning is planned again for a smaller gain.
+_LONG_MISLED_FACTOR, _LONG_SECONDS = 1.15, 60
 
 
 class FusionCandidates:
@@ -105,7 +107,10 @@ class FusionCandidates:
             return plan
         rough = sum(map(fusion.seconds, {*self._roots, *required}))
         expected = rough / self._weigher.slots
-        if plan.seconds < _MISLED_FACTOR * expected + _PLANNING_SECONDS:
+        if plan.seconds < min(
+            _MISLED_FACTOR * expected + _PLANNING_SECONDS,
+            _LONG_MISLED_FACTOR * expected + _LONG_SECONDS,
+        ):
             _log.debug("keep the plan of %.3g s, near %.3g s", plan.seconds, expected)
             return plan
         _log.debug("plan again in full: %.3g s, not %.3g s", plan.seconds, expected)

@@ -131,7 +131,7 @@ class Weigher:
 
         sinks = [self.sinks.get(x) or placement.place(x, 0)[1] for x, _ in group]
         stage_ir, _ = self.lower(group, sinks, materialised, made)
-        held = placement.allowance if self._machine.distributed else 0
+        held = placement.held_on_a_worker(materialised) * self._machine.distributed
         machine = placement.machine_beside(held)
         estimate = quick_estimate(stage_ir, machine)
         excess = max(0, estimate.memory - machine.memory)

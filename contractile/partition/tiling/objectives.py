@@ -38,7 +38,7 @@ class SliceObjective:
         """Return the time, with a mild penalty if the slices' buffers take more than a
         third of the budget, which would leave little for tiles and panels."""
         machine, sliced = self.model.machine, self.model.sliced(tiling)
-        nbytes = sliced.memory * machine.threads
+        nbytes = sliced.memory * machine.threads * machine.team
         seconds = sliced.seconds * (SYMMETRIC_SHARE if sliced.halved else 1)
         excess = max(1.0, 3 * nbytes / machine.memory)
         if any(x.layout.sparsity for x in self.model.stage_ir.inputs):

@@ -23,6 +23,7 @@ from contractile.partition.cost.time import writing_seconds
 from contractile.partition.lowering.loop_nest import LoopNest
 from contractile.partition.tiling import tile_candidates
 from contractile.partition.tiling.descent import Descent, Moves
+from contractile.partition.tiling.grids import grid_tiles
 from contractile.partition.tiling.moves import Neighbours
 from contractile.partition.tiling.objectives import (
     MOST_PANEL_SECONDS,
@@ -66,7 +67,7 @@ class _Search:
         self._rules = rules = Rules(model.nest_builder)
         self._neighbours = Neighbours(model, rules)
         self._whole = rules.valid(Tiling(rules.sizes, rules.sizes, rules.sizes))
-        self._least = least_seconds(model.stage_ir)
+        self._least = least_seconds(model.stage_ir) / model.machine.team
         ops, loops = len(model.nest_builder.reference.items), len(rules.sizes) or 1
         speed = min(1, _USUAL_OPS / ops, (_USUAL_LOOPS / loops) ** 2)
         self._for_one_task = self._is_for_one_task()
@@ -82,10 +83,9 @@ class _Search:
         objective = SliceObjective(model, self._least, rough=True)
         best = self._descent(objective).run(self._slice_candidates(objective))
         seconds = reading_seconds(self._stage_ir, machine) + objective.seconds(best)
-        fits = (
-            model.slices.least_panel_bytes(model.sliced(best)) * machine.threads
-            <= machine.memory
-        )
+        copies = 1 if machine.distributed else machine.threads  # A team has one.
+        panels = model.slices.least_panel_bytes(model.sliced(best))
+        fits = copies * panels <= machine.memory
         return seconds if fits else _UNFIT * seconds
 
     def best(self) -> Tiling:
@@ -128,10 +128,9 @@ class _Search:
         for shrinking in candidate_slices(model.slices):
             for lengths in shrinking:
                 tiling = self._rules.valid(self._whole._replace(slice=lengths))
-                if (
-                    fastest < inf
-                    and repeated_seconds(model.nest_builder, tiling.slice) > fastest
-                ):
+                if fastest < inf and repeated_seconds(
+                    model.nest_builder, tiling.slice
+                ) > (fastest * model.machine.team):
                     break
                 yield tiling
                 fastest = min(fastest, objective.seconds(tiling))
@@ -153,6 +152,8 @@ class _Search:
             yield tried[-1]
         if model.machine.distributed:
             yield tile_candidates.within_blocks(model, rules, start)
+            tried.append(self._on_a_grid(start, objective))
+            yield tried[-1]
         yield start
         best = min(tried, key=objective.cost)
         suffices = model.fits(best) and not self._rereads(best)
@@ -161,6 +162,20 @@ class _Search:
         if not model.fits(start) and (model.machine.distributed or not suffices):
             shrunk = self._shrunk(start, replace(objective, smooth=True))
             yield min([shrunk, *self._neighbours.recounts(shrunk)], key=objective.cost)
+
+    def _on_a_grid(self, start: Tiling, objective: TileObjective) -> Tiling:
+        """Return the best grid of tiles, with panels that have grown from the slices.
+
+        It stays inside the budget on the way, so no slice is given up to get there.
+        """
+        model, rules = self._model, self._rules
+        tilings = [
+            rules.valid(Tiling(tile, panel, start.slice))
+            for tile in grid_tiles(model, rules, start.slice)
+            for panel in tile_candidates.least_panels(model, tile, start.slice)
+        ]
+        steps = partial(self._neighbours.steps, [PANEL])
+        return self._descent(objective).run(tilings, lambda _: [steps])
 
     def _shrunk(self, start: Tiling, objective: TileObjective) -> Tiling:
         """Return a good tiling inside the budget, from one that is far over it."""

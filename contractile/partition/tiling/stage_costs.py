@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from contractile.partition.cost.slice_model import SliceModel
+from contractile.partition.cost.teams import team_labels
 from contractile.partition.cost.tile_model import Estimate, TileModel
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.request import Machine
@@ -19,6 +20,8 @@ _log = logging.getLogger(__name__)
 
 # Teams are tried for a stage that reads its inputs more often than this.
 _MOST_PASSES = 3
+# On a cluster it may read them less often, if it waits this share of its time for them.
+_FEW_PASSES, _WAITING_SHARE = 1.2, 0.1
 
 
 def best_stage(
@@ -30,13 +33,15 @@ def best_stage(
     stage and all earlier ones leave their results in storage.
     """
     stage, forced = _stage(stage_ir, machine, effort), machine.options.teams
-    possible = teams and not stage_ir.mirror
-    if possible and (forced() if forced else _may_gain_from_teams(stage, machine)):
+    if teams and (
+        forced() if forced else _may_gain_from_teams(stage_ir, machine, effort)
+    ):
         seated = alone and machine.distributed and not machine.on_demand
         seated &= not (stage_ir.selects or stage_ir.fetches)
         together = replace(machine, threads=1, team=machine.threads, seated=seated)
         other = _stage(stage_ir, together, effort)
         better = _seconds_with_traffic(other) < _seconds_with_traffic(stage)
+        better |= stage.task_memory > machine.memory
         chosen = other.task_memory <= machine.memory and (better or bool(forced))
         _log.debug(
             "%s teams: %.3g s, %d bytes moved and %d held, against %.3g s, %d and %d",
@@ -51,9 +56,13 @@ def best_stage(
 
 def quick_estimate(stage_ir: StageIR, machine: Machine) -> Estimate:
     """Estimate a stage's time and memory, using a quick tiling search."""
-    return _model(stage_ir, machine).estimate(
-        _tiling(stage_ir, machine, search.ROUGH_EFFORT)
-    )
+    effort = search.ROUGH_EFFORT
+    estimate = _estimate(stage_ir, machine, effort)
+    if machine.distributed and _may_gain_from_teams(stage_ir, machine, effort):
+        together = replace(machine, threads=1, team=machine.threads)
+        both = estimate, _estimate(stage_ir, together, effort)
+        return min(both, key=lambda x: (max(x.memory, machine.memory), x.seconds))
+    return estimate
 
 
 def forget_stages() -> None:
@@ -61,12 +70,28 @@ def forget_stages() -> None:
         cache.cache_clear()
 
 
-def _may_gain_from_teams(stage: Stage, machine: Machine) -> bool:
-    """Whether a stage reads its inputs again and again, for want of larger tiles."""
-    stage_ir = stage.stage_ir
+def _may_gain_from_teams(stage_ir: StageIR, machine: Machine, effort: float) -> bool:
+    """Whether a stage reads its inputs again and again, for want of larger tiles, or on
+    a cluster has no room for each thread's own panels."""
+    if machine.threads == 1:
+        return False
+    if not team_labels(_model(stage_ir, machine).nest_builder, machine.threads):
+        return False
+    estimate = _estimate(stage_ir, machine, effort)
     stored = sum(x.nbytes * x.layout.spread for x in stage_ir.inputs)
-    rereads = stage.bytes_read > _MOST_PASSES * stored and stage.seconds > 1
-    return rereads and machine.threads > 1 and bool(stage.team_parts)
+    passes: float = _MOST_PASSES
+    if machine.distributed and estimate.memory > machine.memory:
+        return True
+    if machine.distributed:
+        waits = estimate.times.reading > _WAITING_SHARE * estimate.seconds
+        passes = _FEW_PASSES if waits else passes
+    elif stage_ir.mirror:  # A team computes both halves of a tile on the diagonal.
+        return False
+    return estimate.bytes_read > passes * stored and estimate.seconds > 1
+
+
+def _estimate(stage_ir: StageIR, machine: Machine, effort: float) -> Estimate:
+    return _model(stage_ir, machine).estimate(_tiling(stage_ir, machine, effort))
 
 
 def _seconds_with_traffic(stage: Stage) -> float:

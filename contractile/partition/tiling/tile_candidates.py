@@ -8,6 +8,7 @@ from itertools import product
 from math import ceil, lcm, prod
 
 from contractile.contraction import Label, Shape, Term
+from contractile.partition.cost.teams import team_parts
 from contractile.partition.cost.tile_model import TileModel
 from contractile.partition.lowering.loop_nest import LoopNestBuilder, LoopOp
 from contractile.partition.tiling.objectives import MOST_PANEL_SECONDS
@@ -121,6 +122,22 @@ def _values_held(nest: LoopNestBuilder, read: LoopOp, panel: Lengths) -> int:
     knobs = nest.knobs_of(read, tuple(range(len(read.places))))
     sides = dict(zip(each.axes, map(panel.__getitem__, knobs), strict=True))
     return each.layout.values_held([sides.get(n, 1) for n in range(len(each.shape))])
+
+
+def least_panels(model: TileModel, tile: Shape, slices: Shape) -> list[Shape]:
+    """Return the least panels that give each thread of a task one slice, and those that
+    also span the tile's result, and so read nothing twice.
+
+    Along a loop that one op runs by itself, they are whole or a slice.
+    """
+    nest, kept = model.nest_builder, model.stage_ir.parallel
+    spans, lengths = model.named(tile), model.named(slices)
+    parts = team_parts(nest, model.machine.team, spans, lengths)
+    least = {x: n * parts.get(x, 1) for x, n in lengths.items()}
+    whole = {x: nest.size[x] for x in lengths if x not in nest.outer}
+    spanning = {x: spans[x] for x in kept if x in spans}
+    panels = (least | x | y for x in ({}, spanning) for y in (whole, {}))
+    return list(dict.fromkeys(tuple(x.values()) for x in panels))
 
 
 def for_halos(model: TileModel, rules: Rules) -> Iterator[Tiling]:
