@@ -36,7 +36,8 @@ from contractile.api.creation import asarray, from_function
 from contractile.api.creation import open_array as open
 from contractile.api.expressions import expression
 from contractile.api.persisting import persist
-from contractile.driver import compute, explain, plan, store
+from contractile.driver import compute, plan, store
+from contractile.explaining import explain
 from contractile.importing import after_import as _after_import
 from contractile.partition import Plan
 from contractile.scheduler_config import cluster

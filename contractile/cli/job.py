@@ -23,7 +23,8 @@ from contractile.cli.remedies import with_flags
 from contractile.cli.svd import SvdCommand
 from contractile.driver import ClusterLostError, explain_store
 from contractile.escaping import printable
-from contractile.scheduler_config import connect
+from contractile.scheduler_config import connect, machine
+from contractile.scheduler_config.resources import AT_HAND, Imagined
 from contractile.scheduler_config.signals import stopping_on_signals
 from contractile.storage.urls import redacted
 
@@ -67,10 +68,11 @@ def _run(args: Namespace) -> None:
     with dask.config.set(_settings(args)):
         # Before any worker starts, so that bad input is refused at once.
         command = SvdCommand(args) if args.operation == "svd" else _Contraction(args)
-        with _workers(args) as client:
+        imagined = _imagined(args)
+        with nullcontext() if imagined.workers else _workers(args) as client:
             if args.status_pages:
                 _say(f"status pages are at {client.dashboard_link}")
-            _report(command.plan(), page, args)
+            _report(command.plan(imagined), page, args)
             if not args.dry_run:
                 command.run()
 
@@ -99,15 +101,16 @@ class _Contraction:
         }
         self._result = operation(*leading, *operands, dtype=args.dtype, **args.keywords)
 
-    def plan(self) -> ct.Plan:
+    def plan(self, imagined: Imagined) -> ct.Plan:
         if (args := self._args).output is None:
-            return ct.explain(self._result)
+            return ct.explain(self._result, **imagined._asdict())
         return explain_store(
             self._result,
             args.output,
             memory=args.memory,
             overwrite=args.overwrite,
             resume=args.resume,
+            imagined=imagined,
             **self._layout,
         )
 
@@ -123,6 +126,14 @@ class _Contraction:
             progress=not args.quiet,
             **self._layout,
         )
+
+
+def _imagined(args: Namespace) -> Imagined:
+    """Return the cluster of a dry run, if it has more threads than there are cores."""
+    if not (args.dry_run and args.workers) or args.slurm or args.status_pages:
+        return AT_HAND
+    is_larger = args.workers * (args.threads or 1) > machine.cores()
+    return Imagined(args.workers, args.threads) if is_larger else AT_HAND
 
 
 def _workers(args: Namespace) -> AbstractContextManager[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 import contractile as ct
 from contractile.api.linalg.truncated import TruncatedSvd
 from contractile.driver import explain_store
+from contractile.scheduler_config.resources import Imagined
 from contractile.storage.outputs.output_labels import LabelledPath, Labels
 from contractile.storage.places import Local, digest, place
 
@@ -42,7 +43,7 @@ class SvdCommand:
         )
         self._job()  # It checks the arguments, before any worker starts.
 
-    def plan(self) -> ct.Plan:
+    def plan(self, imagined: Imagined) -> ct.Plan:
         """Check the output, and return the plan of the statistics and one pass."""
         args, job = self._args, self._job()
         if args.output is not None:
@@ -51,7 +52,7 @@ class SvdCommand:
             blank = ct.asarray(np.zeros((), job.dtype))
             results = {name: np.broadcast_to(blank, x) for name, x in shapes.items()}
             explain_store(*self._outputs(results, ""), **self._flags())
-        return job.explain()
+        return job.explain(imagined)
 
     def run(self) -> None:
         args, job = self._args, self._job()

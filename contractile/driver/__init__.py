@@ -1,7 +1,7 @@
 """The driver: plan for the resources at hand, run, keep scratch, resume, report."""
 
 from contractile.driver.cluster_runs import ClusterLostError
-from contractile.driver.compute import compute, executable_for, explain
+from contractile.driver.compute import compute, executable_for
 from contractile.driver.in_memory import TooLargeError
 from contractile.driver.shape_plans import plan
 from contractile.driver.store import explain_store, store
@@ -11,7 +11,6 @@ __all__ = [
     "TooLargeError",
     "compute",
     "executable_for",
-    "explain",
     "explain_store",
     "plan",
     "store",

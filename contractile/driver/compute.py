@@ -1,4 +1,4 @@
-"""Computing results into memory, and explaining how that would be done."""
+"""Computing results into memory."""
 
 from __future__ import annotations
 
@@ -18,9 +18,7 @@ from contractile.driver.job import Job
 from contractile.driver.out_arrays import check_out, outs_for
 from contractile.ir import Node
 from contractile.kernels.copying import copy
-from contractile.partition import (
-    Plan,
-)
+from contractile.scheduler_config.resources import AT_HAND, Imagined
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -107,20 +105,15 @@ def _check_outs(outs: Sequence[Any], results: Sequence[Any]) -> None:
             check_out(out, shape, x.dtype, what)
 
 
-def explain(x: Any, *xs: Any, memory: int | str | None = None) -> Plan:
-    """Return the plan that ``compute`` would run now, on the resources at hand.
-
-    It covers the whole program behind the arrays, which are as for ``compute``. A
-    small job in memory runs eagerly, and its plan has no stages and no tasks.
-    """
-    return executable_for([x, *xs], memory, "explain").explain()
-
-
 def executable_for(
-    arrays: Sequence[Any], memory: int | str | None = None, caller: str = "compute"
+    arrays: Sequence[Any],
+    memory: int | str | None = None,
+    caller: str = "compute",
+    imagined: Imagined = AT_HAND,
 ) -> Executable:
-    """Return the executable that computes these arrays on the resources at hand."""
-    return Executable(Job(caller, arrays, memory))
+    """Return the executable that computes these arrays on the resources at hand. For
+    ``imagined`` ones it can only explain."""
+    return Executable(Job(caller, arrays, memory, imagined=imagined))
 
 
 def _is_foreign(x: Any) -> bool:

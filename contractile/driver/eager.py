@@ -37,6 +37,8 @@ _THREADED_SECONDS = 0.04
 _BYTE, _MATRIX, _BLAS_POINT, _PLAIN_POINT = 1e-10, 1e-7, 4e-11, 1e-9
 # The seconds for a byte of a matrix that BLAS's threads multiply by a vector.
 _VECTOR_BYTE = 4e-11
+# The seconds of each call whatever its arrays, and of Python's work around them all.
+_CALL, _RUN = 3e-6, 2e-4
 # Room for BLAS's buffers and NumPy's. The planner meets or refuses a tighter budget.
 _SPARE_BYTES = 2**24
 # Products of at least this many bytes share one block of memory.
@@ -65,6 +67,8 @@ class EagerProgram:
     memory: int
     """The most bytes that a run holds."""
     flops: int
+    seconds: float
+    """The expected time of a run on one thread."""
 
     def __call__(self, parameters: Sequence[Any], threads: int) -> list[np.ndarray]:
         """Run on the arrays of a signature's loads, followed by its scalars."""
@@ -176,6 +180,7 @@ def _prepared(
         ),
         _SPARE_BYTES + sum(map(_bytes, steps)),
         sum(map(_flops, steps)),
+        sum(_seconds(steps, roots)) + calling + _CALL * len(calls) + _RUN,
     )
 
 
@@ -246,6 +251,18 @@ def _flops(node: Node) -> int:
     return node.points if node.reduces else 0
 
 
+def _seconds(steps: Sequence[Node], roots: Sequence[Node]) -> tuple[float, float]:
+    """Return one thread's time for the steps' products in BLAS, and for the rest."""
+    blas, other = 0.0, _BYTE * (sum(map(_bytes, steps)) + sum(x.nbytes for x in roots))
+    for node in steps:
+        points = node.points if isinstance(node, Contract) else 0
+        if node.dtype.char in "fdFD":
+            blas += _BLAS_POINT * points
+        else:
+            other += _PLAIN_POINT * points
+    return blas, other
+
+
 def _time_left(
     steps: Sequence[Node],
     roots: Sequence[Node],
@@ -256,13 +273,7 @@ def _time_left(
 
     ``passes`` are the products with a vector, whose matrices BLAS's threads would read.
     """
-    blas, other = 0.0, _BYTE * (sum(map(_bytes, steps)) + sum(x.nbytes for x in roots))
-    for node in steps:
-        points = node.points if isinstance(node, Contract) else 0
-        if node.dtype.char in "fdFD":
-            blas += _BLAS_POINT * points
-        else:
-            other += _PLAIN_POINT * points
+    blas, other = _seconds(steps, roots)
     left = _SMALL_SECONDS * (1 + len(steps) / _STEPS_PER_START) - other
     read = sum(map(_bytes, passes))
     if (

@@ -81,11 +81,13 @@ class Executable:
             notes = job.notes(plan.shipping.uncounted)
             if plan.pipeline.machine.threads < (threads := job.resources.threads):
                 notes.append(f"the budget is too small for all {threads} threads")
-            return plan.pipeline.explain(job.files(), notes)
+            described = plan.pipeline.explain(job.files(), notes)
+            sending = plan.shipping.seconds(plan.pipeline.machine.link_rate)
+            return replace(described, seconds=described.seconds + sending)
         machine = replace(machine_of(job.resources), threads=self._threads)
         notes = [eager.description, *job.notes(())]
         without_stages = Pipeline((), (), machine, eager.memory).explain((), notes)
-        return replace(without_stages, flops=eager.flops)
+        return replace(without_stages, flops=eager.flops, seconds=eager.seconds)
 
     def run(
         self,
@@ -120,7 +122,7 @@ class Executable:
         job, signature = self._job, self._job.signature
         if (
             signature.holds_data
-            or job.client is not None
+            or job.resources.distributed
             or not current_options().eager
         ):
             return None

@@ -43,7 +43,7 @@ class InMemory:
         self._outs = outs
 
     def sinks(self, job: Job) -> list[Sink]:
-        if job.client is not None:
+        if job.resources.distributed:
             return [Sink("driver")] * len(job.goals)
         # Kernels cannot work in an array with gaps, so its tiles are copied in.
         copied = [n for n, out in self._direct_outs(job).items() if not is_dense(out)]

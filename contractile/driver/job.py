@@ -48,7 +48,7 @@ from contractile.partition import (
     amount,
 )
 from contractile.scheduler_config import Resources, active_client, find_resources
-from contractile.scheduler_config.resources import chosen_budget
+from contractile.scheduler_config.resources import AT_HAND, Imagined, chosen_budget
 from contractile.storage import Source
 from contractile.storage.at_once import for_each
 from contractile.storage.formats.numpy.memory_maps import memmap_beneath
@@ -69,7 +69,8 @@ _BUDGET_STEPS = 64
 class Job:
     """The program of one call, rewritten for the planner, and the resources for it.
 
-    ``caller`` is the function that errors name.
+    ``caller`` is the function that errors name. A job for ``imagined`` resources can
+    only be explained.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Job:
         values: Sequence[Any],
         memory: int | str | None,
         resources: Resources | None = None,
+        imagined: Imagined = AT_HAND,
     ) -> None:
         self.caller = caller
         self.lazies = [
@@ -89,7 +91,7 @@ class Job:
         if memory is None:
             memory = least(lazy.memory for lazy in self.lazies)
         try:
-            self.resources = resources or find_resources(memory)
+            self.resources = resources or imagined.instead_of(find_resources(memory))
         except ValueError as error:
             raise ValueError(f"{caller}: {error}") from None
         self._budget = chosen_budget(memory)
@@ -145,7 +147,7 @@ class Job:
         """
         self._beside[what] = self._beside.get(what, 0) + nbytes
         nbytes, step = sum(self._beside.values()), max(1, self.budget // _BUDGET_STEPS)
-        if self.client is None and nbytes >= _MARGIN_SHARE * self.budget:
+        if not self.resources.distributed and nbytes >= _MARGIN_SHARE * self.budget:
             nbytes = min(ceil(nbytes / step) * step, self.budget // 2)
             self.resources = replace(self.resources, memory=self.budget - nbytes)
 

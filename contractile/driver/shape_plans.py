@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from contractile.dask_interop.program import (
-    layout_of,
-    loads_of,
-    machine_of,
-    scratch_sink,
-)
-from contractile.ir import Load, Node, build
-from contractile.ir.passes.pipeline import rewrite
+from contractile.contraction import Shape
+from contractile.dask_interop.inputs import from_node
+from contractile.dask_interop.program import scratch_sink
+from contractile.driver.executable import Executable
+from contractile.driver.job import Job
+from contractile.ir import build
 from contractile.notation import from_subscripts
-from contractile.partition import (
-    Driver,
-    Layout,
-    Plan,
-    Request,
-    find_paths,
-    plan_job,
-)
-from contractile.scheduler_config import find_resources
-from contractile.scheduler_config.sizes import parse_count
+from contractile.partition import Plan, Sink, find_paths
+from contractile.scheduler_config.resources import Imagined
+from contractile.storage import Scratch, Source
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -65,32 +54,44 @@ def plan(
         raise TypeError(f"plan: dtype {kind} must hold numbers or booleans")
     lengths = [checked_shape(x, number, "plan") for number, x in enumerate(shapes)]
     contraction = from_subscripts(subscripts, lengths, kind, "plan")
+    imagined, kind = Imagined.checked("plan", workers, threads), build.native(kind)
+    loads = [build.load(_ImaginedFile(n, x, kind)) for n, x in enumerate(lengths)]
     try:
-        resources = find_resources(memory)
-        if (count := parse_count("workers", workers)) is not None:
-            resources = replace(resources, workers=count, hosts=count, distributed=True)
-        count = parse_count("threads", threads) or resources.threads
-        resources = replace(resources, threads=count)
-        stored = partial(scratch_sink, "chunks" if resources.hosts > 1 else "file")
-        kind = build.native(kind)
-        layouts: dict[Node, Layout] = {
-            Load(shape, kind, (), object()): Layout(
-                "stored",
-                kind,
-                tuple(range(len(shape))),
-                overhead=stored(shape, kind).overhead,
-            )
-            for shape in lengths
-        }
-        result = build.contract(
-            contraction, list(layouts), find_paths(contraction, "auto")
-        )
-        roots = rewrite([result])
-        layouts |= {x: layout_of(x) for x in loads_of(roots) if x not in layouts}
-        request = Request(tuple(roots), (stored(result.shape, kind),), layouts)
-        return plan_job(request, machine_of(resources), Driver(stored)).explain()
+        result = build.contract(contraction, loads, find_paths(contraction, "auto"))
     except ValueError as error:
         raise ValueError(f"plan: {error}") from None
+    job = Job("plan", [from_node(result)], memory, imagined=imagined)
+    return Executable(job).explain(_ImaginedOutput())
+
+
+class _ImaginedFile(Source):
+    """An operand in C order, which can be planned for and not read."""
+
+    def __init__(self, number: int, shape: Shape, dtype: np.dtype) -> None:
+        self._number, self.shape, self.dtype = number, shape, dtype
+        self.chunks, self.order = (1,) * len(shape), tuple(range(len(shape)))
+        self.overhead = Scratch.layout(shape, dtype, "file")[1]
+
+    def __str__(self) -> str:
+        return f"operand {self._number}"
+
+    def locations(self) -> tuple[str, ...]:
+        return (str(self),)
+
+    def read(self, *_: object) -> NoReturn:
+        raise NotImplementedError(f"{self} is only a shape")
+
+
+class _ImaginedOutput:
+    """A destination that is laid out like scratch storage, and cannot be filled."""
+
+    takes_arrays, offers_scratch = False, True
+
+    def sinks(self, job: Job) -> list[Sink]:
+        return [scratch_sink(job.scratch_form, x.shape, x.dtype) for x in job.goals]
+
+    def fill(self, *_: object) -> NoReturn:
+        raise NotImplementedError("the output is only a shape")
 
 
 def checked_shape(shape: Any, number: int, caller: str) -> tuple[int, ...]:

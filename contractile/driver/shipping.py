@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
-from math import prod
+from math import log2, prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -144,6 +144,19 @@ class Shipping:
         """
         is_shared = bool(chosen_scratch()) or not self._several_hosts
         return operand.key is PERSISTED and is_shared
+
+    def seconds(self, link_rate: float) -> float:
+        """Estimate the time to send all operands. Each leaves the driver once, and the
+        workers that have a small one pass it on to the others."""
+        seconds = 0.0
+        for load, layout in self.layouts.items():
+            if layout.home in ("memory", "sparse"):
+                seconds += self._held[load] * (1 + log2(self._workers)) / link_rate
+            elif not isinstance(load.origin, Blocks):
+                seconds += load.nbytes / link_rate
+            elif layout.home == "stored":
+                seconds += load.nbytes / self._workers / link_rate
+        return seconds
 
     def _place(self, operand: Load, budget: int) -> Layout:
         shape, dtype = operand.shape, operand.dtype

@@ -22,6 +22,7 @@ from contractile.driver.tiled import run_tiles
 from contractile.driver.tiled_plans import TiledPlan
 from contractile.partition import Plan, Sink, amount
 from contractile.resume.identity import Identity
+from contractile.scheduler_config.resources import AT_HAND, Imagined
 from contractile.scheduler_config.signals import stopping_on_signals
 from contractile.storage import Output, Scratch
 from contractile.storage.input_changes import Inputs
@@ -130,10 +131,11 @@ def explain_store(
     memory: int | str | None,
     overwrite: bool,
     resume: bool,
+    imagined: Imagined = AT_HAND,
     **layout: Any,
 ) -> Plan:
     """Return the plan that ``store`` would run from the start, after its checks."""
-    job, targets = _job(x, target, memory)
+    job, targets = _job(x, target, memory, imagined)
     files = _files(job, targets, _Options(overwrite, resume, **layout))
     return Executable(job).explain(_InFiles(files))
 
@@ -178,7 +180,7 @@ class _InFiles:
                 file.contiguous,
                 remote=file.is_remote,
             )
-            if file.portable or job.client is None
+            if file.portable or not job.resources.distributed
             else Sink("driver", file.cells)
             for file in self.files
         ]
@@ -199,11 +201,14 @@ class _InFiles:
         return []
 
 
-def _job(x: Any, target: Any, memory: int | str | None) -> tuple[Job, Sequence[Any]]:
+def _job(
+    x: Any, target: Any, memory: int | str | None, imagined: Imagined = AT_HAND
+) -> tuple[Job, Sequence[Any]]:
     several = isinstance(target, list | tuple)
     if several and not (isinstance(x, list | tuple) and len(x) == len(target)):
         raise ValueError(f"store: {len(target)} targets need a list of as many arrays")
-    return Job("store", x if several else [x], memory), target if several else [target]
+    job = Job("store", x if several else [x], memory, imagined=imagined)
+    return job, target if several else [target]
 
 
 def _files(job: Job, targets: Sequence[Any], options: _Options) -> list[Output]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from copy import deepcopy
 from dataclasses import dataclass, fields
+from math import isfinite
 from typing import Any
 
 from contractile.partition.report import html_page, text
@@ -31,7 +32,8 @@ class Plan:
     scratch_bytes
         Bytes of intermediates that are written to scratch storage.
     seconds
-        The expected time of the job, by the planner's model.
+        The expected time, by the planner's model of a recent processor and of links at
+        the rate of the setting ``contractile.link-rate``.
     bytes_sent
         Bytes that go from one worker to another.
     """
@@ -65,6 +67,7 @@ class Plan:
             "memory": details.memory,
             "workers": details.workers,
             "threads": details.threads,
+            "link_rate": details.link_rate if isfinite(details.link_rate) else None,
             "stages": deepcopy(details.stages),
             "files": list(details.files),
             "notes": list(details.notes),

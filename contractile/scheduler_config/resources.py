@@ -6,8 +6,8 @@ import ipaddress
 import math
 from collections import Counter
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 import dask
@@ -54,6 +54,33 @@ class Resources:
     avx512: bool = False
     on_demand: int = 0
     workers_compile: bool = True
+
+
+class Imagined(NamedTuple):
+    """Resources to plan for in place of those at hand, which fill in what is None.
+
+    Each of the ``workers`` is taken to have a machine of its own.
+    """
+
+    workers: int | None = None
+    threads: int | None = None
+
+    @classmethod
+    def checked(cls, caller: str, workers: object, threads: object) -> Imagined:
+        return cls(
+            parse_count(f"{caller}: workers", workers),
+            parse_count(f"{caller}: threads", threads),
+        )
+
+    def instead_of(self, found: Resources) -> Resources:
+        if count := self.workers:
+            found = replace(
+                found, workers=count, hosts=count, distributed=True, on_demand=0
+            )
+        return replace(found, threads=self.threads) if self.threads else found
+
+
+AT_HAND = Imagined()
 
 
 def find_resources(memory: int | str | None = None) -> Resources:

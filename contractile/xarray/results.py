@@ -27,12 +27,7 @@ def compute(obj: T, *, memory: Memory = None, progress: bool | None = None) -> T
     """
     require_labelled("compute", obj)
     result: Any = obj.copy(deep=False)
-    variables = [*result.coords.variables.values()]
-    if isinstance(result, xr.DataArray):
-        variables.append(result.variable)
-    else:
-        variables += [x.variable for x in result.data_vars.values()]
-    pairs = [(x, y.data) for x in variables if (y := unloaded(x)).chunks is not None]
+    pairs = lazy_variables(result)
     if pairs:
         arrays = driver.compute(
             *(x for _, x in pairs), memory=memory, progress=progress
@@ -42,6 +37,16 @@ def compute(obj: T, *, memory: Memory = None, progress: bool | None = None) -> T
         ):
             variable.data = values
     return result.load()
+
+
+def lazy_variables(obj: Any) -> list[tuple[xr.Variable, Any]]:
+    """Return each variable and coordinate that is not in memory, with its array."""
+    variables = [*obj.coords.variables.values()]
+    if isinstance(obj, xr.DataArray):
+        variables.append(obj.variable)
+    else:
+        variables += [x.variable for x in obj.data_vars.values()]
+    return [(x, y.data) for x in variables if (y := unloaded(x)).chunks is not None]
 
 
 def require_labelled(caller: str, obj: object) -> None:

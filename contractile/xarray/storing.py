@@ -71,43 +71,54 @@ def store(
         As for `contractile.store`.
     """
     require_labelled("store", obj)
-    if not isinstance(target, str | os.PathLike):
-        raise TypeError(
-            f"store: needs a .zarr or .nc path, not {type(target).__name__}"
-        )
-    path = os.fsdecode(target)
-    with using_options(storage_options, [path], "store"):
-        place, suffix, named = choosing.split(path)
-        # No format has a place for a MultiIndex, but its levels are plain coordinates.
-        stacked = [
-            x for x in obj.dims if x in obj.xindexes and obj.xindexes.is_multi(x)
-        ]
-        obj = obj.reset_index(stacked)
-        arguments = _layout_arguments(obj, chunks, shards, compression)
-        given = dict(encoding or {})
-        if isinstance(obj, xr.DataArray):
-            name = named or ("result" if obj.name is None else obj.name)
-            given = {name if key == obj.name else key: x for key, x in given.items()}
-            data, attributes = {name: obj.variable}, {}
-        else:
-            data = {name: x.variable for name, x in obj.data_vars.items()}
-            attributes = dict(obj.attrs)
-        group = None
-        if append_dim is not None:
-            _check_append(suffix, bool(given or arguments))
-            group = Group(place, str(append_dim))
-        coordinates = dict(obj.coords.variables)
-        outputs = _Outputs(data, coordinates, given, suffix == ".zarr", group, memory)
-        arrays, targets = outputs.at(path, attributes, arguments)
+    with using_options(storage_options, [target], "store"):
+        layout = chunks, shards, compression
         driver.store(
-            arrays,
-            targets,
+            *outputs_of(obj, target, encoding, append_dim, *layout, memory),
             memory=memory,
             overwrite=overwrite,
             resume=resume,
             job_id=job_id,
             progress=progress,
         )
+
+
+def outputs_of(
+    obj: xr.DataArray | xr.Dataset,
+    target: object,
+    encoding: Mapping[Any, Mapping[str, Any]] | None,
+    append_dim: Hashable | None,
+    chunks: Any,
+    shards: Any,
+    compression: Any,
+    memory: Memory,
+) -> tuple[list[Any], list[LabelledPath]]:
+    """Return the arrays that ``store`` writes for these arguments, with targets."""
+    if not isinstance(target, str | os.PathLike):
+        raise TypeError(
+            f"store: needs a .zarr or .nc path, not {type(target).__name__}"
+        )
+    path = os.fsdecode(target)
+    place, suffix, named = choosing.split(path)
+    # No format has a place for a MultiIndex, but its levels are plain coordinates.
+    stacked = [x for x in obj.dims if x in obj.xindexes and obj.xindexes.is_multi(x)]
+    obj = obj.reset_index(stacked)
+    arguments = _layout_arguments(obj, chunks, shards, compression)
+    given = dict(encoding or {})
+    if isinstance(obj, xr.DataArray):
+        name = named or ("result" if obj.name is None else obj.name)
+        given = {name if key == obj.name else key: x for key, x in given.items()}
+        data, attributes = {name: obj.variable}, {}
+    else:
+        data = {name: x.variable for name, x in obj.data_vars.items()}
+        attributes = dict(obj.attrs)
+    group = None
+    if append_dim is not None:
+        _check_append(suffix, bool(given or arguments))
+        group = Group(place, str(append_dim))
+    coordinates = dict(obj.coords.variables)
+    outputs = _Outputs(data, coordinates, given, suffix == ".zarr", group, memory)
+    return outputs.at(path, attributes, arguments)
 
 
 def _layout_arguments(obj: Any, chunks: Any, shards: Any, compression: Any) -> Encoding:

@@ -26,6 +26,7 @@ from contractile.driver.job import Job
 from contractile.ir import Node
 from contractile.partition import Plan
 from contractile.scheduler_config.blas import single_threaded_blas
+from contractile.scheduler_config.resources import Imagined
 
 # The share of the budget that the small reductions beneath the matrix may take.
 _STATISTICS_SHARE = 0.3
@@ -123,12 +124,13 @@ class TruncatedSvd:
         settings = {"k": self._k, "tol": self._tol, "seed": self._seed}
         return record_of(self._job, settings, self._job_id)
 
-    def explain(self) -> Plan:
+    def explain(self, imagined: Imagined) -> Plan:
         """Return the plan of the small reductions and one pass of block Lanczos."""
         tall = self._tall(self._call.operands[0])
         start = random_start(tall, self._k, self._seed, self._budget)
         product = gram_times(tall, start.block)
-        return driver.explain(product, memory=self._budget - start.held)
+        budget = self._budget - start.held
+        return driver.executable_for([product], budget, "explain", imagined).explain()
 
     def run(self, progress: bool | None = None) -> tuple[Array, Array, Array]:
         statistics = self._statistics(progress)

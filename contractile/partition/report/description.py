@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import prod
+from math import isfinite, prod
 from typing import Any, NamedTuple
 
 from contractile.escaping import printable
@@ -12,6 +12,9 @@ from contractile.partition.stage import Stage
 
 _MOST_STAGES = 24
 _MOST_FILES = 12
+_TIME_UNITS = ("ms", 1e-3, 0.995), ("s", 1, 99.5), ("min", 60, 5970), ("h", 3600, 3.5e5)
+# A stage's time is told in parts, but for those under this share of it.
+_LEAST_PART = 0.05
 _KEPT = {
     "output": "the output",
     "memory": "kept in memory",
@@ -46,6 +49,8 @@ class Details(NamedTuple):
     threads: int
     memory: int
     distributed: bool
+    link_rate: float
+    """It is infinite if the plan takes no link into account."""
     sections: list[Section]
     rest: str
     stages: list[dict[str, Any]]
@@ -79,6 +84,18 @@ def amount(value: float, unit: str) -> str:
     return f"{value:.3g} Y{unit}"
 
 
+def duration(seconds: float) -> str:
+    """Write a time with about two digits, which is all that a plan can know.
+
+    >>> duration(0.00123), duration(45.6), duration(754), duration(20_000)
+    ('1.2 ms', '46 s', '13 min', '5.6 h')
+    """
+    for unit, length, limit in _TIME_UNITS:
+        if seconds < limit:
+            return f"{float(f'{seconds / length:.2g}'):g} {unit}"
+    return f"{seconds / 86_400:,.0f} days"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -106,6 +123,10 @@ def details_of(
             "tile": dict(stage.tile),
             "tasks": stage.tasks,
             "result": stage.keepings[0],
+            "seconds": stage.seconds,
+            "times": stage.times._asdict(),
+            "bytes_read": stage.bytes_read,
+            "bytes_sent": stage.bytes_sent,
         }
         for stage in stages
     ]
@@ -114,6 +135,7 @@ def details_of(
         machine.threads,
         machine.memory,
         machine.distributed,
+        machine.link_rate,
         sections,
         rest,
         as_data,
@@ -122,7 +144,7 @@ def details_of(
     )
 
 
-def describe(figures: Mapping[str, int], details: Details) -> Description:
+def describe(figures: Mapping[str, Any], details: Details) -> Description:
     """Put a plan's figures into words. Files and notes are made printable."""
     headline, each, files = counted(details.threads, "thread"), "", details.files
     if details.distributed:
@@ -138,8 +160,14 @@ def describe(figures: Mapping[str, int], details: Details) -> Description:
         "read": amount(figures["bytes_read"], "B") + f", from {named}" * bool(files),
         "scratch": amount(scratch, "B") if scratch else "none",
         "moved": amount(figures["bytes_moved"], "B"),
+        "sent": f"{amount(figures['bytes_sent'], 'B')} between workers",
         "memory": f"at most {amount(peak, 'B')}{each}, of {budget}",
+        "time": f"about {duration(figures['seconds'])}",
     }
+    if not details.distributed:
+        del totals["sent"]
+    if isfinite(details.link_rate):
+        totals["time"] += f", with a link of {amount(details.link_rate, 'B/s')}{each}"
     return Description(
         f"Plan for {headline}",
         totals,
@@ -180,8 +208,16 @@ def _rows(stage: Stage) -> dict[str, str]:
         "unroll": lengths(slices, recipe.size | stage.panel),
         "kernels": "; ".join(dict.fromkeys(kernels(stage))),
         "result": "; ".join(_result(stage, n) for n in range(len(stage_ir.results))),
+        "time": _time(stage),
     }
     return {name: printable(value) for name, value in rows.items() if value}
+
+
+def _time(stage: Stage) -> str:
+    shares = {x: n / stage.seconds for x, n in stage.times._asdict().items()}
+    parts = (f"{n:.0%} {x}" for x, n in shares.items() if n >= _LEAST_PART)
+    sent = f"; it sends {amount(stage.bytes_sent, 'B')}" * bool(stage.bytes_sent)
+    return f"{duration(stage.seconds)}: {', '.join(parts)}{sent}"
 
 
 def _fused(stage: Stage) -> str:
