@@ -33,7 +33,7 @@ SUITES = [
 
 
 def names(text: str) -> tuple[str, ...]:
-    return tuple(name for name in text.split(",") if name)
+    return tuple(name for name in text.split(",") if name not in ("", "none"))
 
 
 def counts(text: str) -> tuple[int, ...]:
@@ -47,7 +47,7 @@ def parse() -> argparse.Namespace:
     add("--only", type=names, default=(), help="rows to run, such as square,cross")
     add("--scale", type=float, default=1.0, help="a multiple of the usual work")
     add("--rounds", type=int, default=3, help="report the best of so many (3)")
-    add("--peers", type=names, default=PEERS, help=f"some of {','.join(PEERS)}")
+    add("--peers", type=names, default=PEERS, help=f"none, or of {','.join(PEERS)}")
     add("--no-fast", action="store_true", help="never use the compiled kernels")
     add("--cached-plans", action="store_true", help="keep plans between rounds")
     add("--cold", action="store_true", help="programs: start with no compiled loops")

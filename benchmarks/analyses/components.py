@@ -17,7 +17,8 @@ from benchmarks.programs.job import spans
 
 def _lengths(scores: np.ndarray) -> np.ndarray:
     """Return the norm of each component's scores, which no choice of signs changes."""
-    return np.linalg.norm(scores.astype(np.float64), axis=0)
+    # It makes no copy of the scores, which would count as the side's memory.
+    return np.sqrt(np.einsum("ij,ij->j", scores, scores, dtype=np.float64))
 
 
 class Pca(Analysis):
@@ -40,6 +41,10 @@ class Pca(Analysis):
         x = ct.open(self.folder / "x.npy")
         u, s, _ = ct.linalg.truncated_svd((x - x.mean(0)) / x.std(0), self.k)
         return _lengths(ct.compute(u * s))
+
+    @property
+    def returned_bytes(self) -> int:
+        return 4 * self.rows * self.k
 
     def peers(self) -> Sequence[Way]:
         from sklearn.decomposition import PCA
@@ -66,19 +71,23 @@ class Ancestry(Analysis):
     def write(self, rng: np.random.Generator) -> None:
         from bed_reader import to_bed
 
-        spreads = np.linspace(0.02, 0.05, self.k + 1)[:, None]
-        drifts = spreads * rng.standard_normal((len(spreads), self.rows))
-        frequencies = rng.uniform(0.15, 0.85, self.rows) + drifts
+        drawn, spreads = self.drawn_rows, np.linspace(0.02, 0.05, self.k + 1)[:, None]
+        drifts = spreads * rng.standard_normal((len(spreads), drawn))
+        frequencies = rng.uniform(0.15, 0.85, drawn) + drifts
         frequencies = frequencies.clip(0.02, 0.98).astype(np.float32)
-        calls = np.empty((self.samples, self.rows), np.int8)
+        calls = np.empty((self.samples, drawn), np.int8)
         for sample, population in enumerate(rng.integers(self.k + 1, size=len(calls))):
-            alleles = rng.random((2, self.rows), "f4") < frequencies[population]
+            alleles = rng.random((2, drawn), "f4") < frequencies[population]
             calls[sample] = alleles.sum(0)
-            calls[sample, rng.random(self.rows, "f4") < 0.005] = -127
-        variants = {"chromosome": "1", "allele_1": "A", "allele_2": "C"}
-        table: dict[str, Any] = {key: [x] * self.rows for key, x in variants.items()}
-        table["bp_position"] = np.arange(1, self.rows + 1)
-        to_bed(self.folder / "g.bed", calls, table)
+            calls[sample, rng.random(drawn, "f4") < 0.005] = -127
+        to_bed(path := self.folder / "g.bed", calls)
+        # After three bytes, the file has one variant after another.
+        variants = np.fromfile(path, np.uint8, offset=3).reshape(drawn, -1)
+        with open(path, "ab") as file:
+            for span in spans(self.rows, drawn, drawn):
+                file.write(variants[: span.stop - span.start].data)
+        lines = (f"1\tsid{n}\t0\t{n}\tA\tC\n" for n in range(1, self.rows + 1))
+        (self.folder / "g.bim").write_text("".join(lines))
 
     def ours(self) -> np.ndarray:
         g = ct.open(self.folder / "g.bed")
@@ -112,8 +121,13 @@ class Cells(Analysis):
         rates = cell_types * rng.gamma(0.3, 0.6, self.genes)
         blocks = []
         for span in spans(self.rows, 5000):
-            counts = rng.poisson(rng.choice(rates, span.stop - span.start))
-            blocks.append(scipy.sparse.csr_matrix(counts.astype(np.float32)))
+            length = span.stop - span.start
+            if span.start < self.drawn_rows:
+                counts = rng.poisson(rng.choice(rates, length))
+                blocks.append(scipy.sparse.csr_matrix(counts.astype(np.float32)))
+            else:
+                block = blocks[span.start % self.drawn_rows // 5000]
+                blocks.append(block if length == 5000 else block[:length])
         cells = anndata.AnnData(scipy.sparse.vstack(blocks, "csr"))
         cells.write_h5ad(self.folder / "cells.h5ad")
 
@@ -122,6 +136,10 @@ class Cells(Analysis):
         x = np.log1p(counts / counts.sum(1, keepdims=True) * 1e4)
         u, s, _ = ct.linalg.truncated_svd(x - x.mean(0), self.k)
         return _lengths(ct.compute(u * s))
+
+    @property
+    def returned_bytes(self) -> int:
+        return 4 * self.rows * self.k
 
     def peers(self) -> Sequence[Way]:
         import scanpy

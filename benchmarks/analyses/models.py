@@ -74,6 +74,30 @@ class Clusters(Analysis):
             centres = ct.compute(ct.group_reduce(x, labels, "mean", size=self.k))
         return centres
 
+    def reference(self) -> np.ndarray:
+        """Run the rounds in double precision.
+
+        On a tenth of the rows, the peer's single precision drifts past the tolerance.
+        """
+        from scipy.sparse import eye_array
+
+        x, one_hot = np.load(self.folder / "x.npy", "r"), eye_array(self.k).tocsr()
+        centres = np.load(self.folder / "start.npy").astype(np.float64)
+
+        def sums_and_counts(span: slice) -> np.ndarray:
+            totals = np.zeros((self.k, self.columns + 1))
+            for part in spans(span.stop, 2000, span.start):
+                points = x[part].astype(np.float64)
+                labels = ((centres**2).sum(1) - points @ (2 * centres.T)).argmin(1)
+                counted = np.column_stack([points, np.ones(len(points))])
+                totals += one_hot[labels].T @ counted
+            return totals
+
+        for _ in range(self.rounds):
+            totals = sum(in_blocks(sums_and_counts, len(x), 100_000))
+            centres = totals[:, :-1] / totals[:, -1:]
+        return centres
+
     def peers(self) -> Sequence[Way]:
         from sklearn.cluster import KMeans
 

@@ -1,6 +1,7 @@
 """Whole analyses from files, in a 400 MB budget, beside tools that hold all in memory.
 
-Each side runs in a process of its own. ``--scale 10`` gives ten times the rows.
+Each side runs in a process of its own. ``--scale 10`` gives ten times the rows, and
+with ``--peers none`` only our side runs.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from benchmarks.report import Row
 from benchmarks.rounds import Round, apart, run_rounds
 
 BUDGET = 400 * 10**6
+# A peer that is not the reference must still be within so many tolerances of it.
+_ROUGHNESS = 10
 
 
 class Outcome(NamedTuple):
@@ -42,7 +45,8 @@ def rows(options: Options) -> Iterator[Row]:
 
 
 def summary(rows: list[Row]) -> Row:
-    ratios = {row["name"]: row["ratio"] for row in rows}
+    if not (ratios := {row["name"]: row["ratio"] for row in rows if "ratio" in row}):
+        return {}
     worst = max(ratios, key=ratios.get)
     return {
         "geometric mean of ratio": geometric_mean(ratios.values()),
@@ -54,11 +58,15 @@ def _measure(analysis: Analysis, options: Options) -> Row:
     apart(analysis.write, np.random.default_rng(0))
     nbytes = sum(path.stat().st_size for path in analysis.folder.iterdir())
     mine = apart(_ours, analysis, options)
+    if not options.peers:
+        return _alone(analysis, mine, nbytes)
     theirs, their_peak = apart(_peer, analysis, options)
-    wrong = f"{analysis.name} gave a wrong result"
-    assert mine.answer.shape == theirs.answer.shape, f"{wrong}: {mine.answer.shape}"
-    error = np.abs(mine.answer - theirs.answer).max() / np.abs(theirs.answer).max()
-    assert error <= analysis.tolerance, f"{wrong}: {error} off"
+    if (reference := apart(analysis.reference)) is None:
+        reference = theirs.answer
+    _check(analysis.name, mine.answer, reference, analysis.tolerance)
+    _check(
+        analysis.peer_name, theirs.answer, reference, _ROUGHNESS * analysis.tolerance
+    )
     return {
         "name": analysis.name,
         "peer": analysis.peer_name,
@@ -71,6 +79,27 @@ def _measure(analysis: Analysis, options: Options) -> Row:
         "files MB": round(nbytes / 1e6),
         "read over files": mine.rounds[-1].read / nbytes,
     }
+
+
+def _alone(analysis: Analysis, mine: Outcome, nbytes: int) -> Row:
+    """Describe our side, whose answer is held to nothing but being finite."""
+    assert np.isfinite(mine.answer).all(), f"{analysis.name} gave a wrong result"
+    return {
+        "name": analysis.name,
+        "rows": analysis.rows,
+        "contractile s": mine.seconds,
+        "peak MB": round(max(x.peak for x in mine.rounds) / 1e6),
+        "returned MB": round(analysis.returned_bytes / 1e6),
+        "files MB": round(nbytes / 1e6),
+        "read over files": mine.rounds[-1].read / nbytes,
+    }
+
+
+def _check(who: str, answer: np.ndarray, reference: np.ndarray, most: float) -> None:
+    wrong = f"{who} gave a wrong result"
+    assert answer.shape == reference.shape, f"{wrong}: {answer.shape}"
+    error = np.abs(answer - reference).max() / np.abs(reference).max()
+    assert error <= most, f"{wrong}: {error} off"
 
 
 def _ours(analysis: Analysis, options: Options) -> Outcome:
