@@ -13,11 +13,12 @@ import numpy as np
 import psutil
 import pytest
 from budgeted import Usage
-from forcing import planning_with
+from forcing import forced, planning_with
 
 import contractile as ct
-from contractile.api.linalg import search
+from contractile.api.linalg import search, truncated
 from contractile.api.linalg.passes import Passes
+from contractile.driver import held_memory
 
 K, SIDE = 8, 180
 RANKS = np.arange(1.0, SIDE + 1)
@@ -181,6 +182,25 @@ def test_ten_times_the_rows_take_the_same_memory(passes):
 
     assert peak(1_500_000) <= 1.2 * peak(150_000) <= Usage.budget
     assert passes == ["gram", "gram"]
+
+
+def test_a_reduction_too_large_for_memory_is_computed_once(monkeypatch, passes):
+    prefer(monkeypatch, "product")
+    monkeypatch.setattr(held_memory, "room", lambda budget: 0)
+    a, made = with_spectrum(SPECTRA["a power"], "f8"), []
+    x = ct.from_function(lambda at: made.append(a[at].size) or a[at], a.shape, a.dtype)
+    days = np.arange(len(a)) % 10
+    with forced(eager=False, materialised_share=0):
+        anomalies = x - ct.group_reduce(x, days, "mean", size=10)[days]
+        usual, _, _ = ct.linalg.truncated_svd(anomalies, K)
+        with_the_means_in_memory = sum(made)
+        made.clear(), passes.clear()
+        monkeypatch.setattr(truncated, "_STATISTICS_SHARE", 0)
+        u, s, _ = ct.linalg.truncated_svd(anomalies, K)
+    assert len(passes) > 2 and sum(made) <= with_the_means_in_memory
+    expected = a - a.reshape(-1, 10, SIDE).mean(0)[days]
+    np.testing.assert_allclose(s, np.linalg.svdvals(expected)[:K], rtol=1e-4)
+    np.testing.assert_allclose(u, usual, atol=1e-9)
 
 
 def test_a_slow_matrix_that_fits_is_made_once(monkeypatch, passes):

@@ -19,6 +19,7 @@ from contractile.api.linalg.blocks import random_start, widened
 from contractile.api.linalg.checkpoints import Arrays, Checkpoint, Record, record_of
 from contractile.api.linalg.passes import OutOfRange, Passes, gram_times
 from contractile.api.linalg.search import Search
+from contractile.api.linalg.stored_reductions import with_reductions_stored
 from contractile.api.numpy.constructors import eye
 from contractile.api.statistics import small_reductions, with_values
 from contractile.dask_interop.inputs import from_node
@@ -184,6 +185,7 @@ class TruncatedSvd:
     def _searched(self, tall: Array, budget: int, progress: bool | None) -> Arrays:
         start = random_start(tall, self._k, self._seed, budget)
         start = widened(start, tall, self._seed, budget)
+        tall = with_reductions_stored(tall, start.block, budget - start.held, progress)
         passes = Passes(tall, budget - start.held, progress)
         search = Search(passes, self._k, self._tol, start, self.checkpoint)
         values, right, coefficients = search.run()
