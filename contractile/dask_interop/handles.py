@@ -37,9 +37,6 @@ class BlocksHandle:
         return Task(None, delivered, self.grid, self.dtype, indices, *blocks)
 
 
-blocks_handle = BlocksHandle
-
-
 def held_handle(key: Any) -> Handle:
     """Return the handle of a source that is the value of a Dask key."""
     return lambda _: TaskRef(key)

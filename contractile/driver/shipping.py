@@ -15,8 +15,8 @@ from dask.array.core import normalize_chunks
 from contractile.contraction import Chunks
 from contractile.dask_interop.builder import writing_graph
 from contractile.dask_interop.handles import (
+    BlocksHandle,
     Handle,
-    blocks_handle,
     direct_handle,
     held_handle,
 )
@@ -190,7 +190,7 @@ class Shipping:
         while batch := list(islice(indices, self._workers)):
             blocks = [read_block(source, grid.region(x)) for x in batch]
             futures.update(zip(batch, _scatter(client, blocks), strict=True))
-        handle = blocks_handle(grid, operand.dtype, lambda index: futures[index].key)
+        handle = BlocksHandle(grid, operand.dtype, lambda index: futures[index].key)
         return Sent(handle, list(futures.values()), operand.nbytes)
 
     def _stage(

@@ -21,7 +21,7 @@ from contractile.partition.tiling.refining import (
     is_affordable,
     is_long,
 )
-from contractile.partition.tiling.stage_costs import best_stage
+from contractile.partition.tiling.stage_costs import best_stage, stage_in_teams
 
 _log = logging.getLogger(__name__)
 
@@ -62,8 +62,17 @@ class Assembler:
 
         On a cluster, stages are cut finer for uneven workers. Finer blocks change the
         stages that read them, so they are kept only if the whole plan can afford them.
+
+        An exchange has a piece for each pair of a writing and a reading task. If those
+        hold up the scheduler, both sides are tried in teams, which have fewer tasks.
         """
         plan = self._assembled(groups, materialised, keeps_blocks=True)
+        if self._refines and self._machine.threads > 1 and plan.waits_for_pieces:
+            with suppress(OverBudgetError):
+                other = self._assembled(groups, materialised, True, in_teams=True)
+                seconds = other.seconds, plan.seconds
+                _log.debug("keep the faster: %.3g s in teams, or %.3g s", *seconds)
+                return other if seconds[0] < seconds[1] else plan
         if self._refines and any(
             "blocks" in x.keepings and is_long(x) for x in plan.stages
         ):
@@ -77,6 +86,7 @@ class Assembler:
         groups: Sequence[Group],
         materialised: Collection[Node],
         keeps_blocks: bool,
+        in_teams: bool = False,
     ) -> Pipeline:
         machine, driver, placement = self._machine, self._driver, self._placement
         last_use = {
@@ -97,6 +107,10 @@ class Assembler:
             alone &= all(sink.kind == "stored" for sink in sinks)
             stage = self._tiled(stage_ir, held, alone, number, len(groups))
             keepings = tuple(x for x, _ in places)
+            if in_teams and ("blocks" in keepings or stage.pieces):
+                room = placement.machine_beside(held)
+                other = stage_in_teams(stage_ir, room, 1 / len(groups) ** 0.5)
+                stage = other if other.task_memory <= room.memory else stage
             if self._refines:
                 keeps_tiles = keeps_blocks and "blocks" in keepings
                 stage = self._finer(stage, placement.machine_beside(held), keeps_tiles)

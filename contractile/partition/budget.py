@@ -77,10 +77,13 @@ def _through_storage(attempt: _Attempt, driver: Driver | None) -> list[_Attempt]
 
 def _is_cramped(outcome: _Outcome, attempt: _Attempt, driver: Driver | None) -> bool:
     """Whether blocks on the workers have cost a plan threads, or have made a stage
-    many times slower than its arithmetic, by being read or by being fused away."""
+    many times slower than its arithmetic, by being read or by being fused away, or are
+    cut into too many pieces for the scheduler."""
     machine = outcome.pipeline.machine
     if driver is None or not driver.shared:
         return False
+    if outcome.pipeline.waits_for_pieces:
+        return True
     for stage in outcome.pipeline.stages:
         ops, inputs = stage.stage_ir.ops, stage.stage_ir.inputs
         rate = processor.multiply_add(ops[-1].dtype)

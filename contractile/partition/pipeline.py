@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from contractile.ir import Node
+from contractile.partition.cost import rates
 from contractile.partition.lowering.stage_builder import Bindings
 from contractile.partition.plan import Plan
 from contractile.partition.report.description import details_of
 from contractile.partition.request import Machine
 from contractile.partition.stage import Stage
+
+_LONG_WAIT_SECONDS, _LONG_WAIT_SHARE = 1.5, 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +60,12 @@ class Pipeline:
     @property
     def bytes_sent(self) -> int:
         return sum(stage.bytes_sent for stage in self.stages)
+
+    @property
+    def waits_for_pieces(self) -> bool:
+        """Whether the scheduler spends much of the job on pieces of blocks."""
+        seconds = rates.PIECE * sum(stage.pieces for stage in self.stages)
+        return seconds > max(_LONG_WAIT_SECONDS, _LONG_WAIT_SHARE * self.seconds)
 
     @property
     def scratch_bytes(self) -> int:

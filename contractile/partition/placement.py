@@ -45,6 +45,8 @@ class Placement:
         """Intermediates that an earlier run has begun to put in scratch storage."""
         self.cells: dict[Node, Shape] = {}
         """Intermediates that go to scratch storage as chunks of these shapes."""
+        self.any_cells = False
+        """Whether to plan as if scratch storage took any box, to find good cells."""
         self.pairwise: set[Node] = set()
         """The steps within contractions of many operands. Users expect these to be
         materialised, so scratch storage carries no penalty for them."""
@@ -78,7 +80,10 @@ class Placement:
             plain = self._driver.scratch(node.shape, node.dtype)
             return "scratch", replace(plain, cells=self.cells[node], contiguous=False)
         if node in self.stored or not self._fits(node, held):
-            return "scratch", self._driver.scratch(node.shape, node.dtype)
+            sink = self._driver.scratch(node.shape, node.dtype)
+            if self.any_cells and node not in self.stored:
+                sink = Sink("stored", (1,) * node.ndim, sink.overhead)
+            return "scratch", sink
         if self._machine.distributed:
             return "blocks", Sink("blocks")
         return "memory", Sink("memory")
@@ -104,7 +109,9 @@ class Placement:
         if not self._fits(node, 0):
             byte = 2 * rates.WRITE_BYTE if node in self.pairwise else _SCRATCH_BYTE
         elif self._machine.workers > 1:
-            byte = rates.FRESH_BYTE + 0.5 / self._machine.link_rate
+            # A worker's threads share its link, and not every block has to move.
+            link_byte = self._machine.threads / self._machine.link_rate
+            byte = rates.FRESH_BYTE + link_byte / 2
         else:
             byte = rates.FRESH_BYTE
         return node.nbytes * byte + rates.LOCAL_TASK

@@ -34,10 +34,13 @@ from contractile.partition.placement import Placement
 from contractile.partition.plan_cache import REPEATED
 from contractile.partition.rechunking import copy_of, intermediate_cells, rereads
 from contractile.partition.request import Driver, Machine, Request
+from contractile.partition.scratch_cells import cells_in_scratch, fitted_cells
 from contractile.partition.tiling.refining import is_better_shared, is_capped
 from contractile.partition.tiling.stage_costs import forget_stages
 
 _log = logging.getLogger(__name__)
+# Other cells take two more plans to find, and must save this much of a longer job.
+_WORTH_FITTING, _GAIN_OF_CELLS = 2.0, 0.95
 
 
 def forget_plans() -> None:
@@ -100,6 +103,9 @@ class Planner:
         ]
         self._roots = [goal.node for goal in self._outputs]
         placement.stored = set(nodes[count : count + stored])
+        placement.cells = {
+            y: request.cells[x] for x, y in self._marked if x in request.cells
+        }
         if marked:  # An earlier plan's own nodes may have no place in this one.
             used = in_order(self._roots)
             placement.stored.intersection_update(used)
@@ -114,7 +120,7 @@ class Planner:
         is_forced = options.tiling or options.materialise or self._weigher.begun
         if is_forced or self._probing or self._driver is None:
             return plan
-        plan = self._uncapped(plan)
+        plan = self._uncapped(self._in_fitted_cells(plan))
         if not (again := local_copies.read_again(plan)):
             return plan
         self._placement.make_room_for_copies(nbytes := sum(x.nbytes for x in again))
@@ -133,6 +139,33 @@ class Planner:
         _log.debug("keep the faster: %.3g s with local copies, or %.3g s", *seconds)
         gains = seconds[0] < seconds[1]
         return other if gains and added <= self._driver.copy_room else plan
+
+    def _in_fitted_cells(self, plan: Pipeline) -> Pipeline:
+        """Give intermediates in scratch storage cells that suit their stages' tiles."""
+        placement = self._placement
+        settled = placement.stored.union(placement.cells)
+        usual = (x for node, x in cells_in_scratch(plan).items() if node not in settled)
+        if plan.seconds < _WORTH_FITTING or all(prod(x) == 1 for x in usual):
+            return plan
+        before = self._staged, placement.cells
+        with suppress(OverBudgetError):
+            placement.any_cells = True
+            free = self._plan()
+            placement.any_cells = False
+            cells = {x: y for x, y in fitted_cells(free).items() if x not in settled}
+            self._staged = self._staged | _intermediates(free)
+            placement.cells = placement.cells | cells
+            other = self._plan()
+            gains = other.seconds < _GAIN_OF_CELLS * plan.seconds
+            _log.debug(
+                "%s the cells %s: %.3g s, against %.3g s",
+                *("chose" if gains else "refused", cells, other.seconds, plan.seconds),
+            )
+            if gains:
+                return other
+        placement.any_cells = False
+        self._staged, placement.cells = before
+        return plan
 
     def _uncapped(self, plan: Pipeline) -> Pipeline:
         """Give an intermediate to each output whose chunks are too few to share out.
@@ -210,9 +243,7 @@ class Planner:
         self._outputs = [Goal(new[x], n) for x, n in self._outputs]
         self._roots = [goal.node for goal in self._outputs]
         self._marked = tuple((x, new.get(y, y)) for x, y in self._marked)
-        made = (zip(x.results, x.outputs, strict=True) for x in plan.bindings)
-        cuts = {node for each in made for node, output in each if output is None}
-        self._staged = moved(self._staged | inputs | cuts)
+        self._staged = moved(self._staged | inputs | _intermediates(plan))
         placement.stored = moved(placement.stored)
         placement.pairwise = moved(placement.pairwise)
         placement.cells = {new.get(x, x): y for x, y in placement.cells.items()}
@@ -222,6 +253,11 @@ class Planner:
         given = self._weigher, self._assembler, self._machine.options, self._probing
         plan = FusionCandidates(self._outputs, *given).best(self._staged)
         return replace(plan, marked=self._marked)
+
+
+def _intermediates(plan: Pipeline) -> set[Node]:
+    made = (zip(x.results, x.outputs, strict=True) for x in plan.bindings)
+    return {node for each in made for node, output in each if output is None}
 
 
 def _has_work(node: Node) -> bool:

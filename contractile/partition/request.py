@@ -196,6 +196,8 @@ class Request:
     """Products of which an earlier run has left partial sums."""
     ragged: bool = False
     """Whether earlier runs, on other plans, have done parts of the tiles."""
+    cells: Mapping[Node, Shape] = field(default_factory=dict)
+    """The cells of those in ``stored`` that lack scratch storage's usual ones."""
 
 
 def in_memory(rank: int, dtype: np.dtype) -> Layout:

@@ -59,6 +59,10 @@ class Stage:
     """If partial sums go round a ring, the length of its parts along one label."""
     seated: bool
     """Whether each task is given its worker: in a ring, or in one wave of teams."""
+    grouped: bool
+    """Whether each worker is given a run of the tasks, and adds their partial sums."""
+    pieces: int
+    """About how many pieces are cut from its inputs' blocks before they move."""
     reads_ahead: bool
     """Whether a task fetches its next panels while it works on the present ones."""
     tiling: Tiling
@@ -165,6 +169,8 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         estimate.band,
         model.machine.seated
         and (bool(estimate.band) or model.tile_count(tiling) <= model.machine.slots),
+        estimate.grouped,
+        estimate.pieces,
         model.reads_ahead,
         tiling,
     )

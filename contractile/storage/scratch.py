@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import stat
 import uuid
@@ -125,14 +126,18 @@ class Scratch:
     def in_cells(
         self, key: str, shape: Shape, dtype: np.dtype, several_hosts: bool, cells: Shape
     ) -> tuple[Target, Source, Journal]:
-        """Open an array that has these cells. Unless they are those of ``layout``,
-        only a run with the same cells takes up its work."""
+        """Open an array that has these cells. Only a run with the same cells takes up
+        its work, so those that are not of ``layout`` are noted for ``begun_cells``."""
         form = self.form(several_hosts)
         if cells == self.layout(shape, dtype, form)[0]:
             return self.array(key, shape, dtype, several_hosts)
+        note = self.folder / _note_name(key, shape, dtype)
         key = f"{key} in {cells}"
         if form != "file":
-            return self.array(key, shape, dtype, several_hosts, cells)
+            opened = self.array(key, shape, dtype, several_hosts, cells)
+            with explained(f"write scratch storage in {self.folder}"):
+                note.write(json.dumps(cells).encode())
+            return opened
         blocks = Blocks(shape, dtype, cells)
         file, _, journal = self.array(key, blocks.counts + cells, dtype, several_hosts)
         assert isinstance(file, RawTarget)
@@ -151,6 +156,22 @@ class Scratch:
             return journal if journal.has_work() else None
 
         return find
+
+    def begun_cells(self, several_hosts: bool) -> Callable[..., Shape | None]:
+        """Return a function that finds the cells of an array that has work, if they are
+        not those of ``layout``."""
+        find, names = self.begun(several_hosts), set(self.folder.names())
+
+        def cells_of(key: str, shape: Shape, dtype: np.dtype) -> Shape | None:
+            if (name := _note_name(key, shape, dtype)) not in names:
+                return None
+            try:
+                cells = tuple(json.loads((self.folder / name).read() or b""))
+            except (ValueError, TypeError):  # The array is then made again.
+                return None
+            return cells if find(f"{key} in {cells}", shape, dtype) else None
+
+        return cells_of
 
     def journal(self, key: str, make: bool) -> Journal | None:
         """Open the journal for the checkpoints of an intermediate held in memory."""
@@ -215,6 +236,10 @@ class Scratch:
         if not self._is_new:
             Journal(marks).forget_lost(target.survey())
         return target, ObjectSource(objects, guard)
+
+
+def _note_name(key: str, shape: Shape, dtype: np.dtype) -> str:
+    return f"{digest(key, shape, dtype.str)}.cells"
 
 
 def _one_file(

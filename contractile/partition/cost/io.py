@@ -18,8 +18,6 @@ from contractile.partition.request import Machine
 
 # Dask's scheduler is slow with tasks that depend on more blocks than this.
 _MOST_DEPENDENCIES = 512
-# The scheduler hears of a piece when it is cut, and again when it has moved.
-_PIECE = 2 * rates.SCHEDULER_TASK
 _CUT_BYTE = 2 * rates.FRESH_BYTE
 
 
@@ -132,6 +130,6 @@ def _receiving(each: Received, machine: Machine, tasks: int) -> tuple[float, flo
     seconds += min(1, sent / each.block_bytes) * rates.FETCH
     if each.pieces:  # All waves together wait for them once.
         copying = each.source.nbytes * _CUT_BYTE / min(machine.slots, each.pieces)
-        seconds += (each.pieces * _PIECE + copying) / ceil(tasks / machine.slots)
+        seconds += (each.pieces * rates.PIECE + copying) / ceil(tasks / machine.slots)
     # If fewer workers have the blocks than want them, their links are the limit.
     return seconds + sent * link.byte_seconds(machine, tasks) / min(1, holders), sent

@@ -28,3 +28,5 @@ LOCAL_TASK = 2e-4
 CLUSTER_TASK = 3e-3
 SCHEDULER_TASK = 5e-4
 """A cluster's scheduler spends this on each task, however many workers there are."""
+PIECE = 2 * SCHEDULER_TASK
+"""It hears of a piece of a block when that is cut, and again when it has moved."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from contractile.contraction import Label, Shape
 from contractile.partition.cost import link, memory, rates, read_ahead, time
+from contractile.partition.cost.grouped_sums import crossing_sums
 from contractile.partition.cost.io import traffic_of
 from contractile.partition.cost.memory import LoopUse
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel
@@ -47,6 +48,10 @@ class Estimate(NamedTuple):
     sliced: Sliced
     band: dict[Label, int]
     """If partial sums are added in a ring, the length of its parts along one label."""
+    grouped: bool
+    """Whether each worker is given a run of the tasks, and adds their partial sums."""
+    pieces: int
+    """How many pieces are cut from Dask's blocks before they move."""
 
 
 class _Grid(NamedTuple):
@@ -178,17 +183,23 @@ class TileModel:
         each = time.Times(reading, computing, traffic.receiving, writing)
         counts = grid.tiles, grid.partials, 0 if stage_ir.selects else states
         slots, sums = machine.slots, grid.tasks - grid.tiles
+        crossing = sums if machine.workers > 1 else 0
+        if crossing and not band:
+            crossing = crossing_sums(stage_ir, machine, *counts, seconds)
+        if grouped := machine.workers > 1 and crossing < sums:
+            nbytes += stage_ir.block_bytes
         if band:
             (parts,) = (-(-tile[x] // length) for x, length in band.items())
             times = time.ring_times(machine, each, *counts, parts)
             slots, adding_tasks = slots - slots % grid.partials, parts * grid.tasks
         else:
-            times, adding_tasks = time.tree_times(machine, each, *counts), sums
+            times = time.tree_times(machine, each, *counts, crossing)
+            adding_tasks = sums
         waves = ceil(grid.tasks / slots)
         idle = (waves - max(1, grid.filled * grid.tasks / slots)) * seconds
         read = traffic.read * grid.tasks + sum(x.read for x in after) * grid.tiles
         sent = traffic.sent * grid.tasks + sum(x.sent for x in after) * grid.tiles
-        sent = sent * grid.filled + (sums * states if machine.workers > 1 else 0)
+        sent = sent * grid.filled + crossing * states
         moved = read + sent + written * grid.tiles * grid.filled
         fetching = link.fetching_seconds(
             machine, self._fetched_bytes, sum(times), ceil(grid.tiles / slots)
@@ -212,6 +223,8 @@ class TileModel:
             idle_seconds=stage_seconds - time.with_storage(total - idle, read),
             sliced=sliced,
             band=band,
+            grouped=grouped,
+            pieces=sum(x.pieces for x in received),
         )
 
     def _grid(self, tile: Named) -> _Grid:

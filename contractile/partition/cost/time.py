@@ -74,9 +74,15 @@ def writing_seconds(
 
 
 def tree_times(
-    machine: Machine, task: Times, tiles: int, partials: int, total_bytes: int
+    machine: Machine,
+    task: Times,
+    tiles: int,
+    partials: int,
+    total_bytes: int,
+    crossing: int,
 ) -> Times:
-    """Return a stage's times if each tile's ``partials`` are added in a tree.
+    """Return a stage's times if each tile's ``partials`` are added in a tree, in which
+    so many additions are ``crossing`` from one worker to another.
 
     Of a tile's tasks, only the last spends the ``task``'s time for writing.
     """
@@ -89,7 +95,10 @@ def tree_times(
     if sums:
         in_turn = ceil(log2(partials)) + sums / slots
         computing += in_turn * (total_bytes * _adding_byte(total_bytes) + starting)
-        sending += _tree_sending(machine, tiles, partials, total_bytes)
+    if split := min(tiles, crossing):
+        sending += _tree_sending(
+            machine, split, 1 + ceil(crossing / split), total_bytes
+        )
     writing = ceil(tiles / slots) * task.writing
     return Times(waves * task.reading, computing, sending, writing)
 

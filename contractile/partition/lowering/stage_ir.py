@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import lcm, prod
+from math import ceil, lcm, prod
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -291,6 +291,16 @@ class StageIR:
     def fetches(self) -> bool:
         """Whether its tasks need blocks that lie on a cluster's workers."""
         return any(x.home == "tasks" or x.fetched for x in self._layouts())
+
+    @cached_property
+    def block_bytes(self) -> int:
+        """The bytes of the Dask blocks that its tasks depend on."""
+        epilogues = (x.epilogue for x in self.results if x.epilogue is not None)
+        return sum(
+            x.nbytes if x.layout.home == "tasks" else ceil(x.nbytes * x.layout.fetched)
+            for each in (self, *epilogues)
+            for x in each.inputs
+        )
 
     def _layouts(self) -> list[Layout]:
         stage_irs = (

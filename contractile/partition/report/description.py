@@ -195,6 +195,7 @@ def _rows(stage: Stage) -> dict[str, str]:
     schedule += f" of {stage.threads} threads" * (stage.threads > 1)
     if stage.schedule == "reduce":
         schedule += f"; {stage.shares:,} share a total"
+    schedule += ", added on each worker first" * stage.grouped
     for label, length in stage.band.items():
         schedule += f", added in bands of {label}={length:,}"
     inner = [x for step in stage.steps for x in step.loops][:4]
@@ -205,6 +206,7 @@ def _rows(stage: Stage) -> dict[str, str]:
         "tile": lengths(stage.tile, stage_ir.size) or "the whole",
         "panel": lengths(stage.panel, stage.tile),
         "reading": "ahead, with many requests at once" * stage.reads_ahead,
+        "blocks": f"cut into {stage.pieces:,} pieces that move" * bool(stage.pieces),
         "unroll": lengths(slices, recipe.size | stage.panel),
         "kernels": "; ".join(dict.fromkeys(kernels(stage))),
         "result": "; ".join(_result(stage, n) for n in range(len(stage_ir.results))),

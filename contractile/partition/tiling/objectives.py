@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import exp, inf, log
 
 from contractile.partition.cost import rates
 from contractile.partition.cost.bounds import possible_gain
+from contractile.partition.cost.pieces import sent_by_one_exchange
 from contractile.partition.cost.tile_model import TileModel
 from contractile.partition.tiling.tile_shapes import Tiling
 
@@ -90,4 +92,10 @@ class TileObjective:
         cost += max(0.0, log(estimate.panel_seconds / MOST_PANEL_SECONDS)) / 10
         if machine.distributed and self.model.tile_count(tiling) < machine.slots:
             cost += _IDLE_SEATS if machine.seated else _IDLE_WORKERS
-        return cost
+        # Sending an array twice may spare the scheduler some pieces, but it loads a
+        # network that others use too, and fills the workers' memory.
+        return cost + log(max(1.0, estimate.bytes_sent / self._enough_sent))
+
+    @cached_property
+    def _enough_sent(self) -> float:
+        return sent_by_one_exchange(self.model.nest_builder, self.model.machine)

@@ -54,6 +54,11 @@ def best_stage(
     return stage
 
 
+def stage_in_teams(stage_ir: StageIR, machine: Machine, effort: float) -> Stage:
+    """Tile a stage so that a worker's threads share each task."""
+    return _stage(stage_ir, replace(machine, threads=1, team=machine.threads), effort)
+
+
 def quick_estimate(stage_ir: StageIR, machine: Machine) -> Estimate:
     """Estimate a stage's time and memory, using a quick tiling search."""
     effort = search.ROUGH_EFFORT
@@ -82,6 +87,8 @@ def _may_gain_from_teams(stage_ir: StageIR, machine: Machine, effort: float) -> 
     passes: float = _MOST_PASSES
     if machine.distributed and estimate.memory > machine.memory:
         return True
+    if machine.distributed and 2 * estimate.tasks <= machine.slots:
+        return estimate.seconds > 1  # Its cells or its pieces leave threads idle.
     if machine.distributed:
         waits = estimate.times.reading > _WAITING_SHARE * estimate.seconds
         passes = _FEW_PASSES if waits else passes
