@@ -213,7 +213,7 @@ class Job:
         verify(*checksums_of(self.given))
         files = [x for x in self.loads if isinstance(x.origin, Source)]
         whole = self._read_whole() if files else set()
-        checked = (x.origin for x in files if stores or not x.origin.reads_check)
+        checked = [x.origin for x in files if stores or not x.origin.reads_check]
         for_each(lambda source: source.check(), checked)
         for load in files:
             if (source := pinned(load.origin)) is not load.origin:
@@ -221,9 +221,7 @@ class Job:
             if load in whole:
                 load.origin.verify()
         if self.client is not None:
-            places = [
-                x.origin for x in files if x.origin.portable and x.origin.locations()
-            ]
+            places = [x for x in checked if x.portable and x.locations()]
             require_visible(self.client, places)
 
     def _read_whole(self) -> set[Node]:
