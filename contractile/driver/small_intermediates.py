@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from math import inf
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from contractile.worker.arrays import index_of
 
 # Together they may take this share of the budget, which is within any plan's margin.
 _BUDGET_SHARE = 1 / 32
+# Fetching one from a cluster may take this share of the job's time, or a moment.
+_TIME_SHARE, _MOMENT_SECONDS = 0.01, 0.05
 
 
 class SmallIntermediates:
@@ -41,11 +44,12 @@ class SmallIntermediates:
         self._key_of, self._interval = key_of, interval
         self._due = time.monotonic() + interval
         self._room = int(_BUDGET_SHARE * pipeline.machine.memory)
+        largest = min(self._room, _worth_fetching(pipeline))
         self.nodes = {
             (number, n): node
             for number, stage in enumerate(pipeline.stages)
             for n, node in enumerate(pipeline.bindings[number].results)
-            if stage.keepings[n] in ("memory", "blocks") and node.nbytes <= self._room
+            if stage.keepings[n] in ("memory", "blocks") and node.nbytes <= largest
         }
         """The intermediates that are wanted."""
         self._readers = _readers(pipeline, set(self.nodes.values()))
@@ -96,6 +100,14 @@ class SmallIntermediates:
             journal.mark([whole(node.shape)])
             del self._values[place]
         self._due = time.monotonic() + self._interval
+
+
+def _worth_fetching(pipeline: Pipeline) -> float:
+    """Return the most bytes of an intermediate that the driver can afford to get."""
+    if not pipeline.machine.distributed:
+        return inf
+    seconds = max(_MOMENT_SECONDS, _TIME_SHARE * pipeline.seconds)
+    return seconds * pipeline.machine.link_rate
 
 
 def _readers(pipeline: Pipeline, wanted: set[Node]) -> dict[Node, list[Place]]:
