@@ -26,8 +26,8 @@ from distributed import Client
 import contractile as ct
 from benchmarks.network.jobs import JOBS, check
 from benchmarks.report import Row
-from contractile.driver import tiled
-from contractile.partition import forget_plans
+from contractile.dask_interop.builder import Builder
+from contractile.partition import Pipeline, forget_plans
 
 BUCKET = "s3://benchmark"
 # A job first runs on so small a share of its data, and its workers import what it uses.
@@ -105,9 +105,14 @@ def _run(name: str, side: str, size: str, workers: int) -> np.ndarray | str:
 @contextmanager
 def _expected_seconds() -> Iterator[list[float]]:
     """Collect the expected time of each plan that runs. A truncated SVD has several."""
-    with mock.patch.object(tiled, "_on_workers", wraps=tiled._on_workers) as runs:
-        yield (seconds := [])
-    seconds.extend(call.args[1].pipeline.seconds for call in runs.call_args_list)
+    seconds, build = [], Builder.__init__
+
+    def noting(builder: Builder, plan: Pipeline, *others: Any) -> None:
+        seconds.append(plan.seconds)
+        build(builder, plan, *others)
+
+    with mock.patch.object(Builder, "__init__", noting):
+        yield seconds
 
 
 def _link_bytes() -> np.ndarray:

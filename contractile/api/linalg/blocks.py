@@ -52,11 +52,11 @@ def widened(start: Start, matrix: Array, seed: int, budget: int) -> Start:
     length, width = start.block.shape
     if 2 * width * _MOST_BLOCKS > length or 2 * start.held > _USUAL_SHARE * budget:
         return start
-    seconds = Passes(matrix, budget - start.held, False).product_seconds(start.block)
+    seconds = Passes(matrix, budget - start.held, False).later_seconds(start.block)
     if seconds < WORTH_PLANNING:
         return start
     wider = _start(matrix, 2 * width, seed, budget)
-    slower = Passes(matrix, budget - wider.held, False).product_seconds(wider.block)
+    slower = Passes(matrix, budget - wider.held, False).later_seconds(wider.block)
     return wider if slower < _WORTH_WIDENING * seconds else start
 
 

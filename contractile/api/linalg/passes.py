@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import cached_property
 from math import inf
 from typing import Any
 
 import numpy as np
 
 from contractile import driver
-from contractile.api.array import Array
+from contractile.api.array import Array, as_array
 from contractile.api.creation import asarray
 from contractile.api.persisting import persist
+from contractile.dask_interop.inputs import from_node
+from contractile.driver.job import Job
+from contractile.driver.worker_copies import WorkerCopy
+from contractile.ir import Node
 
 # The shares of the budget that a Gram matrix may take, and the matrix if it is held.
 _GRAM_SHARE, _HELD_SHARE = 0.3, 0.4
@@ -30,6 +36,7 @@ class Passes:
     def __init__(self, matrix: Array, memory: int, progress: bool | None) -> None:
         self.matrix, self.memory, self._progress = matrix, memory, progress
         self._estimates: dict[Any, float] = {}
+        self._may_hold = matrix.nbytes <= _HELD_SHARE * memory
 
     def gram(self, dtype: np.dtype) -> np.ndarray:
         """Compute ``A^H A``."""
@@ -51,17 +58,37 @@ class Passes:
         return float(self._computed(sizes.max(), self.memory))
 
     def hold_if_faster(self, block: np.ndarray) -> None:
-        """Keep the matrix's values in memory, if they fit and are slow to come by."""
-        matrix = self.matrix
-        if matrix.nbytes > _HELD_SHARE * self.memory:
-            return
-        if (seconds := self.product_seconds(block)) < WORTH_PLANNING:
-            return
-        held = asarray(np.empty(matrix.shape, matrix.dtype))  # It is never touched.
-        if _seconds(gram_times(held, block), self.memory) < _WORTH_HOLDING * seconds:
-            del held
-            self.matrix = persist(matrix, memory=self.memory)
+        """Keep the matrix's values in memory, if they fit and are slow to come by.
+
+        On a cluster, that is the memory of the workers that make them.
+        """
+        if self.later_seconds(block) < self.product_seconds(block):
+            if self._copy is None:
+                self.matrix = persist(self.matrix, memory=self.memory)
+            else:
+                with suppress(ValueError):  # Making it takes scratch storage.
+                    self.matrix = _array_of(self._copy.start())
+                    self.memory -= self._copy.bytes_per_worker
+            self._may_hold = False
             self._estimates.clear()
+
+    def later_seconds(self, block: np.ndarray) -> float:
+        """Estimate the time of ``product`` after ``hold_if_faster``."""
+        seconds = self.product_seconds(block)
+        if not self._may_hold or seconds < WORTH_PLANNING:
+            return seconds
+        if (key := ("held", block.shape, block.dtype)) not in self._estimates:
+            try:
+                self._estimates[key] = self._held_seconds(block)
+            except ValueError:  # No plan fits in the budget.
+                self._estimates[key] = inf
+        held = self._estimates[key]
+        return held if held < _WORTH_HOLDING * seconds else seconds
+
+    def lanczos_seconds(self, block: np.ndarray, count: float) -> float:
+        """Estimate the time of so many products, and of holding the matrix for them."""
+        first, later = self.product_seconds(block), self.later_seconds(block)
+        return count * later + (first if later < first else 0)
 
     def gram_seconds(self, dtype: np.dtype) -> float:
         """Estimate the time of ``gram``, which is infinite if it does not fit."""
@@ -80,6 +107,19 @@ class Passes:
             self._estimates[key] = _seconds(product, self.memory)
         return self._estimates[key]
 
+    def _held_seconds(self, block: np.ndarray) -> float:
+        if self._copy is None:  # This array is never touched.
+            held = asarray(np.empty(self.matrix.shape, self.matrix.dtype))
+            return _seconds(gram_times(held, block), self.memory)
+        held = _array_of(self._copy.stand_in)
+        room = self.memory - self._copy.bytes_per_worker
+        return _seconds(gram_times(held, block), room)
+
+    @cached_property
+    def _copy(self) -> WorkerCopy | None:
+        job = Job("truncated_svd", [self.matrix], self.memory)
+        return None if job.client is None else WorkerCopy(job)
+
     def _beside_gram(self, dtype: np.dtype) -> int:
         return self.memory - self.matrix.shape[1] ** 2 * dtype.itemsize
 
@@ -92,6 +132,10 @@ def gram_times(matrix: Array, block: np.ndarray) -> Array:
     matrix = matrix.astype(block.dtype)
     images = matrix @ asarray(np.ascontiguousarray(block))
     return _conjugate(matrix.T @ _conjugate(images))
+
+
+def _array_of(node: Node) -> Array:
+    return as_array(from_node(node))
 
 
 def _gram(matrix: Array, dtype: np.dtype) -> Array:

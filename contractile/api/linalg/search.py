@@ -94,7 +94,7 @@ class Search:
         block, passes = self._space.block, self._passes
         if not self._may_use_gram or (gram := passes.gram_seconds(block.dtype)) == inf:
             return False
-        return gram < self._passes_left() * passes.product_seconds(block)
+        return gram < passes.lanczos_seconds(block, self._passes_left())
 
     def _passes_left(self) -> float:
         """Extrapolate how many more passes Lanczos needs."""
