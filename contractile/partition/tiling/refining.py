@@ -13,8 +13,10 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import permutations, product
 from math import ceil, inf, log, prod
 
+from contractile.partition.cost import link
 from contractile.partition.cost.slice_model import SliceModel
 from contractile.partition.cost.tile_model import Estimate, TileModel
 from contractile.partition.lowering.stage_ir import StageIR
@@ -28,7 +30,12 @@ from contractile.partition.tiling.tile_shapes import PANEL, TILE, Rules, Tiling
 _log = logging.getLogger(__name__)
 
 # This share of the time on even workers may be given up for finer tasks.
-_MOST_DELAY = 0.06
+_MOST_DELAY = 0.04
+# Rereading weighs more in a short job, which may lose these seconds besides, up to this
+# share of its time.
+_TRIFLING_SECONDS, _MOST_TRIFLING = 0.4, 0.12
+# The bytes that finer tasks add to the links may fill them for this share of the time.
+_MOST_LINK_TIME = 0.04
 # Dask gives a thread its next task early, so a worker at a quarter of the speed may
 # still have eight tasks' time to go when the others run out.
 _ENOUGH_WAVES = 20
@@ -37,7 +44,7 @@ _LATE_TASKS = 1.0
 # The model knows less well what starting a task costs, so none is cut shorter.
 _LEAST_TASK_SECONDS = 0.05
 _WORTH_A_STAGE = 0.9
-_MOST_TRIALS, _EFFORT = 120, 0.5
+_MOST_TRIALS, _EFFORT = 200, 2.0
 # Blocks may travel this much more, and by this share of all that is read or written.
 _MORE_SENT, _TRIFLE_OF_MOVED = 1.1, 0.01
 # A task need not run beside blocks that have up to this share of the bytes it reads.
@@ -111,7 +118,8 @@ def _tile_count(stage: Stage) -> int:
 
 
 def _is_quick(fine: Costs, coarse: Costs) -> bool:
-    return fine.seconds <= (1 + _MOST_DELAY) * coarse.seconds
+    trifle = min(_TRIFLING_SECONDS, _MOST_TRIFLING * coarse.seconds)
+    return fine.seconds <= (1 + _MOST_DELAY) * coarse.seconds + trifle
 
 
 def _block_bytes(stage_ir: StageIR) -> int:
@@ -154,7 +162,12 @@ class _Refinement:
         estimate, coarse = self._model.estimate(tiling), self._coarse
         # Tasks that are not queued go to large blocks, which must not travel more.
         check = _is_quick if self._queued else is_affordable
-        affordable = self._model.fits(tiling) and check(estimate, coarse)
+        on_links = self._link_seconds(estimate) - self._link_seconds(coarse)
+        affordable = (
+            self._model.fits(tiling)
+            and check(estimate, coarse)
+            and on_links <= _MOST_LINK_TIME * coarse.seconds
+        )
         late = _LATE_TASKS / self._waves(self._tasks(tiling))
         return log(estimate.seconds * (1 + late)) if affordable else inf
 
@@ -165,15 +178,33 @@ class _Refinement:
 
     def moves(self, tiling: Tiling) -> Iterator[Moves]:
         yield self._cuts
+        yield self._reshapes
         yield partial(self._neighbours.steps, [PANEL])
 
     def _cuts(self, tiling: Tiling) -> Iterator[Tiling]:
         """Cut one loop into enough tiles at once, or into somewhat more than it has."""
         lacking = ceil(self._enough / self._tasks(tiling))
-        loops = [n for n in self._rules.open(tiling, TILE) if n in self._loops]
         for factor in (lacking, 4, 2, 1.5, 1.3, 1.2):
-            for n in loops if 1 < lacking >= factor else ():
+            for n in self._open(tiling) if 1 < lacking >= factor else ():
                 yield from self._neighbours.scaled((TILE, n), [1 / factor], tiling)
+
+    def _reshapes(self, tiling: Tiling) -> Iterator[Tiling]:
+        """Trade cuts of one loop for cuts of another, since square tiles read least."""
+        scaled = self._neighbours.scaled
+        for factor, (a, b) in product((2, 1.4), permutations(self._open(tiling), 2)):
+            for longer in scaled((TILE, a), [factor], tiling):
+                yield from scaled((TILE, b), [1 / factor], longer)
+
+    def _open(self, tiling: Tiling) -> list[int]:
+        return [n for n in self._rules.open(tiling, TILE) if n in self._loops]
+
+    def _link_seconds(self, estimate: Estimate) -> float:
+        """Return for how long a worker's link is in use, even behind the kernels."""
+        machine, inputs = self._model.machine, self._model.stage_ir.inputs
+        stored = (x.layout for x in inputs if x.layout.home == "stored")
+        crosses = any(link.read_share(x, machine) for x in stored)
+        nbytes = estimate.bytes_sent + (estimate.bytes_read if crosses else 0)
+        return nbytes / (machine.workers * machine.link_rate)
 
     def _tasks(self, tiling: Tiling) -> int:
         return self._model.tile_count(tiling)
