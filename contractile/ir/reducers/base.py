@@ -104,6 +104,11 @@ class Reducer:
         """Return the most that a method allocates for each element of the state."""
         return 12 * double_of(dtype).itemsize
 
+    def starting_seconds(self, length: int) -> float:
+        """Return the time that ``length`` values take longer in a new state than in one
+        that has seen many. Each task that shares a reduction spends it on each row."""
+        return 0.0
+
     def ufunc(self, dtype: np.dtype) -> np.ufunc | None:
         """Return the ufunc that updates and merges a state of one array, if any does.
 

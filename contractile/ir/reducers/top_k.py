@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import log
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from contractile.ir.reducers.base import (
     State,
 )
 from contractile.ir.reducers.extremes import last_in_order
+
+_ENTRY_SECONDS = 8e-8
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class TopK(Reducer):
 
     def identity(self, dtype: np.dtype) -> tuple[Any, ...]:
         return (last_in_order(dtype, high=self.k < 0, nan=self.k < 0),)
+
+    def starting_seconds(self, length: int) -> float:
+        # Of values in random order, the n-th enters the list with a chance of k in n.
+        k = abs(self.k)
+        return k * log(max(1, length / max(1, k))) * _ENTRY_SECONDS
 
     def update(self, state: State, rows: np.ndarray, indices: Any) -> None:
         self.merge(state, (rows,))

@@ -10,12 +10,13 @@ the most that is paid.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import permutations, product
 from math import ceil, inf, log, prod
 
+from contractile.contraction import Label
 from contractile.partition.cost import link
 from contractile.partition.cost.slice_model import SliceModel
 from contractile.partition.cost.tile_model import Estimate, TileModel
@@ -39,10 +40,12 @@ _MOST_LINK_TIME = 0.04
 # Dask gives a thread its next task early, so a worker at a quarter of the speed may
 # still have eight tasks' time to go when the others run out.
 _ENOUGH_WAVES = 20
-# On average over even and uneven clusters, a stage is taken to end so many tasks late.
-_LATE_TASKS = 1.0
-# The model knows less well what starting a task costs, so none is cut shorter.
-_LEAST_TASK_SECONDS = 0.05
+# On uneven workers, a stage is taken to end the time of so many tasks late.
+_LATE_TASKS = 2.0
+# The model knows less well what starting a task costs, so none is cut shorter. One that
+# reads remote storage waits for its first panel, and leaves the link idle at its last.
+_LEAST_TASK_SECONDS, _LEAST_REMOTE_TASK_SECONDS = 0.05, 3.0
+# A plan with a further stage must bring the time down to this share.
 _WORTH_A_STAGE = 0.9
 _MOST_TRIALS, _EFFORT = 200, 2.0
 # Blocks may travel this much more, and by this share of all that is read or written.
@@ -75,7 +78,7 @@ def for_uneven_workers(stage: Stage, machine: Machine, keeps_tiles: bool) -> Sta
 
 def is_long(stage: Stage) -> bool:
     """Tell whether a stage has time for more than one task on each thread."""
-    return stage.seconds >= 2 * _LEAST_TASK_SECONDS
+    return _enough_waves(stage) > 1
 
 
 def is_affordable(fine: Costs, coarse: Costs) -> bool:
@@ -87,34 +90,52 @@ def is_affordable(fine: Costs, coarse: Costs) -> bool:
 def is_capped(stage: Stage, machine: Machine) -> bool:
     """Tell whether a stage lacks tasks, and its results have too few cells for more."""
     stage_ir = stage.stage_ir
-    wanted = _enough_tasks(stage.seconds, machine)
+    wanted = machine.slots * (_enough_waves(stage) if machine.distributed else 1)
     cells = prod(ceil(stage_ir.size[x] / stage_ir.cell(x)) for x in stage_ir.parallel)
-    return is_long(stage) and 2 * max(cells, _tile_count(stage)) <= wanted
+    most = max(cells, _task_count(stage_ir, stage.tile))
+    return stage.seconds > 2 * _LEAST_TASK_SECONDS and 2 * most <= wanted
 
 
 def is_better_shared(plan: Pipeline, capped: Pipeline) -> bool:
     """Tell whether a plan's further tasks are worth a further stage."""
-    gains = _late_seconds(plan) < _WORTH_A_STAGE * _late_seconds(capped)
-    return gains and _is_quick(plan, capped)
+    if plan.seconds < _WORTH_A_STAGE * capped.seconds:
+        return True
+    return (
+        _late_seconds(plan) < _WORTH_A_STAGE * _late_seconds(capped)
+        and _is_quick(plan, capped)
+        and _spares_links(plan.bytes_sent - capped.bytes_sent, capped, plan.machine)
+    )
 
 
-def _enough_tasks(seconds: float, machine: Machine) -> int:
-    """Return the number of tasks beyond which a stage of this time gains nothing."""
-    waves = min(_ENOUGH_WAVES, int(seconds / _LEAST_TASK_SECONDS))
-    return machine.slots * (max(1, waves) if machine.distributed else 1)
+def _enough_waves(stage: Stage) -> int:
+    """Return the number of tasks for each thread beyond which a stage gains nothing."""
+    is_remote = any(x.layout.concurrent for x in stage.stage_ir.inputs)
+    least = _LEAST_REMOTE_TASK_SECONDS if is_remote else _LEAST_TASK_SECONDS
+    return max(1, min(_ENOUGH_WAVES, int(stage.seconds / least)))
 
 
 def _late_seconds(plan: Pipeline) -> float:
     """Return a plan's time, with the allowance for a cluster's uneven workers."""
     seconds = plan.seconds
     for stage in plan.stages if plan.machine.distributed else ():
-        waves = max(1, _tile_count(stage) * stage.threads / plan.machine.slots)
-        seconds += _LATE_TASKS * stage.seconds / waves
+        threads = _task_count(stage.stage_ir, stage.tile) * stage.threads
+        seconds += _LATE_TASKS * stage.seconds / max(1, threads / plan.machine.slots)
     return seconds
 
 
-def _tile_count(stage: Stage) -> int:
-    return prod(map(stage.parts, stage.tile))
+def _task_count(stage_ir: StageIR, tile: Mapping[Label, int]) -> int:
+    """Count the tasks that read inputs. A symmetric result has about half its tiles."""
+    labels = stage_ir.parallel + stage_ir.summed
+    parts = {x: ceil(stage_ir.size[x] / tile[x]) for x in labels}
+    side = prod(parts[x] for x, _ in stage_ir.mirror)
+    return prod(parts.values()) // side * (side + 1) // 2
+
+
+def _spares_links(nbytes: float, coarse: Costs, machine: Machine) -> bool:
+    """Tell whether the links have room for further bytes, even if the model hides their
+    time behind the kernels'."""
+    seconds = nbytes / (machine.workers * machine.link_rate)
+    return seconds <= _MOST_LINK_TIME * coarse.seconds
 
 
 def _is_quick(fine: Costs, coarse: Costs) -> bool:
@@ -134,47 +155,56 @@ def _block_bytes(stage_ir: StageIR) -> int:
 
 def _refined(stage: Stage, machine: Machine, keeps_tiles: bool, queued: bool) -> Stage:
     model = TileModel(SliceModel(stage.stage_ir, machine), machine)
-    goal, start = _Refinement(model, stage.tiling, keeps_tiles, queued), stage.tiling
-    best = Descent(goal, _EFFORT, _MOST_TRIALS).run([start], goal.moves)
-    refinement = model.tile_count(best) / model.tile_count(start)
+    goal = _Refinement(model, stage, keeps_tiles, queued)
+    best = Descent(goal, _EFFORT, _MOST_TRIALS).run([stage.tiling], goal.moves)
+    refinement = goal.tasks(best) / goal.tasks(stage.tiling)
     if refinement <= 1:
-        _log.debug("refused finer tasks for uneven workers: they would gain too little")
+        _log.debug("refused finer tasks for uneven workers: they would cost too much")
         return stage
     _log.debug("chose finer tasks for uneven workers: %s", model.describe(best))
     return replace(stage_of(model, best), refinement=refinement)
 
 
 class _Refinement:
-    """The objective and the moves of the descent."""
+    """The objective and the moves of the descent from a stage's own tiling."""
 
     def __init__(
-        self, model: TileModel, start: Tiling, keeps_tiles: bool, queued: bool
+        self, model: TileModel, stage: Stage, keeps_tiles: bool, queued: bool
     ) -> None:
         self._model, self._queued = model, queued
         self._rules = rules = Rules(model.nest_builder)
         self._neighbours = Neighbours(model, rules)
-        self._coarse = model.estimate(start)
-        self._enough = _enough_tasks(self._coarse.seconds, model.machine)
+        self._coarse = self._estimate(stage.tiling)
+        self._enough = _enough_waves(stage) * model.machine.slots
         knobs, summed = model.nest_builder.knobs, model.stage_ir.summed
         self._loops = {n for n in rules.tiled if not keeps_tiles or knobs[n] in summed}
+        stored = (x for x in model.stage_ir.inputs if x.layout.home == "stored")
+        self._reads_cross = any(
+            link.read_share(x.layout, model.machine) for x in stored
+        )
 
     def cost(self, tiling: Tiling) -> float:
-        estimate, coarse = self._model.estimate(tiling), self._coarse
+        fine, coarse = self._estimate(tiling), self._coarse
+        crossing = fine.bytes_sent - coarse.bytes_sent
+        if self._reads_cross:
+            crossing += fine.bytes_read - coarse.bytes_read
         # Tasks that are not queued go to large blocks, which must not travel more.
         check = _is_quick if self._queued else is_affordable
-        on_links = self._link_seconds(estimate) - self._link_seconds(coarse)
-        affordable = (
+        if (
             self._model.fits(tiling)
-            and check(estimate, coarse)
-            and on_links <= _MOST_LINK_TIME * coarse.seconds
-        )
-        late = _LATE_TASKS / self._waves(self._tasks(tiling))
-        return log(estimate.seconds * (1 + late)) if affordable else inf
+            and check(fine, coarse)
+            and _spares_links(crossing, coarse, self._model.machine)
+        ):
+            return log(fine.seconds * (1 + self._lateness(self.tasks(tiling))))
+        return inf
 
     def possible_gain(self, tiling: Tiling) -> float:
-        now, least = 1 / self._waves(self._tasks(tiling)), 1 / self._waves(self._enough)
-        delay = self._model.estimate(tiling).seconds - self._coarse.seconds
-        return _LATE_TASKS * (now - least) * self._coarse.seconds + max(0.0, delay)
+        late = self._lateness(self.tasks(tiling)) - self._lateness(self._enough)
+        delay = self._estimate(tiling).seconds - self._coarse.seconds
+        return late * self._coarse.seconds + max(0.0, delay)
+
+    def tasks(self, tiling: Tiling) -> int:
+        return _task_count(self._model.stage_ir, self._model.named(tiling.tile))
 
     def moves(self, tiling: Tiling) -> Iterator[Moves]:
         yield self._cuts
@@ -183,7 +213,7 @@ class _Refinement:
 
     def _cuts(self, tiling: Tiling) -> Iterator[Tiling]:
         """Cut one loop into enough tiles at once, or into somewhat more than it has."""
-        lacking = ceil(self._enough / self._tasks(tiling))
+        lacking = ceil(self._enough / self.tasks(tiling))
         for factor in (lacking, 4, 2, 1.5, 1.3, 1.2):
             for n in self._open(tiling) if 1 < lacking >= factor else ():
                 yield from self._neighbours.scaled((TILE, n), [1 / factor], tiling)
@@ -198,16 +228,19 @@ class _Refinement:
     def _open(self, tiling: Tiling) -> list[int]:
         return [n for n in self._rules.open(tiling, TILE) if n in self._loops]
 
-    def _link_seconds(self, estimate: Estimate) -> float:
-        """Return for how long a worker's link is in use, even behind the kernels."""
-        machine, inputs = self._model.machine, self._model.stage_ir.inputs
-        stored = (x.layout for x in inputs if x.layout.home == "stored")
-        crosses = any(link.read_share(x, machine) for x in stored)
-        nbytes = estimate.bytes_sent + (estimate.bytes_read if crosses else 0)
-        return nbytes / (machine.workers * machine.link_rate)
+    def _estimate(self, tiling: Tiling) -> Estimate:
+        """Add to the model's time what each task spends on starting its reductions."""
+        model, tile = self._model, self._model.named(tiling.tile)
+        length, starting = prod(tile[x] for x in model.stage_ir.summed), 0.0
+        for each in model.stage_ir.accumulators:
+            if each.reducer is not None:
+                rows = prod(tile.get(x, model.stage_ir.size[x]) for x in each.labels)
+                starting += rows * each.reducer.starting_seconds(length)
+        estimate = model.estimate(tiling)
+        waves = ceil(self.tasks(tiling) / model.machine.slots)
+        seconds = estimate.seconds + waves * starting / model.machine.team
+        return estimate._replace(seconds=seconds)
 
-    def _tasks(self, tiling: Tiling) -> int:
-        return self._model.tile_count(tiling)
-
-    def _waves(self, tasks: int) -> float:
-        return min(tasks, self._enough) / self._model.machine.slots
+    def _lateness(self, tasks: int) -> float:
+        """Return by what share of its time the stage ends late on uneven workers."""
+        return _LATE_TASKS * self._model.machine.slots / min(tasks, self._enough)
