@@ -192,6 +192,7 @@ class _Refinement:
         check = _is_quick if self._queued else is_affordable
         if (
             self._model.fits(tiling)
+            and (coarse.grouped or not fine.grouped)  # They would leave the queue.
             and check(fine, coarse)
             and _spares_links(crossing, coarse, self._model.machine)
         ):
