@@ -2,11 +2,14 @@
 
 The limit of a job is the time to download its files, 64 at once, plus our own time from
 local files. Each job also runs while every 40th request fails, and must be right.
+The time left that it predicts after a tenth is held against the truth, on that server
+and on one with far less bandwidth than the plan assumes.
 """
 
 from __future__ import annotations
 
 import asyncio
+import json
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -72,7 +75,20 @@ def _measure(job: Job, folder: str, server: str, options: Options) -> Row:
         "over the peer": seconds["contractile"] / seconds["peer"],
         "over the limit": seconds["contractile"] / limit,
         "contractile MB": round(timings["contractile"].peak_mb),
+        "forecast over true": _forecast_over_true(job.ours(steady)),
+        "narrow forecast over true": _forecast_over_true(job.ours(f"{server}/narrow")),
     }
+
+
+def _forecast_over_true(x: Any) -> float:
+    """Return the predicted over the true time left, nearest to a tenth of a job."""
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        ct.compute(x, memory=_BUDGET, progress=False, report=file.name)
+        report = json.loads(Path(file.name).read_text())
+    (job,), seconds = report["jobs"], report["seconds"]
+    forecasts = [(job["start"], job["planned_seconds"]), *job["forecasts"]]
+    moment, left = min(forecasts, key=lambda x: abs(x[0] - seconds / 10))
+    return float(left / (seconds - moment))
 
 
 async def _download(urls: list[str]) -> None:

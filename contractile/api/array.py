@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -85,19 +86,23 @@ class Array(DeferredArray):
         out: Any = None,
         memory: int | str | None = None,
         progress: bool | None = None,
+        report: str | os.PathLike[str] | None = None,
         **keywords: Any,
     ) -> Any:
         """As `contractile.compute`, unless Dask's keywords, like ``scheduler``, are
         given: then Dask runs the array's own graph."""
         lazy = None if keywords else lazy_if_possible(self, selections=True)
         if lazy is None:
-            if out is not None or memory is not None or progress is not None:
+            if any(x is not None for x in (out, memory, progress, report)):
                 raise TypeError(
-                    "compute: out=, memory= and progress= are for contractile's "
-                    "driver, but Dask's keywords or this array's blocks need Dask's own"
+                    "compute: report=, out=, memory= and progress= are for "
+                    "contractile's driver, but Dask's keywords or this array's blocks "
+                    "need Dask's own"
                 )
             return plain(self).compute(**keywords)
-        values = driver.compute(self, out=out, memory=memory, progress=progress)
+        values = driver.compute(
+            self, out=out, memory=memory, progress=progress, report=report
+        )
         # A 0-d result is a scalar for the operations that Dask also has, as in Dask.
         ours = lazy.planned or lazy.cells is not None or isinstance(lazy.node, Load)
         return values if ours or values.ndim or values is out else values[()]

@@ -189,6 +189,8 @@ def _shield(word: str) -> str:
 
 
 def _check_combination(parser: ArgumentParser, args: Namespace) -> None:
+    if args.report is not None and args.dry_run:
+        parser.error("--dry-run measures nothing for --report: --html writes the plan")
     if args.output is None and not args.dry_run:
         parser.error("give an output with -o, or --dry-run to see the plan")
     if (args.scheduler or args.scheduler_file) and (args.workers or args.threads):
@@ -321,4 +323,9 @@ def _add_reports(parser: ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print the plan and compute nothing")
     add("--json", action="store_true", help="print the plan as JSON")
     add("--html", metavar="FILE", help="write the plan as a web page")
+    add(
+        "--report",
+        metavar="FILE",
+        help="write where the time went, as .json or .html",
+    )
     add("-q", "--quiet", action="store_true", help="print no plan, progress or summary")

@@ -21,7 +21,7 @@ from contractile.cli import info
 from contractile.cli.arguments import parse
 from contractile.cli.remedies import with_flags
 from contractile.cli.svd import SvdCommand
-from contractile.driver import ClusterLostError, explain_store
+from contractile.driver import ClusterLostError, explain_store, reporting
 from contractile.escaping import printable
 from contractile.scheduler_config import connect, machine
 from contractile.scheduler_config.resources import AT_HAND, Imagined
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: Namespace) -> None:
     if args.operation == "info":
         return info.show(args.paths)
-    page = _page_path(args)
+    page, report = _page_path(args), _reporting(args)
     with dask.config.set(_settings(args)):
         # Before any worker starts, so that bad input is refused at once.
         command = SvdCommand(args) if args.operation == "svd" else _Contraction(args)
@@ -72,9 +72,10 @@ def _run(args: Namespace) -> None:
         with nullcontext() if imagined.workers else _workers(args) as client:
             if args.status_pages:
                 _say(f"status pages are at {client.dashboard_link}")
-            _report(command.plan(imagined), page, args)
+            _show_plan(command.plan(imagined), page, args)
             if not args.dry_run:
-                command.run()
+                with report:
+                    command.run()
 
 
 def _settings(args: Namespace) -> dict[str, Any]:
@@ -160,7 +161,16 @@ def _page_path(args: Namespace) -> Path | None:
     return page
 
 
-def _report(plan: ct.Plan, page: Path | None, args: Namespace) -> None:
+def _reporting(args: Namespace) -> AbstractContextManager[None]:
+    """Check ``--report``, and return what gathers all the command's jobs for it."""
+    for flag, path in ("--html", args.html), ("--scheduler-file", args.scheduler_file):
+        both = (os.path.realpath(os.path.expanduser(x)) for x in (path, args.report))
+        if path and args.report and len(set(both)) == 1:
+            raise ValueError(f"--report and {flag} name the same file")
+    return reporting(args.operation, args.report, [args.output])
+
+
+def _show_plan(plan: ct.Plan, page: Path | None, args: Namespace) -> None:
     if page is not None:
         page.write_text(plan._html_page(), encoding="utf-8")
     if args.json:

@@ -105,18 +105,18 @@ class Builder:
         """For each result in memory, its target and the task that follows its tiles."""
         self.seats: dict[Any, int] = {}
         """For the tasks that are given a worker, its number."""
-        self.done_flops = 0.0
-        """The work that earlier runs have done."""
         earlier = list(map(self._earlier, range(len(pipeline.stages))))
         needed = self._needed(earlier)
+        self.done_before = [
+            float(x.has_work or n not in needed) for n, x in enumerate(earlier)
+        ]
+        """For each stage, the share of its arithmetic that earlier runs have done."""
         previous: list[TaskRef] = []
         # Stages that run one after another hold only what the plan has counted.
         in_sequence = not pipeline.machine.distributed or any(
             x.band for x in pipeline.stages
         )
-        for number, stage in enumerate(pipeline.stages):
-            share = earlier[number].share if number in needed else 1
-            self.done_flops += stage.stage_ir.flops * share
+        for number in range(len(pipeline.stages)):
             if number in needed:
                 done = self._stage(number, earlier[number], previous)
                 if done is not None and in_sequence:
@@ -205,6 +205,7 @@ class Builder:
                 )
         journals = tuple(outlet.journal if outlet else None for outlet in outlets)
         tiles: dict[Any, Box] = {}
+        watch = self._watch.of_stage(number)
         self._cutter.begin_stage()
         seats = Seats(stage, self._pipeline.machine.workers)
         for index, box in _boxes(stage, stage_ir.parallel):
@@ -214,7 +215,9 @@ class Builder:
                 key = (self._name(number, "tile"), *index)
                 saves = self._checkpoints.get(number)
                 tiles[key] = box
-                tile = Tile(stage, box, self._watch, journals, saves, left)
+                tile = Tile(stage, box, watch, journals, saves, left)
+                if earlier.has_work:
+                    self.done_before[number] -= tile.share_left()
                 first, before = seats.take(key)
                 place = first, [*previous, *before]
                 self._tile(number, key, tile, earlier, List(*targets), *place)

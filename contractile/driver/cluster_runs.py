@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import dask
 
-from contractile.driver.watching import Report, report
+from contractile.driver.watching import Status, status
 from contractile.storage import Source, Target
 
 if TYPE_CHECKING:
@@ -70,8 +70,8 @@ def on_cluster(
         raise
 
 
-def ask_workers(client: Client, job: str, stop: bool = False) -> dict[str, Report]:
-    return _within(_POLL_SECONDS, client, report, job, stop)
+def ask_workers(client: Client, job: str, stop: bool = False) -> dict[str, Status]:
+    return _within(_POLL_SECONDS, client, status, job, stop)
 
 
 def _placed(client: Client, seats: Mapping[Any, int]) -> dict[str, Any]:

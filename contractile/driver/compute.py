@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from math import nan
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from contractile.driver.history import note_computed
 from contractile.driver.in_memory import InMemory
 from contractile.driver.job import Job
 from contractile.driver.out_arrays import check_out, outs_for
+from contractile.driver.reports import reporting
 from contractile.ir import Node
 from contractile.kernels.copying import copy
 from contractile.scheduler_config.resources import AT_HAND, Imagined
@@ -29,6 +31,7 @@ def compute(
     out: Any = None,
     memory: int | str | None = None,
     progress: bool | None = None,
+    report: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Compute lazy arrays into C-ordered NumPy arrays, inside a memory budget.
 
@@ -48,6 +51,10 @@ def compute(
     progress
         Whether to show progress and a summary on standard error. By default only
         a long job does.
+    report
+        A ``.json`` or ``.html`` file to write, with each stage's planned and measured
+        times and memory, and a timeline of the workers. A job that fails or is stopped
+        writes it too.
 
     Returns
     -------
@@ -59,6 +66,9 @@ def compute(
     >>> ct.compute(ct.matmul([[1.0, 2.0]], [3.0, 4.0]) / 2)
     array([5.5])
     """
+    if report is not None:
+        with reporting("compute", report):
+            return compute(*xs, out=out, memory=memory, progress=progress)
     if out is None and any(map(_holds_lazy_arrays, xs)):
         arrays, repack = unpack_collections(*xs)
         values = compute(*arrays, memory=memory, progress=progress)

@@ -13,12 +13,14 @@ from contractile.dask_interop.program import machine_of
 from contractile.driver.eager import EagerProgram, eager_program
 from contractile.driver.in_memory import InMemory
 from contractile.driver.job import Job
-from contractile.driver.progress import Progress
+from contractile.driver.monitor import Monitor
+from contractile.driver.reports import current_report
 from contractile.driver.tiled_plans import TiledPlan, plan_tiles
 from contractile.driver.watching import JobWatch, new_job_name
 from contractile.ir import Parameter
 from contractile.partition import Pipeline, Plan, Sink, current_options
 from contractile.partition.plan_cache import REPEATED, Recent
+from contractile.worker import meters
 
 
 class Destination(Protocol):
@@ -84,9 +86,8 @@ class Executable:
             described = plan.pipeline.explain(job.files(), notes)
             sending = plan.shipping.seconds(plan.pipeline.machine.link_rate)
             return replace(described, seconds=described.seconds + sending)
-        machine = replace(machine_of(job.resources), threads=self._threads)
         notes = [eager.description, *job.notes(())]
-        without_stages = Pipeline((), (), machine, eager.memory).explain((), notes)
+        without_stages = self._without_stages(eager).explain((), notes)
         return replace(without_stages, flops=eager.flops, seconds=eager.seconds)
 
     def run(
@@ -96,6 +97,8 @@ class Executable:
         progress: bool | None = False,
     ) -> list[np.ndarray]:
         """Run the job, with ``parameters[n]`` as the values of its parameter ``n``."""
+        if (report := current_report()) is not None:
+            report.admit(self._job.sources + self._job.read_by_dask, self._job.files())
         if self._eager is None or not destination.takes_arrays:
             job = self._job.bound(parameters) if parameters else self._job
             plan = self._tiled_plan(job, destination)
@@ -106,8 +109,8 @@ class Executable:
         values = self._values.copy()
         for place, number in self._places:
             values[place] = parameters[number]
-        if progress:
-            return _with_summary(self._eager, values, self._threads)
+        if progress or report is not None:
+            return self._measured(self._eager, values, bool(progress))
         return self._eager(values, self._threads)
 
     def tiled_plan(self, destination: Destination = NEW_ARRAYS) -> TiledPlan:
@@ -135,13 +138,20 @@ class Executable:
         )
         return program if program and program.memory <= job.resources.memory else None
 
+    def _without_stages(self, eager: EagerProgram) -> Pipeline:
+        machine = replace(machine_of(self._job.resources), threads=self._threads)
+        return Pipeline((), (), machine, eager.memory)
 
-def _with_summary(
-    program: EagerProgram, values: list[object], threads: int
-) -> list[np.ndarray]:
-    watch = JobWatch(new_job_name(), measuring=True)
-    shown = Progress(lambda: {"": watch.report()}, program.flops, 0, forced=True)
-    with shown, watch.running(1):
-        results = program(values, threads)
-        watch.advance(program.flops, sum(x.nbytes for x in results))
-    return results
+    def _measured(
+        self, eager: EagerProgram, values: list[object], progress: bool
+    ) -> list[np.ndarray]:
+        """Run an eager job as one measured task, for its summary or a report."""
+        watch = JobWatch(new_job_name(), measuring=True, reporting=True)
+        given = self._without_stages(eager), (), progress, eager
+        with Monitor(lambda: {"": watch.status()}, *given), watch.running(1):
+            meter = meters.CURRENT.get()
+            meter.begin(1.0)
+            results = eager(values, self._threads)
+            watch.returned(sum(x.nbytes for x in results))
+            meter.computed()
+        return results

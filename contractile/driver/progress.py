@@ -3,86 +3,69 @@
 from __future__ import annotations
 
 import sys
-import threading
 import time
-from collections.abc import Callable, Mapping
 from contextlib import suppress
-from types import TracebackType
 
 from tqdm import tqdm
 
-from contractile.driver.watching import Report
+from contractile.driver.forecast import Outlook
 from contractile.partition import amount
 
 BAR_SECONDS = 0.5
 LOG_SECONDS = 60.0
 _QUIET_SECONDS = 2.0
-
-Poll = Callable[[], Mapping[str, Report]]
+_WIDTH, _BAR_WIDTH = 79, 12
 
 
 class Progress:
-    """Shows a running job on standard error; unless ``forced``, only a long one."""
+    """Shows a running job on standard error; unless ``forced``, only a long one.
 
-    def __init__(
-        self, poll: Poll, total: float, before: float, *, forced: bool
-    ) -> None:
-        self._poll, self._total, self._before = poll, max(total, 1), before
-        self._forced = forced
+    Times are in seconds since the job began.
+    """
+
+    def __init__(self, *, forced: bool) -> None:
+        self._forced, self._shown = forced, False
         self._bar = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._shown = False
-        # Kept for each worker, so that one that has left still counts.
-        self._reports: dict[str, Report] = {}
-        self._ended = threading.Event()
-        self._began = time.monotonic()
+        self._pause = BAR_SECONDS if self._bar else LOG_SECONDS
+        self.due = self._pause if forced else max(self._pause, _QUIET_SECONDS)
+        """When it next has something to show."""
 
-    def __enter__(self) -> None:
-        threading.Thread(
-            target=self._show, name="contractile-progress", daemon=True
-        ).start()
+    def show(self, now: float, outlook: Outlook) -> None:
+        if now < self.due:
+            return
+        self._shown, self.due = True, now + self._pause
+        if self._bar:
+            filled = "#" * int(outlook.share * _BAR_WIDTH)
+            line = f"[{filled:{_BAR_WIDTH}}] {_words(outlook)}"
+            _write(f"\r{line:{_WIDTH}.{_WIDTH}}")
+        else:
+            _write(f"contractile: {time.strftime('%H:%M:%S')} {_words(outlook)}\n")
 
-    def __exit__(
-        self, kind: type | None, error: object, traceback: TracebackType | None
-    ) -> None:
-        self._ended.set()
-        seconds = time.monotonic() - self._began
+    @property
+    def has_summary(self) -> bool:
+        return self._shown or self._forced
+
+    def clear(self) -> None:
         if self._shown and self._bar:
-            _write(f"\r{'':79}\r")
-        if kind is None and (self._shown or self._forced):
-            self._reports.update(self._poll())
-            rate = amount((self._total - self._before) / seconds, "FLOP/s")
-            peak = max((report.peak for report in self._reports.values()), default=0)
-            memory = f", peak memory {max(0.1, peak / 1e6):,.1f} MB per process"
-            took = (
-                f"{seconds:.3g} s" if seconds < 100 else tqdm.format_interval(seconds)
-            )
-            _write(f"contractile: done in {took}, {rate}{memory}\n")
+            _write(f"\r{'':{_WIDTH}}\r")
 
-    def _show(self) -> None:
-        pause = BAR_SECONDS if self._bar else LOG_SECONDS
-        waiting = pause if self._forced else max(pause, _QUIET_SECONDS)
-        while not self._ended.wait(waiting):
-            self._reports.update(self._poll())
-            if not self._ended.is_set():
-                self._shown, waiting = True, pause
-                _write(self._line())
+    def summarise(self, seconds: float, flops: float, peak: int) -> None:
+        rate = amount(flops / seconds, "FLOP/s")
+        memory = f", peak memory {max(0.1, peak / 1e6):,.1f} MB per process"
+        took = f"{seconds:.3g} s" if seconds < 100 else tqdm.format_interval(seconds)
+        _write(f"contractile: done in {took}, {rate}{memory}\n")
 
-    def _line(self) -> str:
-        done = sum(report.flops for report in self._reports.values())
-        words = "{percentage:.0f}%, {rate_noinv_fmt}, {remaining} left"
-        meter = tqdm.format_meter(
-            min(self._before + done, self._total),
-            self._total,
-            time.monotonic() - self._began,
-            unit="FLOP",
-            unit_scale=True,
-            initial=self._before,
-            ascii=" #",
-            bar_format=f"[{{bar:24}}] {words}"
-            if self._bar
-            else f"contractile: {words}",
-        )
-        return f"\r{meter:79}" if self._bar else f"{meter}\n"
+
+def _words(outlook: Outlook) -> str:
+    parts = [
+        f"{int(100 * outlook.share)}%",
+        f"stage {outlook.stage + 1} of {outlook.stages}",
+    ]
+    if outlook.bytes_to_read:
+        read, whole = amount(outlook.bytes_read, "B"), outlook.bytes_to_read
+        parts.append(f"{read} of {amount(whole, 'B')} read")
+    parts.append(f"{tqdm.format_interval(round(outlook.seconds_left))} left")
+    return ", ".join(parts)
 
 
 def _write(text: str) -> None:

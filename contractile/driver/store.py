@@ -17,6 +17,7 @@ from contractile.driver.continuing import continuing
 from contractile.driver.executable import Executable
 from contractile.driver.job import Job
 from contractile.driver.output_layouts import warn_unused, with_own_chunks
+from contractile.driver.reports import reporting
 from contractile.driver.searches import with_selections_found
 from contractile.driver.tiled import run_tiles
 from contractile.driver.tiled_plans import TiledPlan
@@ -48,6 +49,7 @@ def store(
     resume: bool = False,
     job_id: str | None = None,
     progress: bool | None = None,
+    report: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Compute a lazy array into a file, inside a memory budget.
@@ -69,7 +71,7 @@ def store(
         ``"zstd"``, ``"gzip"``, ``"blosc"`` or ``"lz4"``, with a level if you like, as
         in ``"zstd:9"``; a codec of Zarr's, or a list of them; or None. By default only
         integers and booleans in Zarr are compressed.
-    memory, progress
+    memory, progress, report
         As for ``compute``.
     overwrite
         Whether to replace an output that exists. It stays until the new one is whole.
@@ -90,11 +92,11 @@ def store(
     if job_id is not None and not isinstance(job_id, str):
         raise TypeError(f"store: job_id must be a string, not {job_id!r}")
     job, targets = _job(x, target, memory)
-    if not targets:
-        return
     options = _Options(overwrite, resume, chunks, shards, compression)
-    with using_options(storage_options, targets, "store"):
-        _run(job, targets, options, job_id, progress)
+    with reporting("store", report, targets):
+        if targets:
+            with using_options(storage_options, targets, "store"):
+                _run(job, targets, options, job_id, progress)
 
 
 def _run(

@@ -25,7 +25,8 @@ from contractile.driver.cluster_runs import (
     require_visible,
 )
 from contractile.driver.job import Job
-from contractile.driver.progress import Poll, Progress
+from contractile.driver.monitor import Monitor, Poll
+from contractile.driver.reports import current_report
 from contractile.driver.small_intermediates import SmallIntermediates
 from contractile.driver.tiled_plans import TiledPlan
 from contractile.driver.watching import JobWatch, new_job_name
@@ -186,7 +187,7 @@ def _on_threads(state: _Run) -> None:
             given = state.small, place, target, builder.tasks[done.key]
             builder.tasks[done.key] = Task(done.key, _hand_over, *given)
     with (
-        _shown(lambda: {"": watch.report()}, pipeline, builder, progress),
+        _monitored(lambda: {"": watch.status()}, pipeline, builder, progress),
         single_threaded_blas(),
         borrowed_pool(pipeline.machine.threads) as pool,
     ):
@@ -195,7 +196,7 @@ def _on_threads(state: _Run) -> None:
             is_ours = graph is builder.tasks
             values = run_tasks(graph, keys, pool, threads, is_ours=is_ours)
         except BaseException:
-            watch.report(stop=True)
+            watch.status(stop=True)
             raise
     timing.last = time.monotonic() - began
     state.found.update(zip(selected, values, strict=False))
@@ -242,7 +243,7 @@ def _on_workers(client: Client, state: _Run) -> None:
         }
         poll = partial(ask_workers, client, watch.job)
         try:
-            with _shown(poll, pipeline, builder, state.progress):
+            with _monitored(poll, pipeline, builder, state.progress):
                 graph, seats = builder.graph(), builder.seats
                 return on_cluster(
                     client, graph, seats, builder.ends, writers, watch.job
@@ -267,17 +268,23 @@ def _interval() -> float:
 
 
 def _new_watch(progress: bool | None, pipeline: Pipeline) -> JobWatch:
-    measuring = progress is None or bool(progress)
+    measuring, reporting = _is_measured(progress), current_report() is not None
     threads, distributed = pipeline.machine.threads, pipeline.machine.distributed
     spare = max(0, pipeline.machine.memory - pipeline.peak_memory) // threads
     job = new_job_name()
     every = threads * pipeline.machine.workers
-    return JobWatch(job, _interval(), measuring, threads, distributed, spare, every)
+    return JobWatch(
+        job, _interval(), measuring, threads, distributed, spare, every, reporting
+    )
 
 
-def _shown(
+def _is_measured(progress: bool | None) -> bool:
+    return progress is None or bool(progress) or current_report() is not None
+
+
+def _monitored(
     poll: Poll, pipeline: Pipeline, builder: Builder, progress: bool | None
 ) -> AbstractContextManager[None]:
-    if progress is None or progress:
-        return Progress(poll, pipeline.flops, builder.done_flops, forced=bool(progress))
+    if _is_measured(progress):
+        return Monitor(poll, pipeline, builder.done_before, progress)
     return nullcontext()

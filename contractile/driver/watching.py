@@ -6,11 +6,11 @@ import os
 import threading
 import time
 import uuid
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
-from functools import cached_property, lru_cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache, partial
 from math import inf
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
@@ -19,11 +19,15 @@ import psutil
 
 from contractile.kernels import interrupts
 from contractile.kernels.interrupts import Interrupt
+from contractile.worker import meters
+from contractile.worker.meters import Lap, Tally, TaskMeter
 from contractile.worker.tiles import Watch
 
 _WAIT_SECONDS = 0.002
 # Asking for the resident memory holds the GIL for as long as a small panel takes.
-_SAMPLE_SECONDS = 0.2
+_SAMPLE_SECONDS, _REPORT_SAMPLE_SECONDS = 0.2, 0.02
+# No more are kept for a driver that has ceased to ask for them.
+_MOST_LAPS = 2**16
 # After a stop, tasks have this long to finish their panels before they are interrupted.
 _GRACE_SECONDS = 0.3
 # Those that would lose their totals by an interrupt have this long.
@@ -35,19 +39,29 @@ _LEAST_PATIENCE, _PATIENCE_PER_THREAD = 0.25, 0.005
 _IDLE_BYTES_PER_THREAD = 2**20
 
 
-class Report(NamedTuple):
+class Status(NamedTuple):
+    """What one process says of a job."""
+
     running: int
-    flops: float
-    peak: int
-    """The most resident bytes seen between panels, counted as the promise counts."""
+    process: str
+    """Tells it from others. Several workers may share one."""
+    tallies: dict[int, Tally]
+    """By the number of the stage."""
+    laps: list[Lap]
+    """Those since its last answer, if the job has a report."""
+    clock: float
+    """When it answered, by the clock of its tallies and laps."""
+    time_of_day: float
 
 
 @dataclass
 class _State:
     """What one job's tasks in one process share."""
 
-    flops: float = 0.0
-    peak: int = 0
+    tallies: dict[int, Tally] = field(default_factory=partial(defaultdict, Tally))
+    meters: set[TaskMeter] = field(default_factory=set)
+    """Those of the tasks that are running, if the job is measured."""
+    laps: deque[Lap] = field(default_factory=partial(deque, maxlen=_MOST_LAPS))
     idle: int | None = None
     """Resident bytes before the first task, and those of the results since."""
     due: float = 0.0
@@ -62,6 +76,10 @@ class _State:
     unfetched: dict[str, set[object]] = field(default_factory=dict)
     """For each worker in the process, the keys of tiles that it makes or holds."""
     lock: threading.Condition = field(default_factory=threading.Condition)
+
+    @cached_property
+    def process(self) -> str:
+        return uuid.uuid4().hex
 
 
 # A job's state lasts as long as one of its tasks or its driver is in this process. The
@@ -95,6 +113,9 @@ class JobWatch(Watch):
     distributed: bool = False
     spare_bytes: int = 0
     all_threads: int = 1
+    reporting: bool = False
+    """Whether the driver wants the tasks' laps too."""
+    stage: int = 0
 
     @cached_property
     def _state(self) -> _State:
@@ -110,9 +131,12 @@ class JobWatch(Watch):
             return 0
         return self.threads * min(_IDLE_BYTES_PER_THREAD, self.spare_bytes // 2)
 
-    def report(self, stop: bool = False) -> Report:
-        """Report on the job's tasks in this process, or tell them to ``stop``."""
-        return _report(self._state, stop)
+    def of_stage(self, number: int) -> JobWatch:
+        return replace(self, stage=number) if self.measuring else self
+
+    def status(self, stop: bool = False) -> Status:
+        """Describe the job's tasks in this process, and perhaps ``stop`` them."""
+        return _status(self._state, stop)
 
     @contextmanager
     def running(self, threads: int, movable: bool = False) -> Iterator[None]:
@@ -129,7 +153,7 @@ class JobWatch(Watch):
             if self.measuring and state.idle is None:
                 state.idle = _resident()
         try:
-            with interrupt.heeded():
+            with interrupt.heeded(), self._metered(worker, threads):
                 yield
         finally:
             with state.lock:
@@ -149,6 +173,37 @@ class JobWatch(Watch):
         held = self._state.unfetched.get(worker.address, set())
         held.discard(worker.get_current_task())
         raise Reschedule
+
+    def _metered(self, worker: str, threads: int) -> AbstractContextManager[object]:
+        return self._with_meter(worker, threads) if self.measuring else nullcontext()
+
+    @contextmanager
+    def _with_meter(self, worker: str, threads: int) -> Iterator[None]:
+        state = self._state
+        on_lap = state.laps.append if self.reporting else None
+        with state.lock:
+            tally = state.tallies[self.stage]
+            meter = TaskMeter(tally, state.lock, worker, threads, on_lap, self._sample)
+            state.meters.add(meter)
+        token = meters.CURRENT.set(meter)
+        try:
+            yield
+            with state.lock:
+                tally.tasks += 1
+        finally:
+            meters.CURRENT.reset(token)
+            with state.lock:
+                meter.settle()
+                state.meters.remove(meter)
+
+    def _sample(self, tally: Tally) -> None:
+        """Note the resident memory, if that is due or a report lacks it."""
+        state, now = self._state, time.monotonic()
+        if now >= state.due or (self.reporting and not tally.peak):
+            pause = _REPORT_SAMPLE_SECONDS if self.reporting else _SAMPLE_SECONDS
+            state.due, resident = now + pause, _resident()
+            with state.lock:
+                tally.peak = max(tally.peak, resident - (state.idle or 0))
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
@@ -194,15 +249,11 @@ class JobWatch(Watch):
             keys = state.unfetched.setdefault(worker.address, set())
             keys.add(worker.get_current_task())
 
-    def advance(self, flops: float, returned: int = 0) -> None:
+    def returned(self, nbytes: int) -> None:
         if self.measuring:
-            state, now, resident = self._state, time.monotonic(), 0
-            if now >= state.due and (flops or state.flops):
-                state.due, resident = now + _SAMPLE_SECONDS, _resident()
+            state = self._state
             with state.lock:
-                state.flops += flops
-                state.idle = (state.idle or 0) + returned
-                state.peak = max(state.peak, resident - state.idle)
+                state.idle = (state.idle or 0) + nbytes
 
     def stopping(self) -> bool:
         return self._state.stopping
@@ -215,16 +266,23 @@ def _resident() -> int:
 _process = lru_cache(1)(psutil.Process)
 
 
-def report(job: str, stop: bool = False) -> Report:
-    """Report on a job's tasks on this worker, or tell them to ``stop``."""
-    return _report(_state_of(job), stop)
+def status(job: str, stop: bool = False) -> Status:
+    """Describe a job's tasks on this worker, and perhaps ``stop`` them."""
+    return _status(_state_of(job), stop)
 
 
-def _report(state: _State, stop: bool) -> Report:
+def _status(state: _State, stop: bool) -> Status:
     if stop and not state.stopping:
         state.stopping = True
         threading.Thread(target=_interrupt_tasks, args=[state], daemon=True).start()
-    return Report(len(state.interrupts), state.flops, state.peak)
+    with state.lock:
+        for meter in state.meters:
+            meter.settle()
+        tallies = {number: replace(x) for number, x in state.tallies.items()}
+        # Whoever stops the job would not pass them on.
+        laps = [state.laps.popleft() for _ in range(0 if stop else len(state.laps))]
+        now = time.monotonic(), time.time()
+        return Status(len(state.interrupts), state.process, tallies, laps, *now)
 
 
 def _interrupt_tasks(state: _State) -> None:

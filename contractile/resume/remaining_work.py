@@ -40,6 +40,8 @@ class Earlier:
         self._partials = list(filter(self._fits, self._partials))
         rank = len(stage_ir.parallel)
         self._saved = _Index([partial.region[:rank] for partial in self._partials])
+        self.has_work = any(finished) or bool(self._partials)
+        """Whether earlier runs have left anything."""
 
     def left_of(self, box: Box) -> Left | None:
         """Return what is left to do of a tile, or None if it is finished."""

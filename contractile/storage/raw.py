@@ -16,7 +16,7 @@ from contractile.contraction import Region, Shape
 from contractile.storage import strided
 from contractile.storage.base import Source, Stream, Target, extent
 from contractile.storage.checks import BadFileError, changed, explained, truncated
-from contractile.storage.places import Local, Place, Remote, memo, prefetching
+from contractile.storage.places import Local, Place, Remote, arrivals, memo, prefetching
 from contractile.storage.places.ranges import Span, read_spans, requests_for
 from contractile.storage.places.remote_file import HEAD, RemoteFile
 from contractile.storage.strided import BUFFER_BYTES, Fill, Strides
@@ -135,6 +135,7 @@ class RawSource(Source):
 
             def fill(buffer: memoryview, offset: int) -> None:
                 buffer[:] = next(runs)[1]
+                arrivals.note(len(buffer))
 
             strided.read(fill, layout, region, out, self.gap)
 

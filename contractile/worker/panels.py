@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -17,9 +17,10 @@ from contractile.kernels import InFile, Workspace
 from contractile.kernels.numpy.sparse.slices import SparseSlice
 from contractile.recipe import Box, Read, Recipe
 from contractile.storage import Source, Stream, extent
-from contractile.storage.regions import within
+from contractile.storage.regions import volume, within
 from contractile.system import page_cache
 from contractile.worker.arrays import bare_view
+from contractile.worker.meters import Meter
 from contractile.worker.read_ahead import Readers, readers
 from contractile.worker.virtual_sources import VirtualSource
 
@@ -59,6 +60,7 @@ class Panels:
         self._reads: list[Future[None]] = []
         self._next: _Arriving | None = None
         self._advised_at: int | None = None
+        self._meter = Meter()
 
     @contextmanager
     def streaming(self) -> Iterator[tuple[int, ...]]:
@@ -91,6 +93,23 @@ class Panels:
         count = 2 * len(self._recipe.panels) * self._threads
         with readers(count) if wanted and count else nullcontext() as self._readers:
             yield
+
+    def measure_with(self, meter: Meter, boxes: Iterable[Box]) -> int:
+        """Let a meter follow the reads, and return their bytes for these boxes."""
+        self._meter, nbytes, held = meter, 0, dict[int, Region]()
+        for box in boxes:
+            needed = set()
+            for number, (slot, term, _, shared) in enumerate(self._recipe.panels):
+                given = self._sources[slot]
+                source, region = _compacted(given, _panel_region(given, term, box))
+                is_shared = self._recipe.symmetric or source is not given
+                if is_shared and (shared, region) in needed:
+                    continue
+                needed.add((shared, region))
+                if held.get(number) != region:
+                    held[number] = region
+                    nbytes += volume(region) * source.dtype.itemsize
+        return nbytes
 
     def move_to(self, box: Box, following: Box | None = None) -> None:
         """Read the panels for a part of the iteration space, unless they are held.
@@ -184,10 +203,21 @@ class Panels:
         parts = _between_chunks(source, region, self._threads)
         views = [(x, values[within(x, region)]) for x in parts]
         if self._readers is None:
-            self._together([partial(source.read, *x) for x in views])
+            self._together([partial(self._read, source, *x) for x in views])
         else:
-            self._reads += [self._readers.start(source, *x) for x in views]
+            self._reads += [self._readers.start(source, *x, self._meter) for x in views]
         return values
+
+    def _read(self, source: Source, region: Region, out: np.ndarray) -> None:
+        with self._meter.fetching(out.nbytes):
+            source.read(region, out)
+
+
+def _compacted(source: Source, region: Region) -> tuple[Source, Region]:
+    """Return what is read for a panel, of which the panel may be a view."""
+    while isinstance(source, VirtualSource) and (compact := source.compact(region)):
+        source, region, _ = compact
+    return source, region
 
 
 def _panel_region(source: Source, term: Sequence[Label | None], box: Box) -> Region:

@@ -14,6 +14,7 @@ from contractile.partition.cost.read_ahead import window_bytes
 from contractile.scheduler_config import single_threaded_blas
 from contractile.storage import Source
 from contractile.storage.places import prefetching
+from contractile.worker.meters import Meter
 from contractile.worker.virtual_sources import VirtualSource
 
 
@@ -21,14 +22,19 @@ class Readers:
     def __init__(self, pool: ThreadPoolExecutor) -> None:
         self._pool, self._interrupt = pool, interrupts.current()
 
-    def start(self, source: Source, region: Region, out: np.ndarray) -> Future[None]:
+    def start(
+        self, source: Source, region: Region, out: np.ndarray, meter: Meter
+    ) -> Future[None]:
         """Begin to fill ``out``, with the room that the plan has counted for that."""
         # A pool's thread keeps its arguments a little longer than the task may.
-        return self._pool.submit(self._read, source, region, [out])
+        return self._pool.submit(self._read, source, region, [out], meter)
 
-    def _read(self, source: Source, region: Region, held: list[np.ndarray]) -> None:
+    def _read(
+        self, source: Source, region: Region, held: list[np.ndarray], meter: Meter
+    ) -> None:
         with (
             self._interrupt.heeded(),
+            meter.fetching(held[0].nbytes),
             single_threaded_blas(),
             np.errstate(all="ignore"),
             prefetching.room_for(window_bytes(held[0].nbytes)),

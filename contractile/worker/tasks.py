@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain, pairwise, product
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from contractile.recipe import Box
 from contractile.scheduler_config import single_threaded_blas
 from contractile.storage import Source, Target, extent, subtract
 from contractile.storage.regions import volume, within
-from contractile.worker import accumulators
+from contractile.worker import accumulators, meters
 from contractile.worker.arrays import (
     ArrayTarget,
     BlockSource,
@@ -62,10 +61,7 @@ def _whole_tile(
     tile: Tile, targets: Sequence[Any], after: Sequence[Any], sources: Sequence[Any]
 ) -> Any:
     stage_ir = tile.stage.stage_ir
-    box = {
-        **tile.box,
-        **{label: (0, stage_ir.size[label]) for label in stage_ir.summed},
-    }
+    box = tile.whole_box
     direct = stage_ir.is_direct and isinstance(targets[0], ArrayTarget)
     if direct:
         values, labels = _bare(tile, 0, targets[0].array[index_of(tile.region(0))])
@@ -147,6 +143,9 @@ def _running(tile: Tile, last: bool, reads: bool = False) -> Iterator[None]:
     with running, single_threaded_blas(), np.errstate(all="ignore"):
         _stop_if_asked(tile)
         yield
+        if last and (meter := meters.CURRENT.get()).is_on:
+            points = volume(tile.parallel) - sum(map(volume, tile.left.finished))
+            meter.written(points * tile.point_share(tile.stage.stage_ir.parallel))
 
 
 def _stop_if_asked(tile: Tile) -> None:
@@ -173,11 +172,7 @@ def _accumulate(
     """Put into ``states`` the work in ``box`` that no earlier run has done."""
     stage, stage_ir, watch = tile.stage, tile.stage.stage_ir, tile.watch
     labels = tuple(sorted(box))
-    holes = [hole for saved in tile.left.partials for hole in saved.boxes]
-    for region in tile.left.finished:
-        holes.append(
-            region_of(labels, box | dict(zip(stage_ir.parallel, region, strict=True)))
-        )
+    holes = tile.done_before(box)
     pieces = subtract(region_of(labels, box), holes)
     # Where it can, the first slice overwrites what it finds, which saves a pass.
     overwriting = len(stage_ir.accumulators) == 1 and not holes
@@ -198,39 +193,42 @@ def _accumulate(
         for accumulator, state in zip(stage_ir.accumulators, states, strict=True)
     ]
     progress = Checkpointer(tile, box, pieces, states)
-    weight = (
-        stage_ir.flops
-        / prod(stage_ir.size[label] for label in labels)
-        * (1 + tile.has_image)
-    )
+    meter = meters.CURRENT.get()
+    share = tile.point_share(labels) if meter.is_on else 0.0
     returned = stage_ir.results[0].dtype.itemsize * (
         direct and stage.keepings[0] == "output"
     )
-    boxes = (dict(zip(labels, piece, strict=True)) for piece in pieces)
+    boxes = [dict(zip(labels, piece, strict=True)) for piece in pieces]
     with team_for(stage, sources, watch.idle_bytes) as team:
-        panels = (x for each in boxes for x in _panels(stage, each))
-        for panel, following in pairwise(chain(panels, [None])):
+        if meter.is_on and meters.reads_remotely(stage):
+            nbytes = team.panels.measure_with(meter, _panels(stage, boxes))
+            meter.expect(share * sum(map(volume, pieces)), nbytes)
+        for panel, following in pairwise(chain(_panels(stage, boxes), [None])):
             assert panel is not None
             progress.between_panels()
             later = any(panel[x][0] > box[x][0] for x in stage_ir.summed)
             if returned and not later:  # before another thread can count its pages
-                watch.advance(0, volume(region_of(stage_ir.parallel, panel)) * returned)
+                watch.returned(volume(region_of(stage_ir.parallel, panel)) * returned)
+            meter.turn_to("reading")
             team.panels.move_to(panel, following)
             first = not (later or holes)
             for part in progress.parts_of(panel, first):
                 progress.between_panels()
+                meter.begin(share and share * volume(region_of(labels, part)))
                 with progress.adding(part, first):
                     team.run(part, out, later or not overwriting)
-                watch.advance(weight * volume(region_of(labels, part)), 0)
+                meter.computed()
     progress.end(alone)
 
 
-def _panels(stage: Stage, box: Box) -> Iterator[Box]:
-    spans = (
-        [(at, min(at + side, box[x][1])) for at in range(*box[x], side)]
-        for x, side in stage.panel.items()
-    )
-    return (dict(zip(stage.panel, each, strict=True)) for each in product(*spans))
+def _panels(stage: Stage, boxes: Sequence[Box]) -> Iterator[Box]:
+    for box in boxes:
+        spans = (
+            [(at, min(at + side, box[x][1])) for at in range(*box[x], side)]
+            for x, side in stage.panel.items()
+        )
+        for each in product(*spans):
+            yield dict(zip(stage.panel, each, strict=True))
 
 
 def _finish(
@@ -246,6 +244,7 @@ def _finish(
         return states[0]
     for saved in tile.left.partials:
         accumulators.add_saved(stage_ir, saved, states, tile.parallel)
+    meters.CURRENT.get().turn_to("writing")
     returned = []
     for number, (result, target) in enumerate(
         zip(stage_ir.results, targets, strict=True)
@@ -275,7 +274,7 @@ def _finish(
                 target.write(part, values[within(part, region)])
             write_image(stage, target, region, part, values[within(part, region)])
         if stage.keepings[number] == "output" and isinstance(target, ArrayTarget):
-            tile.watch.advance(0, values.nbytes * (tile.has_image + (not direct)))
+            tile.watch.returned(values.nbytes * (tile.has_image + (not direct)))
         if (journal := tile.journals[number]) is not None:
             journal.mark(tile.marks(number))
     if tile.checkpoints is not None and None not in tile.journals:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from math import inf
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
 
-from contractile.contraction import Region
+from contractile.contraction import Label, Region
 from contractile.partition import Stage
 from contractile.recipe import Box
-from contractile.storage import Journal, Partial, Target
+from contractile.storage import Journal, Partial, Target, subtract
+from contractile.storage.regions import volume
 from contractile.worker.accumulators import spans_of
 
 
@@ -32,13 +34,18 @@ class Watch:
         """The bytes of slice loops that the process may keep between tasks."""
         return 0
 
+    def of_stage(self, number: int) -> Watch:
+        """Return the watch for the tasks of one stage."""
+        return self
+
     def running(
         self, threads: int, movable: bool = False
     ) -> AbstractContextManager[object]:
         """Wait until so many of the worker's threads are free, and hold them.
 
         Meanwhile the task's kernels are interrupted if the job is stopped. A task that
-        is ``movable`` may leave for another worker instead of waiting long.
+        is ``movable`` may leave for another worker instead of waiting long. If the job
+        is measured, the task has a meter.
         """
         return nullcontext()
 
@@ -54,8 +61,8 @@ class Watch:
         """Count this task's value as a tile that waits for the driver to fetch it."""
         return
 
-    def advance(self, flops: float, returned: int = 0) -> None:
-        """Report work done, and bytes ``returned`` into arrays that the user gets."""
+    def returned(self, nbytes: int) -> None:
+        """Report bytes that go into arrays which the user gets."""
         return
 
     def stopping(self) -> bool:
@@ -113,6 +120,31 @@ class Tile:
     @property
     def has_image(self) -> bool:
         return any(self.box[x] != self.box[y] for x, y in self.stage.stage_ir.mirror)
+
+    @property
+    def whole_box(self) -> Box:
+        """Its extent along all labels, with the whole of those that are summed."""
+        stage_ir = self.stage.stage_ir
+        return self.box | {x: (0, stage_ir.size[x]) for x in stage_ir.summed}
+
+    def done_before(self, box: Box) -> list[Region]:
+        """Return what earlier runs have computed, along a box's sorted labels."""
+        found = [part for saved in self.left.partials for part in saved.boxes]
+        for region in self.left.finished:
+            part = box | dict(zip(self.stage.stage_ir.parallel, region, strict=True))
+            found.append(tuple(part[x] for x in sorted(box)))
+        return found
+
+    def point_share(self, labels: Iterable[Label]) -> float:
+        """Return the share of the stage that each point along some labels stands for,
+        with its mirror image."""
+        return (1 + self.has_image) / prod(self.stage.stage_ir.size[x] for x in labels)
+
+    def share_left(self) -> float:
+        """Return the share of the stage's arithmetic that this tile has yet to do."""
+        box = self.whole_box
+        pieces = subtract(tuple(box[x] for x in sorted(box)), self.done_before(box))
+        return self.point_share(box) * sum(map(volume, pieces))
 
     def is_written(self) -> bool:
         """Return whether all results are written. Dask reruns every task of a lost

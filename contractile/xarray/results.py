@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, TypeVar
 
 from contractile import driver
@@ -11,7 +12,13 @@ from contractile.xarray.variables import unloaded, xr
 T = TypeVar("T", xr.DataArray, xr.Dataset)
 
 
-def compute(obj: T, *, memory: Memory = None, progress: bool | None = None) -> T:
+def compute(
+    obj: T,
+    *,
+    memory: Memory = None,
+    progress: bool | None = None,
+    report: str | os.PathLike[str] | None = None,
+) -> T:
     """`contractile.compute` for a DataArray or a Dataset, which keeps its labels.
 
     The variables of a Dataset share their work and the budget.
@@ -28,14 +35,11 @@ def compute(obj: T, *, memory: Memory = None, progress: bool | None = None) -> T
     require_labelled("compute", obj)
     result: Any = obj.copy(deep=False)
     pairs = lazy_variables(result)
-    if pairs:
-        arrays = driver.compute(
-            *(x for _, x in pairs), memory=memory, progress=progress
-        )
-        for (variable, _), values in zip(
-            pairs, arrays if len(pairs) > 1 else [arrays], strict=True
-        ):
-            variable.data = values
+    lazy = [x for _, x in pairs]
+    found = driver.compute(*lazy, memory=memory, progress=progress, report=report)
+    arrays = [found] if len(pairs) == 1 else found
+    for (variable, _), values in zip(pairs, arrays, strict=True):
+        variable.data = values
     return result.load()
 
 

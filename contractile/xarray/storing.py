@@ -47,6 +47,7 @@ def store(
     resume: bool = False,
     job_id: str | None = None,
     progress: bool | None = None,
+    report: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """`contractile.store` for a DataArray or a Dataset, with all its labels.
@@ -67,11 +68,14 @@ def store(
     chunks, shards, compression
         As for `contractile.store`, for every data variable and before its encoding.
         Lengths may be given by dimension, as in ``{"lat": 10}``, and others are whole.
-    memory, overwrite, resume, job_id, progress, storage_options
+    memory, overwrite, resume, job_id, progress, report, storage_options
         As for `contractile.store`.
     """
     require_labelled("store", obj)
-    with using_options(storage_options, [target], "store"):
+    with (
+        using_options(storage_options, [target], "store"),
+        driver.reporting("store", report, [target]),
+    ):
         layout = chunks, shards, compression
         driver.store(
             *outputs_of(obj, target, encoding, append_dim, *layout, memory),

@@ -332,7 +332,12 @@ def test_which_calls_use_the_driver(monkeypatch):
     ] * 2 + [1]
     total.compute(memory="1GB", progress=False)
     assert len(calls) == 4
-    assert calls[-1] == {"out": None, "memory": "1GB", "progress": False}
+    assert calls[-1] == {
+        "out": None,
+        "memory": "1GB",
+        "progress": False,
+        "report": None,
+    }
     with pytest.raises(TypeError, match="memory="):
         total.compute(scheduler="sync", memory="1GB")
 

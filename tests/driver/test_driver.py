@@ -99,7 +99,7 @@ def test_tasks_have_names_for_the_dashboard():
 
 
 @pytest.fixture
-def slow_job(monkeypatch):
+def slow_job(monkeypatch, tmp_path):
     run = SliceLoop.run
 
     def slow(*arguments, **keywords):
@@ -110,9 +110,14 @@ def slow_job(monkeypatch):
     monkeypatch.setattr(progress, "BAR_SECONDS", 0.05)
     monkeypatch.setattr(progress, "LOG_SECONDS", 0.05)
     with smallest_tiles(), dask.config.set(num_workers=2):
-        yield ct.matmul(values(8, 8), values(8, 8) + 1)
+        np.save(tmp_path / "a.npy", values(8, 8))
+        yield ct.matmul(tmp_path / "a.npy", values(8, 8) + 1)
 
 
+LINE = (
+    r"contractile: \d\d:\d\d:\d\d \d+%, stage 1 of 1, "
+    r"[\d.]+ k?B of [\d.]+ k?B read, \d\d:\d\d left"
+)
 SUMMARY = r"contractile: done in [\d.]+ s, [\d.]+ k?FLOP/s, peak memory [\d.]+ [MG]B"
 
 
@@ -120,7 +125,7 @@ def test_a_log_gets_plain_lines_and_a_summary(slow_job, capsys):
     ct.compute(slow_job, progress=True)
     *lines, summary = capsys.readouterr().err.splitlines()
     assert re.match(SUMMARY, summary)
-    assert re.fullmatch(r"contractile: \d+%, [\d.]+k?FLOP/s, 00:\d\d left", lines[-1])
+    assert re.fullmatch(LINE, lines[-1])
     shares = [int(re.search(r"(\d+)%", line)[1]) for line in lines]
     assert shares == sorted(shares)
     assert shares[-1] > 40
@@ -130,7 +135,7 @@ def test_a_terminal_gets_a_bar(slow_job, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     ct.compute(slow_job, progress=True)
     shown = capsys.readouterr().err
-    assert re.search(r"\r\[#+ +\] +\d+%, .*FLOP/s, 00:\d\d left", shown)
+    assert re.search(r"\r\[#+ +\] +\d+%, stage 1 of 1, .* read, [\d:]+ left", shown)
     assert shown.count("\n") == 1
 
 

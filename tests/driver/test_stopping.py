@@ -142,9 +142,9 @@ def test_the_wait_for_a_part_is_bounded_whatever_other_jobs_have_run():
     watch = JobWatch("a long job", 300)
     with pytest.raises(interrupts.StoppingError), watch.running(1), watch.finishing():
         for number in range(300):
-            watching.report(f"job {number}")
+            watching.status(f"job {number}")
         began = time.monotonic()
-        watching.report("a long job", stop=True)
+        watching.status("a long job", stop=True)
         while time.monotonic() < began + GENEROUS_SECONDS:
             interrupts.check()
             time.sleep(0.01)

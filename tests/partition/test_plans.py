@@ -1,9 +1,6 @@
 """What plans say, and the tasks and kernel calls that follow from them."""
 
 import json
-import re
-import shutil
-import subprocess
 from dataclasses import FrozenInstanceError
 from math import sqrt
 from unittest import mock
@@ -12,6 +9,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from browser import needs_browser, probed
 from dask.core import flatten
 from dask.optimization import cull
 from forcing import pipeline_behind, stages_of
@@ -227,23 +225,12 @@ document.title = JSON.stringify({
 </script>"""
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@needs_browser
 @pytest.mark.parametrize(("scheme", "colour"), [(1, "0, 0, 0"), (0, "255, 255, 255")])
 def test_the_page_in_a_browser(scheme, colour, tmp_path):
     x = da.ones((4000, 4000), chunks=1000).map_blocks(np.copy, name="<img src=x>")
     plan = ct.explain(ct.matmul(x, x, memory="500MB"))
-    (tmp_path / "plan.html").write_text(plan._html_page() + PROBE, encoding="utf-8")
-    flags = (
-        "--headless --no-sandbox --disable-gpu --disable-background-networking "
-        f"--dump-dom --blink-settings=preferredColorScheme={scheme}"
-    )
-    offline = "--host-resolver-rules=MAP * ~NOTFOUND"
-    command = ["chromium", *flags.split(), offline, f"--user-data-dir={tmp_path}"]
-    dom = subprocess.check_output(
-        [*command, (tmp_path / "plan.html").as_uri()], text=True
-    )
-    title = re.search("<title>(.*)</title>", dom)[1]
-    seen = json.loads(title.replace("&lt;", "<").replace("&gt;", ">"))
+    seen = probed(plan._html_page(), PROBE, tmp_path, scheme)
     assert "ik,kj->ij" in seen["text"]
     assert ("<img src=x>" in seen["text"], seen["images"]) == (True, 0)
     assert seen["share"] == pytest.approx(plan.peak_memory / 500e6, abs=0.01)

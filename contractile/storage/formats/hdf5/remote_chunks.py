@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from contractile.contraction import Region, Shape
-from contractile.storage.base import slices
+from contractile.storage.base import extent, slices
 from contractile.storage.cells import cell_of
 from contractile.storage.formats.hdf5.objects import Node, library
-from contractile.storage.places import prefetching
+from contractile.storage.places import arrivals, prefetching
 from contractile.storage.places.answers import Version
 from contractile.storage.places.ranges import Span, read_spans, requests_for
 from contractile.storage.places.remote import Remote
@@ -88,6 +88,7 @@ class ChunkIndex:
             for (piece, skipped), data in chunks:
                 part = cell_of(piece, self.chunks)[1]
                 out[within(piece, region)] = self._decoded(data, skipped)[slices(part)]
+                arrivals.note(math.prod(extent(piece)) * out.itemsize)
 
     def expect(self, place: Remote, region: Region) -> None:
         written = (x for x in self._spans(region) if x.stop > x.start)
