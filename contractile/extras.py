@@ -25,7 +25,11 @@ def require(module: str, extra: str) -> ModuleType:
         ) from None
 
 
-@cache
 def can_compile() -> bool:
     """Tell whether this process can run generated code, without loading LLVM."""
-    return all(map(find_spec, ("llvmlite", "platformdirs"))) and may_execute_new_code()
+    return _has_compiler() and may_execute_new_code()
+
+
+@cache
+def _has_compiler() -> bool:
+    return all(map(find_spec, ("llvmlite", "platformdirs")))

@@ -141,7 +141,7 @@ def test_an_idle_loop_holds_no_operand_and_no_result():
     result = ct.compute(abs(ct.asarray(values)) + 1)
     references = weakref.ref(values), weakref.ref(result)
     del values, result
-    assert idle_loops._IDLE and [x() for x in references] == [None, None]
+    assert idle_loops._IDLE and all(x() is None for x in references)
 
 
 def test_idle_loops_have_a_limit(tmp_path):
