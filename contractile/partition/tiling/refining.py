@@ -61,7 +61,7 @@ def for_uneven_workers(stage: Stage, machine: Machine, keeps_tiles: bool) -> Sta
 
     With ``keeps_tiles``, only summed loops are cut, so the results keep their blocks.
     """
-    blocks = _block_bytes(stage.stage_ir)
+    blocks = stage.stage_ir.block_bytes
     is_light = blocks <= _LIGHT_BLOCKS * stage.bytes_read
     queued = (
         is_light and not stage.band and stage.task_memory + blocks <= machine.memory
@@ -141,16 +141,6 @@ def _spares_links(nbytes: float, coarse: Costs, machine: Machine) -> bool:
 def _is_quick(fine: Costs, coarse: Costs) -> bool:
     trifle = min(_TRIFLING_SECONDS, _MOST_TRIFLING * coarse.seconds)
     return fine.seconds <= (1 + _MOST_DELAY) * coarse.seconds + trifle
-
-
-def _block_bytes(stage_ir: StageIR) -> int:
-    """Return the bytes of the Dask blocks that a stage's tasks depend on."""
-    epilogues = (x.epilogue for x in stage_ir.results if x.epilogue is not None)
-    return sum(
-        x.nbytes if x.layout.home == "tasks" else ceil(x.nbytes * x.layout.fetched)
-        for each in (stage_ir, *epilogues)
-        for x in each.inputs
-    )
 
 
 def _refined(stage: Stage, machine: Machine, keeps_tiles: bool, queued: bool) -> Stage:

@@ -1,0 +1,193 @@
+"""Tasks go to whichever worker has room, and jobs that run at once share a budget."""
+
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import dask
+import numpy as np
+import pytest
+from distributed import Client, WorkerPlugin
+from forcing import in_teams, planning_with
+from strategies import assert_same
+
+import contractile as ct
+from contractile.driver import admission, tiled
+from contractile.worker import tasks
+
+A, B = (np.random.default_rng(0).integers(-3, 4, x) * 1.0 for x in [(60, 30), (30, 90)])
+PATIENCE = 120
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", A)
+    np.save("b.npy", B)
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with ct.cluster(workers=2, threads=2) as client:
+        yield client
+
+
+def product():
+    return ct.open("a.npy") @ ct.open("b.npy")
+
+
+def in_rows(length, **options):
+    def lengths(sizes):
+        return [tuple(length if n == 60 else n for n in sizes)] * 3
+
+    return planning_with(lengths, **options)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+class Stalling(WorkerPlugin):
+    """The first tile that any worker begins waits until so many others are done."""
+
+    name = "stalling"
+
+    def __init__(self, folder, others):
+        self.folder, self.others = folder, others
+
+    def setup(self, worker):
+        self.usual = usual = tasks._whole_tile
+
+        def whole_tile(tile, *given):
+            try:
+                (self.folder / "stalled").touch(exist_ok=False)
+            except FileExistsError:
+                name = f"done {os.getpid()} {tile.box}"
+                found = usual(tile, *given)
+                (self.folder / name).touch()
+                return found
+            wait_until(lambda: len(list(self.folder.glob("done *"))) == self.others)
+            return usual(tile, *given)
+
+        tasks._whole_tile = whole_tile
+
+    def teardown(self, worker):
+        tasks._whole_tile = self.usual
+
+
+@pytest.mark.parametrize("target", ["c.npy", None])
+def test_a_stalled_team_keeps_only_the_task_that_it_runs(workers, tmp_path, target):
+    """Dask has started two more there, which it could not steal."""
+    workers.register_plugin(Stalling(tmp_path, others=5))
+    try:
+        with in_rows(10), in_teams(bands=False):
+            found = ct.store(product(), target) if target else ct.compute(product())
+    finally:
+        workers.unregister_worker_plugin("stalling")
+    assert len({x.name.split()[1] for x in Path().glob("done *")}) == 1
+    assert_same(np.load(target) if target else found, A @ B)
+
+
+def test_tasks_that_follow_a_small_stage_wait_in_the_queue(workers):
+    """Or they would all go to the worker that has its result."""
+    x = ct.open("a.npy")
+    with (
+        in_rows(20, materialise=lambda node: node.ndim == 1),
+        mock.patch.object(tiled, "on_cluster", wraps=tiled.on_cluster) as run,
+    ):
+        found = ct.compute(x - x.max(0))
+    graph = run.call_args.args[1]
+    last = [task for key, task in graph.items() if key[0].startswith("stage2")]
+    assert [(t.data_producer, bool(t.dependencies)) for t in last] == [(True, True)] * 3
+    assert_same(found, A - A.max(0))
+
+
+@contextmanager
+def noting_refusals():
+    """Give an event that is set when a job is told to wait."""
+    refused, usual = threading.Event(), admission._ask
+
+    def ask(*given):
+        if (answer := usual(*given)) is False:
+            refused.set()
+        return answer
+
+    with mock.patch.object(admission, "_ask", ask):
+        yield refused
+
+
+def check_that_a_job_waits(holder, client):
+    """Another job has left it too little room, until that ends."""
+    run = "_on_threads" if client is None else "_on_workers"
+
+    def compute():
+        if client is None:
+            return ct.compute(product(), memory="100MB")
+        with client.as_current():
+            return ct.compute(product(), memory="100MB")
+
+    with (
+        in_rows(30),
+        noting_refusals() as refused,
+        mock.patch.object(tiled, run, wraps=getattr(tiled, run)) as started,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        with admission.admitted(holder, 10**7, 10**8):
+            assert_same(pool.submit(compute).result(PATIENCE), A @ B)
+            assert not refused.is_set()
+        with admission.admitted(holder, 10**8 - 10**6, 10**8):
+            job = pool.submit(compute)
+            assert refused.wait(PATIENCE)
+            assert started.call_count == 1
+        assert_same(job.result(PATIENCE), A @ B)
+
+
+def test_jobs_of_two_threads_share_a_budget():
+    with dask.config.set(scheduler="threads"):
+        check_that_a_job_waits(None, None)
+
+
+def test_jobs_of_two_clients_share_a_budget(workers):
+    with other_client(workers) as other:
+        check_that_a_job_waits(other, workers)
+
+
+def other_client(client):
+    address = client.scheduler.address
+    return Client(address, security=client.security, set_as_default=False)
+
+
+def test_the_claim_of_a_client_that_has_gone_lapses(workers):
+    with other_client(workers) as other:
+        claim = admission._Claim("lost", 10**15, 10**15, other.id)
+        assert admission._ask(other, admission._has_room, claim)
+    with in_rows(30):
+        assert_same(ct.compute(product()), A @ B)
+
+
+def test_a_job_that_fails_gives_up_its_claim():
+    with pytest.raises(ZeroDivisionError), admission.admitted(None, 9, 10):
+        raise ZeroDivisionError
+    assert not admission._CLAIMS[None]
+
+
+def test_a_job_inside_a_task_does_not_wait_for_the_job_around_it():
+    def inner(rows):
+        return rows + ct.compute(product().sum())
+
+    usual = admission.admitted
+    with (
+        dask.config.set(scheduler="threads"),
+        in_rows(60),
+        mock.patch.object(tiled, "admitted", lambda x, *_: usual(x, 10**15, 1)),
+        mock.patch.object(admission, "time", None),  # Waiting would raise.
+    ):
+        lazy = ct.apply_gufunc(inner, "(n)->(n)", ct.open("a.npy"), output_dtypes=float)
+        assert_same(ct.compute(lazy), A + (A @ B).sum())

@@ -1,0 +1,120 @@
+"""Plans for a cluster have tasks to share out, where that costs little."""
+
+from math import prod
+from unittest import mock
+
+import dask
+import numpy as np
+import pytest
+import zarr
+from forcing import forced, pipeline_behind
+from strategies import assert_same
+
+import contractile as ct
+from contractile.partition.tiling import refining
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def unwritten(name, *shape):
+    np.lib.format.open_memmap(f"{name}.npy", "w+", "float32", shape)
+    return ct.open(f"{name}.npy")
+
+
+def product():
+    return unwritten("a", 20_000, 20_000) @ unwritten("b", 20_000, 20_000)
+
+
+def search():
+    scores = unwritten("a", 3000, 128) @ unwritten("b", 10**7, 128).T
+    return scores.topk(10, axis=1)
+
+
+def covariance():
+    x = unwritten("a", 4 * 10**6, 500)
+    return (x - x.mean(0)).T @ (x - x.mean(0))
+
+
+def planned(x, workers, threads=1, rate="10GB", **keywords):
+    with forced(), dask.config.set({"contractile.link-rate": rate}):
+        given = {"workers": workers, "threads": threads, "memory": "2GB"} | keywords
+        return pipeline_behind(ct.explain, x, **({"target": "c.npy"} | given))
+
+
+def coarse(*arguments, **keywords):
+    with mock.patch.object(refining, "_ENOUGH_WAVES", 1):
+        return planned(*arguments, **keywords)
+
+
+def longest(plan):
+    return max(plan.stages, key=lambda stage: stage.seconds)
+
+
+def tiles(stage):
+    return prod(map(stage.parts, stage.tile))
+
+
+@pytest.mark.parametrize(("workers", "threads"), [(1, 1), (2, 1), (2, 2)])
+@pytest.mark.parametrize("program", [product, search, covariance])
+def test_each_thread_has_many_tasks_for_a_few_percent(program, workers, threads):
+    fine, even = (f(program(), workers, threads) for f in (planned, coarse))
+    stage = longest(fine)
+    assert tiles(stage) * stage.threads >= 8 * workers * threads
+    assert stage.queued and not stage.seated and not stage.grouped
+    assert fine.seconds <= 1.04 * even.seconds + 0.4 * len(fine.stages)
+    assert fine.peak_memory <= 2e9
+
+
+@pytest.mark.parametrize("workers", [2, 16])
+def test_a_product_behind_slow_links_moves_hardly_more(workers):
+    fine, even = (f(product(), workers, rate="5MB") for f in (planned, coarse))
+    assert fine.bytes_moved <= 1.05 * even.bytes_moved
+
+
+def test_a_job_that_reads_once_is_cut_finer_behind_slow_links_too():
+    plan = planned(unwritten("a", 10**7, 100).max(1), 4, rate="5MB")
+    assert tiles(longest(plan)) >= 40
+    assert plan.bytes_read == pytest.approx(4e9, rel=0.01)
+
+
+def test_a_top_k_list_makes_tasks_dearer_than_a_maximum_does():
+    scores = unwritten("a", 3000, 128) @ unwritten("b", 10**6, 128).T
+    plans = (planned(x, 2) for x in (scores.topk(50, axis=1), scores.max(1)))
+    ranked, plain = (longest(x).shares for x in plans)
+    assert ranked < plain
+
+
+def test_local_threads_keep_their_tiles():
+    with dask.config.set(num_workers=2):
+        (stage,) = pipeline_behind(ct.explain, search(), memory="2GB").stages
+    assert stage.refinement == 1 and not stage.queued
+
+
+@pytest.mark.parametrize("workers", [None, 4])
+def test_an_output_of_one_chunk_gives_all_threads_work(workers):
+    x = np.median(unwritten("a", 10**6, 1000), axis=1)
+    with dask.config.set(num_workers=8):
+        threads = workers and 2
+        plan = planned(x, workers, threads, target="c.zarr", chunks=-1)
+    assert tiles(longest(plan)) >= 8
+    assert tiles(plan.stages[-1]) == 1
+    assert plan.bytes_read == pytest.approx(4e9, rel=0.01)
+
+
+def test_tiles_smaller_than_a_chunk_are_written_whole():
+    x = np.random.default_rng(0).random((20_001, 101))
+    np.save("a.npy", x)
+    lazy = np.median(ct.open("a.npy"), axis=1)
+    with (
+        forced(),
+        dask.config.set(num_workers=4),
+        mock.patch.object(refining, "_LEAST_TASK_SECONDS", 1e-4),
+    ):
+        plan = pipeline_behind(ct.explain, lazy, target="c.zarr", chunks=-1)
+        ct.store(lazy, "c.zarr", chunks=-1)
+    assert tiles(plan.stages[0]) > 1
+    assert zarr.open_array("c.zarr").chunks == (20_001,)
+    assert_same(zarr.open_array("c.zarr")[:], np.median(x, axis=1))
