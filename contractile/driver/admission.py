@@ -43,23 +43,24 @@ os.register_at_fork(after_in_child=_CLAIMS.clear)
 
 
 @contextmanager
-def admitted(client: Client | None, nbytes: int, budget: int) -> Iterator[None]:
+def admitted(client: Client | None, nbytes: int, budget: int) -> Iterator[int]:
     """Wait until each worker has room for a job's ``nbytes`` beside earlier jobs.
 
-    Together they may take the largest of their budgets.
+    Together they may take the largest of their budgets. It gives the bytes that are
+    then to spare, which the job may use beyond its plan.
     """
     if client is None and in_a_pool():  # It is part of a job, which waits for it.
-        yield
+        yield max(0, budget - nbytes)
         return
     claim = _Claim(uuid.uuid4().hex, nbytes, budget, client and client.id)
     try:
-        if not _ask(client, _has_room, claim):
+        if (spare := _ask(client, _spare_bytes, claim)) is None:
             _log.info("waiting for earlier jobs to leave %d bytes free", nbytes)
             began = time.monotonic()
-            while not _ask(client, _has_room, claim):
+            while (spare := _ask(client, _spare_bytes, claim)) is None:
                 pause = (time.monotonic() - began) / 10
                 time.sleep(min(max(_SHORTEST_PAUSE, pause), _LONGEST_PAUSE))
-        yield
+        yield spare
     finally:
         with suppress(ClusterLostError):  # The claims of a lost client lapse.
             _ask(client, _release, claim, _RELEASE_SECONDS)
@@ -86,8 +87,8 @@ def _ask(
         raise ClusterLostError("the job has lost its scheduler") from error
 
 
-def _has_room(claim: _Claim, dask_scheduler: Scheduler | None = None) -> bool:
-    """List a claim if it is new, and tell whether it fits beside those before it."""
+def _spare_bytes(claim: _Claim, dask_scheduler: Scheduler | None = None) -> int | None:
+    """List a claim if it is new. If it fits beside those before it, return the rest."""
     with _LOCK:
         claims = _CLAIMS.setdefault(dask_scheduler and dask_scheduler.id, [])
         if dask_scheduler is not None:
@@ -95,8 +96,10 @@ def _has_room(claim: _Claim, dask_scheduler: Scheduler | None = None) -> bool:
         if claim not in claims:
             claims.append(claim)
         first = claims[: claims.index(claim) + 1]
-    fit = sum(x.nbytes for x in first) <= max(x.budget for x in first)
-    return fit or len(first) == 1
+    spare = max(x.budget for x in first) - sum(x.nbytes for x in first)
+    if spare < 0 and len(first) > 1:
+        return None
+    return max(0, min(spare, claim.budget - claim.nbytes))
 
 
 def _release(claim: _Claim, dask_scheduler: Scheduler | None = None) -> None:

@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
 import dask
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from contractile.driver.watching import Status, status
 from contractile.storage import Source, Target
@@ -53,8 +54,10 @@ def on_cluster(
     from distributed import as_completed
 
     keys = [*ends, *writers]
+    # Dask would hash every task of a plain dictionary, at a few milliseconds each.
+    layered = HighLevelGraph({job: MaterializedLayer(graph)}, {job: set()})
     with dask.annotate(**_placed(client, seats)):
-        futures = client.get(graph, keys, sync=False) if keys else []
+        futures = client.get(layered, keys, sync=False) if keys else []
     unreleased = {future.key: future for future in futures}
     try:
         for future in as_completed(futures):

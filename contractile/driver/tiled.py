@@ -67,6 +67,8 @@ class _Run:
     found: dict[Place, Found] = field(default_factory=dict)
     small: SmallIntermediates | None = None
     """What saves the intermediates in memory, if a later run can continue this one."""
+    spare: int = 0
+    """The bytes of the budget that neither its plan nor an earlier job has claimed."""
 
     @property
     def pipeline(self) -> Pipeline:
@@ -104,8 +106,9 @@ def run_tiles(
         state.small = SmallIntermediates(
             pipeline, scratch, job.several_hosts, identity.of_array, _interval()
         )
+    claim = pipeline.peak_memory, pipeline.machine.memory
     with (
-        admitted(job.client, pipeline.peak_memory, pipeline.machine.memory),
+        admitted(job.client, *claim) as state.spare,
         state.small.saved_at_a_stop() if state.small else nullcontext(),
     ):
         if job.client is None:
@@ -178,7 +181,7 @@ def _on_threads(state: _Run) -> None:
     seconds = pipeline.seconds if known and not pipeline.bytes_moved else timing.last
     if seconds < _BRIEF_SECONDS:
         progress = bool(progress)
-    watch = _new_watch(progress, pipeline)
+    watch = _new_watch(progress, pipeline, state.spare)
     builder = state.builder(state.job.pinned, watch)
     selected = {x: key for x, keys in builder.blocks.items() for key in keys}
     keys = [*selected.values(), *builder.ends]
@@ -229,9 +232,8 @@ def _on_workers(client: Client, state: _Run) -> None:
     wanted = {*state.fetched, *(state.small.nodes if state.small else ())}
     retries = dask.config.get("distributed.scheduler.allowed-failures")
     while True:
-        spare = pipeline.machine.memory - pipeline.peak_memory
-        moved = state.job.pinned | shipping.send(client, state.scratch, spare)
-        watch = _new_watch(state.progress, pipeline)
+        moved = state.job.pinned | shipping.send(client, state.scratch, state.spare)
+        watch = _new_watch(state.progress, pipeline, state.spare)
         require_visible(client, shipping.staged)
         builder = state.builder(moved, watch)
         writers = {
@@ -267,10 +269,10 @@ def _interval() -> float:
     return dask.utils.parse_timedelta(setting)
 
 
-def _new_watch(progress: bool | None, pipeline: Pipeline) -> JobWatch:
+def _new_watch(progress: bool | None, pipeline: Pipeline, spare: int) -> JobWatch:
     measuring, reporting = _is_measured(progress), current_report() is not None
     threads, distributed = pipeline.machine.threads, pipeline.machine.distributed
-    spare = max(0, pipeline.machine.memory - pipeline.peak_memory) // threads
+    spare //= threads
     job = new_job_name()
     every = threads * pipeline.machine.workers
     return JobWatch(

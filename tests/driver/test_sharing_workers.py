@@ -114,8 +114,9 @@ def noting_refusals():
     """Give an event that is set when a job is told to wait."""
     refused, usual = threading.Event(), admission._ask
 
-    def ask(*given):
-        if (answer := usual(*given)) is False:
+    def ask(client, function, *given):
+        answer = usual(client, function, *given)
+        if function is admission._spare_bytes and answer is None:
             refused.set()
         return answer
 
@@ -167,9 +168,17 @@ def other_client(client):
 def test_the_claim_of_a_client_that_has_gone_lapses(workers):
     with other_client(workers) as other:
         claim = admission._Claim("lost", 10**15, 10**15, other.id)
-        assert admission._ask(other, admission._has_room, claim)
+        assert admission._ask(other, admission._spare_bytes, claim) == 0
     with in_rows(30):
         assert_same(ct.compute(product()), A @ B)
+
+
+def test_a_job_may_spare_only_what_earlier_ones_have_left():
+    with admission.admitted(None, 30, 100) as first:
+        with admission.admitted(None, 50, 100) as second:
+            assert (first, second) == (70, 20)
+        with admission.admitted(None, 5, 10) as small:
+            assert small == 5
 
 
 def test_a_job_that_fails_gives_up_its_claim():
