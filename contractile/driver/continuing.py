@@ -23,7 +23,7 @@ def continuing(
     identity: Identity,
 ) -> TiledPlan:
     """Return the plan to run, given the ``first``, for a job that starts afresh."""
-    begun = (x.complete or x.journal.has_work() for x in files)
+    begun = (x.complete or (not x.is_new and x.journal.has_work()) for x in files)
     if all(x.complete for x in files) or not (any(begun) or scratch.has_work()):
         return first
     find, roots = scratch.begun(job.several_hosts), job.roots

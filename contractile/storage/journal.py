@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import uuid
 from collections.abc import Callable, Sequence
@@ -47,19 +48,31 @@ class Journal:
     ) -> None:
         self.folder, self._prefix, self._target = folder, prefix, target
         self._run = uuid.uuid4().hex[:12]
+        self._was_empty, self._may_repeat, self._keeps_marks = False, True, True
 
     def next_run(self) -> Journal:
         return Journal(self.folder, self._prefix, self._target)
 
+    def sparing(self, is_empty: bool, may_repeat: bool, keeps_marks: bool) -> Journal:
+        """Return a copy for one run's tasks, which asks its storage for less.
+
+        If it ``is_empty`` now, it lists nothing. Unless tasks ``may_repeat``, none
+        looks for its own mark. Unless it ``keeps_marks``, sums are all that is saved.
+        """
+        spared = copy.copy(self)
+        spared._was_empty, spared._keeps_marks = is_empty, keeps_marks
+        spared._may_repeat = may_repeat
+        return spared
+
     def has_work(self) -> bool:
-        return any(name.startswith((DONE, "sum-")) for name in self.folder.names())
+        return any(name.startswith((DONE, "sum-")) for name in self._names())
 
     def mark(self, regions: Sequence[Region]) -> None:
         """Record that ``regions`` have been written, once they are on the disk.
 
         Call it on the host that wrote them, and for all regions of a task at once.
         """
-        if regions:
+        if regions and self._keeps_marks:
             if self._target is not None:
                 self._target.flush(regions)
             file, contents = self._mark(regions)
@@ -68,6 +81,8 @@ class Journal:
 
     def has_mark(self, regions: Sequence[Region]) -> bool:
         """Whether one call of ``mark`` has recorded just these regions."""
+        if not (self._may_repeat and self._keeps_marks):
+            return False
         file, contents = self._mark(regions)
         with explained(f"read {self.folder}"):
             return file.read() == contents
@@ -79,8 +94,7 @@ class Journal:
         """Withdraw the marks whose values are gone, and tell if there were any."""
         marks = self._marks(prefix)
         lost = [name for name, regions in marks.items() if not all(map(kept, regions))]
-        for name in lost:
-            (self.folder / name).remove()
+        self.folder.remove_files(lost)
         if lost:  # Or a crash could bring them back, over values half written anew.
             self.folder.flush()
         return bool(lost)
@@ -103,12 +117,12 @@ class Journal:
 
     def keys(self) -> set[str]:
         """Return the digests of the keys under which sums are saved."""
-        return {x.split("-")[1] for x in self.folder.names() if x.startswith("sum-")}
+        return {x.split("-")[1] for x in self._names() if x.startswith("sum-")}
 
     def partials(self, key: str, others: Sequence[Partial] = ()) -> list[Partial]:
         """Choose disjoint sums among the saved ones and ``others``, largest first."""
         prefix = f"sum-{digest(key)}-"
-        names = [name for name in self.folder.names() if name.startswith(prefix)]
+        names = [name for name in self._names() if name.startswith(prefix)]
         saves = list(others)
         for name in names:
             try:
@@ -120,9 +134,13 @@ class Journal:
         return _disjoint(saves)
 
     def drop_partials(self, key: str, tasks: Sequence[str]) -> None:
-        with explained(f"write to {self.folder}"):
-            for task in tasks:
-                self._sum(key, task).remove_file()
+        """Remove the sums that a mark has made needless."""
+        if self._keeps_marks:
+            with explained(f"write to {self.folder}"):
+                self.folder.remove_files([self._sum(key, x).name for x in tasks])
+
+    def _names(self) -> list[str]:
+        return [] if self._was_empty else self.folder.names()
 
     def _mark(self, regions: Sequence[Region]) -> tuple[Place, bytes]:
         text = json.dumps(list(regions), default=int)
@@ -131,7 +149,7 @@ class Journal:
     def _marks(self, prefix: str) -> dict[str, list[Region]]:
         marks = {}
         with explained(f"read {self.folder}"):
-            names = [name for name in self.folder.names() if name.startswith(prefix)]
+            names = [name for name in self._names() if name.startswith(prefix)]
             for name, data in self.folder.read_each(names).items():
                 # A crash of the host can damage a file; its work is done again.
                 with contextlib.suppress(ValueError, TypeError):

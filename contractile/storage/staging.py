@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from contractile.storage.base import Target
 from contractile.storage.checks import BadFileError
 from contractile.storage.journal import DONE, Journal
-from contractile.storage.places import DRAFT, Local, Place
+from contractile.storage.places import DRAFT, Local, Place, Remote, listings
 from contractile.storage.places.lock_files import LockFile
 from contractile.storage.scratch import holds_work, remove_scratch
 from contractile.storage.scratch_folders import scratch_place
@@ -140,15 +140,33 @@ class Staging:
             if now:
                 (self.folder / _POINTER).write(now)
 
-    def clear(self) -> None:
-        """Remove the record first, so that nothing half removed is ever resumed."""
-        if (self.folder / RECORD).exists():
-            (self.folder / RECORD).remove_file()
-            self.folder.flush()
+    def holds_only(self, attempt: str) -> bool:
+        """Tell whether there is a record, and no attempt but this one."""
+        names = self.folder.names()
+        attempts = [x for x in names if x.startswith("attempt-")]
+        return RECORD in names and attempts == [self.work(attempt).name]
+
+    def clear(self, is_published: bool = False) -> None:
+        """Remove the record first, so that nothing half removed is ever resumed.
+
+        Once the output ``is_published``, a store may remove all in any order.
+        """
+        folder = self.folder
+        at_once = is_published and isinstance(folder, Remote)
+        if not at_once and (folder / RECORD).exists():
+            (folder / RECORD).remove_file()
+            folder.flush()
         self.use_scratch(None)
-        local = isinstance(self.folder, Local)
-        for name in os.listdir(self.folder.path) if local else self.folder.names():
-            if name == _POINTER:
-                (self.folder / name).remove_file()
-            elif _OURS.fullmatch(name):
-                (self.folder / name).remove()
+        if isinstance(folder, Remote):
+            names = (path[len(folder.path) + 1 :] for path in folder.sizes())
+            if ours := [x for x in names if _is_ours(x.partition("/")[0])]:
+                folder.remove_files(ours)
+                if not is_published:  # That job may have written more, until just now.
+                    listings.forget()
+            return
+        for name in filter(_is_ours, os.listdir(folder.path)):
+            (folder / name).remove()
+
+
+def _is_ours(name: str) -> bool:
+    return name == RECORD or _OURS.fullmatch(name) is not None

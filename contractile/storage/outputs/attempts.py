@@ -10,9 +10,9 @@ from dataclasses import replace
 from contractile.storage.checks import BadFileError
 from contractile.storage.older import Older
 from contractile.storage.outputs.copied_in import COPY
-from contractile.storage.outputs.destinations import GUARD, Destination
+from contractile.storage.outputs.destinations import GUARD, Destination, ZarrObjects
 from contractile.storage.outputs.existing_output import ExistingZarr
-from contractile.storage.places import Local, Place, digest
+from contractile.storage.places import Local, Place, digest, listings, place
 from contractile.storage.staging import SUFFIX, VERSION, Record, Staging
 from contractile.storage.urls import redacted
 
@@ -41,6 +41,9 @@ class Attempt:
     id: str
     complete = False
     """Whether this job's output is in place."""
+    publishes_at_once = False
+    """Whether to save a store the requests of sealing. No other output may then
+    replace an input before this one is published."""
     is_new = True
     """Whether this run has begun it, so that no other has left any work."""
 
@@ -55,6 +58,7 @@ class Attempt:
             self.staging = Staging(self.kind.place.suffixed(SUFFIX))
         self.record: Record | None = None
         """None unless there is staged work of this job's."""
+        self._may_have_a_note = False
 
     @property
     def work(self) -> Place:
@@ -82,6 +86,11 @@ class Attempt:
         kind, job = kinds.get(layout), jobs.get(layout, next(iter(jobs.values())))
         if found is not None and self._resume:
             found = self._taken_up(found, job, older, unwatched)
+        if found is not None and self._resume and _has_published(found, kind, job):
+            assert kind is not None
+            _publish_at_once(kind, _job(job))  # A group may not list it yet.
+            self.staging.clear(is_published=True)
+            found, self.complete = None, True
         if found is not None and self._finish_publishing(found, kind):
             # Nothing else would tell which job has written an array of the user's.
             theirs = isinstance(self.kind.direct, ExistingZarr)
@@ -93,35 +102,48 @@ class Attempt:
             self._continue(found)
         else:
             self._begin(list(jobs.values()), older)
+        self._may_have_a_note = bool(unwatched) or not self.is_new
         if unwatched and not self.complete:
             (self.work / _UNWATCHED).write(unwatched)
 
     def vouch(self) -> None:
-        if self.record is not None:
+        if self.record is not None and self._may_have_a_note:
             (self.work / _UNWATCHED).remove_file()
 
     def check(self) -> None:
         """Raise if the output can no longer be published."""
-        if self.record is None or self.staging.load() != self.record:
+        if not self._is_ours():
             raise OSError("another job has taken over the output")
         self._check_may_replace(allowed=self.record.overwrite)
 
     def seal(self) -> None:
-        if self.record is not None:
+        if self.record is not None and not self.publishes_at_once:
             self.kind.seal(self.work, _job(self.record.fingerprint))
             self.record = replace(self.record, state="publishing")
             self.staging.save(self.record)
 
     def publish(self) -> None:
-        if not self.complete:
+        if self.complete:
+            return
+        if self.record is not None and self.is_writing:
+            _publish_at_once(self.kind, _job(self.record.fingerprint))
+        else:
             _publish(self.kind, self.work)
-            self.complete = True
+        self.complete = True
 
     def discard(self) -> None:
         """Remove the staged work, unless it has become another job's."""
-        if self.record is not None and self.staging.load() == self.record:
-            self.staging.clear()
+        if self._is_ours():
+            self.staging.clear(is_published=self.complete)
         self.record = None
+
+    def _is_ours(self) -> bool:
+        if self.record is None:
+            return False
+        # A job that takes over adds an attempt, which a listing has shown already.
+        if self.publishes_at_once and self.staging.holds_only(self.id):
+            return True
+        return self.staging.load() == self.record
 
     def _check_may_replace(self, allowed: bool) -> None:
         self.kind.check_replaceable()
@@ -253,7 +275,27 @@ class Attempt:
         self.record = record
 
 
+def _has_published(
+    found: Record, kind: Destination | None, job: dict[str, str]
+) -> bool:
+    """Tell whether a run that published at once has ended before it could tidy up."""
+    is_same = found.state == "writing" and found.fingerprint == job
+    return is_same and isinstance(kind, ZarrObjects) and kind.holds(_job(job))
+
+
+def _publish_at_once(kind: Destination, job: str) -> None:
+    """Seal an output in this process's memory, and publish it from there."""
+    work = place(f"memory://contractile-{uuid.uuid4().hex}")
+    try:
+        kind.seal(work, job)
+        kind.publish(work)
+    finally:
+        work.remove()
+
+
 def _publish(kind: Destination, work: Place) -> None:
+    if not isinstance(kind, ZarrObjects):  # It may take long, and must see its guard.
+        listings.turn_off()
     (work / GUARD).remove_file()
     kind.publish(work)
 

@@ -21,7 +21,7 @@ from contractile.storage.formats.zarr.marks import (
 from contractile.storage.journal import DONE, Journal
 from contractile.storage.outputs import inherited_permissions, replacing, targets
 from contractile.storage.outputs.layouts import OutputLayout
-from contractile.storage.places import DRAFT, Local, Place
+from contractile.storage.places import DRAFT, Local, Place, Remote
 from contractile.storage.regions import whole
 
 GUARD = "alive"
@@ -249,11 +249,12 @@ class ZarrFolder(NewZarr):
 class ZarrObjects(NewZarr):
     """On an object store, which has no rename: built in place, the metadata last."""
 
+    place: Remote
     in_place = True
 
     def exists(self) -> bool:
-        # Chunks alone are what an unfinished attempt leaves.
-        return bool(set(self.place.names()) - {"c"})
+        # Without metadata, these are what an unfinished attempt leaves.
+        return bool(set(self.place.names()) - {"c", JOB_FILE})
 
     def check_may_begin(self) -> None:
         if self.place.names():
@@ -272,7 +273,6 @@ class ZarrObjects(NewZarr):
         (work / "zarr.json").write(self.metadata(job))
 
     def publish(self, work: Place) -> None:
-        if (metadata := (work / "zarr.json").read()) is not None:
-            (self.place / "zarr.json").write(metadata)
-        if (job := (work / JOB_FILE).read()) is not None:
-            (self.place / JOB_FILE).write(job)
+        for name in (JOB_FILE, "zarr.json"):
+            if (contents := (work / name).read()) is not None:
+                (self.place / name).write(contents)

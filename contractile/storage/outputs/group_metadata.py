@@ -48,13 +48,15 @@ def additions(variables: list[Variable]) -> bytes:
 def add(group: Place, what: bytes) -> None:
     """Make the group and those coordinates that it lacks."""
     fields = json.loads(what)
-    metadata = stored_metadata(group) or {
+    found = stored_metadata(group)
+    metadata = found or {
         "zarr_format": 3,
         "node_type": "group",
         _CONSOLIDATED: {"kind": "inline", "must_understand": False, "metadata": {}},
     }
-    metadata["attributes"] = {**metadata.get("attributes", {}), **fields["attributes"]}
-    _save(group, metadata)
+    attributes = {**metadata.get("attributes", {}), **fields["attributes"]}
+    if attributes != found.get("attributes"):
+        _save(group, metadata | {"attributes": attributes})
     for name, files in fields["arrays"].items():
         if not (group / name / "zarr.json").exists():
             (group / name).make_folder()
@@ -67,13 +69,16 @@ def consolidate(group: Place, without: str | None = None) -> None:
     """Renew the group's copy of its arrays' metadata, if it keeps one."""
     metadata = stored_metadata(group)
     if copy := metadata.get(_CONSOLIDATED):
-        copy["metadata"] |= arrays_in(group)
-        copy["metadata"].pop(without, None)
-        _save(group, metadata)
+        arrays = copy["metadata"] | arrays_in(group)
+        arrays.pop(without, None)
+        if arrays != copy["metadata"]:
+            copy["metadata"] = arrays
+            _save(group, metadata)
 
 
 def arrays_in(group: Place) -> dict[str, dict[str, Any]]:
-    found = {name: stored_metadata(group / name) for name in group.names()}
+    names = (x for x in group.names() if x != "zarr.json")
+    found = {name: stored_metadata(group / name) for name in names}
     return {name: x for name, x in found.items() if x.get("node_type") == "array"}
 
 

@@ -19,7 +19,7 @@ from contractile.storage.outputs.destinations import (
 )
 from contractile.storage.outputs.layouts import OutputLayout
 from contractile.storage.outputs.output_labels import Shared, Variable
-from contractile.storage.places import Local, Place
+from contractile.storage.places import Local, Place, listings
 from contractile.storage.places.lock_files import LockFile
 from contractile.storage.regions import whole
 from contractile.storage.staging import SUFFIX
@@ -141,7 +141,10 @@ class _Member(_Labelled):
 
     def __init__(self, group: Place, variable: Variable, layout: OutputLayout) -> None:
         super().__init__(group / variable.name, variable, layout)
-        self.group, self._is_new = group, not group.exists()
+        self.group, self._is_new = (
+            group,
+            isinstance(group, Local) and not group.exists(),
+        )
 
     def admit(self, other: Destination) -> bool:
         if isinstance(other, _Member) and other.group == self.group:
@@ -190,6 +193,7 @@ class _Member(_Labelled):
             # The old array's metadata must never describe the new one's chunks.
             group_metadata.consolidate(self.group, without=self.variable.name)
             super().publish(work)
+            listings.forget()  # On a store, other jobs add their variables meanwhile.
             group_metadata.consolidate(self.group)
 
 

@@ -19,10 +19,12 @@ from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs import choosing
 from contractile.storage.outputs.attempts import LAYOUT, Attempt, check_free
 from contractile.storage.outputs.copied_in import CopiedIn
+from contractile.storage.outputs.destinations import Destination, ZarrObjects
+from contractile.storage.outputs.group_output import MemberObjects
 from contractile.storage.outputs.inherited_permissions import Readers
 from contractile.storage.outputs.layouts import OutputLayout
 from contractile.storage.outputs.output_labels import Labels
-from contractile.storage.places import Place, Remote, lies_in
+from contractile.storage.places import Place, Remote, lies_in, listings
 from contractile.storage.regions import subtract, whole
 from contractile.storage.staging import SCRATCH, SUFFIX, Staging
 
@@ -111,6 +113,8 @@ class Output:
         self.default_scratch: Place | None = None
         if kind.place is not None and kind.place.portable:
             self.default_scratch = kind.place.suffixed(SUFFIX) / SCRATCH
+        self._is_marked = True
+        _cover(kind)
         with explained(f"write {self}"):
             kind.check_replaceable()
             check_free(kind, self._name, overwrite or resume, resume)
@@ -174,6 +178,20 @@ class Output:
                 self.close()
                 raise
 
+    @property
+    def is_in_objects(self) -> bool:
+        """Whether tasks write the chunks of a new array straight to an object store."""
+        return isinstance(self._kind, ZarrObjects)
+
+    def journal_for_tasks(self, may_repeat: bool, is_one_write: bool) -> Journal:
+        """Return the journal for this run's tasks, which Dask ``may_repeat``.
+
+        ``is_one_write`` says that a brief job ends with the one task that writes this.
+        A store is then spared the mark, which could save a later run next to nothing.
+        """
+        self._is_marked = not (is_one_write and self.is_new and self.is_in_objects)
+        return self.journal.sparing(self.is_new, may_repeat, self._is_marked)
+
     def restrict(self, readers: Readers) -> None:
         """Close the staging to all but the readers of another output of the job."""
         if self._attempt is not None:
@@ -192,13 +210,17 @@ class Output:
             with explained(f"write {self}"):
                 self._attempt.vouch()
 
-    def seal(self) -> None:
-        """Make the output whole, still out of sight. Any later run will publish it."""
+    def seal(self, at_once: bool = False) -> None:
+        """Make the output whole, still out of sight. Any later run will publish it.
+
+        One that ``is_in_objects``, and is to be published ``at_once``, is only checked.
+        """
         if self.complete or not (attempt := self._opened()).is_writing:
             return
         with explained(f"write {self}"):
+            attempt.publishes_at_once = at_once
             attempt.check()
-            if self._kind.forget_lost(attempt.work, self.journal):
+            if self._has_lost_work(attempt):
                 raise OSError(
                     "some of its files were removed during the run, or written by "
                     "another job. Pass resume=True (--resume) to compute them again"
@@ -210,7 +232,8 @@ class Output:
 
     def publish(self) -> None:
         """Put the output in place, all of which must have been written."""
-        self.seal()
+        if self._attempt is None or not self._attempt.publishes_at_once:
+            self.seal()
         if self._attempt is not None:
             with explained(f"write {self}"):
                 self._attempt.publish()
@@ -243,6 +266,12 @@ class Output:
                 attempt.discard()
         attempt.staging.release()
         self._kind.direct.tidy()
+
+    def _has_lost_work(self, attempt: Attempt) -> bool:
+        kind, work = self._kind, attempt.work
+        if isinstance(kind, ZarrObjects) and not self._is_marked:
+            return not kind.target(work).survey()(whole(self.shape))
+        return kind.forget_lost(work, self.journal)
 
     def _claims(self, location: str) -> bool:
         ours = (self._name, self._name + SUFFIX)
@@ -281,3 +310,13 @@ class Output:
             kind.forget_lost(work, self.journal)
             work.flush()
             self.assemble = kind.assembly(work)
+
+
+def _cover(kind: Destination) -> None:
+    """Have one listing answer the questions about an output on an object store."""
+    if isinstance(kind, ZarrObjects):
+        stem = kind.group if isinstance(kind, MemberObjects) else kind.place
+        assert isinstance(stem, Remote)
+        listings.cover(stem, [kind.place, kind.place.suffixed(SUFFIX)])
+    elif isinstance(kind.place, Remote):
+        listings.turn_off()

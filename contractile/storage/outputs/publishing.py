@@ -15,6 +15,7 @@ from contractile.storage.input_changes import Inputs
 from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs.output import Output
 from contractile.storage.places import Place, lies_in
+from contractile.storage.places.listings import Listings
 from contractile.storage.scratch import Scratch
 
 
@@ -48,17 +49,20 @@ def publishing(
     inputs: Inputs,
     scratch_folder: Place,
     older: Older = NO_OTHERS,
+    listings: Listings | None = None,
 ) -> Iterator[Scratch]:
     """Open the outputs, for the body to write all that their journals lack.
 
     The body gets scratch storage in ``scratch_folder``, which lasts as the work does.
+    ``listings`` are those that were in use when the outputs were made.
     """
-    first = outputs[0]
+    first, listings = outputs[0], listings or Listings()
     _check_scratch(Scratch(scratch_folder, "any"), outputs, inputs)
     with contextlib.ExitStack() as stack:
-        for output, fingerprint in zip(outputs, fingerprints, strict=True):
-            output.open(fingerprint, inputs.unwatched(), older)
-            stack.callback(output.close)
+        with listings.in_use():
+            for output, fingerprint in zip(outputs, fingerprints, strict=True):
+                output.open(fingerprint, inputs.unwatched(), older)
+                stack.callback(output.close)
         # Results that share a stage save their running totals in one journal.
         for readers in {x.readers for x in outputs if x.readers is not None}:
             for output in outputs:
@@ -88,7 +92,9 @@ def publishing(
                 "resume=True, or pass overwrite=True, without resume, to start again"
             )
         scratch.remove()
-        _commit(outputs)
+        listings.forget()
+        with listings.in_use():
+            _commit(outputs)
 
 
 def _check_scratch(scratch: Scratch, outputs: Sequence[Output], inputs: Inputs) -> None:
@@ -130,8 +136,10 @@ def _commit(outputs: Sequence[Output]) -> None:
     for output in outputs:
         if output.assemble is not None:
             output.assemble()
+    # Such outputs replace nothing now, so a later run could still compute the rest.
+    at_once = all(output.is_in_objects for output in outputs)
     for output in reversed(outputs):  # Each variable before the first of its file.
-        output.seal()
+        output.seal(at_once)
     for output in outputs:
         output.publish()
     for output in outputs:

@@ -48,22 +48,15 @@ def check_may_delete(array: Place) -> None:
             raise _not_deleted(array) from None
 
 
-def delete(array: Place) -> None:
-    """Delete an array on an object store, the metadata first, or raise.
-
-    s3fs does not report the objects that a bulk delete was refused for, so only a
-    listing tells.
-    """
-    if not array.names():
-        return
-    check_may_delete(array)
-    for name in ("zarr.json", ".zarray"):
-        (array / name).remove()
-        if (array / name).exists():
-            raise _not_deleted(array)
-    array.remove()
-    if any(array.sizes().values()):
-        raise _not_deleted(array)
+def delete(array: Remote) -> None:
+    """Delete an array on an object store, the metadata first, or raise."""
+    objects = array.contents()
+    metadata = [x for x in objects if x.name in ("zarr.json", ".zarray")]
+    try:
+        array.remove_objects(metadata)
+        array.remove_objects([x for x in objects if x not in metadata])
+    except PermissionError:
+        raise _not_deleted(array) from None
 
 
 def _not_deleted(array: Place) -> PermissionError:

@@ -171,11 +171,16 @@ class NewZarrTarget(Target):
         self.check()
         with explained(f"write {self.folder}"):
             array = _unlisted_array(self.folder, self.metadata)
-            folder, is_plain = self.folder, _is_plain(array)
+            folder = self.folder
             if (files := _plain_files(array, folder)) is not None:
                 files.write(region, values)
-            elif is_plain and isinstance(folder, Remote) and folder.is_concurrent:
-                remote_chunks.write_plain(array, folder, region, values)
+            elif isinstance(folder, Remote) and folder.is_concurrent:
+                write = (
+                    remote_chunks.write_plain
+                    if _is_plain(array)
+                    else remote_chunks.write_encoded
+                )
+                write(array, folder, region, values)
             else:
                 transfers.write(array, region, values)
             if not isinstance(self.folder, Local) and is_taken_over(self.guard):

@@ -98,6 +98,11 @@ class Place(ABC):
         """Do as ``remove`` for what is no folder, which may take fewer requests."""
         self.remove()
 
+    def remove_files(self, names: Sequence[str]) -> None:
+        """Remove those of these files in the folder that exist."""
+        for name in names:
+            (self / name).remove_file()
+
     @abstractmethod
     def open(self) -> BinaryIO:
         """Open for reading, with no buffer."""

@@ -58,6 +58,21 @@ def list_s3(fs: Any, path: str, recursive: bool) -> list[dict[str, Any]]:
         return []
 
 
+def first_page_of_s3(fs: Any, prefix: str) -> dict[str, int] | None:
+    """Return the sizes of the objects whose paths start so, if one request has all."""
+    bucket, key, _ = fs.split_path(prefix)
+    options = dict(fs.req_kw, Bucket=bucket, Prefix=key)
+    try:
+        page = fs.call_s3("list_objects_v2", **options)
+    except FileNotFoundError:
+        return {}
+    except PermissionError:  # A policy may allow listing only within a folder.
+        return None
+    if page.get("IsTruncated"):
+        return None
+    return {f"{bucket}/{x['Key']}": x["Size"] for x in page.get("Contents", ())}
+
+
 async def remove_from_s3(fs: Any, paths: Sequence[str]) -> None:
     """Delete objects of one bucket. ``rm`` would list them, and ignore refusals."""
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Self, cast
 
 from contractile.storage import urls
 from contractile.storage.checks import BadFileError, explained
-from contractile.storage.places import memo, object_stores, web
+from contractile.storage.places import listings, memo, object_stores, web
 from contractile.storage.places.answers import WHOLE, Answer, Version, Wanted
 from contractile.storage.places.local import Local, Place, digest
 from contractile.storage.places.ranges import answers
@@ -162,6 +162,7 @@ class Remote(Place):
 
     def send(self, data: bytes) -> Future[None]:
         """Start to write the object of a concurrent place."""
+        listings.note(self, data)
         put = retried(functools.partial(self.fs._pipe_file, self.path, data))
         return asyncio.run_coroutine_threadsafe(put, self.fs.loop)
 
@@ -193,6 +194,14 @@ class Remote(Place):
         return self.fs.open(self.path, "rb", cache_type="none")
 
     def read(self) -> bytes | None:
+        if (listing := listings.holding(self)) is None:
+            return self._fetch()
+        if self.path in listing.sizes and self.path not in listing.bodies:
+            listing.note(self.path, body := self._fetch())
+            return body
+        return listing.bodies.get(self.path)
+
+    def _fetch(self) -> bytes | None:
         self._require_same_archive()
         try:
             if self.is_concurrent:
@@ -204,12 +213,16 @@ class Remote(Place):
     def read_each(self, names: Sequence[str]) -> dict[str, bytes]:
         if not self.is_concurrent:
             return super().read_each(names)
-        found = {}
+        listing = listings.holding(self / "")
+        known = listing.bodies if listing else {}
+        found = {x: known[path] for x in names if (path := (self / x).path) in known}
+        names = [x for x in names if x not in found]
         wanted = (Wanted(self / name, WHOLE, 0, name) for name in names)
         with contextlib.closing(answers(wanted)) as answered:
             for name, future in answered:
                 with contextlib.suppress(FileNotFoundError):
                     found[name] = future.result().body
+                    listings.note(self / name, found[name])
         return found
 
     def write(self, data: bytes) -> None:
@@ -228,8 +241,11 @@ class Remote(Place):
             file.discard()
             raise
         file.commit()
+        listings.forget()
 
     def exists(self) -> bool:
+        if (listing := listings.holding(self)) is not None:
+            return self.path in listing.sizes or bool(listing.beneath(self.path))
         if isinstance(original := self.original, Web):
             try:
                 return original.exists()
@@ -248,6 +264,9 @@ class Remote(Place):
         return self.fs.isfile(self.path)
 
     def names(self) -> list[str]:
+        if (listing := listings.holding(self / "")) is not None:
+            inner = (x[len(self.path) + 1 :] for x in listing.beneath(self.path))
+            return sorted({x.partition("/")[0] for x in inner} - {""})
         self.fs.invalidate_cache()
         try:
             if self._is_on_s3:
@@ -261,17 +280,32 @@ class Remote(Place):
         return sorted(path.rpartition("/")[2] for path in inside if path != self.path)
 
     def sizes(self) -> dict[str, int]:
+        listing = listings.holding(self / "")
+        return self.listed_sizes() if listing is None else listing.beneath(self.path)
+
+    def few_sizes(self) -> dict[str, int] | None:
+        """Return the size of each object whose path starts with this one, if the store
+        tells that in one request."""
+        if not self._is_on_s3:
+            return None
+        return object_stores.first_page_of_s3(self.fs, self.path)
+
+    def listed_sizes(self) -> dict[str, int]:
+        """Ask the store for the ``sizes``, whatever is known of them."""
+        folder = self.path.rstrip("/")
         if self._is_on_s3:
-            listed = object_stores.list_s3(self.fs, self.path, recursive=True)
+            listed = object_stores.list_s3(self.fs, folder, recursive=True)
             return {x["name"]: x["size"] for x in listed}
         self.fs.invalidate_cache()
-        files = self.fs.find(self.path, detail=True)
+        files = self.fs.find(folder, detail=True)
         return {path: facts["size"] for path, facts in files.items()}
 
     def make_folder(self) -> None:
         """Do nothing: an object store has no folders, only names with slashes."""
 
     def remove(self) -> None:
+        if self.is_concurrent:
+            listings.forget()
         self.fs.invalidate_cache()
         with contextlib.suppress(FileNotFoundError):
             if not set(self.path) & set("*?["):
@@ -281,12 +315,15 @@ class Remote(Place):
                     self.fs.rm_file(path)
 
     def remove_file(self) -> None:
-        if not self._is_on_s3:
-            self.remove()
-            return
-        # The bulk request of ``remove`` does not report a refusal either.
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            self.fs.rm_file(self.path)
+        self.parent.remove_files([self.name])
+
+    def remove_files(self, names: Sequence[str]) -> None:
+        objects = [self / name for name in names]
+        if (listing := listings.holding(self / "")) is not None:
+            objects = [x for x in objects if x.path in listing.sizes]
+        # On S3, ``remove`` does not report a refusal either.
+        with contextlib.suppress(PermissionError):
+            self.remove_objects(objects)
 
     def contents(self) -> list[Self]:
         """List every object beneath the folder."""
@@ -302,6 +339,8 @@ class Remote(Place):
             asyncio.run_coroutine_threadsafe(
                 remove(self.fs, paths), self.fs.loop
             ).result()
+            for each in objects:
+                listings.note(each, None)
             return
         for path in paths:
             with contextlib.suppress(FileNotFoundError):

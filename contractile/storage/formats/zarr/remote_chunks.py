@@ -138,6 +138,31 @@ def write_plain(array: Any, folder: Remote, region: Region, values: np.ndarray) 
     upload(map(encoded, cut(region, array.chunks)), room)
 
 
+def write_encoded(
+    array: Any, folder: Remote, region: Region, values: np.ndarray
+) -> None:
+    """Write whole chunks or shards, encoding each here while earlier ones are sent.
+
+    Nothing is still under way when this returns or raises.
+    """
+    import zarr
+    from zarr.storage import MemoryStore, StorePath
+
+    files: dict[str, Any] = {}
+    path, config = StorePath(MemoryStore(files)), array.async_array.config
+    encoder = zarr.Array(zarr.AsyncArray(array.metadata, path, config))
+    cells = array.shards or array.chunks
+
+    def encoded(piece: Region) -> tuple[Remote, bytes]:
+        transfers.write(encoder, piece, values[within(piece, region)])
+        key, stored = files.popitem()
+        return folder / key, stored.to_bytes()
+
+    # The other half is for the stages of encoding.
+    room = transfers.upload_bytes(cells, array.dtype) // 2
+    upload(map(encoded, cut(region, cells)), room)
+
+
 def expect(array: Any, folder: Remote, region: Region) -> None:
     """Send for a region's chunks, unless they lie in shards and so need an index."""
     if not array.shards:
