@@ -13,8 +13,9 @@ from contractile.dask_interop.program import source_of
 from contractile.driver.job import Job
 from contractile.resume.identity import Identity
 from contractile.storage.input_changes import Inputs
-from contractile.storage.places import Local
+from contractile.storage.places import Local, Place, Remote
 from contractile.storage.places.local import DRAFT
+from contractile.storage.scratch_folders import scratch_place
 from contractile.storage.urls import is_url
 
 Arrays = dict[str, np.ndarray]
@@ -48,13 +49,7 @@ class Checkpoint:
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None, job: Job) -> None:
-        self._folder = None
-        if folder is not None:
-            if is_url(path := os.fspath(folder)):
-                raise ValueError(
-                    "truncated_svd: checkpoint must be a folder, not a URL"
-                )
-            self._folder = Local(os.path.abspath(os.path.expanduser(path)))
+        self._folder = None if folder is None else _place_of(os.fspath(folder))
         self._inputs = {
             source: source.fingerprint()
             for source in job.sources
@@ -87,7 +82,7 @@ class Checkpoint:
     def load(self, part: str) -> Arrays | None:
         if self._folder is None or not (file := self._folder / f"{part}.npz").exists():
             return None
-        with np.load(file.path, allow_pickle=False) as arrays:
+        with file.open() as opened, np.load(opened, allow_pickle=False) as arrays:
             return dict(arrays)
 
     def save(self, part: str, arrays: Mapping[str, Any]) -> None:
@@ -109,7 +104,19 @@ class Checkpoint:
         if (folder := self._folder) is None or not (folder / _RECORD).exists():
             return
         drafts = filter(DRAFT.fullmatch, folder.names())
-        for name in *drafts, *(f"{x}.npz" for x in _PARTS), _RECORD:
-            (folder / name).remove()
-        if not folder.names():
+        folder.remove_files([*drafts, *(f"{x}.npz" for x in _PARTS)])
+        (folder / _RECORD).remove_file()
+        if isinstance(folder, Local) and not folder.names():
             os.rmdir(folder.path)
+
+
+def _place_of(path: str) -> Place:
+    if not is_url(path):
+        return Local(os.path.abspath(os.path.expanduser(path)))
+    folder = scratch_place(path, None)
+    if isinstance(folder, Remote) and not folder.is_object_store:
+        raise ValueError(
+            "truncated_svd: checkpoint must be a folder or on an object store, not "
+            f"{folder}"
+        )
+    return folder

@@ -162,7 +162,7 @@ class _Member(_Labelled):
             # The first jobs of a new group have only their staging in it.
             others = [x for x in self.group.names() if not x.endswith((SUFFIX, _LOCK))]
             unfinished = not isinstance(self.group, Local) and all(
-                (self.group / x).suffixed(SUFFIX).exists() for x in others
+                _is_begun(self.group / x) for x in others
             )
             if (others and not unfinished) or os.path.isfile(self.group.path):
                 raise BadFileError(
@@ -210,6 +210,11 @@ class MemberObjects(_Member, ZarrObjects):
         except OSError:  # The old array may still be whole.
             group_metadata.consolidate(self.group)
             raise
+
+
+def _is_begun(variable: Place) -> bool:
+    """Tell whether a job is writing a variable on a store, or has left only chunks."""
+    return variable.suffixed(SUFFIX).exists() or variable.names() == ["c"]
 
 
 @contextlib.contextmanager

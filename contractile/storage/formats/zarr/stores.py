@@ -81,10 +81,11 @@ class StrictStore(ReadingStore):
 
 
 class RemoteStore(ReadingStore):
-    """Reads from a web server, or through one of fsspec's caches.
+    """Reads from an object store or a web server, or through one of fsspec's caches.
 
-    Zarr's own store would put each key after the query of the URL, and would use the
-    client beneath a cache on another event loop than the one that it is tied to.
+    Zarr's own store would start a second client, whose session nothing closes. It would
+    put each key after the query of the URL, and would use the client beneath a cache on
+    another event loop than the one that it is tied to.
     """
 
     supports_listing = True
@@ -94,14 +95,19 @@ class RemoteStore(ReadingStore):
         self._place = place
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        file, part = self._place / key, _as_slice(byte_range)
         try:
-            data = await asyncio.to_thread(self._read, key, _as_slice(byte_range))
+            if file.is_concurrent:
+                data = (await asyncio.wrap_future(file.request(part))).body
+            else:
+                data = await asyncio.to_thread(self._read, file, part)
         except FileNotFoundError:
             return None
         return prototype.buffer.from_bytes(data)
 
-    def _read(self, key: str, part: slice) -> bytes:
-        if isinstance(file := self._place / key, Web):
+    @staticmethod
+    def _read(file: Remote, part: slice) -> bytes:
+        if isinstance(file, Web):
             return file.read_part(part)
         with _CACHE_LOCK:
             return file.fs.cat_file(file.path, part.start, part.stop)

@@ -26,12 +26,14 @@ _OPENING = threading.Lock()
 
 
 def store_at(where: Place, read_only: bool) -> Any:
+    """Return a store for Zarr. That of a concurrent place only reads, in any case."""
     from zarr.storage import FsspecStore, LocalStore
 
     from contractile.storage.formats.zarr.stores import RemoteStore
 
     if isinstance(where, Remote):
-        if read_only and (where.is_on_the_web or where.original is not None):
+        is_cached = where.original is not None
+        if where.is_concurrent or (read_only and (where.is_on_the_web or is_cached)):
             return RemoteStore(where)
         mapper = where.fs.get_mapper(where.path)
         return FsspecStore.from_mapper(mapper, read_only=read_only)
