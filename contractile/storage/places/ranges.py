@@ -102,7 +102,7 @@ def read_spans(
         found = [prefetching.covering(place, x.start, x.stop) for x in spans]
         if None not in found:
             for span, sent in zip(spans, found, strict=True):
-                parts = [_part(place, version, span, x) for x in sent or ()]
+                parts = [part_of(place, version, span, x) for x in sent or ()]
                 yield span.purpose, parts[0] if len(parts) == 1 else b"".join(parts)
             return
     yield from read_files([(place, version, spans)])
@@ -121,10 +121,10 @@ def read_files(
         for ((place, part, _, group), version), future in answered:
             for span in group:
                 sent = Sent(part.start, part.stop, future)
-                yield span.purpose, _part(place, version, span, sent)
+                yield span.purpose, part_of(place, version, span, sent)
 
 
-def _part(place: Remote, version: Version, span: Span[T], sent: Sent) -> memoryview:
+def part_of(place: Remote, version: Version, span: Span[T], sent: Sent) -> memoryview:
     """Return what an answer holds of a range."""
     body = body_of(sent.answer.result(), place, version)
     if len(body) < sent.stop - sent.start:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from contractile.storage.places import memo
 from contractile.storage.places.answers import Answer
+from contractile.storage.places.lookahead import Lookahead
 from contractile.storage.places.ranges import MERGED_BYTES, Span, body_of, read_spans
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class RemoteFile(io.RawIOBase):
         self.place, self._position = place, 0
         self._blocks = OrderedDict({0: memo.ask(place, HEAD)})
         self._expected: dict[tuple[int, int], Future[Answer]] = {}
+        self._ahead: Lookahead | None = None
         self.on_read: Callable[[memoryview], None] | None = None
         """Is shown the bytes of each read, from which it may foresee others."""
         self.version = self._blocks[0].result().version
@@ -68,6 +70,15 @@ class RemoteFile(io.RawIOBase):
                 part = slice(start, start + length)
                 self._expected[start, length] = self.place.request(part)
 
+    def stream(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Keep requests under way for ranges that will be read in this order."""
+        self._ahead = Lookahead(self.place, self.version, ranges)
+
+    def close(self) -> None:
+        if self._ahead is not None:
+            self._ahead.close()
+        super().close()
+
     def readall(self) -> bytes:
         if self.version.size is not None:
             return self.read(max(0, self.version.size - self._position))
@@ -77,17 +88,30 @@ class RemoteFile(io.RawIOBase):
         view, start = memoryview(buffer).cast("B"), self._position
         if self.version.size is not None:
             view = view[: max(0, self.version.size - start)]
-        if (future := self._expected.pop((start, len(view)), None)) is not None:
-            body = self._body(future)
-            view[: (count := len(body))] = body
-        elif len(view) > _SHORT_READ and self.version.size is not None:
-            count = self._read_long(view, start)
-        else:
-            count = self._read_short(view[:_SHORT_READ], start) if view else 0
+        count = self._read_streamed(view, start)
+        count += self._read(view[count:], start + count)
         self._position += count
         if self.on_read is not None:
             self.on_read(view[:count])
         return count
+
+    def _read_streamed(self, view: memoryview, start: int) -> int:
+        count = 0
+        while self._ahead is not None and count < len(view):
+            if (data := self._ahead.read(start + count, start + len(view))) is None:
+                break
+            view[count : count + len(data)] = data
+            count += len(data)
+        return count
+
+    def _read(self, view: memoryview, start: int) -> int:
+        if (future := self._expected.pop((start, len(view)), None)) is not None:
+            body = self._body(future)
+            view[: len(body)] = body
+            return len(body)
+        if len(view) > _SHORT_READ and self.version.size is not None:
+            return self._read_long(view, start)
+        return self._read_short(view[:_SHORT_READ], start) if view else 0
 
     def _read_long(self, view: memoryview, start: int) -> int:
         spans = (

@@ -7,7 +7,7 @@ read. A compressed batch is expanded a few columns at a time.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from contractile.storage.formats.arrow.messages import MAGIC, messages_of
 from contractile.storage.formats.arrow.tables import Span, TableSource
 from contractile.storage.formats.file_format import Format, starts_with
 from contractile.storage.places import Local, Place
+from contractile.storage.places.remote_file import RemoteFile
 
 _FEATHER_1 = b"FEA1"
 _HELD_BYTES = 2**22
@@ -32,6 +33,8 @@ class _Table:
     schema: Any
     size: int
     is_stream: bool
+    remote: Any
+    """The open file, unless it is local."""
     group: int = -1
     batch: Any = None
     touched: int = 0
@@ -40,9 +43,23 @@ class _Table:
 
 class ArrowSource(TableSource):
     @contextlib.contextmanager
-    def opened(self) -> Iterator[_Table]:
+    def opened(
+        self, groups: Sequence[int] = (), names: Sequence[str] = ()
+    ) -> Iterator[_Table]:
+        if isinstance(self.place, Local):
+            yield self._described(None)
+            return
+        with self.place.open() as file:
+            table = self._described(columns.pyarrow().PythonFile(file, "r"))
+            # Of a batch whose other columns are most of it, pyarrow reads only parts.
+            is_most = groups and 2 * len(names) >= len(table.schema)
+            if isinstance(file, RemoteFile) and is_most and self.is_as_surveyed(table):
+                file.stream(self._batches[n][:2] for n in groups)
+            yield table
+
+    def _described(self, remote: Any) -> _Table:
         ipc = columns.pyarrow("ipc")
-        with _open(self.place) as file:
+        with _at_its_start(self.place, remote) as file:
             head = file.read(len(MAGIC))
             if head.startswith(_FEATHER_1):
                 raise BadFileError(
@@ -50,8 +67,7 @@ class ArrowSource(TableSource):
                 )
             file.seek(0)
             reader = ipc.open_file(file) if head == MAGIC else ipc.open_stream(file)
-            table = _Table(reader.schema, file.size(), head != MAGIC)
-        yield table
+            return _Table(reader.schema, file.size(), head != MAGIC, remote)
 
     def schema(self, table: _Table) -> Any:
         return table.schema
@@ -141,7 +157,7 @@ class ArrowSource(TableSource):
             # untouched, and unlike pyarrow's own gives it back at once.
             "memory_pool": columns.pyarrow().system_memory_pool(),
         }
-        with _open(self.place) as file:
+        with _at_its_start(self.place, table.remote) as file:
             if not table.is_stream:
                 return ipc.open_file(file, **options).get_batch(group)
             reader = ipc.open_stream(file, **options)
@@ -151,11 +167,12 @@ class ArrowSource(TableSource):
             return reader.read_next_batch()
 
 
-def _open(place: Place) -> Any:
-    """Open a file for pyarrow. Once closed, a map lasts as long as its arrays."""
-    if isinstance(place, Local):
+def _at_its_start(place: Place, remote: Any) -> contextlib.AbstractContextManager[Any]:
+    """Give a file to pyarrow. Once closed, a local map lasts as long as its arrays."""
+    if remote is None:
         return columns.pyarrow().memory_map(place.path)
-    return columns.pyarrow().PythonFile(place.open(), "r")
+    remote.seek(0)
+    return contextlib.nullcontext(remote)
 
 
 ARROW = Format(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from contractile.storage.formats.arrow import columns
 from contractile.storage.formats.arrow.tables import Span, TableSource
 from contractile.storage.formats.file_format import Format, starts_with
-from contractile.storage.places import Local
+from contractile.storage.places import Local, Remote
+from contractile.storage.places.remote_file import RemoteFile
 from contractile.storage.spools import Shared
 
 _BUFFER_BYTES = 2**18
@@ -23,18 +24,23 @@ _FOOTERS = Shared(4)
 
 class ParquetSource(TableSource):
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Any]:
+    def opened(
+        self, groups: Sequence[int] = (), names: Sequence[str] = ()
+    ) -> Iterator[Any]:
         parquet, place = columns.pyarrow("parquet"), self.place
         is_local = isinstance(place, Local)
         with columns.pyarrow().OSFile(place.path) if is_local else place.open() as file:
             footer = _FOOTERS.of(place, None)
-            yield parquet.ParquetFile(
+            table = parquet.ParquetFile(
                 file,
                 metadata=footer.get(lambda: parquet.read_metadata(file)),
                 buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
+            if isinstance(file, RemoteFile) and groups and self.is_as_surveyed(table):
+                file.stream(_column_chunks(table, groups, names))
+            yield table
 
     def schema(self, table: Any) -> Any:
         return table.schema_arrow
@@ -44,6 +50,7 @@ class ParquetSource(TableSource):
         if sum(x.num_rows for x in groups) != table.metadata.num_rows:
             raise ValueError("its row groups do not add up to its number of rows")
         self._largest = max((x.total_byte_size for x in groups), default=0)
+        self.is_concurrent = isinstance(self.place, Remote) and self.place.is_concurrent
         self._footer_bytes = table.metadata.serialized_size
         return [x.num_rows for x in groups]
 
@@ -78,6 +85,17 @@ class ParquetSource(TableSource):
     def reader_bytes(self) -> int:
         pages = min(_PAGES_BYTES, 4 * self._largest)
         return _BUFFER_BYTES + pages + 8 * self._footer_bytes
+
+
+def _column_chunks(
+    table: Any, groups: Sequence[int], names: Sequence[str]
+) -> Iterator[Span]:
+    """Yield the range of bytes that each of these columns has in each group."""
+    leaves = {path[0]: n for n, path in enumerate(table.reader.column_paths)}
+    for group in map(table.metadata.row_group, groups):
+        for chunk in (group.column(leaves[x]) for x in names if x in leaves):
+            start = chunk.dictionary_page_offset or chunk.data_page_offset
+            yield start, start + chunk.total_compressed_size
 
 
 def _groups(table: Any) -> list[Any]:

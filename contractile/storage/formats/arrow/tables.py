@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 from abc import abstractmethod
-from bisect import bisect_right
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -65,8 +65,14 @@ class TableSource(Source):
         return self._label
 
     @abstractmethod
-    def opened(self) -> contextlib.AbstractContextManager[Any]:
-        """Open the file with pyarrow. The other methods get the result as ``table``."""
+    def opened(
+        self, groups: Sequence[int] = (), names: Sequence[str] = ()
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Open the file with pyarrow. The other methods get the result as ``table``.
+
+        Those ``groups`` will be read in turn, and in each the columns of those
+        ``names``, so a store can be asked for them ahead.
+        """
 
     @abstractmethod
     def schema(self, table: Any) -> Any: ...
@@ -146,22 +152,24 @@ class TableSource(Source):
         (start, stop), wanted = region
         if not out.size:
             return
-        with explained(f"read {self}"), contextlib.ExitStack() as stack:
-            table = None
+        edges, direct = self._edges, {}
+        with explained(f"read {self}"):
             for group in range(
-                bisect_right(self._edges, start) - 1, len(self._edges) - 1
+                bisect_right(edges, start) - 1, bisect_left(edges, stop)
             ):
-                first, last = self._edges[group : group + 2]
-                if first >= stop:
-                    break
+                first, last = edges[group : group + 2]
                 rows = max(start, first) - first, min(stop, last) - first
                 target = out[first + rows[0] - start : first + rows[1] - start]
                 if self._spools and not self._is_whole(group, rows, wanted):
                     self._read_spooled(group, (rows, wanted), target)
-                    continue
-                table = table or stack.enter_context(self._unchanged())
-                for piece in self._pieces(table, group, rows, wanted):
-                    _copy(piece, (rows, wanted), target)
+                else:
+                    direct[group] = rows, target
+            if not direct:
+                return
+            with self._unchanged(list(direct), wanted) as table:
+                for group, (rows, target) in direct.items():
+                    for piece in self._pieces(table, group, rows, wanted):
+                        _copy(piece, (rows, wanted), target)
 
     def check(self) -> None:
         columns.load_conversions()
@@ -176,8 +184,12 @@ class TableSource(Source):
         return other_names(self.selection.names, first.selection.names)
 
     @contextlib.contextmanager
-    def _unchanged(self) -> Iterator[Any]:
-        with self.opened() as table:
+    def _unchanged(
+        self, groups: Sequence[int] = (), wanted: Span = (0, 0)
+    ) -> Iterator[Any]:
+        names = self.selection.names
+        names = names if self.selection.has_lists else names[slice(*wanted)]
+        with self.opened(groups, names) as table:
             if self._types_in(
                 self.schema(table)
             ) != self.types or not self.is_as_surveyed(table):
@@ -224,7 +236,7 @@ class TableSource(Source):
 
         def spooled() -> Spool:
             spool = Spool(self.dtype)
-            with self._unchanged() as table:
+            with self._unchanged([group], (0, self.width)) as table:
                 for row, column, values in self._pieces(table, group, *whole(shape)):
                     at = row * layout.strides[0] + column * layout.strides[1]
                     spool.write(at // self.dtype.itemsize, values)

@@ -18,13 +18,15 @@ from contractile.storage.formats.plink.refusals import MAGIC, require_bed
 from contractile.storage.formats.plink.tables import Table, tables_of
 from contractile.storage.places import Place
 from contractile.storage.raw import RawSource
-from contractile.storage.regions import cut, within
+from contractile.storage.regions import batches, within
 from contractile.storage.strided import Strides
 
 MISSING = np.int8(-127)
 _COUNTS = np.array([2, MISSING, 1, 0], np.int8)
 """For each code of two bits, how many of the first allele it stands for."""
 _PIECE_BYTES = 2**17
+_FETCHED_BYTES = 2**23
+"""What is read at once from a store, so that many requests are in flight."""
 _PADDING_CHECKED = 64
 
 
@@ -81,23 +83,24 @@ class BedSource(Source):
         self.overhead = packed.overhead + 12 * _PIECE_BYTES + _unpacked_pairs().nbytes
         self.read_rate = min(self.read_rate, 4 * packed.read_rate)
         self.request_seconds, self.gap = packed.request_seconds, 4 * packed.gap
+        self.is_concurrent = packed.is_concurrent
+        self._read_bytes = _FETCHED_BYTES if self.is_concurrent else _PIECE_BYTES
+        self.overhead += self._read_bytes - _PIECE_BYTES
 
     def __str__(self) -> str:
         return str(self.place)
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        (first, last), variants = region
-        stored = variants, (first // 4, (last + 3) // 4)
         if not out.size:
             return
-        width = min(extent(stored)[1], _PIECE_BYTES)
         with self._packed.reading() as read:
-            for piece in cut(stored, (_PIECE_BYTES // width, width)):
-                read(piece, packed := np.empty(extent(piece), np.uint8))
-                start, stop = (4 * n for n in piece[1])
-                samples = max(first, start), min(last, stop)
-                target = out[within((samples, piece[0]), region)].T
-                _unpack(packed, samples[0] - start, target)
+            for part in batches(_stored(region), (1, 1), self._read_bytes):
+                read(part, packed := np.empty(extent(part), np.uint8))
+                _fill(out, region, packed, part)
+                del packed
+
+    def expect(self, region: Region) -> None:
+        self._packed.expect(_stored(region))
 
     def check(self) -> None:
         self._packed.check()
@@ -106,6 +109,22 @@ class BedSource(Source):
         if not isinstance(first, BedSource):
             return None
         return self._tables[axis].difference(first._tables[axis])
+
+
+def _stored(region: Region) -> Region:
+    """Return the region of the packed bytes that hold these samples and variants."""
+    (first, last), variants = region
+    return variants, (first // 4, (last + 3) // 4)
+
+
+def _fill(out: np.ndarray, region: Region, packed: np.ndarray, part: Region) -> None:
+    """Unpack a part of the bytes into the region's array, a small piece at a time."""
+    first, last = region[0]
+    for piece in batches(part, (1, 1), _PIECE_BYTES):
+        start, stop = (4 * n for n in piece[1])
+        samples = max(first, start), min(last, stop)
+        target = out[within((samples, piece[0]), region)].T
+        _unpack(packed[within(piece, part)], samples[0] - start, target)
 
 
 def _unpack(packed: np.ndarray, skipped: int, out: np.ndarray) -> None:
