@@ -17,11 +17,31 @@ class Bucket:
         self.objects, self.requests = {}, []
         self.before = lambda method, path: None
         """Is called for each request, and may raise."""
-        self.under_way = self.most_uploads = 0
+        self.held = None
 
     def ask(self, method, path):
         self.requests.append((method, path))
         self.before(method, path)
+
+    @contextmanager
+    def holding_reads(self, count, is_wanted):
+        """Answer no wanted range until so many have been asked for at once."""
+        waiting, together = [], asyncio.Event()
+
+        async def held(path, start, stop):
+            if start is not None and is_wanted(path, start, stop):
+                waiting.append(path)
+                if len(waiting) == count:
+                    together.set()
+                try:
+                    await asyncio.wait_for(together.wait(), 20)
+                except TimeoutError:
+                    raise PermissionError("the requests come one by one") from None
+
+        self.held = held
+        yield
+        self.held = None
+        assert together.is_set()
 
 
 class _Upload(io.BytesIO):
@@ -54,18 +74,13 @@ class ObjectStore(AsyncFileSystem):
 
     async def _cat_file(self, path, start=None, end=None, **_):
         self.bucket.ask("GET", path := self._strip_protocol(path))
+        if self.bucket.held is not None:
+            await self.bucket.held(path, start, end)
         return self._found(path)[start:end]
 
     async def _pipe_file(self, path, value, **_):
-        bucket = self.bucket
-        bucket.ask("PUT", path := self._strip_protocol(path))
-        bucket.under_way += 1
-        bucket.most_uploads = max(bucket.most_uploads, bucket.under_way)
-        try:
-            await asyncio.sleep(0)
-            bucket.objects[path] = bytes(value)
-        finally:
-            bucket.under_way -= 1
+        self.bucket.ask("PUT", path := self._strip_protocol(path))
+        self.bucket.objects[path] = bytes(value)
 
     async def _rm_file(self, path, **_):
         self.bucket.ask("DELETE", path)

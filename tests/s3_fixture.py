@@ -42,5 +42,15 @@ def s3_bucket():
             s3fs.S3FileSystem().mkdir(BUCKET)
             yield f"s3://{BUCKET}"
     finally:
+        _close_zarrs_clients(s3fs)
         s3fs.S3FileSystem.clear_instance_cache()
         server.stop()
+
+
+def _close_zarrs_clients(s3fs):
+    """Zarr never closes the client of a URL that a test has opened with it."""
+    from zarr.core.sync import sync
+
+    for fs in list(s3fs.S3FileSystem._cache.values()):
+        if fs.asynchronous and fs._s3 is not None:
+            sync(fs._s3creator.__aexit__(None, None, None))

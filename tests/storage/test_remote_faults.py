@@ -5,6 +5,8 @@ import itertools
 import logging
 import socket
 import struct
+import subprocess
+import sys
 import threading
 import traceback
 import uuid
@@ -20,7 +22,7 @@ from web_fixture import serving
 
 import contractile as ct
 from contractile.storage import open_source
-from contractile.storage.places import place, retries, using_options, web
+from contractile.storage.places import listings, place, retries, using_options, web
 
 h5py = pytest.importorskip("h5py")
 pytest.importorskip("aiohttp")
@@ -219,7 +221,18 @@ def test_s3_is_read_by_get_alone(on_s3, s3_calls):
         assert {method for method, _ in s3_calls} == {"get_object"}
 
 
-def test_chunks_are_written_at_once_and_again_after_a_failure(s3_bucket, monkeypatch):
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"chunks": (128, 48)},
+        {"chunks": (128, 48), "compression": "gzip"},
+        {"chunks": (64, 16), "shards": (128, 48), "compression": "zstd"},
+    ],
+    ids=["plain", "compressed", "shards"],
+)
+def test_chunks_are_written_at_once_and_again_after_a_failure(
+    s3_bucket, monkeypatch, layout
+):
     from s3fs import S3FileSystem
 
     put, begun, together = S3FileSystem._pipe_file, set(), asyncio.Event()
@@ -236,13 +249,40 @@ def test_chunks_are_written_at_once_and_again_after_a_failure(s3_bucket, monkeyp
 
     monkeypatch.setattr(S3FileSystem, "_pipe_file", failing_once)
     url = f"{s3_bucket}/{uuid.uuid4().hex}.zarr"
-    ct.store(ct.asarray(X), url, chunks=(128, 48))
+    ct.store(ct.asarray(X), url, **layout)
     np.testing.assert_array_equal(zarr.open_array(url, mode="r")[...], X)
 
 
-def test_the_requests_of_a_small_output(s3_bucket, s3_calls):
-    ct.store(ct.asarray(X), f"{s3_bucket}/{uuid.uuid4().hex}.zarr")
-    assert len(s3_calls) <= 54
+@pytest.mark.parametrize(("name", "new", "again"), [("", 9, 12), ("/v", 15, 22)])
+def test_the_requests_of_a_small_output(
+    s3_bucket, s3_calls, monkeypatch, name, new, again
+):
+    monkeypatch.setattr(listings, "LIFETIME", 600)
+    url, x = f"{s3_bucket}/{uuid.uuid4().hex}.zarr{name}", ct.asarray(X)
+    ct.store(x.T @ x, url)
+    assert len(s3_calls) <= new
+    s3_calls.clear()
+    ct.store(x.T @ x + 1, url, overwrite=True)
+    assert len(s3_calls) <= again
+    np.testing.assert_allclose(ct.compute(ct.open(url)), X.T @ X + 1)
+
+
+@pytest.mark.slow
+def test_no_session_is_left_open_at_exit(s3_bucket):
+    url = f"{s3_bucket}/{uuid.uuid4().hex}"
+    script = f"""
+import dask, numpy as np, contractile as ct, contractile.xarray as cx, xarray as xr
+cx.store(xr.DataArray(ct.asarray([1, 2]), {{"t": [5, 6]}}, name="v"), "{url}/g.zarr")
+assert cx.open("{url}/g.zarr", variable="v").t[1] == 6
+dask.config.set({{"contractile.scratch": "{url}/tmp"}})
+a = ct.asarray(np.ones(3000, "f4"))
+kept = ct.persist(a[:, None] * a, memory="64MB")
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert not place(f"{url}/tmp").names()
 
 
 def test_an_object_on_s3_that_changes_while_it_is_open_is_an_error(on_s3):
@@ -297,8 +337,6 @@ def test_any_asynchronous_store_is_read_and_its_changes_are_noticed(tmp_path):
     ("scheme", "module", "extra"), [("gs", "gcsfs", "gcs"), ("az", "adlfs", "azure")]
 )
 def test_a_missing_client_names_its_extra(monkeypatch, scheme, module, extra):
-    import sys
-
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=f"extra '{extra}'"):
         ct.open(f"{scheme}://bucket/a.zarr")

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
 from contractile.ir.entries import Wanted
-from contractile.storage.base import Source
+from contractile.storage.base import REMOTE_OVERHEAD, Source
 from contractile.storage.checks import BadFileError
 from contractile.storage.formats.sparse.compressed import Reader, SparseSource
 from contractile.storage.places import Place
+from contractile.storage.places.prefetching import LEAST_WINDOW
 
 PARTS = ("indptr", "indices", "data")
 """The names that SciPy, AnnData and 10x all give to the three arrays."""
@@ -45,9 +48,14 @@ class MatrixInParts(SparseSource):
         if parts[1].dtype in (np.int32, np.int64) and max(shape) < 2**31:
             self.entry_bytes = 4 + parts[1].dtype.itemsize + self.dtype.itemsize
         add_costs(self, parts)
+        if values.is_concurrent:  # They are read while the indices are.
+            self.overhead += values.overhead - REMOTE_OVERHEAD + LEAST_WINDOW
+            self.request_seconds -= values.request_seconds
 
     def reader(self, wanted: Wanted) -> Reader:
         offsets, indices, values = (Vector(x, wanted.empty) for x in self._parts)
+        if (stored := self._parts[2]).is_concurrent:
+            return Reader(offsets, partial(_side_by_side, indices, Vector(stored)))
         return Reader(offsets, lambda a, b: (indices(a, b), values(a, b)))
 
     def with_parts(self, change: Callable[[Source], Source]) -> MatrixInParts:
@@ -70,6 +78,15 @@ class MatrixInParts(SparseSource):
     def fingerprint(self) -> str | None:
         prints = [part.fingerprint() for part in self._parts]
         return None if None in prints else f"{self.shape} {self.encoding} {prints}"
+
+
+def _side_by_side(
+    indices: Vector, values: Vector, start: int, stop: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Read a run of both vectors, with the requests of both in flight at once."""
+    with ThreadPoolExecutor(1, "contractile-reads") as pool:
+        later = pool.submit(values, start, stop)
+        return indices(start, stop), later.result()
 
 
 def require_vectors(label: str, parts: dict[str, Source]) -> None:
