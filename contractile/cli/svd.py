@@ -128,9 +128,5 @@ def _checkpoint_folder(args: Namespace) -> str | None:
         raise ValueError(f"svd writes a group of arrays: {output} must end in .zarr")
     if args.scratch is not None:
         return os.path.join(args.scratch, f"{output.name}.{digest(str(output))}.passes")
-    if not isinstance(output, Local):
-        raise ValueError(
-            f"svd saves its passes in a folder, which cannot lie beside {output}: "
-            "name one with --scratch"
-        )
-    return f"{output.path.rstrip('/')}.passes"
+    path = output.path if isinstance(output, Local) else args.output
+    return f"{path.rstrip('/')}.passes"

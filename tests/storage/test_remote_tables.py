@@ -56,7 +56,7 @@ def test_tables(bucket, tmp_path, name, has_lists):
     columns = {"x": list(X)} if has_lists else dict(zip("abcd", X.T, strict=True))
     write_table(pa.table(columns), tmp_path / name)
     upload(bucket, tmp_path)
-    source = open_source(f"objects://b/{name}")
+    source = open_source(f"objects://b/{name}" + ":x" * has_lists)
     with bucket.holding_reads(4, lambda path, start, stop: stop - start > 2000):
         np.testing.assert_array_equal(read(source, REGIONS[0]), X)
     for region in REGIONS[1:]:
