@@ -60,10 +60,14 @@ def list_s3(fs: Any, path: str, recursive: bool) -> list[dict[str, Any]]:
 
 def first_page_of_s3(fs: Any, prefix: str) -> dict[str, int] | None:
     """Return the sizes of the objects whose paths start so, if one request has all."""
+    from fsspec.asyn import sync
+
     bucket, key, _ = fs.split_path(prefix)
     options = dict(fs.req_kw, Bucket=bucket, Prefix=key)
     try:
-        page = fs.call_s3("list_objects_v2", **options)
+        page = sync(
+            fs.loop, retried, partial(fs._call_s3, "list_objects_v2", **options)
+        )
     except FileNotFoundError:
         return {}
     except PermissionError:  # A policy may allow listing only within a folder.
