@@ -12,7 +12,7 @@ from contractile.storage.older import Older
 from contractile.storage.outputs.copied_in import COPY
 from contractile.storage.outputs.destinations import GUARD, Destination, ZarrObjects
 from contractile.storage.outputs.existing_output import ExistingZarr
-from contractile.storage.places import Local, Place, digest, listings, place
+from contractile.storage.places import Local, Place, digest, listings
 from contractile.storage.staging import SUFFIX, VERSION, Record, Staging
 from contractile.storage.urls import redacted
 
@@ -284,13 +284,10 @@ def _has_published(
 
 
 def _publish_at_once(kind: Destination, job: str) -> None:
-    """Seal an output in this process's memory, and publish it from there."""
-    work = place(f"memory://contractile-{uuid.uuid4().hex}")
-    try:
-        kind.seal(work, job)
-        kind.publish(work)
-    finally:
-        work.remove()
+    """Seal an output in a temporary folder, and publish it from there."""
+    with tempfile.TemporaryDirectory(prefix="contractile-") as work:
+        kind.seal(Local(work), job)
+        kind.publish(Local(work))
 
 
 def _publish(kind: Destination, work: Place) -> None:
