@@ -21,7 +21,7 @@ from contractile.driver.reports import reporting
 from contractile.driver.searches import with_selections_found
 from contractile.driver.tiled import run_tiles
 from contractile.driver.tiled_plans import TiledPlan
-from contractile.partition import Plan, Sink, amount
+from contractile.partition import Pipeline, Plan, Sink, amount
 from contractile.resume.identity import Identity
 from contractile.scheduler_config.resources import AT_HAND, Imagined
 from contractile.scheduler_config.signals import stopping_on_signals
@@ -32,9 +32,12 @@ from contractile.storage.outputs.layouts import RECHUNKED, OutputLayout
 from contractile.storage.outputs.output_labels import LabelledPath
 from contractile.storage.outputs.publishing import check_targets, publishing
 from contractile.storage.places import place, using_options
+from contractile.storage.places.listings import Listings
 
 # Chunks up to this share of the budget are taken without a trial plan.
 _SURELY_FITTING_SHARE = 1 / 64
+# To a longer job, it does not matter how many requests its last task makes.
+_BRIEF_SECONDS = 10
 
 
 def store(
@@ -117,12 +120,13 @@ def _run(
         job_id,
         options.resume,
     )
-    resumption = _Resumption(identity, identity.fingerprints(), inputs)
+    resumption = _Resumption(identity, identity.fingerprints(), inputs, Listings())
     with (
         stopping_on_signals(),
         _selected(job, targets, options, progress) as job,
     ):
-        destination = _InFiles(_files(job, targets, options), resumption)
+        with resumption.listings.in_use():
+            destination = _InFiles(_files(job, targets, options), resumption)
         Executable(job).run((), destination, progress)
 
 
@@ -158,6 +162,8 @@ class _Resumption(NamedTuple):
     identity: Identity
     fingerprints: list[Fingerprint]
     inputs: Inputs
+    listings: Listings
+    """What an object store has said of the outputs."""
 
 
 @dataclass(frozen=True)
@@ -191,16 +197,29 @@ class _InFiles:
         self, job: Job, plan: TiledPlan, progress: bool | None
     ) -> list[np.ndarray]:
         assert self.resumption is not None
-        files, (identity, fingerprints, inputs) = self.files, self.resumption
+        files, (identity, fingerprints, inputs, listings) = self.files, self.resumption
         with publishing(
-            files, fingerprints, inputs, job.scratch_folder, identity
+            files, fingerprints, inputs, job.scratch_folder, identity, listings
         ) as scratch:
             for file in files:
                 identity.keep_keys(file.input_digests)
             plan = continuing(job, plan, files, scratch, identity)
-            outlets = [Outlet(x.target, x.journal, complete=x.complete) for x in files]
+            outlets = _outlets(files, plan.pipeline)
             run_tiles(job, plan, outlets, scratch, progress, identity)
         return []
+
+
+def _outlets(files: Sequence[Output], pipeline: Pipeline) -> list[Outlet]:
+    stages = [pipeline.stages[n] for n in {n for n, _ in pipeline.places.values()}]
+    tiles = sum(prod(map(x.parts, x.stage_ir.parallel)) for x in stages)
+    is_one_write = tiles == 1 and pipeline.seconds < _BRIEF_SECONDS
+    may_repeat = pipeline.machine.distributed
+    return [
+        Outlet(
+            x.target, x.journal_for_tasks(may_repeat, is_one_write), complete=x.complete
+        )
+        for x in files
+    ]
 
 
 def _job(

@@ -19,7 +19,7 @@ from contractile.storage.base import extent, slices
 from contractile.storage.cells import cell_of
 from contractile.storage.formats.zarr import transfers
 from contractile.storage.formats.zarr.local_chunks import OnAbsent, chunk_encoding
-from contractile.storage.places import Remote, prefetching
+from contractile.storage.places import Remote, arrivals, prefetching
 from contractile.storage.places.answers import WHOLE, Answer, Version, Wanted
 from contractile.storage.places.ranges import Span, answers, read_files
 from contractile.storage.places.uploads import upload
@@ -59,7 +59,8 @@ class ChunkReader:
         array, decode = self._array, _decoder(self._array)
         wanted = _chunks(array, self._folder, self._region)
         for piece, answer in self._objects(wanted, array.chunks, on_absent):
-            decode(answer.body, piece, self._out[within(piece, self._region)])
+            decode(answer.body, piece, part := self._out[within(piece, self._region)])
+            arrivals.note(part.nbytes)
 
     def _read_shards(self, on_absent: OnAbsent) -> None:
         array = self._array
@@ -67,7 +68,8 @@ class ChunkReader:
         decode = _decoder(_with_chunks(array, array.chunks, settings["codecs"]))
         with closing(read_files(self._spans(settings, on_absent))) as chunks:
             for piece, data in chunks:
-                decode(data, piece, self._out[within(piece, self._region)])
+                decode(data, piece, part := self._out[within(piece, self._region)])
+                arrivals.note(part.nbytes)
 
     def _spans(
         self, settings: dict[str, Any], on_absent: OnAbsent

@@ -1,0 +1,92 @@
+"""Publishing on an object store in few requests loses nothing of its safety."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from object_store import object_store
+
+import contractile as ct
+from contractile.driver.executable import Executable
+from contractile.storage.places import listings
+
+X = np.arange(12.0).reshape(3, 4)
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    monkeypatch.setattr(listings, "LIFETIME", 600)
+    with object_store() as bucket:
+        yield bucket
+
+
+def gram(offset=0):
+    return ct.asarray(X).T @ X + offset
+
+
+def stored(url):
+    return ct.compute(ct.open(url))
+
+
+@pytest.mark.parametrize(
+    ("name", "compression"),
+    [("o.zarr", None), ("o.zarr", "zstd:5"), ("g.zarr/v", None)],
+)
+def test_a_job_that_is_cut_off_at_any_change_can_be_resumed(bucket, name, compression):
+    url, options = f"objects://b/{name}", {"resume": True, "compression": compression}
+    ct.store(gram(), url, **options)
+    finished = dict(bucket.objects)
+    for allowed in itertools.count():
+        changes = []
+
+        def cut_off(method, path, changes=changes, allowed=allowed):
+            changes += [path] if method in ("PUT", "DELETE") else []
+            if len(changes) > allowed:
+                raise OSError("the host has gone")
+
+        bucket.objects, bucket.before = {}, cut_off
+        try:
+            ct.store(gram(), url, **options)
+            break
+        except OSError:
+            bucket.before = lambda method, path: None
+        if f"b/{name}/zarr.json" in bucket.objects:
+            np.testing.assert_array_equal(stored(url), X.T @ X)
+        ct.store(gram(), url, **options)
+        assert bucket.objects == finished
+    assert allowed >= 6
+
+
+def test_an_output_that_appears_during_a_job_is_not_published_over(bucket):
+    def intrude(method, path):
+        if method == "PUT" and "/c/" in path:
+            bucket.objects["b/o.zarr/zarr.json"] = b'{"node_type": "array"}'
+
+    bucket.before = intrude
+    with pytest.raises(FileExistsError, match="already exists"):
+        ct.store(gram(), "objects://b/o.zarr")
+    assert bucket.objects["b/o.zarr/zarr.json"] == b'{"node_type": "array"}'
+
+
+def test_a_chunk_that_is_lost_before_publishing_is_noticed(bucket):
+    bucket.before = lambda method, path: bucket.objects.pop("b/o.zarr/c/0/0", None)
+    with pytest.raises(OSError, match="removed during the run"):
+        ct.store(gram(), "objects://b/o.zarr")
+    assert not bucket.objects
+
+
+def test_an_old_listing_is_not_trusted(bucket, monkeypatch):
+    run, url = Executable.run, "objects://b/o.zarr"
+
+    def after_another_job(*arguments):
+        monkeypatch.setattr(Executable, "run", run)
+        ct.store(gram(1), url)
+        return run(*arguments)
+
+    monkeypatch.setattr(Executable, "run", after_another_job)
+    clock = SimpleNamespace(monotonic=itertools.count(0, 1000).__next__)
+    monkeypatch.setattr(listings, "time", clock)
+    with pytest.raises(FileExistsError, match="already exists"):
+        ct.store(gram(), url)
+    np.testing.assert_array_equal(stored(url), X.T @ X + 1)
