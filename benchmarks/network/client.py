@@ -90,12 +90,13 @@ def _run(name: str, side: str, size: str, workers: int) -> np.ndarray | str:
     job, base = JOBS[name], f"{BUCKET}/{name}/{size}"
     url = f"{BUCKET}/results/{uuid.uuid4().hex}.zarr"
     if side == "contractile":
-        if not job.is_stored:
-            return ct.compute(job.ours(base), progress=False)
-        ct.store(job.ours(base), url, compression=None, progress=False)
+        x = job.ours(base)
+        if job.chunks is None:
+            return ct.compute(x, progress=False)
+        ct.store(x, url, chunks=job.chunks(len(x)), compression=None, progress=False)
     else:
         x = job.dask(base, workers)
-        if not job.is_stored:
+        if job.chunks is None:
             return x.compute()
         layout = {"shape": x.shape, "chunks": x.chunksize, "dtype": x.dtype}
         da.store(x, zarr.create_array(url, **layout, compressors=None), lock=False)

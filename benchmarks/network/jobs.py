@@ -38,8 +38,8 @@ class Job(NamedTuple):
     least_bytes: Callable[[int, int], float]
     """Takes the bytes of the largest input and the number of workers. Gives the bytes
     that the busiest link must carry one after another, as the README derives them."""
-    is_stored: bool = False
-    """Whether the result goes to the object store, or else to the client."""
+    chunks: Callable[[int], tuple[int, ...]] | None = None
+    """If the result goes to the store, gives our chunks for the length of its sides."""
 
 
 def _open(base: str, name: str) -> Any:
@@ -238,7 +238,7 @@ JOBS = {
         _product_by_dask,
         lambda inputs: inputs["a"] @ inputs["b"],
         _least_of_product,
-        is_stored=True,
+        lambda n: (n // _CHUNKS_A_SIDE,) * 2,
     ),
     "transform": Job(
         _integrals,
@@ -246,7 +246,7 @@ JOBS = {
         _transformed_by_dask,
         lambda inputs: _transformed(inputs["integrals"], np.einsum),
         _least_of_transform,
-        is_stored=True,
+        lambda n: (n, 1, n, n),
     ),
     "svd": Job(_samples, _components, _components_by_dask, _exact_components, _share),
 }

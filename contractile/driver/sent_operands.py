@@ -22,8 +22,8 @@ from contractile.worker.sparse_arrays import ScipySource, arrays_of
 if TYPE_CHECKING:
     from distributed import Client
 
-# A smaller operand is sent with every job.
-_LEAST_BYTES = 2**16
+LEAST_BYTES = 2**17
+"""A smaller operand is sent with every job."""
 
 
 @dataclass(eq=False)
@@ -59,7 +59,7 @@ def version_of(client: Client, load: Load, layout: Layout) -> Version | None:
         digests = map(digest_of_array, arrays_of(origin.matrix))
         name = client.id, id(origin.matrix)
         return Version(origin.matrix, name, (load.shape, load.dtype, *digests))
-    if not isinstance(origin, np.ndarray) or load.nbytes < _LEAST_BYTES:
+    if not isinstance(origin, np.ndarray) or load.nbytes < LEAST_BYTES:
         return None
     owner = origin
     while isinstance(owner.base, np.ndarray):

@@ -28,7 +28,7 @@ from contractile.driver.held_memory import PERSISTED
 from contractile.driver.lasting_scratch import lasting_array
 from contractile.driver.sent_operands import Sent
 from contractile.ir import Load, Node
-from contractile.partition import Layout, in_blocks
+from contractile.partition import Layout, Pipeline, in_blocks
 from contractile.partition.placement import read_back
 from contractile.scheduler_config import Resources
 from contractile.storage import Scratch, Source, Target
@@ -44,6 +44,9 @@ if TYPE_CHECKING:
 _SMALL_BYTES = 2**25
 _RESIDENT_SHARE = 0.3
 _PIECE_BYTES = 2**24
+# The copies of operands inside tasks may take so many bytes in all, and so long on the
+# link of each worker.
+_CARRIED_BYTES, _CARRIED_SECONDS = 2**24, 0.1
 
 
 class Shipping:
@@ -71,6 +74,7 @@ class Shipping:
         self._several_hosts = resources.hosts > 1
         self._workers = max(1, resources.workers - resources.on_demand)
         self._chunks: dict[Load, Chunks] = {}
+        self._carried: list[Load] = []
         self._sent: dict[Load, Sent] = {}
         self._staged: dict[Load, Source] = {}
         for load, layout in loads.items() if resources.distributed else ():
@@ -98,6 +102,23 @@ class Shipping:
         """Return whether something that was sent lay only on workers that have gone."""
         return any(sent.is_lost() for sent in self._sent.values())
 
+    def put_in_tasks(self, pipeline: Pipeline) -> None:
+        """Let each task carry the tiny operands, if the plan has few enough tasks.
+
+        That saves the round trips of a broadcast, before which no task could start.
+        """
+        tiny = [
+            load
+            for load, layout in self.layouts.items()
+            if layout.home == "memory" and load.nbytes < sent_operands.LEAST_BYTES
+        ]
+        if tiny:
+            machine = pipeline.machine
+            tasks = sum(prod(map(x.parts, x.tile)) for x in pipeline.stages)
+            in_time = _CARRIED_SECONDS * machine.link_rate * self._workers
+            room = min(_CARRIED_BYTES, in_time, machine.memory - pipeline.peak_memory)
+            self._carried = tiny if tasks * sum(x.nbytes for x in tiny) <= room else []
+
     def send(self, client: Client, scratch: Scratch, spare: int) -> dict[Node, Handle]:
         """Send what the workers lack.
 
@@ -113,6 +134,8 @@ class Shipping:
         found = ((x, sent_operands.find(version)) for x, version in versions.items())
         self._sent = {load: sent for load, sent in found if sent}
         sent_operands.make_room(self._sent.values(), spare)
+        for load in self._carried:
+            self._sent[load] = Sent(direct_handle(_whole(load)), [], 0)
         lacking = [x for x in self.layouts if x not in self._sent]
         small = [x for x in lacking if self.layouts[x].home in ("memory", "sparse")]
         futures = _scatter(client, list(map(_whole, small)), True) if small else []
@@ -150,7 +173,9 @@ class Shipping:
         workers that have a small one pass it on to the others."""
         seconds = 0.0
         for load, layout in self.layouts.items():
-            if layout.home in ("memory", "sparse"):
+            if load in self._carried:
+                seconds += load.nbytes / link_rate
+            elif layout.home in ("memory", "sparse"):
                 seconds += self._held[load] * (1 + log2(self._workers)) / link_rate
             elif not isinstance(load.origin, Blocks):
                 seconds += load.nbytes / link_rate

@@ -65,6 +65,7 @@ def plan_tiles(
         found = cache_for(signature, cache).get(planning.key(signature), template)
         pipeline, timing = found.bound(signature), found.timing
     shipping, layouts = planning.placement(job.resources.memory, pipeline.frugal)
+    shipping.put_in_tasks(pipeline)
     return TiledPlan(pipeline, layouts, shipping, planning.shares_scratch, timing)
 
 

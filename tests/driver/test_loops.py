@@ -110,7 +110,7 @@ def test_on_a_cluster_large_operands_are_sent_once(client, monkeypatch, tmp_path
         np.testing.assert_allclose(
             ct.compute(ct.matmul(x, w), memory=memory), dense @ w
         )
-        return sum(sent) - w.size
+        return sum(sent)  # The tasks carry the vector.
 
     monkeypatch.setattr(client, "scatter", counting)
     a = RNG.standard_normal((20_000, 70))
