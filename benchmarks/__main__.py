@@ -23,6 +23,7 @@ SUITES = [
     "sparse",
     "overhead",
     "scaling",
+    "planned",
     "xarray",
     "climate",
     "remote",

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import inf, prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import dask
 import numpy as np
@@ -23,11 +24,13 @@ from contractile.partition import Layout, Machine, Sink, in_blocks
 from contractile.partition.request import DEFAULT_LINK_RATE, Sparsity
 from contractile.scheduler_config import Resources
 from contractile.scheduler_config.resources import chosen_link_rate
-from contractile.storage import Scratch
+from contractile.storage import Scratch, Source
 from contractile.storage.formats.sparse.compressed import SparseSource
 from contractile.storage.raw import LOCAL_GAP
 from contractile.storage.scratch import Form
 from contractile.worker.arrays import ArraySource, BlockSource
+
+_STORED_SHARES: WeakKeyDictionary[Source, float] = WeakKeyDictionary()
 
 
 def machine_of(resources: Resources) -> Machine:
@@ -106,7 +109,17 @@ def layout_of(load: Load) -> Layout:
         gap=origin.gap,
         spread=float(bool(origin.locations())),
         streams=load.size * origin.streams,
+        stored_share=_stored_share(origin),
     )
+
+
+def _stored_share(source: Source) -> float:
+    """Ask a remote source once how far it is compressed, if the link's rate is set."""
+    if not (source.is_concurrent and chosen_link_rate()):
+        return 1.0
+    if source not in _STORED_SHARES:
+        _STORED_SHARES[source] = source.stored_share()
+    return _STORED_SHARES[source]
 
 
 def _sparse(source: SparseSource) -> Layout:

@@ -38,7 +38,7 @@ _BYTE, _MATRIX, _BLAS_POINT, _PLAIN_POINT = 1e-10, 1e-7, 4e-11, 1e-9
 # The seconds for a byte of a matrix that BLAS's threads multiply by a vector.
 _VECTOR_BYTE = 4e-11
 # The seconds of each call whatever its arrays, and of Python's work around them all.
-_CALL, _RUN = 3e-6, 2e-4
+_CALL, _RUN = 3e-6, 4e-4
 # Room for BLAS's buffers and NumPy's. The planner meets or refuses a tighter budget.
 _SPARE_BYTES = 2**24
 # Products of at least this many bytes share one block of memory.

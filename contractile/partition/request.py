@@ -128,6 +128,8 @@ class Layout:
     """Reading uncut storage crosses unwanted stretches of up to so many bytes."""
     spread: float = 1.0
     """The bytes that come from storage for each byte of it that is read."""
+    stored_share: float = 1.0
+    """The share of those that is left where they are compressed, if it is known."""
     fetched: float = 0.0
     """The bytes of Dask's blocks that a task holds for each byte that it reads."""
     pieces: Shape = ()

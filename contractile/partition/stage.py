@@ -171,7 +171,7 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         and (bool(estimate.band) or model.tile_count(tiling) <= model.machine.slots),
         estimate.grouped,
         estimate.pieces,
-        model.reads_ahead,
+        estimate.reads_ahead,
         tiling,
     )
 

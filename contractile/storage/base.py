@@ -142,6 +142,11 @@ class Source(ABC):
         ``is_concurrent`` and the read that asks has room for them."""
         return
 
+    def stored_share(self) -> float:
+        """Estimate the bytes in remote storage for each byte of values, which are fewer
+        if they are compressed. That may take a round trip."""
+        return 1.0
+
     def advise(self, region: Region) -> None:
         """Have the system bring a region of a local file into its cache meanwhile.
 

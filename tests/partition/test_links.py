@@ -1,13 +1,19 @@
 """Plans for clusters: behind slow links, and on thousands of cores."""
 
+from dataclasses import replace
+from unittest import mock
+
 import dask
 import numpy as np
 import pytest
+import zarr
 from forcing import pipeline_behind
 from sampling import slow
+from web_fixture import serving
 
 import contractile as ct
 from benchmarks.suites import planned
+from contractile.scheduler_config.resources import local_resources
 
 RATE = 4e6
 
@@ -68,3 +74,32 @@ def test_large_programs_keep_8000_cores_busy(name, workers, threads, tmp_path):
     plan = planned.explained(lazy, tmp_path, workers, threads)
     assert plan.peak_memory <= 16e9
     assert 0.7 <= alone.seconds / (8000 * plan.seconds) <= 1.05
+
+
+def test_a_compressed_input_takes_its_stored_bytes_on_the_link(tmp_path):
+    values = np.random.default_rng(0).integers(0, 4, (4000, 500)).astype(float)
+    zarr.create_array(tmp_path / "x.zarr", data=values, chunks=(250, 500))
+    stored = sum(x.stat().st_size for x in tmp_path.glob("x.zarr/c/*/*"))
+    assert stored < values.nbytes / 5
+    with serving(tmp_path) as site:
+        x = ct.open(f"http://{site.host}/x.zarr")
+        ct.explain(x.sum(), workers=2)
+        assert not [path for path in site.requests if "/c/" in path]
+        with dask.config.set({"contractile.link-rate": "10kB"}):
+            for lazy in x.sum(), (x[1:] * 2).max(0):
+                plan = ct.explain(lazy, threads=2)
+                assert plan.seconds == pytest.approx(stored / 1e4, rel=0.15)
+        assert len([path for path in site.requests if "/c/" in path]) == 8
+
+
+def test_files_behind_a_link_are_read_ahead_where_that_saves_time(tmp_path):
+    values = np.random.default_rng(0).integers(-3, 4, (8000, 600)).astype("f4")
+    np.save(tmp_path / "x.npy", values)
+    x = ct.open(tmp_path / "x.npy")
+    found = replace(local_resources("200MB"), threads=1, hosts=2)
+    with mock.patch("contractile.driver.job.find_resources", return_value=found):
+        for rate, ahead in ("300MB", True), ("1TB", False):
+            with dask.config.set({"contractile.link-rate": rate}):
+                (stage,) = pipeline_behind(ct.explain, x.T @ x).stages
+                assert stage.reads_ahead == bool(stage.hidden_reading) == ahead
+                np.testing.assert_array_equal(ct.compute(x.T @ x), values.T @ values)

@@ -276,8 +276,10 @@ def test_more_memory_never_makes_a_plan_far_worse(side, workers, threads, memori
 )
 def test_a_tight_budget_is_not_met_by_one_long_task(workers, threads, memory):
     shapes = [(10**6, 10**6), (10**6,)]
-    plan = ct.plan("ij,j->i", *shapes, workers=workers, threads=threads, memory=memory)
-    assert plan.tasks >= (workers or 1) * plan._as_dict()["threads"] > 4
+    cluster = {"workers": workers, "threads": threads, "memory": memory}
+    plan = pipeline_behind(ct.plan, "ij,j->i", *shapes, **cluster)
+    stage = max(plan.stages, key=lambda x: x.seconds)
+    assert stage.tasks * stage.threads >= plan.machine.slots > 4
 
 
 def test_a_box_out_of_an_array_is_multiplied_where_it_lies():

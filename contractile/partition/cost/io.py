@@ -26,6 +26,8 @@ class Traffic(NamedTuple):
 
     reading: float
     """The seconds to read from storage."""
+    waits: list[read_ahead.Wait]
+    """The parts of those in which panels wait for the link or for remote storage."""
     receiving: float
     """The seconds to get blocks from Dask."""
     read: float
@@ -44,6 +46,7 @@ def traffic_of(
     ``ahead`` says that it reads its panels ahead.
     """
     reading = receiving = read = sent = streamed = 0.0
+    waits = []
     link_byte = link.byte_seconds(machine, tasks)
     for each in inputs.stored:
         source = each.source
@@ -54,12 +57,15 @@ def traffic_of(
         spans = zip(each.spans, source.shape, strict=True)
         mean = prod(size / (-(-size // n) * n) for n, size in spans)
         reading += each.times * once / team
+        if ahead and each.is_panel:
+            busy = 0 if source.layout.concurrent else nbytes / source.layout.read_rate
+            waits.append(read_ahead.Wait(each.times, (once - busy) / team))
         read += each.times * nbytes * mean * source.layout.spread
         streamed += each.streamed * nbytes
     for received in inputs.received:
-        waiting, nbytes = _receiving(received, machine, tasks)
-        receiving, sent = receiving + waiting, sent + nbytes
-    return Traffic(reading, receiving, read, sent, streamed)
+        seconds, nbytes = _receiving(received, machine, tasks)
+        receiving, sent = receiving + seconds, sent + nbytes
+    return Traffic(reading, waits, receiving, read, sent, streamed)
 
 
 def _reading(read: StoredRead, link_byte: float, ahead: bool) -> tuple[float, float]:

@@ -7,8 +7,9 @@ their time on it add to that of their kernels, unless they read ahead.
 
 from __future__ import annotations
 
-from math import ceil
+from math import ceil, prod
 
+from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.request import Layout, Machine, Sink
 
 
@@ -24,7 +25,14 @@ def byte_seconds(machine: Machine, tasks: int) -> float:
 
 def read_share(layout: Layout, machine: Machine) -> float:
     """Return the bytes that cross the link for each byte that is read of an input."""
-    return layout.spread if layout.concurrent or machine.several_hosts else 0.0
+    crosses = layout.concurrent or machine.several_hosts
+    return crosses * layout.spread * layout.stored_share
+
+
+def carries_reads(stage_ir: StageIR, machine: Machine) -> bool:
+    """Tell whether a stage reads any input from storage over the link."""
+    stored = (x.layout for x in stage_ir.inputs if x.layout.home == "stored")
+    return any(read_share(x, machine) for x in stored)
 
 
 def carries_writes(sink: Sink, machine: Machine) -> bool:
@@ -32,11 +40,13 @@ def carries_writes(sink: Sink, machine: Machine) -> bool:
     return sink.kind == "stored" and (sink.remote or machine.several_hosts)
 
 
-def fetching_seconds(machine: Machine, nbytes: int, stage: float, waves: int) -> float:
-    """Return how long after a stage's end the driver has fetched its results.
+def fetching_seconds(stage_ir: StageIR, machine: Machine) -> float:
+    """Return the time that the driver takes to fetch a stage's results.
 
-    They all cross the driver's link, which is taken to be like a worker's. It starts
-    on each wave's tiles when that wave ends.
+    They all cross the driver's link, which is taken to be like a worker's. Of a
+    symmetric result, half does.
     """
-    fetching = nbytes / machine.link_rate
-    return max(fetching / waves, fetching - stage * (1 - 1 / waves))
+    fetched = (x for x in stage_ir.results if x.sink.kind == "driver")
+    nbytes = sum(prod(stage_ir.shape(x)) * x.dtype.itemsize for x in fetched)
+    share = 0 if stage_ir.selects else 0.5 if stage_ir.mirror else 1
+    return share * nbytes / machine.link_rate

@@ -25,8 +25,8 @@ STORAGE_BYTE = 1 / 1.5e11
 SLOW_STORAGE_BYTE = 2e-8
 """What one task gets from a busy disk."""
 LOCAL_TASK = 2e-4
-CLUSTER_TASK = 3e-3
-SCHEDULER_TASK = 5e-4
-"""A cluster's scheduler spends this on each task, however many workers there are."""
-PIECE = 2 * SCHEDULER_TASK
+CLUSTER_TASK = 7e-3
+SCHEDULER_TASK = 2e-3
+"""The driver and the scheduler spend this on each task, however many workers run."""
+PIECE = 2e-3
 """It hears of a piece of a block when that is cut, and again when it has moved."""

@@ -7,7 +7,9 @@ for it, a thread fills the next.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from contractile.partition.cost import link
 from contractile.partition.cost.task_inputs import StoredRead
 from contractile.partition.lowering.stage_ir import StageIR
 from contractile.partition.request import Layout, Machine
@@ -22,8 +24,15 @@ _BUDGET_SHARE = 0.45
 """A stage reads ahead if the overheads of its reads take no more of its budget."""
 _REQUEST_SECONDS = 3e-4
 """The processor time of one request."""
-_HIDDEN_SHARE = 0.8
+HIDDEN_SHARE = 0.8
 """Reading takes a processor too, so it hides behind the kernels only so far."""
+
+
+class Wait(NamedTuple):
+    """How often a task waits for a new panel of one input, and for how long."""
+
+    times: float
+    seconds: float
 
 
 def reads_ahead(stage_ir: StageIR, machine: Machine) -> bool:
@@ -33,6 +42,14 @@ def reads_ahead(stage_ir: StageIR, machine: Machine) -> bool:
         return False
     nbytes = 2 * machine.threads * machine.team * sum(map(_own_overhead, stored))
     return nbytes <= _BUDGET_SHARE * machine.memory
+
+
+def may_read_ahead(stage_ir: StageIR, machine: Machine) -> bool:
+    """Tell whether a stage reads files over its link, so that it is for each tiling to
+    say whether reading ahead repays its memory."""
+    stored = [x.layout for x in stage_ir.inputs if x.layout.home == "stored"]
+    is_remote = any(x.concurrent for x in stored)
+    return not is_remote and link.carries_reads(stage_ir, machine)
 
 
 def window_bytes(panel_bytes: int) -> int:
@@ -71,9 +88,14 @@ def waiting_seconds(
     return rounds * latency * share + requests * _REQUEST_SECONDS
 
 
-def hidden_seconds(computing: float, reading: float, panels: float) -> float:
-    """Return the time that a task saves by reading all but its first panel ahead."""
-    return _HIDDEN_SHARE * min(computing, reading) * (1 - 1 / max(panels, 1))
+def hidden_seconds(computing: float, panels: float, waits: Sequence[Wait]) -> float:
+    """Return the time that a task saves by reading ahead.
+
+    Each read but an input's first goes on beside the kernels of the one panel before.
+    """
+    panel = computing / max(1, panels)
+    hidden = sum(max(0, x.times - 1) * min(x.seconds, panel) for x in waits)
+    return HIDDEN_SHARE * min(hidden, computing - panel)
 
 
 def _own_overhead(layout: Layout) -> int:

@@ -25,6 +25,8 @@ from contractile.partition.tiling.tile_shapes import Tiling
 from contractile.recipe import Recipe
 
 _LONG_TASK = 2.0
+# Files are read ahead if that saves this share of a stage's time.
+_WORTH_READING_AHEAD = 0.05
 _EPILOGUE_SLICE = 2**17
 _RING_PARTS = 8, 16, 32, 64, 128
 
@@ -39,6 +41,7 @@ class Estimate(NamedTuple):
     bytes_sent: int
     """The bytes that go from one worker to another."""
     times: time.Times
+    reads_ahead: bool
     hidden_reading: float
     """The seconds of reading that go on beside the kernels, and so add no time."""
     panel_seconds: float
@@ -80,12 +83,9 @@ class TileModel:
             SliceModel(x.epilogue, replace(machine, team=1)) if x.epilogue else None
             for x in stage_ir.results
         ]
-        self.reads_ahead = read_ahead.reads_ahead(stage_ir, machine)
-        self._fetched_bytes = sum(
-            prod(stage_ir.shape(x)) * x.dtype.itemsize // (2 if stage_ir.mirror else 1)
-            for x in stage_ir.results
-            if x.sink.kind == "driver" and not stage_ir.selects
-        )
+        self._reads_ahead = read_ahead.reads_ahead(stage_ir, machine)
+        self._may_read_ahead = read_ahead.may_read_ahead(stage_ir, machine)
+        self._fetching = link.fetching_seconds(stage_ir, machine)
         self._sliced: dict[object, Sliced] = {}
         self.estimates: dict[Tiling, Estimate] = {}
 
@@ -99,7 +99,14 @@ class TileModel:
 
     def estimate(self, tiling: Tiling) -> Estimate:
         if tiling not in self.estimates:
-            self.estimates[tiling] = self._estimate(tiling)
+            found = self._estimate(tiling, self._reads_ahead)
+            if self._may_read_ahead and self._may_gain_by_reading_ahead(found):
+                ahead = self._estimate(tiling, ahead=True)
+                gains = ahead.seconds < (1 - _WORTH_READING_AHEAD) * found.seconds
+                found = (
+                    ahead if gains and ahead.memory <= self.machine.memory else found
+                )
+            self.estimates[tiling] = found
         return self.estimates[tiling]
 
     def fits(self, tiling: Tiling) -> bool:
@@ -133,7 +140,12 @@ class TileModel:
             after.append(recipe_of(model, sliced, sides))
         return recipe_of(self.slices, self.sliced(tiling), panel), tuple(after)
 
-    def _estimate(self, tiling: Tiling) -> Estimate:
+    def _may_gain_by_reading_ahead(self, estimate: Estimate) -> bool:
+        overlap = min(estimate.times.reading, estimate.times.computing)
+        fits = estimate.memory < self.machine.memory
+        return fits and overlap > _WORTH_READING_AHEAD * estimate.seconds
+
+    def _estimate(self, tiling: Tiling, ahead: bool) -> Estimate:
         stage_ir, machine, size = self.stage_ir, self.machine, self.stage_ir.size
         tile, panel, sliced = *map(self.named, tiling[:2]), self.sliced(tiling)
         grid = self._grid(tile)
@@ -147,7 +159,7 @@ class TileModel:
         task = memory.footprint(
             stage_ir, machine, spans, loops, epilogues, grid.tiles, grid.partials
         )
-        if ahead := self.reads_ahead:
+        if ahead:
             buffers = read_ahead.ahead_bytes(loops.inputs.stored, machine.team)
             task = task._replace(overhead=max(task.overhead, buffers))
 
@@ -156,9 +168,7 @@ class TileModel:
         panel_seconds = self._panel_seconds(sliced, tile, panel, grid)
         panels = [tile[x] / panel[x] for x in grid.parts]
         computing = time.task_seconds(panel_seconds, panels)
-        hidden = 0.0
-        if ahead:
-            hidden = read_ahead.hidden_seconds(computing, traffic.reading, prod(panels))
+        hidden = read_ahead.hidden_seconds(computing, prod(panels), traffic.waits)
         reading = traffic.reading - hidden
         touched = task.slices + task.panels if stage_ir.selects else task.working
         computing += touched / machine.team * rates.FRESH_BYTE
@@ -201,14 +211,11 @@ class TileModel:
         sent = traffic.sent * grid.tasks + sum(x.sent for x in after) * grid.tiles
         sent = sent * grid.filled + crossing * states
         moved = read + sent + written * grid.tiles * grid.filled
-        fetching = link.fetching_seconds(
-            machine, self._fetched_bytes, sum(times), ceil(grid.tiles / slots)
-        )
-        total = sum(times) + fetching
+        total = sum(times) + self._fetching
         stage_seconds = time.with_storage(total, read)
         times = times._replace(
             reading=times.reading + max(0.0, stage_seconds - total),
-            writing=times.writing + fetching,
+            writing=times.writing + self._fetching,
         )
         return Estimate(
             seconds=stage_seconds,
@@ -218,6 +225,7 @@ class TileModel:
             bytes_moved=int(moved),
             bytes_sent=int(sent),
             times=times,
+            reads_ahead=ahead,
             hidden_reading=waves * hidden,
             panel_seconds=panel_seconds + traffic.streamed * rates.SLOW_STORAGE_BYTE,
             idle_seconds=stage_seconds - time.with_storage(total - idle, read),

@@ -205,7 +205,7 @@ def _rows(stage: Stage) -> dict[str, str]:
         "schedule": schedule,
         "tile": lengths(stage.tile, stage_ir.size) or "the whole",
         "panel": lengths(stage.panel, stage.tile),
-        "reading": "ahead, with many requests at once" * stage.reads_ahead,
+        "reading": _reading(stage),
         "blocks": f"cut into {stage.pieces:,} pieces that move" * bool(stage.pieces),
         "unroll": lengths(slices, recipe.size | stage.panel),
         "kernels": "; ".join(dict.fromkeys(kernels(stage))),
@@ -213,6 +213,11 @@ def _rows(stage: Stage) -> dict[str, str]:
         "time": _time(stage),
     }
     return {name: printable(value) for name, value in rows.items() if value}
+
+
+def _reading(stage: Stage) -> str:
+    many = any(x.layout.concurrent for x in stage.stage_ir.inputs)
+    return ("ahead" + ", with many requests at once" * many) * stage.reads_ahead
 
 
 def _time(stage: Stage) -> str:

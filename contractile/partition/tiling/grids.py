@@ -37,6 +37,15 @@ def grid_tiles(model: TileModel, rules: Rules, slices: Shape) -> Iterator[Shape]
                     yield tile
 
 
+def repeated_bytes(model: TileModel, rules: Rules) -> float:
+    """Return about the least bytes that must cross the links again, beyond one pass
+    over the inputs, if each worker is to have a share of the work."""
+    grid = _Grid(model, rules, dict.fromkeys(model.nest_builder.knobs, 1), 1.0)
+    once = grid.traffic
+    grid.fill(model.machine.workers)
+    return grid.traffic - once
+
+
 class _Grid:
     """Counts of tiles along each loop, which grow where they add the least traffic."""
 
@@ -60,6 +69,10 @@ class _Grid:
     @property
     def tile(self) -> Lengths:
         return self._tile(self._counts)
+
+    @property
+    def traffic(self) -> float:
+        return self._traffic(self._counts)
 
     def shrink_totals(self, room: float) -> None:
         """Cut the result's loops until one tile's totals fit in ``room`` bytes."""
@@ -98,7 +111,7 @@ class _Grid:
         now, tile = self.tile, self._tile(counts)
         shortens = any(tile[x] < min(now[x], self._slices[x]) for x in counts)
         tasks = self._tasks(counts) - self._tasks(self._counts)
-        traffic = self._traffic(counts) - self._traffic(self._counts)
+        traffic = self._traffic(counts) - self.traffic
         return shortens, round(traffic / max(1, tasks)), -tasks
 
     def _traffic(self, counts: Lengths) -> float:

@@ -22,6 +22,8 @@ SYMMETRIC_SHARE = 0.55
 # each task is given its worker, the estimate counts the idle ones more exactly.
 _IDLE_WORKERS, _IDLE_SEATS = 0.05, 0.02
 _SPARSE_SHARE = 0.6
+# Reading that hides behind the kernels would show if the links were any slower.
+_HIDDEN_WEIGHT = 0.5
 # Tiles and panels usually add this much to the ideal time, so it is no gain to seek.
 _FIXED_SLACK_SECONDS, _SLACK_SHARE, _MOST_SLACK_SECONDS = 0.008, 0.12, 0.5
 
@@ -72,6 +74,10 @@ class TileObjective:
     def cost(self, tiling: Tiling) -> float:
         machine, estimate = self.model.machine, self.model.estimate(tiling)
         cost = self._log_seconds(tiling)
+        if machine.distributed:
+            # A ring is for the largest tiles, which are not given up to read ahead.
+            weight = 1 if estimate.band else _HIDDEN_WEIGHT
+            cost += log(1 + weight * estimate.hidden_reading / estimate.seconds)
         if machine.seated:
             cost += TRAFFIC_WEIGHT * log(1 + estimate.bytes_moved)
         if estimate.memory > machine.memory:

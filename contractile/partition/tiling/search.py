@@ -13,6 +13,7 @@ from functools import partial
 from math import inf, prod
 
 from contractile.kernels import processor
+from contractile.partition.cost import link, read_ahead
 from contractile.partition.cost.bounds import (
     least_seconds,
     reading_seconds,
@@ -23,7 +24,7 @@ from contractile.partition.cost.time import writing_seconds
 from contractile.partition.lowering.loop_nest import LoopNest
 from contractile.partition.tiling import tile_candidates
 from contractile.partition.tiling.descent import Descent, Moves
-from contractile.partition.tiling.grids import grid_tiles
+from contractile.partition.tiling.grids import grid_tiles, repeated_bytes
 from contractile.partition.tiling.moves import Neighbours
 from contractile.partition.tiling.objectives import (
     MOST_PANEL_SECONDS,
@@ -45,6 +46,8 @@ _USUAL_OPS, _USUAL_LOOPS = 24, 10
 _ONE_TASK_SECONDS, _MOST_BLOCKS = 2.5e-3, 256
 # Slices that have to be cut further than any candidate take so many times as long.
 _UNFIT = 2
+# A grid is good if no tiling could save more than this share of its time.
+_NEAR_GRID = 0.25
 
 
 def choose(model: TileModel, effort: float) -> Tiling:
@@ -64,6 +67,7 @@ def rough_seconds(model: TileModel) -> float:
 class _Search:
     def __init__(self, model: TileModel, effort: float) -> None:
         self._model, self._stage_ir = model, model.stage_ir
+        self._effort = effort
         self._rules = rules = Rules(model.nest_builder)
         self._neighbours = Neighbours(model, rules)
         self._whole = rules.valid(Tiling(rules.sizes, rules.sizes, rules.sizes))
@@ -159,7 +163,9 @@ class _Search:
         suffices = model.fits(best) and not self._rereads(best)
         if not suffices:
             yield from tile_candidates.for_halos(model, rules)
-        if not model.fits(start) and (model.machine.distributed or not suffices):
+        if model.machine.distributed:
+            suffices = self._is_good_grid(best, objective)
+        if not (suffices or model.fits(start)):
             shrunk = self._shrunk(start, replace(objective, smooth=True))
             yield min([shrunk, *self._neighbours.recounts(shrunk)], key=objective.cost)
 
@@ -176,6 +182,13 @@ class _Search:
         ]
         steps = partial(self._neighbours.steps, [PANEL])
         return self._descent(objective).run(tilings, lambda _: [steps])
+
+    def _is_good_grid(self, tiling: Tiling, objective: TileObjective) -> bool:
+        """Tell whether a descent from far over the budget is not worth its time."""
+        share = objective.possible_gain(tiling) / self._model.estimate(tiling).seconds
+        if self._effort <= ROUGH_EFFORT:
+            return share < inf
+        return share < _NEAR_GRID and not self._model.machine.seated
 
     def _shrunk(self, start: Tiling, objective: TileObjective) -> Tiling:
         """Return a good tiling inside the budget, from one that is far over it."""
@@ -214,14 +227,20 @@ class _Search:
 
     def _ideal_seconds(self, start: Tiling) -> float:
         """Return one thread's time to compute with these slices, and to read and write
-        everything once."""
-        stage_ir, machine = self._stage_ir, self._model.machine
-        seconds = self._model.sliced(start).seconds
+        everything once, or on a cluster as often as its workers must."""
+        model, stage_ir, machine = self._model, self._stage_ir, self._model.machine
+        seconds = model.sliced(start).seconds
         seconds *= SYMMETRIC_SHARE if stage_ir.mirror else 1
+        reading = reading_seconds(stage_ir, machine) / machine.team
+        if machine.workers > 1 and link.carries_reads(stage_ir, machine):
+            nbytes = repeated_bytes(model, self._rules)
+            reading += nbytes * link.byte_seconds(machine, machine.slots)
+            reading -= read_ahead.HIDDEN_SHARE * min(seconds, reading)
         for result in stage_ir.results:
             nbytes = prod(stage_ir.shape(result)) * result.dtype.itemsize
             seconds += writing_seconds(result.sink, nbytes, 1, machine, machine.slots)
-        return seconds + reading_seconds(stage_ir, machine) / machine.team
+        fetching = link.fetching_seconds(stage_ir, machine)
+        return seconds + reading + fetching * machine.slots
 
     def _rereads(self, tiling: Tiling) -> bool:
         stored = (x for x in self._stage_ir.inputs if x.layout.home == "stored")

@@ -210,6 +210,14 @@ def in_full_waves(model: TileModel, rules: Rules, like: Tiling) -> Iterator[Tili
     kept = [n for n in rules.tiled if labels[n] in model.stage_ir.parallel]
     summed = [n for n in rules.tiled if n not in kept]
     tiles = prod(-(-sizes[n] // like.tile[n]) for n in kept)
+
+    def with_panels(tile: Shape, shorter: float) -> Tiling:
+        panel = tuple(
+            x if n in kept else ceil(like.panel[n] / shorter)
+            for n, x in enumerate(tile)
+        )
+        return rules.valid(Tiling(tile, panel, like.slice))
+
     for partials in range(1, 1 + min(slots, _MOST_PARTIALS if summed else 1)):
         at_once = slots // partials
         fewest = max(1, tiles * 3 // 4 // at_once)
@@ -218,13 +226,12 @@ def in_full_waves(model: TileModel, rules: Rules, like: Tiling) -> Iterator[Tili
             tile = _even_tiles(tile, rules.cells, summed, partials)
             shorter = 1.0
             for _ in range(3):  # Shorten the panels until they fit and are brief.
-                panel = tuple(
-                    x if n in kept else ceil(like.panel[n] / shorter)
-                    for n, x in enumerate(tile)
-                )
-                yield (tiling := rules.valid(Tiling(tile, panel, like.slice)))
-                slow = model.estimate(tiling).panel_seconds / MOST_PANEL_SECONDS
+                yield (tiling := with_panels(tile, shorter))
+                estimate = model.estimate(tiling)
+                slow = estimate.panel_seconds / MOST_PANEL_SECONDS
                 if slow <= 1 and model.fits(tiling):
+                    if not estimate.reads_ahead:  # There may be room for two halves.
+                        yield with_panels(tile, 2 * shorter)
                     break
                 shorter *= 1.05 * slow if slow > 1 else 2
 
@@ -234,6 +241,10 @@ def _even_tiles(
 ) -> Shape:
     """Cut these loops into at most so many tiles, whose sides are about equal."""
     tile, counts = list(sizes), dict.fromkeys(knobs, 1)
+
+    def length(n: int, count: int) -> int:
+        return min(sizes[n], -(-sizes[n] // (count * cells[n])) * cells[n])
+
     while growing := [
         n
         for n in knobs
@@ -242,5 +253,11 @@ def _even_tiles(
     ]:
         n = max(growing, key=tile.__getitem__)
         counts[n] += 1
-        tile[n] = min(sizes[n], -(-sizes[n] // (counts[n] * cells[n])) * cells[n])
+        tile[n] = length(n, counts[n])
+    if len(knobs) > 1:  # Sides that are a little less equal may leave no worker idle.
+        first, second, *_ = sorted(knobs, key=counts.__getitem__, reverse=True)
+        both = most // (prod(counts.values()) // counts[first] // counts[second])
+        choices = range(counts[second], counts[second] * 7 // 8 - 1, -1)
+        count = max((x for x in choices if x), key=lambda x: both // x * x)
+        tile[first], tile[second] = length(first, both // count), length(second, count)
     return tuple(tile)

@@ -25,6 +25,7 @@ from contractile.storage.checks import BadFileError, explained
 from contractile.storage.coordinates import coordinate, text_coordinate
 from contractile.storage.decoding import Decoding, text
 from contractile.storage.formats.zarr import marks, remote_chunks, transfers
+from contractile.storage.formats.zarr.chunk_sizes import sampled_share
 from contractile.storage.formats.zarr.local_chunks import chunk_files
 from contractile.storage.formats.zarr.metadata import (
     Documents,
@@ -295,6 +296,10 @@ class RemoteZarrSource(StoredZarrSource):
         if absent:  # The whole array may have gone since its metadata was asked for.
             with memo.afresh():
                 self._verified()
+
+    def stored_share(self) -> float:
+        array = _parsed(self.place, self._documents).array
+        return sampled_share(array, self.place) if array.compressors else 1.0
 
     def expect(self, region: Region) -> None:
         self._expect_documents()
