@@ -93,10 +93,10 @@ class Builder:
         self._token = uuid.uuid4().hex
         loaded = filter(None, (x.stage_ir.input_backend for x in pipeline.stages))
         self._input_backend = next(loaded, pipeline.machine.backend.fallback)
-        self._cutter = Cutter(pipeline.machine, self._add)
         self._upstream: list[Blocks] = []
         self._made: dict[Place, Handle] = {}
         self.tasks: dict[Any, Any] = {}
+        self._cutter = Cutter(pipeline.machine, self.tasks)
         self.blocks: dict[Place, dict[Any, Region]] = {}
         """For each result left as blocks, their keys."""
         self.ends: list[str] = []
@@ -207,20 +207,22 @@ class Builder:
         tiles: dict[Any, Box] = {}
         watch = self._watch.of_stage(number)
         self._cutter.begin_stage()
-        seats = Seats(stage, self._pipeline.machine.workers)
-        for index, box in _boxes(stage, stage_ir.parallel):
-            if stage_ir.mirror and not _comes_first(stage, box):
-                continue
-            if (left := earlier.left_of(box)) is not None:
-                key = (self._name(number, "tile"), *index)
-                saves = self._checkpoints.get(number)
-                tiles[key] = box
-                tile = Tile(stage, box, watch, journals, saves, left)
-                if earlier.has_work:
-                    self.done_before[number] -= tile.share_left()
-                first, before = seats.take(key)
-                place = first, [*previous, *before]
-                self._tile(number, key, tile, earlier, List(*targets), *place)
+        unfinished = [
+            (index, box, left)
+            for index, box in _boxes(stage, stage_ir.parallel)
+            if not stage_ir.mirror or _comes_first(stage, box)
+            if (left := earlier.left_of(box)) is not None
+        ]
+        seats = Seats(stage, self._pipeline.machine.workers, len(unfinished))
+        for index, box, left in unfinished:
+            key = (self._name(number, "tile"), *index)
+            tiles[key] = box
+            tile = Tile(
+                stage, box, watch, journals, self._checkpoints.get(number), left
+            )
+            if earlier.has_work:
+                self.done_before[number] -= tile.share_left()
+            self._tile(number, key, tile, earlier, List(*targets), seats, previous)
         done = None
         if any(x is not None for x in targets) and not stage_ir.selects:
             name = self._name(number, "done")
@@ -274,10 +276,12 @@ class Builder:
         tile: Tile,
         earlier: Earlier,
         targets: List,
-        seat: int,
+        seats: Seats,
         previous: list[TaskRef],
     ) -> None:
         stage, bindings = tile.stage, self._pipeline.bindings[number]
+        seat, before = seats.take(key)
+        previous = [*previous, *before]
         results = list(
             zip(stage.epilogues, bindings.after, stage.stage_ir.results, strict=True)
         )
@@ -306,11 +310,10 @@ class Builder:
                 for name, n in adder.in_a_ring(parts, bands):
                     self.seats[name] = seat + n
             else:
-                adder.in_a_tree(parts)
+                adder.in_a_tree(parts, seats.of(seat, parts))
         if stage.queued:
             self.tasks |= {x.key: queued(self.tasks[x.key]) for x in parts}
-        if stage.seated:
-            self.seats |= {x.key: n for n, x in enumerate(parts, seat)}
+        self.seats |= seats.of(seat, parts)
 
     def _sources(
         self, recipe: Recipe | None, nodes: Sequence[Node], box: Box, first: int = 0

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from dask.task_spec import List, Task, TaskRef
 
 from contractile.partition import Stage
+from contractile.partition.cost.grouped_sums import worker_of
 from contractile.recipe import Box
 from contractile.resume.remaining_work import Earlier
 from contractile.worker import tasks
@@ -19,10 +21,11 @@ class Seats:
     """Assigns a stage's tasks to workers, each of which is a numbered seat.
 
     Dask would give one worker as many tasks as it has threads, though a team's task
-    needs them all.
+    needs them all, and would part neighbours whose partial sums are added.
     """
 
-    def __init__(self, stage: Stage, workers: int) -> None:
+    def __init__(self, stage: Stage, workers: int, tiles: int) -> None:
+        self._workers, self._tasks = workers, tiles * stage.shares
         self._stage, self._at_once = stage, workers // stage.shares
         self._keys: list[Any] = []
 
@@ -35,6 +38,15 @@ class Seats:
             return number * stage.shares, []
         before = TaskRef(self._keys[number - self._at_once])
         return number % self._at_once * stage.shares, [before]
+
+    def of(self, first: int, parts: Sequence[TaskRef]) -> dict[Any, int]:
+        """Return the seats of a tile's tasks, if they have any, from the ``first``."""
+        seats = {x.key: n for n, x in enumerate(parts, first)}
+        if self._stage.grouped:
+            return {
+                x: worker_of(n, self._tasks, self._workers) for x, n in seats.items()
+            }
+        return seats if self._stage.seated else {}
 
 
 def bands_of(tile: Tile, earlier: Earlier) -> list[Tile]:
@@ -70,15 +82,25 @@ class Adder:
     saved: Sequence[Box]
     """The partials whose checkpoints are dropped at the end."""
 
-    def in_a_tree(self, parts: Sequence[TaskRef]) -> None:
-        tile, level = self.tile, 0
-        while len(parts) > 2:
-            pairs = enumerate(zip(parts[::2], parts[1::2], strict=False))
+    def in_a_tree(self, parts: Sequence[TaskRef], seats: Mapping[Any, int]) -> None:
+        """Add the partials in pairs, first those that have the same seat."""
+        numbers = iter(range(len(parts)))
+        runs = [list(run) for _, run in groupby(parts, lambda x: seats.get(x.key))]
+        if len(runs) > 1:
+            parts = [self._paired(run, 1, numbers)[0] for run in runs]
+        self._end(self.key, self.tile, self.saved, *self._paired(parts, 2, numbers))
+
+    def _paired(
+        self, parts: Sequence[TaskRef], left: int, numbers: Iterator[int]
+    ) -> Sequence[TaskRef]:
+        """Add neighbours until so many sums are ``left``."""
+        while len(parts) > left:
             sums = [
-                self.add((*self.name, level, n), tasks.add, tile, *x) for n, x in pairs
+                self.add((*self.name, next(numbers)), tasks.add, self.tile, *pair)
+                for pair in zip(parts[::2], parts[1::2], strict=False)
             ]
-            parts, level = [*sums, *parts[2 * len(sums) :]], level + 1
-        self._end(self.key, tile, self.saved, *parts)
+            parts = [*sums, *parts[2 * len(sums) :]]
+        return parts
 
     def in_a_ring(
         self, partials: Sequence[TaskRef], bands: Sequence[Tile]

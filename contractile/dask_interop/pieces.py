@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -28,10 +28,10 @@ _MOST_OVERLAP = 1.25
 
 
 class Cutter:
-    """Gives tasks pieces of blocks. ``add`` puts a task into the graph."""
+    """Gives tasks pieces of blocks. The tasks that cut them go into ``graph``."""
 
-    def __init__(self, machine: Machine, add: Callable[..., TaskRef]) -> None:
-        self._machine, self._add = machine, add
+    def __init__(self, machine: Machine, graph: dict[Any, Any]) -> None:
+        self._machine, self._graph = machine, graph
         self._token, self._groups = uuid.uuid4().hex, 0
         self._pieces: dict[tuple[Any, Region], TaskRef] = {}
         self._points: Counter[Any] = Counter()
@@ -62,8 +62,8 @@ class Cutter:
                 if (key, part) not in self._pieces:
                     facts = index, extent(whole), blocks.dtype, within(part, whole)
                     name = group, len(values)
-                    piece = self._add(name, cut_piece, TaskRef(key), *facts)
-                    self._pieces[key, part] = piece
+                    self._graph[name] = Task(name, cut_piece, TaskRef(key), *facts)
+                    self._pieces[key, part] = TaskRef(name)
                     self._points[key] += volume(part)
                 places.append((index, part))
                 values.append(self._pieces[key, part])

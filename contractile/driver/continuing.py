@@ -10,6 +10,7 @@ from contractile.driver.job import Job
 from contractile.driver.tiled_plans import TiledPlan, plan_tiles
 from contractile.ir import Contract, Map, Node, in_order
 from contractile.partition import Pipeline, Sink
+from contractile.partition.scratch_cells import cells_in_scratch
 from contractile.resume.identity import Identity
 from contractile.resume.migrations.version1_work import Find, Legacy, take_up
 from contractile.storage import Output, Scratch
@@ -31,18 +32,34 @@ def continuing(
     stored = {node for node, legacy in legacies.items() if legacy.key}
     # The steps within a contraction of many operands are only in the plan.
     planned_nodes = (x for each in first.pipeline.bindings for x in each.results)
+    cells_of, cells = scratch.begun_cells(job.several_hosts), {}
     for node in in_order([*job.roots, *planned_nodes]):
-        if node.operands and find(identity.of_array(node), node.shape, node.dtype):
+        array = (
+            (identity.of_array(node), node.shape, node.dtype) if node.operands else ()
+        )
+        if array and find(*array):
             stored.add(node)
+        elif array and (found := cells_of(*array)):
+            stored.add(node)
+            cells[node] = found
+    earlier = {
+        "stored": frozenset(stored),
+        "begun": frozenset(legacies),
+        "cells": cells,
+    }
     sinks = [_sink(first.pipeline, n) for n in range(len(files))]
     planned = partial(plan_tiles, job, sinks, first.shares_scratch)
     try:
-        plan = planned(stored=frozenset(stored), begun=frozenset(legacies), ragged=True)
+        plan = planned(**earlier, ragged=True)
     except ValueError:  # The budget cannot hold that plan, but the job must go on.
         job.set_roots(roots)
         return first
     # The run before may well have had the first plan, whose checkpoints must fit.
-    would_do = not legacies and stored <= _in_scratch(first.pipeline)
+    in_first, form = cells_in_scratch(first.pipeline), job.scratch_form
+    would_do = not legacies and all(
+        in_first.get(x) == cells.get(x, Scratch.layout(x.shape, x.dtype, form)[0])
+        for x in stored
+    )
     if would_do and _keys(first.pipeline, identity) != _keys(plan.pipeline, identity):
         return planned()
     identity.inherit({y: legacies[x] for x, y in plan.pipeline.marked if x in legacies})
@@ -51,15 +68,6 @@ def continuing(
 
 def _keys(pipeline: Pipeline, identity: Identity) -> list[str]:
     return list(map(identity.of_totals, pipeline.stages, pipeline.bindings))
-
-
-def _in_scratch(pipeline: Pipeline) -> set[Node]:
-    return {
-        node
-        for stage, bindings in zip(pipeline.stages, pipeline.bindings, strict=True)
-        for node, keeping in zip(bindings.results, stage.keepings, strict=True)
-        if keeping == "scratch"
-    }
 
 
 def _sink(pipeline: Pipeline, goal: int) -> Sink:

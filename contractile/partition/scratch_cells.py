@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import ceil, prod
 
 from contractile.contraction import Shape
@@ -22,7 +23,7 @@ from contractile.storage.regions import largest_divisor
 # A cell is a file or an object. A smaller one takes longer to make than to fill, and a
 # task has no room beside its plan for a larger one.
 _LEAST_BYTES, _MOST_BYTES = 2**18, 2**22
-_GROWTH = 1.2
+_GROWTH = 1.05
 
 
 def cells_in_scratch(plan: Pipeline) -> dict[Node, Shape]:
@@ -39,11 +40,9 @@ def fitted_cells(plan: Pipeline) -> dict[Node, Shape]:
     found = {}
     for node, stage, n in _writes(plan):
         if node in reads and node.ndim:
-            written = [axis[0] for axis in stage.chunks(n)]
+            written = tuple(axis[0] for axis in stage.chunks(n))
             tiles, panels = zip(*reads[node], strict=True)
-            common = _grown(node, list(map(min, written, *tiles)))
-            for tile in (written, *tiles):
-                common = _in_full_waves(node, common, tile, plan.machine.workers)
+            common = _grown(node, [written, *tiles], plan.machine.workers)
             found[node] = _shrunk(node, common, list(map(min, common, *panels)))
     return found
 
@@ -70,34 +69,35 @@ def _reads(plan: Pipeline) -> Iterator[tuple[Node, Shape, Shape]]:
                 yield node, tile, panel
 
 
-def _grown(node: Node, cell: list[int]) -> list[int]:
-    """Lengthen a cell until it is worth a file, along the axes that have most cells."""
+def _grown(node: Node, tiles: Sequence[Shape], workers: int) -> list[int]:
+    """Return what the stages' tiles have in common, or more if that is too small.
+
+    A stage's tiles then grow with the cell. That falls on the stage that has the most,
+    and goes on until they give no worker more than the others.
+    """
+
+    def count(cell: Sequence[int], tile: Shape) -> int:
+        sides = zip(node.shape, cell, tile, strict=True)
+        return prod(ceil(n / max(x, y)) for n, x, y in sides)
+
+    def steps(cell: list[int], tile: Shape) -> Iterator[list[int]]:
+        """Yield the cells that leave a stage fewer tiles along one axis."""
+        for axis, length in enumerate(node.shape):
+            if fewer := ceil(length / max(cell[axis], tile[axis])) - 1:
+                side = ceil(length / max(1, int(fewer / _GROWTH + 1 / 2)))
+                yield [*cell[:axis], side, *cell[axis + 1 :]]
+
+    cell = [min(sides) for sides in zip(*tiles, strict=True)]
     while prod(cell) * node.dtype.itemsize < min(_LEAST_BYTES, node.nbytes):
-        counts = [ceil(n / side) for n, side in zip(node.shape, cell, strict=True)]
-        axis = counts.index(max(counts))
-        cell[axis] = ceil(node.shape[axis] / max(1, int(counts[axis] / _GROWTH)))
-    return cell
-
-
-def _in_full_waves(
-    node: Node, cell: list[int], tile: Sequence[int], workers: int
-) -> list[int]:
-    """If a cell has outgrown a stage's tiles, lengthen it a little more, until the
-    tiles that are left give no worker more than the others."""
-
-    def tiles(cell: Sequence[int]) -> int:
-        sides = map(max, cell, tile)
-        return prod(ceil(n / side) for n, side in zip(node.shape, sides, strict=True))
-
-    def longer(axis: int) -> list[int]:
-        length = node.shape[axis]
-        fewer = max(1, ceil(length / max(cell[axis], tile[axis])) - 1)
-        return [ceil(length / fewer) if n == axis else x for n, x in enumerate(cell)]
-
-    most = tiles(cell) // workers * workers
-    while 0 < most < tiles(cell) < tiles(tile):
-        steps = [x for x in map(longer, range(node.ndim)) if tiles(x) < tiles(cell)]
-        cell = max(steps, key=lambda x: (tiles(x) <= most, tiles(x)))
+        tile = max(tiles, key=partial(count, cell))
+        cell = max(
+            steps(cell, tile), key=partial(count, tile=tile), default=[*node.shape]
+        )
+    for tile in tiles:
+        most = count(cell, tile) // workers * workers
+        while 0 < most < count(cell, tile) < count(tile, tile):
+            counted = [(count(x, tile), x) for x in steps(cell, tile)]
+            cell = max(counted, key=lambda x: (x[0] <= most, x[0]))[1]
     return cell
 
 
