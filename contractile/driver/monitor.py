@@ -48,10 +48,10 @@ class Monitor:
         self._flops, self._began = eager.flops if eager else 0, time.monotonic()
         is_shown = progress is None or progress
         self._progress = Progress(forced=bool(progress)) if is_shown else None
-        report, seconds = current_report(), eager.seconds if eager else 0.0
-        self._report = report and JobReport(
-            report, pipeline, before, self._began, seconds
-        )
+        self._report: JobReport | None = None
+        if (report := current_report()) is not None:
+            seconds = eager.seconds if eager else 0.0
+            self._report = JobReport(report, pipeline, before, self._began, seconds)
         self._tallies: dict[str, dict[int, Tally]] = {}
         """For each process, so that one that has left still counts."""
         self._ended, self._lock = threading.Event(), threading.Lock()
@@ -88,16 +88,17 @@ class Monitor:
 
     def _follow(self) -> None:
         # On threads, the time that passes is mostly the tasks' own.
-        distributed, asking = self._pipeline.machine.distributed, 0.0
+        distributed, asking = self._pipeline.machine.distributed, (0.0, 0.0)
         clock = time.monotonic if distributed else time.thread_time
-        while not self._ended.wait(self._pause(asking)):
+        # One slow answer, as from workers that are still importing, says little.
+        while not self._ended.wait(self._pause(min(asking))):
             with self._lock:
                 if self._ended.is_set():
                     return
                 asked = clock()
                 tallies, now = self._ask(), time.monotonic()
             outlook = self._forecast.update(now, tallies)
-            asking = clock() - asked
+            asking = asking[1], clock() - asked
             if self._report is not None:
                 self._report.note_forecast(now, outlook.seconds_left)
             if self._progress is not None and not self._ended.is_set():

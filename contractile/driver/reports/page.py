@@ -16,6 +16,7 @@ Entry = Mapping[str, Any]
 
 _PARTS = "reading", "waiting", "computing", "writing"
 _MOST_STAGES, _MOST_FILES, _MOST_LETTERS = 100, 12, 2000
+_UNITS = ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)
 _LEVELS = 50
 """A row of the timeline shows so many different shares."""
 _STYLE = """
@@ -188,11 +189,11 @@ def _areas(row: Entry) -> str:
 
 
 def _ticks(seconds: float) -> Iterator[str]:
-    unit = 3600 if seconds > 10_800 else 60 if seconds > 180 else 1
+    name, unit = next((x, n) for x, n in _UNITS if seconds > 3 * n or n < 1)
     power = unit * 10.0 ** floor(log10(seconds / unit / 6))
     step = next(power * n for n in (1, 2, 5, 10) if seconds / (power * n) <= 7)
     for at in np.arange(0, 0.88 * seconds, step):
-        yield f'<span style="left: {at / seconds:.2%}">{duration(at)}</span>'
+        yield f'<span style="left: {at / seconds:.2%}">{at / unit:g} {name}</span>'
 
 
 def _name(stage: Entry, several: bool) -> str:
