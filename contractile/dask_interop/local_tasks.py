@@ -17,6 +17,9 @@ import dask.threaded
 from dask.callbacks import Callback
 from dask.task_spec import DataNode
 
+_THREAD = threading.local()
+"""Has the schedule whose task a thread runs, until the task secedes from it."""
+
 
 def run_tasks(
     graph: Mapping[Any, Any],
@@ -34,6 +37,18 @@ def run_tasks(
     if not is_ours or Callback.active:
         return dask.threaded.get(graph, list(keys), pool=pool)
     return _Schedule(graph, keys, pool, threads).run()
+
+
+def pool_size(threads: int, may_secede: bool, is_ours: bool) -> int:
+    """Return the threads that ``run_tasks`` needs. Dask would use any that it got."""
+    return threads * (2 if may_secede and is_ours and not Callback.active else 1)
+
+
+def secede() -> None:
+    """Let another task start on any spare thread of the pool, as this one will wait."""
+    if (schedule := getattr(_THREAD, "schedule", None)) is not None:
+        _THREAD.schedule = None
+        schedule.add_thread()
 
 
 class _Schedule:
@@ -83,20 +98,29 @@ class _Schedule:
                 self._values.clear()
                 self._tasks.clear()
 
+    def add_thread(self) -> None:
+        with self._lock:
+            self._idle_threads += 1
+            if not self._stopped:
+                self._start_threads()
+
     def _start_threads(self) -> None:
         while self._ready and self._idle_threads:
             self._idle_threads -= 1
             self._pool.submit(self._work, self._ready.pop())
 
     def _work(self, key: Any) -> None:
+        _THREAD.schedule = self
         try:
             while key is not None and self._compute(key):
-                key = self._finish(key)
+                key = self._finish(key, has_seceded=_THREAD.schedule is None)
         except BaseException as error:
             with self._lock:
                 if not self._stopped:
                     self._stopped = True
                     self._outcome.put(error)
+        finally:
+            _THREAD.schedule = None
 
     def _compute(self, key: Any) -> bool:
         """Run a task and return True, unless the job has stopped."""
@@ -108,7 +132,7 @@ class _Schedule:
         self._values[key] = task(inputs)
         return True
 
-    def _finish(self, key: Any) -> Any:
+    def _finish(self, key: Any, has_seceded: bool) -> Any:
         """Free what only this task read, and return the thread's next one or None."""
         with self._lock:
             if self._stopped:
@@ -121,8 +145,9 @@ class _Schedule:
                 self._awaited[reader] -= 1
                 if not self._awaited[reader]:
                     self._ready.append(reader)
-            if not self._ready:
-                self._idle_threads += 1
+            if has_seceded or not self._ready:
+                self._idle_threads += not has_seceded
+                self._start_threads()
                 if not self._tasks:
                     self._outcome.put(None)
                 return None

@@ -15,7 +15,7 @@ from dask.task_spec import Task
 
 from contractile.contraction import Region
 from contractile.dask_interop.builder import Builder, Outlet, Place
-from contractile.dask_interop.local_tasks import run_tasks
+from contractile.dask_interop.local_tasks import pool_size, run_tasks
 from contractile.dask_interop.operands import Blocks
 from contractile.driver.admission import admitted
 from contractile.driver.cluster_runs import (
@@ -189,14 +189,15 @@ def _on_threads(state: _Run) -> None:
         if state.small and place in state.small.nodes:
             given = state.small, place, target, builder.tasks[done.key]
             builder.tasks[done.key] = Task(done.key, _hand_over, *given)
+    graph, threads = builder.graph(), pipeline.machine.threads
+    is_ours = graph is builder.tasks
+    uploads = any(x.sink.remote for y in pipeline.stages for x in y.stage_ir.results)
     with (
         _monitored(lambda: {"": watch.status()}, pipeline, builder, progress),
         single_threaded_blas(),
-        borrowed_pool(pipeline.machine.threads) as pool,
+        borrowed_pool(pool_size(threads, uploads, is_ours)) as pool,
     ):
         try:
-            graph, threads = builder.graph(), pipeline.machine.threads
-            is_ours = graph is builder.tasks
             values = run_tasks(graph, keys, pool, threads, is_ours=is_ours)
         except BaseException:
             watch.status(stop=True)

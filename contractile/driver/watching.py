@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 import psutil
 
+from contractile.dask_interop import local_tasks
 from contractile.kernels import interrupts
 from contractile.kernels.interrupts import Interrupt
 from contractile.worker import meters
@@ -73,6 +74,12 @@ class _State:
     """Those of tasks that would now lose their totals by an interrupt."""
     busy: Counter[str] = field(default_factory=Counter)
     """For each worker in the process, the threads that its tasks hold."""
+    threads_of: dict[Interrupt, int] = field(default_factory=dict)
+    """The threads that each running task holds."""
+    uploads: dict[str, dict[Interrupt, int]] = field(
+        default_factory=partial(defaultdict, dict)
+    )
+    """For each worker in the process, the bytes of the tasks that hold no threads."""
     unfetched: dict[str, set[object]] = field(default_factory=dict)
     """For each worker in the process, the keys of tiles that it makes or holds."""
     lock: threading.Condition = field(default_factory=threading.Condition)
@@ -149,6 +156,7 @@ class JobWatch(Watch):
             ):
                 self._give_back()
             state.busy[worker] += threads
+            state.threads_of[interrupt] = threads
             state.interrupts.add(interrupt)
             if self.measuring and state.idle is None:
                 state.idle = _resident()
@@ -157,9 +165,31 @@ class JobWatch(Watch):
                 yield
         finally:
             with state.lock:
-                state.busy[worker] -= threads
+                state.busy[worker] -= state.threads_of.pop(interrupt, 0)
+                state.uploads[worker].pop(interrupt, None)
                 state.interrupts.remove(interrupt)
                 state.lock.notify_all()
+
+    def uploading(self, nbytes: int) -> None:
+        state, worker, task = self._state, self._worker(), interrupts.current()
+        room = self.threads * self.spare_bytes // 2 - self.idle_bytes
+        with state.lock:
+            uploads = state.uploads[worker]
+            if len(uploads) == self.threads or sum(uploads.values()) + nbytes > room:
+                return
+            uploads[task] = nbytes
+            state.busy[worker] -= (threads := state.threads_of.pop(task))
+            state.lock.notify_all()
+        if threads == 1:  # The tasks that follow a team's have started already.
+            self._secede()
+
+    def _secede(self) -> None:
+        if self.distributed:
+            from distributed import secede
+
+            secede()
+        else:
+            local_tasks.secede()
 
     def _give_back(self) -> NoReturn:
         """Have the scheduler give this task to the worker that is now least busy.

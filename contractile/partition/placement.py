@@ -88,12 +88,12 @@ class Placement:
             return "blocks", Sink("blocks")
         return "memory", Sink("memory")
 
-    def has_plain_scratch(self, node: Node) -> bool:
-        """Tell whether scratch storage would hold a node in one file that all see."""
+    def shared_scratch(self, node: Node) -> Sink | None:
+        """Return how scratch storage would hold a node, if all workers see it."""
         driver = self._driver
         if driver is None or (self._machine.distributed and not driver.shared):
-            return False
-        return driver.scratch(node.shape, node.dtype).contiguous
+            return None
+        return driver.scratch(node.shape, node.dtype)
 
     def per_worker(self, node: Node) -> int:
         """Return the most bytes of an intermediate in memory that one worker holds."""

@@ -16,7 +16,7 @@ import numpy as np
 from contractile.contraction import Region, Shape
 from contractile.storage.base import REMOTE_OVERHEAD, Source, Target, extent
 from contractile.storage.checks import explained
-from contractile.storage.places import Remote, prefetching
+from contractile.storage.places import Remote, arrivals, prefetching
 from contractile.storage.places.answers import UNKNOWN, WHOLE, Wanted
 from contractile.storage.places.ranges import Bytes, Span, answers, read_spans
 from contractile.storage.places.uploads import upload
@@ -135,6 +135,7 @@ class ObjectSource(Source):
                     raise OSError(f"its object {piece.place.name} is damaged")
                 values = np.ndarray(layout.shape, self.dtype, data, 0, layout.strides)
                 out[within(piece.region, region)] = values
+                arrivals.note(values.nbytes)
 
     def expect(self, region: Region) -> None:
         if self.is_concurrent:

@@ -269,6 +269,8 @@ def _finish(
             )
         ]
         returned.append(values if target is None else None)
+        if result.sink.remote and number == len(targets) - 1 and len(boxes) == 1:
+            _upload_aside(tile, states, [*finals, values, *returned])
         for part in () if target is None else tile.parts(number):
             if not direct:
                 target.write(part, values[within(part, region)])
@@ -281,6 +283,21 @@ def _finish(
         journal, key = tile.checkpoints
         journal.drop_partials(key, [checkpoint_name(box) for box in boxes])
     return returned if len(returned) > 1 else returned[0]
+
+
+def _upload_aside(tile: Tile, states: States, others: Sequence[Any]) -> None:
+    """Offer a task's threads to the next, while its last result goes to a store."""
+    stage_ir = tile.stage.stage_ir
+    if all(x.layout.home != "tasks" for x in stage_ir.inputs):  # Dask would hold those.
+        totals = [x for state in states for x in state]
+        made = (x for x in others if x is not None)
+        held = totals + [x for x in made if not _lies_in(x, totals)]
+        overhead = stage_ir.results[-1].sink.overhead
+        tile.watch.uploading(sum(x.nbytes for x in held) + overhead)
+
+
+def _lies_in(array: np.ndarray, others: Sequence[np.ndarray]) -> bool:
+    return any(np.may_share_memory(array, x) for x in others)
 
 
 def _epilogue(

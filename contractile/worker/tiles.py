@@ -49,6 +49,11 @@ class Watch:
         """
         return nullcontext()
 
+    def uploading(self, nbytes: int) -> None:
+        """Say that the running task holds so many bytes, and now only waits for a
+        store. If the budget has them to spare, another task gets its threads."""
+        return
+
     def finishing(self) -> AbstractContextManager[object]:
         """Give this block a little longer to finish if the job is stopped."""
         return nullcontext()

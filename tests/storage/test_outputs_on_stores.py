@@ -1,14 +1,18 @@
 """Publishing on an object store in few requests loses nothing of its safety."""
 
 import itertools
+import threading
 from types import SimpleNamespace
 
+import dask
 import numpy as np
 import pytest
+from forcing import smallest_tiles
 from object_store import object_store
 
 import contractile as ct
 from contractile.driver.executable import Executable
+from contractile.storage.outputs.targets import NewZarrTarget
 from contractile.storage.places import listings
 
 X = np.arange(12.0).reshape(3, 4)
@@ -90,3 +94,28 @@ def test_an_old_listing_is_not_trusted(bucket, monkeypatch):
     with pytest.raises(FileExistsError, match="already exists"):
         ct.store(gram(), url)
     np.testing.assert_array_equal(stored(url), X.T @ X + 1)
+
+
+@pytest.mark.parametrize(("memory", "at_once"), [("1GB", 2), ("90MB", 1)])
+def test_a_task_computes_while_another_uploads_if_there_is_room(
+    bucket, monkeypatch, memory, at_once
+):
+    write, lock, second = NewZarrTarget.write, threading.Lock(), threading.Event()
+    writing, most = [], []
+
+    def noting(target, region, values):
+        with lock:
+            writing.append(region)
+            most.append(len(writing))
+        if len(most) > 1:
+            second.set()
+        assert at_once == 1 or second.wait(20)
+        write(target, region, values)
+        with lock:
+            writing.remove(region)
+
+    monkeypatch.setattr(NewZarrTarget, "write", noting)
+    with dask.config.set(num_workers=1), smallest_tiles():
+        ct.store(ct.asarray(X) + 1, "objects://b/o.zarr", chunks=1, memory=memory)
+    assert max(most) == at_once
+    np.testing.assert_array_equal(stored("objects://b/o.zarr"), X + 1)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zarr
 from forcing import forced
-from object_store import object_store
+from object_store import ObjectStore, object_store
 from storage_support import assert_reads, copied, sample
 
 import contractile as ct
@@ -173,6 +173,7 @@ def test_a_stopped_job_keeps_its_intermediates(bucket, setting, then):
     np.testing.assert_allclose(ct.compute(ct.open(output)), chain(a))
 
 
+@pytest.mark.slow
 def test_rechunking(bucket):
     x = np.arange(64, dtype="f4")[:, None, None] + np.arange(400, dtype="f4")[:, None]
     x = np.broadcast_to(x, (64, 400, 500))
@@ -181,3 +182,43 @@ def test_rechunking(bucket):
         ct.store(ct.open("x.zarr"), "y.zarr", chunks=(64, 20, 500), memory="40MB")
     np.testing.assert_array_equal(zarr.open_array("y.zarr")[...], x)
     assert has_held_values(bucket)
+
+
+def test_a_truncated_svd_continues_from_its_checkpoint(bucket):
+    np.save("x.npy", x := RANDOM.random((60, 8)))
+    folder = "objects://bucket/passes.zarr"
+    for is_first in (True, False):
+        bucket.requests.clear()
+        s = ct.linalg.truncated_svd(ct.open("x.npy"), 2, checkpoint=folder)[1]
+        np.testing.assert_allclose(s, np.linalg.svd(x)[1][:2], rtol=1e-4)
+        assert any(method == "PUT" for method, _ in bucket.requests) == is_first
+
+
+def test_its_options_are_its_own_or_the_outputs_and_are_stored_nowhere(bucket):
+    seen, usual = set(), ObjectStore._pipe_file
+
+    async def noting(fs, path, value):
+        assert b"secret" not in value
+        seen.add((path.split("/")[1].partition(".")[0], fs.storage_options["key"]))
+        await usual(fs, path, value)
+
+    result = chain(ct.asarray(RANDOM.random((30, 20))))
+    options = {"storage_options": {"key": "secret"}}
+    with through_scratch(), mock.patch.object(ObjectStore, "_pipe_file", noting):
+        ct.store(result, "objects://bucket/a.zarr", **options)
+        assert seen == {("a", "secret"), ("tmp", "secret")}
+        seen.clear()
+        with dask.config.set({"contractile.scratch-options": {"key": "secret 2"}}):
+            ct.store(result, "objects://bucket/b.zarr", **options)
+    assert seen == {("b", "secret"), ("tmp", "secret 2")}
+
+
+def test_a_store_that_keeps_the_objects_is_warned_of(bucket):
+    def refuse(method, path):
+        if method == "DELETE":
+            raise PermissionError("no deleting")
+
+    a, bucket.before = RANDOM.random((30, 20)), refuse
+    with through_scratch(), pytest.warns(RuntimeWarning, match=f"remove .*{URL}"):
+        np.testing.assert_allclose(ct.compute(chain(ct.asarray(a))), chain(a))
+    bucket.objects = dict(OTHERS)

@@ -85,7 +85,8 @@ def waiting_seconds(
         share = (1 + 1 / max(1, read.times)) / 2  # Two are under way, but at the end.
     rounds = max(1, nbytes / window, requests / MOST_REQUESTS)
     latency = read.source.layout.request_seconds
-    return rounds * latency * share + requests * _REQUEST_SECONDS
+    # A gather from chunks states no time for a request, as its rate includes them.
+    return rounds * latency * share + requests * min(latency, _REQUEST_SECONDS)
 
 
 def hidden_seconds(computing: float, panels: float, waits: Sequence[Wait]) -> float:

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from contractile.contraction import Shape
 from contractile.ir import Gather, Node, build, in_order, transform
 from contractile.ir.ops.apply import Output, apply, costs
 from contractile.ir.ops.gather import gather, positions_inside
@@ -26,9 +27,11 @@ from contractile.ir.ops.runs import Runs
 from contractile.partition.cost import rates
 from contractile.partition.lowering.virtual_inputs import layout_of, needing_stages
 from contractile.partition.placement import Placement, read_back
-from contractile.partition.request import Layout, Machine
+from contractile.partition.request import Layout, Machine, Sink
 from contractile.partition.virtual import gather_costs
 from contractile.partition.virtual.gathers import table_reads
+from contractile.storage.base import extent
+from contractile.storage.regions import batches, whole
 
 _log = logging.getLogger(__name__)
 _INDEX = np.dtype(np.intp)
@@ -38,6 +41,8 @@ _ROOM_PER_INDEX, _LEAST_BATCH, _MOST_BATCH = 64, 2**13, 2**20
 _TASK_PARTS, _BUFFERS_BYTES = 6, 2**22
 _LEAST_CELL, _MOST_BUCKET_BYTES = 2**15, 2**26
 _BUCKET_RANGE, _LONG_RUN = 8, 2**13
+# Where scratch storage has a file or an object for each cell, those are bands of rows.
+_LEAST_BAND_BYTES, _MOST_BAND_BYTES = 2**16, 2**21
 # What a shuffle takes for each index, and for planning and starting its stages.
 _INDEX_SECONDS, _STAGES_SECONDS = 1.2e-7, 0.1
 _MOST_PASSES = 3
@@ -92,7 +97,12 @@ def with_shuffles(
             return node
         if (lengths := choice(replace(old, lookup=lookup))) is None:
             return node
-        stages.append((shuffled := _shuffled(node, sizes, *lengths)).operands[0])
+        stages.append(
+            first := (shuffled := _shuffled(node, sizes, *lengths)).operands[0]
+        )
+        keeping, sink = placement.place(first, 0)
+        if keeping == "scratch" and not sink.contiguous:
+            placement.cells[first] = _bands(first, sizes, shuffled.lookup.runs)
         return shuffled
 
     def choice(node: Gather) -> tuple[int, int] | None:
@@ -103,8 +113,10 @@ def with_shuffles(
         if layout.home != "stored" or not layout.spread:
             return None
         layout = replace(layout, chunks=layout.chunks or (1,) * table.ndim)
-        bucket = _bucket(node, layout, sizes)
-        if placement.has_plain_scratch(node) and _pays(node, layout, sizes, bucket):
+        if (scratch := placement.shared_scratch(node)) is None:
+            return None
+        bucket = _bucket(node, layout, sizes, scratch)
+        if _pays(node, layout, sizes, bucket, scratch):
             return bucket, 2 * sizes.batch
         return None
 
@@ -112,7 +124,7 @@ def with_shuffles(
     return [*transform(roots, rule), *stages]
 
 
-def _bucket(node: Gather, layout: Layout, sizes: _Sizes) -> int:
+def _bucket(node: Gather, layout: Layout, sizes: _Sizes, scratch: Sink) -> int:
     """Return how many positions of the table to hold at once.
 
     A bucket at the edge of two panels is read twice, so buckets are only as large as it
@@ -120,12 +132,24 @@ def _bucket(node: Gather, layout: Layout, sizes: _Sizes) -> int:
     """
     (table, indices), most = node.operands, sizes.cell(node.dtype.itemsize)
     batch_bytes = min(2 * sizes.room, sizes.batch * node.nbytes // indices.size)
-    cell = min(most, max(most // _BUCKET_RANGE, table.size * _LONG_RUN // batch_bytes))
+    run = _LONG_RUN if scratch.contiguous else _MOST_BAND_BYTES
+    cell = min(most, max(most // _BUCKET_RANGE, table.size * run // batch_bytes))
     lookup = replace(node.lookup, cell=cell)
     return gather_costs.cell_width(table.shape, layout.chunks, layout.order, lookup)
 
 
-def _pays(node: Gather, layout: Layout, sizes: _Sizes, bucket: int) -> bool:
+def _bands(first: Node, sizes: _Sizes, buckets: int) -> Shape:
+    """Choose cells of the first gather that are about as long as the second's runs."""
+    row = first.nbytes // first.shape[0]
+    run = min(2 * sizes.room, sizes.batch * row) // max(1, buckets)
+    nbytes = min(max(_LEAST_BAND_BYTES, run // 2), _MOST_BAND_BYTES)
+    points = max(1, nbytes // first.dtype.itemsize)
+    return extent(next(batches(whole(first.shape), (1,) * first.ndim, points)))
+
+
+def _pays(
+    node: Gather, layout: Layout, sizes: _Sizes, bucket: int, scratch: Sink
+) -> bool:
     """Compare the time of a shuffle with that of reading the table directly."""
     table, indices = node.operands
     length, total = table.shape[node.lookup.axis], indices.size
@@ -139,7 +163,11 @@ def _pays(node: Gather, layout: Layout, sizes: _Sizes, bucket: int) -> bool:
     direct += runs * reads.call_seconds(count) * total / count
     seeks = total * min(1, length / bucket / min(count, sizes.batch))
     shuffle = table.nbytes / layout.read_rate + node.nbytes * 3 * rates.WRITE_BYTE
-    shuffle += total * _INDEX_SECONDS + seeks * gather_costs.SEEK_SECONDS
+    seek = gather_costs.SEEK_SECONDS
+    if not scratch.contiguous:  # Each run costs a request, and at least a band.
+        stored = read_back(node, scratch)
+        seek += stored.request_seconds + _LEAST_BAND_BYTES / stored.read_rate
+    shuffle += total * _INDEX_SECONDS + seeks * seek
     shuffle += _STAGES_SECONDS
     pays = shuffle < direct or positions > _MOST_PASSES * max(length, total)
     _log.debug(

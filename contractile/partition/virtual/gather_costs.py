@@ -101,6 +101,8 @@ class TableReads:
             read, seconds = rows, min(rows, lookup.runs or rows) * SEEK_SECONDS
         elif self.seeks or lookup.bucket:
             read, seconds = span, 0.0
+        elif lookup.runs and self.chunk > 1:  # Each run ends within a chunk.
+            read, seconds = min(span, each + min(each, lookup.runs) * self.chunk), 0.0
         elif self.chunk > 1:
             read, seconds = -span * expm1(-each * self.chunk / span), 0.0
         else:

@@ -284,6 +284,10 @@ class _Reader:
         ends |= np.diff(rising) > max(near, table.chunks[lookup.axis])
         marks = np.concatenate([[0], np.flatnonzero(ends) + 1, [len(rising)]])
         target, most = _target(lookup, out), self._few(part, positions)
+        if lookup.runs and table.is_concurrent:
+            for start, stop in pairwise(map(int, marks)):
+                span = int(rising[start]), int(rising[stop - 1]) + 1
+                table.expect(self._widened(part, span))
         for start, stop in pairwise(map(int, marks)):
             first, last = int(rising[start]), int(rising[stop - 1])
             values = lookup.table_view(self._values(part, (first, last + 1)))
@@ -330,14 +334,17 @@ class _Reader:
             self._files.callback(stream.check)
         return stream
 
+    def _widened(self, part: Region, span: tuple[int, int]) -> Region:
+        """Return the box of the whole chunks or buckets in which a span lies."""
+        unit = self._lookup.bucket or self._table.chunks[self._lookup.axis]
+        stop = min(self._how.length, -(-span[1] // unit) * unit)
+        return _table_box(self._lookup, part, (span[0] // unit * unit, stop))
+
     def _values(self, part: Region, span: tuple[int, int]) -> np.ndarray:
         """Return a span of the table. Whole chunks or buckets are read, and held."""
-        lookup, box = self._lookup, _table_box(self._lookup, part, span)
+        box = _table_box(self._lookup, part, span)
         if self._held is None or intersect(self._held[0], box) != box:
-            unit = lookup.bucket or self._table.chunks[lookup.axis]
-            stop = min(self._how.length, -(-span[1] // unit) * unit)
-            wider = _table_box(lookup, part, (span[0] // unit * unit, stop))
-            self._held = None
+            wider, self._held = self._widened(part, span), None
             self._held = wider, values_of(self._table, wider, self._room, "table")
         return self._held[1][within(box, self._held[0])]
 
