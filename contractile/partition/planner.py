@@ -144,7 +144,14 @@ class Planner:
         """Give intermediates in scratch storage cells that suit their stages' tiles."""
         placement = self._placement
         settled = placement.stored.union(placement.cells)
-        usual = (x for node, x in cells_in_scratch(plan).items() if node not in settled)
+        nodes = list(cells_in_scratch(plan))
+        if any(rereads(x) and 2 * x.times.reading > plan.seconds for x in plan.stages):
+            nodes += placement.pairwise  # The usual cells may be why they are fused.
+        usual = (
+            placement.place(x, placement.allowance)[1].cells
+            for x in nodes
+            if x not in settled
+        )
         if plan.seconds < _WORTH_FITTING or all(prod(x) == 1 for x in usual):
             return plan
         before = self._staged, placement.cells

@@ -62,8 +62,9 @@ def traffic_of(
             waits.append(read_ahead.Wait(each.times, (once - busy) / team))
         read += each.times * nbytes * mean * source.layout.spread
         streamed += each.streamed * nbytes
+    largest = max(inputs.received, key=lambda x: x.nbytes, default=None)
     for received in inputs.received:
-        seconds, nbytes = _receiving(received, machine, tasks)
+        seconds, nbytes = _receiving(received, machine, tasks, received is largest)
         receiving, sent = receiving + seconds, sent + nbytes
     return Traffic(reading, waits, receiving, read, sent, streamed)
 
@@ -124,12 +125,14 @@ def _runs_of(each: Input, sides: Sequence[int]) -> tuple[float, float]:
     return run * runs, runs
 
 
-def _receiving(each: Received, machine: Machine, tasks: int) -> tuple[float, float]:
+def _receiving(
+    each: Received, machine: Machine, tasks: int, is_largest: bool
+) -> tuple[float, float]:
     """Return the seconds and bytes for the blocks that one task gets from Dask."""
     workers = machine.workers
-    # A task goes to one of its blocks, unless too few workers have any.
+    # A task goes to one block of its largest input, unless too few workers have any.
     holders = prod(map(len, each.source.layout.edges)) / min(workers, tasks)
-    local = max(each.block_bytes * min(1, holders), each.nbytes / workers)
+    local = max(is_largest * each.block_bytes * min(1, holders), each.nbytes / workers)
     # A worker keeps what it has fetched.
     sent = min(each.nbytes - local, each.source.nbytes * (workers - 1) / tasks)
     seconds = each.blocks * rates.PYTHON * max(1, each.blocks / _MOST_DEPENDENCIES) ** 4
