@@ -32,8 +32,8 @@ from benchmarks.report import Row
 from benchmarks.standby_worker import join, standby_worker
 
 LIMIT = "1GB"
-SIDE = 6144
-QUERIES, POINTS, FEATURES = 3000, 500_000, 128
+SIDE = 7200
+QUERIES, POINTS, FEATURES = 3000, 1_200_000, 128
 SPEED, PERIOD_SECONDS = 0.25, 0.1
 LATENESS = 0.05
 

@@ -24,8 +24,8 @@ def continuing(
     identity: Identity,
 ) -> TiledPlan:
     """Return the plan to run, given the ``first``, for a job that starts afresh."""
-    begun = (x.complete or (not x.is_new and x.journal.has_work()) for x in files)
-    if all(x.complete for x in files) or not (any(begun) or scratch.has_work()):
+    begun = any(x.complete or (not x.is_new and x.journal.has_work()) for x in files)
+    if all(x.complete for x in files) or not (begun or scratch.has_work()):
         return first
     find, roots = scratch.begun(job.several_hosts), job.roots
     legacies = _legacies(job, files, find, identity)
@@ -60,7 +60,9 @@ def continuing(
         in_first.get(x) == cells.get(x, Scratch.layout(x.shape, x.dtype, form)[0])
         for x in stored
     )
-    if would_do and _keys(first.pipeline, identity) != _keys(plan.pipeline, identity):
+    keys, first_keys = (_keys(x.pipeline, identity) for x in (plan, first))
+    # But a first plan that only adds a copy to the output would redo finished tiles.
+    if would_do and keys != first_keys and not (begun and set(keys) < set(first_keys)):
         return planned()
     identity.inherit({y: legacies[x] for x, y in plan.pipeline.marked if x in legacies})
     return plan

@@ -1,6 +1,8 @@
 """Plans for a cluster have tasks to share out, where that costs little."""
 
-from math import prod
+import shutil
+import threading
+from math import inf, prod
 from unittest import mock
 
 import dask
@@ -11,6 +13,7 @@ from forcing import forced, pipeline_behind
 from strategies import assert_same
 
 import contractile as ct
+from contractile.kernels import SliceLoop
 from contractile.partition.tiling import refining
 
 
@@ -118,3 +121,40 @@ def test_tiles_smaller_than_a_chunk_are_written_whole():
     assert tiles(plan.stages[0]) > 1
     assert zarr.open_array("c.zarr").chunks == (20_001,)
     assert_same(zarr.open_array("c.zarr")[:], np.median(x, axis=1))
+
+
+@pytest.mark.parametrize("threads", [(1, 8), (8, 8)])
+def test_a_stopped_job_keeps_its_work_under_tiles_smaller_than_a_chunk(threads):
+    """One thread writes whole chunks, and eight share them through an intermediate."""
+    x = np.random.default_rng(0).integers(1000, size=(24_000, 100)) * 1.0
+    np.save("a.npy", x)
+    lazy = np.sort(ct.open("a.npy"), axis=1)
+    rows, usual, lock = [], SliceLoop.run, threading.Lock()
+
+    def store(count, most):
+        def run(loop, fetch, box, *given, **keywords):
+            with lock:
+                if sum(rows) >= most:
+                    raise OSError("the disk has gone")
+                usual(loop, fetch, box, *given, **keywords)
+                rows.append(max(b - a for a, b in box.values()))
+
+        rows.clear()
+        with (
+            forced(),
+            dask.config.set(
+                {"num_workers": count, "contractile.checkpoint-interval": 0}
+            ),
+            mock.patch.object(refining, "_LEAST_TASK_SECONDS", 1e-4),
+            mock.patch.object(SliceLoop, "run", run),
+        ):
+            ct.store(lazy, "c.zarr", chunks=(12_000, -1), resume=True, memory="400MB")
+        return sum(rows)
+
+    whole = store(threads[1], inf)
+    shutil.rmtree("c.zarr")
+    with pytest.raises(OSError, match="gone"):
+        store(threads[0], 12_000)
+    assert whole == 2 * 24_000  # The last stage copies each row.
+    assert store(threads[1], inf) <= whole - 12_000 * (2 if threads[0] == 1 else 1)
+    assert_same(zarr.open_array("c.zarr")[:], np.sort(x, axis=1))
