@@ -11,10 +11,12 @@ import pytest
 import zarr
 from forcing import forced
 from object_store import ObjectStore, object_store
+from sampling import slow
 from storage_support import assert_reads, copied, sample
 
 import contractile as ct
 from contractile.driver import job
+from contractile.partition.lowering import shuffles
 from contractile.storage import Scratch, object_arrays
 from contractile.storage.regions import cut, whole
 
@@ -182,6 +184,32 @@ def test_rechunking(bucket):
         ct.store(ct.open("x.zarr"), "y.zarr", chunks=(64, 20, 500), memory="40MB")
     np.testing.assert_array_equal(zarr.open_array("y.zarr")[...], x)
     assert has_held_values(bucket)
+
+
+def test_a_shuffle_goes_through_bands_of_rows(bucket, monkeypatch):
+    monkeypatch.setattr(shuffles, "_MOST_BAND_BYTES", 2**16)
+    x, order = RANDOM.random((2000, 20)), RANDOM.permutation(2000)
+    np.save("x.npy", x)
+    np.save("order.npy", order)
+    with forced(eager=False, materialised_share=0, shuffle=lambda: (500, 700)):
+        found = ct.compute(ct.open("x.npy")[ct.open("order.npy")], memory="200MB")
+    np.testing.assert_array_equal(found, x[order])
+    assert any(path.endswith("/data/at.409.0") for _, path in bucket.requests)
+
+
+@pytest.mark.parametrize("setting", [URL, slow(".")])
+def test_a_shuffle_is_planned_wherever_scratch_storage_is_shared(bucket, setting):
+    shape = 20_000_000, 20
+    x = zarr.create_array("x.zarr", shape=shape, dtype="f4", chunks=(50_000, 20))
+    np.lib.format.open_memmap("order.npy", "w+", "i8", shape[:1])
+    rows = ct.open("x.zarr")[ct.open("order.npy")]
+    with (
+        dask.config.set({"contractile.scratch": setting}, num_workers=2),
+        several_hosts(),
+    ):
+        plan = ct.explain(rows, target="o.zarr", memory="400MB")
+    assert plan.scratch_bytes >= x.nbytes
+    assert plan.bytes_read < 4 * x.nbytes
 
 
 def test_a_truncated_svd_continues_from_its_checkpoint(bucket):
