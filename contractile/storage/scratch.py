@@ -215,12 +215,17 @@ class Scratch:
             )
 
     def _make(self) -> None:
+        was_empty = self._is_empty
         self.use()
         if isinstance(self.folder, Local):
             os.makedirs(self.folder.path, mode=0o700, exist_ok=True)
             self.check_private()
         elif not self._is_made:
-            (self.folder / _GUARD).write(b"")
+            try:
+                (self.folder / _GUARD).write(b"")
+            except PermissionError:  # There is nothing to remove, and no right to.
+                self._is_empty = was_empty
+                raise
         self._is_made = True
 
     def _name(

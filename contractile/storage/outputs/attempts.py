@@ -112,7 +112,7 @@ class Attempt:
 
     def check(self) -> None:
         """Raise if the output can no longer be published."""
-        if not self._is_ours():
+        if self.record is None or not self._is_ours():
             raise OSError("another job has taken over the output")
         self._check_may_replace(allowed=self.record.overwrite)
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from contractile.storage.base import Source
+from contractile.storage.checks import explained
 from contractile.storage.input_changes import Inputs
 from contractile.storage.older import NO_OTHERS, Older
 from contractile.storage.outputs.output import Output
@@ -124,7 +125,9 @@ def _judge_work(
 
 
 def _stop(outputs: Sequence[Output], scratch: Scratch) -> None:
-    keep = scratch.has_work()
+    keep = True
+    with contextlib.suppress(OSError), explained(f"read {scratch.folder}"):
+        keep = scratch.has_work()  # Its store may be what has stopped the job.
     if not keep:
         scratch.remove()
     for output in outputs:
