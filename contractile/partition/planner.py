@@ -103,7 +103,7 @@ class Planner:
         ]
         self._roots = [goal.node for goal in self._outputs]
         placement.stored = set(nodes[count : count + stored])
-        placement.cells = {
+        placement.cells |= {
             y: request.cells[x] for x, y in self._marked if x in request.cells
         }
         if marked:  # An earlier plan's own nodes may have no place in this one.
