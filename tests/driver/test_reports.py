@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import time
 from pathlib import Path
 from unittest import mock
@@ -359,49 +360,52 @@ def test_the_command_refuses_a_bad_report_before_it_starts_workers(flags, capsys
     assert "report" in capsys.readouterr().err and os.listdir() == ["a.npy"]
 
 
-def test_on_a_cluster_with_names_and_with_a_killed_worker(client, monkeypatch):
-    def groups(dask_scheduler):
-        return list(dask_scheduler.task_prefixes)
+def stalling_after_a_panel():
+    run, calls = SliceLoop.run, []
 
-    with apart():
-        ct.compute(two_stages(), report="r.json")
-    made, workers = report(), sorted(client.nthreads())
-    assert [x["name"] for x in made["workers"]] == workers
-    prefixes = client.run_on_scheduler(groups)
-    for number, stage in enumerate(made["stages"], 1):
-        assert stage["measured"]["done"] == 1
-        assert any(x.startswith(f"stage{number}-") for x in prefixes)
-    assert f"stage{number}-matmul-tile" in prefixes
+    def stalling(*arguments, **keywords):
+        if calls:
+            time.sleep(600)
+        calls.append(run(*arguments, **keywords))
 
-    # What a worker has said stays in the report, though it never answers again.
-    ask, victim = monitor.Monitor._ask, client.run(os.getpid)[workers[0]]
+    SliceLoop.run = stalling
 
-    def asking_around_a_death(self):
-        ask(self)
-        os.kill(victim, 9)
-        while workers[0] in client.nthreads():
-            time.sleep(0.01)
-        return ask(self)
 
-    monkeypatch.setattr(monitor.Monitor, "_follow", lambda _: None)
-    monkeypatch.setattr(monitor.Monitor, "_ask", asking_around_a_death)
-    with cut(6, 6):
-        ct.compute(-ct.open("a.npy"), report="r.json")
+@pytest.mark.slow
+def test_a_worker_that_is_killed_in_a_job_stays_in_the_report(client, monkeypatch):
+    (victim, pid), _ = sorted(client.run(os.getpid).items())
+    client.run(stalling_after_a_panel, workers=[victim])
+    add, killed = JobReport.add, []
+
+    def killing_once_it_has_worked(self, worker, laps, shift):
+        add(self, worker, laps, shift)
+        if worker == victim and laps and not killed:
+            killed.append(os.kill(pid, signal.SIGKILL))
+
+    monkeypatch.setattr(JobReport, "add", killing_once_it_has_worked)
+    with cut(6, 3):
+        found = ct.compute(-ct.open("a.npy"), report="r.json")
+    np.testing.assert_array_equal(found, -A)
+    workers = {x["name"]: x for x in report()["workers"]}
+    assert killed and workers[victim]["computing"] > 0
     assert report()["stages"][0]["measured"]["done"] == 1
-    assert report()["workers"][0]["name"] == workers[0]
 
 
-def test_workers_in_one_process_count_once():
+def test_workers_in_one_process_count_once_and_tasks_are_named_by_stage():
     from distributed import Client
 
     options = dict.fromkeys(
         ["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0"
     )
     options |= {"processes": False, "protocol": "tcp", "host": "127.0.0.1"}
-    with Client(n_workers=2, threads_per_worker=1, **options), cut(6, 6):
-        ct.compute(-ct.open("a.npy"), report="r.json")
-    assert report()["stages"][0]["measured"]["tasks"] == 8
-    assert len(report()["workers"]) == 2
+    with Client(n_workers=2, threads_per_worker=1, **options) as client, apart():
+        ct.compute(two_stages(), report="r.json")
+        made, prefixes = report(), list(client.cluster.scheduler.task_prefixes)
+        assert [x["name"] for x in made["workers"]] == sorted(client.nthreads())
+    for number, stage in enumerate(made["stages"], 1):
+        assert stage["measured"]["tasks"] == stage["planned"]["tasks"]
+        assert any(x.startswith(f"stage{number}-") for x in prefixes)
+    assert number > 1 and f"stage{number}-matmul-tile" in prefixes
 
 
 def test_a_workers_wrong_clock_does_not_move_its_work():
