@@ -32,9 +32,15 @@ from contractile.partition.order.selection import OrderSelection
 from contractile.partition.pipeline import Pipeline
 from contractile.partition.placement import Placement
 from contractile.partition.plan_cache import REPEATED
-from contractile.partition.rechunking import copy_of, intermediate_cells, rereads
+from contractile.partition.rechunking import (
+    copy_of,
+    intermediate_cells,
+    is_bound_by_cells,
+    rereads,
+)
 from contractile.partition.request import Driver, Machine, Request
 from contractile.partition.scratch_cells import cells_in_scratch, fitted_cells
+from contractile.partition.stage import Stage
 from contractile.partition.tiling.refining import is_better_shared, is_capped
 from contractile.partition.tiling.stage_costs import forget_stages
 
@@ -175,17 +181,25 @@ class Planner:
         return plan
 
     def _uncapped(self, plan: Pipeline) -> Pipeline:
-        """Give an intermediate to each output whose chunks are too few to share out.
+        """Give an intermediate to each output whose chunks are too few to share out, or
+        make its tasks read too much.
 
         One task must write a whole chunk. The intermediate's tiles may be smaller, and
         a short last stage gathers them.
         """
+
+        def is_held_back(stage: Stage) -> bool:
+            on_a_cluster = self._machine.distributed
+            return is_capped(stage, self._machine) or (
+                on_a_cluster and is_bound_by_cells(stage)
+            )
+
         capped = {
             node
             for node, number in self._outputs
             if number is not None
             and prod(self._request.sinks[number].cells) > 1
-            and is_capped(plan.stages[plan.places[number][0]], self._machine)
+            and is_held_back(plan.stages[plan.places[number][0]])
         }
         if self._request.ragged or not capped - self._staged:
             return plan

@@ -20,10 +20,21 @@ from contractile.partition.virtual.base import read_unit
 from contractile.storage.regions import largest_divisor
 
 _MOST_PASSES = 2
+# A stage of this many seconds is worth another plan, whatever that may gain.
+_LONG_SECONDS = 60
 # Smaller tiles would make very many cells, and save little memory.
 _LEAST_ROOM = 2**21
 # A task holds its tile as it is read, after any maps, and as it is written.
 _TILE_COPIES = 4
+
+
+def is_bound_by_cells(stage: Stage) -> bool:
+    """Tell whether a long stage reads its inputs again, with tiles that cannot be any
+    narrower, for the cells of its results."""
+    stage_ir = stage.stage_ir
+    cells = {x: min(stage_ir.cell(x), stage_ir.size[x]) for x in stage_ir.parallel}
+    is_narrowest = any(1 < n == stage.tile.get(x) for x, n in cells.items())
+    return is_narrowest and stage.seconds > _LONG_SECONDS and rereads(stage)
 
 
 def rereads(stage: Stage) -> bool:

@@ -22,8 +22,6 @@ SYMMETRIC_SHARE = 0.55
 # each task is given its worker, the estimate counts the idle ones more exactly.
 _IDLE_WORKERS, _IDLE_SEATS = 0.05, 0.02
 _SPARSE_SHARE = 0.6
-# Reading that hides behind the kernels would show if the links were any slower.
-_HIDDEN_WEIGHT = 0.5
 # Tiles and panels usually add this much to the ideal time, so it is no gain to seek.
 _FIXED_SLACK_SECONDS, _SLACK_SHARE, _MOST_SLACK_SECONDS = 0.008, 0.12, 0.5
 
@@ -70,14 +68,15 @@ class TileObjective:
     a descent from far over the budget would stop at almost any shape of tile."""
     strictness: float = 3.0
     """The power of the excess over the budget by which the time is multiplied."""
+    hidden_weight: float = 0.5
+    """How far reading counts on a cluster although it hides behind the kernels. It
+    would show if the links were any slower."""
 
     def cost(self, tiling: Tiling) -> float:
         machine, estimate = self.model.machine, self.model.estimate(tiling)
         cost = self._log_seconds(tiling)
-        if machine.distributed:
-            # A ring is for the largest tiles, which are not given up to read ahead.
-            weight = 1 if estimate.band else _HIDDEN_WEIGHT
-            cost += log(1 + weight * estimate.hidden_reading / estimate.seconds)
+        hidden = estimate.hidden_reading / estimate.seconds
+        cost += log(1 + machine.distributed * self.hidden_weight * hidden)
         if machine.seated:
             cost += TRAFFIC_WEIGHT * log(1 + estimate.bytes_moved)
         if estimate.memory > machine.memory:

@@ -48,6 +48,8 @@ _ONE_TASK_SECONDS, _MOST_BLOCKS = 2.5e-3, 256
 _UNFIT = 2
 # A grid is good if no tiling could save more than this share of its time.
 _NEAR_GRID = 0.25
+# So many tilings in full waves get panels of their own before they are compared.
+_RIVALS = 4
 
 
 def choose(model: TileModel, effort: float) -> Tiling:
@@ -96,6 +98,11 @@ class _Search:
         model = self._model
         start = self._best_slices()
         objective = TileObjective(model, self._ideal_seconds(start))
+        stage_ir = self._stage_ir
+        has_rings = model.machine.seated and not stage_ir.mirror
+        has_rings &= bool(stage_ir.parallel and stage_ir.summed)
+        if has_rings:  # The largest tiles are not given up to read ahead.
+            objective = replace(objective, hidden_weight=1)
         descent = self._descent(objective)
         best = descent.run(self._tile_candidates(start, objective), self._all_moves)
         if not model.fits(best):  # The penalty may have been too weak to decide.
@@ -103,10 +110,34 @@ class _Search:
             best = min(fitting or [best], key=objective.cost)
         if not model.fits(best):
             best = min(model.estimates, key=lambda x: model.estimate(x).memory)
+        elif has_rings and self._effort > ROUGH_EFFORT:
+            best = self._with_rings(best, objective)
         if _log.isEnabledFor(logging.DEBUG):
             self._log_outcome(best, objective, descent)
             self._log_kernels(best)
         return best
+
+    def _with_rings(self, found: Tiling, objective: TileObjective) -> Tiling:
+        """Return the fastest tiling that moves no more bytes, with reading ahead.
+
+        The best tiles in full waves take part, each with panels that suit it.
+        """
+        model, steps = self._model, partial(self._neighbours.steps, [PANEL])
+        if objective.possible_gain(found) <= 0:
+            return found
+        most = model.estimate(found).bytes_moved
+
+        def is_allowed(tiling: Tiling) -> bool:
+            return model.fits(tiling) and model.estimate(tiling).bytes_moved <= most
+
+        waves = tile_candidates.in_full_waves(model, self._rules, found)
+        rivals = [
+            found,
+            *sorted(filter(is_allowed, waves), key=objective.cost)[:_RIVALS],
+        ]
+        goal = replace(objective, hidden_weight=0)
+        rivals += [self._descent(goal).run([x], lambda _: [steps]) for x in rivals]
+        return min(filter(is_allowed, rivals), key=goal.cost)
 
     def _best_slices(self) -> Tiling:
         objective = SliceObjective(self._model, self._least)

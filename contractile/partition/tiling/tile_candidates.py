@@ -61,7 +61,9 @@ def for_threads(
     # Cutting the result may have each task read an input that dwarfs all totals.
     if not in_all_large_arrays(nest, choices[0], _DWARFING * totals * slots):
         choices.reverse()
-    counts = [slots] if seconds < _TWO_WAVES_SECONDS else [2 * slots, slots]
+    # On several hosts a task costs more, and ``refining`` weighs finer ones later.
+    one_wave = seconds < _TWO_WAVES_SECONDS or model.machine.several_hosts
+    counts = [slots] if one_wave else [2 * slots, slots]
     for wanted, labels in product(counts, filter(None, choices)):
         tile = {x: size[x] for x in slices}
         for label in labels:
@@ -210,36 +212,32 @@ def in_full_waves(model: TileModel, rules: Rules, like: Tiling) -> Iterator[Tili
     kept = [n for n in rules.tiled if labels[n] in model.stage_ir.parallel]
     summed = [n for n in rules.tiled if n not in kept]
     tiles = prod(-(-sizes[n] // like.tile[n]) for n in kept)
-
-    def with_panels(tile: Shape, shorter: float) -> Tiling:
-        panel = tuple(
-            x if n in kept else ceil(like.panel[n] / shorter)
-            for n, x in enumerate(tile)
-        )
-        return rules.valid(Tiling(tile, panel, like.slice))
-
     for partials in range(1, 1 + min(slots, _MOST_PARTIALS if summed else 1)):
         at_once = slots // partials
         fewest = max(1, tiles * 3 // 4 // at_once)
-        for waves in range(fewest, fewest + 3):
-            tile = _even_tiles(sizes, rules.cells, kept, waves * at_once)
-            tile = _even_tiles(tile, rules.cells, summed, partials)
+        counts = (waves * at_once for waves in range(fewest, fewest + 3))
+        for of_result in (
+            x for count in counts for x in _even_tiles(sizes, rules.cells, kept, count)
+        ):
+            tile = next(_even_tiles(of_result, rules.cells, summed, partials))
             shorter = 1.0
-            for _ in range(3):  # Shorten the panels until they fit and are brief.
-                yield (tiling := with_panels(tile, shorter))
-                estimate = model.estimate(tiling)
-                slow = estimate.panel_seconds / MOST_PANEL_SECONDS
+            for _ in range(5):  # Shorten the panels until they fit and are brief.
+                panel = tuple(
+                    x if n in kept else ceil(like.panel[n] / shorter)
+                    for n, x in enumerate(tile)
+                )
+                yield (tiling := rules.valid(Tiling(tile, panel, like.slice)))
+                slow = model.estimate(tiling).panel_seconds / MOST_PANEL_SECONDS
                 if slow <= 1 and model.fits(tiling):
-                    if not estimate.reads_ahead:  # There may be room for two halves.
-                        yield with_panels(tile, 2 * shorter)
                     break
                 shorter *= 1.05 * slow if slow > 1 else 2
 
 
 def _even_tiles(
     sizes: Shape, cells: Sequence[int], knobs: Sequence[int], most: int
-) -> Shape:
-    """Cut these loops into at most so many tiles, whose sides are about equal."""
+) -> Iterator[Shape]:
+    """Cut these loops into at most so many tiles, whose sides are about equal. Then
+    yield less equal ones, if those come nearer to that number."""
     tile, counts = list(sizes), dict.fromkeys(knobs, 1)
 
     def length(n: int, count: int) -> int:
@@ -254,10 +252,12 @@ def _even_tiles(
         n = max(growing, key=tile.__getitem__)
         counts[n] += 1
         tile[n] = length(n, counts[n])
-    if len(knobs) > 1:  # Sides that are a little less equal may leave no worker idle.
+    yield (even := tuple(tile))
+    if len(knobs) > 1:
         first, second, *_ = sorted(knobs, key=counts.__getitem__, reverse=True)
         both = most // (prod(counts.values()) // counts[first] // counts[second])
         choices = range(counts[second], counts[second] * 7 // 8 - 1, -1)
         count = max((x for x in choices if x), key=lambda x: both // x * x)
         tile[first], tile[second] = length(first, both // count), length(second, count)
-    return tuple(tile)
+        if tuple(tile) != even:
+            yield tuple(tile)
