@@ -52,7 +52,7 @@ def admitted(client: Client | None, nbytes: int, budget: int) -> Iterator[int]:
     if client is None and in_a_pool():  # It is part of a job, which waits for it.
         yield max(0, budget - nbytes)
         return
-    claim = _Claim(uuid.uuid4().hex, nbytes, budget, client and client.id)
+    claim = _Claim(uuid.uuid4().hex, nbytes, budget, client.id if client else None)
     try:
         if (spare := _ask(client, _spare_bytes, claim)) is None:
             _log.info("waiting for earlier jobs to leave %d bytes free", nbytes)
@@ -90,7 +90,7 @@ def _ask(
 def _spare_bytes(claim: _Claim, dask_scheduler: Scheduler | None = None) -> int | None:
     """List a claim if it is new. If it fits beside those before it, return the rest."""
     with _LOCK:
-        claims = _CLAIMS.setdefault(dask_scheduler and dask_scheduler.id, [])
+        claims = _CLAIMS.setdefault(dask_scheduler.id if dask_scheduler else None, [])
         if dask_scheduler is not None:
             claims[:] = [x for x in claims if x.client in dask_scheduler.clients]
         if claim not in claims:
@@ -104,4 +104,4 @@ def _spare_bytes(claim: _Claim, dask_scheduler: Scheduler | None = None) -> int 
 
 def _release(claim: _Claim, dask_scheduler: Scheduler | None = None) -> None:
     with _LOCK, suppress(KeyError, ValueError):
-        _CLAIMS[dask_scheduler and dask_scheduler.id].remove(claim)
+        _CLAIMS[dask_scheduler.id if dask_scheduler else None].remove(claim)
