@@ -10,12 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import dask
+import dask.threaded
 import dask.utils
 from dask.task_spec import Task
 
 from contractile.contraction import Region
 from contractile.dask_interop.builder import Builder, Outlet, Place
-from contractile.dask_interop.local_tasks import pool_size, run_tasks
 from contractile.dask_interop.operands import Blocks
 from contractile.driver.admission import admitted
 from contractile.driver.cluster_runs import (
@@ -190,15 +190,18 @@ def _on_threads(state: _Run) -> None:
             given = state.small, place, target, builder.tasks[done.key]
             builder.tasks[done.key] = Task(done.key, _hand_over, *given)
     graph, threads = builder.graph(), pipeline.machine.threads
-    is_ours = graph is builder.tasks
     uploads = any(x.sink.remote for y in pipeline.stages for x in y.stage_ir.results)
+    # Spare tasks wait in the watch until one that uploads gives up its thread. Dask's
+    # own tasks would not wait.
+    if uploads and graph is builder.tasks:
+        threads *= 2
     with (
         _monitored(lambda: {"": watch.status()}, pipeline, builder, progress),
         single_threaded_blas(),
-        borrowed_pool(pool_size(threads, uploads, is_ours)) as pool,
+        borrowed_pool(threads) as pool,
     ):
         try:
-            values = run_tasks(graph, keys, pool, threads, is_ours=is_ours)
+            values = dask.threaded.get(graph, keys, pool=pool)
         except BaseException:
             watch.status(stop=True)
             raise

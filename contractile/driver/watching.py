@@ -17,7 +17,6 @@ from weakref import WeakValueDictionary
 
 import psutil
 
-from contractile.dask_interop import local_tasks
 from contractile.kernels import interrupts
 from contractile.kernels.interrupts import Interrupt
 from contractile.worker import meters
@@ -180,16 +179,11 @@ class JobWatch(Watch):
             uploads[task] = nbytes
             state.busy[worker] -= (threads := state.threads_of.pop(task))
             state.lock.notify_all()
-        if threads == 1:  # The tasks that follow a team's have started already.
-            self._secede()
-
-    def _secede(self) -> None:
-        if self.distributed:
+        # The tasks that follow a team's have started already.
+        if threads == 1 and self.distributed:
             from distributed import secede
 
             secede()
-        else:
-            local_tasks.secede()
 
     def _give_back(self) -> NoReturn:
         """Have the scheduler give this task to the worker that is now least busy.
