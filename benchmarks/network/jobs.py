@@ -246,7 +246,7 @@ JOBS = {
         _transformed_by_dask,
         lambda inputs: _transformed(inputs["integrals"], np.einsum),
         _least_of_transform,
-        lambda n: (n, 1, n, n),
+        lambda n: (n, math.ceil(n / 16), n, n),
     ),
     "svd": Job(_samples, _components, _components_by_dask, _exact_components, _share),
 }

@@ -83,22 +83,38 @@ class Adder:
     """The partials whose checkpoints are dropped at the end."""
 
     def in_a_tree(self, parts: Sequence[TaskRef], seats: Mapping[Any, int]) -> None:
-        """Add the partials in pairs, first those that have the same seat."""
+        """Add the partials in pairs, first those that have the same seat.
+
+        A task takes up to the stage's ``fan_in`` of them.
+        """
         numbers = iter(range(len(parts)))
         runs = [list(run) for _, run in groupby(parts, lambda x: seats.get(x.key))]
         if len(runs) > 1:
-            parts = [self._paired(run, 1, numbers)[0] for run in runs]
-        self._end(self.key, self.tile, self.saved, *self._paired(parts, 2, numbers))
+            parts = [self._added(run, 1, numbers)[0] for run in runs]
+        last = self._added(parts, self.tile.stage.fan_in, numbers)
+        self._end(self.key, self.tile, self.saved, *self._halves(last))
 
-    def _paired(
+    def _added(
         self, parts: Sequence[TaskRef], left: int, numbers: Iterator[int]
     ) -> Sequence[TaskRef]:
-        """Add neighbours until so many sums are ``left``."""
+        """Make tasks that add neighbours, until at most so many sums are ``left``."""
+
+        def added(group: Sequence[TaskRef]) -> TaskRef:
+            if len(group) == 1:
+                return group[0]
+            key = *self.name, next(numbers)
+            return self.add(key, tasks.add, self.tile, *self._halves(group))
+
+        width = self.tile.stage.fan_in
         while len(parts) > left:
-            sums = [
-                self.add((*self.name, next(numbers)), tasks.add, self.tile, *pair)
-                for pair in zip(parts[::2], parts[1::2], strict=False)
-            ]
+            parts = [added(parts[n : n + width]) for n in range(0, len(parts), width)]
+        return parts
+
+    def _halves(self, parts: Sequence[Any]) -> Sequence[Any]:
+        """Return two task arguments, which are sums of the partials in pairs."""
+        while len(parts) > 2:
+            pairs = zip(parts[::2], parts[1::2], strict=False)
+            sums = [Task(None, tasks.add, self.tile, *pair) for pair in pairs]
             parts = [*sums, *parts[2 * len(sums) :]]
         return parts
 

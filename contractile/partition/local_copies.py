@@ -14,7 +14,11 @@ _AGAIN = 1.4
 
 
 def read_again(plan: Pipeline) -> set[Node]:
-    """Find the slow inputs that several stages read, or one perhaps many times."""
+    """Find the slow inputs that several stages read, or one perhaps many times.
+
+    Between hosts, only the first kind gains: where one stage's workers all need an
+    input, another's copy crosses their links just as the input would.
+    """
     passes: Counter[Node] = Counter()
     for stage, bindings in zip(plan.stages, plan.bindings, strict=True):
         inputs = stage.stage_ir.inputs
@@ -23,7 +27,7 @@ def read_again(plan: Pipeline) -> set[Node]:
         )
         for node, each in zip(bindings.inputs, inputs, strict=True):
             if each.layout.concurrent and each.layout.home == "stored":
-                passes[node] += 1 + rereads
+                passes[node] += 1 + (rereads and not plan.machine.several_hosts)
     found = {x for x, count in passes.items() if count > 1 and not _is_inflated(x)}
     if on_a_store := _in_remote_scratch(plan):  # Their copies would lie there too.
         found = {x for x in found if on_a_store.isdisjoint(in_order([x]))}

@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.hosts import use_object_store, wait_until
 
-# The steps need whole columns and then whole rows, which do not fit in the budget.
+# The steps need whole rows and then whole columns, which do not fit in the budget.
 JOB = """
 import sys
 
@@ -13,19 +13,25 @@ from distributed import Client
 
 import contractile as ct
 
+
+def program(x):
+    return np.sort(np.fft.fft(x, axis=1).real, axis=0)
+
+
 fsspec.filesystem("s3").mkdir("bucket")
-a = np.random.default_rng(0).standard_normal((40_000, 400), np.float32)
-zarr.create_array("s3://bucket/a.zarr", data=a, chunks=(1000, 400), compressors=None)
+a = np.random.default_rng(0).standard_normal((4000, 4000), np.float32)
+zarr.create_array("s3://bucket/a.zarr", data=a, chunks=(100, 4000), compressors=None)
 with Client(sys.argv[1]) as client:
     client.wait_for_workers(2)
     dask.config.set({"contractile.scratch": "s3://bucket/scratch"})
-    result = np.sort(ct.open("s3://bucket/a.zarr"), axis=0).cumsum(1)
-    options = {"target": "s3://bucket/out.zarr", "memory": "70MB"}
+    result = program(ct.open("s3://bucket/a.zarr"))
+    options = {"target": "s3://bucket/out.zarr", "chunks": (4000, 100)}
+    options |= {"compression": None, "memory": "70MB"}
     assert ct.explain(result, **options).scratch_bytes
-    ct.store(result, **options, compression=None)
+    ct.store(result, **options)
 
 stored = zarr.open_array("s3://bucket/out.zarr", mode="r")[...]
-np.testing.assert_allclose(stored, np.sort(a, axis=0).cumsum(1), 1e-4, 1e-4)
+np.testing.assert_allclose(stored, program(a), 1e-4, 1e-4)
 left = {path.split("/")[1] for path in fsspec.filesystem("s3").find("bucket")}
 assert left == {"a.zarr", "out.zarr"}, left
 """

@@ -51,6 +51,8 @@ class Estimate(NamedTuple):
     sliced: Sliced
     band: dict[Label, int]
     """If partial sums are added in a ring, the length of its parts along one label."""
+    fan_in: int
+    """The most partials that one task adds."""
     grouped: bool
     """Whether each worker is given a run of the tasks, and adds their partial sums."""
     pieces: int
@@ -198,13 +200,14 @@ class TileModel:
             crossing = crossing_sums(stage_ir, machine, *counts, seconds)
         if grouped := machine.workers > 1 and crossing < sums:
             nbytes += stage_ir.block_bytes
+        width = 2 if band or grouped else time.fan_in(machine, counts[-1])
         if band:
             (parts,) = (-(-tile[x] // length) for x, length in band.items())
             times = time.ring_times(machine, each, *counts, parts)
             slots, adding_tasks = slots - slots % grid.partials, parts * grid.tasks
         else:
-            times = time.tree_times(machine, each, *counts, crossing)
-            adding_tasks = sums
+            times = time.tree_times(machine, each, *counts, crossing, width)
+            adding_tasks = grid.tiles * time.tree_tasks(grid.partials, width)
         waves = ceil(grid.tasks / slots)
         idle = (waves - max(1, grid.filled * grid.tasks / slots)) * seconds
         read = traffic.read * grid.tasks + sum(x.read for x in after) * grid.tiles
@@ -232,6 +235,7 @@ class TileModel:
             sliced=sliced,
             band=band,
             grouped=grouped,
+            fan_in=width,
             pieces=sum(x.pieces for x in received),
         )
 

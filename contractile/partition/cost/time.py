@@ -19,6 +19,9 @@ _PANEL_SECONDS = 5e-4
 _TEAM_PANEL_SECONDS = 2e-4
 # The share of a product's time that BLAS saves on a matrix times its transpose.
 _SYMMETRY_SAVING = 0.45
+# The partials that one task adds may take so long to fetch, and this share of the
+# budget, which is within any plan's margin.
+_WIDE_SUM_SECONDS, _WIDE_SUM_SHARE, _WIDEST_SUM = 0.1, 1 / 128, 16
 
 
 class Times(NamedTuple):
@@ -80,9 +83,11 @@ def tree_times(
     partials: int,
     total_bytes: int,
     crossing: int,
+    width: int,
 ) -> Times:
     """Return a stage's times if each tile's ``partials`` are added in a tree, in which
-    so many additions are ``crossing`` from one worker to another.
+    so many additions are ``crossing`` from one worker to another, and a task adds
+    up to ``width`` partials.
 
     Of a tile's tasks, only the last spends the ``task``'s time for writing.
     """
@@ -90,29 +95,57 @@ def tree_times(
     starting = rates.CLUSTER_TASK if machine.distributed else rates.LOCAL_TASK
     scheduling = rates.SCHEDULER_TASK if machine.distributed else rates.LOCAL_TASK / 2
     waves, sums = ceil(tasks / slots) + _straggling(slots), tasks - tiles
-    computing = waves * (task.computing + starting) + (tasks + sums) * scheduling
+    adding_tasks = tiles * tree_tasks(partials, width)
+    computing = waves * (task.computing + starting)
+    computing += (tasks + adding_tasks) * scheduling
     sending = waves * task.sending
     if sums:
-        in_turn = ceil(log2(partials)) + sums / slots
-        computing += in_turn * (total_bytes * _adding_byte(total_bytes) + starting)
+        in_turn = ceil(log2(partials) / log2(width)) + adding_tasks / slots
+        adding = (width - 1) * total_bytes * _adding_byte(total_bytes)
+        computing += in_turn * (adding + starting)
     if split := min(tiles, crossing):
-        sending += _tree_sending(
-            machine, split, 1 + ceil(crossing / split), total_bytes
-        )
+        crossed = 1 + ceil(crossing / split)
+        sending += _tree_sending(machine, split, crossed, total_bytes, width)
     writing = ceil(tiles / slots) * task.writing
-    return Times(waves * task.reading, computing, sending, writing)
+    # A link's rate is steady, so none straggles for that.
+    reads = ceil(tasks / slots) if machine.several_hosts else waves
+    return Times(reads * task.reading, computing, sending, writing)
 
 
-def _tree_sending(machine: Machine, tiles: int, partials: int, nbytes: int) -> float:
+def fan_in(machine: Machine, nbytes: int) -> int:
+    """Return how many partials of ``nbytes`` one task of a tree adds: a power of two.
+
+    On a cluster, small ones cross the link in less time than more tasks would take.
+    """
+    if not (machine.distributed and nbytes):
+        return 2
+    in_time = 1 + _WIDE_SUM_SECONDS * machine.link_rate / nbytes
+    in_memory = _WIDE_SUM_SHARE * machine.memory / (machine.threads * nbytes)
+    return 2 ** int(log2(max(2, min(in_time, in_memory, _WIDEST_SUM))))
+
+
+def tree_tasks(partials: int, width: int) -> int:
+    """Return the number of tasks that add a tile's partials, ``width`` at a time."""
+    count = 0
+    while partials > 1:
+        groups = ceil(partials / width)
+        count, partials = count + groups - (partials % width == 1), groups
+    return count
+
+
+def _tree_sending(
+    machine: Machine, tiles: int, partials: int, nbytes: int, width: int
+) -> float:
     """Return the time for which the levels of a tree wait for partials of ``nbytes``.
 
-    Each sum is made where one of its terms lies, and fetches the other.
+    Each sum is made where one of its terms lies, and fetches the others.
     """
     seconds = 0.0
     while machine.workers > 1 and partials > 1:
-        on_a_worker = ceil(tiles * (partials // 2) / machine.workers)
-        seconds += on_a_worker * nbytes / machine.link_rate + rates.FETCH
-        partials -= partials // 2
+        on_a_worker = ceil(tiles * max(1, partials // width) / machine.workers)
+        fetched = on_a_worker * (min(width, partials) - 1) * nbytes
+        seconds += fetched / machine.link_rate + rates.FETCH
+        partials = ceil(partials / width)
     return seconds
 
 
