@@ -49,6 +49,7 @@ table inet cut {
     chain output { type filter hook output priority 0; oifname "eth0" drop; }
 }
 """
+_SUBNET = "10.77.0"
 # On a slow link each packet wakes its reader, and small ones would keep the cores busy.
 # A fast link's driver merges them to about this size.
 _MTU = 32_000
@@ -158,18 +159,27 @@ def network(names: Sequence[str], folder: Path) -> Iterator[list[Host]]:
     with ExitStack() as stack:
         hosts = []
         for number, name in enumerate(names, start=1):
-            hosts.append(Host(name, f"10.77.0.{number}", folder))
+            hosts.append(Host(name, f"{_SUBNET}.{number}", folder))
             stack.callback(hosts[-1].power_off)
         _join(hosts, folder)
         yield hosts
 
 
-def limit_link(hub: Host, host: Host, rate: float) -> None:
-    """Let TCP carry ``rate`` bytes a second to a host, and as many from it."""
+def limit_links(hub: Host, hosts: Sequence[Host], rate: float) -> None:
+    """Let TCP carry ``rate`` bytes a second to each host, and as many from it.
+
+    A packet may wait for seconds on so slow a link, which TCP would take for a loss. So
+    the queues are long, the windows are short, and nothing is sent again in haste.
+    """
     frames = f"{round(rate * _FRAME_BYTES / _PAYLOAD_BYTES)}bps"
-    bucket = ["tbf", "rate", frames, "burst", "64kb", "latency", "2s"]
-    for end, device in [(hub, f"to-{host.name}"), (host, "eth0")]:
-        end.run("tc", "qdisc", "add", "dev", device, "root", *bucket)
+    bucket = ["tbf", "rate", frames, "burst", "64kb", "latency", "10s"]
+    for host in hosts:
+        for end, device in [(hub, f"to-{host.name}"), (host, "eth0")]:
+            end.run("tc", "qdisc", "add", "dev", device, "root", *bucket)
+    patience = ["congctl", "reno", "cwnd", "lock", "4", "rto_min", "10s"]
+    for host in [hub, *hosts]:
+        host.run("ip", "route", "replace", f"{_SUBNET}.0/24", "dev", "eth0", *patience)
+        host.run("sh", "-c", "echo 0 > /proc/sys/net/ipv4/tcp_early_retrans")
 
 
 def use_object_store(hosts: Sequence[Host], endpoint: str) -> None:

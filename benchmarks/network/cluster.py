@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.hosts import Host, limit_link, network, use_object_store, wait_until
+from benchmarks.hosts import Host, limit_links, network, use_object_store, wait_until
 
 LINK_RATE = 2e6
 """The bytes a second that each worker can receive, and send."""
@@ -23,6 +23,8 @@ _SETTINGS = {
     "DASK_CONTRACTILE__LINK_RATE": str(round(LINK_RATE)),
     "DASK_DISTRIBUTED__SCHEDULER__BANDWIDTH": str(round(LINK_RATE)),
     "DASK_CONTRACTILE__SCRATCH": "s3://benchmark/scratch",
+    # Above Dask's 10, a worker turns the others away, and they try again later.
+    "DASK_DISTRIBUTED__WORKER__CONNECTIONS__INCOMING": "64",
     # What idle workers do adds up, where sixteen share a few cores.
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
     "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
@@ -39,6 +41,8 @@ _MINIO = {
 
 class Cluster(NamedTuple):
     workers: int
+    names: list[str]
+    """Its jobs."""
     sides: list[str]
     rounds: int
 
@@ -53,13 +57,13 @@ class Site:
         """Put the inputs of these jobs on the store."""
         self._wait([self._call("write", names=names, scale=scale)])
 
-    def measure(self, names: list[str], clusters: Sequence[Cluster]) -> None:
+    def measure(self, clusters: Sequence[Cluster]) -> None:
         """Run the jobs on these clusters side by side, and switch their hosts off."""
         calls, used = [], []
         for cluster in clusters:
             nodes = [self._nodes.pop() for _ in range(cluster.workers)]
             scheduler = self._start(nodes, _SCHEDULER_PORT + len(self._nodes))
-            keywords = {"names": names, "scheduler": scheduler, **cluster._asdict()}
+            keywords = {"scheduler": scheduler, **cluster._asdict()}
             calls.append(self._call("measure", **keywords))
             used += nodes
         self._wait(calls)
@@ -101,8 +105,7 @@ def site(workers: int) -> Iterator[Site]:
         use_object_store(hosts, f"http://{address}")
         for host in hosts:
             host.environment |= _SETTINGS
-        for node in nodes:
-            limit_link(store, node, LINK_RATE)
+        limit_links(store, nodes, LINK_RATE)
         store.start(
             *[minio, "server", "--quiet", f"--address={address}", "objects"],
             **_MINIO,

@@ -21,23 +21,28 @@ _FEW_WORKERS = 4
 def rows(options: Options) -> Iterator[Row]:
     if not (names := list(filter(options.wants, JOBS))):
         return
-    batches = _batches(options)
+    batches = _batches(names, options)
     with site(sum(x.workers for batch in batches for x in batch)) as place:
         place.write(names, options.scale)
         for batch in batches:
-            place.measure(names, batch)
+            place.measure(batch)
         for name in names:
             for workers in sorted(options.workers):
                 yield _row(place.folder, name, workers)
 
 
-def _batches(options: Options) -> list[list[Cluster]]:
+def _batches(names: list[str], options: Options) -> list[list[Cluster]]:
     """Group the clusters that run at the same time."""
     sides = ["contractile", *(x for x in options.peers if x == "dask")]
     most, *others = sorted(set(options.workers), reverse=True)
-    alone = [[Cluster(n, sides, 1)] for n in others if n > _FEW_WORKERS]
-    few = [Cluster(n, [x], 1) for n in others if n <= _FEW_WORKERS for x in sides]
-    return [[Cluster(most, sides, options.rounds)], *alone, few]
+    batches, few = [[Cluster(most, names, sides, options.rounds)]], []
+    for workers in others:
+        if workers > _FEW_WORKERS:
+            batches.append([Cluster(workers, names, sides, 1)])
+        else:  # One worker takes longest, so two such clusters share the jobs.
+            shares = [names[::2], names[1::2]] if workers == 1 else [names]
+            few += [Cluster(workers, x, [y], 1) for x in shares if x for y in sides]
+    return [*batches, few]
 
 
 def _row(folder: Path, name: str, workers: int) -> Row:
