@@ -212,6 +212,24 @@ def test_a_slow_matrix_that_fits_is_made_once(monkeypatch, passes):
     assert sum(made) == a.size and len(passes) > 2
 
 
+def test_on_a_cluster_a_slow_matrix_is_read_once_and_stays_on_the_workers(
+    client, tmp_path, monkeypatch, passes
+):
+    monkeypatch.setattr(Passes, "gram_seconds", lambda *_: np.inf)
+    monkeypatch.setattr(Passes, "product_seconds", lambda *_: 10)
+    monkeypatch.setattr(client, "scatter", None)  # Nothing large leaves the driver.
+    a, log = with_spectrum(SPECTRA["a power"], "f8"), tmp_path / "log"
+
+    def read(at):
+        with log.open("ab") as file:
+            file.write(bytes(a[at].size))
+        return a[at]
+
+    _, s, _ = ct.linalg.truncated_svd(ct.from_function(read, a.shape, a.dtype), K)
+    assert log.stat().st_size == a.size and len(passes) > 2
+    np.testing.assert_allclose(s.compute(), SPECTRA["a power"][:K], 1e-4)
+
+
 def test_a_checkpoint_serves_only_its_own_job(tmp_path, passes):
     path, folder = tmp_path / "x.npy", tmp_path / "passes"
     values = samples(path, 200, 30)

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import zarr
-from distributed import WorkerPlugin
+from distributed import WorkerPlugin, get_task_stream
 from forcing import forced_plans, planning_with, stages_of
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.local import LocalFileSystem
@@ -78,6 +78,20 @@ def test_random_programs(workers, seed):
         else:
             ct.store(results, targets)
             program.check(map(np.load, targets))
+
+
+@pytest.mark.parametrize("partials", [3, 17, 35])
+def test_one_task_adds_many_small_partials(workers, partials):
+    a = np.random.default_rng(0).integers(1000, size=(partials * 10, 4))
+    x = ct.asarray(a)
+
+    def in_tens(sizes):
+        return (tuple(min(n, 10) for n in sizes),) * 3
+
+    with planning_with(in_tens), get_task_stream() as ran:
+        tasks = ct.explain(x.argmax(0)).tasks
+        np.testing.assert_array_equal(ct.compute(x.argmax(0)), a.argmax(0))
+    assert len(ran.data) <= tasks <= partials + 4
 
 
 def test_the_driver_fetches_results_that_share_a_stage(workers):

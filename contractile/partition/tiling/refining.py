@@ -53,7 +53,7 @@ _MORE_SENT, _TRIFLE_OF_MOVED = 1.1, 0.01
 # A task need not run beside blocks that have up to this share of the bytes it reads.
 _LIGHT_BLOCKS = 1 / 16
 
-Costs = Estimate | Pipeline
+Costs = Estimate | Pipeline | Stage
 
 
 def for_uneven_workers(stage: Stage, machine: Machine, keeps_tiles: bool) -> Stage:
@@ -88,8 +88,17 @@ def is_affordable(fine: Costs, coarse: Costs) -> bool:
 
 
 def is_capped(stage: Stage, machine: Machine) -> bool:
-    """Tell whether a stage lacks tasks, and its results have too few cells for more."""
+    """Tell whether a stage lacks tasks, and its results have too few cells for more.
+
+    One that has a task for each thread is not, if the links cannot afford to gather its
+    results from smaller tiles.
+    """
     stage_ir = stage.stage_ir
+    gathered = sum(map(stage.nbytes, range(len(stage_ir.results))))
+    gathered -= gathered // machine.workers
+    is_busy = _task_count(stage_ir, stage.tile) >= machine.slots
+    if is_busy and not _spares_links(gathered, stage, machine):
+        return False
     wanted = machine.slots * (_enough_waves(stage) if machine.distributed else 1)
     cells = prod(ceil(stage_ir.size[x] / stage_ir.cell(x)) for x in stage_ir.parallel)
     most = max(cells, _task_count(stage_ir, stage.tile))
