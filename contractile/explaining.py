@@ -63,7 +63,7 @@ def explain(
     """
     imagined, arrays = Imagined.checked("explain", workers, threads), [x, *xs]
     layout = {"chunks": chunks, "shards": shards, "compression": compression}
-    labels = {"encoding": encoding, "append_dim": append_dim}
+    labels: dict[str, Any] = {"encoding": encoding, "append_dim": append_dim}
     if target is None:
         given = {**layout, **labels, "storage_options": storage_options}
         given["compression"] = None if compression == "auto" else True

@@ -70,7 +70,7 @@ def _run(args: Namespace) -> None:
         command = SvdCommand(args) if args.operation == "svd" else _Contraction(args)
         imagined = _imagined(args)
         with nullcontext() if imagined.workers else _workers(args) as client:
-            if args.status_pages:
+            if client is not None and args.status_pages:
                 _say(f"status pages are at {client.dashboard_link}")
             _show_plan(command.plan(imagined), page, args)
             if not args.dry_run:
