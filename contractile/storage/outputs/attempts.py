@@ -134,7 +134,7 @@ class Attempt:
     def discard(self) -> None:
         """Remove the staged work, unless it has become another job's."""
         if self._is_ours():
-            self.staging.clear(is_published=self.complete)
+            self.staging.clear(self.complete)
         self.record = None
 
     def _is_ours(self) -> bool:
