@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from contractile.driver.job import Job
 from contractile.driver.tiled_plans import TiledPlan, plan_tiles
@@ -42,7 +43,7 @@ def continuing(
         elif array and (found := cells_of(*array)):
             stored.add(node)
             cells[node] = found
-    earlier = {
+    earlier: dict[str, Any] = {
         "stored": frozenset(stored),
         "begun": frozenset(legacies),
         "cells": cells,

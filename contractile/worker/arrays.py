@@ -151,7 +151,7 @@ class BlockSource(Viewable):
     def _part_of(self, index: Index, part: Region) -> np.ndarray:
         """View a region that lies in this block."""
         axes = zip(self.grid.marks, index, part, strict=True)
-        local = [slice(start - x[n], stop - x[n]) for x, n, (start, stop) in axes]
+        local: list[Any] = [slice(a - x[n], b - x[n]) for x, n, (a, b) in axes]
         return self._blocks[index][(*local, ...)]
 
 

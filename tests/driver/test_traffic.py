@@ -52,11 +52,11 @@ def sent_so_far(client):
 
 
 def sent_by(client, lazy, expected, **keywords):
-    """Store an array, and return the bytes that were sent and those planned."""
-    before = sent_so_far(client)
+    """Store an array, and return the bytes that were sent with the plan."""
+    plan, before = ct.explain(lazy, target="out.npy", **keywords), sent_so_far(client)
     ct.store(lazy, "out.npy", **keywords)
     np.testing.assert_array_equal(np.load("out.npy"), expected)
-    return sent_so_far(client) - before, ct.explain(lazy, **keywords).bytes_sent
+    return sent_so_far(client) - before, plan
 
 
 def failing_in(stage):
@@ -124,9 +124,9 @@ class TestInOneProcess:
     def test_the_transform_sends_its_intermediate_about_once(self, workers):
         lazy, expected = transform(32)
         with hosts_behind_slow_links(WORKERS), without_stealing(workers):
-            sent, planned = sent_by(workers, lazy, expected, memory="200MB")
+            sent, plan = sent_by(workers, lazy, expected, memory="200MB")
         assert 0.5 * lazy.nbytes <= sent <= 1.5 * lazy.nbytes
-        assert 0.7 * lazy.nbytes <= planned <= lazy.nbytes
+        assert 0.7 * lazy.nbytes <= plan.bytes_sent <= lazy.nbytes
 
     def test_scratch_cells_suit_both_stages_and_a_later_run(self, workers):
         lazy, expected = transform(32)
@@ -150,9 +150,9 @@ class TestInOneProcess:
         np.save("b.npy", b)
         with tiles_of({960: 30}), without_stealing(workers):
             lazy = ct.matmul("a.npy", "b.npy")
-            sent, planned = sent_by(workers, lazy, a @ b)
-        assert planned == (WORKERS - 1) * lazy.nbytes
-        assert sent == pytest.approx(planned, rel=0.05)
+            sent, plan = sent_by(workers, lazy, a @ b)
+        assert plan.bytes_sent == (WORKERS - 1) * lazy.nbytes
+        assert sent == pytest.approx(plan.bytes_sent, rel=0.05)
 
     @pytest.mark.parametrize(
         "program",
@@ -218,17 +218,18 @@ def test_an_exchange_survives_a_killed_worker(client, after, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux")
 def test_the_transform_on_32_processes():
-    lazy, expected = transform(64)
-    with ct.cluster(workers=32, threads=1, memory="200MB") as client:
+    lazy, expected = transform(80)
+    with (
+        dask.config.set({"contractile.compiled": False}),
+        ct.cluster(workers=32, threads=1, memory="200MB") as client,
+    ):
         idle = client.run(reset_peak)
-        sent, planned = sent_by(client, lazy, expected)
+        sent, plan = sent_by(client, lazy, expected)
         peaks = client.run(status, "VmHWM")
-        promised = ct.explain(lazy).peak_memory
     growth = max(peaks[x] - idle[x] for x in idle)
-    print(sent / lazy.nbytes, planned / lazy.nbytes, growth, promised)
     assert 0.5 * lazy.nbytes <= sent <= 2 * lazy.nbytes
-    assert sent == pytest.approx(planned, rel=0.3)
-    assert growth <= promised
+    assert sent == pytest.approx(plan.bytes_sent, rel=0.3)
+    assert growth <= plan.peak_memory
 
 
 @pytest.mark.parametrize("n", [48, slow(96), slow(160)])
