@@ -140,6 +140,7 @@ def test_selections(bucket):
     assert any("/selected-" in path for _, path in bucket.requests)
 
 
+@pytest.mark.slow
 def test_a_job_on_a_settled_selection_is_known_again(bucket):
     x = RANDOM.random(400_000)
     np.save("x.npy", x)

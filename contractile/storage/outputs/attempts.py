@@ -133,8 +133,10 @@ class Attempt:
 
     def discard(self) -> None:
         """Remove the staged work, unless it has become another job's."""
-        if self._is_ours():
-            self.staging.clear(self.complete)
+        if (is_ours := self._is_ours()) and self.complete and self.publishes_at_once:
+            self.staging.clear(is_published=True)
+        elif is_ours:
+            self.staging.clear()
         self.record = None
 
     def _is_ours(self) -> bool:
