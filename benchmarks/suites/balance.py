@@ -2,7 +2,10 @@
 
 The slow worker's process is stopped for three quarters of the time, so the two together
 are worth 1.25 workers. The late one joins when a twentieth of one worker's time has
-passed, which is within the first tenth of the job. The scheduler has Dask's defaults.
+passed, which is within the first tenth of the job. The scheduler queues tasks as that
+of ``ct.cluster`` does; with DASK_DISTRIBUTED__SCHEDULER__WORKER_SATURATION=1.2 it hands
+them out early, as Dask's default does.
+
 Where a slow worker stands when the tasks run out is a matter of luck, so the figures
 for two workers are medians of the rounds, and only one worker's time is the best.
 """
@@ -20,6 +23,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
+import dask
 import numpy as np
 import psutil
 from distributed import Client, LocalCluster
@@ -30,6 +34,7 @@ from benchmarks.measure import Side, assert_close, ours
 from benchmarks.options import Options
 from benchmarks.report import Row
 from benchmarks.standby_worker import join, standby_worker
+from contractile.scheduler_config.scheduler import queue_settings
 
 LIMIT = "1GB"
 SIDE = 7200
@@ -133,6 +138,7 @@ def _measured(
 @contextmanager
 def _scheduler() -> Iterator[Client]:
     with (
+        dask.config.set(queue_settings()),
         LocalCluster(
             n_workers=0,
             host="127.0.0.1",

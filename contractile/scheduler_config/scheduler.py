@@ -18,6 +18,7 @@ from contractile.scheduler_config.nannies import private_folder
 
 _NO_WORKERS = "distributed.scheduler.no-workers-timeout"
 _NO_WORKERS_SECONDS = 300
+_SATURATION = "distributed.scheduler.worker-saturation"
 
 
 class Scheduler(distributed.Scheduler):
@@ -48,6 +49,17 @@ class Client(distributed.Client):
         return None if port is None else format_dashboard_link(LOOPBACK, port)
 
 
+def queue_settings() -> dict[str, Any]:
+    """Have a scheduler give no task to a busy thread, unless the user chose otherwise.
+
+    A slow worker would keep such a task after the others have run out, since Dask
+    looks for tasks to steal only once a second.
+    """
+    defaults = dask.config.merge(*dask.config.defaults)
+    usual = dask.config.get(_SATURATION, config=defaults)
+    return {_SATURATION: 1.0} if dask.config.get(_SATURATION) == usual else {}
+
+
 def http_address(status_pages: bool) -> str | None:
     """Choose where a server's status pages listen. They have no authentication."""
     return f"{LOOPBACK}:0" if status_pages else None
@@ -70,7 +82,7 @@ def running_scheduler(
             "dashboard": status_pages,
             "dashboard_address": http_address(status_pages),
         }
-        with dask.config.set({_NO_WORKERS: patience}):
+        with dask.config.set({_NO_WORKERS: patience} | queue_settings()):
             cluster = SpecCluster(
                 scheduler={"cls": Scheduler, "options": options},
                 security=security,

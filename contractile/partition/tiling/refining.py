@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 _MOST_DELAY = 0.04
 # Rereading weighs more in a short job, which may lose these seconds besides, up to this
 # share of its time.
-_TRIFLING_SECONDS, _MOST_TRIFLING = 0.4, 0.12
+_TRIFLING_SECONDS, _MOST_TRIFLING = 0.6, 0.12
 # The bytes that finer tasks add to the links may fill them for this share of the time.
 _MOST_LINK_TIME = 0.04
 # Dask gives a thread its next task early, so a worker at a quarter of the speed may
