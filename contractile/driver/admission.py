@@ -7,6 +7,7 @@ process, where those of all clients meet, and those on local threads in this pro
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 import threading
@@ -14,6 +15,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from contractile.driver.cluster_runs import ClusterLostError
@@ -40,6 +42,8 @@ class _Claim(NamedTuple):
 _CLAIMS: dict[str | None, list[_Claim]] = {}
 _LOCK = threading.Lock()
 os.register_at_fork(after_in_child=_CLAIMS.clear)
+_IS_DRIVING: ContextVar[bool] = ContextVar("is driving", default=False)
+"""Whether this thread runs a job, which may call a user's source or target."""
 
 
 @contextmanager
@@ -49,10 +53,11 @@ def admitted(client: Client | None, nbytes: int, budget: int) -> Iterator[int]:
     Together they may take the largest of their budgets. It gives the bytes that are
     then to spare, which the job may use beyond its plan.
     """
-    if client is None and in_a_pool():  # It is part of a job, which waits for it.
-        yield max(0, budget - nbytes)
+    if _IS_DRIVING.get() or (client is None and in_a_pool()):
+        yield max(0, budget - nbytes)  # It is part of a job, which waits for it.
         return
     claim = _Claim(uuid.uuid4().hex, nbytes, budget, client.id if client else None)
+    token = _IS_DRIVING.set(True)
     try:
         if (spare := _ask(client, _spare_bytes, claim)) is None:
             _log.info("waiting for earlier jobs to leave %d bytes free", nbytes)
@@ -62,6 +67,7 @@ def admitted(client: Client | None, nbytes: int, budget: int) -> Iterator[int]:
                 time.sleep(min(max(_SHORTEST_PAUSE, pause), _LONGEST_PAUSE))
         yield spare
     finally:
+        _IS_DRIVING.reset(token)
         with suppress(ClusterLostError):  # The claims of a lost client lapse.
             _ask(client, _release, claim, _RELEASE_SECONDS)
 
@@ -77,7 +83,8 @@ def _ask(
         return function(claim)
 
     async def call() -> Any:  # On its own loop, a client's methods are coroutines.
-        return await client.run_on_scheduler(function, claim)
+        # A release that a timeout cancelled would keep later jobs waiting for ever.
+        return await asyncio.shield(client.run_on_scheduler(function, claim))
 
     if client.status != "running":
         raise ClusterLostError("the job has lost its scheduler")

@@ -36,5 +36,6 @@ def borrowed_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
 
 
 def in_a_pool() -> bool:
-    """Tell whether the calling thread belongs to one of these pools."""
-    return threading.current_thread().name.startswith(f"{_PREFIX}_")
+    """Tell whether the calling thread works for a job: it belongs to one of these
+    pools, or to another that is named after the package, as that of the readers is."""
+    return threading.current_thread().name.startswith((f"{_PREFIX}_", f"{_PREFIX}-"))

@@ -1,5 +1,6 @@
 """Tasks go to whichever worker has room, and jobs that run at once share a budget."""
 
+import asyncio
 import os
 import threading
 import time
@@ -16,8 +17,11 @@ from forcing import in_teams, planning_with
 from strategies import assert_same
 
 import contractile as ct
+from contractile.dask_interop import as_lazy
 from contractile.driver import admission, tiled
 from contractile.worker import tasks
+from contractile.worker.meters import Meter
+from contractile.worker.read_ahead import readers
 
 A, B = (np.random.default_rng(0).integers(-3, 4, x) * 1.0 for x in [(60, 30), (30, 90)])
 PATIENCE = 120
@@ -174,11 +178,12 @@ def test_the_claim_of_a_client_that_has_gone_lapses(workers):
 
 
 def test_a_job_may_spare_only_what_earlier_ones_have_left():
-    with admission.admitted(None, 30, 100) as first:
-        with admission.admitted(None, 50, 100) as second:
-            assert (first, second) == (70, 20)
-        with admission.admitted(None, 5, 10) as small:
-            assert small == 5
+    def spare(nbytes, budget):
+        with admission.admitted(None, nbytes, budget) as found:
+            return found
+
+    with admission.admitted(None, 30, 100) as first, ThreadPoolExecutor(1) as pool:
+        assert (first, *pool.map(spare, (50, 5), (100, 10))) == (70, 20, 5)
 
 
 def test_a_job_that_fails_gives_up_its_claim():
@@ -191,12 +196,67 @@ def test_a_job_inside_a_task_does_not_wait_for_the_job_around_it():
     def inner(rows):
         return rows + ct.compute(product().sum())
 
+    with dask.config.set(scheduler="threads"), in_rows(60), without_room_or_waiting():
+        lazy = ct.apply_gufunc(inner, "(n)->(n)", ct.open("a.npy"), output_dtypes=float)
+        assert_same(ct.compute(lazy), A + (A @ B).sum())
+
+
+@contextmanager
+def without_room_or_waiting():
+    """Let every job claim a whole budget, and raise if it would wait."""
     usual = admission.admitted
+    with (
+        mock.patch.object(tiled, "admitted", lambda x, *_: usual(x, 10**15, 1)),
+        mock.patch.object(admission, "time", None),
+    ):
+        yield
+
+
+class Computed:
+    """A user's array, each read of which is a job."""
+
+    shape, dtype, ndim = (60, 90), A.dtype, 2
+
+    def __init__(self):
+        self.lock = threading.Lock()  # It cannot be sent to a worker.
+
+    def __getitem__(self, index):
+        return ct.compute(product())[index]
+
+
+def test_a_job_that_gives_an_operand_does_not_wait_for_the_job_that_sends_it(workers):
+    with in_rows(60), without_room_or_waiting():
+        assert_same(ct.compute(ct.asarray(Computed()).sum(0)), (A @ B).sum(0))
+
+
+def test_a_job_inside_a_read_ahead_does_not_wait_for_the_job_around_it():
+    source, out = as_lazy(Computed(), "x").node.origin, np.empty(Computed.shape)
     with (
         dask.config.set(scheduler="threads"),
         in_rows(60),
-        mock.patch.object(tiled, "admitted", lambda x, *_: usual(x, 10**15, 1)),
-        mock.patch.object(admission, "time", None),  # Waiting would raise.
+        admission.admitted(None, 1, 1),
+        without_room_or_waiting(),
+        readers(1) as reader,
     ):
-        lazy = ct.apply_gufunc(inner, "(n)->(n)", ct.open("a.npy"), output_dtypes=float)
-        assert_same(ct.compute(lazy), A + (A @ B).sum())
+        reader.start(source, ((0, 60), (0, 90)), out, Meter()).result(PATIENCE)
+    assert_same(out, A @ B)
+
+
+def test_a_claim_is_given_up_even_if_the_scheduler_is_slow_to_hear_it(workers):
+    usual, may_go, released = workers.run_on_scheduler, threading.Event(), []
+
+    async def held_up(function, claim):
+        while function is admission._release and not may_go.is_set():
+            await asyncio.sleep(0.01)
+        answer = await usual(function, claim)
+        released.append(function is admission._release)
+        return answer
+
+    with (
+        mock.patch.object(workers, "run_on_scheduler", held_up),
+        mock.patch.object(admission, "_RELEASE_SECONDS", 0.01),
+        admission.admitted(workers, 1, 1),
+    ):
+        pass
+    may_go.set()
+    wait_until(lambda: any(released))
