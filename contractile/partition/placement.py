@@ -24,6 +24,8 @@ _SCRATCH_BYTE = 8 * rates.WRITE_BYTE
 _SCRATCH_PENALTY = 3
 # Fetching an input again costs more than smaller tiles do.
 _SHARE_WITH_COPIES = 0.6
+# A worker has room for so many times the blocks that are counted for it.
+_UNEVEN = 4
 # What a task needs whatever its arrays, for its thread, its reads and its kernels.
 _TASK_OVERHEAD, _LEAST_ROOM = 7 * 2**20, 3 * 2**20
 
@@ -102,7 +104,8 @@ class Placement:
 
     def held_on_a_worker(self, materialised: Collection[Node]) -> int:
         """Return the bytes to set aside on a cluster, where stages overlap."""
-        return min(self.allowance, sum(x.nbytes for x in materialised))
+        shares = (min(x.nbytes, _UNEVEN * self.per_worker(x)) for x in materialised)
+        return min(self.allowance, sum(shares))
 
     def seconds(self, node: Node) -> float:
         """Estimate what materialising a node adds to one thread's time."""
