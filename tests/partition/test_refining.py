@@ -67,7 +67,7 @@ def test_each_thread_has_many_tasks_for_a_few_percent(program, workers, threads)
     stage = longest(fine)
     assert tiles(stage) * stage.threads >= 8 * workers * threads
     assert stage.queued and not stage.seated and not stage.grouped
-    assert fine.seconds <= 1.04 * even.seconds + 0.6 * len(fine.stages)
+    assert fine.seconds <= 1.025 * even.seconds + 0.6 * len(fine.stages)
     assert fine.peak_memory <= 2e9
 
 

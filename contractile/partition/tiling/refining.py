@@ -26,15 +26,15 @@ from contractile.partition.request import Machine
 from contractile.partition.stage import Stage, stage_of
 from contractile.partition.tiling.descent import Descent, Moves
 from contractile.partition.tiling.moves import Neighbours
-from contractile.partition.tiling.tile_shapes import PANEL, TILE, Rules, Tiling
+from contractile.partition.tiling.tile_shapes import PANEL, SLICE, TILE, Rules, Tiling
 
 _log = logging.getLogger(__name__)
 
 # This share of the time on even workers may be given up for finer tasks.
-_MOST_DELAY = 0.04
+_MOST_DELAY = 0.025
 # Rereading weighs more in a short job, which may lose these seconds besides, up to this
 # share of its time.
-_TRIFLING_SECONDS, _MOST_TRIFLING = 0.6, 0.12
+_TRIFLING_SECONDS, _MOST_TRIFLING = 0.6, 0.135
 # The bytes that finer tasks add to the links may fill them for this share of the time.
 _MOST_LINK_TIME = 0.04
 # Dask gives a thread its next task early, so a worker at a quarter of the speed may
@@ -210,6 +210,7 @@ class _Refinement:
         yield self._cuts
         yield self._reshapes
         yield partial(self._neighbours.steps, [PANEL])
+        yield self._shorter_slices
 
     def _cuts(self, tiling: Tiling) -> Iterator[Tiling]:
         """Cut one loop into enough tiles at once, or into somewhat more than it has."""
@@ -224,6 +225,11 @@ class _Refinement:
         for factor, (a, b) in product((2, 1.4), permutations(self._open(tiling), 2)):
             for longer in scaled((TILE, a), [factor], tiling):
                 yield from scaled((TILE, b), [1 / factor], longer)
+
+    def _shorter_slices(self, tiling: Tiling) -> Iterator[Tiling]:
+        """Smaller tiles may leave room for another kernel, on much shorter slices."""
+        for n in self._rules.open(tiling, SLICE):
+            yield from self._neighbours.scaled((SLICE, n), [1 / 4, 1 / 6], tiling)
 
     def _open(self, tiling: Tiling) -> list[int]:
         return [n for n in self._rules.open(tiling, TILE) if n in self._loops]
