@@ -19,6 +19,7 @@ from strategies import assert_same
 import contractile as ct
 from contractile.dask_interop import as_lazy
 from contractile.driver import admission, tiled
+from contractile.scheduler_config.scheduler import queue_settings
 from contractile.worker import tasks
 from contractile.worker.meters import Meter
 from contractile.worker.read_ahead import readers
@@ -88,7 +89,7 @@ class Stalling(WorkerPlugin):
 
 @pytest.mark.parametrize("target", ["c.npy", None])
 def test_a_stalled_team_keeps_only_the_task_that_it_runs(workers, tmp_path, target):
-    """Dask has started two more there, which it could not steal."""
+    """Dask has started another there, which it could not steal."""
     workers.register_plugin(Stalling(tmp_path, others=5))
     try:
         with in_rows(10), in_teams(bands=False):
@@ -111,6 +112,15 @@ def test_tasks_that_follow_a_small_stage_wait_in_the_queue(workers):
     last = [task for key, task in graph.items() if key[0].startswith("stage2")]
     assert [(t.data_producer, bool(t.dependencies)) for t in last] == [(True, True)] * 3
     assert_same(found, A - A.max(0))
+
+
+def test_our_own_scheduler_gives_no_task_to_a_busy_thread(workers):
+    saturation = workers.run_on_scheduler(
+        lambda dask_scheduler: dask_scheduler.WORKER_SATURATION
+    )
+    assert saturation == 1
+    with dask.config.set({"distributed.scheduler.worker-saturation": 2}):
+        assert not queue_settings()
 
 
 @contextmanager

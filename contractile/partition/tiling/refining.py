@@ -32,9 +32,9 @@ _log = logging.getLogger(__name__)
 
 # This share of the time on even workers may be given up for finer tasks.
 _MOST_DELAY = 0.025
-# Rereading weighs more in a short job, which may lose these seconds besides, up to this
+# Rereading weighs more in a short job, which may lose these seconds instead, up to this
 # share of its time.
-_TRIFLING_SECONDS, _MOST_TRIFLING = 0.6, 0.135
+_TRIFLING_SECONDS, _MOST_TRIFLING = 0.6, 0.16
 # The bytes that finer tasks add to the links may fill them for this share of the time.
 _MOST_LINK_TIME = 0.04
 # Dask gives a thread its next task early, so a worker at a quarter of the speed may
@@ -149,7 +149,7 @@ def _spares_links(nbytes: float, coarse: Costs, machine: Machine) -> bool:
 
 def _is_quick(fine: Costs, coarse: Costs) -> bool:
     trifle = min(_TRIFLING_SECONDS, _MOST_TRIFLING * coarse.seconds)
-    return fine.seconds <= (1 + _MOST_DELAY) * coarse.seconds + trifle
+    return fine.seconds <= coarse.seconds + max(_MOST_DELAY * coarse.seconds, trifle)
 
 
 def _refined(stage: Stage, machine: Machine, keeps_tiles: bool, queued: bool) -> Stage:
