@@ -73,13 +73,21 @@ class Assembler:
                 seconds = other.seconds, plan.seconds
                 _log.debug("keep the faster: %.3g s in teams, or %.3g s", *seconds)
                 return other if seconds[0] < seconds[1] else plan
-        if self._refines and any(
-            "blocks" in x.keepings and is_long(x) for x in plan.stages
-        ):
+        if self._refines and any(map(self._may_have_finer_blocks, plan.stages)):
             with suppress(OverBudgetError):
                 finer = self._assembled(groups, materialised, keeps_blocks=False)
                 return finer if is_affordable(finer, plan) else plan
         return plan
+
+    def _may_have_finer_blocks(self, stage: Stage) -> bool:
+        """Tell whether a stage has blocks that take much longer to make than to move.
+
+        If a worker has several, Dask may move one while the worker makes the next.
+        """
+        machine, kept = self._machine, enumerate(stage.keepings)
+        nbytes = sum(stage.nbytes(n) for n, keeping in kept if keeping == "blocks")
+        moving = nbytes / (machine.workers * machine.link_rate) * machine.several_hosts
+        return nbytes > 0 and is_long(stage) and 2 * moving < stage.seconds
 
     def _assembled(
         self,

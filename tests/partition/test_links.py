@@ -92,6 +92,20 @@ def test_a_compressed_input_takes_its_stored_bytes_on_the_link(tmp_path):
         assert len([path for path in site.requests if "/c/" in path]) == 8
 
 
+def test_a_remote_input_is_copied_in_one_block_for_each_worker(slow_links, tmp_path):
+    zarr.create_array(
+        tmp_path / "x.zarr", shape=(480_000, 128), chunks=(1500, 128), dtype="f4"
+    )
+    with serving(tmp_path) as site:
+        x = ct.open(f"http://{site.host}/x.zarr")
+        centred = x - x.mean(0)
+        plan = pipeline_behind(
+            ct.explain, centred.T @ centred, workers=8, threads=1, memory="1GB"
+        )
+    assert plan.stages[0].keepings == ("blocks",)
+    assert plan.stages[0].tasks == 8
+
+
 def test_files_behind_a_link_are_read_ahead_where_that_saves_time(tmp_path):
     values = np.random.default_rng(0).integers(-3, 4, (8000, 600)).astype("f4")
     np.save(tmp_path / "x.npy", values)
