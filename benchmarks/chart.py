@@ -20,7 +20,7 @@ SERIES = [
 ]
 CURVES = [
     ("contractile s", "contractile", {"color": "#0b62a4", "marker": ".", "zorder": 3}),
-    ("dask s", "best-tuned Dask", {"color": "#b0b0b0", "marker": "s", "markersize": 6}),
+    ("dask s", "tuned Dask", {"color": "#b0b0b0", "marker": "s", "markersize": 6}),
     ("least s", "the least traffic", {"color": "black", "linestyle": ":"}),
 ]
 

@@ -1,7 +1,7 @@
 """The jobs: their data, our program and Dask's, the answer and the least traffic.
 
-A job's ``base`` is the URL of the folder that holds its inputs. Dask has the chunks and
-the method that were fastest of those tried.
+A job's ``base`` is the URL of the folder that holds its inputs. Dask's programs are
+written to move few bytes in few tasks, with one block for each worker.
 """
 
 from __future__ import annotations
