@@ -165,7 +165,7 @@ class Failing(WorkerPlugin):
         self.mark = usual = Journal.mark
 
         def mark(journal, regions):
-            if len(journal.finished()) >= self.count:
+            if len(journal.next_run().finished()) >= self.count:
                 raise OSError("the disk is full")
             usual(journal, regions)
 
