@@ -20,7 +20,7 @@ SYMMETRIC_SHARE = 0.55
 """The share of a product's time that a matrix times its own transpose takes."""
 # A plan that gives some of a cluster's threads no task must be this much faster. Where
 # each task is given its worker, the estimate counts the idle ones more exactly.
-_IDLE_WORKERS, _IDLE_SEATS = 0.05, 0.02
+_IDLE_WORKERS, _IDLE_SEATS = 0.05, 0.03
 _SPARSE_SHARE = 0.6
 # Tiles and panels usually add this much to the ideal time, so it is no gain to seek.
 _FIXED_SLACK_SECONDS, _SLACK_SHARE, _MOST_SLACK_SECONDS = 0.008, 0.12, 0.5
