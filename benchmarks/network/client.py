@@ -7,11 +7,13 @@ measurements are files in the working folder, which all hosts share.
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,6 +26,7 @@ import zarr
 from distributed import Client
 
 import contractile as ct
+from benchmarks.hosts import wait_until
 from benchmarks.network.jobs import JOBS, check
 from benchmarks.report import Row
 from contractile.dask_interop.builder import Builder
@@ -53,9 +56,15 @@ def measure(
     """Run the sides in turn, and save the best round of each in a file."""
     with Client(scheduler, timeout=120) as client:
         client.wait_for_workers(workers, timeout=120)
+        if "contractile" in sides:  # A small job is not compiled.
+            client.run(exec, "import contractile.kernels.llvm.backend", {})
+            client.run(exec, "import llvmlite.binding", {})
+        for name, side in product(names, sides):
+            _run(name, side, "small", workers)
+        ready = Path(f"{os.getpid()}.ready")
+        ready.touch()
+        wait_until(lambda: not ready.exists(), "the clusters beside this one", 600)
         for name in names:
-            for side in sides:
-                _run(name, side, "small", workers)
             runs = [[timed(client, name, x) for x in sides] for _ in range(rounds)]
             for side, own in zip(sides, zip(*runs, strict=True), strict=True):
                 best = min(own, key=lambda run: run["seconds"])

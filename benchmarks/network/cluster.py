@@ -66,9 +66,21 @@ class Site:
             keywords = {"scheduler": scheduler, **cluster._asdict()}
             calls.append(self._call("measure", **keywords))
             used += nodes
+        self._start_together(calls)
         self._wait(calls)
         for node in used:
             node.power_off()
+
+    def _start_together(self, calls: Sequence[subprocess.Popen]) -> None:
+        """Let the clients begin to measure, once none is busy starting its cluster."""
+
+        def are_ready() -> bool:
+            self._wait([call for call in calls if call.poll()])
+            return len(list(self.folder.glob("*.ready"))) == len(calls)
+
+        wait_until(are_ready, "the clusters to start", 600)
+        for path in list(self.folder.glob("*.ready")):
+            path.unlink()
 
     def _start(self, nodes: list[Host], port: int) -> str:
         """Start the workers, and a scheduler beside the store. Return its address."""
