@@ -59,6 +59,8 @@ class Stage:
     """If partial sums go round a ring, the length of its parts along one label."""
     seated: bool
     """Whether each task is given its worker: in a ring, or in one wave of teams."""
+    link_rate: float
+    """The bytes a second that its worker can send to remote storage."""
     fan_in: int
     """The most partial sums that one task adds."""
     grouped: bool
@@ -171,6 +173,7 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         estimate.band,
         model.machine.seated
         and (bool(estimate.band) or model.tile_count(tiling) <= model.machine.slots),
+        model.machine.link_rate,
         estimate.fan_in,
         estimate.grouped,
         estimate.pieces,

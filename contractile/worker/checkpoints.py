@@ -14,6 +14,7 @@ from contractile.contraction import Region
 from contractile.kernels.interrupts import StoppingError
 from contractile.recipe import Box
 from contractile.storage import subtract
+from contractile.storage.places import Remote
 from contractile.storage.regions import volume, whole
 from contractile.worker import accumulators
 from contractile.worker.panels import region_of
@@ -28,6 +29,8 @@ _COPIED_BYTES_PER_SECOND = 2e7
 _PART_SECONDS = 1.0
 # A matrix product with sides of this length runs at full speed.
 _LONG_SIDE = 512
+# Finished totals go to remote storage only if that takes this share of the task's time.
+_SENDING_SHARE = 0.1
 
 
 def checkpoint_name(box: Box) -> str:
@@ -174,8 +177,20 @@ class Checkpointer:
         seconds = (time.monotonic() - self._began) * tile.stage.refinement
         if None in tile.journals:
             seconds = max(seconds, tile.stage.seconds)
-        if (None in tile.journals or not alone) and seconds > tile.watch.interval / 30:
+        is_at_risk = None in tile.journals or not alone
+        is_slow = seconds > tile.watch.interval / 30
+        if is_at_risk and is_slow and self._is_worth_sending():
             self._save()
+
+    def _is_worth_sending(self) -> bool:
+        """Tell whether the totals would reach their journal far sooner than they could
+        be computed again."""
+        saves = self._tile.checkpoints
+        if saves is None or not isinstance(saves.journal.folder, Remote):
+            return True
+        nbytes = sum(x.nbytes for state in self._states for x in state)
+        sending = nbytes / self._tile.stage.link_rate
+        return sending <= _SENDING_SHARE * (time.monotonic() - self._began)
 
     def _save(self) -> None:
         tile, done = self._tile, self._done
