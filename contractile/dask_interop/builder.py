@@ -103,8 +103,9 @@ class Builder:
         """For each stage that writes an output, a task that follows all of its own."""
         self.buffers: dict[Place, tuple[Any, TaskRef]] = {}
         """For each result in memory, its target and the task that follows its tiles."""
-        self.seats: dict[Any, int] = {}
-        """For the tasks that are given a worker, its number."""
+        self.seats: dict[Any, int | None] = {}
+        """For the tasks that are given a worker, its number, and None for those that
+        must go to their blocks."""
         earlier = list(map(self._earlier, range(len(pipeline.stages))))
         needed = self._needed(earlier)
         self.done_before = [
@@ -313,6 +314,8 @@ class Builder:
                 adder.in_a_tree(parts, seats.of(seat, parts))
         if stage.queued:
             self.tasks |= {x.key: queued(self.tasks[x.key]) for x in parts}
+        elif self._pipeline.machine.distributed and stage.follows_blocks:
+            self.seats |= dict.fromkeys(x.key for x in parts)
         self.seats |= seats.of(seat, parts)
 
     def _sources(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 10
 _WIND_DOWN_SECONDS = 120
+_FEW_BLOCKS = 5
 
 
 class ClusterLostError(ConnectionError):
@@ -45,7 +46,7 @@ def require_visible(client: Client, places: Sequence[Source | Target]) -> None:
 def on_cluster(
     client: Client,
     graph: dict[Any, Any],
-    seats: Mapping[Any, int],
+    seats: Mapping[Any, int | None],
     ends: list[str],
     writers: Mapping[Any, Callable[[Any], None]],
     job: str,
@@ -77,14 +78,17 @@ def ask_workers(client: Client, job: str, stop: bool = False) -> dict[str, Statu
     return _within(_POLL_SECONDS, client, status, job, stop)
 
 
-def _placed(client: Client, seats: Mapping[Any, int]) -> dict[str, Any]:
+def _placed(client: Client, seats: Mapping[Any, int | None]) -> dict[str, Any]:
     """Return annotations that give tasks their workers, for as long as those live."""
     workers = sorted(client.nthreads()) if seats else []
     if not workers or "workers" in dask.get_annotations():
         return {}
-    chosen = defaultdict(
-        list, {x: [workers[n % len(workers)]] for x, n in seats.items()}
-    )
+    # Dask takes tasks that have so few blocks among them for readers of files, and
+    # queues them for any worker, unless they have a restriction. Naming all will do.
+    anywhere = workers if len(workers) < _FEW_BLOCKS else []
+    chosen = defaultdict[Any, list[str]](list)
+    for key, seat in seats.items():
+        chosen[key] = anywhere if seat is None else [workers[seat % len(workers)]]
     return {"workers": chosen.__getitem__, "allow_other_workers": True}
 
 

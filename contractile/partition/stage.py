@@ -96,6 +96,11 @@ class Stage:
         return prod(map(self.parts, self.stage_ir.summed))
 
     @property
+    def follows_blocks(self) -> bool:
+        """Whether the plan counts on its tasks going to the blocks that they read."""
+        return not self.queued and self.bytes_sent < self.stage_ir.block_bytes
+
+    @property
     def schedule(self) -> Literal["map", "reduce"]:
         return "reduce" if self.shares > 1 else "map"
 

@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, wait
 from forcing import forced, forced_plans, pipeline_behind, planning_with
 from measured import reset_peak, status
 from programs import random_program
@@ -127,6 +127,14 @@ class TestInOneProcess:
             sent, plan = sent_by(workers, lazy, expected, memory="200MB")
         assert 0.5 * lazy.nbytes <= sent <= 1.5 * lazy.nbytes
         assert 0.7 * lazy.nbytes <= plan.bytes_sent <= lazy.nbytes
+
+    def test_many_tasks_go_to_the_few_blocks_that_they_read(self, workers):
+        array = values(400, 1200)
+        held = in_blocks(array, (100, -1))
+        wait(held)
+        with tiles_of({400: 100, 1200: 150}), without_stealing(workers):
+            sent, _ = sent_by(workers, ct.asarray(held) * 2, array * 2)
+        assert sent < array.nbytes / 10
 
     def test_scratch_cells_suit_both_stages_and_a_later_run(self, workers):
         lazy, expected = transform(32)
