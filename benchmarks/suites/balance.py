@@ -1,13 +1,17 @@
 """A product and a search on two workers, of which one is slow or joins late.
 
-The slow worker's process is stopped for three quarters of the time, so the two together
-are worth 1.25 workers. The late one joins when a twentieth of one worker's time has
-passed, which is within the first tenth of the job. The scheduler queues tasks as that
-of ``ct.cluster`` does; with DASK_DISTRIBUTED__SCHEDULER__WORKER_SATURATION=1.2 it hands
-them out early, as Dask's default does.
+The slow worker's process is stopped for three quarters of the time. The ideal is then
+one worker's pace for that time, and the pace of two even workers for the rest. That is
+one worker's time over 1.25 if the cores share nothing, and more if they slow each other
+down.
+
+The late one joins when a twentieth of one worker's time has passed, which is within the
+first tenth of the job. The scheduler queues tasks as that of ``ct.cluster`` does; with
+DASK_DISTRIBUTED__SCHEDULER__WORKER_SATURATION=1.2 it hands them out early, as Dask's
+default does.
 
 Where a slow worker stands when the tasks run out is a matter of luck, so the figures
-for two workers are medians of the rounds, and only one worker's time is the best.
+for uneven workers are medians of the rounds. The times behind the ideal are the best.
 """
 
 from __future__ import annotations
@@ -107,7 +111,7 @@ def _measured(
         check(result)
         return elapsed
 
-    address, alone, uneven, shares = client.scheduler.address, [], [], []
+    address, alone, even, uneven, shares = client.scheduler.address, [], [], [], []
     with standby_worker(address, LIMIT) as first:
         join(first)
         client.wait_for_workers(1)
@@ -120,16 +124,19 @@ def _measured(
                 used = _processor_seconds(first, second) - before
                 shares.append(float(used[1] / used.sum()))
                 client.wait_for_workers(2)
+                even.append(seconds())
                 with _slowed(second):
                     uneven.append(seconds())
             while len(client.nthreads()) > 1:
                 time.sleep(0.01)
-    ideal = min(alone) / (1 + SPEED)
+    ideal = 1 / ((1 - SPEED) / min(alone) + SPEED / min(even))
     return {
         "one worker, s": min(alone),
+        "two even ones, s": min(even),
         "with a slow one, s": median(uneven),
         "ideal, s": ideal,
         "over the ideal": median(uneven) / ideal,
+        "over one worker's / 1.25": median(uneven) * (1 + SPEED) / min(alone),
         "in the worst round": max(uneven) / ideal,
         "late worker's share": median(shares),
     }
