@@ -8,7 +8,7 @@ from math import exp, inf, log
 
 from contractile.partition.cost import rates
 from contractile.partition.cost.bounds import possible_gain
-from contractile.partition.cost.pieces import sent_by_one_exchange
+from contractile.partition.cost.pieces import enough_sent
 from contractile.partition.cost.tile_model import TileModel
 from contractile.partition.tiling.tile_shapes import Tiling
 
@@ -103,4 +103,4 @@ class TileObjective:
 
     @cached_property
     def _enough_sent(self) -> float:
-        return sent_by_one_exchange(self.model.nest_builder, self.model.machine)
+        return enough_sent(self.model.nest_builder, self.model.machine)
