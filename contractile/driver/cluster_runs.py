@@ -14,6 +14,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from contractile.driver.watching import Status, status
 from contractile.storage import Source, Target
+from contractile.storage.at_once import for_each
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -94,8 +95,9 @@ def _placed(client: Client, seats: Mapping[Any, int | None]) -> dict[str, Any]:
 
 def _problem(places: Sequence[Source | Target]) -> str | None:
     try:
-        for place in places:
-            place.check()
+        for_each(lambda x: x.check(), [x for x in places if isinstance(x, Source)])
+        for target in (x for x in places if not isinstance(x, Source)):
+            target.check()
     except (OSError, ValueError, ImportError) as error:
         return str(error)
     return None

@@ -24,6 +24,7 @@ from contractile.dask_interop.operands import Blocks
 from contractile.dask_interop.program import (
     loads_among,
     loads_of,
+    source_of,
 )
 from contractile.dask_interop.recognition import sources_beneath
 from contractile.dask_interop.snapshots import copied_bytes
@@ -47,13 +48,15 @@ from contractile.ir.walking import program_nodes
 from contractile.partition import (
     amount,
 )
+from contractile.resume.identity import Identity
 from contractile.scheduler_config import Resources, active_client, find_resources
 from contractile.scheduler_config.resources import AT_HAND, Imagined, chosen_budget
 from contractile.storage import Source
 from contractile.storage.at_once import for_each
 from contractile.storage.formats.numpy.memory_maps import memmap_beneath
+from contractile.storage.input_changes import Inputs
 from contractile.storage.pinning import pinned
-from contractile.storage.places import Place
+from contractile.storage.places import Place, memo
 from contractile.storage.scratch import Form, form_of
 from contractile.storage.scratch_folders import is_scratch_remote, scratch_folder
 
@@ -223,6 +226,13 @@ class Job:
         if self.client is not None:
             places = [x for x in checked if x.portable and x.locations()]
             require_visible(self.client, places)
+
+    def identity(self, job_id: str | None, resume: bool) -> tuple[Identity, Inputs]:
+        """Return what ties the job's runs together, and what watches its inputs."""
+        with memo.remembering():  # Both want a listing of each remote input.
+            inputs = Inputs(self.sources, self.read_by_dask)
+            given = self.results, inputs, source_of, self.describe, self.stand_ins
+            return Identity(*given, job_id, resume), inputs
 
     def _read_whole(self) -> set[Node]:
         found = set(self.roots)

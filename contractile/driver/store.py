@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contractile.dask_interop.builder import Outlet
-from contractile.dask_interop.program import source_of
 from contractile.driver.continuing import continuing
 from contractile.driver.executable import Executable
 from contractile.driver.job import Job
@@ -110,16 +109,7 @@ def _run(
     progress: bool | None,
 ) -> None:
     job.check_sources()
-    inputs = Inputs(job.sources, job.read_by_dask)
-    identity = Identity(
-        job.results,
-        inputs,
-        source_of,
-        job.describe,
-        job.stand_ins,
-        job_id,
-        options.resume,
-    )
+    identity, inputs = job.identity(job_id, options.resume)
     resumption = _Resumption(identity, identity.fingerprints(), inputs, Listings())
     with (
         stopping_on_signals(),

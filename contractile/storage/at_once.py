@@ -29,7 +29,7 @@ def for_each(question: Callable[[Source], T], sources: Iterable[Source]) -> list
         return list(map(ask if remote else question, sources))
     pool = ThreadPoolExecutor(_THREADS, "contractile-checks")
     try:
-        asked = {id(x): pool.submit(ask, x) for x in remote}
+        asked = {id(x): pool.submit(memo.carried().run, ask, x) for x in remote}
         return [
             asked[id(x)].result() if id(x) in asked else question(x) for x in sources
         ]

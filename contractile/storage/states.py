@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from contractile.storage.base import Source
@@ -31,8 +31,6 @@ _ONLY_THE_CHANGE_TIME = (
     " (if the file was only moved, linked or given other permissions, set "
     "contractile.trust-times in the configuration of Dask)"
 )
-_CONTENT_TAGS = ("ETag", "etag", "generation", "sha", "blob_id", "md5", "checksum")
-_TIMES = ("mtime", "modify", "created", "LastModified", "last_modified", "updated")
 
 
 def places_of(source: Source) -> list[Place]:
@@ -165,16 +163,7 @@ def remote_state(where: Remote) -> str | None:
         return _web_state(where)
     if where.is_references:  # The values lie in other files, anywhere.
         return None
-    objects = sorted(where.objects().items())
-    marks = [
-        (name, facts.get("size"), _first(facts, (*_CONTENT_TAGS, *_TIMES)))
-        for name, facts in objects
-    ]
-    return None if any(x[2] is None for x in marks) else f"version {digest(marks)}"
-
-
-def _first(facts: dict[str, object], keys: Sequence[str]) -> str | None:
-    return next((str(facts[key]) for key in keys if facts.get(key)), None)
+    return where.listed().version
 
 
 def _web_state(where: Web) -> str | None:

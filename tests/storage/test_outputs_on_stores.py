@@ -2,11 +2,13 @@
 
 import itertools
 import threading
+from collections import Counter
 from types import SimpleNamespace
 
 import dask
 import numpy as np
 import pytest
+import zarr
 from forcing import smallest_tiles
 from object_store import object_store
 
@@ -119,3 +121,29 @@ def test_a_task_computes_while_another_uploads_if_there_is_room(
         ct.store(ct.asarray(X) + 1, "objects://b/o.zarr", chunks=1, memory=memory)
     assert max(most) == at_once
     np.testing.assert_array_equal(stored("objects://b/o.zarr"), X + 1)
+
+
+def upload_input(bucket, folder, zarr_format):
+    zarr.create_array(folder, data=X, chunks=(2, 2), zarr_format=zarr_format)
+    for file in (x for x in folder.rglob("*") if x.is_file()):
+        bucket.objects[f"b/x.zarr/{file.relative_to(folder)}"] = file.read_bytes()
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_opening_an_array_looks_for_no_folder(bucket, tmp_path, zarr_format):
+    upload_input(bucket, tmp_path, zarr_format)
+    x = ct.open("objects://b/x.zarr")
+    folders = {path for method, path in bucket.requests if method == "LIST"}
+    asked = Counter(path for method, path in bucket.requests if method == "HEAD")
+    assert not folders and asked["b/x.zarr"] <= 1
+    np.testing.assert_array_equal(x, X)
+
+
+def test_an_input_is_listed_once_before_a_job_and_once_after(bucket, tmp_path):
+    upload_input(bucket, tmp_path, 3)
+    for name, data in list(bucket.objects.items()):
+        bucket.objects[name.replace("x.zarr", "y.zarr")] = data
+    total = ct.open("objects://b/x.zarr") + ct.open("objects://b/y.zarr")
+    ct.store(total, "objects://b/o.zarr", resume=True)
+    assert [bucket.requests.count(("LIST", f"b/{x}.zarr")) for x in "xy"] == [2, 2]
+    np.testing.assert_array_equal(stored("objects://b/o.zarr"), 2 * X)

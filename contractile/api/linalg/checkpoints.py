@@ -9,10 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from contractile.dask_interop.program import source_of
 from contractile.driver.job import Job
-from contractile.resume.identity import Identity
-from contractile.storage.input_changes import Inputs
 from contractile.storage.places import Local, Place, Remote
 from contractile.storage.places.local import DRAFT
 from contractile.storage.scratch_folders import scratch_place
@@ -29,11 +26,8 @@ _PARTS = ("statistics", "scale", "search", "result")
 
 def record_of(job: Job, settings: Mapping[str, object], job_id: str | None) -> Record:
     """Describe a job by its program, its inputs' states and its settings."""
-    inputs = Inputs(job.sources, job.read_by_dask)
     try:
-        identity = Identity(
-            job.results, inputs, source_of, job.describe, job.stand_ins, job_id, True
-        )
+        identity, _ = job.identity(job_id, resume=True)
         (fingerprint,) = identity.fingerprints()
     except ValueError as error:
         raise ValueError(str(error).replace("store", job.caller, 1)) from None

@@ -7,6 +7,7 @@ import os
 from contractile.storage.checks import BadFileError
 from contractile.storage.formats.file_format import HEAD_BYTES, Format, Probe
 from contractile.storage.formats.table import FORMATS
+from contractile.storage.formats.zarr.opening import ZARR
 from contractile.storage.outputs.unfinished import is_in_staging, is_staged, unfinished
 from contractile.storage.places import Local, Place, Remote
 
@@ -18,6 +19,12 @@ def suffix_of(place: Place) -> str:
 def format_with_suffix(suffix: str) -> Format | None:
     """Return the first format whose files or folders may have this suffix."""
     return next((x for x in FORMATS if x.has_suffix(suffix)), None)
+
+
+def is_named_as_zarr(place: Remote) -> bool:
+    """Tell whether it, or a folder above it, has the suffix of a Zarr store."""
+    suffixes = (os.path.splitext(x)[1].lower() for x in place.stem.split("/"))
+    return any(format_with_suffix(x) is ZARR for x in suffixes)
 
 
 def is_file(place: Place) -> bool:

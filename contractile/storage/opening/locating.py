@@ -7,18 +7,21 @@ import posixpath
 import re
 import stat
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from contractile.storage.checks import (
     explained,
 )
+from contractile.storage.formats.zarr.opening import is_zarr
 from contractile.storage.opening.detection import (
     folder_format,
     format_with_suffix,
     is_file,
+    is_named_as_zarr,
     suffix_of,
 )
-from contractile.storage.places import Local, Place, local_path, place
+from contractile.storage.places import Local, Place, Remote, local_path, place
 from contractile.storage.urls import is_url
 
 _BEFORE_NAME = re.compile(r":|(?<=\.zip)/", re.IGNORECASE)
@@ -75,7 +78,7 @@ def split(
 def _exists(file: Place) -> bool:
     """Tell whether it exists. On the web, a folder shows only by the files in it."""
     if not file.is_on_the_web:
-        return file.exists()
+        return _has_zarr_metadata(file) or file.exists()
     try:
         if file.exists():
             return True
@@ -84,6 +87,14 @@ def _exists(file: Place) -> bool:
             raise
         return True
     return folder_format(file) is not None
+
+
+def _has_zarr_metadata(file: Place) -> bool:
+    """Look among answers that were sent for, since finding a folder takes two more."""
+    if isinstance(file, Remote) and file.is_concurrent and is_named_as_zarr(file):
+        with suppress(PermissionError):
+            return is_zarr(file)
+    return False
 
 
 def _may_hold_names(file: Place) -> bool:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import posixpath
 from collections.abc import Iterator, Sequence
 
-from contractile.storage.formats.zarr.opening import ZARR, expect_marks, expect_metadata
-from contractile.storage.opening.detection import format_with_suffix, suffix_of
+from contractile.storage.formats.zarr.opening import expect_marks, expect_metadata
+from contractile.storage.opening.detection import (
+    format_with_suffix,
+    is_named_as_zarr,
+    suffix_of,
+)
 from contractile.storage.opening.locating import readings
+from contractile.storage.outputs.unfinished import expect_records
 from contractile.storage.places import Remote, is_url, memo, place
 from contractile.storage.places.remote_file import HEAD, block
 
@@ -39,9 +43,9 @@ def _likely_file(files: list[Remote]) -> Remote:
 
 def _expect(whole: Remote, file: Remote) -> None:
     memo.expect(whole, HEAD)
-    suffixes = (posixpath.splitext(x)[1] for x in file.stem.split("/"))
-    if any(format_with_suffix(x.lower()) is ZARR for x in suffixes):
+    if is_named_as_zarr(file):
         expect_metadata(whole)
+        expect_records(whole)
         return
     for number in range(_HEADER_BLOCKS):
         memo.expect(file, block(number))

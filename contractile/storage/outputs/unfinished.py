@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from contractile.storage.places import Local, Place
+from contractile.storage.places import Local, Place, Remote, memo
+from contractile.storage.places.remote_file import HEAD
 from contractile.storage.staging import RECORD, SUFFIX
 
 _ATTEMPT = re.compile(rf"{re.escape(SUFFIX)}/attempt-[0-9a-f]+(/|$)")
@@ -17,7 +18,7 @@ def is_in_staging(place: Place) -> bool:
 
 def has_staging(place: Place) -> bool:
     """Tell whether a job's staging folder lies beside this path."""
-    return (place.suffixed(SUFFIX) / RECORD).exists()
+    return place.suffixed(SUFFIX).holds(RECORD)
 
 
 def is_staged(folder: Place) -> bool:
@@ -25,16 +26,22 @@ def is_staged(folder: Place) -> bool:
     if folder.is_on_the_web:
         return False  # No job writes there.
     try:
-        if (folder / RECORD).exists():
+        if folder.holds(RECORD):
             return True
         # On an object store, the chunks are written in place and the metadata last.
         return (
             not isinstance(folder, Local)
+            and not folder.holds("zarr.json")
             and has_staging(folder)
-            and not (folder / "zarr.json").exists()
         )
     except PermissionError:  # S3's answer for a missing key, to one who may not list.
         return False
+
+
+def expect_records(folder: Remote) -> None:
+    """Send at once for what ``is_staged`` asks."""
+    for each in () if folder.is_on_the_web else (folder, folder.suffixed(SUFFIX)):
+        memo.expect(each / RECORD, HEAD)
 
 
 def unfinished(place: Place) -> str:

@@ -86,6 +86,10 @@ class Place(ABC):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def holds(self, name: str) -> bool:
+        """Tell whether the folder has a file of this name."""
+        return (self / name).exists()
+
     def read_each(self, names: Sequence[str]) -> dict[str, bytes]:
         """Read those of these small files in the folder that exist."""
         return {x: data for x in names if (data := (self / x).read()) is not None}

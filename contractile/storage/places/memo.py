@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING
 
 from contractile.storage.places.answers import Answer
 
 if TYPE_CHECKING:
+    from contractile.storage.places.listed_states import ListedState
     from contractile.storage.places.remote import Remote
 
 _MOST_ANSWERS = 512
@@ -29,6 +30,7 @@ class _Memo:
         self.series: Sequence[Remote] = ()
         self._lock = threading.Lock()
         self._answers: OrderedDict[object, Future[Answer]] = OrderedDict()
+        self.listed: dict[Remote, ListedState] = {}
 
     def ask(self, place: Remote, part: slice) -> Future[Answer]:
         with self._lock:
@@ -90,6 +92,13 @@ def afresh() -> Iterator[None]:
         _CURRENT.reset(token)
 
 
+def carried() -> Context:
+    """Return a context in which another thread shares what this one remembers."""
+    context = Context()
+    context.run(_CURRENT.set, _CURRENT.get())
+    return context
+
+
 def ask(place: Remote, part: slice) -> Future[Answer]:
     """Send a request for a few bytes, unless its answer is remembered."""
     memo = _CURRENT.get()
@@ -100,6 +109,14 @@ def expect(place: Remote, part: slice) -> None:
     """Send a request that is likely to be asked soon, if its answer can be kept."""
     if (memo := _CURRENT.get()) is not None:
         memo.ask(place, part)
+
+
+def once(place: Remote, list_it: Callable[[], ListedState]) -> ListedState:
+    """List a place, unless the outcome is remembered."""
+    known = {} if (memo := _CURRENT.get()) is None else memo.listed
+    if place not in known:
+        known[place] = list_it()
+    return known[place]
 
 
 def is_remembering() -> bool:

@@ -16,13 +16,13 @@ from contractile.storage import urls
 from contractile.storage.checks import BadFileError, explained
 from contractile.storage.places import listings, memo, object_stores, web
 from contractile.storage.places.answers import WHOLE, Answer, Version, Wanted
+from contractile.storage.places.listed_states import ListedState, listed_state
 from contractile.storage.places.local import Local, Place, digest
 from contractile.storage.places.ranges import answers
 from contractile.storage.places.remote_file import HEAD, RemoteFile
 from contractile.storage.places.retries import retried
 
 _UPLOAD_BYTES = 5 * 2**20
-_OBJECT_FACTS = ("size", "ETag", "etag", "generation", "mtime", "created")
 _LINK_IN_A_PAGE = re.compile(r"""(?i)href=["'](?:[^"'?#]*/)?([^"'?#/]+)/?["']""")
 _CACHES = frozenset({"blockcache", "cached", "filecache", "simplecache"})
 _ARCHIVES = frozenset({"libarchive", "reference", "tar", "zip"})
@@ -260,6 +260,17 @@ class Remote(Place):
         self.fs.invalidate_cache()
         return self.fs.exists(self.path)
 
+    def holds(self, name: str) -> bool:
+        file = self / name
+        if self.is_concurrent and memo.is_remembering() and not listings.holding(file):
+            try:  # Unlike ``exists``, it need not go on to look for a folder.
+                file.version()
+            except FileNotFoundError:
+                return False
+            except PermissionError:
+                pass
+        return file.exists()
+
     def is_file(self) -> bool:
         return self.fs.isfile(self.path)
 
@@ -347,10 +358,14 @@ class Remote(Place):
                 self.fs.rm_file(path)
 
     def state(self) -> str:
-        return self._listed(_OBJECT_FACTS)
+        return self.listed().state
 
     def history(self) -> str:
-        return self._listed((*_OBJECT_FACTS, "LastModified", "last_modified"))
+        return self.listed().history
+
+    def listed(self) -> ListedState:
+        """List the object or the folder, but only once while answers are remembered."""
+        return memo.once(self, lambda: listed_state(self.objects()))
 
     def objects(self) -> dict[str, dict[str, Any]]:
         """Return what the store says of the object, or of each one in the folder."""
@@ -366,10 +381,6 @@ class Remote(Place):
             self.fs.info(self.path)
             raise FileNotFoundError("there is no such file")
         return files
-
-    def _listed(self, keys: Sequence[str]) -> str:
-        files = self.objects()
-        return digest([(name, *map(files[name].get, keys)) for name in sorted(files)])
 
 
 @dataclass(frozen=True, repr=False)

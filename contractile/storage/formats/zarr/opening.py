@@ -112,7 +112,7 @@ def is_zarr(place: Place) -> bool:
     refusals = []
     for mark in MARKS:
         try:
-            if (place / mark).exists():
+            if place.holds(mark):
                 return True
         except PermissionError as error:  # It may be the answer for any absent file.
             refusals.append(error)
