@@ -200,7 +200,23 @@ def test_a_reduction_too_large_for_memory_is_computed_once(monkeypatch, passes):
     assert len(passes) > 2 and sum(made) <= with_the_means_in_memory
     expected = a - a.reshape(-1, 10, SIDE).mean(0)[days]
     np.testing.assert_allclose(s, np.linalg.svdvals(expected)[:K], rtol=1e-4)
-    np.testing.assert_allclose(u, usual, atol=1e-9)
+    made.clear()
+    with forced(eager=False, materialised_share=0):
+        np.testing.assert_allclose(u, usual, atol=1e-9)
+    assert sum(made) == 2 * a.size  # Once for each of the two, and not for the means.
+
+
+def test_vectors_from_a_checkpoint_are_the_same_job_in_every_run(monkeypatch, tmp_path):
+    monkeypatch.setattr(held_memory, "room", lambda budget: 0)
+    monkeypatch.setattr(truncated, "_STATISTICS_SHARE", 0)
+    a = samples(tmp_path / "x.npy", 200, 30)
+    x, days = ct.open(tmp_path / "x.npy"), np.arange(len(a)) % 10
+    with forced(eager=False, materialised_share=0):
+        anomalies = x - ct.group_reduce(x, days, "mean", size=10)[days]
+        for _ in range(2):
+            u, _, _ = ct.linalg.truncated_svd(anomalies, 2, checkpoint=tmp_path / "p")
+            ct.store(u, tmp_path / "u.npy", resume=True)
+    np.testing.assert_allclose(np.load(tmp_path / "u.npy"), u, atol=1e-6)
 
 
 def test_a_slow_matrix_that_fits_is_made_once(monkeypatch, passes):

@@ -119,6 +119,7 @@ class TruncatedSvd:
         is_exact = call.dtype.kind in "biu"
         self.dtype = np.result_type(call.dtype, float if is_exact else np.float32)
         self.checkpoint = Checkpoint(checkpoint, self._job)
+        self._is_resumable = checkpoint is not None
 
     @cached_property
     def record(self) -> Record:
@@ -139,9 +140,12 @@ class TruncatedSvd:
         tall = self._tall(with_values(self._call.operands[0], places))
         if (result := self.checkpoint.load("result")) is None:
             held = min(sum(x.nbytes for x in places.values()), self._budget // 2)
+            stored = self._with_reductions_stored(tall, self._budget - held, progress)
             # BLAS's idle threads would spin beside the next pass.
             with single_threaded_blas():
-                result = self._result(tall, self._budget - held, progress)
+                result = self._result(stored, self._budget - held, progress)
+            # A later run could not resume a job that reads this one's scratch storage.
+            tall = tall if self._is_resumable else stored
             self.checkpoint.check_inputs()
             self.checkpoint.save("result", result)
         long, short = _left_vectors(tall, result), result["right"].astype(self.dtype)
@@ -169,6 +173,12 @@ class TruncatedSvd:
         self.checkpoint.save("statistics", arrays)
         return arrays
 
+    def _with_reductions_stored(
+        self, tall: Array, budget: int, progress: bool | None
+    ) -> Array:
+        start = random_start(tall, self._k, self._seed, budget)
+        return with_reductions_stored(tall, start.block, budget - start.held, progress)
+
     def _result(self, tall: Array, budget: int, progress: bool | None) -> Arrays:
         """Search, with the matrix scaled if its squares prove to be out of range."""
         if (known := self.checkpoint.load("scale")) is None:
@@ -185,7 +195,6 @@ class TruncatedSvd:
     def _searched(self, tall: Array, budget: int, progress: bool | None) -> Arrays:
         start = random_start(tall, self._k, self._seed, budget)
         start = widened(start, tall, self._seed, budget)
-        tall = with_reductions_stored(tall, start.block, budget - start.held, progress)
         passes = Passes(tall, budget - start.held, progress)
         search = Search(passes, self._k, self._tol, start, self.checkpoint)
         values, right, coefficients = search.run()
