@@ -84,6 +84,11 @@ def in_teams(bands):
     return forced(teams=lambda: True, ring_reduction=bands)
 
 
+def in_bands(method):
+    """Add partial sums in a "ring" or by a "scatter", wherever that can be done."""
+    return in_teams(bands=True) if method == "ring" else forced(reduce_scatter=True)
+
+
 def smallest_tiles():
     def lengths(sizes):
         return (coarsened([1] * len(sizes), sizes, MOST_TILES),) * 3

@@ -299,16 +299,18 @@ class Builder:
             parts = [self._add(key, tasks.whole_tile, *given)]
         else:
             bands, parts = bands_of(tile, earlier), []
+            last = tuple(bands if stage.adding == "scatter" else bands[-1:])
             overflow = targets if stage.stage_ir.selects else ()
             for n, box in enumerate(boxes):
                 name = (self._name(number, "partial"), *key[1:], n)
-                given = tile, bands[-1], box, overflow, sources[n], *previous
+                given = tile, last, box, overflow, sources[n], *previous
                 parts.append(self._add(name, tasks.partial_totals, *given))
             sums = (self._name(number, "sum"), *key[1:])
             saved = tuple(boxes) if tile.checkpoints else ()
             adder = Adder(self._add, tile, key, sums, targets, after, saved)
             if stage.band:
-                for name, n in adder.in_a_ring(parts, bands):
+                add = adder.in_a_ring if stage.adding == "ring" else adder.scattered
+                for name, n in add(parts, bands):
                     self.seats[name] = seat + n
             else:
                 adder.in_a_tree(parts, seats.of(seat, parts))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -9,6 +10,7 @@ from typing import Any
 
 from dask.task_spec import List, Task, TaskRef
 
+from contractile.dask_interop.internals import NEVER_STOLEN
 from contractile.partition import Stage
 from contractile.partition.cost.grouped_sums import worker_of
 from contractile.recipe import Box
@@ -52,8 +54,8 @@ class Seats:
 def bands_of(tile: Tile, earlier: Earlier) -> list[Tile]:
     """Return the bands of a tile that are left to write.
 
-    A band is the part of a tile that a ring reduction passes on at once. Without a
-    ring, the tile is its only band.
+    A band is the part of a tile that a ring or a reduce-scatter adds at once. In a
+    tree, the tile is its only band.
     """
     bands = []
     for label, length in tile.stage.band.items():
@@ -92,7 +94,7 @@ class Adder:
         if len(runs) > 1:
             parts = [self._added(run, 1, numbers)[0] for run in runs]
         last = self._added(parts, self.tile.stage.fan_in, numbers)
-        self._end(self.key, self.tile, self.saved, *self._halves(last))
+        self._end(self.key, self.tile, self.saved, *_halves(self.tile, last))
 
     def _added(
         self, parts: Sequence[TaskRef], left: int, numbers: Iterator[int]
@@ -103,19 +105,11 @@ class Adder:
             if len(group) == 1:
                 return group[0]
             key = *self.name, next(numbers)
-            return self.add(key, tasks.add, self.tile, *self._halves(group))
+            return self.add(key, tasks.add, self.tile, *_halves(self.tile, group))
 
         width = self.tile.stage.fan_in
         while len(parts) > left:
             parts = [added(parts[n : n + width]) for n in range(0, len(parts), width)]
-        return parts
-
-    def _halves(self, parts: Sequence[Any]) -> Sequence[Any]:
-        """Return two task arguments, which are sums of the partials in pairs."""
-        while len(parts) > 2:
-            pairs = zip(parts[::2], parts[1::2], strict=False)
-            sums = [Task(None, tasks.add, self.tile, *pair) for pair in pairs]
-            parts = [*sums, *parts[2 * len(sums) :]]
         return parts
 
     def in_a_ring(
@@ -143,6 +137,36 @@ class Adder:
             saved = self.saved if band is bands[-1] else ()
             ends.append(self._end(names[-1], band, saved, total, own))
 
+    def scattered(
+        self, partials: Sequence[TaskRef], bands: Sequence[Tile]
+    ) -> Iterator[tuple[Any, int]]:
+        """Add the partials by a reduce-scatter, in which band ``n`` of them all goes to
+        the worker of partial ``n``. Yields as ``in_a_ring`` does."""
+        ends = []
+        for owner, band in enumerate(bands):
+            part, terms = (tasks.band_of, self.tile, band.box), list[Any]()
+            # Small groups of this name stay beside their inputs, as pieces do.
+            group = f"{NEVER_STOLEN}-{uuid.uuid4().hex}"
+            for n, partial in enumerate(partials):
+                if n == owner:
+                    terms.append(Task(None, *part, partial))
+                else:
+                    terms.append(self.add((group, n), *part, partial))
+                    yield terms[-1].key, n
+            halves = _halves(band, terms)
+            ends.append(self._end((*self.name, owner), band, (), *halves))
+            yield ends[-1].key, owner
+        self.add(self.key, tasks.drop_checkpoints, self.tile, self.saved, *ends)
+
     def _end(self, key: Any, tile: Tile, saved: Sequence[Box], *parts: Any) -> TaskRef:
         after = self.after(tile.box)
         return self.add(key, tasks.last_sum, tile, self.targets, after, saved, *parts)
+
+
+def _halves(tile: Tile, parts: Sequence[Any]) -> Sequence[Any]:
+    """Return two task arguments, which are sums of a tile's partials in pairs."""
+    while len(parts) > 2:
+        pairs = zip(parts[::2], parts[1::2], strict=False)
+        sums = [Task(None, tasks.add, tile, *pair) for pair in pairs]
+        parts = [*sums, *parts[2 * len(sums) :]]
+    return parts

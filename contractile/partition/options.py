@@ -44,6 +44,9 @@ class Options:
     ring_reduction: bool = False
     """Whether partial sums are added in a ring wherever they can be, and not only
     where the budget has no room to add them whole."""
+    reduce_scatter: bool = False
+    """Whether partial sums are added by a reduce-scatter wherever they can be, and not
+    only where that is faster."""
     materialised_share: float = 0.4
     """The share of the budget that may hold intermediates between stages. Those that
     do not fit go to scratch storage."""

@@ -10,6 +10,7 @@ from contractile.contraction import Chunks, Label, equation
 from contractile.kernels import Backend
 from contractile.partition.cost.memory import selection_bytes
 from contractile.partition.cost.slice_model import Sliced
+from contractile.partition.cost.sums import Method
 from contractile.partition.cost.teams import team_parts
 from contractile.partition.cost.tile_model import TileModel
 from contractile.partition.cost.time import Times
@@ -55,10 +56,12 @@ class Stage:
     """The threads of each task. A team shares panels, and has a worker to itself."""
     team_parts: dict[Label, int]
     """Into how many parts those threads divide each side of a panel."""
+    adding: Method
+    """How a tile's partial sums are added."""
     band: dict[Label, int]
-    """If partial sums go round a ring, the length of its parts along one label."""
+    """Unless that is in a tree, the length of a band along one label."""
     seated: bool
-    """Whether each task is given its worker: in a ring, or in one wave of teams."""
+    """Whether each task is given its worker: for bands, or in one wave of teams."""
     link_rate: float
     """The bytes a second that its worker can send to remote storage."""
     fan_in: int
@@ -140,6 +143,7 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
     """Make the stage that runs with this tiling."""
     stage_ir, nest_builder = model.stage_ir, model.nest_builder
     estimate = model.estimate(tiling)
+    sums, is_one_wave = estimate.sums, model.tile_count(tiling) <= model.machine.slots
     tile, panel = (
         dict(zip(nest_builder.outer, lengths, strict=False)) for lengths in tiling[:2]
     )
@@ -175,12 +179,12 @@ def stage_of(model: TileModel, tiling: Tiling) -> Stage:
         ),
         model.machine.team,
         team_parts(nest_builder, model.machine.team, panel, model.named(tiling.slice)),
-        estimate.band,
-        model.machine.seated
-        and (bool(estimate.band) or model.tile_count(tiling) <= model.machine.slots),
+        sums.method,
+        sums.band,
+        bool(sums.band) or (model.machine.seated and is_one_wave),
         model.machine.link_rate,
-        estimate.fan_in,
-        estimate.grouped,
+        sums.fan_in,
+        sums.grouped,
         estimate.pieces,
         estimate.reads_ahead,
         tiling,

@@ -77,7 +77,7 @@ def _whole_tile(
 
 def partial_totals(
     tile: Tile,
-    last: Tile,
+    last: Sequence[Tile],
     box: Box,
     targets: Sequence[Any],
     sources: Sequence[Any],
@@ -85,9 +85,10 @@ def partial_totals(
 ) -> States | None:
     """Compute one task's part of a tile's totals.
 
-    Return None if the tile has been written already, up to its ``last`` band.
+    Return None if the tile has been written already, which shows in those of its bands
+    that may be the ``last``.
     """
-    if last.is_written():
+    if all(band.is_written() for band in last):
         return None
     with _running(tile, last=False, reads=True):
         states = _new_states(tile, targets, False)
@@ -96,7 +97,7 @@ def partial_totals(
 
 
 def band_of(tile: Tile, band: Box, states: States | None, *_: object) -> States | None:
-    """Return views of the part of the totals that a ring reduction passes on next."""
+    """Return views of one band of a partial."""
     return states and accumulators.part_of(tile.stage.stage_ir, states, tile.box, band)
 
 
@@ -279,10 +280,15 @@ def _finish(
             tile.watch.returned(values.nbytes * (tile.has_image + (not direct)))
         if (journal := tile.journals[number]) is not None:
             journal.mark(tile.marks(number))
+    drop_checkpoints(tile, boxes)
+    return returned if len(returned) > 1 else returned[0]
+
+
+def drop_checkpoints(tile: Tile, boxes: Sequence[Box], *_: object) -> None:
+    """Remove the saved totals of a written tile, whose partials had these boxes."""
     if tile.checkpoints is not None and None not in tile.journals:
         journal, key = tile.checkpoints
         journal.drop_partials(key, [checkpoint_name(box) for box in boxes])
-    return returned if len(returned) > 1 else returned[0]
 
 
 def _upload_aside(tile: Tile, states: States, others: Sequence[Any]) -> None:

@@ -13,7 +13,15 @@ import numpy as np
 import pytest
 import zarr
 from distributed import WorkerPlugin, get_task_stream
-from forcing import MOST_TILES, coarsened, forced_plans, in_teams, planning_with
+from forcing import (
+    MOST_TILES,
+    coarsened,
+    forced_plans,
+    in_bands,
+    in_teams,
+    pipeline_behind,
+    planning_with,
+)
 from measured import reset_peak, status
 from programs import random_program
 from strategies import assert_same
@@ -114,12 +122,14 @@ def test_each_worker_gets_its_part_of_a_stage_that_follows_another(workers, stag
     assert_same(np.load("c.npy"), A @ B @ B.T)
 
 
+@pytest.mark.parametrize("method", ["ring", "scatter"])
 @pytest.mark.parametrize("shares", [2, 3])
 @pytest.mark.parametrize("target", ["c.npy", "c.zarr"])
-def test_shares_are_added_in_bands(workers, stages, shares, target):
+def test_shares_are_added_in_bands(workers, stages, method, shares, target):
     scale = values(90)
     np.save("s.npy", scale)
-    with cutting({60: 25, 30: 30 // shares}), in_teams(bands=True):
+    rows = 25 if method == "ring" else 60
+    with cutting({60: rows, 30: 30 // shares}), in_bands(method):
         lazy = np.maximum(product(), 1) * ct.open("s.npy")
         if target == "c.zarr":
             ct.store(
@@ -128,27 +138,54 @@ def test_shares_are_added_in_bands(workers, stages, shares, target):
             )
         else:
             ct.store(lazy, target)
-    assert [(x.shares, bool(x.band)) for x in stages()] == [(shares, True)]
+    assert [(x.shares, x.adding) for x in stages()] == [(shares, method)]
     assert_same(np.asarray(ct.open(target)), np.maximum(A @ B, 1) * scale)
 
 
-@pytest.mark.slow
-def test_random_programs_in_bands(workers, stages):
-    def halves(sizes):
-        return [coarsened([-(-n // 2) for n in sizes], sizes, MOST_TILES)] * 3
+def test_in_a_reduce_scatter_each_worker_writes_a_band_and_no_whole_share_moves(
+    workers,
+):
+    def received(dask_worker):
+        return [x for y in dask_worker.transfer_incoming_log for x in y["keys"]]
 
-    in_bands = 0
-    for seed in range(60):
+    before = {x for keys in workers.run(received).values() for x in keys}
+    with cutting({30: 10}), in_bands("scatter"), get_task_stream() as stream:
+        ct.store(product(), "c.npy")
+    moved = {x for keys in workers.run(received).values() for x in keys} - before
+    assert list(places(stream, "sum").values()) == [1, 1, 1]
+    assert moved and not any("-partial-" in x[0] for x in moved)
+    assert_same(np.load("c.npy"), A @ B)
+
+
+@pytest.mark.parametrize(("rate", "adding"), [("2MB", "scatter"), ("100GB", "tree")])
+def test_a_reduce_scatter_is_chosen_only_where_the_links_set_the_time(rate, adding):
+    x = ct.open(np.lib.format.open_memmap("x.npy", "w+", "f4", (4096, 4096)).filename)
+    with dask.config.set({"contractile.link-rate": rate}):
+        size = {"workers": 8, "threads": 1, "memory": "2GB"}
+        plan = pipeline_behind(ct.explain, x @ x, target="y.npy", **size)
+    assert [stage.adding for stage in plan.stages] == [adding]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["ring", "scatter"])
+def test_random_programs_in_bands(workers, stages, method):
+    def halves(sizes):
+        most = MOST_TILES if method == "ring" else 3
+        lengths = coarsened([-(-n // 2) for n in sizes[::-1]], sizes[::-1], most)
+        return [lengths[::-1]] * 3
+
+    count = 0
+    for seed in range(150):
         program = random_program(seed)
         inputs = [f"in{seed}-{n}.npy" for n in range(len(program.inputs))]
         for name, each in zip(inputs, program.inputs, strict=True):
             np.save(name, each)
         targets = [f"out{seed}-{n}.npy" for n in range(len(program.results))]
-        with forced_plans(seed), planning_with(halves), in_teams(bands=True):
+        with forced_plans(seed), planning_with(halves), in_bands(method):
             ct.store(program(map(ct.open, inputs)), targets)
         program.check(map(np.load, targets))
-        in_bands += any(x.band for x in stages())
-        if in_bands == 6:
+        count += any(x.adding == method for x in stages())
+        if count == 6:
             return
     pytest.fail("too few of the plans have bands")
 
@@ -161,11 +198,14 @@ class Failing(WorkerPlugin):
     def __init__(self, count):
         self.count = count
 
+    def is_full(self, journal, regions):
+        return len(journal.next_run().finished()) >= self.count
+
     def setup(self, worker):
         self.mark = usual = Journal.mark
 
         def mark(journal, regions):
-            if len(journal.next_run().finished()) >= self.count:
+            if self.is_full(journal, regions):
                 raise OSError("the disk is full")
             usual(journal, regions)
 
@@ -173,6 +213,13 @@ class Failing(WorkerPlugin):
 
     def teardown(self, worker):
         Journal.mark = self.mark
+
+
+class FailingAt(Failing):
+    """The disk fills at the band that begins after so many columns."""
+
+    def is_full(self, journal, regions):
+        return regions[0][1][0] == self.count
 
 
 @pytest.mark.parametrize("later", [{60: 30, 30: 10}, {60: 20, 90: 45, 30: 15}, {}])
@@ -191,6 +238,39 @@ def test_a_job_that_stopped_between_bands_is_resumed(workers, stages, later):
     with cutting(later), in_teams(bands=True):
         ct.store(product() + 1, "c.npy", resume=True)
     assert_same(np.load("c.npy"), A @ B + 1)
+
+
+@pytest.mark.parametrize("later", [{30: 10}, {30: 15}, {60: 20}])
+def test_a_reduce_scatter_that_stopped_is_resumed(workers, stages, later):
+    workers.register_plugin(FailingAt(60))
+    with (
+        dask.config.set({"contractile.checkpoint-interval": 0}),
+        cutting({30: 10}),
+        in_bands("scatter"),
+        pytest.raises(OSError, match="full"),
+    ):
+        ct.store(product() + 1, "c.npy", resume=True)
+    assert stages()[0].band == {"j": 30}
+    workers.unregister_worker_plugin("failing")
+    assert list(Path().glob("c.npy.*/*/journal/sum-*"))
+    with cutting(later), in_bands("scatter"):
+        ct.store(product() + 1, "c.npy", resume=True)
+    assert_same(np.load("c.npy"), A @ B + 1)
+
+
+@pytest.mark.slow
+def test_a_worker_is_lost_in_a_reduce_scatter(stages, tmp_path):
+    with (
+        ct.cluster(workers=3, threads=1) as client,
+        planning_with(
+            lambda sizes: [[10 if n == 30 else n for n in sizes], *[[5] * 3] * 2]
+        ),
+        in_bands("scatter"),
+        killing_workers(client, 1, tmp_path / "log", after=20),
+    ):
+        ct.store(product(), "c.npy")
+    assert stages()[0].adding == "scatter"
+    assert_same(np.load("c.npy"), A @ B)
 
 
 def test_a_worker_is_lost_between_tiles_in_bands(stages, tmp_path):

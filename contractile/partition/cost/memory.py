@@ -5,7 +5,7 @@ From the inside out::
     slice_bytes    one thread's buffers and kernel workspace
     footprint      one task: slices, panels, states, what it makes from them, and I/O
     worker_bytes   one worker: running tasks, waiting partial sums and fetched blocks
-                   (``ring_bytes`` if partial sums are added in a ring)
+                   (``ring_bytes`` or ``scatter_bytes`` if sums are added in bands)
 
 A job's peak is that of its largest stage, with the intermediates that are materialised
 in memory meanwhile (``planner``), and ``process_bytes`` and any loaded back end
@@ -231,6 +231,14 @@ def ring_bytes(task: Footprint, machine: Machine, partials: int, part: float) ->
     """
     adding = task.totals + ceil(part * ((partials + 3) * task.totals + task.finishing))
     return max(adding, task.working) + task.overhead + machine.team * _THREAD_BYTES
+
+
+def scatter_bytes(task: Footprint, machine: Machine, partials: int, part: float) -> int:
+    """Return a worker's bytes if it adds this fraction of each of a tile's partials.
+
+    Beside what it would hold in a ring, all its own parts may be copied for sending.
+    """
+    return ring_bytes(task, machine, partials, part) + task.totals
 
 
 def virtual_source_bytes(stage_ir: StageIR) -> int:

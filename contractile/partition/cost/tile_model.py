@@ -8,15 +8,15 @@ what one round of kernel calls sees.
 from __future__ import annotations
 
 from dataclasses import replace
-from math import ceil, inf, prod
+from math import ceil, prod
 from typing import NamedTuple
 
 from contractile.contraction import Label, Shape
 from contractile.partition.cost import link, memory, rates, read_ahead, time
-from contractile.partition.cost.grouped_sums import crossing_sums
 from contractile.partition.cost.io import traffic_of
 from contractile.partition.cost.memory import LoopUse
 from contractile.partition.cost.slice_model import Named, Sliced, SliceModel
+from contractile.partition.cost.sums import OneTask, Sums, choose_sums
 from contractile.partition.cost.task_inputs import inputs_of
 from contractile.partition.lowering.recipe_builder import recipe_of
 from contractile.partition.lowering.stage_ir import Result
@@ -28,7 +28,6 @@ _LONG_TASK = 2.0
 # Files are read ahead if that saves this share of a stage's time.
 _WORTH_READING_AHEAD = 0.05
 _EPILOGUE_SLICE = 2**17
-_RING_PARTS = 8, 16, 32, 64, 128
 
 
 class Estimate(NamedTuple):
@@ -49,12 +48,8 @@ class Estimate(NamedTuple):
     idle_seconds: float
     """The part of ``seconds`` that is due to a short last tile or last wave."""
     sliced: Sliced
-    band: dict[Label, int]
-    """If partial sums are added in a ring, the length of its parts along one label."""
-    fan_in: int
-    """The most partials that one task adds."""
-    grouped: bool
-    """Whether each worker is given a run of the tasks, and adds their partial sums."""
+    sums: Sums
+    """How a tile's partials are added."""
     pieces: int
     """How many pieces are cut from Dask's blocks before they move."""
 
@@ -138,7 +133,7 @@ class TileModel:
             if model is None:
                 after.append(None)
                 continue
-            sides, sliced = self._sides(model, tile | self.estimate(tiling).band)
+            sides, sliced = self._sides(model, tile | self.estimate(tiling).sums.band)
             after.append(recipe_of(model, sliced, sides))
         return recipe_of(self.slices, self.sliced(tiling), panel), tuple(after)
 
@@ -189,30 +184,17 @@ class TileModel:
         nbytes = memory.worker_bytes(
             task, received, machine, busy, grid.tasks, grid.partials
         )
-        band, nbytes = self._ring(tile, task, grid.partials, nbytes)
-
-        states = memory.state_bytes(stage_ir, machine, spans)
         each = time.Times(reading, computing, traffic.receiving, writing)
-        counts = grid.tiles, grid.partials, 0 if stage_ir.selects else states
-        slots, sums = machine.slots, grid.tasks - grid.tiles
-        crossing = sums if machine.workers > 1 else 0
-        if crossing and not band:
-            crossing = crossing_sums(stage_ir, machine, *counts, seconds)
-        if grouped := machine.workers > 1 and crossing < sums:
-            nbytes += stage_ir.block_bytes
-        width = 2 if band or grouped else time.fan_in(machine, counts[-1])
-        if band:
-            (parts,) = (-(-tile[x] // length) for x, length in band.items())
-            times = time.ring_times(machine, each, *counts, parts)
-            slots, adding_tasks = slots - slots % grid.partials, parts * grid.tasks
-        else:
-            times = time.tree_times(machine, each, *counts, crossing, width)
-            adding_tasks = grid.tiles * time.tree_tasks(grid.partials, width)
+        states = memory.state_bytes(stage_ir, machine, spans)
+        one = OneTask(task, each, seconds, states, nbytes)
+        counts = grid.tiles, grid.partials
+        sums = choose_sums(self.nest_builder, machine, tile, *counts, one)
+        times, slots = sums.times, sums.slots
         waves = ceil(grid.tasks / slots)
         idle = (waves - max(1, grid.filled * grid.tasks / slots)) * seconds
         read = traffic.read * grid.tasks + sum(x.read for x in after) * grid.tiles
         sent = traffic.sent * grid.tasks + sum(x.sent for x in after) * grid.tiles
-        sent = sent * grid.filled + crossing * states
+        sent = sent * grid.filled + sums.crossing * states
         moved = read + sent + written * grid.tiles * grid.filled
         total = sum(times) + self._fetching
         stage_seconds = time.with_storage(total, read)
@@ -222,8 +204,8 @@ class TileModel:
         )
         return Estimate(
             seconds=stage_seconds,
-            memory=nbytes + memory.virtual_source_bytes(stage_ir),
-            tasks=grid.tasks + adding_tasks,
+            memory=sums.memory + memory.virtual_source_bytes(stage_ir),
+            tasks=grid.tasks + sums.tasks,
             bytes_read=int(read),
             bytes_moved=int(moved),
             bytes_sent=int(sent),
@@ -233,9 +215,7 @@ class TileModel:
             panel_seconds=panel_seconds + traffic.streamed * rates.SLOW_STORAGE_BYTE,
             idle_seconds=stage_seconds - time.with_storage(total - idle, read),
             sliced=sliced,
-            band=band,
-            grouped=grouped,
-            fan_in=width,
+            sums=sums,
             pieces=sum(x.pieces for x in received),
         )
 
@@ -257,31 +237,6 @@ class TileModel:
         if sliced.halved and all(panel[x] == tile[x] for x in self.stage_ir.swap):
             seconds *= time.symmetric_share(grid.diagonal)
         return seconds + time.meeting_seconds(seconds, self.machine.team)
-
-    def _ring(
-        self, tile: Named, task: memory.Footprint, partials: int, nbytes: int
-    ) -> tuple[dict[Label, int], int]:
-        """Choose a ring reduction if adding whole partial sums, which takes ``nbytes``,
-        does not fit. Return the length of its parts, if any, and a worker's bytes.
-
-        The parts are the longest that fit, or else the shortest.
-        """
-        stage_ir, machine = self.stage_ir, self.machine
-        found = dict[Label, int](), nbytes
-        if stage_ir.mirror or not (machine.seated and 1 < partials <= machine.slots):
-            return found
-        free = (x for x in stage_ir.parallel if x not in self.nest_builder.whole)
-        cells = {x: stage_ir.cell(x) for x in free}
-        if not cells:
-            return found
-        label = max(cells, key=lambda x: tile[x] // cells[x])
-        to_beat = inf if machine.options.ring_reduction else nbytes
-        for count in _RING_PARTS:
-            length = -(-tile[label] // (count * cells[label])) * cells[label]
-            nbytes = memory.ring_bytes(task, machine, partials, length / tile[label])
-            if to_beat > max(nbytes, machine.memory) and length < tile[label]:
-                found, to_beat = ({label: length}, nbytes), nbytes
-        return found
 
     def _writing(self, spans: Named, tiles: int) -> tuple[float, int]:
         """Return the seconds to write one tile's results, and the bytes that leave."""

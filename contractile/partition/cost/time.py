@@ -172,6 +172,25 @@ def ring_times(
     )
 
 
+def scatter_times(
+    machine: Machine,
+    task: Times,
+    tasks: int,
+    partials: int,
+    total_bytes: int,
+    share: float,
+) -> Times:
+    """Return the times of a stage of so many ``tasks`` in all, whose partials are made
+    in one wave, if each worker adds and writes this ``share`` of a tile."""
+    band_bytes = ceil(share * total_bytes)
+    received = (partials - 1) * band_bytes
+    computing = (1 + _straggling(machine.slots)) * task.computing
+    computing += received * _adding_byte(band_bytes)
+    computing += tasks * rates.SCHEDULER_TASK + (partials + 2) * rates.CLUSTER_TASK
+    sending = task.sending + received / machine.link_rate + rates.FETCH
+    return Times(task.reading, computing, sending, share * task.writing)
+
+
 def _straggling(slots: int) -> float:
     return _STRAGGLING + _STRAGGLING_PER_DOUBLING * log2(slots)
 

@@ -198,6 +198,7 @@ def _rows(stage: Stage) -> dict[str, str]:
     schedule += ", added on each worker first" * stage.grouped
     for label, length in stage.band.items():
         schedule += f", added in bands of {label}={length:,}"
+    schedule += ", one on each worker" * (stage.adding == "scatter")
     inner = [x for step in stage.steps for x in step.loops][:4]
     slices = {cut.label: cut.length for cut in (*recipe.cuts, *inner)}
     rows = {

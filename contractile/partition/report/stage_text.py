@@ -29,7 +29,7 @@ def stage_text(stage: Stage) -> str:
     if stage.reads_ahead:
         schedule += ", reading ahead"
     if stage.band:
-        schedule += f", added in a ring by {_lengths(stage.band)}"
+        schedule += f", added in a {stage.adding} by {_lengths(stage.band)}"
     megabytes = stage.task_memory / 1e6
     lines += [schedule, f"  estimate: {stage.seconds:.3g} s, {megabytes:.3g} MB"]
     lines += _indented(_recipe_lines(stage.recipe))

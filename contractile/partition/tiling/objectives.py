@@ -9,6 +9,7 @@ from math import exp, inf, log
 from contractile.partition.cost import rates
 from contractile.partition.cost.bounds import possible_gain
 from contractile.partition.cost.pieces import enough_sent
+from contractile.partition.cost.sums import WORTH_SCATTERING
 from contractile.partition.cost.tile_model import TileModel
 from contractile.partition.tiling.tile_shapes import Tiling
 
@@ -97,6 +98,7 @@ class TileObjective:
         cost += max(0.0, log(estimate.panel_seconds / MOST_PANEL_SECONDS)) / 10
         if machine.distributed and self.model.tile_count(tiling) < machine.slots:
             cost += _IDLE_SEATS if machine.seated else _IDLE_WORKERS
+        cost += WORTH_SCATTERING * (estimate.sums.method == "scatter")
         # Sending an array twice may spare the scheduler some pieces, but it loads a
         # network that others use too, and fills the workers' memory.
         return cost + log(max(1.0, estimate.bytes_sent / self._enough_sent))

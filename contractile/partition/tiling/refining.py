@@ -191,7 +191,8 @@ class _Refinement:
         check = _is_quick if self._queued else is_affordable
         if (
             self._model.fits(tiling)
-            and (coarse.grouped or not fine.grouped)  # They would leave the queue.
+            and (coarse.sums.grouped or not fine.sums.grouped)  # They leave the queue,
+            and not fine.sums.band  # and so do these.
             and check(fine, coarse)
             and _spares_links(crossing, coarse, self._model.machine)
         ):
