@@ -263,10 +263,13 @@ def test_a_worker_is_lost_in_a_reduce_scatter(stages, tmp_path):
     with (
         ct.cluster(workers=3, threads=1) as client,
         planning_with(
-            lambda sizes: [[10 if n == 30 else n for n in sizes], *[[5] * 3] * 2]
+            lambda sizes: [
+                [10 if n == 30 else n for n in sizes],
+                *[[10 if n == 30 else 30 for n in sizes]] * 2,
+            ]
         ),
         in_bands("scatter"),
-        killing_workers(client, 1, tmp_path / "log", after=20),
+        killing_workers(client, 1, tmp_path / "log", after=8),
     ):
         ct.store(product(), "c.npy")
     assert stages()[0].adding == "scatter"
