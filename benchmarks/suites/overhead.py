@@ -26,7 +26,7 @@ from benchmarks.report import Row
 from contractile.scheduler_config import single_threaded_blas
 from contractile.scheduler_config.resources import local_resources
 
-_BLOCK_ROWS = 1250
+_BLOCK_ROWS, _ROUNDS_IN_A_TURN = 1250, 10
 
 
 def rows(options: Options) -> Iterator[Row]:
@@ -34,8 +34,6 @@ def rows(options: Options) -> Iterator[Row]:
         ("10x10", _tiny),
         ("100_operands", _many_operands),
         ("10000_chunks", _many_chunks),
-        ("logistic_round", partial(_logistic_round, _by_hand)),
-        ("logistic_round_by_grad", partial(_logistic_round, _by_grad)),
     ]:
         if options.wants(name):
             times = measure(options)
@@ -43,6 +41,17 @@ def rows(options: Options) -> Iterator[Row]:
                 "name": name,
                 "best ms": 1e3 * min(times),
                 "median ms": 1e3 * median(times),
+            }
+    for name, gradient in [
+        ("logistic_round", _by_hand),
+        ("logistic_round_by_grad", _by_grad),
+    ]:
+        if options.wants(name):
+            mine, floor = _logistic_rounds(gradient, options)
+            yield {
+                "name": name,
+                "best ms": 1e3 * (min(mine) - min(floor)),
+                "median ms": 1e3 * (median(mine) - median(floor)),
             }
 
 
@@ -91,9 +100,11 @@ def _by_grad(x: Any, y: Any, w: np.ndarray) -> ct.Array:
     return ct.grad(loss)(w)
 
 
-def _logistic_round(gradient: Callable[..., ct.Array], options: Options) -> list[float]:
-    """A round on a 50 MB file, less the best time of a loop that only reads the file
-    and runs NumPy's kernels, on the same threads."""
+def _logistic_rounds(
+    gradient: Callable[..., ct.Array], options: Options
+) -> tuple[list[float], list[float]]:
+    """Time our rounds on a 50 MB file, and in turn those of a loop that only reads the
+    file and runs NumPy's kernels, on the same threads."""
     x, y = random((125_000, 100), "float32"), random((125_000,), "float32")
     threads, steps = local_resources().threads, count()
 
@@ -125,13 +136,15 @@ def _logistic_round(gradient: Callable[..., ct.Array], options: Options) -> list
 
         w = weights()
         assert_close(ct.compute(gradient(*lazy, w)), loop(w).astype("float32"))
-        rounds = 30 * options.rounds
-        floor = min(_times(Side("loop", lambda: loop(weights())), rounds))
         side = ours(
             lambda: ct.compute(gradient(*lazy, weights())),
             replace(options, cached_plans=True),
         )
-        return [seconds - floor for seconds in _times(side, rounds)]
+        mine, floor = [], []
+        for _ in range(10 * options.rounds):
+            floor += _times(Side("loop", lambda: loop(weights())), _ROUNDS_IN_A_TURN)
+            mine += _times(side, _ROUNDS_IN_A_TURN)
+        return mine, floor
 
 
 def _building(
