@@ -145,3 +145,11 @@ def test_no_stage_is_put_into_words_while_the_log_is_off(monkeypatch):
     monkeypatch.delattr("contractile.partition.stage.stage_text")
     monkeypatch.delattr("contractile.partition.cost.tile_model.TileModel.describe")
     assert ct.plan("ik,kj->ij", (4000, 4000), (4000, 4000)).tasks > 1
+
+
+def test_a_longer_pass_takes_no_more_memory(tmp_path):
+    def planned_bytes(rows):
+        x = unwritten(tmp_path / f"x{rows}.npy", rows, 200)
+        return stages_of(np.linalg.qr(x, "r"), memory="400MB")[0].task_memory
+
+    assert planned_bytes(15_000_000) <= 1.1 * planned_bytes(1_500_000)

@@ -43,6 +43,8 @@ class Estimate(NamedTuple):
     reads_ahead: bool
     hidden_reading: float
     """The seconds of reading that go on beside the kernels, and so add no time."""
+    panel_bytes: int
+    """What a task holds of its inputs, for each of its threads."""
     panel_seconds: float
     """For how long a task may be unable to stop."""
     idle_seconds: float
@@ -212,6 +214,7 @@ class TileModel:
             times=times,
             reads_ahead=ahead,
             hidden_reading=waves * hidden,
+            panel_bytes=task.panels // machine.team,
             panel_seconds=panel_seconds + traffic.streamed * rates.SLOW_STORAGE_BYTE,
             idle_seconds=stage_seconds - time.with_storage(total - idle, read),
             sliced=sliced,

@@ -50,6 +50,11 @@ _UNFIT = 2
 _NEAR_GRID = 0.25
 # So many tilings in full waves get panels of their own before they are compared.
 _RIVALS = 4
+# To shorten panels of over so many bytes, a pass may lose this share of its time,
+# divided by its threads, since each panel takes the GIL.
+_LONG_PANEL_BYTES, _SHORT_PANEL_DELAY = 20 * 2**20, 0.06
+# A step must leave at most this share of their bytes.
+_SHORTER = 0.65
 
 
 def choose(model: TileModel, effort: float) -> Tiling:
@@ -112,10 +117,37 @@ class _Search:
             best = min(model.estimates, key=lambda x: model.estimate(x).memory)
         elif has_rings and self._effort > ROUGH_EFFORT:
             best = self._with_rings(best, objective)
+        elif not (model.machine.distributed or self._rereads(best)):
+            best = self._with_short_panels(best, objective)
         if _log.isEnabledFor(logging.DEBUG):
             self._log_outcome(best, objective, descent)
             self._log_kernels(best)
         return best
+
+    def _with_short_panels(self, found: Tiling, objective: TileObjective) -> Tiling:
+        """Halve a pass's long panels, while that reads no more and costs little.
+
+        Longer ones always gain a trifle, so its memory would grow with its length.
+        """
+        model = self._model
+        most = objective.cost(found) + _SHORT_PANEL_DELAY / max(
+            2, model.machine.threads
+        )
+        while (now := model.estimate(found)).panel_bytes > _LONG_PANEL_BYTES:
+            knobs = ((PANEL, n) for n in self._rules.open(found, PANEL))
+            shorter = [
+                tiling
+                for knob in knobs
+                for tiling in self._neighbours.scaled(knob, [0.5], found)
+                if model.estimate(tiling).panel_bytes <= _SHORTER * now.panel_bytes
+                and model.estimate(tiling).bytes_read <= now.bytes_read
+                and model.fits(tiling)
+                and objective.cost(tiling) <= most
+            ]
+            if not shorter:
+                break
+            found = min(shorter, key=objective.cost)
+        return found
 
     def _with_rings(self, found: Tiling, objective: TileObjective) -> Tiling:
         """Return the fastest tiling that moves no more bytes, with reading ahead.
