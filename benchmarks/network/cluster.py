@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.hosts import Host, limit_links, network, use_object_store, wait_until
 
-LINK_RATE = 2e6
+LINK_RATE = 1e6
 """The bytes a second that each worker can receive, and send."""
 _STORE_PORT, _SCHEDULER_PORT = 9000, 8786
 _SETTINGS = {
