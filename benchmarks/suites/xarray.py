@@ -140,6 +140,7 @@ def _covariance(options: Options) -> Row:
 
         def check(_: None) -> None:
             agree(xr.load_dataarray(target).values)
+            target.unlink()  # A job does not replace the variable that the loop wrote.
 
         loop = Side("loop", partial(_covariance_by_hand, folder, target))
         timings = race([loop, ours(run, options)], check, options.rounds)
