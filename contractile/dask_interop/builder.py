@@ -45,6 +45,8 @@ from contractile.worker.tiles import Checkpoints, Tile, Watch, mirror_block, mir
 Place = tuple[int, int]
 """A stage's number, and that of one of its results."""
 
+_BRIEF_SECONDS = 2.0
+
 
 @dataclass(frozen=True)
 class Outlet:
@@ -183,9 +185,13 @@ class Builder:
         """Name a group of tasks, such as ``stage2-matmul-tile-...``.
 
         Dask's dashboard shows a key up to the first word after its first that has
-        anything but letters.
+        anything but letters. Its scheduler expects a task to take as long as those of
+        any earlier job that were shown so, and moves blocks to share out long tasks.
+        Brief tasks that should stay with their blocks therefore say so.
         """
-        bindings = self._pipeline.bindings[number]
+        stage, bindings = self._pipeline.stages[number], self._pipeline.bindings[number]
+        if stage.follows_blocks and stage.times.computing < _BRIEF_SECONDS:
+            role = f"brief-{role}"
         named = (x.operation for x in bindings.accumulators if isinstance(x, Contract))
         operation = next(named, "program").replace("_", "-").replace(".", "-")
         return f"stage{number + 1}-{operation}-{role}-{self._token}{result:02x}"

@@ -9,10 +9,11 @@ from pathlib import Path
 from unittest import mock
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from distributed import WorkerPlugin, get_task_stream
+from distributed import WorkerPlugin, get_task_stream, wait
 from forcing import (
     MOST_TILES,
     coarsened,
@@ -155,6 +156,23 @@ def test_in_a_reduce_scatter_each_worker_writes_a_band_and_no_whole_share_moves(
     assert list(places(stream, "sum").values()) == [1, 1, 1]
     assert moved and not any("-partial-" in x[0] for x in moved)
     assert_same(np.load("c.npy"), A @ B)
+
+
+def test_dask_does_not_time_brief_tasks_on_blocks_by_those_that_read_files(workers):
+    """It would expect them to be as long, and move the blocks to share them out."""
+
+    def timed_as(lazy, cuts, expected):
+        with cutting(cuts), get_task_stream() as stream:
+            assert_same(ct.compute(lazy), expected)
+        return {dask.utils.key_split(x["key"]) for x in stream.data}
+
+    blocks = da.ones((3000, 500), chunks=(500, 500)).persist()
+    wait(blocks)
+    sums = ct.matmul(blocks.T, np.ones((3000, 4)))
+    on_blocks = timed_as(sums, {3000: 500}, np.full((500, 4), 3000.0))
+    on_files = timed_as(product(), {30: 10}, A @ B)
+    assert "stage1-matmul-partial" in on_files - on_blocks
+    assert "stage1-matmul-brief-partial" in on_blocks - on_files
 
 
 @pytest.mark.parametrize(("rate", "adding"), [("2MB", "scatter"), ("100GB", "tree")])
