@@ -45,6 +45,7 @@ from contractile.worker.tiles import Checkpoints, Tile, Watch, mirror_block, mir
 Place = tuple[int, int]
 """A stage's number, and that of one of its results."""
 
+# A stage whose kernels take less time has brief tasks; see ``Builder._name``.
 _BRIEF_SECONDS = 2.0
 
 
@@ -185,9 +186,9 @@ class Builder:
         """Name a group of tasks, such as ``stage2-matmul-tile-...``.
 
         Dask's dashboard shows a key up to the first word after its first that has
-        anything but letters. Its scheduler expects a task to take as long as those of
-        any earlier job that were shown so, and moves blocks to share out long tasks.
-        Brief tasks that should stay with their blocks therefore say so.
+        anything but letters. The scheduler expects a task to take as long as earlier
+        ones with that prefix, from any job, and moves blocks to share out long tasks.
+        So brief tasks that should stay with their blocks get a prefix of their own.
         """
         stage, bindings = self._pipeline.stages[number], self._pipeline.bindings[number]
         if stage.follows_blocks and stage.times.computing < _BRIEF_SECONDS:

@@ -85,8 +85,8 @@ def partial_totals(
 ) -> States | None:
     """Compute one task's part of a tile's totals.
 
-    Return None if the tile has been written already, which shows in those of its bands
-    that may be the ``last``.
+    Return None if the tile has been written already. ``last`` are the bands that show
+    that: the final one if they are written in order, and otherwise all of them.
     """
     if all(band.is_written() for band in last):
         return None

@@ -90,7 +90,10 @@ def _exists(file: Place) -> bool:
 
 
 def _has_zarr_metadata(file: Place) -> bool:
-    """Look among answers that were sent for, since finding a folder takes two more."""
+    """Tell whether a remote folder shows itself by Zarr's metadata files.
+
+    Those have been sent for already, while ``exists`` would take two more round trips.
+    """
     if isinstance(file, Remote) and file.is_concurrent and is_named_as_zarr(file):
         with suppress(PermissionError):
             return is_zarr(file)

@@ -111,7 +111,7 @@ def expect(place: Remote, part: slice) -> None:
         memo.ask(place, part)
 
 
-def once(place: Remote, list_it: Callable[[], ListedState]) -> ListedState:
+def listed_once(place: Remote, list_it: Callable[[], ListedState]) -> ListedState:
     """List a place, unless the outcome is remembered."""
     known = {} if (memo := _CURRENT.get()) is None else memo.listed
     if place not in known:

@@ -365,7 +365,7 @@ class Remote(Place):
 
     def listed(self) -> ListedState:
         """List the object or the folder, but only once while answers are remembered."""
-        return memo.once(self, lambda: listed_state(self.objects()))
+        return memo.listed_once(self, lambda: listed_state(self.objects()))
 
     def objects(self) -> dict[str, dict[str, Any]]:
         """Return what the store says of the object, or of each one in the folder."""
