@@ -117,9 +117,12 @@ class LongAxes:
         return new
 
     def _scan(self, node: Node, layout: Layout | None = None) -> Node:
+        """Without a ``layout``, the operand is totals that an earlier stage has made by
+        rows, and put in scratch storage or in Dask's blocks if they are large."""
         if not isinstance(node, Scan):
             return node
-        layout = layout or in_memory(node.ndim, node.dtype)
+        by_rows = tuple(range(node.ndim))
+        layout = layout or Layout("stored", node.dtype, by_rows, gap=_SCRATCH_GAP)
         length = node.shape[node.axis]
         fits = length * node.dtype.itemsize * _SCAN_COPIES <= self._room
         if fits and self._passes(node, layout, [node.axis]) <= _BLOCKS_PASSES:
