@@ -306,8 +306,9 @@ class _Search:
         return seconds + reading + fetching * machine.slots
 
     def _rereads(self, tiling: Tiling) -> bool:
+        """Whether the tiling reads much more than one pass over each input would."""
         stored = (x for x in self._stage_ir.inputs if x.layout.home == "stored")
-        once = sum(x.nbytes for x in stored)
+        once = sum(x.nbytes * max(1, x.layout.spread) for x in stored)
         return self._model.estimate(tiling).bytes_read > 1.5 * once
 
     def _is_for_one_task(self) -> bool:
