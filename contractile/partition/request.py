@@ -132,6 +132,8 @@ class Layout:
     """The share of those that is left where they are compressed, if it is known."""
     fetched: float = 0.0
     """The bytes of Dask's blocks that a task holds for each byte that it reads."""
+    blocks_beneath: int = 0
+    """The bytes of all the blocks that it is made from."""
     pieces: Shape = ()
     """If it is joined from others, how many lie along each axis."""
     backend: Backend | None = None

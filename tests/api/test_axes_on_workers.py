@@ -1,7 +1,5 @@
 """Windows, scans and selections run on two workers, and resume when stopped."""
 
-import os
-import signal
 import time
 from functools import partial
 
@@ -9,6 +7,7 @@ import numpy as np
 import pytest
 from forcing import planning_with, stages_of
 from numpy.lib.stride_tricks import sliding_window_view as windows
+from signalling import ReadLog
 
 import contractile as ct
 
@@ -34,20 +33,13 @@ def test_a_job_keeps_its_tiles_after_sigterm(
     client, tmp_path, call, words, earlier_passes, whole_job
 ):
     """``whole_job`` is the rows that a job reads if it is not stopped."""
-    log, driver, values = tmp_path / "reads", os.getpid(), X
+    log, values = ReadLog(tmp_path), X
 
     def read(region):
         """Signal the driver when the pass that makes the result is a third done."""
-        rows = range(len(values))[region[0]]
-        with log.open("a") as file:
-            file.write(f"{os.getpid()} {len(rows)}\n")
-        total = np.loadtxt(log, int, ndmin=2)[:, 1].sum()
-        if total > (earlier_passes + 0.4) * len(values):
-            try:
-                (tmp_path / "signalled").touch(exist_ok=False)
-                os.kill(driver, signal.SIGTERM)
-            except FileExistsError:
-                pass
+        log.note(len(range(len(values))[region[0]]))
+        if log.rows > (earlier_passes + 0.4) * len(values):
+            log.stop_driver()
         time.sleep(0.05)
         return values[region]
 
@@ -57,11 +49,10 @@ def test_a_job_keeps_its_tiles_after_sigterm(
         assert words in "".join(map(str, stages_of(result)))
         with pytest.raises(KeyboardInterrupt):
             store()
-        workers, rows = np.loadtxt(log, int).T
-        assert len({*workers} - {driver}) == 2 and rows.sum() < whole_job
-        log.unlink()
+        assert len(log.workers) == 2 and log.rows < whole_job
+        log.path.unlink()
         store()
-    assert 0 < np.loadtxt(log, int, ndmin=2)[:, 1].sum() <= whole_job - 2 * TILE
+    assert 0 < log.rows <= whole_job - 2 * TILE
     np.testing.assert_array_equal(np.load(tmp_path / "o.npy"), call(X))
 
 

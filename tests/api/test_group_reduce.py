@@ -1,7 +1,5 @@
 """``ct.group_reduce`` agrees with a reduction of each group, in one pass."""
 
-import os
-import signal
 import time
 import tracemalloc
 from contextlib import nullcontext
@@ -14,6 +12,7 @@ from budgeted import Usage
 from forcing import all_compiled, forced_plans, planning_with, stages_of
 from nodes import interpreted
 from programs import GROUPINGS, by_groups
+from signalling import ReadLog
 from slow_job import lengths_of
 from strategies import assert_same
 
@@ -229,15 +228,13 @@ def test_on_workers_and_after_sigterm(client, tmp_path):
 
 def resumes_after_sigterm(x, labels, folder):
     """A worker signals this process half way through its rows."""
-    log, driver = folder / "reads", os.getpid()
+    log = ReadLog(folder)
 
     def read(region):
         rows = range(len(x))[region[0]]
-        with log.open("a") as file:
-            file.write(f"{os.getpid()} {len(rows)}\n")
-        if 50 in rows and not (folder / "signalled").exists():
-            (folder / "signalled").touch()
-            os.kill(driver, signal.SIGTERM)
+        log.note(len(rows))
+        if 50 in rows:
+            log.stop_driver()
         time.sleep(0.05)
         return x[region]
 
@@ -251,9 +248,8 @@ def resumes_after_sigterm(x, labels, folder):
     with planning_with(lengths):
         with pytest.raises(KeyboardInterrupt):
             store()
-        workers, rows = np.loadtxt(log, int).T
-        assert len({*workers} - {driver}) == 2 and rows.sum() < len(x)
+        assert len(log.workers) == 2 and log.rows < len(x)
         store()
     # Only the two panels that were under way are read again.
-    assert np.loadtxt(log, int)[:, 1].sum() <= len(x) + 10
+    assert log.rows <= len(x) + 10
     assert_close(np.load(folder / "o.npy"), by_groups(x, labels, "nanmean", 6, 0))

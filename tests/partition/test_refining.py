@@ -71,6 +71,22 @@ def test_each_thread_has_many_tasks_for_a_few_percent(program, workers, threads)
     assert fine.peak_memory <= 2e9
 
 
+@pytest.mark.parametrize("source", ["file", "function"])
+def test_small_blocks_beneath_a_virtual_source_do_not_hold_its_tasks(source):
+    """The blocks here are the totals that each stretch of the scan starts from."""
+    x = unwritten("a", 10**8)
+    x = x if source == "file" else ct.from_function(np.empty, x.shape, x.dtype)
+    *_, stage = planned(np.cumsum(x, 0), 2, memory="100MB").stages
+    assert 0 < stage.stage_ir.block_bytes < x.nbytes / 16
+    assert stage.queued
+
+
+@pytest.mark.parametrize("rows", [10**8, 10**9])
+def test_a_scan_fits_though_its_totals_are_larger_than_the_budget(rows):
+    plan = planned(np.cumsum(unwritten("a", rows, 64), 0), 2, memory="100MB")
+    assert plan.peak_memory <= 10**8
+
+
 @pytest.mark.parametrize("workers", [2, 16])
 def test_a_product_behind_slow_links_moves_hardly_more(workers):
     fine, even = (f(product(), workers, rate="5MB") for f in (planned, coarse))

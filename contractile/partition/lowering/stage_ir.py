@@ -53,6 +53,15 @@ class Input(NamedTuple):
         return self.layout.values_held(self.shape) * self.layout.dtype.itemsize
 
     @property
+    def block_bytes(self) -> int:
+        """The bytes of the Dask blocks that reading all of it takes."""
+        layout = self.layout
+        if layout.home == "tasks":
+            return self.nbytes
+        # Many reads of a virtual source may fetch the same small block.
+        return min(ceil(self.nbytes * layout.fetched), layout.blocks_beneath)
+
+    @property
     def axes(self) -> Axes:
         """The axes that are longer than 1. Ops see no others."""
         return _long_axes(self.shape)
@@ -296,11 +305,7 @@ class StageIR:
     def block_bytes(self) -> int:
         """The bytes of the Dask blocks that its tasks depend on."""
         epilogues = (x.epilogue for x in self.results if x.epilogue is not None)
-        return sum(
-            x.nbytes if x.layout.home == "tasks" else ceil(x.nbytes * x.layout.fetched)
-            for each in (self, *epilogues)
-            for x in each.inputs
-        )
+        return sum(x.block_bytes for each in (self, *epilogues) for x in each.inputs)
 
     def _layouts(self) -> list[Layout]:
         stage_irs = (

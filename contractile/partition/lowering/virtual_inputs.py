@@ -153,7 +153,8 @@ def layout_of(node: Node, known: Known, backend: Backend) -> Layout:
         return found
     how, operands = read_of(node, known, backend)
     layouts = [_as_stored(layout_of(x, known, backend), x) for x in operands]
-    return how.layout(node, operands, layouts)
+    layout = how.layout(node, operands, layouts)
+    return replace(layout, blocks_beneath=sum(x.blocks_beneath for x in layouts))
 
 
 def _as_stored(layout: Layout, node: Node) -> Layout:
@@ -183,4 +184,5 @@ def _as_stored(layout: Layout, node: Node) -> Layout:
         copies=layout.copies,
         spread=0.0,
         fetched=2.0 if layout.home == "tasks" else 0.0,
+        blocks_beneath=node.nbytes if layout.home == "tasks" else 0,
     )

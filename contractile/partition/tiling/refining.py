@@ -62,7 +62,9 @@ def for_uneven_workers(stage: Stage, machine: Machine, keeps_tiles: bool) -> Sta
     With ``keeps_tiles``, only summed loops are cut, so the results keep their blocks.
     """
     blocks = stage.stage_ir.block_bytes
-    is_light = blocks <= _LIGHT_BLOCKS * stage.bytes_read
+    # What a function makes as it is read is not among the bytes that come from storage.
+    made = sum(x.nbytes for x in stage.stage_ir.inputs if x.layout.home == "stored")
+    is_light = blocks <= _LIGHT_BLOCKS * max(made, stage.bytes_read)
     queued = (
         is_light and not stage.band and stage.task_memory + blocks <= machine.memory
     )
