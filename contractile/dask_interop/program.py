@@ -52,6 +52,7 @@ def machine_of(resources: Resources) -> Machine:
         resources.distributed,
         backend,
         resources.on_demand,
+        all_running=not (resources.on_demand or resources.queued),
         several_hosts=resources.hosts > 1,
         link_rate=chosen_link_rate() or assumed_rate,
     )

@@ -30,6 +30,9 @@ class Machine:
     """The best back end that every worker can run."""
     on_demand: int = 0
     """How many of the workers exist only if the cluster grows."""
+    all_running: bool = True
+    """Whether every worker has started. If not, tasks that are given a worker of their
+    own would pile up on the others."""
     several_hosts: bool = False
     """Whether the workers reach even files over their links."""
     team: int = 1

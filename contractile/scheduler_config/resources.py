@@ -43,6 +43,8 @@ class Resources:
     ``on_demand`` of the ``workers`` start only if a cluster grows for the job. Cut
     the work for them, but do not count on their memory to hold anything.
 
+    Another ``queued`` have been asked for, and have not started yet.
+
     ``workers_compile`` is false if some worker is known not to run generated code.
     """
 
@@ -54,6 +56,7 @@ class Resources:
     avx512: bool = False
     on_demand: int = 0
     workers_compile: bool = True
+    queued: int = 0
 
 
 class Imagined(NamedTuple):
@@ -74,9 +77,8 @@ class Imagined(NamedTuple):
 
     def instead_of(self, found: Resources) -> Resources:
         if count := self.workers:
-            found = replace(
-                found, workers=count, hosts=count, distributed=True, on_demand=0
-            )
+            found = replace(found, on_demand=0, queued=0)
+            found = replace(found, workers=count, hosts=count, distributed=True)
         return replace(found, threads=self.threads) if self.threads else found
 
 
@@ -171,6 +173,7 @@ def _cluster_resources(client: Client, budget: int | None) -> Resources:
         avx512=all(own.avx512 for own in traits),
         on_demand=count - max(certain, 1),
         workers_compile=all(own.compiles for own in traits),
+        queued=certain - len(workers),
     )
 
 

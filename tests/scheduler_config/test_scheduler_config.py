@@ -409,7 +409,7 @@ def test_queued_workers_count_as_other_hosts(monkeypatch):
     options = {"config_name": "slurm", "cores": 8, "processes": 2, "memory": "2GB"}
     manager = SimpleNamespace(plan={0, 1, 2, 3}, new_spec={"options": options})
     pretend_client(monkeypatch, [], manager)
-    assert find_resources() == Resources(4, 4, 450 * MB, 4, True)
+    assert find_resources() == Resources(4, 4, 450 * MB, 4, True, queued=4)
 
 
 @pytest.mark.parametrize(("maximum", "workers"), [(500, 500), (float("inf"), 64)])
@@ -419,7 +419,8 @@ def test_adaptive_queue_counts_as_many_hosts(monkeypatch, maximum, workers):
     pretend_client(
         monkeypatch, present, SimpleNamespace(plan={0, 1}, _adaptive=adaptive)
     )
-    expected = Resources(workers, 2, 450 * MB, workers, True, on_demand=workers - 2)
+    absent = {"on_demand": workers - 2, "queued": 1}
+    expected = Resources(workers, 2, 450 * MB, workers, True, **absent)
     assert find_resources() == expected
 
 

@@ -84,6 +84,7 @@ def test_cluster_spans_the_allocation_behind_tls(slurm, tmp_path):
         "avx512": has_avx512(),
         "on_demand": 0,
         "workers_compile": True,
+        "queued": 0,
     }
     exposed = [address for node in nodes for address in node.open_ports("python")]
     assert len(exposed) == 5  # the scheduler, two workers and their nannies

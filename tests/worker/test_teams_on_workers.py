@@ -29,8 +29,9 @@ from strategies import assert_same
 from test_lost_workers import killing_workers, panels, values
 
 import contractile as ct
-from contractile.driver import tiled, watching
+from contractile.driver import job, tiled, watching
 from contractile.partition import using_options
+from contractile.scheduler_config.resources import Resources
 from contractile.storage import Journal
 from contractile.worker import accumulators
 
@@ -182,6 +183,18 @@ def test_a_reduce_scatter_is_chosen_only_where_the_links_set_the_time(rate, addi
         size = {"workers": 8, "threads": 1, "memory": "2GB"}
         plan = pipeline_behind(ct.explain, x @ x, target="y.npy", **size)
     assert [stage.adding for stage in plan.stages] == [adding]
+
+
+@pytest.mark.parametrize("method", ["ring", "scatter"])
+def test_no_partial_is_given_a_worker_that_is_still_queued(method, monkeypatch):
+    """The workers that are running would hold all the partials."""
+    x = ct.open(np.lib.format.open_memmap("x.npy", "w+", "f4", (4096, 4096)).filename)
+    for queued, adding in (0, method), (7, "tree"):
+        cluster = Resources(8, 1 + (method == "ring"), 10**9, 8, True, queued=queued)
+        monkeypatch.setattr(job, "find_resources", lambda _, found=cluster: found)
+        with planning_with(lambda _: [(4096, 512, 4096)] * 3), in_bands(method):
+            plan = pipeline_behind(ct.explain, x @ x, target="y.npy")
+        assert [stage.adding for stage in plan.stages] == [adding]
 
 
 @pytest.mark.slow

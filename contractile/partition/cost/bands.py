@@ -65,7 +65,7 @@ def for_scatter(
     if (
         partials == 1
         or tiles * partials > machine.workers
-        or machine.on_demand
+        or not machine.all_running
         or stage_ir.selects
         or stage_ir.fetches
         or any(x.sink.kind != "stored" for x in stage_ir.results)

@@ -41,7 +41,7 @@ def crossing_sums(
     That is fewer than the additions just if the tasks are grouped.
     """
     workers, sums = machine.workers, tiles * (partials - 1)
-    if tiles * partials <= workers or machine.on_demand or stage_ir.selects:
+    if tiles * partials <= workers or not machine.all_running or stage_ir.selects:
         return sums
     # Grouped tasks do not go to their blocks, so each worker may fetch them all.
     inputs = sum(x.nbytes for x in stage_ir.inputs) // workers

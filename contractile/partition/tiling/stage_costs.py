@@ -36,7 +36,7 @@ def best_stage(
     if teams and (
         forced() if forced else _may_gain_from_teams(stage_ir, machine, effort)
     ):
-        seated = alone and machine.distributed and not machine.on_demand
+        seated = alone and machine.distributed and machine.all_running
         seated &= not (stage_ir.selects or stage_ir.fetches)
         together = replace(machine, threads=1, team=machine.threads, seated=seated)
         other = _stage(stage_ir, together, effort)
