@@ -38,7 +38,9 @@ class InputNames:
         """Name a file, or give the hash of an array in memory."""
         if (source := self.files.get(load)) is None:
             return self.fingerprint(load)
-        return source.identity() if self.states.is_known(source) else None
+        if not self.states.is_known(source):
+            return None
+        return source.values_digest or source.identity()
 
     def unknown(self, node: Node, number: int) -> str:
         """Name what may change unseen, or raise if the job cannot be resumed so."""

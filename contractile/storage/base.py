@@ -102,7 +102,7 @@ class Source(ABC):
     """Whether every ``read`` raises wherever ``check`` would."""
     values_digest: str | None = None
     """If it is scratch storage that a resumed job makes anew elsewhere, a hash of its
-    values, which then names it in records."""
+    values or of what made them, which then names it in records."""
     portable: bool = True
     """Whether a worker process can read it from a small pickle."""
 
@@ -194,7 +194,7 @@ class Source(ABC):
 
     def identity(self) -> str:
         """Return text that tells this array from any other, in its file or not."""
-        return self.values_digest or str(self)
+        return str(self)
 
     def add_network_costs(self) -> None:
         """Turn the costs of reading a local file into those of its place, if remote."""

@@ -206,7 +206,9 @@ def test_a_reduction_too_large_for_memory_is_computed_once(monkeypatch, passes):
     assert sum(made) == 2 * a.size  # Once for each of the two, and not for the means.
 
 
-def test_vectors_from_a_checkpoint_are_the_same_job_in_every_run(monkeypatch, tmp_path):
+@pytest.mark.parametrize("saved", [False, True])
+def test_the_vectors_are_the_same_job_in_every_run(monkeypatch, tmp_path, saved):
+    folder = tmp_path / "passes" if saved else None
     monkeypatch.setattr(held_memory, "room", lambda budget: 0)
     monkeypatch.setattr(truncated, "_STATISTICS_SHARE", 0)
     a = samples(tmp_path / "x.npy", 200, 30)
@@ -214,7 +216,7 @@ def test_vectors_from_a_checkpoint_are_the_same_job_in_every_run(monkeypatch, tm
     with forced(eager=False, materialised_share=0):
         anomalies = x - ct.group_reduce(x, days, "mean", size=10)[days]
         for _ in range(2):
-            u, _, _ = ct.linalg.truncated_svd(anomalies, 2, checkpoint=tmp_path / "p")
+            u, _, _ = ct.linalg.truncated_svd(anomalies, 2, checkpoint=folder)
             ct.store(u, tmp_path / "u.npy", resume=True)
     np.testing.assert_allclose(np.load(tmp_path / "u.npy"), u, atol=1e-6)
 

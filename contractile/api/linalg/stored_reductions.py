@@ -10,8 +10,12 @@ from contractile.api.linalg.passes import gram_times
 from contractile.api.statistics import small_reductions
 from contractile.dask_interop import as_lazy
 from contractile.dask_interop.inputs import from_node
+from contractile.driver.job import Job
 from contractile.driver.persisting import can_persist, persisted
+from contractile.ir import Load, Node
 from contractile.ir.signatures import exchanged
+from contractile.storage import Source
+from contractile.storage.places import digest
 
 
 def with_reductions_stored(
@@ -32,5 +36,17 @@ def with_reductions_stored(
     if not (large := list(small_reductions(node, room).values())):
         return matrix
     loads = persisted("truncated_svd", list(map(from_node, large)), budget, progress)
-    (stored,) = exchanged([node], dict(zip(large, loads, strict=True)))
+    replaced = dict(zip(large, loads, strict=True))
+    for reduction, load in replaced.items():
+        if isinstance(load, Load) and isinstance(load.origin, Source):
+            load.origin.values_digest = _digest(reduction)
+    (stored,) = exchanged([node], replaced)
     return as_array(from_node(stored))
+
+
+def _digest(reduction: Node) -> str:
+    """Name a reduction by its program and its files' states. A later run stores it in
+    another folder, and must still resume a job that reads it."""
+    job = Job("truncated_svd", [from_node(reduction)], None)
+    identity, _ = job.identity(job_id="a stored reduction", resume=False)
+    return f"the reduction {digest(identity.fingerprints())}"

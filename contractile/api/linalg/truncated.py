@@ -144,7 +144,7 @@ class TruncatedSvd:
             # BLAS's idle threads would spin beside the next pass.
             with single_threaded_blas():
                 result = self._result(stored, self._budget - held, progress)
-            # A later run could not resume a job that reads this one's scratch storage.
+            # A run that finds the result stores nothing, but gives the same program.
             tall = tall if self._is_resumable else stored
             self.checkpoint.check_inputs()
             self.checkpoint.save("result", result)
