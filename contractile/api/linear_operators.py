@@ -10,10 +10,10 @@ import numpy as np
 
 from contractile import driver
 from contractile.api.array import METHODS, Array, as_array
+from contractile.api.regrouping import times
 from contractile.dask_interop import as_lazy
-from contractile.dask_interop.inputs import from_node
 from contractile.driver.invariants import Invariants
-from contractile.ir import Node
+from contractile.ir import Node, build
 
 _INVARIANTS: WeakKeyDictionary[Node, Invariants] = WeakKeyDictionary()
 
@@ -37,14 +37,13 @@ def _product(name: str, matrix: Array, values: Any) -> np.ndarray:
     known = _INVARIANTS.get(lazy.node)
     if known is None or not known.are_current():
         known = _INVARIANTS[lazy.node] = Invariants(name, lazy)
-    if known.program is not None:
-        matrix = as_array(from_node(known.program))
+    node = known.program or lazy.node
     # Conjugating the operand and the result spares doing so to the matrix.
     conjugates = is_adjoint and matrix.dtype.kind == "c"
     # One layout, so that one plan serves every call.
     values = np.ascontiguousarray(values.conj() if conjugates else values)
     operand = as_array(as_lazy(values, f"{name}: the operand"))
-    product = (matrix.T if is_adjoint else matrix) @ operand
+    product = times(build.transpose(node, [1, 0]) if is_adjoint else node, operand)
     result = driver.compute(product, memory=lazy.memory)
     return result.conj() if conjugates else result
 

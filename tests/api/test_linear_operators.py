@@ -6,10 +6,11 @@ import weakref
 import dask
 import numpy as np
 import pytest
+from budgeted import Usage
 from scipy.sparse.linalg import cg, eigsh, gmres, lsqr, svds
 
 import contractile as ct
-from contractile.driver import tiled_plans
+from contractile.driver import invariants, tiled_plans
 from contractile.partition.planner import forget_plans
 
 RNG = np.random.default_rng(0)
@@ -96,3 +97,43 @@ def test_a_matrix_that_was_multiplied_is_freed():
     del a, x, matrix
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c16", "i1"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "x @ y.T / 7",
+        "-(2 * (x @ y.conj().T)).T - y @ x.T",
+        "x @ y.T * x.mean() + 3 * np.eye(60)",
+        "np.cov(x)",
+        "np.einsum('ik,k,jk->ji', x, y[0], y)",
+        "np.einsum('ik,jk->ij', x[:1], y)",
+        "x @ y.T + 1",
+        "x @ y.T * y[:, :1]",
+        "1 / (x @ y.T + 0.5)",
+        "(x @ y.T) * (x @ y.T)",
+        "(x @ y.T)[::-1]",
+    ],
+)
+def test_a_matrix_of_products_acts_as_its_values_do(call, dtype, monkeypatch):
+    values = RNG.integers(1, 99, (2, 60, 12)) * (1 + 2j if dtype == "c16" else 1)
+    values = dict(zip("xy", values.astype(dtype), strict=True))
+    dense = eval(call, {"np": np, **values})
+    lazy = eval(call, {"np": np} | {k: ct.asarray(x) for k, x in values.items()})
+    monkeypatch.setattr(invariants, "_MOST_BYTES", 0)  # A small matrix would be kept.
+    for found, expected in [
+        (lazy.matvec(B), dense @ B),
+        (lazy.rmatmat(X[: len(dense)]), dense.conj().T @ X[: len(dense)]),
+    ]:
+        np.testing.assert_allclose(found, expected, 1e-9, 1e-6, strict=True)
+
+
+def test_a_solver_never_forms_a_relationship_matrix():
+    a, v = RNG.standard_normal((3000, 20)), RNG.standard_normal(3000)
+    z = ct.asarray(a) - ct.asarray(a).mean(0)
+    kinship, centred = z @ z.T / 20 + 2 * ct.array_api.eye(3000), a - a.mean(0)
+    with (usage := Usage()).measuring():
+        found = kinship.matvec(v), kinship.rmatvec(v)
+    np.testing.assert_allclose(found, [centred @ (centred.T @ v) / 20 + 2 * v] * 2)
+    assert sum(plan.flops for plan in usage.plans) < 50 * a.size
