@@ -128,6 +128,15 @@ def test_a_search_runs_once_and_its_file_goes_with_the_last_array(in_scratch, tm
     assert not list(in_scratch.iterdir())
 
 
+def test_a_mask_from_a_quantile_is_searched_once(tmp_path):
+    x = saved(tmp_path / "x.npy", X)
+    mask = x[:, 0] < np.quantile(x[:, 0], 0.9)
+    rows = len(x[mask])
+    with (usage := Usage(BUDGET)).measuring():
+        assert len((x + 1)[mask]) == rows
+    assert not usage.plans
+
+
 def test_a_mask_that_has_changed_is_searched_again():
     flags = np.array([True, False, True])
     x, mask = ct.asarray(X[:3]), ct.asarray(flags)

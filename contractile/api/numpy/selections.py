@@ -25,6 +25,7 @@ from contractile.api.array import Array, as_array
 from contractile.api.numpy.handlers import function
 from contractile.api.numpy.table import require
 from contractile.dask_interop import Lazy, as_lazy
+from contractile.dask_interop.checksums import digest_of_array
 from contractile.dask_interop.inputs import from_node
 from contractile.dask_interop.lazy import unsettled
 from contractile.driver.searches import lasting_selection
@@ -157,8 +158,10 @@ def _state_of(mask: Node) -> Hashable:
         origin = load.origin
         if isinstance(origin, Source) and origin.locations() and not origin.is_opaque:
             states.append(origin.fingerprint())
-        elif not isinstance(origin, np.ndarray) or load.key is None:
+        elif not isinstance(origin, np.ndarray):
             return None
+        elif load.key is None:  # Nothing else watches it for changes.
+            states.append(digest_of_array(origin))
     return None if None in states else tuple(states)
 
 
