@@ -173,6 +173,7 @@ np.linalg.multi_dot([{{x|v|X}}, y.T{{|, x|, x, u|, t|, v}}]); np.linalg.matrix_p
 np.column_stack([{{v|x.T|z}}, {{u|V|y.T|2}}]); np.{{hsplit|vsplit|dsplit}}({{t|x|v|z}}, {{[1]|2|3}}); np.unstack({ANY}{AXIS})
 np.array_equal({{h|x|z}}, {{h|X|x + 0|v|2}}{{|, equal_nan=True}})
 np.linalg.{{eigh|eigvalsh}}(q, UPLO={{"U"|"l"|"X"}}); np.linalg.svd(q, hermitian=True).S; np.linalg.cond(x, p={{2|-2|1}})
+np.polyfit({{np.arange(6)|[0, 1, 2, 4, 8, 9.5]|K[:4]}}, {{v|x.T}}, {{0|2|-1}}{{|, rcond=1e-3}}{{|, w=K + 1}})
 np.linalg.lstsq({{x|x.T}}, {{u|v|y|y.T}}{{|, rcond=0.1}}); np.linalg.pinv({{x|t|q}}{{|, rcond=0.3|, rtol=0.3|, rtol=None}})
 np.linalg.matrix_rank({ANY}{{|, tol=2.0|, rtol=0.3}}); np.linalg.{{pinv|matrix_rank}}(q, hermitian=True)
 np.diagflat({ANY}{{|, k=1|, k=-2}}); np.resize({ANY}, {{(2, 4)|70|0|()|-1}})

@@ -13,7 +13,12 @@ from contractile.api.contractions.matrix_products import batch_dot, batch_matmul
 from contractile.api.gradients import bilinear_backward, grad, value_and_grad
 from contractile.api.groups import group_reduce
 from contractile.api.gufuncs import apply_gufunc
-from contractile.api.linalg import decompositions, least_squares, square  # noqa: F401
+from contractile.api.linalg import (  # noqa: F401
+    decompositions,
+    least_squares,
+    polynomial_fit,
+    square,
+)
 from contractile.api.numpy import methods  # noqa: F401
 
 __all__ = [

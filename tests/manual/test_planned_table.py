@@ -38,7 +38,7 @@ KINDS = {
         "sorting quantiles scans differences stencils fft",
         "`ufunc.accumulate`, [`ct.apply_gufunc`](#apply-a-function-of-your-own)",
     ),
-    "Linear algebra": ("decompositions least_squares square", ""),
+    "Linear algebra": ("decompositions least_squares polynomial_fit square", ""),
     "Creation": (
         "constructors",
         "With `like=x`, or from [`ct.array_api`](array-api.md)",
