@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from contractile.dask_interop import as_lazy
 from contractile.dask_interop.chunking import asked_chunks
 from contractile.dask_interop.functions import FunctionSource
 from contractile.dask_interop.inputs import check_dtype, from_paths, from_source
+from contractile.storage.opening import listed_paths
 from contractile.storage.places import using_options
 
 if TYPE_CHECKING:
@@ -52,16 +52,7 @@ def open_array(
     storage_options
         For URLs, the arguments of fsspec's file system, such as ``{"anon": True}``.
     """
-    paths = (
-        list(path)
-        if np.iterable(path) and not isinstance(path, str | bytes)
-        else [path]
-    )
-    for each in paths:
-        if not isinstance(each, str | bytes | os.PathLike):
-            raise TypeError(
-                f"open: needs a path or a list of paths, not {type(each).__name__}"
-            )
+    paths = listed_paths(path)
     axis = None if axis is None else as_integer(axis, "open: axis")
     with using_options(storage_options, paths, "open"):
         return as_array(from_paths(paths, axis, bool(stack), decode))

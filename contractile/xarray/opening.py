@@ -18,7 +18,7 @@ from contractile.storage.checks import BadFileError, ContainerError, explained
 from contractile.storage.formats.hdf5.opening import HDF5
 from contractile.storage.formats.zarr import transfers
 from contractile.storage.formats.zarr.opening import group_format, is_zarr
-from contractile.storage.opening import Path, split
+from contractile.storage.opening import Path, listed_paths, split
 from contractile.storage.opening.detection import format_of, suffix_of
 from contractile.storage.opening.round_trips import opening
 from contractile.storage.places import Local, Place, place, using_options
@@ -85,7 +85,7 @@ def open_labelled(
     names: Any = list(variable or ()) if several else [variable]
     if not names:
         raise ValueError("open: the list of variables is empty")
-    given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
+    given = listed_paths(paths)
     with using_options(storage_options, given, "open"):
         expanded = expand_paths(given)
         with opening(expanded):

@@ -297,6 +297,8 @@ def test_many_files_are_one_operand(capsys):
     assert_refused("x?.npy", "x2.npy does not fit .*x1.npy", capsys)
     with pytest.raises(TypeError, match="open: needs a path .* not int"):
         ct.open(["x1.npy", 3])
+    with pytest.raises(TypeError, match="not Array. For an array, call ct.asarray"):
+        ct.open(zarr.create_array({}, shape=(10**12, 2), chunks=(9, 2), dtype="f8"))
 
 
 def test_more_files_than_descriptors():

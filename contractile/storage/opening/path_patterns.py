@@ -6,6 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from contractile.storage.checks import explained
 from contractile.storage.opening.locating import readings, split
@@ -19,10 +20,27 @@ Path = str | os.PathLike[str]
 _WEB_LINK = re.compile(r"(^|::)https?://.*", re.IGNORECASE)
 
 
+def listed_paths(paths: Any) -> list[Any]:
+    """Return one path or several as a list.
+
+    The first item that is no path is refused, before the rest of an array is read.
+    """
+    found = []
+    is_several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    for each in paths if is_several else [paths]:
+        if not isinstance(each, str | bytes | os.PathLike):
+            culprit = paths if hasattr(paths, "shape") else each
+            raise TypeError(
+                "open: needs a path or a list of paths, not "
+                f"{type(culprit).__name__}. For an array, call ct.asarray"
+            )
+        found.append(each)
+    return found
+
+
 def expand_paths(paths: Path | Iterable[Path]) -> list[str]:
     """Replace each pattern, or folder of parts, by its files in natural order."""
-    given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
-    if not given:
+    if not (given := listed_paths(paths)):
         raise ValueError("the list of paths is empty")
     return [path for each in given for path in _matches(os.fsdecode(each))]
 
