@@ -306,11 +306,11 @@ class Builder:
             parts = [self._add(key, tasks.whole_tile, *given)]
         else:
             bands, parts = bands_of(tile, earlier), []
-            last = tuple(bands if stage.adding == "scatter" else bands[-1:])
+            final = tuple(bands if stage.adding == "scatter" else bands[-1:])
             overflow = targets if stage.stage_ir.selects else ()
             for n, box in enumerate(boxes):
                 name = (self._name(number, "partial"), *key[1:], n)
-                given = tile, last, box, overflow, sources[n], *previous
+                given = tile, final, box, overflow, sources[n], *previous
                 parts.append(self._add(name, tasks.partial_totals, *given))
             sums = (self._name(number, "sum"), *key[1:])
             saved = tuple(boxes) if tile.checkpoints else ()

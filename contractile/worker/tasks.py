@@ -77,7 +77,7 @@ def _whole_tile(
 
 def partial_totals(
     tile: Tile,
-    last: Sequence[Tile],
+    final_bands: Sequence[Tile],
     box: Box,
     targets: Sequence[Any],
     sources: Sequence[Any],
@@ -85,10 +85,10 @@ def partial_totals(
 ) -> States | None:
     """Compute one task's part of a tile's totals.
 
-    Return None if the tile has been written already. ``last`` are the bands that show
-    that: the final one if they are written in order, and otherwise all of them.
+    Return None if the tile has been written already, which its ``final_bands`` show:
+    the last one if they are written in order, and otherwise all of them.
     """
-    if all(band.is_written() for band in last):
+    if all(band.is_written() for band in final_bands):
         return None
     with _running(tile, last=False, reads=True):
         states = _new_states(tile, targets, False)

@@ -263,7 +263,8 @@ class Remote(Place):
     def holds(self, name: str) -> bool:
         file = self / name
         if self.is_concurrent and memo.is_remembering() and not listings.holding(file):
-            try:  # Unlike ``exists``, it need not go on to look for a folder.
+            # ``exists`` would go on to look for a folder if there is no such object.
+            try:
                 file.version()
             except FileNotFoundError:
                 return False
