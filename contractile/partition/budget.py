@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from math import ceil
+from math import ceil, prod
 from typing import NamedTuple
 
 from contractile.kernels import processor
@@ -17,10 +17,14 @@ from contractile.partition.lowering.virtual_inputs import repays_compiling
 from contractile.partition.pipeline import Pipeline
 from contractile.partition.planner import Planner
 from contractile.partition.request import Driver, Machine, Request
+from contractile.partition.stage import Stage
 
 _log = logging.getLogger(__name__)
 # A plan would gain nothing from this share more of its budget.
 _TRIFLING_SHARE = 0.02
+# A stage may be starved of memory if it makes so many passes, in so many seconds. Fewer
+# threads must then bring the time down to this share.
+_STARVED_PASSES, _STARVED_SECONDS, _WORTH_THREADS = 1.5, 1.0, 0.8
 
 Placed = Callable[[int, bool], tuple[Request, Driver | None]]
 """Returns a job with its operands placed to suit a budget, frugally or not."""
@@ -50,7 +54,7 @@ class _Fallback(NamedTuple):
     steps: Callable[[_Attempt, Driver | None], list[_Attempt]]
     """The attempts that give it up, the mildest first. There may be none."""
     may_gain: Callable[[_Outcome, _Attempt, Driver | None], bool] = lambda *_: False
-    """Whether to try its first step even though a plan fits without it."""
+    """Whether to try its next step even though a plan fits without it."""
     gains: Callable[[Pipeline, Pipeline], bool] = lambda new, old: False
     """Whether the plan from that step is then the better one."""
     mends: type[OverBudgetError] = OverBudgetError
@@ -73,6 +77,20 @@ def _fewer_threads(attempt: _Attempt, driver: Driver | None) -> list[_Attempt]:
 def _through_storage(attempt: _Attempt, driver: Driver | None) -> list[_Attempt]:
     possible = attempt.machine.distributed and driver is not None
     return [attempt._replace(frugal=True)] if possible else []
+
+
+def _is_starved(stage: Stage) -> bool:
+    """Whether a stage spends much of its time reading chunks again, as one does whose
+    threads have room only for panels that are a fraction of a chunk."""
+    stage_ir, times = stage.stage_ir, stage.times
+    return (
+        any(
+            x.layout.home == "stored" and prod(x.layout.chunks) > 1
+            for x in stage_ir.inputs
+        )
+        and stage.bytes_read > _STARVED_PASSES * stage_ir.pass_bytes
+        and times.reading > max(_STARVED_SECONDS, times.computing)
+    )
 
 
 def _is_cramped(outcome: _Outcome, attempt: _Attempt, driver: Driver | None) -> bool:
@@ -105,7 +123,12 @@ _FALLBACKS = (
         ),
         mends=_NoRoomForBackendError,
     ),
-    _Fallback("fewer threads", _fewer_threads),
+    _Fallback(
+        "fewer threads",
+        _fewer_threads,
+        may_gain=lambda outcome, *_: any(map(_is_starved, outcome.pipeline.stages)),
+        gains=lambda new, old: new.seconds < _WORTH_THREADS * old.seconds,
+    ),
     _Fallback(
         "scratch storage in place of blocks on the workers",
         _through_storage,
@@ -175,7 +198,8 @@ class _Fitting:
             _log.debug(
                 "try %s: %s needs %d bytes", fallback.name, over.stage, over.needed
             )
-            return self._mildest(steps, earlier, over)
+            attempt, outcome = self._mildest(steps, earlier, over)
+            steps = steps[steps.index(attempt) + 1 :]
         if self._probing or not (steps and fallback.may_gain(outcome, attempt, driver)):
             return outcome
         try:
@@ -193,18 +217,18 @@ class _Fitting:
 
     def _mildest(
         self, steps: list[_Attempt], earlier: list[_Fallback], over: OverBudgetError
-    ) -> _Outcome:
-        """Return the plan from the first of a fallback's steps that fits."""
+    ) -> tuple[_Attempt, _Outcome]:
+        """Return the first of a fallback's steps that fits, with its plan."""
         try:
             last = self.plan(steps[-1], earlier)  # If it fails, so will the others.
         except OverBudgetError as error:
             raise min(error, over, key=lambda x: x.needed) from None
         for step in steps[:-1]:
             try:
-                return self.plan(step, earlier)
+                return step, self.plan(step, earlier)
             except OverBudgetError as error:
                 _log.debug("refused a milder step: it needs %d bytes", error.needed)
-        return last
+        return steps[-1], last
 
     def _with_backend(self, attempt: _Attempt) -> _Outcome:
         """Plan once, counting the memory to load the back end if a stage uses it."""
@@ -244,6 +268,5 @@ class _Fitting:
 
 def _reads_once(pipeline: Pipeline) -> bool:
     """Whether a plan reads its files about once, so that more memory saves little."""
-    inputs = (x for stage in pipeline.stages for x in stage.stage_ir.inputs)
-    once = sum(x.nbytes * x.layout.spread for x in inputs if x.layout.home == "stored")
+    once = sum(stage.stage_ir.pass_bytes for stage in pipeline.stages)
     return not pipeline.scratch_bytes and 0 < pipeline.bytes_read <= 1.1 * once

@@ -13,6 +13,7 @@ from contractile.partition.cost import rates
 from contractile.partition.cost.bounds import least_seconds, reading_seconds
 from contractile.partition.fusion.materialisation import Fusion
 from contractile.partition.fusion.merging import Goal, Group, ends_of, merged
+from contractile.partition.fusion.repeated_totals import repeated_totals
 from contractile.partition.fusion.rounds import between_rounds
 from contractile.partition.fusion.row_passes import cuts_between_passes
 from contractile.partition.fusion.weighing import Weigher
@@ -54,11 +55,11 @@ class FusionCandidates:
         required = needing_stages(self._roots) | self._placement.stored | staged
         in_passes = self._in_passes(required)
         if in_passes is None:
-            return self._weighed(required)
+            return self._mended(self._weighed(required), required)
         if self._probing or self._is_one_good_pass(in_passes):
             return in_passes
         try:
-            weighed = self._weighed(required)
+            weighed = self._mended(self._weighed(required), required)
         except OverBudgetError:
             return in_passes
         weights = self._weight(weighed), self._weight(in_passes)
@@ -121,6 +122,22 @@ class FusionCandidates:
             return plan
         weights = self._weight(plan), self._weight(other)
         _log.debug("keep the faster of two plans, of %.3g s and %.3g s", *weights)
+        return plan if weights[0] <= weights[1] else other
+
+    def _mended(self, plan: Pipeline, required: set[Node]) -> Pipeline:
+        """Try stages of their own for the totals that a plan has each task compute."""
+        if self._probing or self._options.materialise:
+            return plan
+        if not (totals := repeated_totals(plan) - required):
+            return plan
+        made = (zip(x.results, x.outputs, strict=True) for x in plan.bindings)
+        cuts = {node for pairs in made for node, output in pairs if output is None}
+        try:
+            other = self._weighed(required | cuts | totals)
+        except OverBudgetError:
+            return plan
+        weights = self._weight(plan), self._weight(other)
+        _log.debug("keep the faster: %.3g s, or %.3g s with totals stored", *weights)
         return plan if weights[0] <= weights[1] else other
 
     def _fitting(

@@ -135,5 +135,8 @@ def _large_arrays(goal: Goal, materialised: Collection[Node]) -> list[Node]:
     ends = ends_of((goal,), materialised)
     nodes = [goal.node] if goal.node in ends else in_order([goal.node], ends)
     nodes = [x for x in nodes if x in ends or not x.is_view]
-    least = _LARGE_SHARE * max(x.nbytes for x in nodes if x.operands or x in ends)
-    return [x for x in reversed(nodes) if x.nbytes >= least]
+    arrays = [x for x in nodes if x.operands or x in ends]
+    least = _LARGE_SHARE * max(x.nbytes for x in arrays)
+    # A file of bytes is not small beside its own values in a wider dtype.
+    most_values = max(x.size for x in arrays)
+    return [x for x in reversed(nodes) if x.nbytes >= least or x.size == most_values]

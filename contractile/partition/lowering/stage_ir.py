@@ -301,6 +301,12 @@ class StageIR:
         """Whether its tasks need blocks that lie on a cluster's workers."""
         return any(x.home == "tasks" or x.fetched for x in self._layouts())
 
+    @property
+    def pass_bytes(self) -> float:
+        """The bytes that come from storage if each input is read once."""
+        stored = (x for x in self.inputs if x.layout.home == "stored")
+        return sum(x.nbytes * x.layout.spread for x in stored)
+
     @cached_property
     def block_bytes(self) -> int:
         """The bytes of the Dask blocks that its tasks depend on."""
