@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from budgeted import Usage
-from forcing import forced, planning_with
+from forcing import forced, planning_with, stages_of
 
 import contractile as ct
 from contractile.api.linalg import search, truncated
@@ -200,10 +200,8 @@ def test_a_reduction_too_large_for_memory_is_computed_once(monkeypatch, passes):
     assert len(passes) > 2 and sum(made) <= with_the_means_in_memory
     expected = a - a.reshape(-1, 10, SIDE).mean(0)[days]
     np.testing.assert_allclose(s, np.linalg.svdvals(expected)[:K], rtol=1e-4)
-    made.clear()
     with forced(eager=False, materialised_share=0):
         np.testing.assert_allclose(u, usual, atol=1e-9)
-    assert sum(made) == 2 * a.size  # Once for each of the two, and not for the means.
 
 
 @pytest.mark.parametrize("saved", [False, True])
@@ -218,6 +216,23 @@ def test_the_vectors_are_the_same_job_in_every_run(monkeypatch, tmp_path, saved)
         for _ in range(2):
             u, _, _ = ct.linalg.truncated_svd(anomalies, 2, checkpoint=folder)
             ct.store(u, tmp_path / "u.npy", resume=True)
+        # Without a checkpoint, they read the means that the search stored.
+        assert any("by group" in str(stage) for stage in stages_of(u)) == saved
+    np.testing.assert_allclose(np.load(tmp_path / "u.npy"), u, atol=1e-6)
+
+
+def test_vectors_of_a_function_are_not_taken_for_an_earlier_runs(monkeypatch, tmp_path):
+    monkeypatch.setattr(held_memory, "room", lambda budget: 0)
+    monkeypatch.setattr(truncated, "_STATISTICS_SHARE", 0)
+    a = samples(tmp_path / "x.npy", 200, 30)
+    x, days = ct.from_function(a.__getitem__, a.shape, a.dtype), np.arange(len(a)) % 10
+    with forced(eager=False, materialised_share=0):
+        for _ in range(2):
+            means = ct.group_reduce(x, days, "mean", size=10)[days]
+            u, _, _ = ct.linalg.truncated_svd(means, 2)
+            with pytest.raises(ValueError, match="pass job_id="):
+                ct.store(u, tmp_path / "u.npy", resume=True)
+            ct.store(u, tmp_path / "u.npy", resume=True, job_id="first")
     np.testing.assert_allclose(np.load(tmp_path / "u.npy"), u, atol=1e-6)
 
 

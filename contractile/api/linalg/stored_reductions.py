@@ -48,5 +48,5 @@ def _digest(reduction: Node) -> str:
     """Name a reduction by its program and its files' states. A later run stores it in
     another folder, and must still resume a job that reads it."""
     job = Job("truncated_svd", [from_node(reduction)], None)
-    identity, _ = job.identity(job_id="a stored reduction", resume=False)
+    identity, _ = job.identity(job_id=None, resume=False)
     return f"the reduction {digest(identity.fingerprints())}"

@@ -119,7 +119,7 @@ class TruncatedSvd:
         is_exact = call.dtype.kind in "biu"
         self.dtype = np.result_type(call.dtype, float if is_exact else np.float32)
         self.checkpoint = Checkpoint(checkpoint, self._job)
-        self._is_resumable = checkpoint is not None
+        self._has_checkpoint = checkpoint is not None
 
     @cached_property
     def record(self) -> Record:
@@ -144,8 +144,8 @@ class TruncatedSvd:
             # BLAS's idle threads would spin beside the next pass.
             with single_threaded_blas():
                 result = self._result(stored, self._budget - held, progress)
-            # A run that finds the result stores nothing, but gives the same program.
-            tall = tall if self._is_resumable else stored
+            if stored is not tall and self._may_read_stored():
+                tall = stored
             self.checkpoint.check_inputs()
             self.checkpoint.save("result", result)
         long, short = _left_vectors(tall, result), result["right"].astype(self.dtype)
@@ -154,6 +154,17 @@ class TruncatedSvd:
         if self._is_wide:
             return asarray(short.conj()), s, long.T
         return long, s, asarray(short.conj().T)
+
+    def _may_read_stored(self) -> bool:
+        """Tell whether vectors that read stored reductions are the same job in every
+        run, so that a store of them can be resumed."""
+        if self._has_checkpoint:  # A run that finds the result stores nothing.
+            return False
+        try:
+            self._job.identity(None, resume=True)
+        except ValueError:  # A change to some input would go unseen.
+            return False
+        return True
 
     def _tall(self, node: Node) -> Array:
         matrix = self._call.finish(node, self._memory).astype(self.dtype)
