@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from contractile.storage.checks import explained
 from contractile.storage.opening.locating import readings, split
 from contractile.storage.opening.part_folders import parts_of
@@ -26,7 +28,7 @@ def listed_paths(paths: Any) -> list[Any]:
     The first item that is no path is refused, before the rest of an array is read.
     """
     found = []
-    is_several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    is_several = np.iterable(paths) and not isinstance(paths, str | bytes)
     for each in paths if is_several else [paths]:
         if not isinstance(each, str | bytes | os.PathLike):
             culprit = paths if hasattr(paths, "shape") else each
