@@ -10,8 +10,9 @@ import numpy as np
 
 from contractile import driver
 from contractile.api.array import METHODS, Array, as_array
-from contractile.api.regrouping import times
+from contractile.api.regrouping import regrouped_product
 from contractile.dask_interop import as_lazy
+from contractile.dask_interop.inputs import from_node
 from contractile.driver.invariants import Invariants
 from contractile.ir import Node, build
 
@@ -43,9 +44,20 @@ def _product(name: str, matrix: Array, values: Any) -> np.ndarray:
     # One layout, so that one plan serves every call.
     values = np.ascontiguousarray(values.conj() if conjugates else values)
     operand = as_array(as_lazy(values, f"{name}: the operand"))
-    product = times(build.transpose(node, [1, 0]) if is_adjoint else node, operand)
-    result = driver.compute(product, memory=lazy.memory)
+    node = build.transpose(node, [1, 0]) if is_adjoint else node
+    result = _applied(node, operand, lazy.memory)
     return result.conj() if conjugates else result
+
+
+def _applied(matrix: Node, operand: Array, memory: int | None) -> np.ndarray:
+    """Compute a product regrouped, or as written if that overflows or meets NaN."""
+    if (regrouped := regrouped_product(matrix, operand)) is not None:
+        with np.errstate(all="ignore"):
+            result: np.ndarray = driver.compute(regrouped, memory=memory)
+        if np.isfinite(result).all():
+            return result
+    result = driver.compute(as_array(from_node(matrix)) @ operand, memory=memory)
+    return result
 
 
 for _name in ("matvec", "rmatvec", "matmat", "rmatmat"):

@@ -18,18 +18,18 @@ from contractile.ir.calls import Slot
 _DEEPEST = 8
 
 
-def times(matrix: Node, block: Array) -> Array:
-    """Return ``matrix @ block``, with the products in the matrix regrouped."""
-    found = _regrouped(matrix, block, False, _DEEPEST)
-    return _array(matrix) @ block if found is None else found
+def regrouped_product(matrix: Node, block: Array) -> Array | None:
+    """Return ``matrix @ block`` regrouped, or None if the matrix has no product."""
+    return _regrouped(matrix, block, False, _DEEPEST)
 
 
 def _regrouped(node: Node, block: Array, turned: bool, depth: int) -> Array | None:
     """Apply a node or, if ``turned``, its transpose. Give None if it has no product.
 
-    Integers are left as they are, since their products may wrap around.
+    Integers are left as they are, since their products may wrap around, and so is half
+    precision.
     """
-    if not depth or node.ndim != 2 or node.dtype.kind not in "fc":
+    if not depth or node.ndim != 2 or node.dtype.char not in "fdgFDG":
         return None
     if isinstance(node, Contract):
         return _contracted(node, block, turned)

@@ -137,3 +137,12 @@ def test_a_solver_never_forms_a_relationship_matrix():
         found = kinship.matvec(v), kinship.rmatvec(v)
     np.testing.assert_allclose(found, [centred @ (centred.T @ v) / 20 + 2 * v] * 2)
     assert sum(plan.flops for plan in usage.plans) < 50 * a.size
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("f2", 10), ("f4", 1e18)])
+def test_no_regrouping_overflows_where_the_matrix_does_not(dtype, scale, monkeypatch):
+    monkeypatch.setattr(invariants, "_MOST_BYTES", 0)
+    a, v = np.full((500, 4), scale, dtype), np.ones(500, dtype)
+    z = ct.asarray(a)
+    found = (z @ z.T / 500).matvec(v)
+    np.testing.assert_allclose(found, 4 * scale**2, rtol=1e-2)
