@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -134,15 +136,25 @@ def test_time_is_counted_where_it_is_spent(monkeypatch):
     assert writing[[0, -1]] == pytest.approx([1044, 2288], abs=step)
 
 
+HOLDS_48_MB = """
+import numpy as np
+import contractile as ct
+from contractile.kernels import SliceLoop
+
+run, held = SliceLoop.run, []
+
+def holding(*arguments, **keywords):
+    held.append(np.ones(6_000_000))
+    run(*arguments, **keywords)
+
+SliceLoop.run = holding
+ct.compute(-ct.open("a.npy"), report="r.json")
+"""
+
+
 def test_measured_memory_is_the_tasks_own():
-    run, held = SliceLoop.run, []
-
-    def holding(*arguments, **keywords):
-        held.append(np.ones(6_000_000))
-        run(*arguments, **keywords)
-
-    with cut(24, 24), mock.patch.object(SliceLoop, "run", holding):
-        ct.compute(-ct.open("a.npy"), report="r.json")
+    """In a new process, since this one may reuse or free what earlier tests held."""
+    subprocess.run([sys.executable, "-c", HOLDS_48_MB], check=True)
     assert 30e6 < report()["stages"][0]["measured"]["memory"] < 70e6
 
 
