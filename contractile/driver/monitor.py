@@ -27,6 +27,8 @@ _LOCAL_PAUSE, _CLUSTER_PAUSE, _SHARE_OF_AGE = 0.1, 0.5, 0.05
 _REPORT_PAUSE = 5.0
 # Asking thousands of workers takes their scheduler long. This bounds its load.
 _PAUSE_PER_SECOND_OF_ASKING = 5
+# A poll of a worker that has been cut off must not hold up the end of a job.
+_MOST_JOIN_SECONDS = 0.5
 
 
 class Monitor:
@@ -55,17 +57,21 @@ class Monitor:
         self._tallies: dict[str, dict[int, Tally]] = {}
         """For each process, so that one that has left still counts."""
         self._ended, self._lock = threading.Event(), threading.Lock()
+        self._thread: threading.Thread | None = None
 
     def __enter__(self) -> None:
         if self._pipeline.stages:
             name = "contractile-progress"
-            threading.Thread(target=self._follow, name=name, daemon=True).start()
+            self._thread = threading.Thread(target=self._follow, name=name, daemon=True)
+            self._thread.start()
 
     def __exit__(
         self, kind: type | None, error: object, traceback: TracebackType | None
     ) -> None:
         self._ended.set()
         ended, progress = time.monotonic(), self._progress
+        if self._thread is not None:  # It holds the job's arrays and scratch files.
+            self._thread.join(_MOST_JOIN_SECONDS)
         has_summary = kind is None and progress is not None and progress.has_summary
         if has_summary or self._report is not None:
             with self._lock:

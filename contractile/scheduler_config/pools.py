@@ -8,14 +8,30 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _PREFIX = "contractile"
 _IDLE: dict[int, ThreadPoolExecutor] = {}
 """The idle pools, by their number of threads."""
 os.register_at_fork(after_in_child=_IDLE.clear)
+
+
+class _Pool(ThreadPoolExecutor):
+    """Lets go of a call's arguments before it announces the result.
+
+    A plain pool does so afterwards, so a job's arrays and scratch files could outlive
+    the job, until the thread next had the GIL.
+    """
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        held = [partial(fn, *args, **kwargs)]
+        return super().submit(lambda: held.pop()())
 
 
 @contextmanager
@@ -25,7 +41,7 @@ def borrowed_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
     The caller must wait for the calls that it submits. After an error, the pool is shut
     down and waits for them, so that none is still writing.
     """
-    pool = _IDLE.pop(threads, None) or ThreadPoolExecutor(threads, _PREFIX)
+    pool = _IDLE.pop(threads, None) or _Pool(threads, _PREFIX)
     try:
         yield pool
     except BaseException:

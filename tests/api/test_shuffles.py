@@ -123,7 +123,6 @@ def test_a_search_runs_once_and_its_file_goes_with_the_last_array(in_scratch, tm
     assert_array_equal((second - first).compute(), np.ones(first.shape))
     del mask, first, second
     with forced():  # Cached plans hold no data either.
-        gc.collect()  # Freeing the mask lets go of its places, which the next frees.
         gc.collect()
     assert not list(in_scratch.iterdir())
 
