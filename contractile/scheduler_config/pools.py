@@ -22,7 +22,7 @@ _IDLE: dict[int, ThreadPoolExecutor] = {}
 os.register_at_fork(after_in_child=_IDLE.clear)
 
 
-class _Pool(ThreadPoolExecutor):
+class ReleasingPool(ThreadPoolExecutor):
     """Lets go of a call's arguments before it announces the result.
 
     A plain pool does so afterwards, so a job's arrays and scratch files could outlive
@@ -41,7 +41,7 @@ def borrowed_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
     The caller must wait for the calls that it submits. After an error, the pool is shut
     down and waits for them, so that none is still writing.
     """
-    pool = _IDLE.pop(threads, None) or _Pool(threads, _PREFIX)
+    pool = _IDLE.pop(threads, None) or ReleasingPool(threads, _PREFIX)
     try:
         yield pool
     except BaseException:

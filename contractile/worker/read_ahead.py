@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,6 +12,7 @@ from contractile.contraction import Region
 from contractile.kernels import interrupts
 from contractile.partition.cost.read_ahead import window_bytes
 from contractile.scheduler_config import single_threaded_blas
+from contractile.scheduler_config.pools import ReleasingPool
 from contractile.storage import Source
 from contractile.storage.places import prefetching
 from contractile.worker.meters import Meter
@@ -19,33 +20,32 @@ from contractile.worker.virtual_sources import VirtualSource
 
 
 class Readers:
-    def __init__(self, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, pool: ReleasingPool) -> None:
         self._pool, self._interrupt = pool, interrupts.current()
 
     def start(
         self, source: Source, region: Region, out: np.ndarray, meter: Meter
     ) -> Future[None]:
         """Begin to fill ``out``, with the room that the plan has counted for that."""
-        # A pool's thread keeps its arguments a little longer than the task may.
-        return self._pool.submit(self._read, source, region, [out], meter)
+        return self._pool.submit(self._read, source, region, out, meter)
 
     def _read(
-        self, source: Source, region: Region, held: list[np.ndarray], meter: Meter
+        self, source: Source, region: Region, out: np.ndarray, meter: Meter
     ) -> None:
         with (
             self._interrupt.heeded(),
-            meter.fetching(held[0].nbytes),
+            meter.fetching(out.nbytes),
             single_threaded_blas(),
             np.errstate(all="ignore"),
-            prefetching.room_for(window_bytes(held[0].nbytes)),
+            prefetching.room_for(window_bytes(out.nbytes)),
         ):
             if isinstance(source, VirtualSource):
                 source.expect(region)
-            source.read(region, held.pop())
+            source.read(region, out)
 
 
 @contextmanager
 def readers(threads: int) -> Iterator[Readers]:
     """Give readers, and wait at the end until none is still filling a buffer."""
-    with ThreadPoolExecutor(threads, "contractile-reads") as pool:
+    with ReleasingPool(threads, "contractile-reads") as pool:
         yield Readers(pool)
