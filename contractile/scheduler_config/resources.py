@@ -43,7 +43,7 @@ class Resources:
     ``on_demand`` of the ``workers`` start only if a cluster grows for the job. Cut
     the work for them, but do not count on their memory to hold anything.
 
-    Another ``queued`` have been asked for, and have not started yet.
+    ``queued`` of the others have been asked for, and have not started yet.
 
     ``workers_compile`` is false if some worker is known not to run generated code.
     """

@@ -55,11 +55,11 @@ class FusionCandidates:
         required = needing_stages(self._roots) | self._placement.stored | staged
         in_passes = self._in_passes(required)
         if in_passes is None:
-            return self._mended(self._weighed(required), required)
+            return self._weighed_with_totals(required)
         if self._probing or self._is_one_good_pass(in_passes):
             return in_passes
         try:
-            weighed = self._mended(self._weighed(required), required)
+            weighed = self._weighed_with_totals(required)
         except OverBudgetError:
             return in_passes
         weights = self._weight(weighed), self._weight(in_passes)
@@ -124,8 +124,10 @@ class FusionCandidates:
         _log.debug("keep the faster of two plans, of %.3g s and %.3g s", *weights)
         return plan if weights[0] <= weights[1] else other
 
-    def _mended(self, plan: Pipeline, required: set[Node]) -> Pipeline:
-        """Try stages of their own for the totals that a plan has each task compute."""
+    def _weighed_with_totals(self, required: set[Node]) -> Pipeline:
+        """Weigh a plan. If each of its tasks computes some total again, weigh one that
+        stores the total too, and return the faster."""
+        plan = self._weighed(required)
         if self._probing or self._options.materialise:
             return plan
         if not (totals := repeated_totals(plan) - required):

@@ -11,7 +11,8 @@ from contractile.partition.pipeline import Pipeline
 from contractile.partition.stage import Stage
 
 _MOST_TOTAL_BYTES = 2**20
-# A stage is suspect if it makes more passes, and those take longer than planning does.
+# A stage is looked into if it makes more than so many passes over its inputs, and the
+# extra ones take longer than a second plan would.
 _FEW_PASSES, _PLANNING_SECONDS = 2.1, 0.03
 
 

@@ -98,7 +98,7 @@ class TileObjective:
         cost += max(0.0, log(estimate.panel_seconds / MOST_PANEL_SECONDS)) / 10
         if machine.distributed and self.model.tile_count(tiling) < machine.slots:
             cost += _IDLE_SEATS if machine.seated else _IDLE_WORKERS
-        # It must beat the trees of other tilings by as much as it beats its own.
+        # A reduce-scatter must beat other tilings' trees by the same margin as its own.
         cost += WORTH_SCATTERING * (estimate.sums.method == "scatter")
         # Sending an array twice may spare the scheduler some pieces, but it loads a
         # network that others use too, and fills the workers' memory.
